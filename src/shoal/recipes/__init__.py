@@ -1,0 +1,1 @@
+"""The jobs behind the commands. Nothing here is public: use the `shoal` command."""
