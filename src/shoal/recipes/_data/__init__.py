@@ -1,0 +1,36 @@
+"""From a data file to token ids and targets.
+
+Each stage streams into the next:
+
+    readers   file -> records (columns and a line number)
+    rows      record -> conversation or text
+    chat      conversation -> rendered text and the spans of the assistant's turns
+    encode    text and spans -> token ids and targets
+    store     token ids and targets -> memory-mapped files
+
+Importing this package loads neither torch nor transformers.
+"""
+
+from shoal.recipes._data.encode import Example
+from shoal.recipes._data.options import ROW_FORMATS, DataOptions
+from shoal.recipes._data.pipeline import RowView, inspect, prepare
+from shoal.recipes._data.readers import read_records
+from shoal.recipes._data.record import MAX_ROW_SIZE, Record
+from shoal.recipes._data.store import TokenizedRows
+from shoal.recipes._data.summary import DataSummary
+from shoal.recipes._data.tokenizer import load_tokenizer
+
+__all__ = [
+    "MAX_ROW_SIZE",
+    "ROW_FORMATS",
+    "DataOptions",
+    "DataSummary",
+    "Example",
+    "Record",
+    "RowView",
+    "TokenizedRows",
+    "inspect",
+    "load_tokenizer",
+    "prepare",
+    "read_records",
+]

@@ -1,0 +1,54 @@
+"""The settings that decide how a file becomes tokens."""
+
+from dataclasses import dataclass
+
+from shoal.errors import ConfigError
+
+ROW_FORMATS = ("auto", "messages", "sharegpt", "prompt-completion", "question-answer", "alpaca", "text")
+
+_FORMATS_OF_COLUMN_FLAG = {
+    "--messages-column": {"messages", "sharegpt"},
+    "--prompt-column": {"prompt-completion", "question-answer", "alpaca"},
+    "--completion-column": {"prompt-completion", "question-answer", "alpaca"},
+    "--text-column": {"text"},
+}
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """Which columns to read, and how many tokens of a row to keep."""
+
+    format: str = "auto"
+    prompt_column: str | None = None
+    completion_column: str | None = None
+    messages_column: str | None = None
+    text_column: str | None = None
+    max_length: int = 2048
+
+    def __post_init__(self) -> None:
+        if self.format not in ROW_FORMATS:
+            raise ConfigError(f"--format is {self.format!r}. Use one of: {', '.join(ROW_FORMATS)}.")
+        if self.max_length < 2:
+            raise ConfigError(f"--max-length is {self.max_length}. A row needs at least 2 tokens.")
+        if not self.allowed_formats():
+            flags = [*self._column_flags(), *([] if self.format == "auto" else [f"--format {self.format}"])]
+            raise ConfigError(f"{' and '.join(flags)} describe different kinds of row. Keep one kind.")
+        if self.prompt_column is not None and self.prompt_column == self.completion_column:
+            raise ConfigError(
+                f"--prompt-column and --completion-column are both {self.prompt_column!r}. "
+                "To train on one column, use --text-column."
+            )
+
+    def allowed_formats(self) -> set[str]:
+        """The row formats that agree with every option given."""
+        formats = set(ROW_FORMATS[1:]) if self.format == "auto" else {self.format}
+        return formats.intersection(*(_FORMATS_OF_COLUMN_FLAG[flag] for flag in self._column_flags()))
+
+    def _column_flags(self) -> list[str]:
+        columns = {
+            "--messages-column": self.messages_column,
+            "--prompt-column": self.prompt_column,
+            "--completion-column": self.completion_column,
+            "--text-column": self.text_column,
+        }
+        return [flag for flag, column in columns.items() if column is not None]

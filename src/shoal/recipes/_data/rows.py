@@ -1,0 +1,148 @@
+"""Decide which columns hold a file's training data, and turn each record into a conversation or a text."""
+
+import difflib
+from dataclasses import dataclass
+from typing import Any
+
+from shoal.errors import DataError
+from shoal.recipes._data.messages import (
+    Message,
+    RowError,
+    as_dicts,
+    as_messages,
+    as_text,
+    decode_cell,
+    looks_like_messages,
+)
+from shoal.recipes._data.options import DataOptions
+from shoal.recipes._data.record import Record, column_key
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A row format and the columns that it needs: one, or a prompt's and a completion's."""
+
+    format: str
+    columns: tuple[str, ...]
+
+
+# The first that fits wins. Text is last, since many files carry a rendered copy of their other columns.
+_SHAPES = (
+    Shape("messages", ("messages",)),
+    Shape("sharegpt", ("conversations",)),
+    Shape("messages", ("conversation",)),
+    Shape("prompt-completion", ("prompt", "completion")),
+    Shape("question-answer", ("question", "answer")),
+    Shape("alpaca", ("instruction", "output")),
+    Shape("alpaca", ("instruction", "response")),
+    Shape("prompt-completion", ("prompt", "response")),
+    Shape("question-answer", ("question", "response")),
+    Shape("prompt-completion", ("input", "output")),
+    Shape("text", ("text",)),
+)
+_COLUMN_FLAGS = "--prompt-column and --completion-column, --messages-column or --text-column"
+
+
+def expected_columns(options: DataOptions) -> set[str]:
+    return {column for shape in _candidates(options) for column in shape.columns}
+
+
+def detect_shape(first: Record, options: DataOptions) -> Shape:
+    """The shape of a file's first row. It holds for all rows, so that a broken one cannot pass as another."""
+    candidates = _candidates(options)
+    for shape in candidates:
+        if all(column in first.fields for column in shape.columns):
+            return shape
+    raise _no_shape(first, candidates)
+
+
+def parse_row(record: Record, shape: Shape) -> Conversation | str:
+    for column in shape.columns:
+        if column not in record.fields:
+            raise RowError(
+                f"the row has no {column!r}, only {_listed(record)}. "
+                f"Every row needs the columns of the first: {' and '.join(map(repr, shape.columns))}."
+            )
+    if shape.format == "text":
+        return _text(record, shape.columns[0])
+    if len(shape.columns) == 1:
+        messages = as_messages(record.get(shape.columns[0]), repr(shape.columns[0]))
+    else:
+        messages = _pair(record, shape)
+
+    system = _optional_text(record, "system", shape)
+    if system and not any(message["role"] == "system" for message in messages):
+        messages.insert(0, {"role": "system", "content": system})
+    # Beside a pair of plain strings, a column of this name is more likely a label than a list of schemas.
+    has_turns = len(shape.columns) == 1 or looks_like_messages(decode_cell(record.get(shape.columns[0])))
+    tools = record.get("tools") if has_turns else None
+    return Conversation(messages, (as_dicts(tools, "'tools'") or None) if tools else None)
+
+
+def _pair(record: Record, shape: Shape) -> list[Message]:
+    prompt_column, completion_column = shape.columns
+    prompt, completion = decode_cell(record.get(prompt_column)), record.get(completion_column)
+    if looks_like_messages(prompt):
+        messages = as_messages(prompt, repr(prompt_column))
+        # Only here: the answer to a plain prompt may well be JSON that is meant literally.
+        completion = decode_cell(completion)
+    else:
+        parts = [_text(record, prompt_column)]
+        if shape.format == "alpaca":
+            parts.append(_optional_text(record, "input", shape) or _optional_text(record, "context", shape))
+        messages = [{"role": "user", "content": "\n\n".join(part for part in parts if part)}]
+    if looks_like_messages(completion):
+        return messages + as_messages(completion, repr(completion_column))
+    return [*messages, {"role": "assistant", "content": _text(record, completion_column)}]
+
+
+def _text(record: Record, column: str) -> str:
+    return as_text(record.get(column), repr(column))
+
+
+def _optional_text(record: Record, column: str, shape: Shape) -> str:
+    value = record.get(column)
+    is_nan = value != value
+    if value is None or is_nan or column in shape.columns:
+        return ""
+    text = _text(record, column)
+    return text if text.strip() else ""
+
+
+def _candidates(options: DataOptions) -> list[Shape]:
+    allowed = options.allowed_formats()
+    named_pair = (options.prompt_column, options.completion_column)
+    shapes = []
+    for shape in _SHAPES:
+        named = named_pair if len(shape.columns) == 2 else (options.messages_column or options.text_column,)
+        columns = tuple(column_key(name or usual) for name, usual in zip(named, shape.columns, strict=True))
+        if shape.format in allowed and len(set(columns)) == len(columns):
+            shapes.append(Shape(shape.format, columns))
+    return shapes
+
+
+def _no_shape(first: Record, candidates: list[Shape]) -> DataError:
+    wanted = dict.fromkeys(" + ".join(shape.columns) for shape in candidates)
+    problem = f"the row has {_listed(first)}, but needs {' or '.join(wanted)}."
+    missing = sorted({column for shape in candidates for column in shape.columns} - first.fields.keys())
+    for name, value in first.fields.items():
+        if looks_like_messages(value):
+            return first.place.error(f"{problem} To train on {name!r}, give --messages-column {name}.")
+        if isinstance(value, list) and len(first.fields) == 1:
+            return first.place.error(f"{problem} If {name!r} holds the rows, save that array alone.")
+        if near := difflib.get_close_matches(name, missing, n=1, cutoff=0.8):
+            problem += f" Is {name!r} meant for {near[0]!r}?"
+    return first.place.error(f"{problem} Name the columns with {_COLUMN_FLAGS}.")
+
+
+def _listed(record: Record) -> str:
+    names = [repr(name[:40]) for name in record.fields]
+    if not names:
+        return "no columns"
+    return ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")

@@ -1,0 +1,82 @@
+"""Load a model's tokenizer, and give it a chat template if it has none."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from shoal.errors import ConfigError
+
+# The space belongs to the answer, not to the generation prompt, since tokenizers join it to the next word.
+_FALLBACK_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ message['role'] | capitalize }}: {{ message['content'] }}"
+    "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}"
+    "{{ '\\n\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+
+
+def load_tokenizer(model: str) -> Any:
+    """The tokenizer of a Hugging Face model, by name or folder. Code that ships with a model is never run."""
+    from transformers import AutoTokenizer
+
+    folder = Path(model).expanduser()
+    if folder.is_file():
+        raise ConfigError(f"--model {model} is a file. Give the folder that holds the model.")
+    if model.startswith(("/", ".", "~")) and not folder.is_dir():
+        raise ConfigError(f"--model {model} does not exist. Give a model's folder or its Hugging Face name.")
+    try:
+        source = str(folder) if folder.is_dir() else model
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # The hub client, transformers and tokenizers share no narrower base.
+        raise ConfigError(_explain(model, error)) from error
+    # From a folder with a config and no vocabulary, transformers builds a tokenizer that knows no words.
+    if not set(tokenizer.encode("a", add_special_tokens=False)) - set(tokenizer.all_special_ids):
+        raise ConfigError(f"--model {model} has no tokenizer files. Save the tokenizer beside the model.")
+    tokenizer.chat_template = chat_template(tokenizer)
+    return tokenizer
+
+
+def chat_template(tokenizer: Any) -> Any:
+    """The tokenizer's own template, or its templates by name, or else the fallback."""
+    if tokenizer.chat_template:
+        return tokenizer.chat_template
+    if tokenizer.eos_token is None:
+        raise ConfigError(
+            f"The tokenizer of {tokenizer.name_or_path} has no chat template and no end-of-sequence token, "
+            "so nothing could end an answer. Give --model a causal language model."
+        )
+    return ("{{ bos_token }}" if adds_bos(tokenizer) else "") + _FALLBACK_TEMPLATE
+
+
+def uses_fallback(tokenizer: Any) -> bool:
+    return str(chat_template(tokenizer)).endswith(_FALLBACK_TEMPLATE)
+
+
+def adds_bos(tokenizer: Any) -> bool:
+    return bool(tokenizer.encode("a")[:1] == [tokenizer.bos_token_id])
+
+
+def fingerprint(tokenizer: Any) -> str:
+    """A hash of all that decides which ids a row gets, and not of where the tokenizer was loaded from."""
+    # Encoding first also clears any padding and truncation that an earlier call left in the backend.
+    probe = tokenizer.encode("A probe, 123.\n")
+    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
+    parts = [probe, rules, chat_template(tokenizer), tokenizer.special_tokens_map]
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
+
+
+def _explain(model: str, error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return (
+            f"--model {model} needs code of its own to load, which Shoal never runs. "
+            "Use a model that transformers supports."
+        )
+    cause = str(error).strip().partition("\n")[0]
+    return (
+        f"No tokenizer could be loaded for --model {model}. Check the folder or the Hugging Face name, the "
+        f"network, and for a gated model `hf auth login`. The cause: {type(error).__name__}: {cause}"
+    )
