@@ -1,0 +1,155 @@
+"""Attention that keeps packed rows apart, as a backend for transformers' attention interface.
+
+Each row goes through the model's own attention function with the model's own mask, so windows, chunks,
+soft-capping and sinks need no code here. A call that passes no `row_layout` behaves as it did before.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
+
+_SEQUENCE = 2  # The token dimension of queries, keys and values. In attention's output it is 1.
+
+
+class RowLayout:
+    """Where the rows of one pack lie."""
+
+    def __init__(self, prefix: int, lengths: list[int], device: torch.device) -> None:
+        self.prefix = prefix
+        self.lengths = lengths
+        self.row_lengths = [prefix + length for length in lengths]
+        self._device = device
+
+    @cached_property
+    def boundaries(self) -> Tensor:
+        return torch.tensor([0, *accumulate(self.row_lengths)], dtype=torch.int32, device=self._device)
+
+    # Both directions split and concatenate, because the gradient of a gather is not deterministic on CUDA.
+
+    def split(self, states: Tensor) -> list[Tensor]:
+        """Cuts queries, keys or values into whole rows, each with the prefix."""
+        head, *tails = states.split([self.prefix, *self.lengths], _SEQUENCE)
+        return [torch.cat([head, tail], _SEQUENCE) for tail in tails] if self.prefix else tails
+
+    def expand(self, states: Tensor) -> Tensor:
+        """Lays the whole rows end to end, as (tokens, heads, width)."""
+        head, *tails = states[0].transpose(0, 1).split([self.prefix, *self.lengths])
+        return torch.cat([part for tail in tails for part in (head, tail)])
+
+    def join(self, rows: list[Tensor]) -> Tensor:
+        """Packs the attention outputs of whole rows."""
+        first, *others = rows
+        return torch.cat([first, *(row[:, self.prefix :] for row in others)], 1) if others else first
+
+
+class _LazyMask:
+    """A mask that is built for one row at a time, since one for the pack would be quadratic in it."""
+
+    def __init__(self, build: Callable[..., Tensor | None], **arguments: Any) -> None:
+        self._build = partial(build, **arguments)
+        self._rows: dict[int, Tensor | None] = {}
+        self._causal = arguments["mask_function"] is causal_mask_function
+        self._local_size = None if arguments.get("use_vmap") else arguments.get("local_size")
+
+    @cached_property
+    def whole(self) -> Tensor | None:
+        return self._build()
+
+    def for_row(self, length: int) -> Tensor | None:
+        if length not in self._rows:
+            self._rows[length] = self._build(q_length=length, kv_length=length, attention_mask=None)
+        return self._rows[length]
+
+    def is_plain_causal(self, length: int) -> bool:
+        return self._causal or (self._local_size is not None and length <= self._local_size)
+
+
+def enable_row_attention(model: Any) -> bool:
+    """Makes `model` honour a `row_layout` argument, if its attention can be replaced."""
+    native = model.config._attn_implementation
+    if native in _KERNELS and model.is_backend_compatible():
+        model.set_attn_implementation(f"shoal_{native}")
+    return str(model.config._attn_implementation).startswith("shoal_")
+
+
+def disable_row_attention(model: Any) -> None:
+    model.set_attn_implementation(model.config._attn_implementation.removeprefix("shoal_"))
+
+
+def _attend(
+    kernel: Callable[..., tuple[Tensor, Tensor | None]],
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    row_layout: RowLayout | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    if row_layout is None:
+        mask = attention_mask.whole if isinstance(attention_mask, _LazyMask) else attention_mask
+        return kernel(module, query, key, value, mask, **options)
+
+    if (
+        kernel is sdpa_attention_forward
+        and _has_flash_kernel(query, value)
+        and attention_mask.is_plain_causal(max(row_layout.row_lengths))
+        and not options.get("dropout")
+        and options.get("position_bias") is None
+    ):
+        rows = _flash_attention(query, key, value, row_layout, options.get("scaling"))
+    else:
+        rows = [
+            kernel(module, q, k, v, attention_mask.for_row(q.shape[_SEQUENCE]), **options)[0]
+            for q, k, v in zip(*map(row_layout.split, (query, key, value)), strict=True)
+        ]
+    return row_layout.join(rows), None
+
+
+def _has_flash_kernel(query: Tensor, value: Tensor) -> bool:
+    width = query.shape[-1]
+    return (
+        query.is_cuda
+        and torch.is_autocast_enabled("cuda")
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+        # Wider heads have no backward kernel on some cards.
+        and width == value.shape[-1] <= 192
+        and width % 8 == 0
+        and not torch.are_deterministic_algorithms_enabled()
+    )
+
+
+def _flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, scale: float | None
+) -> list[Tensor]:
+    """All rows in one kernel launch."""
+    dtype = torch.get_autocast_dtype(query.device.type)
+    q, k, v = (layout.expand(states.to(dtype)) for states in (query, key, value))
+    if (groups := q.shape[1] // k.shape[1]) > 1:
+        k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
+    bounds, longest = layout.boundaries, max(layout.row_lengths)
+    output = varlen_attn(q, k, v, bounds, bounds, longest, longest, scale=scale, window_size=(-1, 0))
+    assert isinstance(output, Tensor)
+    return list(output[None].split(layout.row_lengths, 1))
+
+
+def _eager_attention(module: nn.Module, *args: Any, **options: Any) -> Any:
+    # Each architecture defines its own, beside its attention class.
+    return sys.modules[type(module).__module__].eager_attention_forward(module, *args, **options)
+
+
+_KERNELS = {"sdpa": (sdpa_attention_forward, sdpa_mask), "eager": (_eager_attention, eager_mask)}
+
+for _name, (_kernel, _mask) in _KERNELS.items():
+    AttentionInterface.register(f"shoal_{_name}", partial(_attend, _kernel))
+    AttentionMaskInterface.register(f"shoal_{_name}", partial(_LazyMask, _mask))

@@ -1,0 +1,48 @@
+"""Cross-entropy over the target tokens of a pack."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal.recipes._lm.forward import all_logits, head_inputs
+from shoal.recipes._lm.head import head_cross_entropy
+from shoal.recipes._lm.model import Precision, unwrap
+from shoal.recipes._lm.packing import PackedRows, unpack
+from shoal.recipes._lm.probe import find_shortcuts
+from shoal.recipes._lm.recompute import recompute_elementwise
+
+
+class TargetLoss:
+    """The loss that the model would give each row alone, summed over the rows' targets.
+
+    Where the model allows it, the rows run as one sequence, and logits are made in chunks and only for
+    targets. Otherwise rows run one at a time, or the model makes its own logits: see `shortcuts`. Under
+    dropout, the rows of a pack share their prefix's mask. A mixture of experts' balancing loss is left out.
+    """
+
+    def __init__(self, model: nn.Module, dtype: Precision = "float32") -> None:
+        self._dtype: torch.dtype = getattr(torch, dtype)
+        self.shortcuts = find_shortcuts(unwrap(model))
+
+    def __call__(self, model: nn.Module, batch: PackedRows) -> tuple[Tensor, int]:
+        """Returns the summed loss and the number of targets."""
+        packs = [batch] if len(batch.input_ids) <= self.shortcuts.pack_limit else list(unpack(batch))
+        device = batch.input_ids.device.type
+        autocast = torch.autocast(device, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
+
+        if self.shortcuts.transform is None:
+            with autocast, recompute_elementwise():
+                losses = [_own_cross_entropy(model, row) for row in packs]
+            return torch.stack(losses).sum(), len(batch.labels)
+
+        head: Any = unwrap(model).get_output_embeddings()
+        with autocast, recompute_elementwise():
+            hidden = torch.cat([head_inputs(model, head, rows)[rows.predictors] for rows in packs])
+        loss = head_cross_entropy(hidden, batch.labels, head, self.shortcuts.transform, self._dtype)
+        return loss, len(batch.labels)
+
+
+def _own_cross_entropy(model: nn.Module, row: PackedRows) -> Tensor:
+    logits = all_logits(model, row)[row.predictors]
+    return nn.functional.cross_entropy(logits.float(), row.labels, reduction="sum")

@@ -1,0 +1,110 @@
+"""Loads a causal language model for training, and exports it for plain transformers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import logging as transformers_logging
+
+from shoal.errors import ConfigError
+
+Precision = Literal["float32", "bfloat16"]
+
+
+def load_model(
+    name: str,
+    *,
+    device: torch.device,
+    dtype: Precision,
+    lora_rank: int = 0,
+    lora_alpha: float | None = None,
+    activation_checkpointing: bool = False,
+    seed: int = 0,
+) -> nn.Module:
+    """Loads a model by its Hugging Face name or folder, in training mode.
+
+    Trainable weights are always float32: `dtype` decides only how a frozen LoRA base is stored.
+    `lora_alpha` defaults to twice the rank. New weights depend on `seed` alone.
+    """
+    with torch.random.fork_rng(devices=[]), _no_progress_bars():
+        torch.default_generator.manual_seed(seed)
+        model = AutoModelForCausalLM.from_pretrained(
+            name, dtype=getattr(torch, dtype) if lora_rank else torch.float32, trust_remote_code=False
+        )
+        if activation_checkpointing:
+            if not model.supports_gradient_checkpointing:
+                raise ConfigError(f"{type(model).__name__} has no activation checkpointing. Turn it off.")
+            model.activation_checkpointing_enable({"use_reentrant": False})
+        if lora_rank:
+            model = _add_lora(model, lora_rank, 2 * lora_rank if lora_alpha is None else lora_alpha)
+    loaded: nn.Module = model.to(device).train()
+    return loaded
+
+
+def export_model(model: nn.Module, tokenizer: Any, directory: Path, stop_ids: Sequence[int]) -> None:
+    """Writes a folder for `from_pretrained`, whose generation also stops at `stop_ids`.
+
+    A LoRA adapter is saved in `adapter/` and then merged, after which `model` can no longer be trained.
+    """
+    exported: Any = model
+    with _no_progress_bars():
+        if not isinstance(model, PreTrainedModel):
+            # Left to decide for itself, peft would ask the Hub whether the vocabulary has changed.
+            exported.save_pretrained(directory / "adapter", save_embedding_layers=False)
+            exported = exported.merge_and_unload()
+        # Transformers loads generation defaults that it refuses to save, such as a temperature without
+        # sampling. They are the model's own, so they are written as they came.
+        generation, exported.generation_config = exported.generation_config, GenerationConfig()
+        exported.save_pretrained(directory)
+    declared = generation.eos_token_id
+    declared = [declared] if isinstance(declared, int) else declared or []
+    generation.eos_token_id = list(dict.fromkeys([*declared, *map(int, stop_ids)])) or None
+    generation.to_json_file(directory / "generation_config.json")
+    exported.generation_config = generation
+    tokenizer.save_pretrained(directory)
+
+
+def unwrap(model: nn.Module) -> Any:
+    """The transformers model, without peft's wrapper."""
+    return next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+
+
+def _add_lora(model: Any, rank: int, alpha: float) -> Any:
+    # Full fine-tuning need not pay for this import.
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=alpha,
+        target_modules="all-linear",
+        exclude_modules=list(_unadaptable(model)) or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        task_type="CAUSAL_LM",
+    )
+    return get_peft_model(model, config, autocast_adapter_dtype=True)
+
+
+def _unadaptable(model: nn.Module) -> Iterator[str]:
+    """Names the linear layers that an adapter would break, or that would bypass it."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear) and type(module).__name__.endswith("Router"):
+            yield name  # It returns more than its product.
+        elif hasattr(module, "conv1d") and hasattr(module, "D"):
+            # A state-space mixer hands these weights straight to its kernel.
+            yield from (f"{name}.{child}" for child in ("dt_proj", "out_proj"))
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    enabled = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if enabled:
+            transformers_logging.enable_progress_bar()
