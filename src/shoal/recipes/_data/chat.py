@@ -111,16 +111,17 @@ class ChatRenderer:
             return Span(start, closer.end() if closer else end, closed=closer is not None)
 
         later_ends = (end for later, end in rendering.content_ends.items() if later > index)
+        limit = min(later_ends, default=len(text))
         pattern = self._call_closer if "tool_calls" in message else self._closer
-        closer = pattern.search(text, start, min(later_ends, default=len(text)))
-        turn = text[start : closer.end()] if closer else ""
+        closer = pattern.search(text, start, limit)
+        turn = text[start : closer.end() if closer else limit]
         if not all(_called_name(call) in turn for call in message.get("tool_calls", ())):
             raise RowError(
                 f"the model's chat template leaves out the tool calls of message {index + 1}. "
                 "Use a model whose template has tools, or write the calls in the message's content."
             )
         if closer is None or _MARK.search(message["content"]):
-            raise RowError(f"message {index + 1} cannot be found in the rendered text. {_UNFOUND}")
+            raise RowError(f"the end of message {index + 1} cannot be found in the rendered text. {_UNFOUND}")
         return Span(start, closer.end(), closed=True)
 
     def _apply(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.recipes._data.chat import ChatRenderer, Rendering, Span, is_trained, shared_length
-from shoal.recipes._data.messages import RowError
+from shoal.recipes._data.messages import Message, RowError
 from shoal.recipes._data.record import Place, Record
 from shoal.recipes._data.rows import Conversation, Shape, parse_row
 from shoal.recipes._data.tokenizer import adds_bos
@@ -40,6 +40,7 @@ class EncodedRow:
     stop_ids: frozenset[int] = frozenset()
     unclosed: bool = False
     spells_special_token: bool = False
+    empty_prompt: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class _Rendered:
     place: Place
     text: str
     chat: Rendering | None = None
-    spells_special_token: bool = False
+    messages: Sequence[Message] = ()
 
 
 class Encoder:
@@ -56,8 +57,11 @@ class Encoder:
         self._shape = shape
         self._max_length = max_length
         self._adds_bos = adds_bos(tokenizer)
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        special = {
+            id_: token.content for id_, token in tokenizer.added_tokens_decoder.items() if token.special
+        }
+        self._special_ids = frozenset(special)
+        self._special = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
 
     @cached_property
     def _chat(self) -> ChatRenderer:
@@ -86,8 +90,7 @@ class Encoder:
         if is_trained(row.messages[0]):
             row = _with_untrained_opening(row)
         chat = self._chat.render(row)
-        spells_special = any(self._special.search(message["content"]) for message in row.messages)
-        return _Rendered(record.place, _well_formed(chat.text), chat, spells_special)
+        return _Rendered(record.place, _well_formed(chat.text), chat, row.messages)
 
     def _encode_batch(self, batch: list[_Rendered]) -> Iterator[EncodedRow]:
         encoded = self._tokenize([row.text for row in batch])
@@ -121,7 +124,9 @@ class Encoder:
             if length > self._max_length:
                 length = len(ids)
                 break
-            first, length = _by_offsets(span, offsets) if offsets else self._by_prefixes(span, row.text, ids)
+            first, length = (
+                self._by_offsets(span, offsets, ids) if offsets else self._by_prefixes(span, row.text, ids)
+            )
             turns.append((first, length))
             if span.closed:
                 stop_ids.add(ids[length - 1])
@@ -134,7 +139,8 @@ class Encoder:
             truncated=length > self._max_length,
             stop_ids=frozenset(stop_ids),
             unclosed=unclosed,
-            spells_special_token=row.spells_special_token,
+            spells_special_token=any(self._special.search(message["content"]) for message in row.messages),
+            empty_prompt=any(m["role"] == "user" and not m["content"].strip() for m in row.messages),
         )
 
     def _example(self, ids: list[int], turns: list[tuple[int, int]]) -> Example | None:
@@ -146,6 +152,14 @@ class Encoder:
         length = np.flatnonzero(targets)[-1] + 1
         return Example(np.array(ids[:length], np.int64), targets[:length])
 
+    def _by_offsets(self, span: Span, offsets: list[tuple[int, int]], ids: list[int]) -> tuple[int, int]:
+        """The range of the tokens that overlap a span."""
+        first = bisect_right(offsets, span.start, key=itemgetter(1))
+        # A role token may swallow the whitespace that the answer opens with, as Phi-3's do.
+        if first < len(ids) and offsets[first][0] < span.start and ids[first] in self._special_ids:
+            first += 1
+        return first, bisect_left(offsets, span.end, key=itemgetter(0))
+
     def _by_prefixes(self, span: Span, text: str, ids: list[int]) -> tuple[int, int]:
         """The tokens of a span, for tokenizers written in Python, which give no offsets."""
         before, through = self._tokenize([text[: span.start], text[: span.end]])["input_ids"]
@@ -154,12 +168,6 @@ class Encoder:
     def _tokenize(self, texts: list[str]) -> Any:
         # The template writes its own BOS. `verbose` would warn of long rows, which are cut and counted here.
         return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-
-
-def _by_offsets(span: Span, offsets: list[tuple[int, int]]) -> tuple[int, int]:
-    """The range of the tokens that overlap a span."""
-    first = bisect_right(offsets, span.start, key=itemgetter(1))
-    return first, bisect_left(offsets, span.end, key=itemgetter(0))
 
 
 def _with_untrained_opening(conversation: Conversation) -> Conversation:

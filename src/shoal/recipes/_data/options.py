@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from shoal.errors import ConfigError
+from shoal.recipes._data.record import column_key
 
 ROW_FORMATS = ("auto", "messages", "sharegpt", "prompt-completion", "question-answer", "alpaca", "text")
 
@@ -31,9 +32,12 @@ class DataOptions:
         if self.max_length < 2:
             raise ConfigError(f"--max-length is {self.max_length}. A row needs at least 2 tokens.")
         if not self.allowed_formats():
-            flags = [*self._column_flags(), *([] if self.format == "auto" else [f"--format {self.format}"])]
+            flags = [*self._named_columns(), *([] if self.format == "auto" else [f"--format {self.format}"])]
             raise ConfigError(f"{' and '.join(flags)} describe different kinds of row. Keep one kind.")
-        if self.prompt_column is not None and self.prompt_column == self.completion_column:
+        for flag, column in self._named_columns().items():
+            if not column_key(column):
+                raise ConfigError(f"{flag} is empty. Give a column's name, or leave the flag out.")
+        if self.prompt_column and column_key(self.prompt_column) == column_key(self.completion_column or ""):
             raise ConfigError(
                 f"--prompt-column and --completion-column are both {self.prompt_column!r}. "
                 "To train on one column, use --text-column."
@@ -42,13 +46,13 @@ class DataOptions:
     def allowed_formats(self) -> set[str]:
         """The row formats that agree with every option given."""
         formats = set(ROW_FORMATS[1:]) if self.format == "auto" else {self.format}
-        return formats.intersection(*(_FORMATS_OF_COLUMN_FLAG[flag] for flag in self._column_flags()))
+        return formats.intersection(*(_FORMATS_OF_COLUMN_FLAG[flag] for flag in self._named_columns()))
 
-    def _column_flags(self) -> list[str]:
+    def _named_columns(self) -> dict[str, str]:
         columns = {
             "--messages-column": self.messages_column,
             "--prompt-column": self.prompt_column,
             "--completion-column": self.completion_column,
             "--text-column": self.text_column,
         }
-        return [flag for flag, column in columns.items() if column is not None]
+        return {flag: column for flag, column in columns.items() if column is not None}

@@ -128,8 +128,9 @@ def _candidates(options: DataOptions) -> list[Shape]:
 
 
 def _no_shape(first: Record, candidates: list[Shape]) -> DataError:
-    wanted = dict.fromkeys(" + ".join(shape.columns) for shape in candidates)
-    problem = f"the row has {_listed(first)}, but needs {' or '.join(wanted)}."
+    partly_there = [shape for shape in candidates if first.fields.keys() & shape.columns]
+    wanted = dict.fromkeys(" and ".join(map(repr, shape.columns)) for shape in partly_there or candidates)
+    problem = f"the row has {_listed(first)}, but needs {', or '.join(wanted)}."
     missing = sorted({column for shape in candidates for column in shape.columns} - first.fields.keys())
     for name, value in first.fields.items():
         if looks_like_messages(value):
@@ -138,7 +139,7 @@ def _no_shape(first: Record, candidates: list[Shape]) -> DataError:
             return first.place.error(f"{problem} If {name!r} holds the rows, save that array alone.")
         if near := difflib.get_close_matches(name, missing, n=1, cutoff=0.8):
             problem += f" Is {name!r} meant for {near[0]!r}?"
-    return first.place.error(f"{problem} Name the columns with {_COLUMN_FLAGS}.")
+    return first.place.error(f"{problem} Name other columns with {_COLUMN_FLAGS}.")
 
 
 def _listed(record: Record) -> str:

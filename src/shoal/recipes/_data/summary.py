@@ -28,6 +28,8 @@ class DataSummary:
         unclosed: Kept rows with an answer that no end-of-turn token follows.
         special_token_rows: Kept conversations whose own text spells a special token.
         special_token_lines: Where the first few of those are.
+        empty_prompts: Kept conversations with an empty user turn.
+        empty_prompt_lines: Where the first few of those are.
         stop_ids: The tokens that end trained turns or texts.
     """
 
@@ -47,6 +49,8 @@ class DataSummary:
     unclosed: int
     special_token_rows: int
     special_token_lines: tuple[int, ...]
+    empty_prompts: int
+    empty_prompt_lines: tuple[int, ...]
     stop_ids: tuple[int, ...]
 
     def warnings(self) -> list[str]:
@@ -77,6 +81,11 @@ class DataSummary:
                 f"The text of {_rows(self.special_token_rows)} spells a special token of the model "
                 f"({self._places(self.special_token_lines, self.special_token_rows)}), and is trained with "
                 "that token in it. Remove any that the chat template already adds."
+            )
+        if self.empty_prompts:
+            found.append(
+                f"A prompt is empty in {_rows(self.empty_prompts)} "
+                f"({self._places(self.empty_prompt_lines, self.empty_prompts)}). Its answer is still trained."
             )
         return found
 
@@ -111,6 +120,8 @@ class Tally:
     unclosed: int = 0
     special_token_rows: int = 0
     special_token_lines: tuple[int, ...] = ()
+    empty_prompts: int = 0
+    empty_prompt_lines: tuple[int, ...] = ()
     stop_ids: tuple[int, ...] = ()
 
     def add(self, row: EncodedRow) -> None:
@@ -126,6 +137,9 @@ class Tally:
         self.truncated += row.truncated
         self.unclosed += row.unclosed
         self.stop_ids = tuple(sorted(row.stop_ids.union(self.stop_ids)))
+        if row.empty_prompt:
+            self.empty_prompts += 1
+            self.empty_prompt_lines = (*self.empty_prompt_lines, row.place.line)[:_LINES_KEPT]
         if row.spells_special_token:
             self.special_token_rows += 1
             self.special_token_lines = (*self.special_token_lines, row.place.line)[:_LINES_KEPT]
