@@ -1,0 +1,1 @@
+"""Parameters, gradients and where they live. Nothing here is public."""

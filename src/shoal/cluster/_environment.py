@@ -1,0 +1,88 @@
+"""What this machine has, and the environment in which workers run on it."""
+
+import ctypes.util
+import functools
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from shoal.errors import ClusterError
+
+# By default malloc maps each large tensor afresh and unmaps it when freed, and the page faults cost a third
+# of a training step on a CPU. With these it maps nothing, keeps what is freed, and asks for huge pages.
+MALLOC_TUNABLES = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736:glibc.malloc.hugetlb=1"
+
+_DEFAULTS = {
+    "GLIBC_TUNABLES": MALLOC_TUNABLES,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    # Lets an import call `torch.cuda.is_available()` in the fork server without initialising CUDA there.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
+
+# Variables that are read at exec or at import, and so cannot be changed after a fork.
+_READ_EARLY = (
+    "LD_",
+    "GLIBC_",
+    "MALLOC_",
+    "PYTHON",
+    "OMP_",
+    "MKL_",
+    "TORCH_",
+    "PYTORCH_",
+    "HF_",
+    "TRANSFORMERS_",
+)
+
+
+def worker_environment() -> dict[str, str]:
+    return {**_DEFAULTS, **os.environ}
+
+
+def read_early(environment: dict[str, str]) -> frozenset[tuple[str, str]]:
+    """The part of an environment that a fork server and its children must have in common."""
+    return frozenset(item for item in environment.items() if item[0].startswith(_READ_EARLY))
+
+
+def usable_cpus() -> int:
+    """The CPUs that this process may use, by its affinity and its container's quota."""
+    cpus = len(os.sched_getaffinity(0))
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cpus, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # no cgroup, or a quota of "max"
+        return cpus
+
+
+@functools.cache
+def usable_cores() -> int:
+    """How many compute threads are worth running: a core's second hardware thread only slows them."""
+    return min(usable_cpus(), psutil.cpu_count(logical=False) or 1 << 20)
+
+
+def visible_gpus() -> list[str]:
+    """The names, as `CUDA_VISIBLE_DEVICES` takes them, of the GPUs that torch can use here."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = _count_gpus(visible)
+    return [str(index) for index in range(count)] if visible is None else visible.split(",")[:count]
+
+
+@functools.cache
+def _count_gpus(visible: str | None) -> int:
+    if (torch := sys.modules.get("torch")) is not None:
+        return int(torch.cuda.device_count())
+    if visible == "" or not ctypes.util.find_library("cuda"):
+        return 0
+    # In a child, so that a driver with no other use for torch does not carry it.
+    probe = subprocess.run(
+        [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"],
+        capture_output=True,
+        text=True,
+    )
+    if probe.returncode:
+        raise ClusterError(f"torch failed while counting this machine's GPUs:\n{probe.stderr}")
+    return int(probe.stdout.split()[-1])

@@ -1,0 +1,222 @@
+"""The embedded cluster: logical nodes on this machine, whose processes fork from a warm server."""
+
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from shoal.cluster._environment import usable_cores, usable_cpus, visible_gpus, worker_environment
+from shoal.cluster._pool import Node, Pool, check_resources
+from shoal.cluster._runtime import (
+    Cluster,
+    Draining,
+    Exited,
+    ProcessEvent,
+    ProcessSpec,
+    Resources,
+    Slot,
+    Started,
+)
+from shoal.cluster._spawner import spawner_for
+from shoal.errors import ClusterError, ConfigError
+
+_REAP_TIMEOUT_S = 30.0
+_NODE_REMOVED = Exited("node_lost", detail="its node was removed")
+
+
+class LocalCluster(Cluster):
+    """This machine, as one node or as logical nodes that come and go. Thread-safe.
+
+    Args:
+        nodes: The arguments of `add_node` for each node to start with. By default there is one node with
+            this machine's GPUs and CPUs, and it shares the CPUs: a request's minimum always starts.
+    """
+
+    _runtime: "_LocalRuntime"
+
+    def __init__(self, nodes: Iterable[Mapping[str, Any]] | None = None) -> None:
+        self._runtime = _LocalRuntime()
+        if nodes is None:
+            self._runtime.add(usable_cpus(), len(visible_gpus()), {}, shares_cpus=True)
+        for node in nodes or ():
+            if not isinstance(node, Mapping) or set(node) - {"cpus", "gpus", "resources"}:
+                raise ConfigError(f"A node is a dict of 'cpus', 'gpus' and 'resources', not {node!r}.")
+            self.add_node(**node)
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The nodes that take new work."""
+        return self._runtime.nodes()
+
+    def add_node(self, cpus: float = 1, gpus: int = 0, resources: Resources | None = None) -> Node:
+        """Add logical capacity. The node's GPUs are real ones if the machine has that many unclaimed."""
+        resources = dict(resources or {})
+        if {"CPU", "GPU"} & resources.keys():
+            raise ConfigError("add_node: give CPUs and GPUs as cpus= and gpus=, not in resources=.")
+        check_resources({"cpus": cpus, "gpus": gpus, **resources}, "add_node")
+        if gpus != int(gpus):
+            raise ConfigError(f"add_node: gpus must be a whole number, not {gpus!r}.")
+        return self._runtime.add(cpus, int(gpus), resources)
+
+    def drain_node(self, node: Node | str, timeout: float = 30.0) -> None:
+        """Give a node's processes notice, and return. Any still there after `timeout` seconds are killed."""
+        check_resources({"timeout": timeout}, "drain_node")
+        self._runtime.drain(node.id if isinstance(node, Node) else node, timeout)
+
+    def remove_node(self, node: Node | str) -> None:
+        """SIGKILL all that runs on a node, and wait until it has gone."""
+        self._runtime.remove([node.id if isinstance(node, Node) else node])
+
+    def close(self) -> None:
+        """Remove every node. A run that still needs the cluster fails."""
+        self._runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+@dataclass
+class _Process:
+    notify: Callable[[ProcessEvent], None]
+    kill: Callable[[], None] = lambda: None
+
+
+class _LocalRuntime:
+    host = "127.0.0.1"
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._pool = Pool()
+        self._processes: dict[Slot, _Process] = {}
+        self._devices: dict[str, list[str]] = {}  # each node's real GPUs
+        self._drains: dict[str, tuple[float, threading.Timer]] = {}
+        self._removed: set[str] = set()
+        self._closed = False
+
+    def nodes(self) -> list[Node]:
+        with self._changed:
+            return self._pool.nodes
+
+    def add(self, cpus: float, gpus: int, resources: Resources, *, shares_cpus: bool = False) -> Node:
+        with self._changed:
+            self._check_open()
+            node = Node(f"node-{len(self._devices)}", cpus, gpus, resources)
+            in_use = {node.id for node in self._pool.nodes} | {slot.node for slot in self._pool.slots}
+            claimed = {device for name in in_use for device in self._devices[name]}
+            unclaimed = [device for device in visible_gpus() if device not in claimed] if gpus else []
+            self._devices[node.id] = unclaimed[:gpus] if gpus <= len(unclaimed) else []
+            self._pool.add(node, shares_cpus=shares_cpus)
+            return node
+
+    def drain(self, node: str, timeout: float) -> None:
+        with self._changed:
+            slots = self._close_node(node)
+            if node in self._drains or node in self._removed:
+                return
+            timer = threading.Timer(timeout, self.remove, [[node]])
+            timer.daemon = True
+            timer.start()
+            self._drains[node] = (time.monotonic() + timeout, timer)
+            for slot in slots:
+                if slot in self._processes:
+                    self._processes[slot].notify(Draining(timeout))
+
+    def remove(self, nodes: list[str]) -> None:
+        with self._changed:
+            doomed = [slot for node in nodes for slot in self._close_node(node) if slot in self._processes]
+            self._removed.update(nodes)
+            for node in self._drains.keys() & nodes:
+                self._drains.pop(node)[1].cancel()
+            for slot in doomed:
+                self._processes[slot].kill()
+            self._changed.wait_for(lambda: self._processes.keys().isdisjoint(doomed), _REAP_TIMEOUT_S)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self.remove(list(self._devices))
+
+    def room(self, resources: Resources) -> int:
+        with self._changed:
+            self._check_open()
+            return self._pool.room(resources)
+
+    def reserve(self, resources: Resources, at_least: int, at_most: int) -> list[Slot]:
+        with self._changed:
+            self._check_open()
+            return self._pool.reserve(resources, at_least, at_most)
+
+    def start(self, slot: Slot, spec: ProcessSpec, notify: Callable[[ProcessEvent], None]) -> None:
+        environment = worker_environment()
+        spawner = spawner_for(environment)
+        with self._changed:
+            process = self._processes[slot] = _Process(notify)
+            if slot.node in self._removed:
+                self._on_event(slot, _NODE_REMOVED)
+                return
+            if slot.node in self._drains:
+                notify(Draining(self._drains[slot.node][0] - time.monotonic()))
+            devices = self._devices[slot.node]
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices[gpu] for gpu in slot.gpu if devices)
+            process.kill = spawner.spawn(spec, environment, functools.partial(self._on_event, slot))
+
+    def stop(self, slot: Slot) -> None:
+        with self._changed:
+            if slot in self._processes:
+                self._processes[slot].kill()
+            else:
+                self._pool.release(slot)
+
+    def threads(self, slot: Slot) -> int:
+        with self._changed:
+            total = sum(_weight(other) for other in self._pool.slots | {slot})
+        return max(int(usable_cores() * _weight(slot) / total), 1)
+
+    def _on_event(self, slot: Slot, event: Started | Exited) -> None:
+        with self._changed:
+            process = self._processes[slot]
+            if isinstance(event, Exited):
+                del self._processes[slot]
+                self._pool.release(slot)
+                self._changed.notify_all()
+                if slot.node in self._removed:
+                    event = _NODE_REMOVED
+            process.notify(event)
+
+    def _close_node(self, node: str) -> list[Slot]:
+        if node not in self._pool:
+            raise ClusterError(f"This cluster has no node {node!r}. Pass what add_node() returned.")
+        return self._pool.close(node)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ClusterError("The cluster is closed. Keep its `with` block open until the run has ended.")
+
+
+def _weight(slot: Slot) -> float:
+    return max(slot.resources.get("CPU", 0), 1)
+
+
+@functools.cache
+def _default_cluster(pid: int) -> LocalCluster:
+    return LocalCluster()
+
+
+_default_lock = threading.Lock()
+
+
+def default_cluster() -> LocalCluster:
+    """This machine. Runs in one process share it, so that they are not given the same GPU."""
+    with _default_lock:
+        return _default_cluster(os.getpid())
+
+
+def warm_up(modules: tuple[str, ...]) -> None:
+    """Have the fork server start on these imports now, while the caller does something else."""
+    spawner_for(worker_environment()).preload(modules)

@@ -1,0 +1,114 @@
+"""The ledger of nodes and reservations. It starts nothing, and takes no locks."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from shoal.cluster._runtime import Resources, Slot
+from shoal.errors import ConfigError
+
+# Amounts are kept as whole numbers of this many parts, so that thirds and tenths add up.
+_PARTS = 10_000
+
+
+@dataclass(frozen=True)
+class Node:
+    """A node's name and capacity."""
+
+    id: str
+    cpus: float
+    gpus: int
+    resources: Mapping[str, float] = field(default_factory=dict, hash=False)
+
+
+def check_resources(resources: Resources, where: str) -> None:
+    for name, amount in resources.items():
+        if isinstance(amount, bool) or not isinstance(amount, int | float) or not 0 <= amount < math.inf:
+            raise ConfigError(f"{where}: the amount of {name!r} must be 0 or more, not {amount!r}.")
+
+
+def _parts(amount: float) -> int:
+    return max(int(amount * _PARTS + 1e-6), 1) if amount else 0
+
+
+class _Account:
+    """What is free on one node."""
+
+    def __init__(self, node: Node, shares_cpus: bool) -> None:
+        self.node = node
+        self.shares_cpus = shares_cpus
+        self.open = True
+        self.free = {name: _parts(amount) for name, amount in {**node.resources, "CPU": node.cpus}.items()}
+        self.free_gpus = [_PARTS] * node.gpus
+
+    def room(self, resources: Resources, *, overbook: bool = False) -> int:
+        limits = [1 << 20 if self.open else 0]
+        for name, amount in resources.items():
+            if not amount or (name == "CPU" and overbook and self.shares_cpus):
+                continue
+            if name != "GPU":
+                limits.append(max(self.free.get(name, 0), 0) // _parts(amount))
+            elif amount < 1:
+                limits.append(sum(free // _parts(amount) for free in self.free_gpus))
+            else:
+                limits.append(self.free_gpus.count(_PARTS) // int(amount))
+        return min(limits)
+
+    def take(self, resources: Resources) -> Slot:
+        wanted = resources.get("GPU", 0)
+        fitting = [gpu for gpu, free in enumerate(self.free_gpus) if free >= _parts(min(wanted, 1))]
+        fitting.sort(key=self.free_gpus.__getitem__)  # fractions fill one GPU before they start on another
+        slot = Slot(self.node.id, dict(resources), tuple(fitting[: math.ceil(wanted)]))
+        self.book(slot, -1)
+        return slot
+
+    def book(self, slot: Slot, sign: int) -> None:
+        for name, amount in slot.resources.items():
+            if name == "GPU":
+                for gpu in slot.gpu:
+                    self.free_gpus[gpu] += sign * _parts(min(amount, 1))
+            elif amount:
+                self.free[name] += sign * _parts(amount)
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._accounts: dict[str, _Account] = {}
+        self.slots: set[Slot] = set()
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The nodes that take new work."""
+        return [account.node for account in self._accounts.values() if account.open]
+
+    def __contains__(self, node: str) -> bool:
+        return node in self._accounts
+
+    def add(self, node: Node, *, shares_cpus: bool = False) -> None:
+        """Add a node. One that shares its CPUs grants any request's minimum, however busy they are."""
+        self._accounts[node.id] = _Account(node, shares_cpus)
+
+    def close(self, node: str) -> list[Slot]:
+        """Grant nothing more on a node. Returns the slots that it still holds."""
+        self._accounts[node].open = False
+        return [slot for slot in self.slots if slot.node == node]
+
+    def room(self, resources: Resources, *, overbook: bool = False) -> int:
+        return sum(account.room(resources, overbook=overbook) for account in self._accounts.values())
+
+    def reserve(self, resources: Resources, at_least: int, at_most: int) -> list[Slot]:
+        """All or nothing: up to `at_most` slots, packed onto few nodes, but never under `at_least`."""
+        if self.room(resources, overbook=True) < at_least:
+            return []
+        slots: list[Slot] = []
+        for overbook, wanted in ((False, at_most), (True, at_least)):
+            for account in self._accounts.values():
+                count = min(wanted - len(slots), account.room(resources, overbook=overbook))
+                slots += [account.take(resources) for _ in range(count)]
+        self.slots.update(slots)
+        return slots
+
+    def release(self, slot: Slot) -> None:
+        if slot in self.slots:
+            self.slots.remove(slot)
+            self._accounts[slot.node].book(slot, +1)

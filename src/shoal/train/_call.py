@@ -1,0 +1,92 @@
+"""One call of the training function in a worker: its place in the group, its device, and its reports."""
+
+import functools
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shoal.train import _messages as m
+from shoal.train._checkpoint import Checkpoint
+from shoal.train._group import ProcessGroup
+from shoal.train._session import Interrupted, Session
+from shoal.train._staging import Stage
+
+
+class Call:
+    def __init__(self, session: Session, job: m.Job, enter: m.Enter) -> None:
+        self.session, self.job = session, job
+        self.checkpoint = None if enter.checkpoint is None else Checkpoint(enter.checkpoint)
+        self.has_loop = False
+        self.looping = False
+        self.step: int | None = None
+        """The loop step whose body is running."""
+        self._group: ProcessGroup | None = None
+        self._reporting = threading.Lock()
+        self._threads = torch.get_num_threads()
+        self.threads_pinned = "OMP_NUM_THREADS" in os.environ
+        session.on_abort = self._on_abort
+        self.move(enter)
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        # A worker sees only its own GPUs. A logical GPU has no device behind it.
+        return torch.device("cuda", 0) if self.job.gpus and torch.cuda.is_available() else torch.device("cpu")
+
+    def move(self, to: m.Enter | m.Plan) -> None:
+        """Take up a place in a new generation."""
+        self.leave_group()
+        self.session.generation, self.placement = to.generation, to.placement
+        os.environ.update(
+            RANK=str(to.placement.rank),
+            WORLD_SIZE=str(to.placement.world_size),
+            LOCAL_RANK=str(to.placement.local_rank),
+            LOCAL_WORLD_SIZE=str(to.placement.local_world_size),
+            NODE_RANK=str(to.placement.node_rank),
+        )
+        self.threads_pinned |= torch.get_num_threads() != self._threads  # the function has chosen its own
+        if not self.threads_pinned:
+            self._threads = to.threads
+            torch.set_num_threads(to.threads)
+
+    def group(self) -> ProcessGroup:
+        """The generation's process group, connected at the first call. A newcomer's has it alone."""
+        if self._group is None:
+            alone = self.session.generation is None
+            rank, size = (0, 1) if alone else (self.placement.rank, self.placement.world_size)
+            nccl = self.device.type == "cuda" and self.job.gpus >= 1  # NCCL refuses ranks that share a GPU
+            self._group = ProcessGroup(self.session, rank, size, self.device, nccl=nccl)
+            self._group.connect()
+        return self._group
+
+    def leave_group(self) -> None:
+        group, self._group = self._group, None
+        if group is not None:
+            group.close()
+
+    def stage(self) -> Stage:
+        return Stage(Path(self.job.staging), self.session.name, self.session.mark_progress)
+
+    def report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None, name: str | None) -> None:
+        with self._reporting:
+            if checkpoint is not None:
+                self.session.send(m.Staging())
+            if self.session.interrupted:  # what follows an aborted NCCL collective may be garbage
+                raise Interrupted
+            report = m.Report(metrics, self.step, None, name)
+            if checkpoint is not None:
+                with self.stage() as stage:
+                    stage.copy(Path(checkpoint.path))
+                report.files = stage.staged
+            self.session.send(report)
+            if report.waits:
+                self.session.expect(m.Proceed)
+
+    def _on_abort(self) -> None:
+        session = self.session
+        if session.loop_ended and not self.looping and not session.interrupted:
+            return  # this worker has left the loop by itself, and may be using the group
+        if session.aborted and (group := self._group) is not None:
+            group.abort()

@@ -1,0 +1,157 @@
+"""The trainer's settings. Each checks itself when it is made."""
+
+import math
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shoal.cluster._pool import check_resources
+from shoal.errors import ConfigError
+from shoal.train._callback import Callback
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+
+
+def check_positive(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) <= math.inf:
+        raise ConfigError(f"{name} must be a number above 0, not {value!r}.")
+
+
+def check_folder_name(name: str, value: object) -> None:
+    if (
+        not isinstance(value, str)
+        or not 0 < len(os.fsencode(value)) <= 200
+        or value.startswith(".")
+        or {"/", "\0"} & set(value)
+    ):
+        raise ConfigError(
+            f"{name} must be a folder's name of up to 200 bytes, with no '/' and no leading '.', not {value!r}."
+        )
+
+
+def worker_range(name: str, value: int | Sequence[int]) -> tuple[int, int]:
+    """The minimum and maximum that a count or a pair stands for."""
+    pair = tuple(value) if isinstance(value, tuple | list) else (value, value)
+    if len(pair) != 2:
+        raise ConfigError(f"{name} must be a count or a (minimum, maximum) pair, not {value!r}.")
+    for count in pair:
+        check_count(name, count)
+    if pair[0] > pair[1]:
+        raise ConfigError(f"{name} has a minimum of {pair[0]} above its maximum of {pair[1]}. Swap them.")
+    return int(pair[0]), int(pair[1])
+
+
+@dataclass(frozen=True)
+class ScalingConfig:
+    """How many workers, and what each reserves.
+
+    Attributes:
+        num_workers: A count, or (minimum, maximum). Below the minimum the run waits.
+        use_gpu: Reserve one GPU and no CPU for each worker, in place of one CPU.
+        resources_per_worker: Amounts of "CPU", "GPU" or custom resources, which override those defaults.
+        elastic_resize_monitor_interval_s: How long new capacity must have been free before the run grows
+            into it. A lost worker is replaced without this wait.
+    """
+
+    num_workers: int | tuple[int, int] = 1
+    use_gpu: bool = False
+    resources_per_worker: Mapping[str, float] | None = None
+    elastic_resize_monitor_interval_s: float = 5.0
+
+    def __post_init__(self) -> None:
+        worker_range("num_workers", self.num_workers)
+        if self.elastic_resize_monitor_interval_s != 0:
+            check_positive("elastic_resize_monitor_interval_s", self.elastic_resize_monitor_interval_s)
+        resources = resources_of(self)
+        check_resources(resources, "resources_per_worker")
+        if miscased := {"cpu", "gpu"} & resources.keys():
+            raise ConfigError(f"resources_per_worker: write {min(miscased).upper()!r}, in capitals.")
+        gpus = resources.get("GPU", 0)
+        if bool(gpus) != bool(self.use_gpu):
+            raise ConfigError(f"use_gpu={self.use_gpu} contradicts resources_per_worker's GPU={gpus}.")
+        if gpus > 1 and gpus != int(gpus):
+            raise ConfigError(f"resources_per_worker: GPU must be a whole number or below 1, not {gpus}.")
+
+
+def resources_of(scaling: ScalingConfig) -> dict[str, float]:
+    return {"GPU" if scaling.use_gpu else "CPU": 1, **(scaling.resources_per_worker or {})}
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    """Which checkpoints stay on disk. The latest always does.
+
+    Attributes:
+        num_to_keep: How many to keep: the newest, or the best if there is a score. None keeps all.
+        checkpoint_score_attribute: The metric that ranks them. One without it, or with NaN, ranks last.
+        checkpoint_score_order: Whether "max" or "min" is best.
+    """
+
+    num_to_keep: int | None = None
+    checkpoint_score_attribute: str | None = None
+    checkpoint_score_order: Literal["max", "min"] = "max"
+
+    def __post_init__(self) -> None:
+        if self.num_to_keep is not None:
+            check_count("num_to_keep", self.num_to_keep)
+        if self.checkpoint_score_order not in ("max", "min"):
+            raise ConfigError(f"checkpoint_score_order must be 'max' or 'min', not {self.checkpoint_score_order!r}.")
+
+
+@dataclass(frozen=True)
+class FailureConfig:
+    """What counts as a failure, and how many a run survives.
+
+    Attributes:
+        max_failures: None survives lost workers until three failures come in a row without progress, and
+            ends on an exception at once. A number is a budget for both kinds, and -1 has no limit.
+        heartbeat_timeout_s: A worker that is silent for this long is evicted.
+        health_check_interval_s: How often workers beat, and at least four times in each timeout.
+        step_timeout_s: A worker that beats but holds up all progress for this long is evicted, and its
+            stack is logged. Start-up, recovery and the code after a loop get ten times as long.
+    """
+
+    max_failures: int | None = None
+    heartbeat_timeout_s: float = 10.0
+    health_check_interval_s: float = 1.0
+    step_timeout_s: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_failures is not None:
+            check_count("max_failures", self.max_failures, -1)
+        check_positive("heartbeat_timeout_s", self.heartbeat_timeout_s)
+        check_positive("health_check_interval_s", self.health_check_interval_s)
+        if self.step_timeout_s is not None:
+            check_positive("step_timeout_s", self.step_timeout_s)
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """Where a run lives and how it is watched. The same `name` and `storage_path` resume it.
+
+    Attributes:
+        name: The run's folder in `storage_path`. By default a new, unique name.
+        storage_path: A local folder, "runs" by default.
+        echo_logs: Copy what workers print to this process's standard error. It is in `logs/` either way.
+    """
+
+    name: str | None = None
+    storage_path: str | os.PathLike[str] | None = None
+    callbacks: Sequence[Callback] | None = ()
+    checkpoint_config: CheckpointConfig = field(default_factory=CheckpointConfig)
+    failure_config: FailureConfig = field(default_factory=FailureConfig)
+    echo_logs: bool = True
+
+    def __post_init__(self) -> None:
+        if self.name is not None:
+            check_folder_name("name", self.name)
+        if "://" in str(self.storage_path):
+            raise ConfigError(f"storage_path must be a local folder, not the URL {self.storage_path!r}.")
+        for callback in self.callbacks or ():
+            if not isinstance(callback, Callback):
+                raise ConfigError(f"callbacks takes instances of shoal.train.Callback, not {callback!r}.")

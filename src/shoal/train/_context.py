@@ -1,0 +1,92 @@
+"""What the training function can ask and say. Outside a trainer, it is the only worker."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from shoal.errors import UsageError
+from shoal.train._checkpoint import Checkpoint
+from shoal.train._config import check_folder_name
+from shoal.train._messages import Placement
+
+if TYPE_CHECKING:
+    from shoal.train._call import Call
+
+current: "Call | None" = None
+"""The call of the training function that this process is in. The worker sets it."""
+
+
+class TrainContext:
+    """This worker's place in the group. In an `ElasticLoop` the answers change as the group does."""
+
+    def get_world_rank(self) -> int:
+        return _placement().rank
+
+    def get_world_size(self) -> int:
+        return _placement().world_size
+
+    def get_local_rank(self) -> int:
+        return _placement().local_rank
+
+    def get_local_world_size(self) -> int:
+        return _placement().local_world_size
+
+    def get_node_rank(self) -> int:
+        return _placement().node_rank
+
+    def get_experiment_name(self) -> str:
+        """The run's name; empty outside a trainer."""
+        return "" if current is None else current.job.run_name
+
+
+def get_context() -> TrainContext:
+    return TrainContext()
+
+
+def get_checkpoint() -> Checkpoint | None:
+    """The latest reported checkpoint at the time that the function was called, if there was one."""
+    return None if current is None else current.checkpoint
+
+
+def report(
+    metrics: Mapping[str, Any], checkpoint: Checkpoint | None = None, checkpoint_dir_name: str | None = None
+) -> None:
+    """Record metrics and, if given, a checkpoint. Any ranks may call this, any number of times.
+
+    Args:
+        metrics: JSON-like values; tensors and arrays become numbers or lists. Rank 0's make the history.
+        checkpoint: Its files are copied before this returns. Those of all ranks' n-th reports are merged.
+        checkpoint_dir_name: The checkpoint's folder in the run. A repeated name replaces the earlier one.
+    """
+    if not isinstance(metrics, Mapping):
+        raise UsageError(f"report() takes a dict of metrics, not {type(metrics).__name__}.")
+    if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
+        raise UsageError(f"report() takes checkpoint=Checkpoint.from_directory(path), not {checkpoint!r}.")
+    if checkpoint_dir_name is not None:
+        check_folder_name("checkpoint_dir_name", checkpoint_dir_name)
+    plain = {str(name): _plain(name, value) for name, value in metrics.items()}
+    if current is not None:
+        current.report(plain, checkpoint, checkpoint_dir_name)
+
+
+def _placement() -> Placement:
+    return Placement() if current is None else current.placement
+
+
+def _plain(name: object, value: object) -> Any:
+    try:
+        return msgspec.to_builtins(value, str_keys=True, enc_hook=_convert)
+    except (TypeError, RecursionError) as error:
+        raise UsageError(
+            f"report() cannot store the metric {name!r}: {error}. Use numbers, strings, lists and dicts, "
+            "and put other objects in a checkpoint."
+        ) from None
+
+
+def _convert(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "__fspath__"):
+        return str(value)
+    raise TypeError(f"it holds a {type(value).__name__}")

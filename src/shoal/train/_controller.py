@@ -1,0 +1,352 @@
+"""The driver's event loop. It feeds the coordinator and the report ledger, and does what they decide."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from shoal.cluster._runtime import Draining, Exited, Runtime, Started
+from shoal.train import _messages as m
+from shoal.train._actions import Acquire, Action, Close, End, Kill, Launch, Log, Regroup, Send
+from shoal.train._config import RunConfig, ScalingConfig, resources_of, worker_range
+from shoal.train._coordinator import EXIT_GRACE_S, Coordinator, Phase
+from shoal.train._crew import Crew, failure_of
+from shoal.train._directory import ErrorStatus, RunDirectory, RunState, Status, WorkerStatus, write_atomically
+from shoal.train._recorder import Recorder
+from shoal.train._rendezvous import Rendezvous
+from shoal.train._reports import Outcome, ReportLedger
+from shoal.train._result import Result, result_of
+from shoal.train._roster import Roster
+from shoal.wire import Listener
+
+_TICK_S = 0.1
+# A longer gap between two turns of the loop is the driver's own delay, and is not held against workers.
+_LONGEST_TURN_S = 0.5
+_HOLD_S = 5.0  # how long a rank waits in `report` for the others, when its checkpoint is to be the last
+_REMINDER_S = 30.0
+_REAP_S = 30.0
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the workers are to run."""
+
+    function: bytes
+    process_group: bool
+    preload: tuple[str, ...]
+    memory_advice: str
+
+
+class Controller:
+    def __init__(
+        self, work: Work, runtime: Runtime, directory: RunDirectory, scaling: ScalingConfig, config: RunConfig
+    ) -> None:
+        self._work, self._directory = work, directory
+        self._resources = resources_of(scaling)
+        self._recorder = Recorder(directory, config.checkpoint_config, config.callbacks or ())
+        self._store = self._recorder.store
+        reported, of_loop = self._store.latest(of_loop=False), self._store.latest(of_loop=True)
+        self._ledger = ReportLedger(sharded=reported is not None and reported.manifest.ranks > 1)
+        self._roster = Roster(
+            *worker_range("num_workers", scaling.num_workers), scaling.elastic_resize_monitor_interval_s
+        )
+        failures = config.failure_config
+        self._coordinator = Coordinator(self._roster, failures, has_checkpoint=reported is not None)
+        self._coordinator.restored((of_loop and of_loop.manifest.step) or 0)
+        self._rendezvous = Rendezvous(0)
+        self._listener: Listener[m.ToController] = Listener(m.ToController, runtime.host)
+        timeouts = (failures.heartbeat_timeout_s, failures.step_timeout_s or failures.heartbeat_timeout_s)
+        boot = m.Boot(self._listener.address, "", min(failures.health_check_interval_s, min(timeouts) / 4))
+        self._crew = Crew(
+            runtime,
+            self._resources,
+            boot,
+            work.preload,
+            directory.logs,
+            echo=config.echo_logs,
+            wake=self._listener.wake,
+        )
+        self._now = 0.0
+        self._held: dict[str, float] = {}  # workers that wait in `report`, and until when
+        self._stop_requests = 0
+        self._reminded_at: float | None = None
+        self._status, self._status_at = Status(), 0.0
+        self._end: End | None = None
+
+    def request_stop(self) -> None:
+        """Save and end; at the second call, just end. Safe in any thread, and in a signal handler."""
+        self._stop_requests += 1
+        self._listener.wake()
+
+    def run(self) -> Result:
+        try:
+            write_atomically(self._directory.control, msgspec.json.encode(self._listener.address), 0o600)
+            self._recorder.tell(lambda callback: callback.on_start(str(self._directory.path)))
+            self._recorder.log("run_started", f"The run is in {self._directory.path}.")
+            self._loop()
+        except BaseException as error:
+            self._end = End("failed", f"{type(error).__name__}: {error}")
+            raise
+        finally:
+            self._shut_down()
+        result = result_of(self._directory, self._status, self._recorder.history.rows)
+        self._recorder.tell(lambda callback: callback.on_end(result))
+        if self._recorder.callback_error is not None:
+            raise self._recorder.callback_error
+        return result
+
+    def _loop(self) -> None:
+        last, wait = time.monotonic(), 0.0
+        while self._end is None:
+            messages = self._listener.receive(wait)
+            moment = time.monotonic()
+            self._now, last = self._now + min(moment - last, _LONGEST_TURN_S), moment
+            self._coordinator.clock(self._now)
+            for peer, message in messages:
+                self._on_message(peer, message)
+            self._on_process_events()
+            self._check_stop()
+            self._settle(self._ledger.advance(self._now))
+            actions = self._coordinator.advance(self._crew.room())
+            for action in actions:
+                self._act(action)
+            self._release_reporters()
+            self._show_status(urgent=not all(isinstance(action, Send | Acquire) for action in actions))
+            wait = 0.0 if any(isinstance(action, Close) for action in actions) else _TICK_S
+
+    def _on_message(self, peer: str, message: m.ToController) -> None:
+        if isinstance(message, m.Scale):
+            self._coordinator.rescale(message.minimum, message.maximum)
+            self._recorder.log("rescaled", f"Now asking for {_span(message.minimum, message.maximum)}.")
+            self._listener.send(peer, m.Proceed())
+            return
+        if not self._coordinator.accepts(peer):
+            return
+        self._coordinator.heard(peer, message)
+        rank = self._roster.members[peer].rank if peer in self._roster.members else None
+        match message:
+            case m.Hello():
+                self._listener.send(peer, self._job())
+            case m.StoreRequest():
+                for name, reply in self._rendezvous.handle(peer, message):
+                    self._listener.send(name, reply)
+            case m.Staging() if rank is not None:
+                self._settle(self._ledger.staging(rank))
+            case m.Report():
+                self._on_report(peer, rank, message)
+            case m.Saved():
+                self._recorder.save_loop(message)
+            case m.Warn(event, text):
+                self._recorder.log(event, text, True)
+            case m.Ended() if rank is not None and self._roster.members[peer].returned:
+                self._ledger.returned(rank)
+
+    def _on_report(self, peer: str, rank: int | None, report: m.Report) -> None:
+        if rank is not None:
+            self._settle(self._ledger.report(rank, report, self._now))
+        elif report.files is not None:  # a newcomer's set-up repeats what the members have reported
+            self._store.discard([report.files])
+        if report.waits:
+            self._held[peer] = self._now + (0 if report.files is None else _HOLD_S)
+
+    def _release_reporters(self) -> None:
+        """Let `report` return. Work after a checkpoint that ends the generation would only be thrown away."""
+        hold = bool(self._held) and self._coordinator.awaits_checkpoint
+        for name, until in list(self._held.items()):
+            if not hold or self._now >= until:
+                del self._held[name]
+                self._listener.send(name, m.Proceed())
+
+    def _settle(self, outcomes: list[Outcome]) -> None:
+        if self._store.in_use is not None and self._ledger.everyone_reported:
+            self._store.in_use = None
+        if self._recorder.carry_out(outcomes):
+            self._coordinator.checkpointed()
+
+    def _on_process_events(self) -> None:
+        for name, event in self._crew.events():
+            match event:
+                case Started(pid):
+                    self._coordinator.started(name)
+                    node = self._roster.workers[name].node
+                    self._recorder.log("worker_started", f"{name} started on {node}.", worker=name, node=node, pid=pid)
+                case Draining(seconds):
+                    self._coordinator.noticed(name, seconds)
+                case Exited():
+                    self._coordinator.exited(name, failure_of(event, self._work.memory_advice))
+
+    def _check_stop(self) -> None:
+        if (self._stop_requests or self._recorder.callback_error) and self._coordinator.stop_by is None:
+            self._coordinator.stop()
+            self._recorder.log("stopping", "Saving and stopping. A second signal stops at once.", True)
+        if self._stop_requests > 1:
+            self._end = End("stopped")
+
+    def _act(self, action: Action) -> None:
+        match action:
+            case Send(name, message):
+                self._listener.send(name, message)
+            case Kill(name):
+                self._crew.kill(name)
+            case Acquire(at_least, at_most):
+                self._acquire(at_least, at_most)
+            case Launch():
+                self._launch(action)
+            case Regroup():
+                self._regroup(action)
+            case Close(lost):
+                self._recorder.carry_out(self._ledger.close(lost))
+                self._store.sweep(self._crew.processes)
+            case Log(event, text, warning, fields):
+                self._recorder.log(event, text, warning, step=self._step, **fields)
+            case End():
+                self._end = action
+
+    def _acquire(self, at_least: int, at_most: int) -> None:
+        hired = self._crew.hire(at_least, at_most)
+        for name, node in hired.items():
+            self._coordinator.added(name, node)
+        if not hired:
+            self._coordinator.refused()
+        if not self._coordinator.starved:
+            self._reminded_at = None
+        elif self._reminded_at is None or self._now - self._reminded_at >= _REMINDER_S:
+            self._reminded_at = self._now
+            self._recorder.log("waiting", f"Waiting for {self._waiting_for()}.", True)
+
+    def _launch(self, launch: Launch) -> None:
+        stored = self._store.in_use = self._store.latest_sound(of_loop=False)
+        if launch.generation is not None:
+            self._recorder.entered()
+            source = "" if stored is None else f" from {stored.path.name}"
+            self._begin(launch.generation, "group_started", f"Calling the function{source}")
+        self._dispatch(launch.messages, None if stored is None else str(stored.path))
+
+    def _regroup(self, regroup: Regroup) -> None:
+        stored, source = None, "live state"
+        if regroup.restore:
+            stored = self._store.latest_sound(of_loop=True)
+            source = "the start" if stored is None else stored.path.name
+            self._recorder.rewind(stored)
+            self._coordinator.restored((stored and stored.manifest.step) or 0)
+        self._begin(regroup.generation, "regrouped", f"Training from {source} at step {self._step}")
+        self._dispatch(regroup.messages, None if stored is None else str(stored.path))
+
+    def _begin(self, generation: int, event: str, text: str) -> None:
+        size = len(self._roster.members)
+        self._rendezvous = Rendezvous(generation)
+        self._ledger.begin(size)
+        self._recorder.log(event, f"{text} on {_span(size, size)}.", step=self._step, world_size=size)
+        self._show_status(urgent=True)  # before the workers can act on it
+
+    def _dispatch(self, messages: Mapping[str, m.Enter | m.Plan], checkpoint: str | None) -> None:
+        for name, message in messages.items():
+            message.threads, message.checkpoint = self._crew.threads(name), checkpoint
+            self._listener.send(name, message)
+
+    def _job(self) -> m.Job:
+        return m.Job(
+            function=self._work.function,
+            run_name=self._directory.path.name,
+            staging=str(self._directory.staging),
+            process_group=self._work.process_group,
+            cpus=self._resources.get("CPU", 0),
+            gpus=self._resources.get("GPU", 0),
+        )
+
+    @property
+    def _step(self) -> int:
+        """The steps committed; for a plain function, the reports made."""
+        of_loop = self._coordinator.schedule is not None or self._coordinator.step
+        return self._coordinator.step if of_loop else len(self._recorder.history.rows)
+
+    def _waiting_for(self) -> str:
+        have, need = len(self._roster.staying()), self._roster.minimum
+        each = ", ".join(f"{amount:g} {name}" for name, amount in self._resources.items())
+        return (
+            f"{_span(need - have, need - have)} with {each} each: the run has {have} and needs {need}, "
+            f"and the cluster has room for {self._crew.room()}"
+        )
+
+    def _show_status(self, *, urgent: bool) -> None:
+        if not urgent and self._now - self._status_at < _TICK_S:
+            return
+        self._status_at = self._now
+        self._crew.echo()
+        coordinator = self._coordinator
+        state: RunState = "running"
+        if coordinator.stop_by is not None:
+            state = "stopping"
+        elif coordinator.starved:
+            state = "waiting"
+        elif coordinator.phase is Phase.GATHERING and not coordinator.generation:
+            state = "starting"
+        workers = [
+            WorkerStatus(worker.rank, self._crew.processes[name].pid, worker.node, name)
+            for name, worker in self._roster.members.items()
+            if worker.rank is not None and name in self._crew.processes
+        ]
+        self._write_status(state, workers)
+
+    def _write_status(self, state: RunState, workers: list[WorkerStatus], error: ErrorStatus | None = None) -> None:
+        schedule = self._coordinator.schedule
+        status = Status(
+            state=state,
+            step=self._step,
+            total_steps=None if schedule is None else schedule.total_steps,
+            workers=workers,
+            min_workers=self._roster.minimum,
+            max_workers=self._roster.maximum,
+            waiting_for=self._waiting_for() if state == "waiting" else None,
+            error=error,
+            checkpoints=[stored.path.name for stored in self._store.ranked()],
+        )
+        if status != self._status:
+            self._status = status
+            with contextlib.suppress(OSError):  # a full disk must not end the run
+                self._directory.write_status(status)
+
+    def _shut_down(self) -> None:
+        assert self._end is not None
+        with self._listener:
+            for name in self._crew.processes:
+                self._listener.send(name, m.Exit())
+            for name in [name for name, process in self._crew.processes.items() if not process.pid]:
+                self._crew.kill(name)
+            self._await_exits(EXIT_GRACE_S if self._stop_requests < 2 else 0)
+            for name in self._crew.processes:
+                self._crew.kill(name)
+            self._await_exits(_REAP_S)
+        error = _describe(self._end, self._work.memory_advice)
+        text = f"The run {self._end.state} at step {self._step}." if error is None else error.text
+        self._recorder.log(f"run_{self._end.state}", text, step=self._step)
+        self._recorder.close()
+        self._write_status(self._end.state, [], error)
+
+    def _await_exits(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._crew.processes and time.monotonic() < deadline:
+            for peer, message in self._listener.receive(_TICK_S):
+                if isinstance(message, m.Hello):
+                    self._listener.send(peer, m.Exit())
+            for _ in self._crew.events():
+                pass
+
+
+def _span(minimum: int, maximum: int) -> str:
+    count = str(minimum) if minimum == maximum else f"{minimum} to {maximum}"
+    return f"{count} worker{'' if maximum == 1 else 's'}"
+
+
+def _describe(end: End, memory_advice: str) -> ErrorStatus | None:
+    if end.state != "failed":
+        return None
+    if end.failure is None:
+        return ErrorStatus(end.reason, None, end.reason)
+    text, raised = f"{end.reason} {end.failure.text}", end.failure.raised
+    if raised is None:
+        return ErrorStatus(text, None, end.failure.text)
+    advice = f"\nThe worker ran out of memory. {memory_advice}" if raised.out_of_memory else ""
+    return ErrorStatus(f"{text}{advice}\n\n{raised.traceback}", raised.type, raised.message)

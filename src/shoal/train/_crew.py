@@ -1,0 +1,142 @@
+"""A run's worker processes, as the cluster sees them: their slots, logs, numbers and ends."""
+
+import dataclasses
+import functools
+import itertools
+import queue
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from shoal.cluster._runtime import Exited, ProcessEvent, ProcessSpec, Resources, Runtime, Slot, Started
+from shoal.errors import ClusterError
+from shoal.train._budget import Failure
+from shoal.train._messages import Boot
+
+ENTRY_MODULE = "shoal.train._worker"
+_ECHO_BYTES = 1 << 16  # of each log, at each look
+
+
+@dataclass
+class Process:
+    slot: Slot
+    log: Path
+    pid: int = 0
+    echoed: int = 0
+
+
+class Crew:
+    def __init__(
+        self,
+        runtime: Runtime,
+        resources: Resources,
+        boot: Boot,
+        preload: tuple[str, ...],
+        logs: Path,
+        *,
+        echo: bool,
+        wake: Callable[[], None],
+    ) -> None:
+        self._runtime, self._resources, self._boot, self._preload = runtime, resources, boot, preload
+        self._logs, self._echo, self._wake = logs, echo, wake
+        self._events: queue.SimpleQueue[tuple[str, ProcessEvent]] = queue.SimpleQueue()
+        earlier = (path.stem.removeprefix("worker-") for path in logs.glob("worker-*.log"))
+        self._numbers = itertools.count(max((int(n) + 1 for n in earlier if n.isdecimal()), default=0))
+        self.processes: dict[str, Process] = {}
+
+    def room(self) -> int:
+        return self._runtime.room(self._resources)
+
+    def threads(self, name: str) -> int:
+        return self._runtime.threads(self.processes[name].slot)
+
+    def hire(self, at_least: int, at_most: int) -> dict[str, str]:
+        """Reserve and start workers, all or nothing. Returns their nodes by name."""
+        slots = self._runtime.reserve(self._resources, at_least, at_most)
+        hired = {f"worker-{next(self._numbers)}": slot for slot in slots}
+        try:
+            for name, slot in hired.items():
+                log = self._logs / f"{name}.log"
+                boot = msgspec.msgpack.encode(msgspec.structs.replace(self._boot, name=name))
+                spec = ProcessSpec(f"{ENTRY_MODULE}:main", boot, log, self._preload)
+                self._runtime.start(slot, spec, functools.partial(self._notify, name))
+                self.processes[name] = Process(slot, log)
+        finally:
+            for name in hired.keys() - self.processes.keys():
+                self._runtime.stop(hired[name])
+        return {name: slot.node for name, slot in hired.items()}
+
+    def kill(self, name: str) -> None:
+        if name in self.processes:
+            self._runtime.stop(self.processes[name].slot)
+
+    def events(self) -> Iterator[tuple[str, ProcessEvent]]:
+        while not self._events.empty():
+            name, event = self._events.get()
+            if isinstance(event, Started):
+                self.processes[name].pid = event.pid
+            elif isinstance(event, Exited):
+                process = self.processes.pop(name)
+                while self._echo_log(name, process, whole_lines=False):
+                    pass
+                if event.cause == "exit" and event.code != -signal.SIGKILL:
+                    event = dataclasses.replace(event, detail=_last_words(process.log))
+            yield name, event
+
+    def echo(self) -> None:
+        for name, process in self.processes.items():
+            self._echo_log(name, process, whole_lines=True)
+
+    def _echo_log(self, name: str, process: Process, *, whole_lines: bool) -> bool:
+        if not self._echo:
+            return False
+        try:
+            with process.log.open("rb") as file:
+                file.seek(process.echoed)
+                data = file.read(_ECHO_BYTES)
+            if whole_lines and len(data) < _ECHO_BYTES:
+                data = data[: data.rfind(b"\n") + 1]
+            process.echoed += len(data)
+            sys.stderr.writelines(f"[{name}] {line}\n" for line in data.decode(errors="replace").splitlines())
+        except OSError:  # no log yet, or no terminal any more
+            return False
+        return bool(data)
+
+    def _notify(self, name: str, event: ProcessEvent) -> None:
+        self._events.put((name, event))
+        self._wake()
+
+
+def _last_words(log: Path) -> str:
+    try:
+        with log.open("rb") as file:
+            file.seek(max(log.stat().st_size - 2000, 0))
+            tail = file.read().decode(errors="replace").strip()
+    except OSError:
+        return ""
+    return f". {log} ends with:\n{tail}" if tail else ""
+
+
+def failure_of(exited: Exited, memory_advice: str) -> Failure | None:
+    """How a worker's end reads, after its name. None for a preemption."""
+    if exited.cause == "cannot_start":
+        raise ClusterError(f"Workers cannot start. {exited.detail}")
+    if exited.cause == "node_lost":
+        return Failure("node_lost", f"was lost: {exited.detail}")
+    if exited.cause == "out_of_memory":
+        return Failure(
+            "killed",
+            f"was killed because its host ran out of memory. {memory_advice.rstrip('.')}",
+            out_of_memory=True,
+        )
+    if exited.code == -signal.SIGTERM:  # it had no time to set its handler
+        return None
+    if exited.code >= 0:
+        return Failure("crashed", f"exited with status {exited.code}{exited.detail}")
+    names = {number.value: number.name for number in signal.Signals}
+    text = f"was killed by {names.get(-exited.code, f'signal {-exited.code}')}{exited.detail}"
+    return Failure("killed" if exited.code == -signal.SIGKILL else "crashed", text)

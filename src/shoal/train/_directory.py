@@ -1,0 +1,191 @@
+"""The run directory: its layout, its lock, and the small files in which a run describes itself."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import time
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import msgspec
+
+from shoal.errors import RunDirectoryError
+
+_FORMAT = 1
+_LOCK_PATIENCE_S = 0.5  # `shoal status` holds the lock for an instant, to see whether anyone else does
+
+RunState = Literal["starting", "running", "waiting", "stopping", "finished", "stopped", "failed", "killed"]
+
+
+class WorkerStatus(msgspec.Struct):
+    rank: int
+    pid: int
+    node: str
+    name: str
+
+
+class ErrorStatus(msgspec.Struct):
+    text: str
+    type: str | None
+    message: str
+
+
+class Status(msgspec.Struct, kw_only=True):
+    """`status.json`. Its format number is that of the whole directory, and of its JSON Lines files."""
+
+    format: int = _FORMAT
+    state: RunState = "starting"
+    step: int = 0
+    total_steps: int | None = None
+    workers: list[WorkerStatus] = []
+    min_workers: int | None = None
+    max_workers: int | None = None
+    waiting_for: str | None = None
+    error: ErrorStatus | None = None
+    checkpoints: list[str] = []
+    """Their names, from the worst to the best."""
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def check_format(path: Path, found: int, known: int) -> None:
+    if found > known:
+        raise RunDirectoryError(f"{path} has format {found}, and this Shoal reads up to {known}. Upgrade Shoal.")
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class RunDirectory:
+    """Anyone may read it. Its `with` block holds the lock that the one writer needs."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.checkpoints = self.path / "checkpoints"
+        self.logs = self.path / "logs"
+        self.metrics = self.path / "metrics.jsonl"
+        self.events = self.path / "events.jsonl"
+        self.staging = self.path / ".staging"
+        self.control = self.path / ".control"
+        self._status = self.path / "status.json"
+        self._lock_path = self.path / ".lock"
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                self._lock = stack.enter_context(self._lock_path.open("a"))
+                self._acquire()
+                status = self._stored_status()
+                self._clean()
+                for folder in (self.checkpoints, self.logs, self.staging):
+                    folder.mkdir(exist_ok=True)
+                self._before = status or Status(state="stopped")
+                self.write_status(Status(step=self._before.step, checkpoints=self._before.checkpoints))
+            except OSError as error:
+                raise RunDirectoryError(
+                    f"Cannot write the run directory {self.path}: {error.strerror}. Choose another, or make room."
+                ) from error
+            stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._clean()
+            if (status := self._stored_status()) and status.state == "starting":
+                with contextlib.suppress(OSError):  # the run was refused before it began
+                    self.write_status(self._before)
+            fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough if this process has forked
+
+    def is_live(self) -> bool:
+        try:
+            with self._lock_path.open() as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+    def read_status(self) -> Status:
+        was_live = self.is_live()
+        if (status := self._stored_status()) is None:
+            raise RunDirectoryError(f"{self.path} is not a run directory: it has no readable status.json.")
+        if status.state not in ("finished", "stopped", "failed") and not (was_live or self.is_live()):
+            return msgspec.structs.replace(status, state="killed", workers=[], waiting_for=None)
+        return status
+
+    def write_status(self, status: Status) -> None:
+        write_atomically(self._status, msgspec.json.format(msgspec.json.encode(status)) + b"\n")
+
+    def _stored_status(self) -> Status | None:
+        try:
+            data = self._status.read_bytes()
+            check_format(self.path, msgspec.json.decode(data, type=_Versioned).format, _FORMAT)
+            return msgspec.json.decode(data, type=Status)
+        except (FileNotFoundError, NotADirectoryError, UnicodeDecodeError, msgspec.DecodeError):
+            return None
+
+    def _acquire(self) -> None:
+        deadline = time.monotonic() + _LOCK_PATIENCE_S
+        while True:
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise RunDirectoryError(
+                        f"A run is already live in {self.path} (process {self._lock_path.read_text() or 'unknown'}). "
+                        "Stop it first, or use another directory."
+                    ) from None
+                time.sleep(0.02)
+        self._lock.truncate(0)
+        os.write(self._lock.fileno(), str(os.getpid()).encode())
+
+    def _clean(self) -> None:
+        self.control.unlink(missing_ok=True)
+        shutil.rmtree(self.staging, ignore_errors=True)
+
+
+class JsonLines:
+    """A file of JSON objects, mirrored in memory. What a full disk refuses is written once it has room."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.rows: list[dict[str, Any]] = []
+        data = path.read_bytes() if path.exists() else b""
+        for line in data.splitlines():
+            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):  # torn by a crash
+                self.rows.append(msgspec.json.decode(line, type=dict[str, Any]))
+        self._in_step = data.count(b"\n") == len(self.rows) and data[-1:] in b"\n"
+
+    def append(self, row: dict[str, Any]) -> None:
+        self.rows.append(row)
+        if not self._in_step:
+            self.flush()
+            return
+        try:
+            with self._path.open("ab") as file:
+                file.write(msgspec.json.encode(row) + b"\n")
+        except OSError:
+            self._in_step = False
+
+    def replace(self, rows: list[dict[str, Any]]) -> None:
+        self.rows, self._in_step = rows, False
+        self.flush()
+
+    def flush(self) -> None:
+        if not self._in_step:
+            with contextlib.suppress(OSError):
+                write_atomically(self._path, msgspec.json.Encoder().encode_lines(self.rows))
+                self._in_step = True

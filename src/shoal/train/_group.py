@@ -1,0 +1,167 @@
+"""One generation's process group: torch's default group, made so that another thread can abort it."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shoal.engine._protocol import GroupBroken
+from shoal.errors import UsageError
+from shoal.train import _gloo
+from shoal.train._session import Session
+
+# Every member is known to be present before connecting starts, so this is only reached if one dies just then.
+_CONNECT_TIMEOUT = timedelta(seconds=15)
+# The controller decides when a peer is lost. A collective must not give up on one that is merely slow.
+_COLLECTIVE_TIMEOUT = timedelta(days=7)
+# With these, NCCL's watchdog leaves errors to us instead of ending the process.
+_NCCL_ENVIRONMENT = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+}
+
+
+class _ControllerStore(dist.Store):
+    """Rendezvous through the controller. Unlike a TCPStore it is authenticated, and an abort ends its waits."""
+
+    def __init__(self, session: Session, generation: int | None) -> None:
+        super().__init__()
+        self._session, self._generation = session, generation or 0
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._session.ask_store(self._generation, "set", key, value.encode() if isinstance(value, str) else value)
+
+    def get(self, key: str) -> bytes:
+        return self._session.ask_store(self._generation, "get", key)
+
+    def add(self, key: str, value: int) -> int:
+        return int(self._session.ask_store(self._generation, "add", key, b"%d" % value))
+
+    def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self.get(key)
+
+    def check(self, keys: Sequence[str]) -> bool:
+        with contextlib.suppress(GroupBroken):
+            return all(self._session.ask_store(self._generation, "check", key) for key in keys)
+        return False
+
+
+class ProcessGroup:
+    """CPU tensors go over gloo. CUDA tensors go over NCCL if `nccl`, else over gloo as well."""
+
+    def __init__(self, session: Session, rank: int, size: int, device: torch.device, *, nccl: bool) -> None:
+        self.rank, self.size = rank, size
+        self._session, self._device, self._nccl = session, device, nccl
+        self._store = dist.HashStore() if size == 1 else _ControllerStore(session, session.generation)
+        self._lock = threading.Lock()
+        self._group: dist.ProcessGroup | None = None
+        self._loops_before = _gloo.event_loops()
+        self._loops: set[int] | None = None
+        self._pending: list[dist.Work] = []
+        self._aborted = False
+        self._nccl_abort: threading.Thread | None = None
+
+    def connect(self) -> None:
+        if dist.is_initialized():
+            raise UsageError("Shoal makes the default process group. Remove the call to init_process_group.")
+        hook = sys.excepthook
+        with self._failing():
+            if self.size > 1:
+                if self._store.add("arrived", 1) == self.size:
+                    self._store.set("everyone", "")
+                self._store.wait(["everyone"])
+            self._loops_before = _gloo.event_loops()
+            # torch names groups by a count that a failed attempt leaves raised, and names must agree.
+            dist.distributed_c10d._world.group_count = 0
+            dist.init_process_group(
+                store=self._store,
+                rank=self.rank,
+                world_size=self.size,
+                timeout=_CONNECT_TIMEOUT,
+                **self._backend(),
+            )
+            sys.excepthook = hook  # torch wraps it anew for every group
+            with self._lock:
+                self._group, self._loops = dist.group.WORLD, _gloo.event_loops() - self._loops_before
+            dist.distributed_c10d._set_pg_timeout(_COLLECTIVE_TIMEOUT)
+            self.check()
+
+    def all_reduce(self, tensor: Tensor, *, maximum: bool = False) -> None:
+        with self._failing():
+            operation = dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM
+            self._pending.append(dist.all_reduce(tensor, operation, self._group, async_op=True))
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        with self._failing():
+            self._pending.append(dist.broadcast(tensor, source, self._group, async_op=True))
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, []
+        failure = None
+        for work in pending:
+            try:
+                with self._failing():
+                    work.wait()
+            except GroupBroken as error:
+                failure = failure or error
+        if self._device.type == "cuda":
+            # NCCL's wait only orders streams. An abort ends its kernels, and leaves garbage that `check` rejects.
+            torch.cuda.current_stream(self._device).synchronize()
+        if failure is not None:
+            raise failure
+        self.check()
+
+    def check(self) -> None:
+        if self._aborted or self._session.aborted:
+            self.abort()
+            raise GroupBroken("the group was aborted")
+
+    def abort(self) -> None:
+        """Make every collective fail, now and from now on. It does not block, and any thread may call it."""
+        with self._lock:
+            self._aborted = True
+            _gloo.cut_connections(_gloo.event_loops() - self._loops_before if self._loops is None else self._loops)
+            if self._nccl and self._group is not None and self._nccl_abort is None:
+                backend = self._group._get_backend(self._device)
+                self._nccl_abort = threading.Thread(target=backend.abort, name="shoal-nccl-abort", daemon=True)
+                self._nccl_abort.start()
+
+    def close(self) -> None:
+        """Free the group's threads and sockets."""
+        self.abort()  # an orderly NCCL shutdown would wait for peers that may be gone
+        if self._nccl_abort is not None:
+            self._nccl_abort.join()
+        with self._lock:
+            connected, self._group, self._loops = self._group is not None, None, set()
+        self._pending.clear()
+        if connected and dist.is_initialized():
+            dist.destroy_process_group()
+
+    def _backend(self) -> dict[str, Any]:
+        if not self._nccl:
+            return {"backend": "gloo"}
+        for name, value in _NCCL_ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        options = dist.ProcessGroupNCCL.Options()
+        options.config.blocking = 0  # only a non-blocking communicator can be aborted while it connects
+        return {"backend": "cpu:gloo,cuda:nccl", "pg_options": options}
+
+    @contextlib.contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            self.abort()  # the other pending collectives may be waiting for a peer that has not noticed
+            raise GroupBroken(str(error)) from error

@@ -1,0 +1,197 @@
+"""A loop's dealings with the other workers and the controller: joining, committing and saving."""
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+from shoal.engine._protocol import Alone, Group, GroupBroken
+from shoal.errors import CheckpointError, UsageError
+from shoal.train import _messages as m
+from shoal.train import _state
+from shoal.train._call import Call
+from shoal.train._state import State
+
+
+class LoopEnded(Exception):
+    """Another worker has broken out of the loop."""
+
+
+class Solo:
+    """Outside a trainer there is nobody to agree with, and nowhere to save."""
+
+    cpus = 1.0
+
+    def __init__(self) -> None:
+        self.group: Group = Alone()
+
+    @contextlib.contextmanager
+    def looping(self) -> Iterator[None]:
+        yield
+
+    @contextlib.contextmanager
+    def pinned_threads(self) -> Iterator[None]:
+        """Use a number of threads that does not depend on how many workers share the machine."""
+        before = torch.get_num_threads()
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(int(self.cpus), 1))
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+    def between_steps(self) -> None:
+        """Do what the last commit asked for. After this, the worker is in a group and has its state."""
+
+    def broke(self, error: GroupBroken) -> None:
+        raise error
+
+    def commit(self, step: int) -> None:
+        """Return if every member may apply this step. Raises `GroupBroken` if none may."""
+
+    def finish(self, steps: int) -> None:
+        """Save the final state, and agree that the loop is over."""
+
+    def mark_progress(self) -> None:
+        pass
+
+    def warn(self, event: str, text: str) -> None:
+        logging.getLogger("shoal").warning("%s", text)
+
+
+class Member(Solo):
+    def __init__(
+        self,
+        call: Call,
+        schedule: m.Schedule,
+        device: torch.device,
+        get_state: Callable[[], State],
+        set_state: Callable[[State], None],
+    ) -> None:
+        if call.has_loop:
+            raise UsageError(
+                "A training function can run one ElasticLoop, since a newcomer could not skip an earlier one. "
+                "Run each phase in a trainer of its own, and use eval_dataset= for evaluation."
+            )
+        super().__init__()
+        call.has_loop = True
+        self.cpus = call.job.cpus
+        self._call, self._session, self._schedule, self._device = call, call.session, schedule, device
+        self._get_state, self._set_state = get_state, set_state
+        self._holds: int | None = None
+        self._orders = m.Commit(regroup=True)
+        self._error: str | None = None
+        self._writer: threading.Thread | None = None
+        self._saved: int | None = None
+
+    @contextlib.contextmanager
+    def looping(self) -> Iterator[None]:
+        self._call.looping = True
+        try:
+            yield
+        finally:
+            self._call.looping, self._call.step = False, None
+            if not self._session.interrupted:
+                self._await_writer()
+
+    @contextlib.contextmanager
+    def pinned_threads(self) -> Iterator[None]:
+        self._call.threads_pinned = True
+        with super().pinned_threads():
+            yield
+
+    def between_steps(self) -> None:
+        self._call.step = None
+        orders, self._orders = self._orders, m.Commit()
+        if orders.save:
+            self._save(background=True)
+        if orders.regroup:
+            self._regroup()
+        elif self._session.aborted:
+            raise GroupBroken("the group was aborted")
+
+    def broke(self, error: GroupBroken) -> None:
+        self._orders, self._error = m.Commit(regroup=True), str(error)
+
+    def commit(self, step: int) -> None:
+        self._orders = self._vote(step)
+        self._holds, self._call.step = step + 1, step
+
+    def finish(self, steps: int) -> None:
+        if self.group.rank == 0 and self._saved != steps:
+            self._save(background=False)
+        self._vote(steps)
+        if not self._call.job.process_group:
+            self._call.leave_group()  # libraries that see a process group expect every rank to call them
+
+    def mark_progress(self) -> None:
+        self._session.mark_progress()
+
+    def warn(self, event: str, text: str) -> None:
+        if self.group.rank == 0:
+            self._session.send(m.Warn(event, text))
+
+    def _vote(self, step: int) -> m.Commit:
+        self._session.send(m.Vote(step))
+        if (commit := self._session.expect(m.Commit, unless=lambda: self._session.aborted)) is None:
+            raise GroupBroken("the group was aborted")
+        return commit
+
+    def _regroup(self) -> None:
+        self._session.send(m.Ready(self._holds, self._schedule, self._error))
+        self._error = None
+        while not isinstance(plan := self._next_order(), m.Plan):
+            self._save(background=False)
+        self._call.move(plan)
+        alone = plan.placement.world_size == 1 and not self._call.job.process_group
+        self.group = Alone() if alone else self._call.group()
+        if plan.donor == self.group.rank:
+            if plan.checkpoint is not None:
+                self._adopt(_state.read(Path(plan.checkpoint)))
+                self._saved = self._holds
+            state = self._get_state()
+            self._holds = state["step"]
+            if self.group.size > 1:
+                _state.send(state, self.group)
+        elif plan.donor is not None:
+            received = _state.receive(self.group, plan.donor, self._device, keep=plan.receives)
+            if received is not None:
+                self._adopt(received)
+        self._session.send(m.Joined())
+
+    def _next_order(self) -> m.Plan | m.Save:
+        order = self._session.expect(m.Plan, m.Save, unless=lambda: self._session.loop_ended)
+        if not isinstance(order, m.Plan | m.Save):
+            raise LoopEnded
+        return order
+
+    def _adopt(self, state: State) -> None:
+        self._set_state(state)
+        self._holds = state["step"]
+
+    def _save(self, *, background: bool) -> None:
+        self._await_writer()  # one snapshot at a time bounds the memory
+        state = self._get_state()
+        self._saved = state["step"]
+        if background:
+            self._writer = threading.Thread(target=self._write, args=[_state.snapshot(state)], daemon=True)
+            self._writer.start()
+        else:
+            self._write(state)
+
+    def _write(self, state: State) -> None:
+        try:
+            with self._call.stage() as stage:
+                _state.write(state, stage)
+        except (CheckpointError, MemoryError, RuntimeError) as error:
+            self._session.send(m.Saved(state["step"], None, str(error)))
+        else:
+            self._session.send(m.Saved(state["step"], stage.staged))
+
+    def _await_writer(self) -> None:
+        if self._writer is not None:
+            self._writer.join()

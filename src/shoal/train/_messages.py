@@ -1,0 +1,223 @@
+"""What workers and the controller say to each other.
+
+A *generation* is one group of workers with fixed ranks. It begins with `Enter` or `Plan`.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+
+from shoal.train._staging import Staged
+from shoal.wire import Address
+
+
+class Message(msgspec.Struct, tag=True):
+    pass
+
+
+class Boot(msgspec.Struct):
+    """What a worker is started with."""
+
+    address: Address
+    name: str
+    beat_interval_s: float
+
+
+class Placement(msgspec.Struct):
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_world_size: int = 1
+    node_rank: int = 0
+
+
+class Schedule(msgspec.Struct):
+    """What the controller needs to know of an `ElasticLoop`."""
+
+    total_steps: int
+    checkpoint_every: int | None
+    checkpoint_minutes: float | None
+
+
+class Raised(msgspec.Struct):
+    type: str
+    message: str
+    traceback: str
+    out_of_memory: bool = False
+
+
+# From a worker.
+
+
+class Hello(Message):
+    pass
+
+
+class Beat(Message):
+    progress: int
+    """A count that rises while the worker gets something done."""
+    probe: int = 0
+    """The `Probe` that this answers."""
+    stack: str = ""
+
+
+class Notice(Message):
+    """The worker got SIGTERM."""
+
+
+class Staging(Message):
+    """The worker's next report has files. Said first, so that a death in mid-copy leaves a known gap."""
+
+
+class Report(Message):
+    metrics: dict[str, Any]
+    step: int | None
+    """The loop step in whose body it was made."""
+    files: Staged | None
+    name: str | None
+
+    @property
+    def waits(self) -> bool:
+        """Whether the worker waits for `Proceed`. In a loop, the next commit is receipt enough."""
+        return self.step is None or self.files is not None
+
+
+class Ready(Message):
+    """The worker is between two steps, and waits for a `Plan`."""
+
+    holds: int | None
+    """How many steps its state has had; None for a newcomer."""
+    schedule: Schedule
+    error: str | None = None
+    """How its group broke, if it did."""
+
+
+class Joined(Message):
+    """The worker has the state that its `Plan` called for."""
+
+
+class Vote(Message):
+    """The worker has this step's reduced gradients. A vote past the last step asks to end the loop."""
+
+    step: int
+
+
+class Saved(Message):
+    step: int
+    files: Staged | None
+    error: str | None = None
+
+
+class Warn(Message):
+    event: str
+    text: str
+
+
+class Ended(Message):
+    """The function has returned, raised or unwound."""
+
+    error: Raised | None
+
+
+class StoreRequest(Message):
+    """A call on the key-value store through which a generation's process groups find each other."""
+
+    generation: int
+    request: int
+    operation: Literal["set", "get", "add", "check"]
+    key: str
+    value: bytes = b""
+
+
+class Scale(Message):
+    """From `shoal scale`, not from a worker."""
+
+    minimum: int
+    maximum: int
+
+
+# From the controller.
+
+
+class Job(Message):
+    function: bytes
+    """The user's function and config, pickled."""
+    run_name: str
+    staging: str
+    process_group: bool
+    cpus: float
+    gpus: float
+
+
+class Enter(Message):
+    """Call the function."""
+
+    generation: int | None
+    """None for a newcomer, which is in no group until it gets a `Plan`."""
+    placement: Placement
+    threads: int = 1
+    checkpoint: str | None = None
+
+
+class Plan(Message):
+    """Form a group, take the donor's state if need be, and step."""
+
+    generation: int
+    placement: Placement
+    donor: int | None
+    """The rank whose state is sent; None if every member has it."""
+    receives: bool
+    threads: int = 1
+    checkpoint: str | None = None
+    """What the donor loads first, if nobody has live state."""
+
+
+class Commit(Message):
+    """Every member has voted: apply the step."""
+
+    save: bool = False
+    regroup: bool = False
+
+
+class Save(Message):
+    """To a worker that is `Ready`: write a checkpoint now."""
+
+
+class Abort(Message):
+    """Drop the step in flight and the group, and say `Ready`."""
+
+    generation: int
+
+
+class EndLoop(Message):
+    """Another member has broken out of the loop, so leave it too."""
+
+
+class Interrupt(Message):
+    """Unwind the function, and say `Ended`."""
+
+
+class Exit(Message):
+    """Unwind the function, and end the process."""
+
+
+class Probe(Message):
+    """Answer with a `Beat` at once."""
+
+    number: int
+    stack: bool
+
+
+class Proceed(Message):
+    """The report or the request was taken."""
+
+
+class StoreReply(Message):
+    request: int
+    value: bytes
+
+
+ToController = (
+    Hello | Beat | Notice | Staging | Report | Ready | Joined | Vote | Saved | Warn | Ended | StoreRequest | Scale
+)
+ToWorker = Job | Enter | Plan | Commit | Save | Abort | EndLoop | Interrupt | Exit | Probe | Proceed | StoreReply

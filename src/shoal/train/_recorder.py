@@ -1,0 +1,128 @@
+"""Writes what a run produces (history, events, checkpoints) into its directory, and tells the callbacks."""
+
+import copy
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shoal.train._callback import Callback
+from shoal.train._config import CheckpointConfig
+from shoal.train._directory import JsonLines, RunDirectory
+from shoal.train._messages import Saved
+from shoal.train._reports import Announce, Discard, Outcome, Publish, Record, Retract, Round
+from shoal.train._store import CheckpointStore, Stored
+
+_log = logging.getLogger("shoal")
+
+
+class Recorder:
+    def __init__(self, directory: RunDirectory, config: CheckpointConfig, callbacks: Sequence[Callback]) -> None:
+        self.callback_error: Exception | None = None
+        self._callbacks = callbacks
+        self._score = config.checkpoint_score_attribute
+        self._events = JsonLines(directory.events)
+        self.history = JsonLines(directory.metrics)
+        # For each row of the history, the loop step that reported it; -1 outside a loop and before a resume.
+        self._steps = [-1] * len(self.history.rows)
+        self._entered_at = 0
+        self._published: dict[Round, Stored] = {}
+        self._gone: set[Round] = set()
+        self.store = CheckpointStore(directory, config, self._on_damage)
+
+    def tell(self, call: Callable[[Callback], None]) -> None:
+        for callback in self._callbacks:
+            try:
+                call(callback)
+            except Exception as error:  # `fit()` raises it, once the run has saved
+                self.callback_error = self.callback_error or error
+
+    def log(self, event: str, text: str, warning: bool = False, **fields: Any) -> None:
+        row = {"time": round(time.time(), 3), "event": event, "message": text, **fields}
+        self._events.append(row)
+        _log.log(logging.WARNING if warning else logging.INFO, "%s", text, extra={"event": event})
+        self.tell(lambda callback: callback.on_event(dict(row)))
+
+    def carry_out(self, outcomes: Sequence[Outcome]) -> bool:
+        """Returns whether a checkpoint was published."""
+        published = False
+        for outcome in outcomes:
+            match outcome:
+                case Record(report):
+                    self.history.append(report.metrics)
+                    self._steps.append(-1 if report.step is None else report.step)
+                case Publish(one) if one not in self._gone:
+                    published |= self._publish(one)
+                case Publish(one) | Discard(one):
+                    self.store.discard(one.parts)
+                case Retract(one):
+                    stored = self._published.pop(one, None)
+                    if stored is None or not self.store.retract(stored, one.parts[0]):
+                        self._gone.add(one)
+                case Announce(one):
+                    self._announce(one)
+            if published and isinstance(outcome, Announce):
+                self.store.prune()  # not before: a callback may want to read its checkpoint
+        if published:
+            self.store.prune()
+        return published
+
+    def save_loop(self, saved: Saved) -> None:
+        error = saved.error
+        if saved.files is not None:
+            rows = len(self._steps)
+            while rows and self._steps[rows - 1] >= saved.step:  # the run has gone on meanwhile
+                rows -= 1
+            metrics = self.history.rows[rows - 1] if rows else {}
+            try:
+                stored = self.store.publish(
+                    [saved.files], f"step-{saved.step:08d}", metrics, step=saved.step, history_rows=rows
+                )
+            except OSError as problem:
+                error = str(problem)
+            else:
+                self.store.prune()
+                self.log("checkpoint", f"Saved {stored.path}.", name=stored.path.name, step=saved.step)
+        if error is not None:
+            self.log("checkpoint_failed", f"Step {saved.step} was not saved. {error}", True, step=saved.step)
+
+    def entered(self) -> None:
+        """The whole group is about to call the function."""
+        self._entered_at = len(self._steps)
+        self._published, self._gone = {}, set()
+
+    def rewind(self, stored: Stored | None) -> None:
+        """Forget what a replay from this checkpoint, or from the start, is about to report again."""
+        if stored is not None:
+            kept = self.history.rows[: stored.manifest.history_rows]
+        else:
+            since_entry = zip(self.history.rows[self._entered_at :], self._steps[self._entered_at :], strict=True)
+            kept = [row for row, step in since_entry if step < 0]
+        if len(kept) != len(self.history.rows):
+            self.history.replace(kept)
+        self._steps, self._entered_at = [-1] * len(kept), 0
+
+    def close(self) -> None:
+        self.store.close()
+        self.history.flush()
+        self._events.flush()
+
+    def _publish(self, one: Round) -> bool:
+        try:
+            stored = self._published[one] = self.store.publish(one.parts, one.name, one.metrics)
+        except OSError as error:
+            self.log("checkpoint_failed", f"A reported checkpoint was not saved: {error}", True)
+            return False
+        self.log("checkpoint", f"Saved {stored.path}.", name=stored.path.name)
+        if self._score is not None and self._score not in one.metrics:
+            text = f"{stored.path.name} ranks last: it has no metric {self._score!r}, only {sorted(one.metrics)}."
+            self.log("checkpoint_unscored", text, True)
+        return True
+
+    def _announce(self, one: Round) -> None:
+        checkpoint = self._published[one].checkpoint if one in self._published else None
+        self.tell(lambda callback: callback.on_report(copy.deepcopy(one.metrics), checkpoint))
+
+    def _on_damage(self, name: str, damage: str) -> None:
+        text = f"Checkpoint {name} is damaged: {damage}. It is now in damaged/; falling back to what came before it."
+        self.log("checkpoint_damaged", text, True, name=name)

@@ -1,0 +1,35 @@
+"""Reaching a live run from another process."""
+
+import time
+
+import msgspec
+
+from shoal.errors import RunDirectoryError
+from shoal.train._directory import RunDirectory
+from shoal.train._messages import Proceed, Scale
+from shoal.wire import Address, Connection
+
+_TIMEOUT_S = 20.0
+
+
+def rescale(directory: RunDirectory, minimum: int, maximum: int) -> None:
+    """Change a live run's worker range. Returns once the run has taken the request."""
+    state = directory.read_status().state
+    if not directory.is_live():
+        raise RunDirectoryError(f"The run in {directory.path} is {state}. Only a live run can be resized.")
+    try:
+        address = msgspec.json.decode(directory.control.read_bytes(), type=Address)
+    except FileNotFoundError:
+        raise RunDirectoryError(f"The run in {directory.path} has no workers yet. Try again shortly.") from None
+    except PermissionError:
+        raise RunDirectoryError(f"Only the user who started the run in {directory.path} can resize it.") from None
+    connection: Connection[Proceed]
+    with Connection(address, Proceed) as connection:
+        connection.send(Scale(minimum, maximum))
+        deadline = time.monotonic() + _TIMEOUT_S
+        while not connection.receive(deadline - time.monotonic()):
+            if time.monotonic() >= deadline:
+                raise RunDirectoryError(
+                    f"The run in {directory.path} did not answer in {_TIMEOUT_S:g} s. "
+                    "Run this on its driver's machine, and check that the driver is not suspended."
+                )

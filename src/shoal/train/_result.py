@@ -1,0 +1,63 @@
+"""What a run has produced."""
+
+import functools
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from shoal.errors import TrainingFailedError
+from shoal.train._checkpoint import Checkpoint
+from shoal.train._directory import JsonLines, RunDirectory, Status
+from shoal.train._store import scan
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True)
+class Result:
+    """The outcome of `fit()`.
+
+    Attributes:
+        metrics: Rank 0's last report, or an empty dict.
+        checkpoint: The latest checkpoint.
+        best_checkpoints: Each kept checkpoint with its metrics, from the worst to the best; without a
+            score, from the oldest to the newest.
+        error: Why the run failed, if it did.
+        path: The run directory.
+    """
+
+    metrics: dict[str, Any]
+    checkpoint: Checkpoint | None
+    best_checkpoints: list[tuple[Checkpoint, dict[str, Any]]] = field(repr=False)
+    error: TrainingFailedError | None
+    path: str
+    _history: list[dict[str, Any]] = field(repr=False)
+
+    @functools.cached_property
+    def metrics_dataframe(self) -> "pandas.DataFrame":
+        """One row for each report in the history."""
+        import pandas
+
+        return pandas.DataFrame(self._history)
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str]) -> "Result":
+        """Read a run directory, whether the run is live or over."""
+        directory = RunDirectory(path)
+        return result_of(directory, directory.read_status(), JsonLines(directory.metrics).rows)
+
+
+def result_of(directory: RunDirectory, status: Status, history: list[dict[str, Any]]) -> Result:
+    stored, _ = scan(directory.checkpoints)
+    place = {name: index for index, name in enumerate(status.checkpoints)}
+    ranked = sorted(stored, key=lambda one: place.get(one.path.name, len(place)))
+    error = status.error
+    return Result(
+        metrics=history[-1] if history else {},
+        checkpoint=stored[-1].checkpoint if stored else None,
+        best_checkpoints=[(one.checkpoint, one.manifest.metrics) for one in ranked],
+        error=None if error is None else TrainingFailedError(error.text, error.type, error.message),
+        path=str(directory.path),
+        _history=history,
+    )

@@ -1,0 +1,131 @@
+"""A run's workers: who there is, who has which rank, and how many more to ask for."""
+
+import enum
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from shoal.train._messages import Placement
+
+
+class State(enum.Enum):
+    STARTING = enum.auto()  # asked for, and not heard from yet
+    IDLE = enum.auto()  # outside the function
+    RUNNING = enum.auto()  # inside it
+    READY = enum.auto()  # inside its loop, waiting for a plan
+    UNWINDING = enum.auto()  # told to leave the function
+    LEAVING = enum.auto()  # told to exit, or killed
+
+
+@dataclass(eq=False)
+class Worker:
+    name: str
+    node: str
+    born: float
+    state: State = State.STARTING
+    rank: int | None = None
+    """Its rank in the last generation that it was in."""
+    silent_by: float = math.inf
+    """When it counts as frozen."""
+    answer_by: float = math.inf
+    """When it is killed for not having done as told."""
+    leave_by: float | None = None
+    """Set once it has notice, or is surplus."""
+    progress_at: float = 0.0
+    progress: int = 0
+    stack: str = ""
+    # These describe its present call of the function.
+    holds: int | None = None
+    joined: bool = False
+    returned: bool = False
+    saves: int = 0
+    """Checkpoints that it was told to write, and has not yet."""
+
+    def __str__(self) -> str:
+        return self.name if self.rank is None else f"{self.name} (rank {self.rank})"
+
+
+class Roster:
+    def __init__(self, minimum: int, maximum: int, resize_interval_s: float) -> None:
+        self.minimum, self.maximum = minimum, maximum
+        self.workers: dict[str, Worker] = {}
+        self.members: dict[str, Worker] = {}
+        """The workers of the present generation, by rank."""
+        self._interval = resize_interval_s
+        self._entitled = 0  # up to this size, a new worker is a replacement and not growth
+        self._room_since: float | None = None
+
+    def add(self, worker: Worker) -> None:
+        self.workers[worker.name] = worker
+        self._entitled = max(self._entitled, len(self.staying()))
+
+    def having(self, *states: State) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.state in states]
+
+    def staying(self) -> list[Worker]:
+        return [w for w in self.workers.values() if w.state is not State.LEAVING and w.leave_by is None]
+
+    def outsiders(self) -> list[Worker]:
+        """Spares and newcomers."""
+        return [w for w in self.workers.values() if w.state is not State.LEAVING and w.name not in self.members]
+
+    def rescale(self, minimum: int, maximum: int) -> None:
+        self.minimum, self.maximum, self._entitled = minimum, maximum, maximum
+        for surplus in sorted(self.staying(), key=_seniority)[maximum:]:
+            surplus.leave_by = math.inf
+
+    def back_off(self) -> None:
+        """Treat the next replacement as growth, which waits for the interval."""
+        self._entitled = len(self.staying())
+
+    def shortfall(self, now: float, room: int, *, eager: bool, may_grow: bool) -> tuple[int, int] | None:
+        """The least and the most workers to ask for now. An eager run has no work that growth would disturb."""
+        have = len(self.staying())
+        if not room or have >= self.maximum:
+            self._room_since = None
+        elif self._room_since is None:
+            self._room_since = now
+        if have < self.minimum:
+            return self.minimum - have, (self.maximum if eager else max(self._entitled, self.minimum)) - have
+        if self._room_since is None:
+            return None
+        if eager or (may_grow and now - self._room_since >= self._interval):
+            return 1, self.maximum - have
+        if may_grow and have < self._entitled:
+            return 1, self._entitled - have
+        return None
+
+    def seat(self, workers: Iterable[Worker], *, fill_gaps: bool) -> dict[str, Placement]:
+        """Make these the members, with each node's ranks together.
+
+        Survivors keep their order. New workers follow them, or with `fill_gaps` take the vacant ranks.
+        """
+        ordered = sorted(workers, key=_seniority)
+        if fill_gaps:
+            taken = {worker.rank for worker in ordered}
+            vacant: Iterator[int] = (rank for rank in itertools.count() if rank not in taken)
+            wish = {worker: next(vacant) if worker.rank is None else worker.rank for worker in ordered}
+            ordered.sort(key=wish.__getitem__)
+        sizes = Counter(worker.node for worker in ordered)
+        node_ranks = {node: index for index, node in enumerate(sizes)}
+        ordered.sort(key=lambda worker: node_ranks[worker.node])
+        placements = {}
+        for node, neighbours in itertools.groupby(enumerate(ordered), key=lambda pair: pair[1].node):
+            for local_rank, (rank, worker) in enumerate(neighbours):
+                worker.rank = rank
+                placements[worker.name] = Placement(rank, len(ordered), local_rank, sizes[node], node_ranks[node])
+        self.members = {worker.name: worker for worker in ordered}
+        return placements
+
+    def provisional_placement(self, newcomer: Worker) -> Placement:
+        """What a newcomer's code sees until it joins: the last rank, so never a second rank 0."""
+        inside = [*self.having(State.RUNNING, State.READY), newcomer]
+        nodes = list(dict.fromkeys(worker.node for worker in inside))
+        local = sum(worker.node == newcomer.node for worker in inside)
+        return Placement(len(inside) - 1, len(inside), local - 1, local, nodes.index(newcomer.node))
+
+
+def _seniority(worker: Worker) -> tuple[float, float]:
+    return math.inf if worker.rank is None else worker.rank, worker.born

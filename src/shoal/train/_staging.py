@@ -1,0 +1,122 @@
+"""How a worker writes a checkpoint's files: aside, checksummed and flushed, for the controller to publish."""
+
+import contextlib
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+import xxhash
+
+from shoal.errors import CheckpointError
+from shoal.train._checkpoint import MANIFEST
+
+_CHUNK = 4 << 20
+
+
+class FileSum(msgspec.Struct, frozen=True):
+    size: int
+    xxh3: str
+
+
+class Staged(msgspec.Struct):
+    """One worker's files, in a folder of the staging area."""
+
+    folder: str
+    files: dict[str, FileSum]
+
+
+def sum_file(path: Path) -> FileSum:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK):
+            digest.update(chunk)
+        return FileSum(file.tell(), digest.hexdigest())
+
+
+def owner_of(folder: str) -> str:
+    return folder.partition(".")[0]
+
+
+class SummingWriter:
+    """Checksums what passes through it. It remembers a failure, which `torch.save` would disguise."""
+
+    def __init__(self, file: BinaryIO, on_progress: Callable[[], None]) -> None:
+        self._file, self._on_progress = file, on_progress
+        self.digest = xxhash.xxh3_128()
+        self.error: OSError | None = None
+
+    def write(self, data: bytes) -> int:
+        view = memoryview(data)
+        for start in range(0, len(view), _CHUNK):
+            chunk = view[start : start + _CHUNK]
+            self.digest.update(chunk)
+            try:
+                self._file.write(chunk)
+            except OSError as error:
+                self.error = error
+                raise
+            self._on_progress()
+        return len(view)
+
+    def flush(self) -> None:
+        pass
+
+
+class Stage:
+    """A new folder in the staging area. If its `with` block fails, nothing of it is left."""
+
+    def __init__(self, area: Path, owner: str, on_progress: Callable[[], None]) -> None:
+        self.staged = Staged(f"{owner}.{uuid.uuid4().hex}", {})
+        self._path = area / self.staged.folder
+        self._on_progress = on_progress
+
+    def __enter__(self) -> "Stage":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None:
+            shutil.rmtree(self._path, ignore_errors=True)
+        if isinstance(error, OSError):
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            raise CheckpointError(
+                f"Cannot write a checkpoint in {self._path.parent.parent}: {error}. Earlier checkpoints are whole."
+                + (" Free some space there, or keep fewer checkpoints." if full else "")
+            ) from error
+
+    @contextlib.contextmanager
+    def create(self, name: str) -> Iterator[SummingWriter]:
+        path = self._path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            writer = SummingWriter(file, self._on_progress)
+            try:
+                yield writer
+            finally:
+                if writer.error is not None:
+                    raise writer.error
+            file.flush()
+            os.fsync(file.fileno())
+            self.staged.files[name] = FileSum(file.tell(), writer.digest.hexdigest())
+
+    def copy(self, source: Path) -> None:
+        """Copy a folder's files, following links."""
+        if self._path.resolve().is_relative_to(source.resolve()):
+            raise OSError(f"{source} holds the run directory itself; save into a folder of its own")
+        self._path.mkdir(parents=True)
+        for folder, _, names in os.walk(source, followlinks=True, onerror=_raise):
+            inside = Path(folder).relative_to(source)
+            (self._path / inside).mkdir(exist_ok=True)
+            for name in names:
+                if name != MANIFEST:
+                    with Path(folder, name).open("rb") as file, self.create(str(inside / name)) as writer:
+                        while chunk := file.read(_CHUNK):
+                            writer.write(chunk)
+
+
+def _raise(error: OSError) -> None:
+    raise error

@@ -1,0 +1,230 @@
+"""A run's published checkpoints. Only the controller changes them, so an evicted worker cannot."""
+
+import contextlib
+import ctypes
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import xxhash
+
+from shoal.train._checkpoint import MANIFEST, Checkpoint
+from shoal.train._config import CheckpointConfig
+from shoal.train._directory import RunDirectory, check_format
+from shoal.train._staging import FileSum, Staged, owner_of, sum_file
+
+_FORMAT = 1
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_REPLACED = ".replaced-"
+
+
+class Manifest(msgspec.Struct):
+    sequence: int
+    """Its place in the order of publication."""
+    step: int | None
+    """The steps committed, if `ElasticLoop` wrote it; None if it was reported."""
+    history_rows: int
+    """How much of the history a replay from it keeps."""
+    ranks: int
+    """How many ranks gave files."""
+    metrics: dict[str, Any]
+    files: dict[str, FileSum]
+
+
+class _Envelope(msgspec.Struct):
+    format: int
+    xxh3: str = ""
+    manifest: msgspec.Raw = msgspec.Raw(b"null")
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    path: Path
+    manifest: Manifest
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(str(self.path))
+
+    def damage(self) -> str | None:
+        """What is wrong with its files, if anything. This reads them all."""
+        for name, expected in self.manifest.files.items():
+            try:
+                if sum_file(self.path / name) != expected:
+                    return f"{name} does not match its checksum"
+            except OSError as error:
+                return f"{name} cannot be read: {error.strerror}"
+        return None
+
+
+def scan(folder: Path) -> tuple[list[Stored], list[Path]]:
+    """The checkpoints in a folder, oldest first, and the subfolders that have no sound manifest."""
+    found, unreadable = [], []
+    for path in sorted(folder.glob("[!.]*/")):
+        try:
+            envelope = msgspec.json.decode((path / MANIFEST).read_bytes(), type=_Envelope)
+            if xxhash.xxh3_128_hexdigest(envelope.manifest) != envelope.xxh3:
+                raise ValueError("the checksum differs")
+            check_format(path, envelope.format, _FORMAT)
+            found.append(Stored(path, msgspec.json.decode(envelope.manifest, type=Manifest)))
+        except (OSError, ValueError, msgspec.DecodeError):
+            unreadable.append(path)
+    return sorted(found, key=lambda stored: stored.manifest.sequence), unreadable
+
+
+def score(metrics: dict[str, Any], attribute: str | None, order: str) -> float:
+    """Higher is better. A missing or NaN score is the worst."""
+    value = metrics.get(attribute or "")
+    if not isinstance(value, int | float) or math.isnan(value):
+        return -math.inf
+    return value if order == "max" else -value
+
+
+class CheckpointStore:
+    def __init__(
+        self, directory: RunDirectory, config: CheckpointConfig, on_damage: Callable[[str, str], None]
+    ) -> None:
+        self._directory, self._config, self._on_damage = directory, config, on_damage
+        self._folder, self._staging = directory.checkpoints, directory.staging
+        # Flushing and deleting take seconds for a large model, and steps wait for the controller.
+        self._chores = ThreadPoolExecutor(1, "shoal-checkpoints")
+        self.in_use: Stored | None = None
+        """What the function was entered with. A slow rank may still be reading it, so it is not deleted."""
+        self._finish_replacing()
+        self.stored, unreadable = scan(self._folder)
+        for path in unreadable:
+            self._set_aside(path, "its manifest is missing or corrupt")
+        self._sequence = max((stored.manifest.sequence for stored in self.stored), default=0)
+
+    def latest(self, *, of_loop: bool) -> Stored | None:
+        kind = [stored for stored in self.stored if (stored.manifest.step is not None) == of_loop]
+        return kind[-1] if kind else None
+
+    def latest_sound(self, *, of_loop: bool) -> Stored | None:
+        """The newest checkpoint whose files match their checksums. Those that do not are set aside."""
+        while (stored := self.latest(of_loop=of_loop)) and (damage := stored.damage()):
+            self.stored.remove(stored)
+            self._set_aside(stored.path, damage)
+        return stored
+
+    def publish(
+        self,
+        parts: Sequence[Staged],
+        name: str | None,
+        metrics: dict[str, Any],
+        *,
+        step: int | None = None,
+        history_rows: int = 0,
+    ) -> Stored:
+        """Merge the ranks' files, and make them appear as one checkpoint with one rename."""
+        self._sequence += 1
+        merged, files = self._staging / parts[0].folder, dict(parts[0].files)
+        try:
+            for part in parts[1:]:
+                for file in part.files.keys() - files.keys():  # of two files with one name, the lower rank's
+                    (merged / file).parent.mkdir(parents=True, exist_ok=True)
+                    (self._staging / part.folder / file).rename(merged / file)
+                    files[file] = part.files[file]
+            manifest = Manifest(self._sequence, step, history_rows, len(parts), metrics, files)
+            body = msgspec.json.encode(manifest)
+            envelope = _Envelope(_FORMAT, xxhash.xxh3_128_hexdigest(body), msgspec.Raw(body))
+            (merged / MANIFEST).write_bytes(msgspec.json.encode(envelope))
+            stored = Stored(self._folder / (name or f"checkpoint-{self._sequence:06d}"), manifest)
+            self._move_into_place(merged, stored.path)
+            self._chores.submit(_flush, [self._directory.metrics, stored.path / MANIFEST, stored.path, self._folder])
+        finally:
+            self.discard(parts)
+        self.stored = [*(other for other in self.stored if other.path != stored.path), stored]
+        return stored
+
+    def retract(self, stored: Stored, part: Staged) -> bool:
+        """Make a checkpoint staged files again, as `part`. False if it has been deleted since."""
+        if stored not in self.stored:
+            return False
+        stored.path.rename(self._staging / part.folder)
+        self.stored.remove(stored)
+        return True
+
+    def discard(self, parts: Sequence[Staged]) -> None:
+        for part in parts:
+            self._delete(self._staging / part.folder)
+
+    def sweep(self, living: Collection[str]) -> None:
+        """Delete what workers that have gone left half written."""
+        for path in self._staging.glob("*.*"):
+            if owner_of(path.name) not in living:
+                self._delete(path)
+
+    def ranked(self) -> list[Stored]:
+        """From the worst to the best; without a score, from the oldest to the newest."""
+        attribute, order = self._config.checkpoint_score_attribute, self._config.checkpoint_score_order
+        return sorted(self.stored, key=lambda stored: score(stored.manifest.metrics, attribute, order))
+
+    def prune(self) -> None:
+        if self._config.num_to_keep is None:
+            return
+        needed = (self.latest(of_loop=True), self.latest(of_loop=False), self.in_use)
+        for stored in self.ranked()[: -self._config.num_to_keep]:
+            if stored not in needed:
+                self.stored.remove(stored)
+                self._delete(stored.path)
+
+    def close(self) -> None:
+        self.in_use = None
+        self.prune()
+        self._chores.shutdown()
+
+    def _delete(self, path: Path) -> None:
+        trash = self._staging / f"trash-{uuid.uuid4().hex}"
+        with contextlib.suppress(FileNotFoundError):
+            try:
+                path.rename(trash)
+            except OSError:  # a full disk may refuse even a rename
+                trash = path
+            self._chores.submit(shutil.rmtree, trash, ignore_errors=True)
+
+    def _move_into_place(self, source: Path, target: Path) -> None:
+        if not target.exists():
+            source.rename(target)
+        elif not _exchange(source, target):
+            # NFS cannot exchange. After a crash between these two, `_finish_replacing` puts the old one back.
+            old = target.rename(target.with_name(_REPLACED + target.name))
+            source.rename(target)
+            self._delete(old)
+
+    def _finish_replacing(self) -> None:
+        for old in self._folder.glob(_REPLACED + "*"):
+            if (target := old.with_name(old.name.removeprefix(_REPLACED))).exists():
+                self._delete(old)
+            else:
+                old.rename(target)
+
+    def _set_aside(self, path: Path, damage: str) -> None:
+        aside = self._directory.path / "damaged" / f"{path.name}-{uuid.uuid4().hex[:6]}"
+        with contextlib.suppress(OSError):
+            aside.parent.mkdir(exist_ok=True)
+            path.rename(aside)
+        self._on_damage(path.name, damage)
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """Swap two folders atomically, if the file system can."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    return renameat2 is not None and not renameat2(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE)
+
+
+def _flush(paths: list[Path]) -> None:
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)

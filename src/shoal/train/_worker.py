@@ -1,0 +1,73 @@
+"""A worker process: it calls the training function as often as the controller says."""
+
+import gc
+import pickle
+import sys
+import traceback
+
+import msgspec
+import numpy as np
+import torch
+
+from shoal.train import _context
+from shoal.train import _messages as m
+from shoal.train._call import Call
+from shoal.train._session import Interrupted, Session
+
+_TEXT_LIMIT = 20_000
+
+
+def main(payload: bytes) -> None:
+    session = Session(msgspec.msgpack.decode(payload, type=m.Boot))
+    # Forks of one server would otherwise all draw the same numbers.
+    torch.default_generator.seed()
+    np.random.seed()
+    job = call = None
+    while message := session.next_call():
+        if isinstance(message, m.Job):
+            job = message
+            continue
+        assert job is not None
+        if call is not None:
+            gc.collect()  # the last call's model, and any DDP wrapper that holds on to its group
+            call.leave_group()  # not sooner: slower ranks may still have been using it
+        call = _context.current = Call(session, job, message)
+        session.send(m.Ended(_run(call)))
+    if call is not None:
+        call.leave_group()
+
+
+def _run(call: Call) -> m.Raised | None:
+    try:
+        if call.session.interrupted:
+            return None
+        function, arguments = pickle.loads(call.job.function)  # anew, so that no call sees another's changes
+        if call.job.process_group:
+            call.group()
+        function(*arguments)
+    except Interrupted:
+        pass
+    except BaseException as error:
+        if isinstance(error, SystemExit) and not error.code:
+            return None
+        if call.session.interrupted:
+            print(f"Interrupted: {type(error).__name__}: {error}", file=sys.stderr)
+        else:
+            traceback.print_exc()
+        return _describe(error)
+    return None
+
+
+def _describe(error: BaseException) -> m.Raised:
+    message = _clipped(str(error))
+    out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        words in message for words in ("can't allocate memory", "Cannot allocate memory", "CUDA error: out of memory")
+    )
+    trace = _clipped("".join(traceback.format_exception(error)))
+    return m.Raised(type(error).__name__, message, trace, out_of_memory)
+
+
+def _clipped(text: str) -> str:
+    text = text.encode(errors="backslashreplace").decode()
+    half = _TEXT_LIMIT // 2
+    return text if len(text) <= _TEXT_LIMIT else f"{text[:half]}\n[...]\n{text[-half:]}"

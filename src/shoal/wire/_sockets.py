@@ -1,0 +1,147 @@
+"""One listener, many connections: msgspec structs over ZeroMQ with CURVE.
+
+A listener makes a key pair and keeps the *public* half secret too: it is the secret in its address. The
+CURVE handshake never sends that key and cannot start without it, so ZeroMQ drops a stranger before any of
+its bytes reach Python, and everything after the handshake is encrypted.
+"""
+
+import contextlib
+import logging
+import os
+import select
+import threading
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, Generic, Self, TypeVar
+
+import msgspec
+import zmq
+
+from shoal.errors import UsageError
+
+MAX_MESSAGE_BYTES = 1 << 30
+
+_Incoming = TypeVar("_Incoming")
+_log = logging.getLogger("shoal")
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where a listener is, and the secret that it asks for."""
+
+    endpoint: str
+    secret: str = field(repr=False)
+
+
+class _Endpoint(Generic[_Incoming]):
+    """A socket on which any thread may send while one thread receives. Sending never blocks."""
+
+    def __init__(self, kind: int, incoming: Any) -> None:
+        self._decoder: msgspec.msgpack.Decoder[_Incoming] = msgspec.msgpack.Decoder(incoming)
+        self._lock = threading.Lock()
+        self._context = zmq.Context()
+        self._socket = self._context.socket(kind)
+        self._socket.sndhwm = self._socket.rcvhwm = 0
+        self._socket.maxmsgsize = MAX_MESSAGE_BYTES + 1024  # CURVE's envelope counts too
+        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._bell_lock = threading.RLock()  # re-entrant, since signal handlers ring it
+        self._closed = False
+        self._poll = select.poll()
+        self._poll.register(self._bell, select.POLLIN)
+        self._poll.register(self._socket.fileno(), select.POLLIN)
+
+    def wake(self) -> None:
+        """End the current or next `receive` early. Safe in any thread, and in a signal handler."""
+        with self._bell_lock:
+            if not self._closed:
+                os.eventfd_write(self._bell, 1)
+
+    def close(self) -> None:
+        """Close, giving unsent messages a moment to leave."""
+        with self._lock, self._bell_lock:
+            if not self._closed:
+                self._closed = True
+                self._context.destroy(linger=200)
+                os.close(self._bell)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _send(self, route: list[bytes], message: msgspec.Struct) -> None:
+        body = msgspec.msgpack.encode(message)
+        if len(body) > MAX_MESSAGE_BYTES:
+            raise UsageError(
+                f"A message of {len(body):,} bytes is over the limit of {MAX_MESSAGE_BYTES:,}. "
+                "Pass large values through files."
+            )
+        with self._lock:
+            self._socket.send_multipart([*route, body])
+            # ZeroMQ's descriptor is edge-triggered, and a send can swallow the edge of an arrival.
+            if self._readable():
+                self.wake()
+
+    def _receive(self, timeout: float) -> list[tuple[bytes, _Incoming]]:
+        arrived = self._drain()
+        if not arrived:
+            self._poll.poll(max(timeout, 0) * 1000)
+            with contextlib.suppress(BlockingIOError):
+                os.eventfd_read(self._bell)
+            arrived = self._drain()
+        messages = []
+        for frames in arrived:
+            try:
+                messages.append((frames[0], self._decoder.decode(frames[-1])))
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                _log.warning("Dropped a malformed message: %s", error)
+        return messages
+
+    def _drain(self) -> list[list[bytes]]:
+        arrived: list[list[bytes]] = []
+        with self._lock:
+            # Bounded, so that a busy sender cannot keep the receiver from its other duties.
+            while len(arrived) < 4096 and self._readable():
+                arrived.append(self._socket.recv_multipart())
+        return arrived
+
+    def _readable(self) -> bool:
+        return bool(int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN)
+
+
+class Listener(_Endpoint[_Incoming]):
+    """Accepts connections that know `address`, and decodes what they send as `incoming`."""
+
+    def __init__(self, incoming: Any, host: str = "127.0.0.1") -> None:
+        super().__init__(zmq.ROUTER, incoming)
+        public_key, self._socket.curve_secretkey = zmq.curve_keypair()
+        self._socket.curve_server = True
+        self._socket.bind(f"tcp://{host}:*")
+        self.address = Address(self._socket.getsockopt_string(zmq.LAST_ENDPOINT), public_key.decode())
+
+    def send(self, peer: str, message: msgspec.Struct) -> None:
+        """Send to the connection named `peer`. If that has gone, the message is dropped."""
+        self._send([peer.encode()], message)
+
+    def receive(self, timeout: float) -> list[tuple[str, _Incoming]]:
+        """What has arrived, as (peer, message), after waiting up to `timeout` seconds for any."""
+        return [(peer.decode(errors="replace"), message) for peer, message in self._receive(timeout)]
+
+
+class Connection(_Endpoint[_Incoming]):
+    """A connection to a listener, which knows it by `name`. Messages arrive in the order sent."""
+
+    def __init__(self, address: Address, incoming: Any, name: str | None = None) -> None:
+        super().__init__(zmq.DEALER, incoming)
+        self._socket.routing_id = (name or uuid.uuid4().hex).encode()
+        self._socket.curve_publickey, self._socket.curve_secretkey = zmq.curve_keypair()
+        self._socket.curve_serverkey = address.secret.encode()
+        self._socket.connect(address.endpoint)
+
+    def send(self, message: msgspec.Struct) -> None:
+        self._send([], message)
+
+    def receive(self, timeout: float) -> list[_Incoming]:
+        """What has arrived, after waiting up to `timeout` seconds for any."""
+        return [message for _, message in self._receive(timeout)]
