@@ -180,6 +180,16 @@ def test_each_gradient_is_accumulated_once(family, tmp_path):
     assert calls == Counter(model.parameters())
 
 
+def test_a_checkpointed_layer_that_ends_in_a_product(tmp_path):
+    model = load_model(save_tiny_model(tmp_path), device=CPU, dtype="float32", activation_checkpointing=True)
+    layer = model.model.layers[-1]
+    checkpoint = layer._gradient_checkpointing_func
+    layer._gradient_checkpointing_func = lambda run, *args: checkpoint(lambda x: run(x) * x, *args)
+    criterion = TargetLoss(model)
+
+    assert gradients(model, criterion(model, pack(make_rows()))[0])
+
+
 def test_no_tensor_is_quadratic_in_the_pack_or_holds_every_logit():
     model = tiny_model("gemma2", vocab_size=200)
     criterion, batch = TargetLoss(model), pack(make_rows([20] * 12))

@@ -90,9 +90,7 @@ def test_an_export_loads_in_plain_transformers(family, lora_rank, tokenizer, tmp
     torch.testing.assert_close(exported(IDS).logits, expected, atol=1e-4, rtol=1e-4)
     assert dict(exported.named_parameters()).keys() == dict(base.named_parameters()).keys()
     assert exported.generation_config.eos_token_id == [2, 7]
-    assert json.loads((out / "config.json").read_text()) == json.loads(
-        (tmp_path / "base/config.json").read_text()
-    )
+    assert json.loads((out / "config.json").read_text()) == json.loads((tmp_path / "base/config.json").read_text())
     assert AutoTokenizer.from_pretrained(out).convert_tokens_to_ids("a") == 1
     if lora_rank:
         adapted = PeftModel.from_pretrained(base, out / "adapter")

@@ -129,9 +129,7 @@ def _has_flash_kernel(query: Tensor, value: Tensor) -> bool:
     )
 
 
-def _flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, scale: float | None
-) -> list[Tensor]:
+def _flash_attention(query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, scale: float | None) -> list[Tensor]:
     """All rows in one kernel launch."""
     dtype = torch.get_autocast_dtype(query.device.type)
     q, k, v = (layout.expand(states.to(dtype)) for states in (query, key, value))

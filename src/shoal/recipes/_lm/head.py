@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 # Logits held at once. A GPU needs larger chunks to stay busy.
-_CHUNK_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 27}
+_CHUNK_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 27}
 # Each chunk reads the whole head and its gradient, which fewer tokens than this do not repay.
 _MIN_CHUNK_TOKENS = 128
 

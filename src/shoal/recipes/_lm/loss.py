@@ -1,5 +1,6 @@
 """Cross-entropy over the target tokens of a pack."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -24,6 +25,9 @@ class TargetLoss:
     def __init__(self, model: nn.Module, dtype: Precision = "float32") -> None:
         self._dtype: torch.dtype = getattr(torch, dtype)
         self.shortcuts = find_shortcuts(unwrap(model))
+        # A checkpointed layer gives up each saved tensor only once, and leaves little to recompute anyway.
+        checkpointed = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+        self._saving = nullcontext if checkpointed else recompute_elementwise
 
     def __call__(self, model: nn.Module, batch: PackedRows) -> tuple[Tensor, int]:
         """Returns the summed loss and the number of targets."""
@@ -32,12 +36,12 @@ class TargetLoss:
         autocast = torch.autocast(device, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
 
         if self.shortcuts.transform is None:
-            with autocast, recompute_elementwise():
+            with autocast, self._saving():
                 losses = [_own_cross_entropy(model, row) for row in packs]
             return torch.stack(losses).sum(), len(batch.labels)
 
         head: Any = unwrap(model).get_output_embeddings()
-        with autocast, recompute_elementwise():
+        with autocast, self._saving():
             hidden = torch.cat([head_inputs(model, head, rows)[rows.predictors] for rows in packs])
         loss = head_cross_entropy(hidden, batch.labels, head, self.shortcuts.transform, self._dtype)
         return loss, len(batch.labels)

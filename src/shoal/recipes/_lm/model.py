@@ -34,7 +34,11 @@ def load_model(
     with torch.random.fork_rng(devices=[]), _no_progress_bars():
         torch.default_generator.manual_seed(seed)
         model = AutoModelForCausalLM.from_pretrained(
-            name, dtype=getattr(torch, dtype) if lora_rank else torch.float32, trust_remote_code=False
+            name,
+            dtype=getattr(torch, dtype) if lora_rank else torch.float32,
+            trust_remote_code=False,
+            # Hub kernels are downloaded code too, and a worker that failed to get one would round otherwise.
+            use_kernels=False,
         )
         if activation_checkpointing:
             if not model.supports_gradient_checkpointing:
@@ -92,8 +96,8 @@ def _add_lora(model: Any, rank: int, alpha: float) -> Any:
 def _unadaptable(model: nn.Module) -> Iterator[str]:
     """Names the linear layers that an adapter would break, or that would bypass it."""
     for name, module in model.named_modules():
-        if isinstance(module, nn.Linear) and type(module).__name__.endswith("Router"):
-            yield name  # It returns more than its product.
+        if isinstance(module, nn.Linear) and type(module).__name__.endswith(("Router", "GroupedLinear")):
+            yield name  # Its output is not the plain product.
         elif hasattr(module, "conv1d") and hasattr(module, "D"):
             # A state-space mixer hands these weights straight to its kernel.
             yield from (f"{name}.{child}" for child in ("dt_proj", "out_proj"))
