@@ -1,0 +1,1 @@
+"""Shoal beside its peers. Run `make bench`, or `python -m benchmarks --help`."""

@@ -1,0 +1,91 @@
+"""Measures Shoal beside its peers, and prints the results as Markdown.
+
+The sides of an experiment take turns, in alternating order, so that a machine whose speed drifts favours
+none of them. All run in a network namespace that has only loopback.
+"""
+
+import argparse
+import signal
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import isolation, recovery, sft, table, throughput
+from benchmarks.experiment import Experiment, Figures, Setup
+from benchmarks.processes import ROOT, TrialError
+
+EXPERIMENTS = {"recovery": recovery.experiment, "throughput": throughput.experiment, "sft": sft.experiment}
+
+
+def main() -> int:
+    arguments = _parse_arguments()
+    if not isolation.is_isolated():
+        if "sft" in arguments.names:
+            sft.download_model()
+        isolation.restart_isolated()
+    # Unwinding kills the trial in progress.
+    for number in signal.SIGTERM, signal.SIGHUP:
+        signal.signal(number, signal.default_int_handler)
+
+    setup = Setup(Path(sys.executable), arguments.peer_python.absolute(), arguments.gsm8k.absolute())
+    machine = table.describe_machine(setup)
+    lines, failures = [table.HEADER], 0
+    for name in arguments.names:
+        experiment = EXPERIMENTS[name](setup)
+        results, failed = _run(experiment, arguments.repeats or experiment.repeats)
+        failures += failed
+        for comparison in experiment.comparisons:
+            lines += table.rows(comparison, results)
+    print(*lines, "", machine, sep="\n")
+    return 1 if failures else 0
+
+
+def _run(experiment: Experiment, repeats: int) -> tuple[dict[str, list[Figures]], int]:
+    """Returns the figures of each side's runs, and the number of runs that failed."""
+    results: dict[str, list[Figures]] = {side.name: [] for side in experiment.sides}
+    failures = 0
+    for repeat in range(repeats):
+        for side in experiment.sides[:: -1 if repeat % 2 else 1]:
+            if side.once and repeat:
+                continue
+            started = time.monotonic()
+            try:
+                figures = side.measure()
+            except TrialError as error:
+                failures += 1
+                outcome = f"FAILED: {error}"
+            else:
+                results[side.name].append(figures)
+                outcome = ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
+            elapsed = time.monotonic() - started
+            print(f"[{repeat + 1}/{repeats}] {side.name} ({elapsed:.0f} s): {outcome}", file=sys.stderr)
+    return results, failures
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(EXPERIMENTS)} (default: all)")
+    parser.add_argument("--repeats", type=int, help="runs of each side (default: the experiment's own)")
+    parser.add_argument(
+        "--gsm8k", type=Path, default=ROOT.parent / "shared/data/gsm8k", help="the folder with train.jsonl"
+    )
+    parser.add_argument("--peer-python", type=Path, default=ROOT / ".venv-bench/bin/python")
+    arguments = parser.parse_args()
+
+    arguments.names = arguments.names or list(EXPERIMENTS)
+    if unknown := [name for name in arguments.names if name not in EXPERIMENTS]:
+        parser.error(f"no experiment is named {unknown[0]}. Choose from {', '.join(EXPERIMENTS)}.")
+    if arguments.repeats is not None and arguments.repeats < 1:
+        parser.error("--repeats must be 1 or more.")
+    if not arguments.peer_python.exists():
+        parser.error(f"{arguments.peer_python} does not exist. `make bench` installs the peers there.")
+    if "sft" in arguments.names and not (arguments.gsm8k / "train.jsonl").exists():
+        parser.error(f"{arguments.gsm8k} has no train.jsonl. Give --gsm8k the folder that holds GSM8K.")
+    return arguments
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,95 @@
+"""Runs one side of a benchmark, and leaves none of its processes behind."""
+
+import ctypes
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parent.parent
+
+_PR_SET_CHILD_SUBREAPER = 36
+_TIMEOUT_S = 900
+_ENVIRONMENT = {
+    "PYTHONPATH": str(ROOT),
+    "HF_HUB_OFFLINE": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "CUDA_VISIBLE_DEVICES": "",
+}
+
+
+class TrialError(RuntimeError):
+    """A side failed, or did not do what was to be measured."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A finished run. `started` is on the monotonic clock, which all processes share."""
+
+    directory: Path
+    started: float
+    peak_bytes: int
+
+
+@contextmanager
+def run_trial(
+    command: Sequence[object], environment: Mapping[str, str] | None = None, *, watch_memory: bool = False
+) -> Iterator[Trial]:
+    """Runs `command` to its end in a scratch directory, which lasts as long as the context."""
+    # Orphans then become our children, so that they can be measured and killed.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    inherited = {name: value for name, value in os.environ.items() if name != "GLIBC_TUNABLES"}
+    with tempfile.TemporaryDirectory(prefix="bench") as scratch:
+        log = Path(scratch, "output.log")
+        with log.open("wb") as output:
+            started = time.monotonic()
+            process = subprocess.Popen(
+                [str(word) for word in command],
+                cwd=scratch,
+                env={**inherited, **_ENVIRONMENT, **(environment or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        try:
+            peak = _wait(process, started + _TIMEOUT_S, watch_memory)
+            status = process.poll()
+        finally:
+            _kill_descendants()
+            process.wait()
+        if status != 0:
+            outcome = "timed out" if status is None else f"exited with status {status}"
+            raise TrialError(f"{outcome}:\n{log.read_text(errors='replace')[-3000:]}")
+        yield Trial(Path(scratch), started, peak)
+
+
+def _wait(process: subprocess.Popen[bytes], deadline: float, watch_memory: bool) -> int:
+    """Returns the peak proportional set size of all descendants, in which a shared page counts once."""
+    peak = peak_rss = 0
+    while process.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.2)
+        if watch_memory:
+            with suppress(psutil.Error):
+                tree = psutil.Process().children(recursive=True)
+                rss = sum(member.memory_info().rss for member in tree)
+                # Reading PSS walks the page tables and slows the process, so it is read only at new highs.
+                if rss > peak_rss * 1.005:
+                    peak = max(peak, sum(member.memory_full_info().pss for member in tree))
+                    peak_rss = rss
+    return peak
+
+
+def _kill_descendants() -> None:
+    while descendants := psutil.Process().children(recursive=True):
+        for descendant in descendants:
+            with suppress(psutil.NoSuchProcess):
+                descendant.kill()
+        psutil.wait_procs(descendants, timeout=5)

@@ -1,0 +1,27 @@
+"""The plain function under Shoal."""
+
+from pathlib import Path
+
+import shoal.train
+from benchmarks.journal import Journal
+from shoal.train import FailureConfig, RunConfig, ScalingConfig, TorchTrainer
+
+
+def train_fn(config: dict[str, Journal]) -> None:
+    from benchmarks.sides.plain_function import train
+
+    train(shoal.train, shoal.train.prepare_model, config["journal"])
+
+
+def main() -> None:
+    here = Path.cwd()
+    TorchTrainer(
+        train_fn,
+        train_loop_config={"journal": Journal(here)},
+        scaling_config=ScalingConfig(num_workers=2),
+        run_config=RunConfig(storage_path=str(here / "runs"), failure_config=FailureConfig(max_failures=1)),
+    ).fit()
+
+
+if __name__ == "__main__":
+    main()
