@@ -239,7 +239,6 @@ def test_the_arguments_given_to_the_flash_kernel(family, calls, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("family", ["llama", "granite", "gemma2", "gemma3_text", "gpt2", "bloom"])
 def test_on_a_gpu(family, dtype, tmp_path):

@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 import torch
 from peft import PeftModel
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM
 
 from shoal.errors import ConfigError
 from shoal.recipes._lm import TargetLoss, export_model, load_model, pack, preload_modules
@@ -16,11 +14,6 @@ from tests.recipes.models import save_tiny_model, tiny_model
 
 CPU = torch.device("cpu")
 IDS = torch.arange(3, 20)[None]
-
-
-@pytest.fixture
-def tokenizer():
-    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(WordLevel({"?": 0, "a": 1}, unk_token="?")))
 
 
 def trainable(model):
@@ -77,13 +70,13 @@ def test_a_model_without_activation_checkpointing_says_so(tmp_path):
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "mixtral", "mamba"])
-def test_an_export_loads_in_plain_transformers(family, lora_rank, tokenizer, tmp_path):
+def test_an_export_loads_in_plain_transformers(family, lora_rank, tmp_path):
     name, out = save_tiny_model(tmp_path / "base", family), tmp_path / "model"
     model = load_model(name, device=CPU, dtype="float32", lora_rank=lora_rank, activation_checkpointing=True)
     train_a_step(model)
     expected = model.eval()(input_ids=IDS).logits
 
-    export_model(model, tokenizer, out, stop_ids=[7, 2])
+    export_model(model, out, stop_ids=[7, 2], base_name="org/base")
 
     base, exported = AutoModelForCausalLM.from_pretrained(name), AutoModelForCausalLM.from_pretrained(out)
     assert not torch.allclose(base(IDS).logits, expected, atol=1e-3)
@@ -91,17 +84,20 @@ def test_an_export_loads_in_plain_transformers(family, lora_rank, tokenizer, tmp
     assert dict(exported.named_parameters()).keys() == dict(base.named_parameters()).keys()
     assert exported.generation_config.eos_token_id == [2, 7]
     assert json.loads((out / "config.json").read_text()) == json.loads((tmp_path / "base/config.json").read_text())
-    assert AutoTokenizer.from_pretrained(out).convert_tokens_to_ids("a") == 1
     if lora_rank:
         adapted = PeftModel.from_pretrained(base, out / "adapter")
+        for file in "adapter_config.json", "README.md":
+            text = (out / "adapter" / file).read_text()
+            assert "org/base" in text
+            assert name not in text
         torch.testing.assert_close(adapted(input_ids=IDS).logits, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_export_accepts_generation_defaults_that_transformers_would_not_save(tokenizer, tmp_path):
+def test_export_accepts_generation_defaults_that_transformers_would_not_save(tmp_path):
     name = save_tiny_model(tmp_path / "base")
     (tmp_path / "base/generation_config.json").write_text('{"temperature": 0.6, "do_sample": false}')
 
-    export_model(load_model(name, device=CPU, dtype="float32"), tokenizer, tmp_path / "model", [7])
+    export_model(load_model(name, device=CPU, dtype="float32"), tmp_path / "model", [7])
 
     generation = AutoModelForCausalLM.from_pretrained(tmp_path / "model").generation_config
     assert (generation.temperature, generation.eos_token_id) == (0.6, [7])

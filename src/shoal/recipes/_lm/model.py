@@ -50,14 +50,19 @@ def load_model(
     return loaded
 
 
-def export_model(model: nn.Module, tokenizer: Any, directory: Path, stop_ids: Sequence[int]) -> None:
+def export_model(model: nn.Module, directory: Path, stop_ids: Sequence[int], *, base_name: str | None = None) -> None:
     """Writes a folder for `from_pretrained`, whose generation also stops at `stop_ids`.
 
     A LoRA adapter is saved in `adapter/` and then merged, after which `model` can no longer be trained.
+    It names its base as `base_name`, for a model that was loaded from a cache's folder. The tokenizer is the
+    caller's to save.
     """
     exported: Any = model
     with _no_progress_bars():
         if not isinstance(model, PreTrainedModel):
+            if base_name is not None:
+                exported.active_peft_config.base_model_name_or_path = base_name
+                exported.config.name_or_path = unwrap(model).name_or_path = base_name
             # Left to decide for itself, peft would ask the Hub whether the vocabulary has changed.
             exported.save_pretrained(directory / "adapter", save_embedding_layers=False)
             exported = exported.merge_and_unload()
@@ -70,7 +75,6 @@ def export_model(model: nn.Module, tokenizer: Any, directory: Path, stop_ids: Se
     generation.eos_token_id = list(dict.fromkeys([*declared, *map(int, stop_ids)])) or None
     generation.to_json_file(directory / "generation_config.json")
     exported.generation_config = generation
-    tokenizer.save_pretrained(directory)
 
 
 def unwrap(model: nn.Module) -> Any:
