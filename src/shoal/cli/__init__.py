@@ -1,0 +1,5 @@
+"""The `shoal` command."""
+
+from shoal.cli._main import main
+
+__all__ = ["main"]

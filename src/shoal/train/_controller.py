@@ -13,7 +13,8 @@ from shoal.train._actions import Acquire, Action, Close, End, Kill, Launch, Log,
 from shoal.train._config import RunConfig, ScalingConfig, resources_of, worker_range
 from shoal.train._coordinator import EXIT_GRACE_S, Coordinator, Phase
 from shoal.train._crew import Crew, failure_of
-from shoal.train._directory import ErrorStatus, RunDirectory, RunState, Status, WorkerStatus, write_atomically
+from shoal.train._directory import ErrorStatus, RunDirectory, RunState, Status, WorkerStatus
+from shoal.train._files import write_atomically
 from shoal.train._recorder import Recorder
 from shoal.train._rendezvous import Rendezvous
 from shoal.train._reports import Outcome, ReportLedger

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 import msgspec
 
 from shoal.errors import RunDirectoryError
+from shoal.train._files import write_atomically
 
 _FORMAT = 1
 _LOCK_PATIENCE_S = 0.5  # `shoal status` holds the lock for an instant, to see whether anyone else does
@@ -56,16 +57,6 @@ def check_format(path: Path, found: int, known: int) -> None:
         raise RunDirectoryError(f"{path} has format {found}, and this Shoal reads up to {known}. Upgrade Shoal.")
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 class RunDirectory:
     """Anyone may read it. Its `with` block holds the lock that the one writer needs."""
 
@@ -75,6 +66,8 @@ class RunDirectory:
         self.logs = self.path / "logs"
         self.metrics = self.path / "metrics.jsonl"
         self.events = self.path / "events.jsonl"
+        self.config = self.path / "config.toml"
+        self.model = self.path / "model"
         self.staging = self.path / ".staging"
         self.control = self.path / ".control"
         self._status = self.path / "status.json"
@@ -84,6 +77,7 @@ class RunDirectory:
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
+                self._check_ours()
                 self._lock = stack.enter_context(self._lock_path.open("a"))
                 self._acquire()
                 status = self._stored_status()
@@ -136,6 +130,16 @@ class RunDirectory:
         except (FileNotFoundError, NotADirectoryError, UnicodeDecodeError, msgspec.DecodeError):
             return None
 
+    def _check_ours(self) -> None:
+        if self._lock_path.exists() or self._stored_status() is not None:
+            return
+        for path in (self.checkpoints, self.metrics, self.events, self.config, self.model, self._status):
+            if path.is_file() or any(path.glob("*")):
+                raise RunDirectoryError(
+                    f"{self.path} is not a run directory, and a run there would overwrite its {path.name}. "
+                    "Choose a new or empty folder."
+                )
+
     def _acquire(self) -> None:
         deadline = time.monotonic() + _LOCK_PATIENCE_S
         while True:
@@ -157,35 +161,3 @@ class RunDirectory:
         shutil.rmtree(self.staging, ignore_errors=True)
 
 
-class JsonLines:
-    """A file of JSON objects, mirrored in memory. What a full disk refuses is written once it has room."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.rows: list[dict[str, Any]] = []
-        data = path.read_bytes() if path.exists() else b""
-        for line in data.splitlines():
-            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):  # torn by a crash
-                self.rows.append(msgspec.json.decode(line, type=dict[str, Any]))
-        self._in_step = data.count(b"\n") == len(self.rows) and data[-1:] in b"\n"
-
-    def append(self, row: dict[str, Any]) -> None:
-        self.rows.append(row)
-        if not self._in_step:
-            self.flush()
-            return
-        try:
-            with self._path.open("ab") as file:
-                file.write(msgspec.json.encode(row) + b"\n")
-        except OSError:
-            self._in_step = False
-
-    def replace(self, rows: list[dict[str, Any]]) -> None:
-        self.rows, self._in_step = rows, False
-        self.flush()
-
-    def flush(self) -> None:
-        if not self._in_step:
-            with contextlib.suppress(OSError):
-                write_atomically(self._path, msgspec.json.Encoder().encode_lines(self.rows))
-                self._in_step = True

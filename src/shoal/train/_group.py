@@ -107,18 +107,18 @@ class ProcessGroup:
 
     def wait(self) -> None:
         pending, self._pending = self._pending, []
-        failure = None
+        failure = None  # text, since an exception kept here would hold the group in a reference cycle
         for work in pending:
             try:
                 with self._failing():
                     work.wait()
             except GroupBroken as error:
-                failure = failure or error
+                failure = failure or str(error)
         if self._device.type == "cuda":
             # NCCL's wait only orders streams. An abort ends its kernels, and leaves garbage that `check` rejects.
             torch.cuda.current_stream(self._device).synchronize()
         if failure is not None:
-            raise failure
+            raise GroupBroken(failure)
         self.check()
 
     def check(self) -> None:

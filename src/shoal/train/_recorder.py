@@ -8,7 +8,8 @@ from typing import Any
 
 from shoal.train._callback import Callback
 from shoal.train._config import CheckpointConfig
-from shoal.train._directory import JsonLines, RunDirectory
+from shoal.train._directory import RunDirectory
+from shoal.train._files import JsonLines
 from shoal.train._messages import Saved
 from shoal.train._reports import Announce, Discard, Outcome, Publish, Record, Retract, Round
 from shoal.train._store import CheckpointStore, Stored

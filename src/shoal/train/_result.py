@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from shoal.errors import TrainingFailedError
 from shoal.train._checkpoint import Checkpoint
-from shoal.train._directory import JsonLines, RunDirectory, Status
+from shoal.train._directory import RunDirectory, Status
+from shoal.train._files import JsonLines
 from shoal.train._store import scan
 
 if TYPE_CHECKING:

@@ -1,7 +1,6 @@
 """A run's published checkpoints. Only the controller changes them, so an evicted worker cannot."""
 
 import contextlib
-import ctypes
 import math
 import os
 import shutil
@@ -18,11 +17,10 @@ import xxhash
 from shoal.train._checkpoint import MANIFEST, Checkpoint
 from shoal.train._config import CheckpointConfig
 from shoal.train._directory import RunDirectory, check_format
+from shoal.train._files import finish_interrupted_moves, flush_to_disk, move_into_place
 from shoal.train._staging import FileSum, Staged, owner_of, sum_file
 
 _FORMAT = 1
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-_REPLACED = ".replaced-"
 
 
 class Manifest(msgspec.Struct):
@@ -97,7 +95,7 @@ class CheckpointStore:
         self._chores = ThreadPoolExecutor(1, "shoal-checkpoints")
         self.in_use: Stored | None = None
         """What the function was entered with. A slow rank may still be reading it, so it is not deleted."""
-        self._finish_replacing()
+        finish_interrupted_moves(self._folder)
         self.stored, unreadable = scan(self._folder)
         for path in unreadable:
             self._set_aside(path, "its manifest is missing or corrupt")
@@ -137,8 +135,8 @@ class CheckpointStore:
             envelope = _Envelope(_FORMAT, xxhash.xxh3_128_hexdigest(body), msgspec.Raw(body))
             (merged / MANIFEST).write_bytes(msgspec.json.encode(envelope))
             stored = Stored(self._folder / (name or f"checkpoint-{self._sequence:06d}"), manifest)
-            self._move_into_place(merged, stored.path)
-            self._chores.submit(_flush, [self._directory.metrics, stored.path / MANIFEST, stored.path, self._folder])
+            move_into_place(merged, stored.path)
+            self._chores.submit(flush_to_disk, [self._directory.metrics, stored.path / MANIFEST, stored.path, self._folder])
         finally:
             self.discard(parts)
         self.stored = [*(other for other in self.stored if other.path != stored.path), stored]
@@ -190,22 +188,6 @@ class CheckpointStore:
                 trash = path
             self._chores.submit(shutil.rmtree, trash, ignore_errors=True)
 
-    def _move_into_place(self, source: Path, target: Path) -> None:
-        if not target.exists():
-            source.rename(target)
-        elif not _exchange(source, target):
-            # NFS cannot exchange. After a crash between these two, `_finish_replacing` puts the old one back.
-            old = target.rename(target.with_name(_REPLACED + target.name))
-            source.rename(target)
-            self._delete(old)
-
-    def _finish_replacing(self) -> None:
-        for old in self._folder.glob(_REPLACED + "*"):
-            if (target := old.with_name(old.name.removeprefix(_REPLACED))).exists():
-                self._delete(old)
-            else:
-                old.rename(target)
-
     def _set_aside(self, path: Path, damage: str) -> None:
         aside = self._directory.path / "damaged" / f"{path.name}-{uuid.uuid4().hex[:6]}"
         with contextlib.suppress(OSError):
@@ -214,17 +196,3 @@ class CheckpointStore:
         self._on_damage(path.name, damage)
 
 
-def _exchange(one: Path, other: Path) -> bool:
-    """Swap two folders atomically, if the file system can."""
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
-    return renameat2 is not None and not renameat2(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE)
-
-
-def _flush(paths: list[Path]) -> None:
-    for path in paths:
-        with contextlib.suppress(FileNotFoundError):
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)

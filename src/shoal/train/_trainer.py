@@ -41,7 +41,6 @@ class DataParallelTrainer:
 
     _process_group = False
     _memory_advice = "Lower micro_batch_size (the batch size, in a plain function), or run fewer workers a machine."
-    _preload: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -69,10 +68,19 @@ class DataParallelTrainer:
         Raises:
             TrainingFailedError: The failure budget ran out.
         """
-        name = self._config.name or f"run-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
         work, runtime = self._work(), self._runtime()
-        with RunDirectory(Path(self._config.storage_path or "runs") / name) as directory:
-            return self._fit(work, runtime, directory)
+        with self._directory() as directory:
+            controller = self._controller = Controller(work, runtime, directory, self._scaling, self._config)
+            try:
+                if self._stopping:
+                    controller.request_stop()
+                with _deferred_signals(controller.request_stop):
+                    result = controller.run()
+            finally:
+                self._controller, self._stopping = None, False
+        if result.error is not None:
+            raise result.error
+        return result
 
     def stop(self) -> None:
         """From another thread or a callback: make `fit()` save and return."""
@@ -81,18 +89,9 @@ class DataParallelTrainer:
             if (controller := self._controller) is not None:
                 controller.request_stop()
 
-    def _fit(self, work: Work, runtime: Runtime, directory: RunDirectory) -> Result:
-        controller = self._controller = Controller(work, runtime, directory, self._scaling, self._config)
-        try:
-            if self._stopping:
-                controller.request_stop()
-            with _deferred_signals(controller.request_stop):
-                result = controller.run()
-        finally:
-            self._controller, self._stopping = None, False
-        if result.error is not None:
-            raise result.error
-        return result
+    def _directory(self) -> contextlib.AbstractContextManager[RunDirectory]:
+        name = self._config.name or f"run-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+        return RunDirectory(Path(self._config.storage_path or "runs") / name)
 
     def _work(self) -> Work:
         try:
@@ -108,7 +107,7 @@ class DataParallelTrainer:
                 f"{MAX_MESSAGE_BYTES:,}. Load data and models inside the function."
             )
         warm = [name for name in list(sys.modules) if name.partition(".")[0] in _WARM_PACKAGES]
-        return Work(function, self._process_group, (*PRELOAD, *self._preload, *warm), self._memory_advice)
+        return Work(function, self._process_group, (*PRELOAD, *warm), self._memory_advice)
 
     def _runtime(self) -> Runtime:
         if self._cluster is not None:

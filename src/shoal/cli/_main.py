@@ -1,0 +1,86 @@
+"""Parses the command line. A command's module is imported only when it runs, so `--help` is instant."""
+
+import argparse
+import dataclasses
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from shoal import __version__
+from shoal.cli._text import visible
+from shoal.errors import ShoalError, TrainingFailedError
+from shoal.recipes._settings import flag, nearest, settings_of
+from shoal.recipes._sft.config import ALIASES, DataConfig, SFTConfig
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. Returns 0, 1 if training failed, 2 for bad input, or 130 after Ctrl-C."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # users' text must print in any locale
+    arguments = _parse(argv)
+    try:
+        importlib.import_module(f"shoal.cli._{arguments.pop('command')}").run(**arguments)
+        sys.stdout.flush()
+    except ShoalError as error:
+        print(f"error: {visible(str(error))}", file=sys.stderr)
+        return 1 if isinstance(error, TrainingFailedError) else 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def _parse(argv: Sequence[str] | None) -> dict[str, object]:
+    parser = argparse.ArgumentParser(prog="shoal", description="Train models on machines that come and go.")
+    parser.add_argument("--version", action="version", version=f"shoal {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, usage: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
+
+    sft = command("sft", "Fine-tune a causal language model.", "shoal sft --model NAME_OR_DIR --data FILE --out DIR ...")
+    _add_settings(sft, SFTConfig)
+
+    data = command("data", "Show rows as the model sees them, and what is trained.", "shoal data FILE --model NAME ...")
+    data.add_argument("file", metavar="FILE", nargs="?", help="the data file")
+    _add_settings(data, DataConfig)
+    data.add_argument("--rows", type=int, default=3, metavar="N", help="how many rows to show (default: 3)")
+    data.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object")
+
+    status = command("status", "Show a run's state, step and workers.")
+    status.add_argument("directory", metavar="DIR", type=Path, help="the run directory")
+    status.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object")
+
+    scale = command("scale", "Resize a live run.")
+    scale.add_argument("directory", metavar="DIR", type=Path, help="the run directory")
+    scale.add_argument("workers", metavar="N|MIN:MAX", help="how many workers it should have")
+
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        chosen, word = commands.choices[arguments.command], unknown[0].partition("=")[0]
+        if not word.startswith("-"):
+            chosen.error(f"did not expect {unknown[0]!r}")
+        valid = {name: name for name in chosen._option_string_actions}
+        valid |= {flag(theirs): flag(ours) for theirs, ours in ALIASES.items() if flag(ours) in valid}
+        chosen.error(f"there is no flag {word}. The nearest is {valid[nearest(word.replace('_', '-'), valid)]}.")
+    return vars(arguments)
+
+
+def _add_settings(parser: argparse.ArgumentParser, config: type) -> None:
+    """A flag for each setting. Only those that are given appear, so that they override a file's."""
+    parser.add_argument("--config", type=Path, metavar="F.toml", help="settings, named as these flags; flags win")
+    for setting in settings_of(config).values():
+        about, default = setting.about, setting.default
+        shown = "" if default is None or default is dataclasses.MISSING else f" (default: {str(default).lower()})"
+        text = about.help.replace("%", "%%") + shown
+        if setting.type is bool:
+            parser.add_argument(setting.flag, action=argparse.BooleanOptionalAction, default=argparse.SUPPRESS, help=text)
+        else:
+            metavar = "|".join(about.choices) or about.metavar
+            parser.add_argument(setting.flag, type=setting.type, default=argparse.SUPPRESS, metavar=metavar, help=text)

@@ -1,0 +1,118 @@
+"""A run's progress: a live bar on a terminal, and plain lines elsewhere."""
+
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from shoal.cli._text import counted, duration, visible
+from shoal.recipes._sft.job import Job
+from shoal.train import Callback, Checkpoint, Result
+
+_SHOWN_EVENTS = {"regrouped", "checkpoint", "rescaled", "worker_draining"}
+_WINDOW_STEPS = 20
+_LINE_EVERY_S = 1.0
+_READING_EVERY_S = 10.0
+
+
+class Display(Callback):
+    """Progress goes to standard output, and the warnings of the "shoal" logger to standard error."""
+
+    def __init__(self) -> None:
+        self._out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+        self._handler = _Warnings(self._err)
+        self._bar: Progress | None = None
+        self._recent: deque[dict[str, Any]] = deque(maxlen=_WINDOW_STEPS)
+        self._printed_at = time.monotonic()
+        self._finished = False
+
+    def __enter__(self) -> Self:
+        logging.getLogger("shoal").addHandler(self._handler)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        logging.getLogger("shoal").removeHandler(self._handler)
+
+    def reading(self, path: Path, rows: int) -> None:
+        if self._is_due(_READING_EVERY_S):
+            self.say(f"Reading {path.name}: {rows:,} rows so far.")
+
+    @contextlib.contextmanager
+    def training(self, job: Job) -> Iterator[Callback]:
+        self._job, config, summary = job, job.config, job.rows.summary
+        self.say(
+            f"Fine-tuning {config.model}{f' with LoRA of rank {config.lora}' if config.lora else ''} on "
+            f"{counted(summary.rows, 'row')} ({summary.target_tokens:,} of {summary.tokens:,} tokens trained): "
+            f"{counted(job.steps, 'step')} of {counted(config.batch_size, 'row')}, {config.device}, {job.dtype}."
+        )
+        if not self._out.is_interactive:
+            yield self
+            return
+        self._bar = Progress(BarColumn(bar_width=None), TextColumn("{task.description}"), console=self._out, expand=True)
+        self._task = self._bar.add_task("starting workers", total=job.steps)
+        if self._err.is_terminal:
+            self._handler.console = self._out  # which prints above the bar
+        with self._bar:
+            yield self
+
+    def on_event(self, event: dict[str, Any]) -> None:
+        self._finished = event["event"] == "run_finished"
+        if event["event"] in _SHOWN_EVENTS:
+            self.say(event["message"])
+
+    def on_report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
+        self._recent.append(metrics)
+        step, total = metrics["step"], self._job.steps
+        seconds = max(sum(row["seconds"] for row in self._recent), 1e-9)
+        line = (
+            f"step {step}/{total}  loss {metrics['loss']:.4f}  "
+            f"{sum(row['tokens'] for row in self._recent) / seconds:,.0f} tokens/s  "
+            f"{counted(metrics['workers'], 'worker')}  {duration(seconds / len(self._recent) * (total - step))} left"
+        )
+        if "initial_eval_loss" in metrics:
+            self.say(f"Held-out loss before training: {metrics['initial_eval_loss']:.4f}")
+        if self._bar is not None:
+            self._bar.update(self._task, completed=step, description=line)
+        elif self._is_due(_LINE_EVERY_S) or len(self._recent) == 1 or step == total:
+            self.say(line)
+        if "eval_loss" in metrics:
+            self.say(f"Held-out loss after step {step}: {metrics['eval_loss']:.4f}")
+
+    def on_end(self, result: Result) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+        if result.error is None and not self._finished:
+            saved = "before the first checkpoint" if result.checkpoint is None else f"at {result.checkpoint.path}"
+            self.say(f"Stopped {saved}. The same command resumes.")
+
+    def _is_due(self, interval: float) -> bool:
+        if due := time.monotonic() - self._printed_at >= interval:
+            self._printed_at = time.monotonic()
+        return due
+
+    def say(self, text: str) -> None:
+        _print(self._out, text)
+
+
+class _Warnings(logging.Handler):
+    def __init__(self, console: Console) -> None:
+        super().__init__(logging.WARNING)
+        self.console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _print(self.console, f"warning: {record.getMessage()}", "yellow")
+
+
+def _print(console: Console, text: str, style: str | None = None) -> None:
+    with contextlib.suppress(OSError):  # a closed terminal or pipe is no reason to stop training
+        if console.is_terminal:
+            console.print(visible(text), style=style)
+        else:
+            print(visible(text), file=console.file, flush=True)

@@ -1,0 +1,145 @@
+"""A recipe's settings are one flat dataclass, filled from defaults, then a TOML file, then flags."""
+
+import codecs
+import dataclasses
+import difflib
+import math
+import re
+import tomllib
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tomli_w
+
+from shoal.errors import ConfigError
+
+_FORMAT = 1
+_MAX_FILE_BYTES = 1 << 20
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+_Config = TypeVar("_Config")
+
+
+@dataclasses.dataclass(frozen=True)
+class About:
+    """What is known of a setting besides its type and default. It goes in `Annotated[type, About(...)]`."""
+
+    help: str
+    metavar: str = "N"
+    choices: tuple[str, ...] = ()
+    least: float | None = None
+    above: float | None = None
+    below: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    name: str
+    type: type
+    default: Any
+    about: About
+
+    @property
+    def flag(self) -> str:
+        return flag(self.name)
+
+    def check(self, value: Any, where: str) -> Any:
+        about = self.about
+        if type(value) is int and self.type in (float, str):
+            value = self.type(value)
+        problem = None
+        if type(value) is not self.type or (isinstance(value, float) and not math.isfinite(value)):
+            problem = _TYPE_NAMES[self.type]
+        elif about.choices and value not in about.choices:
+            problem = f"one of {', '.join(about.choices)}"
+        elif about.least is not None and value < about.least:
+            problem = f"{about.least:g} or more"
+        elif about.above is not None and value <= about.above:
+            problem = f"above {about.above:g}"
+        elif about.below is not None and value >= about.below:
+            problem = f"below {about.below:g}"
+        elif value == "":
+            problem = "given, or left out"
+        if problem:
+            raise ConfigError(f"{where} must be {problem}, not {value!r}.")
+        return value
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def settings_of(config: type) -> dict[str, Setting]:
+    settings = {}
+    for field in dataclasses.fields(config):
+        kind, about = typing.get_args(field.type)
+        kind = typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
+        settings[field.name] = Setting(field.name, kind, field.default, about)
+    return settings
+
+
+def nearest(word: str, valid: Iterable[str]) -> str:
+    return difflib.get_close_matches(word, list(valid), n=1, cutoff=0)[0]
+
+
+def read_toml(path: Path, config: type, aliases: Mapping[str, str]) -> dict[str, Any]:
+    """The checked settings in a file. `aliases` are other tools' names for them, to suggest the right one."""
+    settings, values = settings_of(config), {}
+    table = _parse(path)
+    if isinstance(version := table.pop("format_version", _FORMAT), int) and version > _FORMAT:
+        raise ConfigError(f"{path} has format {version}, and this Shoal reads up to {_FORMAT}. Upgrade Shoal.")
+    for key, value in table.items():
+        name = key.lower().replace("-", "_")
+        if isinstance(value, dict):
+            raise ConfigError(f"{path}: [{key}] is a table. Put every setting at the top level, named as its flag.")
+        if name not in settings:
+            guess = nearest(name, [*settings, *aliases])
+            raise ConfigError(f"{path}: there is no setting {key!r}. The nearest is {aliases.get(guess, guess)!r}.")
+        if name in values:
+            raise ConfigError(f"{path} sets {name} twice. Keep one.")
+        if name == "workers" and isinstance(value, list):
+            value = ":".join(map(str, value))
+        values[name] = settings[name].check(value, f"{path}: {key}")
+    return values
+
+
+def build(config: type[_Config], from_file: Mapping[str, Any], from_flags: Mapping[str, Any]) -> _Config:
+    settings = settings_of(config)
+    values = {**from_file, **{name: settings[name].check(value, flag(name)) for name, value in from_flags.items()}}
+    if missing := [s.flag for s in settings.values() if s.default is dataclasses.MISSING and s.name not in values]:
+        raise ConfigError(f"{' and '.join(missing)} must be given, as a flag or in the --config file.")
+    return config(**values)
+
+
+def to_toml(config: Any) -> bytes:
+    values = {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
+    return tomli_w.dumps({"format_version": _FORMAT, **values}).encode()
+
+
+def parse_workers(text: str, where: str) -> tuple[int, int]:
+    """The minimum and maximum of `N` or `MIN:MAX`."""
+    match = re.fullmatch(r"\s*(\d{1,6})\s*(?::\s*(\d{1,6})\s*)?", text)
+    minimum, maximum = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not 1 <= minimum <= maximum:
+        raise ConfigError(f"{where} must be N or MIN:MAX, with 1 <= MIN <= MAX, not {text!r}.")
+    return minimum, maximum
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read --config {path}: {error.strerror}.") from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise ConfigError(f"--config {path} is over the limit of 1 MiB. Is it the data file?")
+    try:
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return tomllib.loads(re.sub("\r\n?", "\n", data.decode("utf-16" if utf16 else "utf-8-sig")))
+    except UnicodeDecodeError:
+        raise ConfigError(f"--config {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f'--config {path} is not valid TOML: {error}. Write lines such as: model = "name"') from None

@@ -1,0 +1,109 @@
+"""The settings of `shoal sft`. Each is a flag and a TOML key. None means that the run works it out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from shoal.errors import ConfigError
+from shoal.recipes._settings import About, build, parse_workers, read_toml
+
+_ROW_FORMATS = "messages, sharegpt, prompt-completion, question-answer, alpaca or text"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    """What decides how a file becomes tokens. `shoal data` takes these too."""
+
+    model: Annotated[str, About("a Hugging Face causal LM, by name or folder", "NAME_OR_DIR")]
+    data: Annotated[str, About("JSON Lines, JSON, CSV, TSV or Parquet, gzipped or not", "FILE")]
+    format: Annotated[str, About(f"the shape of rows: {_ROW_FORMATS}", "SHAPE")] = "auto"
+    prompt_column: Annotated[str | None, About("the column of the user's turn", "NAME")] = None
+    completion_column: Annotated[str | None, About("the column of the assistant's turn", "NAME")] = None
+    messages_column: Annotated[str | None, About("the column of whole conversations", "NAME")] = None
+    text_column: Annotated[str | None, About("the column of plain text", "NAME")] = None
+    max_length: Annotated[
+        int | None, About("tokens kept of each row (default: 2048, or the model's context if shorter)", least=2)
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SFTConfig(DataConfig):
+    out: Annotated[str, About("the run directory; the same command resumes it", "DIR")]
+    workers: Annotated[str | None, About("how many (default: 1 on a CPU, else 1 to every GPU)", "N|MIN:MAX")] = None
+
+    steps: Annotated[int | None, About("train for this many steps, into further epochs as needed", least=1)] = None
+    epochs: Annotated[int | None, About("or for this many passes over the data (default: 1)", least=1)] = None
+    batch_size: Annotated[int, About("rows in a step, over all workers", least=1)] = 8
+    lr: Annotated[float | None, About("peak learning rate (default: 2e-5; 2e-4 with LoRA)", "X", least=0)] = None
+    schedule: Annotated[str, About("the decay after warm-up", choices=("cosine", "linear", "constant"))] = "cosine"
+    warmup_steps: Annotated[int | None, About("steps of linear warm-up (default: 3% of them)", least=0)] = None
+    weight_decay: Annotated[float, About("AdamW's decay, on matrices only", "X", least=0)] = 0.0
+    max_grad_norm: Annotated[float, About("clip the gradient to this norm; 0 does not clip", "X", least=0)] = 1.0
+    seed: Annotated[int, About("fixes the order of rows, dropout and LoRA's start", least=0, below=2**63)] = 0
+    shuffle: Annotated[bool, About("shuffle the rows anew each epoch")] = True
+    lora: Annotated[int, About("train LoRA adapters of this rank; 0 trains every weight", "RANK", least=0)] = 0
+    lora_alpha: Annotated[float | None, About("LoRA's scale (default: twice the rank)", "X", above=0)] = None
+
+    eval_data: Annotated[str | None, About("held-out rows, evaluated before and after training", "FILE")] = None
+    eval_every: Annotated[int | None, About("also evaluate after every N steps", least=1)] = None
+
+    device: Annotated[str, About("GPUs if there are any", choices=("auto", "cpu", "cuda"))] = "auto"
+    dtype: Annotated[
+        str, About("precision of compute: bfloat16 on GPUs", choices=("auto", "float32", "fp32", "bfloat16", "bf16"))
+    ] = "auto"
+    micro_batch_tokens: Annotated[
+        int | None, About("tokens computed at once; lower it to save memory (default: by device and batch)", least=1)
+    ] = None
+    activation_checkpointing: Annotated[bool, About("recompute activations: less memory, slower steps")] = False
+    deterministic: Annotated[bool, About("the same bits under any number of workers")] = False
+
+    checkpoint_every: Annotated[int | None, About("also save after every N steps", least=1)] = None
+    checkpoint_minutes: Annotated[float, About("save after this many minutes", "X", above=0)] = 10.0
+    keep_checkpoints: Annotated[int, About("how many stay on disk", least=1)] = 2
+    max_failures: Annotated[
+        int | None, About("failures to survive; -1 for any (default: any, while there is progress)", least=-1)
+    ] = None
+    heartbeat_timeout: Annotated[float, About("evict a worker that is silent for this long", "SECONDS", above=0)] = 10.0
+    step_timeout: Annotated[
+        float | None, About("evict a worker that holds up progress for this long", "SECONDS", above=0)
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.workers is not None:
+            parse_workers(self.workers, "--workers")
+        if self.steps is not None and self.epochs is not None:
+            raise ConfigError("Give --steps or --epochs, not both.")
+        if self.eval_every is not None and self.eval_data is None:
+            raise ConfigError("--eval-every needs --eval-data: no rows are held out unless you give them.")
+        if self.lora_alpha is not None and not self.lora:
+            raise ConfigError("--lora-alpha needs --lora RANK.")
+
+
+# What other tools call these settings.
+ALIASES = {
+    "learning_rate": "lr",
+    "model_name_or_path": "model",
+    "dataset": "data",
+    "output_dir": "out",
+    "num_train_epochs": "epochs",
+    "max_steps": "steps",
+    "max_seq_length": "max_length",
+    "num_workers": "workers",
+    "per_device_train_batch_size": "batch_size",
+    "gradient_accumulation_steps": "micro_batch_tokens",
+    "gradient_checkpointing": "activation_checkpointing",
+    "lr_scheduler_type": "schedule",
+    "save_steps": "checkpoint_every",
+    "lora_rank": "lora",
+}
+
+_Config = TypeVar("_Config", bound=DataConfig)
+
+
+def load_config(kind: type[_Config], file: Path | None, flags: Mapping[str, Any]) -> _Config:
+    """Defaults, then the file, then flags. A `DataConfig` takes its part of a whole run's file."""
+    stored = {} if file is None else read_toml(file, SFTConfig, ALIASES)
+    overridden = {"steps", "epochs"} if {"steps", "epochs"} & flags.keys() else set()
+    wanted = kind.__dataclass_fields__.keys() - overridden
+    return build(kind, {name: value for name, value in stored.items() if name in wanted}, flags)

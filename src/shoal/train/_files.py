@@ -1,0 +1,88 @@
+"""Ways to write files so that a crash or a full disk leaves the old or the new, never a mixture."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_REPLACED = ".replaced-"
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def move_into_place(source: Path, target: Path) -> None:
+    """Rename a folder. If `target` exists, it ends up at `source`, for the caller to delete."""
+    if not target.exists():
+        source.rename(target)
+        return
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None or renameat2(_AT_FDCWD, bytes(source), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE):
+        # NFS cannot exchange. After a crash among these, `finish_interrupted_moves` restores the old one.
+        old = target.rename(target.with_name(_REPLACED + target.name))
+        source.rename(target)
+        old.rename(source)
+
+
+def finish_interrupted_moves(folder: Path) -> None:
+    for old in folder.glob(_REPLACED + "*"):
+        if (target := old.with_name(old.name.removeprefix(_REPLACED))).exists():
+            shutil.rmtree(old)
+        else:
+            old.rename(target)
+
+
+def flush_to_disk(paths: list[Path]) -> None:
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+class JsonLines:
+    """A file of JSON objects, mirrored in memory. What a full disk refuses is written once it has room."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.rows: list[dict[str, Any]] = []
+        data = path.read_bytes() if path.exists() else b""
+        for line in data.splitlines():
+            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):  # torn by a crash
+                self.rows.append(msgspec.json.decode(line, type=dict[str, Any]))
+        self._in_step = data.count(b"\n") == len(self.rows) and data[-1:] in b"\n"
+
+    def append(self, row: dict[str, Any]) -> None:
+        self.rows.append(row)
+        if not self._in_step:
+            self.flush()
+            return
+        try:
+            with self._path.open("ab") as file:
+                file.write(msgspec.json.encode(row) + b"\n")
+        except OSError:
+            self._in_step = False
+
+    def replace(self, rows: list[dict[str, Any]]) -> None:
+        self.rows, self._in_step = rows, False
+        self.flush()
+
+    def flush(self) -> None:
+        if not self._in_step:
+            with contextlib.suppress(OSError):
+                write_atomically(self._path, msgspec.json.Encoder().encode_lines(self.rows))
+                self._in_step = True

@@ -1,0 +1,268 @@
+"""Which checkpoints there are, when they count, and what happens when storage misbehaves."""
+
+import errno
+import json
+import math
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shoal.errors import RunDirectoryError, TrainingFailedError
+from shoal.train import Checkpoint, CheckpointConfig, Result, TorchTrainer, _files, _state, get_checkpoint, get_context, report
+from shoal.train._checkpoint import MANIFEST
+from shoal.train._messages import Report
+from shoal.train._reports import Announce, Discard, Publish, ReportLedger, Retract
+from shoal.train._staging import Staged, SummingWriter
+from tests.support import ROOT, events, first_time, wait_for
+from tests.train import toy
+from tests.train.test_trainer import report_epoch, resumed_epoch
+
+
+def files_of(checkpoint):
+    return {path.name: path.read_text() for path in Path(checkpoint.path).glob("[!.]*")}
+
+
+def names(result):
+    return [Path(checkpoint.path).name for checkpoint, _ in result.best_checkpoints]
+
+
+@pytest.mark.parametrize("fatal_epoch", [1, 3])
+@pytest.mark.parametrize("inside_report", [False, True])
+def test_a_checkpoint_of_every_rank_counts_only_once_it_is_whole(tmp_path, fatal_epoch, inside_report):
+    def function():
+        start = resumed_epoch()
+        toy.note(tmp_path, "entered", files=get_checkpoint() and files_of(get_checkpoint()))
+        for epoch in range(start + 1, 5):
+            dist.barrier()
+            if (epoch, get_context().get_world_rank()) == (fatal_epoch, 2) and first_time(tmp_path / "struck"):
+                wait_for(lambda: len(toy.notes(tmp_path, f"reported-{fatal_epoch}")) == 2, "the others to report")
+                if not inside_report:
+                    os._exit(1)
+                SummingWriter.flush = SummingWriter.write = lambda *_: os._exit(1)
+            report_epoch(epoch)
+            toy.note(tmp_path, f"reported-{epoch}")
+
+    result = toy.trainer(tmp_path, 3, function=function, kind=TorchTrainer).fit()
+    before = {f"epoch-{rank}": "2" for rank in range(3)} if fatal_epoch == 3 else None
+    assert toy.notes(tmp_path, "entered")[-1]["files"] == before
+    assert [files_of(checkpoint) for checkpoint, _ in result.best_checkpoints] == [
+        {f"epoch-{rank}": str(epoch) for rank in range(3)} for epoch in range(1, 5)
+    ]
+
+
+@pytest.mark.parametrize("fatal_epoch", [1, 3])
+def test_rank_0_may_report_alone(tmp_path, fatal_epoch):
+    def function():
+        for epoch in range(resumed_epoch() + 1, 5):
+            if get_context().get_world_rank() == 0:
+                report_epoch(epoch)
+                if epoch == fatal_epoch:
+                    os._exit(1)
+            dist.barrier()
+
+    result = toy.trainer(tmp_path, 2, function=function, kind=TorchTrainer).fit()
+    assert list(result.metrics_dataframe["epoch"]) == [1, 2, 3, 4] and files_of(result.checkpoint) == {"epoch-0": "4"}
+
+
+def test_ranks_may_report_in_any_numbers(tmp_path):
+    def function():
+        rank = get_context().get_world_rank()
+        for epoch in range([3, 0, 50][rank]):
+            report_epoch(epoch, save=rank == 0 and epoch == 1, rank=rank)
+
+    result = toy.trainer(tmp_path, 3, function=function).fit()
+    assert result.metrics_dataframe.to_dict("list") == {"epoch": [0, 1, 2], "rank": [0, 0, 0]}
+    assert [metrics for _, metrics in result.best_checkpoints] == [{"epoch": 1, "rank": 0}]
+
+
+@given(st.permutations([0, 1, 2] * 4), st.integers(0, 12), st.floats(0, 5), st.sets(st.integers(0, 2)))
+def test_once_a_second_rank_has_given_files_only_whole_rounds_stand(order, cut, pace, lost):
+    ledger, standing, announced, settled = ReportLedger(), {}, [], set()
+    ledger.begin(3)
+    outcomes = []
+    for turn, rank in enumerate(order[:cut]):
+        outcomes += ledger.staging(rank)
+        outcomes += ledger.report(rank, Report({}, None, Staged(f"{rank}.{turn}", {}), None), turn * pace)
+    for outcome in outcomes + ledger.close(frozenset(lost)):
+        match outcome:
+            case Publish(one):
+                assert standing.setdefault(one.number, one) is one
+                settled.add(one.number)
+            case Retract(one):
+                del standing[one.number]
+            case Discard(one):
+                assert one.number not in standing
+                settled.add(one.number)
+            case Announce(one):
+                announced.append(one.number)
+    counts = [order[:cut].count(rank) for rank in range(3)]
+    assert announced == list(range(1, counts[0] + 1)) and settled == set(range(1, max(counts) + 1))
+    if any(counts[1:]):
+        assert {number: len(one.parts) for number, one in standing.items()} == dict.fromkeys(range(1, min(counts) + 1), 3)
+
+
+def test_files_that_come_very_late_join_the_checkpoint(tmp_path):
+    def function():
+        if get_context().get_world_rank() == 1:
+            wait_for(lambda: events(tmp_path / "run", "checkpoint"), "rank 0's files to be published alone")
+        report_epoch(1, name="only")
+
+    assert files_of(toy.trainer(tmp_path, 2, function=function).fit().checkpoint) == {"epoch-0": "1", "epoch-1": "1"}
+
+
+@pytest.mark.parametrize(("order", "kept"), [("max", ["5", "3", "1"]), ("min", ["5", "4", "0"])])
+def test_the_best_and_the_latest_are_kept(tmp_path, order, kept):
+    def function():
+        for epoch, score in enumerate([1, 9, math.nan, 7, 2, 5]):
+            report_epoch(epoch, name=str(epoch), score=score)
+
+    config = CheckpointConfig(2, "score", order)
+    result = toy.trainer(tmp_path, 1, function=function, run={"checkpoint_config": config}).fit()
+    assert names(result) == names(Result.from_path(result.path)) == kept
+    assert Path(result.checkpoint.path).name == "5"
+
+
+def test_a_repeated_name_is_replaced_and_never_missing(tmp_path):
+    def function():
+        for epoch in range(40):
+            report_epoch(epoch, name="latest")
+
+    target, looks, done = tmp_path / "run" / "checkpoints" / "latest", [], threading.Event()
+
+    def look():
+        wait_for(target.exists, "the first checkpoint")
+        while not done.wait(0.0002):
+            looks.append(target.exists())
+
+    threading.Thread(target=look, daemon=True).start()
+    result = toy.trainer(tmp_path, 2, function=function).fit()
+    done.set()
+    assert looks and all(looks) and names(result) == ["latest"]
+    assert files_of(result.checkpoint) == {"epoch-0": "39", "epoch-1": "39"}
+
+
+def test_a_replacement_that_a_crash_cut_short_is_undone(tmp_path):
+    (tmp_path / ".replaced-latest").mkdir()
+    _files.finish_interrupted_moves(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["latest"]
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("state.pt", flip_a_bit),
+        ("state.pt", lambda path: os.truncate(path, 100)),
+        ("state.pt", Path.unlink),
+        (MANIFEST, flip_a_bit),
+        (MANIFEST, Path.unlink),
+    ],
+)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, calm, caplog, file, damage):
+    result = toy.trainer(tmp_path, 1, loop={"deterministic": True}).fit()
+    damage(Path(result.checkpoint.path, file))
+    toy.trainer(tmp_path, 2, loop={"deterministic": True}).fit()
+    assert "step-00000015 is damaged" in caplog.text
+    assert "step-00000012" in events(result.path, "regrouped")[-1]["message"]
+    assert len(list(Path(result.path, "damaged").iterdir())) == 1
+    toy.Outcome.of(tmp_path).assert_matches(calm(True), exact=True)
+
+
+@pytest.mark.parametrize("file", ["status.json", f"checkpoints/step-00000015/{MANIFEST}"])
+def test_a_newer_format_is_refused_and_left_alone(tmp_path, file):
+    path = Path(toy.trainer(tmp_path, 1).fit().path, file)
+    path.write_text(newer := json.dumps({"format": 2, "state": ["something", "new"]}))
+    with pytest.raises(RunDirectoryError, match="has format 2.*Upgrade Shoal"):
+        toy.trainer(tmp_path, 1).fit()
+    assert path.read_text() == newer
+
+
+def slow_disk(config):
+    write = _state.write
+
+    def late(state, stage):
+        if state["step"] == 4:
+            wait_for(lambda: len(toy.notes(config["folder"], "step")) >= 7, "training to go on")
+        write(state, stage)
+
+    _state.write = late
+    toy.train(config)
+
+
+def test_a_background_save_holds_its_own_step_while_training_goes_on(tmp_path):
+    toy.trainer(tmp_path / "slow", 1, function=slow_disk).fit()
+    toy.trainer(tmp_path / "short", 1, loop={"epochs": None, "steps": 4}).fit()
+    slow, short = (torch.load(tmp_path / name / "run/checkpoints/step-00000004/state.pt") for name in ("slow", "short"))
+    assert len(slow["optimizer"]["state"]) == 7
+    torch.testing.assert_close(slow["model"], short["model"], rtol=0, atol=0)
+    torch.testing.assert_close(slow["optimizer"]["state"], short["optimizer"]["state"], rtol=0, atol=0)
+
+
+def test_checkpoints_can_be_due_by_minutes(tmp_path):
+    assert len(names(toy.trainer(tmp_path / "a", 1, loop={"checkpoint_every": None, "checkpoint_minutes": 1e-9}).fit())) == 15
+    assert len(names(toy.trainer(tmp_path / "b", 1, loop={"checkpoint_every": None, "checkpoint_minutes": 60}).fit())) == 1
+
+
+FULL_DISK = """
+import os, subprocess, sys
+from pathlib import Path
+from shoal.train import Callback, Result
+from tests.train import toy
+
+folder = Path(sys.argv[1])
+(folder / "run").mkdir()
+subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", folder / "run"], check=True)
+
+class Filler(Callback):
+    def on_event(self, event):
+        if event["event"] == "checkpoint" and event["step"] == 4:
+            subprocess.run(["dd", "if=/dev/zero", f"of={folder}/run/filler"], capture_output=True)
+            (folder / "full").touch()
+
+result = toy.trainer(folder, 2, loop={"deterministic": True}, gates={6: "full"}, run={"callbacks": [Filler()]}).fit()
+assert result.metrics["index"] == 14 and result.checkpoint.path.endswith("step-00000004"), result
+os.unlink(folder / "run/filler")
+toy.trainer(folder, 1, loop={"deterministic": True}).fit()
+subprocess.run(["cp", "-r", folder / "run", folder / "kept"], check=True)
+"""
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole_and_the_run_going(tmp_path, calm):
+    private = ["unshare", "--map-root-user", "--mount"]
+    if subprocess.run([*private, "mount", "-t", "tmpfs", "tmpfs", tmp_path], capture_output=True).returncode:
+        pytest.skip("this user may not mount a small file system in a namespace")
+    done = subprocess.run([*private, sys.executable, "-c", FULL_DISK, tmp_path], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Step 8 was not saved" in done.stderr and os.strerror(errno.ENOSPC) in done.stderr
+    (tmp_path / "kept").replace(tmp_path / "run")
+    assert "step-00000004" in events(tmp_path / "run", "regrouped")[-1]["message"]
+    toy.Outcome.of(tmp_path).assert_matches(calm(True), exact=True)
+
+
+def test_a_report_that_cannot_be_written_raises_and_spares_the_last_checkpoint(tmp_path):
+    def function():
+        report_epoch(1, name="latest")
+        (tmp_path / "big").mkdir()
+        (tmp_path / "big" / "weights").write_bytes(bytes(1 << 20))
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
+        report({}, Checkpoint.from_directory(tmp_path / "big"), "latest")
+
+    with pytest.raises(TrainingFailedError, match="CheckpointError: Cannot write a checkpoint"):
+        toy.trainer(tmp_path, 1, function=function).fit()
+    assert files_of(Result.from_path(tmp_path / "run").checkpoint) == {"epoch-0": "1"}

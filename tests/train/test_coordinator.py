@@ -1,0 +1,285 @@
+"""The coordinator against simulated workers, through thousands of orders of messages and faults."""
+
+import random
+from collections import Counter, deque
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shoal.train import FailureConfig
+from shoal.train import _actions as a
+from shoal.train import _messages as m
+from shoal.train._budget import Failure, FailureBudget
+from shoal.train._coordinator import Coordinator
+from shoal.train._roster import Roster
+
+STEPS = 8
+SCHEDULE = m.Schedule(STEPS, 3, None)
+KILLED = Failure("killed", "was killed")
+
+
+class Unwind(Exception):
+    pass
+
+
+class FakeWorker:
+    """Follows the worker's side of the protocol. Its state is the list of the steps that it has applied."""
+
+    def __init__(self, world, name):
+        self.world, self.name = world, name
+        self.inbox, self.outbox, self.received = deque(), deque([m.Hello()]), deque()
+        self.aborted, self.interrupted, self.frozen = 0, False, False
+        self.generation = self.state = None
+        self.program = self.live()
+
+    def deliver(self):
+        match message := self.inbox.popleft():
+            case m.Probe(number):
+                self.outbox.append(m.Beat(0, number))
+            case m.Abort(generation):
+                self.aborted = generation
+            case m.Interrupt():
+                self.interrupted = True
+            case m.Exit():
+                self.world.die(self.name)
+            case _:
+                self.interrupted &= not isinstance(message, m.Enter)
+                self.received.append(message)
+
+    def expect(self, *kinds, abortable=False):
+        while True:
+            yield
+            if self.interrupted:
+                raise Unwind
+            if self.received and isinstance(self.received[0], kinds):
+                return self.received.popleft()
+            if abortable and self.aborted >= self.generation:
+                return None
+
+    def live(self):
+        while True:
+            while not (self.received and isinstance(self.received.popleft(), m.Enter)):
+                yield
+            try:
+                yield from self.loop() if self.world.elastic else self.plain()
+            except Unwind:
+                pass
+            self.outbox.append(m.Ended(None))
+
+    def plain(self):
+        for epoch in range(self.world.saved, STEPS):
+            yield
+            if self.interrupted:
+                raise Unwind
+            self.outbox.append(m.Report({"epoch": epoch + 1}, None, None, None))
+            yield from self.expect(m.Proceed)
+
+    def loop(self):
+        self.state = None
+        while True:
+            self.outbox.append(m.Ready(None if self.state is None else len(self.state), SCHEDULE))
+            while isinstance(plan := (yield from self.expect(m.Plan, m.Save)), m.Save):
+                self.outbox.append(m.Saved(len(self.state), None))
+            self.generation = plan.generation
+            if plan.donor == plan.placement.rank:
+                if self.state is None:
+                    self.state = list(range(int(plan.checkpoint)))
+                self.world.handed[plan.generation] = list(self.state)
+            while plan.receives and plan.generation not in self.world.handed and self.aborted < plan.generation:
+                yield
+                if self.interrupted:
+                    raise Unwind
+            if plan.receives:
+                if self.aborted >= plan.generation:
+                    continue
+                self.state = list(self.world.handed[plan.generation])
+            self.outbox.append(m.Joined())
+            while True:
+                self.outbox.append(m.Vote(len(self.state)))
+                commit = yield from self.expect(m.Commit, abortable=True)
+                if commit is None:
+                    break
+                if len(self.state) == STEPS:
+                    self.world.finished_with.append(self.state)
+                    yield
+                    return
+                self.state.append(len(self.state))
+                yield
+                if commit.save:
+                    self.outbox.append(m.Saved(len(self.state), None))
+                if commit.regroup:
+                    break
+
+
+class World:
+    def __init__(self, seed, minimum, maximum, *, elastic, max_failures=-1):
+        self.random, self.elastic = random.Random(seed), elastic
+        self.coordinator = Coordinator(Roster(minimum, maximum, 0.5), FailureConfig(max_failures, 3))
+        self.workers, self.deaths, self.handed, self.finished_with = {}, deque(), {}, []
+        self.capacity, self.now, self.hired, self.saved, self.end = maximum, 0.0, 0, 0, None
+        self.votes, self.commits = {}, Counter()
+
+    def die(self, name):
+        if self.workers.pop(name, None):
+            self.deaths.append(name)
+
+    def fault(self, kind):
+        victim = self.random.choice([*self.workers.values(), None])
+        if kind == "capacity":
+            self.capacity = self.random.randint(0, 6)
+        elif kind == "scale":
+            least = self.random.randint(1, 4)
+            self.coordinator.rescale(least, self.random.randint(least, 5))
+        elif kind == "stop":
+            self.coordinator.stop()
+        elif victim is None:
+            pass
+        elif kind == "kill":
+            self.die(victim.name)
+        elif kind == "freeze":
+            victim.frozen = True
+        elif kind == "notice":
+            self.coordinator.noticed(victim.name, 1000)
+
+    def turn(self):
+        self.now += 0.02
+        self.coordinator.clock(self.now)
+        for worker in list(self.workers.values()):
+            if worker.frozen:
+                continue
+            if worker.inbox and self.random.random() < 0.6:
+                worker.deliver()
+            if self.random.random() < 0.6:
+                next(worker.program)
+            if self.random.random() < 0.6 and self.coordinator.accepts(worker.name):
+                self.hear(worker, worker.outbox.popleft() if worker.outbox else m.Beat(0))
+        if self.deaths and self.random.random() < 0.3:
+            self.coordinator.exited(self.deaths.popleft(), KILLED)
+        for action in self.coordinator.advance(self.room):
+            self.act(action)
+
+    @property
+    def room(self):
+        return max(self.capacity - len(self.workers) - len(self.deaths), 0)
+
+    def hear(self, worker, message):
+        self.coordinator.heard(worker.name, message)
+        match message:
+            case m.Vote(step):
+                self.votes[worker.name] = step
+            case m.Saved(step):
+                self.saved = step
+            case m.Report(metrics):
+                worker.inbox.append(m.Proceed())
+                if worker.name == next(iter(self.coordinator.roster.members), None):
+                    self.saved = max(self.saved, metrics["epoch"])
+                    self.coordinator.checkpointed()
+
+    def send(self, name, message):
+        if name in self.workers:
+            self.workers[name].inbox.append(message)
+
+    def act(self, action):
+        match action:
+            case a.Send(name, m.Commit() as message):
+                assert {self.votes.get(member) for member in self.members} == {self.votes[name]}, "an early commit"
+                self.commits[self.votes[name]] += name == self.members[0]
+                self.send(name, message)
+            case a.Send(name, message):
+                self.send(name, message)
+            case a.Kill(name):
+                self.die(name)
+            case a.Acquire(least, most) if self.room >= least:
+                for _ in range(min(most, self.room)):
+                    self.hired += 1
+                    self.workers[name := f"w{self.hired}"] = FakeWorker(self, name)
+                    self.coordinator.added(name, f"node-{self.hired % 2}")
+                    self.coordinator.started(name)
+            case a.Acquire():
+                self.coordinator.refused()
+            case a.Launch(messages, generation) | a.Regroup(messages, generation):
+                if generation is not None:
+                    roster, self.members, self.votes = self.coordinator.roster, list(messages), {}
+                    assert roster.minimum <= len(messages) <= roster.maximum
+                    assert [one.placement.rank for one in messages.values()] == list(range(len(messages)))
+                if isinstance(action, a.Regroup) and action.restore:
+                    self.coordinator.restored(self.saved)
+                for name, message in messages.items():
+                    message.checkpoint = str(self.saved)
+                    self.send(name, message)
+            case a.End():
+                self.end = action
+
+    def play(self, script):
+        for turns, kind in script:
+            for _ in range(turns):
+                if self.end is None:
+                    self.turn()
+            self.fault(kind)
+        self.capacity = 6
+        for _ in range(5000):
+            if self.end is not None:
+                return self.end
+            self.turn()
+        pytest.fail(f"stuck in {self.coordinator.phase} with {self.coordinator.roster.workers}")
+
+
+def scripts(*kinds):
+    return st.lists(st.tuples(st.integers(0, 40), st.sampled_from(kinds)), max_size=10)
+
+
+sizes = st.tuples(st.integers(1, 3), st.integers(0, 2)).map(lambda pair: (pair[0], sum(pair)))
+
+
+@settings(max_examples=1500)
+@given(st.integers(), sizes, st.booleans(), scripts("kill", "kill", "freeze", "notice", "capacity", "scale"))
+def test_every_run_finishes_with_each_step_applied_once(seed, size, elastic, script):
+    world = World(seed, *size, elastic=elastic)
+    assert world.play(script).state == "finished"
+    if elastic:
+        assert world.finished_with and all(state == list(range(STEPS)) for state in world.finished_with)
+
+
+@settings(max_examples=700)
+@given(st.integers(), sizes, scripts("notice", "capacity", "scale"))
+def test_changes_with_notice_redo_no_step_and_spend_no_budget(seed, size, script):
+    world = World(seed, *size, elastic=True, max_failures=0)
+    assert world.play(script).state == "finished"
+    assert world.commits == dict.fromkeys(range(STEPS + 1), 1)
+
+
+@settings(max_examples=700)
+@given(st.integers(), sizes, scripts("notice", "capacity", "scale", "stop"))
+def test_a_stop_saves_every_committed_step(seed, size, script):
+    world = World(seed, *size, elastic=True)
+    if world.play(script).state == "stopped":
+        assert world.saved == min(len(world.commits), STEPS)
+
+
+def test_three_failures_in_a_row_end_a_run_and_progress_forgives():
+    budget = FailureBudget(None)
+    for step in range(20):
+        assert [budget.charge(KILLED, 0), budget.charge(KILLED, 0)] == [None, None]
+        budget.progress(0, step)
+    assert [budget.charge(KILLED, 0) for _ in range(3)][1:] == [None, "Training failed 3 times in a row without progress."]
+
+
+def test_a_run_that_always_dies_at_one_step_ends_though_its_replays_commit():
+    budget, verdicts = FailureBudget(None), []
+    for _ in range(10):
+        for step in (4, 5, 6):
+            budget.progress(0, step)
+        verdicts.append(budget.charge(KILLED, 0))
+    assert verdicts[:-1] == [None] * 9 and "without getting past step 7" in verdicts[-1]
+
+
+def test_losses_are_one_incident_until_the_run_has_worked_for_a_second():
+    budget = FailureBudget(5)
+    assert not budget.belongs_to_last(KILLED, 10, born=0)
+    budget.charge(KILLED, 10)
+    assert budget.belongs_to_last(KILLED, 30, born=0)
+    assert not budget.belongs_to_last(KILLED, 30, born=11)  # a relaunch
+    assert not budget.belongs_to_last(Failure("crashed", "exited"), 11, born=0)
+    budget.progress(40)
+    assert budget.belongs_to_last(KILLED, 40.9, born=0) and not budget.belongs_to_last(KILLED, 41, born=0)

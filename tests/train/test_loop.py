@@ -1,0 +1,263 @@
+"""What `ElasticLoop` computes, against plain PyTorch, and what it refuses."""
+
+import copy
+import math
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from shoal.errors import ConfigError, NonFiniteLossError, TrainingFailedError, UsageError
+from shoal.train import ElasticLoop, get_context, report
+from shoal.train._batches import balance, split_by_tokens
+from shoal.train._group import ProcessGroup
+from tests.support import events, first_time
+from tests.train import toy
+
+
+def plain_pytorch(batches):
+    model, optimizer, scheduler, dataset = toy.build(dropout=0)
+    losses = []
+    for samples in batches:
+        optimizer.zero_grad()
+        total, weight = toy.loss_fn(model, dataset[samples])
+        (total / weight).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        scheduler.step()
+        losses.append((total / weight).item())
+    total, weight = toy.loss_fn(model, dataset[:])
+    return model.state_dict(), losses, (total / weight).item()
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_weights_and_losses_match_plain_pytorch(tmp_path, exact, workers):
+    toy.trainer(tmp_path, workers, dropout=0, loop={"deterministic": exact}).fit()
+    outcome = toy.Outcome.of(tmp_path)
+    weights, losses, final = plain_pytorch([row["ids"] for row in outcome.history])
+    torch.testing.assert_close(outcome.weights, weights, rtol=0, atol=1e-5)
+    assert [row["loss"] for row in outcome.history] == pytest.approx(losses, abs=1e-5)
+    assert outcome.history[-1]["eval"] == pytest.approx(final, abs=1e-5)
+
+
+def local_loop(loss_fn=toy.loss_fn, **options):
+    model, optimizer, scheduler, dataset = toy.build()
+    options = {"global_batch_size": 12, "micro_batch_size": 3, "scheduler": scheduler, **options}
+    return model, ElasticLoop(model, optimizer, options.pop("dataset", dataset), loss_fn, **options)
+
+
+def test_outside_a_trainer_it_gives_the_same_bits_and_leaves_the_process_as_it_was(calm):
+    model, loop = local_loop(epochs=3, max_grad_norm=0.5, deterministic=True)
+    before = torch.get_rng_state(), random.getstate(), torch.get_num_threads()
+    for step in loop:
+        report({"loss": step.loss})
+        assert (step.epoch, step.world_size, get_context().get_world_rank()) == (step.index // 5, 1, 0)
+    torch.testing.assert_close(model.state_dict(), calm(True).weights, rtol=0, atol=0)
+    assert torch.equal(before[0], torch.get_rng_state()) and before[1:] == (random.getstate(), torch.get_num_threads())
+    assert len(loop) == 15 and not torch.are_deterministic_algorithms_enabled()
+
+
+def test_random_augmentation_follows_the_seed_and_the_step():
+    class Noisy:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return torch.full((8,), random.random() + np.random.rand()) + torch.rand(8), torch.zeros(()), torch.ones(())
+
+    first, again, other = ([s.loss for s in local_loop(dataset=Noisy(), steps=3, seed=seed)[1]] for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("scales", [[1e12] * 4, [1e-7] * 4, [1, 1e9, 1e9, 1e8]], ids=["huge", "tiny", "leap"])
+def test_fixed_point_sums_follow_the_size_of_the_gradient(scales):
+    norms = {}
+    for exact in (False, True):
+        position = 0
+
+        def scaled(model, batch):
+            loss, weight = toy.loss_fn(model, batch)
+            return loss * scales[position], weight  # noqa: B023
+
+        norms[exact] = []
+        for step in local_loop(scaled, steps=4, deterministic=exact)[1]:
+            norms[exact].append(step.grad_norm)
+            position += 1
+    assert norms[True] == pytest.approx(norms[False], rel=1e-4)
+
+
+@pytest.mark.parametrize("poison", ["loss", "gradient", "weight"])
+def test_a_bad_step_never_reaches_the_weights(exact, poison, caplog):
+    bad = False
+
+    def poisoned(model, batch):
+        loss, weight = toy.loss_fn(model, batch)
+        if bad and poison == "gradient":
+            loss = loss + (model.last.bias * 0).sqrt().sum()
+        return loss * (math.nan if bad and poison == "loss" else 1), weight * (not bad or poison != "weight")
+
+    model, loop = local_loop(poisoned, steps=4, deterministic=exact)
+    states, skipped = [], []
+    for step in loop:
+        states.append(copy.deepcopy(model.state_dict()))
+        skipped.append(step.skipped)
+        bad = step.index == 0
+    assert skipped == [False, True, False, False] and "Step index 1 was skipped" in caplog.text
+    torch.testing.assert_close(states[1], states[0], rtol=0, atol=0)
+    assert all(value.isfinite().all() for value in states[-1].values())
+
+
+def test_a_loss_that_stays_non_finite_ends_the_run():
+    model, loop = local_loop(lambda model, batch: (toy.loss_fn(model, batch)[0] * math.inf, 1))
+    with pytest.raises(NonFiniteLossError, match="3 steps in a row.*Lower the learning rate"):
+        list(loop)
+    torch.testing.assert_close(model.state_dict(), toy.build()[0].state_dict(), rtol=0, atol=0)
+
+
+def awkward(config):
+    """Unseeded, with BatchNorm, a frozen layer, a strided weight, a sparse gradient and an outside parameter."""
+    convolution = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
+    frozen, table = nn.Linear(3, 1).requires_grad_(False), nn.Embedding(20, 1, sparse=True)
+    model = nn.ModuleList([nn.Sequential(convolution, nn.BatchNorm2d(3), nn.Flatten(), frozen), table])
+    gain = nn.Parameter(torch.randn(()))
+    optimizer = torch.optim.Adam([*model.parameters(), gain], lr=0.1, fused=True)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step / 20))
+    dataset = [(torch.full((2, 2, 2), index / 10), index) for index in range(20)]
+
+    def loss_fn(model, batch):
+        return (gain * model[0](batch[0]) + model[1](batch[1]) - 1).square().sum(), len(batch[0])
+
+    options = {"global_batch_size": 10, "micro_batch_size": 5, "steps": 6, "scheduler": scheduler}
+    for step in ElasticLoop(model, optimizer, dataset, loss_fn, **options):
+        if step.index == 2 and get_context().get_world_rank() == 0 and first_time(f"{config['folder']}/killed"):
+            os._exit(3)
+    torch.save({**model.state_dict(), "gain": gain}, f"{config['folder']}/{get_context().get_world_rank()}.pt")
+
+
+def test_every_worker_ends_with_the_same_parameters_and_buffers(tmp_path):
+    result = toy.trainer(tmp_path, 3, function=awkward).fit()
+    states = [torch.load(tmp_path / f"{rank}.pt") for rank in range(3)]
+    for state in states[1:]:
+        torch.testing.assert_close(state, states[0], rtol=0, atol=0)
+    assert states[0]["0.1.num_batches_tracked"] == 6  # the aborted step left no trace
+    assert torch.load(f"{result.checkpoint.path}/state.pt", weights_only=True)["step"] == 6
+    assert "2 micro-batches for 3 workers" in events(result.path, "workers_idle")[0]["message"]
+
+
+def overlapping(config):
+    model, order = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(2))), []
+    all_reduce = ProcessGroup.all_reduce
+    ProcessGroup.all_reduce = lambda *args, **kwargs: order.append("reduce") or all_reduce(*args, **kwargs)
+    model[0].weight.register_hook(lambda _: order.append("first layer's gradient"))
+    dataset, optimizer = torch.randn(4, 2048), torch.optim.SGD(model.parameters())
+    for _ in ElasticLoop(model, optimizer, dataset, lambda m, b: (m(b).sum(), 1), global_batch_size=4):
+        report({"order": order})
+
+
+def test_reduction_starts_during_the_last_backward_pass_and_no_earlier(tmp_path):
+    order = toy.trainer(tmp_path, 2, function=overlapping).fit().metrics["order"]
+    assert order[:4] == ["first layer's gradient", "reduce", "first layer's gradient", "reduce"]
+
+
+def breaking(config):
+    _, loop = local_loop(epochs=3)
+    for step in loop:
+        report({"index": step.index})
+        if step.index == 4 and get_context().get_world_rank() in config["ranks"]:
+            break
+    toy.note(config["folder"], "after", index=step.index)
+
+
+@pytest.mark.parametrize("ranks", [[0, 1, 2], [0], [2]])
+def test_a_break_on_any_rank_ends_the_loop_for_all(tmp_path, ranks):
+    assert toy.trainer(tmp_path, 3, function=breaking, ranks=ranks).fit().metrics == {"index": 4}
+    assert [note["index"] for note in toy.notes(tmp_path, "after")] == [4, 4, 4]
+
+
+def raising(config):
+    model, loop = local_loop(epochs=3, max_grad_norm=0.5, deterministic=True)
+    for step in loop:
+        if step.index == 6 and get_context().get_world_rank() == 1 and first_time(f"{config['folder']}/raised"):
+            raise OSError("a flaky disk")
+    torch.save(model.state_dict(), f"{config['folder']}/{get_context().get_world_rank()}.pt")
+
+
+def test_an_exception_in_the_body_is_survived_within_a_budget(tmp_path, calm):
+    toy.trainer(tmp_path, 2, function=raising, failure={"max_failures": 1}).fit()
+    for rank in range(2):
+        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), calm(True).weights, rtol=0, atol=0)
+
+
+def test_without_a_budget_it_ends_the_run_and_nobody_runs_the_code_after_the_loop(tmp_path):
+    with pytest.raises(TrainingFailedError, match="OSError: a flaky disk"):
+        toy.trainer(tmp_path, 2, function=raising).fit()
+    assert not list(tmp_path.glob("*.pt"))
+
+
+def misuse(config):
+    if config["how"] == "two loops":
+        list(local_loop()[1])
+    if config["how"] == "one rank skips" and get_context().get_world_rank() == 1:
+        return
+
+    def shared(model, batch):
+        inputs = batch[0].requires_grad_()
+        model = nn.Sequential(model.first, model.rare, model.tied, model.last)
+        return sum(checkpoint(model, inputs, use_reentrant=True).sum() for _ in range(2)), 1
+
+    list(local_loop(shared if config["how"] == "reentrant" else toy.loss_fn)[1])
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [("two loops", "one ElasticLoop"), ("one rank skips", "Every worker must run it"), ("reentrant", "use_reentrant")],
+)
+def test_what_cannot_work_fails_with_the_reason(tmp_path, how, message):
+    with pytest.raises(TrainingFailedError, match=message):
+        toy.trainer(tmp_path, 2, function=misuse, how=how).fit()
+
+
+def test_a_resume_may_be_longer_but_not_different(tmp_path, calm):
+    toy.trainer(tmp_path, 2, loop={"deterministic": True, "epochs": 1, "eval_dataset": None}).fit()
+    with pytest.raises(TrainingFailedError, match="global_batch_size was 12 and is 10; seed was 0 and is 1"):
+        toy.trainer(tmp_path, 1, loop={"global_batch_size": 10, "seed": 1}).fit()
+    toy.trainer(tmp_path, 1, loop={"deterministic": True}).fit()
+    toy.Outcome.of(tmp_path).assert_matches(calm(True), exact=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"global_batch_size": 0}, "global_batch_size must be a whole number"),
+        ({"epochs": 1, "steps": 1}, "epochs or steps, not both"),
+        ({"dataset": []}, "dataset is empty"),
+        ({"dataset": iter([1])}, "cannot be replayed"),
+        ({"micro_batch_size": None, "micro_batch_tokens": 9}, r"needs dataset\.lengths"),
+        ({"max_grad_norm": -1}, "max_grad_norm must be a number above 0"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises(ConfigError, match=message):
+        local_loop(**options)
+
+
+def test_a_bare_loss_is_explained():
+    with pytest.raises(UsageError, match=r"must return \(summed_loss, weight\)"):
+        list(local_loop(lambda model, batch: toy.loss_fn(model, batch)[0])[1])
+
+
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=60), st.integers(1, 600), st.integers(1, 9))
+def test_micro_batches_keep_to_the_budget_and_are_all_dealt(lengths, budget, workers):
+    parts = split_by_tokens(lengths, budget)
+    assert sorted(index for part in parts for index in part) == list(range(len(lengths)))
+    costs = [sum(lengths[index] for index in part) for part in parts]
+    assert all(part and (cost <= budget or len(part) == 1) for part, cost in zip(parts, costs, strict=True))
+    dealt = balance(costs, workers)
+    loads = [sum(costs[index] for index in mine) for mine in dealt]
+    assert dealt[0] and sum(loads) == sum(lengths) and max(loads) - min(loads) <= max(costs)
