@@ -3,7 +3,9 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import wait_for, worker_processes
 
-settings.register_profile("shoal", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "shoal", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("shoal")
 
 

@@ -7,7 +7,11 @@ from hypothesis import strategies as st
 from shoal.cluster._pool import Node, Pool
 
 requests = st.fixed_dictionaries(
-    {"CPU": st.sampled_from([0, 0.1, 1, 2]), "GPU": st.sampled_from([0, 0.25, 1 / 3, 1, 2]), "x": st.sampled_from([0, 1])}
+    {
+        "CPU": st.sampled_from([0, 0.1, 1, 2]),
+        "GPU": st.sampled_from([0, 0.25, 1 / 3, 1, 2]),
+        "x": st.sampled_from([0, 1]),
+    }
 )
 operations = st.one_of(
     st.tuples(st.just("add"), st.integers(0, 4), st.integers(0, 4), st.integers(0, 2)),

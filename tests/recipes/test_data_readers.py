@@ -126,9 +126,7 @@ def test_tables_read_back_what_the_csv_module_wrote(read, rows, delimiter):
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
-@given(
-    st.sampled_from([JSONL.encode(), table().encode("utf-16"), parquet(), gzip.compress(b"{}")]), st.data()
-)
+@given(st.sampled_from([JSONL.encode(), table().encode("utf-16"), parquet(), gzip.compress(b"{}")]), st.data())
 def test_damage_gives_rows_or_a_data_error(read, content, data):
     cut = data.draw(st.integers(0, len(content)))
     rest = data.draw(st.sampled_from([b"", content[cut + 1 :]]))

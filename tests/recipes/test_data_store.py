@@ -25,9 +25,7 @@ def data(tmp_path):
 def run(data, family="chatml", **options):
     """The rows, and the progress reports, of which a reused cache has none."""
     progress = []
-    rows = prepare(
-        data, family_tokenizer(family), DataOptions(**options), data.parent / "cache", progress.append
-    )
+    rows = prepare(data, family_tokenizer(family), DataOptions(**options), data.parent / "cache", progress.append)
     return rows, progress
 
 
@@ -119,7 +117,5 @@ def test_a_file_that_changes_while_it_is_read(data):
 
 
 def test_the_package_imports_nothing_slow():
-    code = (
-        "import sys, shoal.recipes._data; assert not {'torch', 'transformers', 'pyarrow'} & set(sys.modules)"
-    )
+    code = "import sys, shoal.recipes._data; assert not {'torch', 'transformers', 'pyarrow'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

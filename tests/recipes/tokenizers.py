@@ -10,9 +10,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 
 _SPECIAL = ["<s>", "</s>", "<open>", "<close>", "<user>", "<bot>", "<body>", "<call>", "<final>"]
-_CALLS = (
-    "{% for c in m.tool_calls or [] %}[{{ c.function.name }}{{ c.function.arguments | tojson }}]{% endfor %}"
-)
+_CALLS = "{% for c in m.tool_calls or [] %}[{{ c.function.name }}{{ c.function.arguments | tojson }}]{% endfor %}"
 
 
 @dataclass(frozen=True)
@@ -75,8 +73,7 @@ FAMILIES = {
     ),
     # Early Llama 3: the generation prompt is added whether or not it is asked for.
     "eager": Family(
-        "{% for m in messages %}<open>{{ m.role }}<body>{{ m.content }}<close>{% endfor %}"
-        "<open>assistant<body>",
+        "{% for m in messages %}<open>{{ m.role }}<body>{{ m.content }}<close>{% endfor %}<open>assistant<body>",
         eos="</s>",
         trained="{}<close>",
     ),

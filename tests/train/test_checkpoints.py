@@ -18,11 +18,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.errors import RunDirectoryError, TrainingFailedError
-from shoal.train import Checkpoint, CheckpointConfig, Result, TorchTrainer, _files, _state, get_checkpoint, get_context, report
+from shoal.train import (
+    Checkpoint,
+    CheckpointConfig,
+    Result,
+    TorchTrainer,
+    _files,
+    _snapshot,
+    get_checkpoint,
+    get_context,
+    report,
+)
 from shoal.train._checkpoint import MANIFEST
 from shoal.train._messages import Report
 from shoal.train._reports import Announce, Discard, Publish, ReportLedger, Retract
-from shoal.train._staging import Staged, SummingWriter
+from shoal.train._staging import Stage, Staged, SummingWriter
 from tests.support import ROOT, events, first_time, wait_for
 from tests.train import toy
 from tests.train.test_trainer import report_epoch, resumed_epoch
@@ -108,7 +118,9 @@ def test_once_a_second_rank_has_given_files_only_whole_rounds_stand(order, cut, 
     counts = [order[:cut].count(rank) for rank in range(3)]
     assert announced == list(range(1, counts[0] + 1)) and settled == set(range(1, max(counts) + 1))
     if any(counts[1:]):
-        assert {number: len(one.parts) for number, one in standing.items()} == dict.fromkeys(range(1, min(counts) + 1), 3)
+        assert {number: len(one.parts) for number, one in standing.items()} == dict.fromkeys(
+            range(1, min(counts) + 1), 3
+        )
 
 
 def test_files_that_come_very_late_join_the_checkpoint(tmp_path):
@@ -168,7 +180,7 @@ def flip_a_bit(path):
     [
         ("state.pt", flip_a_bit),
         ("state.pt", lambda path: os.truncate(path, 100)),
-        ("state.pt", Path.unlink),
+        ("optimizer-00000.pt", Path.unlink),
         (MANIFEST, flip_a_bit),
         (MANIFEST, Path.unlink),
     ],
@@ -187,35 +199,42 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, calm, caplo
 def test_a_newer_format_is_refused_and_left_alone(tmp_path, file):
     path = Path(toy.trainer(tmp_path, 1).fit().path, file)
     path.write_text(newer := json.dumps({"format": 2, "state": ["something", "new"]}))
-    with pytest.raises(RunDirectoryError, match="has format 2.*Upgrade Shoal"):
+    with pytest.raises(RunDirectoryError, match=r"has format 2.*Upgrade Shoal"):
         toy.trainer(tmp_path, 1).fit()
     assert path.read_text() == newer
 
 
 def slow_disk(config):
-    write = _state.write
+    create, _snapshot._PART_BYTES = Stage.create, 600
 
-    def late(state, stage):
-        if state["step"] == 4:
+    def late(stage, name):
+        if name == config["stalls_at"]:
             wait_for(lambda: len(toy.notes(config["folder"], "step")) >= 7, "training to go on")
-        write(state, stage)
+        return create(stage, name)
 
-    _state.write = late
+    Stage.create = late
     toy.train(config)
 
 
-def test_a_background_save_holds_its_own_step_while_training_goes_on(tmp_path):
-    toy.trainer(tmp_path / "slow", 1, function=slow_disk).fit()
+@pytest.mark.parametrize("file", ["state.pt", "optimizer-00001.pt"])
+def test_a_background_save_holds_its_own_step_while_training_goes_on(tmp_path, file):
+    toy.trainer(tmp_path / "slow", 1, function=slow_disk, stalls_at=file).fit()
     toy.trainer(tmp_path / "short", 1, loop={"epochs": None, "steps": 4}).fit()
-    slow, short = (torch.load(tmp_path / name / "run/checkpoints/step-00000004/state.pt") for name in ("slow", "short"))
+    assert (tmp_path / "slow/run/checkpoints/step-00000004/optimizer-00002.pt").exists()
+    slow, short = (_snapshot.read(tmp_path / name / "run/checkpoints/step-00000004") for name in ("slow", "short"))
     assert len(slow["optimizer"]["state"]) == 7
     torch.testing.assert_close(slow["model"], short["model"], rtol=0, atol=0)
     torch.testing.assert_close(slow["optimizer"]["state"], short["optimizer"]["state"], rtol=0, atol=0)
 
 
 def test_checkpoints_can_be_due_by_minutes(tmp_path):
-    assert len(names(toy.trainer(tmp_path / "a", 1, loop={"checkpoint_every": None, "checkpoint_minutes": 1e-9}).fit())) == 15
-    assert len(names(toy.trainer(tmp_path / "b", 1, loop={"checkpoint_every": None, "checkpoint_minutes": 60}).fit())) == 1
+    assert (
+        len(names(toy.trainer(tmp_path / "a", 1, loop={"checkpoint_every": None, "checkpoint_minutes": 1e-9}).fit()))
+        == 15
+    )
+    assert (
+        len(names(toy.trainer(tmp_path / "b", 1, loop={"checkpoint_every": None, "checkpoint_minutes": 60}).fit())) == 1
+    )
 
 
 FULL_DISK = """
@@ -246,7 +265,9 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole_and_the_run_going(tmp_path
     private = ["unshare", "--map-root-user", "--mount"]
     if subprocess.run([*private, "mount", "-t", "tmpfs", "tmpfs", tmp_path], capture_output=True).returncode:
         pytest.skip("this user may not mount a small file system in a namespace")
-    done = subprocess.run([*private, sys.executable, "-c", FULL_DISK, tmp_path], cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run(
+        [*private, sys.executable, "-c", FULL_DISK, tmp_path], cwd=ROOT, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert "Step 8 was not saved" in done.stderr and os.strerror(errno.ENOSPC) in done.stderr
     (tmp_path / "kept").replace(tmp_path / "run")

@@ -1,5 +1,6 @@
 """The coordinator against simulated workers, through thousands of orders of messages and faults."""
 
+import contextlib
 import random
 from collections import Counter, deque
 
@@ -61,10 +62,8 @@ class FakeWorker:
         while True:
             while not (self.received and isinstance(self.received.popleft(), m.Enter)):
                 yield
-            try:
+            with contextlib.suppress(Unwind):
                 yield from self.loop() if self.world.elastic else self.plain()
-            except Unwind:
-                pass
             self.outbox.append(m.Ended(None))
 
     def plain(self):
@@ -152,7 +151,7 @@ class World:
                 worker.deliver()
             if self.random.random() < 0.6:
                 next(worker.program)
-            if self.random.random() < 0.6 and self.coordinator.accepts(worker.name):
+            if self.random.random() < 0.6 and self.coordinator.roster.listens_to(worker.name):
                 self.hear(worker, worker.outbox.popleft() if worker.outbox else m.Beat(0))
         if self.deaths and self.random.random() < 0.3:
             self.coordinator.exited(self.deaths.popleft(), KILLED)
@@ -193,7 +192,8 @@ class World:
             case a.Acquire(least, most) if self.room >= least:
                 for _ in range(min(most, self.room)):
                     self.hired += 1
-                    self.workers[name := f"w{self.hired}"] = FakeWorker(self, name)
+                    name = f"w{self.hired}"
+                    self.workers[name] = FakeWorker(self, name)
                     self.coordinator.added(name, f"node-{self.hired % 2}")
                     self.coordinator.started(name)
             case a.Acquire():
@@ -222,7 +222,7 @@ class World:
             if self.end is not None:
                 return self.end
             self.turn()
-        pytest.fail(f"stuck in {self.coordinator.phase} with {self.coordinator.roster.workers}")
+        pytest.fail(f"stuck in {self.coordinator.group.phase} with {self.coordinator.roster.workers}")
 
 
 def scripts(*kinds):
@@ -262,7 +262,10 @@ def test_three_failures_in_a_row_end_a_run_and_progress_forgives():
     for step in range(20):
         assert [budget.charge(KILLED, 0), budget.charge(KILLED, 0)] == [None, None]
         budget.progress(0, step)
-    assert [budget.charge(KILLED, 0) for _ in range(3)][1:] == [None, "Training failed 3 times in a row without progress."]
+    assert [budget.charge(KILLED, 0) for _ in range(3)][1:] == [
+        None,
+        "Training failed 3 times in a row without progress.",
+    ]
 
 
 def test_a_run_that_always_dies_at_one_step_ends_though_its_replays_commit():

@@ -137,7 +137,11 @@ def test_sigterm_to_a_worker_redoes_no_step_and_is_no_failure(tmp_path, calm, wo
 
 def test_capacity_arrives_and_leaves_with_notice(tmp_path, calm, exact):
     with LocalCluster(nodes=[]) as cluster:
-        options = {"loop": {"deterministic": exact}, "gates": {3: "grown", 8: "drained"}, "faults": [Fault("ready", rank=2, signal=0)]}
+        options = {
+            "loop": {"deterministic": exact},
+            "gates": {3: "grown", 8: "drained"},
+            "faults": [Fault("ready", rank=2, signal=0)],
+        }
         with fitting(toy.trainer(tmp_path, (1, 3), cluster=cluster, failure={"max_failures": 0}, **options)) as fit:
             waiting = wait_for(lambda: events(tmp_path / "run", "waiting"), "the run to say that it waits")
             assert "1 worker with 1 CPU each" in waiting[0]["message"]
@@ -193,7 +197,9 @@ def test_an_evicted_worker_that_wakes_changes_nothing(tmp_path, calm, monkeypatc
         zombie = psutil.Process(events(tmp_path / "run", "worker_started")[0]["pid"])
         zombie.resume()
         staged = tmp_path / "run" / ".staging"
-        wait_for(lambda: any(path.stat().st_size for path in staged.glob("worker-0.*/state.pt")), "it to write its file")
+        wait_for(
+            lambda: any(path.stat().st_size for path in staged.glob("worker-0.*/state.pt")), "it to write its file"
+        )
         (tmp_path / "woken").touch()
         fit.result(120)
     Outcome.of(tmp_path).assert_matches(calm(True), exact=True)

@@ -115,7 +115,7 @@ def test_a_bad_step_never_reaches_the_weights(exact, poison, caplog):
 
 def test_a_loss_that_stays_non_finite_ends_the_run():
     model, loop = local_loop(lambda model, batch: (toy.loss_fn(model, batch)[0] * math.inf, 1))
-    with pytest.raises(NonFiniteLossError, match="3 steps in a row.*Lower the learning rate"):
+    with pytest.raises(NonFiniteLossError, match=r"3 steps in a row.*Lower the learning rate"):
         list(loop)
     torch.testing.assert_close(model.state_dict(), toy.build()[0].state_dict(), rtol=0, atol=0)
 

@@ -139,7 +139,8 @@ def test_a_worker_with_notice_leaves_at_the_next_checkpoint(tmp_path, how):
 
 def test_a_function_that_never_checkpoints_is_not_grown(tmp_path):
     with LocalCluster(nodes=[{"cpus": 1}]) as cluster:
-        with fitting(toy.trainer(tmp_path, (1, 4), function=until_told, cluster=cluster, save=False)) as fit:
+        trainer = toy.trainer(tmp_path, (1, 4), function=until_told, cluster=cluster, save=False)
+        with fitting(trainer) as fit:
             wait_for(lambda: last_report(tmp_path), "a report")
             cluster.add_node(cpus=3)
             finish_soon(tmp_path)
@@ -344,7 +345,10 @@ def test_a_script_needs_no_main_guard_no_config_and_no_torch_in_the_driver(tmp_p
         (lambda: CheckpointConfig(checkpoint_score_order="best"), "'max' or 'min'"),
         (lambda: FailureConfig(max_failures=-2), "-1 or more"),
         (lambda: DataParallelTrainer(lambda a, b: None), "the config or nothing"),
-        (lambda: DataParallelTrainer(lambda c: None, train_loop_config={"a": threading.Lock()}).fit(), "cannot be sent"),
+        (
+            lambda: DataParallelTrainer(lambda c: None, train_loop_config={"a": threading.Lock()}).fit(),
+            "cannot be sent",
+        ),
     ],
 )
 def test_bad_settings_are_named(make, message):

@@ -21,6 +21,7 @@ from shoal.train import (
     RunConfig,
     ScalingConfig,
     _messages,
+    _snapshot,
     _state,
     get_context,
     get_device,
@@ -132,7 +133,7 @@ def _install_points():
     after(_ControllerStore, "add", "meeting")
     after(_ControllerStore, "set", lambda store, key, value: key != "everyone" and "connecting")
     after(_state, "_broadcast", handed)
-    after(_state, "read", "restoring")
+    after(_snapshot, "read", "restoring")
 
 
 def train(config):
@@ -204,7 +205,9 @@ class Outcome:
     def assert_matches(self, calm, *, exact):
         tolerance = 0 if exact else 1e-5
         torch.testing.assert_close(self.weights, calm.weights, rtol=0, atol=tolerance)
-        assert [(row["index"], row["ids"]) for row in self.history] == [(row["index"], row["ids"]) for row in calm.history]
+        assert [(row["index"], row["ids"]) for row in self.history] == [
+            (row["index"], row["ids"]) for row in calm.history
+        ]
         for ours, theirs in zip(self.history, calm.history, strict=True):
             assert abs(ours["loss"] - theirs["loss"]) <= tolerance
             assert abs((ours["eval"] or 0) - (theirs["eval"] or 0)) <= tolerance

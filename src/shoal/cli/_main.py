@@ -44,7 +44,9 @@ def _parse(argv: Sequence[str] | None) -> dict[str, object]:
     def command(name: str, summary: str, usage: str | None = None) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
 
-    sft = command("sft", "Fine-tune a causal language model.", "shoal sft --model NAME_OR_DIR --data FILE --out DIR ...")
+    sft = command(
+        "sft", "Fine-tune a causal language model.", "shoal sft --model NAME_OR_DIR --data FILE --out DIR ..."
+    )
     _add_settings(sft, SFTConfig)
 
     data = command("data", "Show rows as the model sees them, and what is trained.", "shoal data FILE --model NAME ...")
@@ -80,7 +82,9 @@ def _add_settings(parser: argparse.ArgumentParser, config: type) -> None:
         shown = "" if default is None or default is dataclasses.MISSING else f" (default: {str(default).lower()})"
         text = about.help.replace("%", "%%") + shown
         if setting.type is bool:
-            parser.add_argument(setting.flag, action=argparse.BooleanOptionalAction, default=argparse.SUPPRESS, help=text)
+            parser.add_argument(
+                setting.flag, action=argparse.BooleanOptionalAction, default=argparse.SUPPRESS, help=text
+            )
         else:
             metavar = "|".join(about.choices) or about.metavar
             parser.add_argument(setting.flag, type=setting.type, default=argparse.SUPPRESS, metavar=metavar, help=text)

@@ -55,7 +55,9 @@ class Display(Callback):
         if not self._out.is_interactive:
             yield self
             return
-        self._bar = Progress(BarColumn(bar_width=None), TextColumn("{task.description}"), console=self._out, expand=True)
+        self._bar = Progress(
+            BarColumn(bar_width=None), TextColumn("{task.description}"), console=self._out, expand=True
+        )
         self._task = self._bar.add_task("starting workers", total=job.steps)
         if self._err.is_terminal:
             self._handler.console = self._out  # which prints above the bar

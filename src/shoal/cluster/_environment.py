@@ -14,7 +14,11 @@ from shoal.errors import ClusterError
 
 # By default malloc maps each large tensor afresh and unmaps it when freed, and the page faults cost a third
 # of a training step on a CPU. With these it maps nothing, keeps what is freed, and asks for huge pages.
-MALLOC_TUNABLES = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736:glibc.malloc.hugetlb=1"
+# The last two turn off its caches of small blocks, which would keep large free ones from merging.
+MALLOC_TUNABLES = ":".join(
+    f"glibc.malloc.{setting}"
+    for setting in ("mmap_max=0", f"trim_threshold={64 << 30}", "hugetlb=1", "tcache_count=0", "mxfast=0")
+)
 
 _DEFAULTS = {
     "GLIBC_TUNABLES": MALLOC_TUNABLES,

@@ -24,7 +24,7 @@ class _Bucket:
         # Each sum starts on a multiple of 64 elements, as vectorised kernels like.
         sizes = [-(-parameters[index].numel() // 64) * 64 for index in members]
         self.flat = torch.zeros(sum(sizes), dtype=dtype, device=parameters[members[0]].device)
-        self.views = {}
+        self.views: dict[int, Tensor] = {}
         for index, piece in zip(members, self.flat.split(sizes), strict=True):
             layout = torch.empty_like(parameters[index], device="meta")  # fused optimizers need equal strides
             self.views[index] = piece.as_strided(layout.shape, layout.stride())

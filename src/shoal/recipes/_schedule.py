@@ -20,7 +20,9 @@ class WarmupDecay:
         if step < self._warmup:
             return self._peak * (step + 1) / (self._warmup + 1)
         done = (step - self._warmup) / max(self._total - self._warmup, 1)
-        return self._peak * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self._kind]
+        return (
+            self._peak * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self._kind]
+        )
 
     def step(self) -> None:
         self.load_state_dict({"step": self._step + 1})

@@ -38,7 +38,7 @@ class About:
 @dataclasses.dataclass(frozen=True)
 class Setting:
     name: str
-    type: type
+    type: Any
     default: Any
     about: About
 

@@ -21,7 +21,6 @@ class ModelSource:
     model_type: str
     context: int | None
     """The longest sequence that it has positions for."""
-    vocabulary: int | None
 
 
 def describe_model(name: str) -> ModelSource:
@@ -41,9 +40,7 @@ def describe_model(name: str) -> ModelSource:
     text = config.get_text_config()
     if getattr(text, "is_decoder", None) is False and "Masked" in str(config.architectures):
         raise ConfigError(f"--model {name} is a masked language model. Give a causal one.")
-    return ModelSource(
-        path.parent, config.model_type, getattr(text, "max_position_embeddings", None), getattr(text, "vocab_size", None)
-    )
+    return ModelSource(path.parent, config.model_type, getattr(text, "max_position_embeddings", None))
 
 
 def fetch_weights(name: str, source: ModelSource) -> str:
@@ -53,7 +50,9 @@ def fetch_weights(name: str, source: ModelSource) -> str:
     if first is None:
         raise ConfigError(f"--model {name} has no weights: none of {', '.join(_WEIGHTS)}.")
     fetch("generation_config.json", optional=True)
-    files = sorted(set(json.loads(first.read_bytes())["weight_map"].values())) if first.suffix == ".json" else [first.name]
+    files = (
+        sorted(set(json.loads(first.read_bytes())["weight_map"].values())) if first.suffix == ".json" else [first.name]
+    )
     digest = xxhash.xxh3_128((source.folder / "config.json").read_bytes())
     for file in files:
         if (path := fetch(file)) is None:

@@ -10,8 +10,9 @@ import msgspec
 from shoal.cluster._runtime import Draining, Exited, Runtime, Started
 from shoal.train import _messages as m
 from shoal.train._actions import Acquire, Action, Close, End, Kill, Launch, Log, Regroup, Send
+from shoal.train._assembly import EXIT_GRACE_S
 from shoal.train._config import RunConfig, ScalingConfig, resources_of, worker_range
-from shoal.train._coordinator import EXIT_GRACE_S, Coordinator, Phase
+from shoal.train._coordinator import Coordinator
 from shoal.train._crew import Crew, failure_of
 from shoal.train._directory import ErrorStatus, RunDirectory, RunState, Status, WorkerStatus
 from shoal.train._files import write_atomically
@@ -123,7 +124,7 @@ class Controller:
             self._recorder.log("rescaled", f"Now asking for {_span(message.minimum, message.maximum)}.")
             self._listener.send(peer, m.Proceed())
             return
-        if not self._coordinator.accepts(peer):
+        if not self._roster.listens_to(peer):
             return
         self._coordinator.heard(peer, message)
         rank = self._roster.members[peer].rank if peer in self._roster.members else None
@@ -179,7 +180,7 @@ class Controller:
                     self._coordinator.exited(name, failure_of(event, self._work.memory_advice))
 
     def _check_stop(self) -> None:
-        if (self._stop_requests or self._recorder.callback_error) and self._coordinator.stop_by is None:
+        if (self._stop_requests or self._recorder.callback_error) and not self._coordinator.stopping:
             self._coordinator.stop()
             self._recorder.log("stopping", "Saving and stopping. A second signal stops at once.", True)
         if self._stop_requests > 1:
@@ -278,11 +279,11 @@ class Controller:
         self._crew.echo()
         coordinator = self._coordinator
         state: RunState = "running"
-        if coordinator.stop_by is not None:
+        if coordinator.stopping:
             state = "stopping"
         elif coordinator.starved:
             state = "waiting"
-        elif coordinator.phase is Phase.GATHERING and not coordinator.generation:
+        elif not coordinator.group.generation:
             state = "starting"
         workers = [
             WorkerStatus(worker.rank, self._crew.processes[name].pid, worker.node, name)

@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import msgspec
 
@@ -159,5 +159,3 @@ class RunDirectory:
     def _clean(self) -> None:
         self.control.unlink(missing_ok=True)
         shutil.rmtree(self.staging, ignore_errors=True)
-
-

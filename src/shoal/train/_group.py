@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import HashStore, Store
 
 from shoal.engine._protocol import GroupBroken
 from shoal.errors import UsageError
@@ -30,7 +31,7 @@ _NCCL_ENVIRONMENT = {
 }
 
 
-class _ControllerStore(dist.Store):
+class _ControllerStore(Store):
     """Rendezvous through the controller. Unlike a TCPStore it is authenticated, and an abort ends its waits."""
 
     def __init__(self, session: Session, generation: int | None) -> None:
@@ -62,7 +63,7 @@ class ProcessGroup:
     def __init__(self, session: Session, rank: int, size: int, device: torch.device, *, nccl: bool) -> None:
         self.rank, self.size = rank, size
         self._session, self._device, self._nccl = session, device, nccl
-        self._store = dist.HashStore() if size == 1 else _ControllerStore(session, session.generation)
+        self._store = HashStore() if size == 1 else _ControllerStore(session, session.generation)
         self._lock = threading.Lock()
         self._group: dist.ProcessGroup | None = None
         self._loops_before = _gloo.event_loops()

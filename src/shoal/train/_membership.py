@@ -12,8 +12,9 @@ import torch
 from shoal.engine._protocol import Alone, Group, GroupBroken
 from shoal.errors import CheckpointError, UsageError
 from shoal.train import _messages as m
-from shoal.train import _state
+from shoal.train import _snapshot, _state
 from shoal.train._call import Call
+from shoal.train._snapshot import Snapshot
 from shoal.train._state import State
 
 
@@ -86,6 +87,7 @@ class Member(Solo):
         self._orders = m.Commit(regroup=True)
         self._error: str | None = None
         self._writer: threading.Thread | None = None
+        self._snapshot: Snapshot | None = None
         self._saved: int | None = None
 
     @contextlib.contextmanager
@@ -97,6 +99,7 @@ class Member(Solo):
             self._call.looping, self._call.step = False, None
             if not self._session.interrupted:
                 self._await_writer()
+            self._secure_snapshot()
 
     @contextlib.contextmanager
     def pinned_threads(self) -> Iterator[None]:
@@ -118,6 +121,7 @@ class Member(Solo):
         self._orders, self._error = m.Commit(regroup=True), str(error)
 
     def commit(self, step: int) -> None:
+        self._secure_snapshot()
         self._orders = self._vote(step)
         self._holds, self._call.step = step + 1, step
 
@@ -151,7 +155,7 @@ class Member(Solo):
         self.group = Alone() if alone else self._call.group()
         if plan.donor == self.group.rank:
             if plan.checkpoint is not None:
-                self._adopt(_state.read(Path(plan.checkpoint)))
+                self._adopt(_snapshot.read(Path(plan.checkpoint)))
                 self._saved = self._holds
             state = self._get_state()
             self._holds = state["step"]
@@ -175,22 +179,27 @@ class Member(Solo):
 
     def _save(self, *, background: bool) -> None:
         self._await_writer()  # one snapshot at a time bounds the memory
-        state = self._get_state()
-        self._saved = state["step"]
+        snapshot = Snapshot(self._get_state(), training_goes_on=background)
+        self._saved = snapshot.step
         if background:
-            self._writer = threading.Thread(target=self._write, args=[_state.snapshot(state)], daemon=True)
+            self._snapshot, self._writer = snapshot, threading.Thread(target=self._write, args=[snapshot], daemon=True)
             self._writer.start()
         else:
-            self._write(state)
+            self._write(snapshot)
 
-    def _write(self, state: State) -> None:
+    def _write(self, snapshot: Snapshot) -> None:
         try:
             with self._call.stage() as stage:
-                _state.write(state, stage)
+                snapshot.write(stage)
         except (CheckpointError, MemoryError, RuntimeError) as error:
-            self._session.send(m.Saved(state["step"], None, str(error)))
+            self._session.send(m.Saved(snapshot.step, None, str(error)))
         else:
-            self._session.send(m.Saved(state["step"], stage.staged))
+            self._session.send(m.Saved(snapshot.step, stage.staged))
+
+    def _secure_snapshot(self) -> None:
+        snapshot, self._snapshot = self._snapshot, None
+        if snapshot is not None:
+            snapshot.secure()
 
     def _await_writer(self) -> None:
         if self._writer is not None:

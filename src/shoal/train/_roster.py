@@ -61,6 +61,10 @@ class Roster:
         self.workers[worker.name] = worker
         self._entitled = max(self._entitled, len(self.staying()))
 
+    def listens_to(self, name: str) -> bool:
+        """Once a worker has been dismissed or evicted, nothing that it says counts."""
+        return name in self.workers and self.workers[name].state is not State.LEAVING
+
     def having(self, *states: State) -> list[Worker]:
         return [worker for worker in self.workers.values() if worker.state in states]
 

@@ -14,6 +14,7 @@ import xxhash
 
 from shoal.errors import CheckpointError
 from shoal.train._checkpoint import MANIFEST
+from shoal.train._files import flush_to_disk
 
 _CHUNK = 4 << 20
 
@@ -79,6 +80,13 @@ class Stage:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None:
+            try:
+                for name in self.staged.files:  # only now, so that a snapshot's memory does not wait for the disk
+                    flush_to_disk([self._path / name])
+                    self._on_progress()
+            except OSError as late:
+                error = late
         if error is not None:
             shutil.rmtree(self._path, ignore_errors=True)
         if isinstance(error, OSError):
@@ -99,8 +107,6 @@ class Stage:
             finally:
                 if writer.error is not None:
                     raise writer.error
-            file.flush()
-            os.fsync(file.fileno())
             self.staged.files[name] = FileSum(file.tell(), writer.digest.hexdigest())
 
     def copy(self, source: Path) -> None:

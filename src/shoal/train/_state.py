@@ -1,11 +1,10 @@
-"""Moving a loop's state: into a snapshot, to a file and back, and to other workers. None of it runs code."""
+"""A loop's state, and handing it to other workers without running code."""
 
 import copy
 import io
 from collections import Counter, OrderedDict
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,13 +12,9 @@ from torch import Tensor
 
 from shoal.engine._protocol import Group
 from shoal.errors import ConfigError
-from shoal.train._directory import check_format
-from shoal.train._staging import Stage
 
 State = dict[str, Any]
 
-_FORMAT = 1
-_FILE = "state.pt"
 _PLACEHOLDER = "shoal tensor"
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
@@ -52,22 +47,6 @@ def map_tensors(state: State, convert: Callable[[Tensor], Any]) -> State:
         )
 
     return cast(State, visit(state, "state"))
-
-
-def snapshot(state: State) -> State:
-    """A copy in host memory, which later steps cannot change."""
-    return map_tensors(state, lambda tensor: tensor.to("cpu", copy=True))
-
-
-def write(state: State, stage: Stage) -> None:
-    with stage.create(_FILE) as file:
-        torch.save({"format": _FORMAT, **map_tensors(state, Tensor.cpu)}, cast(BinaryIO, file))
-
-
-def read(checkpoint: Path) -> State:
-    state: State = torch.load(checkpoint / _FILE, map_location="cpu", weights_only=True)
-    check_format(checkpoint / _FILE, state.pop("format"), _FORMAT)
-    return state
 
 
 def send(state: State, group: Group) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import shutil
 import uuid
 from collections.abc import Callable, Collection, Sequence
@@ -68,9 +67,9 @@ def scan(folder: Path) -> tuple[list[Stored], list[Path]]:
     for path in sorted(folder.glob("[!.]*/")):
         try:
             envelope = msgspec.json.decode((path / MANIFEST).read_bytes(), type=_Envelope)
+            check_format(path, envelope.format, _FORMAT)
             if xxhash.xxh3_128_hexdigest(envelope.manifest) != envelope.xxh3:
                 raise ValueError("the checksum differs")
-            check_format(path, envelope.format, _FORMAT)
             found.append(Stored(path, msgspec.json.decode(envelope.manifest, type=Manifest)))
         except (OSError, ValueError, msgspec.DecodeError):
             unreadable.append(path)
@@ -136,7 +135,9 @@ class CheckpointStore:
             (merged / MANIFEST).write_bytes(msgspec.json.encode(envelope))
             stored = Stored(self._folder / (name or f"checkpoint-{self._sequence:06d}"), manifest)
             move_into_place(merged, stored.path)
-            self._chores.submit(flush_to_disk, [self._directory.metrics, stored.path / MANIFEST, stored.path, self._folder])
+            self._chores.submit(
+                flush_to_disk, [self._directory.metrics, stored.path / MANIFEST, stored.path, self._folder]
+            )
         finally:
             self.discard(parts)
         self.stored = [*(other for other in self.stored if other.path != stored.path), stored]
@@ -194,5 +195,3 @@ class CheckpointStore:
             aside.parent.mkdir(exist_ok=True)
             path.rename(aside)
         self._on_damage(path.name, damage)
-
-

@@ -57,9 +57,7 @@ class Encoder:
         self._shape = shape
         self._max_length = max_length
         self._adds_bos = adds_bos(tokenizer)
-        special = {
-            id_: token.content for id_, token in tokenizer.added_tokens_decoder.items() if token.special
-        }
+        special = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._special_ids = frozenset(special)
         self._special = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
 
@@ -124,9 +122,7 @@ class Encoder:
             if length > self._max_length:
                 length = len(ids)
                 break
-            first, length = (
-                self._by_offsets(span, offsets, ids) if offsets else self._by_prefixes(span, row.text, ids)
-            )
+            first, length = self._by_offsets(span, offsets, ids) if offsets else self._by_prefixes(span, row.text, ids)
             turns.append((first, length))
             if span.closed:
                 stop_ids.add(ids[length - 1])

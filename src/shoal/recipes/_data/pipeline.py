@@ -61,9 +61,7 @@ def prepare(
     return load_or_write(cache_dir, key, (example for _, example in scan), summarize)
 
 
-def inspect(
-    path: Path, tokenizer: Any, options: DataOptions, limit: int
-) -> tuple[DataSummary, list[RowView]]:
+def inspect(path: Path, tokenizer: Any, options: DataOptions, limit: int) -> tuple[DataSummary, list[RowView]]:
     """Check a whole file as `prepare` does, store nothing, and show its first `limit` kept rows."""
     scan = _Scan(path, tokenizer, options)
     views = [_view(line, example, tokenizer) for index, (line, example) in enumerate(scan) if index < limit]
@@ -106,9 +104,7 @@ class _Scan:
         )
         if not tally.rows:
             fix = "Raise --max-length" if tally.dropped_by_length else f"Check {' and '.join(shape.columns)}"
-            raise DataError(
-                f"{self.path} has no row with anything to train: {self.summary.why_dropped()}. {fix}."
-            )
+            raise DataError(f"{self.path} has no row with anything to train: {self.summary.why_dropped()}. {fix}.")
 
 
 def _content_hash(path: Path) -> str:

@@ -9,9 +9,7 @@ from shoal.errors import DataError
 
 # Characters in a text file, bytes in Parquet. It bounds the memory that one unclosed quote can take.
 MAX_ROW_SIZE = 8 * 2**20
-TOO_LARGE = (
-    f"the row is larger than the limit of {MAX_ROW_SIZE >> 20} MiB. Look for an unclosed quote, or split it."
-)
+TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_SIZE >> 20} MiB. Look for an unclosed quote, or split it."
 
 
 def column_key(name: str) -> str:

@@ -49,7 +49,9 @@ def run_sft(config: SFTConfig, watcher: Watcher) -> Result:
 
         def tokenize(file: str, cache: str) -> TokenizedRows:
             path, options = Path(file), data_options(config, source)
-            rows = prepare(path, tokenizer, options, directory.path / ".tokens" / cache, lambda n: watcher.reading(path, n))
+            rows = prepare(
+                path, tokenizer, options, directory.path / ".tokens" / cache, lambda n: watcher.reading(path, n)
+            )
             for warning in rows.summary.warnings():
                 _log.warning("%s: %s", path.name, warning)
             return rows

@@ -51,7 +51,11 @@ def record_or_refuse(directory: RunDirectory, job: Job, weights: str) -> None:
         if done > job.steps:
             changes.append(f"  it has done {done:,} steps, and is now to do {job.steps:,}")
         if changes:
-            lines = [f"{directory.path} holds another run:", *changes, "Restore these to resume it, or choose a new --out."]
+            lines = [
+                f"{directory.path} holds another run:",
+                *changes,
+                "Restore these to resume it, or choose a new --out.",
+            ]
             raise ConfigError("\n".join(lines))
     try:
         write_atomically(directory.path / _FILE, msgspec.json.format(msgspec.json.encode(_Identity(_FORMAT, facts))))

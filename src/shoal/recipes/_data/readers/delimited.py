@@ -13,9 +13,7 @@ from shoal.recipes._data.record import MAX_ROW_SIZE, TOO_LARGE, Place, Record, c
 _DELIMITERS = ",\t;|"
 _EXCEL_DELIMITER_LINE = re.compile(r'"?sep=.?"?[,;\t]*', re.IGNORECASE)
 _MAX_TITLE_LINES = 20
-_QUOTING_ADVICE = (
-    "Put a cell that holds a separator, a quote or a line break in quotes, and double its quotes."
-)
+_QUOTING_ADVICE = "Put a cell that holds a separator, a quote or a line break in quotes, and double its quotes."
 
 
 @dataclass(frozen=True)

@@ -99,9 +99,7 @@ class _Scanner:
                 return
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
         near = self._window[max(self._position, error.pos - 25) : error.pos + 15]
-        raise self.place().error(
-            f"the row is not valid JSON ({cause}, near {near!r}). Fix or remove it."
-        ) from None
+        raise self.place().error(f"the row is not valid JSON ({cause}, near {near!r}). Fix or remove it.") from None
 
     def _extend(self) -> bool:
         """Read on. The unread part doubles, so that a long row is parsed only a few times."""
