@@ -28,7 +28,7 @@ class Group(Protocol):
         """Start to overwrite `tensor` with that of rank `source`."""
 
     def wait(self) -> None:
-        """Wait for all that was started. Even if this raises, nothing writes to those tensors after it."""
+        """Wait for all that was started. Once a group breaks, it may write to those tensors at any time."""
 
     def check(self) -> None:
         """Raise if the group has been aborted, so that a doomed step ends early."""

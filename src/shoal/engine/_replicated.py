@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from shoal.engine._protocol import Gradients, Group, GroupBroken, Share
+from shoal.engine._protocol import Gradients, Group, Share
 from shoal.engine._reducers import ExactReducer, Reducer
 from shoal.errors import ConfigError
 
@@ -72,6 +72,7 @@ class ReplicatedEngine:
                 self._restore_buffers()
             self._share_buffers(group)
         except BaseException:
+            self._reducer = None  # the redone step must not share its buckets with a dying collective
             self.discard_gradients()
             raise
         # As in plain PyTorch, a parameter that no micro-batch used has no gradient, and is not decayed.
@@ -171,10 +172,6 @@ class ReplicatedEngine:
                 figures[index] = float(loss)  # late, because reading it waits for the GPU
             figures[2 * count :] = torch.tensor(reducer.used)
             group.all_reduce(figures)
-        except GroupBroken:
-            with contextlib.suppress(GroupBroken):
-                group.wait()  # the redone step must not share its buckets with a dying collective
-            raise
         finally:
             for hook in hooks:
                 hook.remove()

@@ -1,47 +1,39 @@
-"""Aborting a gloo group, which gloo itself cannot do.
+"""Giving up a gloo group, which gloo has no call for.
 
-A gloo collective whose peer is frozen, or dead but not a neighbour, blocks until its timeout, and so does
-destroying the group. But gloo fails every pending operation as soon as a connection closes. Each group has
-one event loop, and Linux lists the sockets that an epoll descriptor watches, so they can be shut down.
+A collective whose peer is frozen, or dead but not its neighbour, blocks until its timeout. `close_connections`
+ends those. It cannot end one that was in the middle of a message, since gloo then signals nobody. So no thread
+that matters may wait on gloo without `wait`, or drop the last reference to a group, which joins its threads.
 """
 
 import contextlib
-import os
-import re
-import socket
-from collections.abc import Iterable
-from pathlib import Path
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
 
-_WATCHED = re.compile(r"^tfd:\s*(\d+) .* ino:([0-9a-f]+)", re.MULTILINE)
+import torch
+import torch.distributed as dist
 
-
-def event_loops() -> set[int]:
-    """This process's epoll descriptors."""
-    found = set()
-    for entry in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(OSError):
-            if "eventpoll" in str(entry.readlink()):
-                found.add(int(entry.name))
-    return found
+_POLL = timedelta(milliseconds=25)
+_UNUSED_TAG = 0x53484F41
 
 
-def cut_connections(loops: Iterable[int]) -> None:
-    for loop in loops:
-        with contextlib.suppress(OSError):
-            for descriptor, inode in _WATCHED.findall(Path(f"/proc/self/fdinfo/{loop}").read_text()):
-                with contextlib.suppress(OSError):  # not a socket, not connected, or closed meanwhile
-                    _cut(int(descriptor), int(inode, 16))
+def close_connections(group: dist.ProcessGroup) -> None:
+    """Let a receive time out, at which gloo closes the group's connections and fails what is pending on them."""
+    if group.size() > 1:
+        with contextlib.suppress(RuntimeError):
+            group.recv_anysource([torch.empty(1)], _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
-def _cut(descriptor: int, inode: int) -> None:
-    copy = os.dup(descriptor)
-    try:
-        if os.fstat(copy).st_ino == inode:  # else the number has been reused
-            connection = socket.socket(fileno=copy)
-            try:
-                connection.getpeername()  # raises for the listener, whose shutdown would abort the process
-                connection.shutdown(socket.SHUT_RDWR)
-            finally:
-                connection.detach()
-    finally:
-        os.close(copy)
+def wait(work: dist.Work, check: Callable[[], None]) -> None:
+    """Wait for a collective, unless `check` raises."""
+    while not work.is_completed():
+        check()
+        with contextlib.suppress(RuntimeError):  # still going, or a failure that the last line raises
+            work.wait(_POLL)
+    work.wait()
+
+
+def reap(groups: list[Any]) -> None:
+    """Empty `groups` in the background. One with a stuck collective goes when that times out."""
+    threading.Thread(target=groups.clear, name="shoal-reaper", daemon=True).start()

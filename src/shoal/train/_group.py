@@ -20,8 +20,9 @@ from shoal.train._session import Session
 
 # Every member is known to be present before connecting starts, so this is only reached if one dies just then.
 _CONNECT_TIMEOUT = timedelta(seconds=15)
-# The controller decides when a peer is lost. A collective must not give up on one that is merely slow.
-_COLLECTIVE_TIMEOUT = timedelta(days=7)
+# The controller decides when a peer is lost, so this only has to outlast slow ones. It also frees a group
+# that was given up in the middle of a message.
+_COLLECTIVE_TIMEOUT = timedelta(hours=1)
 # With these, NCCL's watchdog leaves errors to us instead of ending the process.
 _NCCL_ENVIRONMENT = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
@@ -65,12 +66,9 @@ class ProcessGroup:
         self._session, self._device, self._nccl = session, device, nccl
         self._store = HashStore() if size == 1 else _ControllerStore(session, session.generation)
         self._lock = threading.Lock()
-        self._group: dist.ProcessGroup | None = None
-        self._loops_before = _gloo.event_loops()
-        self._loops: set[int] | None = None
-        self._pending: list[dist.Work] = []
-        self._aborted = False
-        self._nccl_abort: threading.Thread | None = None
+        self._pending: list[tuple[dist.Work, bool]] = []
+        self._connected = self._aborted = False
+        self._abort_thread: threading.Thread | None = None
 
     def connect(self) -> None:
         if dist.is_initialized():
@@ -81,7 +79,6 @@ class ProcessGroup:
                 if self._store.add("arrived", 1) == self.size:
                     self._store.set("everyone", "")
                 self._store.wait(["everyone"])
-            self._loops_before = _gloo.event_loops()
             # torch names groups by a count that a failed attempt leaves raised, and names must agree.
             dist.distributed_c10d._world.group_count = 0
             dist.init_process_group(
@@ -92,34 +89,32 @@ class ProcessGroup:
                 **self._backend(),
             )
             sys.excepthook = hook  # torch wraps it anew for every group
-            with self._lock:
-                self._group, self._loops = dist.group.WORLD, _gloo.event_loops() - self._loops_before
+            self._connected = True
             dist.distributed_c10d._set_pg_timeout(_COLLECTIVE_TIMEOUT)
             self.check()
 
     def all_reduce(self, tensor: Tensor, *, maximum: bool = False) -> None:
         with self._failing():
             operation = dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM
-            self._pending.append(dist.all_reduce(tensor, operation, self._group, async_op=True))
+            self._started(dist.all_reduce(tensor, operation, async_op=True), tensor)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
+        if source == self.rank and tensor.is_cuda and not self._nccl:
+            tensor = tensor.clone()  # gloo copies its host buffer back even here, and might do so after an abort
         with self._failing():
-            self._pending.append(dist.broadcast(tensor, source, self._group, async_op=True))
+            self._started(dist.broadcast(tensor, source, async_op=True), tensor)
 
     def wait(self) -> None:
         pending, self._pending = self._pending, []
-        failure = None  # text, since an exception kept here would hold the group in a reference cycle
-        for work in pending:
-            try:
-                with self._failing():
+        with self._failing():
+            for work, over_nccl in pending:
+                if over_nccl:
                     work.wait()
-            except GroupBroken as error:
-                failure = failure or str(error)
+                else:
+                    _gloo.wait(work, self.check)
         if self._device.type == "cuda":
             # NCCL's wait only orders streams. An abort ends its kernels, and leaves garbage that `check` rejects.
             torch.cuda.current_stream(self._device).synchronize()
-        if failure is not None:
-            raise GroupBroken(failure)
         self.check()
 
     def check(self) -> None:
@@ -131,22 +126,31 @@ class ProcessGroup:
         """Make every collective fail, now and from now on. It does not block, and any thread may call it."""
         with self._lock:
             self._aborted = True
-            _gloo.cut_connections(_gloo.event_loops() - self._loops_before if self._loops is None else self._loops)
-            if self._nccl and self._group is not None and self._nccl_abort is None:
-                backend = self._group._get_backend(self._device)
-                self._nccl_abort = threading.Thread(target=backend.abort, name="shoal-nccl-abort", daemon=True)
-                self._nccl_abort.start()
+            if self._connected and self._abort_thread is None:
+                self._abort_thread = threading.Thread(target=self._abort_all, name="shoal-abort", daemon=True)
+                self._abort_thread.start()
 
     def close(self) -> None:
         """Free the group's threads and sockets."""
         self.abort()  # an orderly NCCL shutdown would wait for peers that may be gone
-        if self._nccl_abort is not None:
-            self._nccl_abort.join()
-        with self._lock:
-            connected, self._group, self._loops = self._group is not None, None, set()
+        if self._abort_thread is not None:
+            self._abort_thread.join()
         self._pending.clear()
-        if connected and dist.is_initialized():
+        if self._connected and dist.is_initialized():
+            groups = _all_groups()
             dist.destroy_process_group()
+            _gloo.reap(groups)
+        self._connected = False
+
+    def _started(self, work: dist.Work, tensor: Tensor) -> None:
+        self._pending.append((work, self._nccl and tensor.is_cuda))
+
+    def _abort_all(self) -> None:
+        for group in _all_groups():
+            _gloo.close_connections(group)
+            if self._nccl:
+                with contextlib.suppress(RuntimeError):  # a subgroup may have no backend for this device
+                    group._get_backend(self._device).abort()
 
     def _backend(self) -> dict[str, Any]:
         if not self._nccl:
@@ -166,3 +170,8 @@ class ProcessGroup:
                 raise
             self.abort()  # the other pending collectives may be waiting for a peer that has not noticed
             raise GroupBroken(str(error)) from error
+
+
+def _all_groups() -> list[dist.ProcessGroup]:
+    """The default group, and those that the function has made from it."""
+    return list(dist.distributed_c10d._world.pg_map)
