@@ -3,12 +3,15 @@
 import contextlib
 import json
 import os
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import Future
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parent.parent
 GSM8K = ROOT.parent / "shared" / "data" / "gsm8k"
@@ -62,6 +65,14 @@ def events(run, kind=None):
 def status(run):
     path = Path(run, "status.json")
     return json.loads(path.read_text()) if path.exists() else {"state": None, "step": 0, "workers": []}
+
+
+def run_with_own_mounts(script, folder):
+    """Runs Python code, given `folder`, where it may mount what no other process sees."""
+    private = ["unshare", "--map-root-user", "--mount"]
+    if subprocess.run([*private, "mount", "-t", "tmpfs", "tmpfs", folder], capture_output=True).returncode:
+        pytest.skip("this user may not mount in a namespace")
+    return subprocess.run([*private, sys.executable, "-c", script, folder], cwd=ROOT, capture_output=True, text=True)
 
 
 @contextlib.contextmanager

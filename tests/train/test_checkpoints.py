@@ -6,8 +6,6 @@ import math
 import os
 import resource
 import signal
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -33,7 +31,7 @@ from shoal.train._checkpoint import MANIFEST
 from shoal.train._messages import Report
 from shoal.train._reports import Announce, Discard, Publish, ReportLedger, Retract
 from shoal.train._staging import Stage, Staged, SummingWriter
-from tests.support import ROOT, events, first_time, wait_for
+from tests.support import events, first_time, run_with_own_mounts, wait_for
 from tests.train import toy
 from tests.train.test_trainer import report_epoch, resumed_epoch
 
@@ -205,7 +203,7 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path, file):
 
 
 def slow_disk(config):
-    create, _snapshot._PART_BYTES = Stage.create, 600
+    create, _snapshot._PART_BYTES, _snapshot._OWN_PAGES_BYTES = Stage.create, 600, 100
 
     def late(stage, name):
         if name == config["stalls_at"]:
@@ -262,12 +260,7 @@ subprocess.run(["cp", "-r", folder / "run", folder / "kept"], check=True)
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole_and_the_run_going(tmp_path, calm):
-    private = ["unshare", "--map-root-user", "--mount"]
-    if subprocess.run([*private, "mount", "-t", "tmpfs", "tmpfs", tmp_path], capture_output=True).returncode:
-        pytest.skip("this user may not mount a small file system in a namespace")
-    done = subprocess.run(
-        [*private, sys.executable, "-c", FULL_DISK, tmp_path], cwd=ROOT, capture_output=True, text=True
-    )
+    done = run_with_own_mounts(FULL_DISK, tmp_path)
     assert done.returncode == 0, done.stderr
     assert "Step 8 was not saved" in done.stderr and os.strerror(errno.ENOSPC) in done.stderr
     (tmp_path / "kept").replace(tmp_path / "run")

@@ -34,7 +34,7 @@ from shoal.train import (
     prepare_model,
     report,
 )
-from tests.support import events, first_time, fitting, read_lines, status, wait_for
+from tests.support import events, first_time, fitting, read_lines, run_with_own_mounts, status, wait_for
 from tests.train import toy
 
 
@@ -240,6 +240,28 @@ def test_the_failure_budget(tmp_path, how, failure, attempts, text):
     assert len(toy.notes(tmp_path, "attempt")) == attempts
     for error in (pickle.loads(pickle.dumps(caught.value)), Result.from_path(tmp_path / "run").error):
         assert str(error) == str(caught.value) and error.error_type == ("ValueError" if how == "raise" else None)
+
+
+# The kernel's out-of-memory kill is a SIGKILL and a rise of this counter.
+OUT_OF_MEMORY = """
+import os, subprocess, sys
+from pathlib import Path
+from tests.train import toy
+
+counter = Path(sys.argv[1], "vmstat")
+counter.write_text("oom_kill 0")
+subprocess.run(["mount", "--bind", counter, "/proc/vmstat"], check=True)
+
+def function():
+    counter.write_text("oom_kill 1")
+    os.kill(os.getpid(), 9)
+
+toy.trainer(counter.parent, 1, function=function, failure={"max_failures": 0}).fit()
+"""
+
+
+def test_a_worker_that_the_kernel_kills_for_memory_says_so(tmp_path):
+    assert "host ran out of memory. Lower micro_batch_size" in run_with_own_mounts(OUT_OF_MEMORY, tmp_path).stderr
 
 
 def test_losses_are_survived_for_as_long_as_there_is_progress(tmp_path):

@@ -3,6 +3,8 @@
 `state.pt` holds all but the optimizer's state for each parameter, which is in `optimizer-N.pt`.
 """
 
+import contextlib
+import mmap
 import threading
 from collections import deque
 from pathlib import Path
@@ -18,6 +20,7 @@ from shoal.train._state import State, map_tensors
 _FORMAT = 1
 _MAIN = "state.pt"
 _PART_BYTES = 128 << 20
+_OWN_PAGES_BYTES = 1 << 18
 
 
 class Snapshot:
@@ -69,7 +72,7 @@ class Snapshot:
         self._taken.append((name, self._on_host(part)))
 
     def _on_host(self, state: State) -> State:
-        return map_tensors(state, lambda tensor: tensor.to("cpu", copy=self._copy))
+        return map_tensors(state, _copy_to_host if self._copy else Tensor.cpu)
 
 
 def read(checkpoint: Path) -> State:
@@ -82,6 +85,17 @@ def read(checkpoint: Path) -> State:
 
 def _load(path: Path) -> State:
     return cast(State, torch.load(path, map_location="cpu", weights_only=True))
+
+
+def _copy_to_host(tensor: Tensor) -> Tensor:
+    """A large copy gets pages of its own. In a worker's heap, which never shrinks, each save would leave holes."""
+    if tensor.nbytes < _OWN_PAGES_BYTES:
+        return tensor.to("cpu", copy=True)
+    pages = mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    layout = torch.empty_like(tensor, device="meta")
+    return torch.frombuffer(pages, dtype=tensor.dtype).as_strided(layout.shape, layout.stride()).copy_(tensor)
 
 
 def _divide(by_parameter: State) -> list[State]:

@@ -23,30 +23,35 @@ def map_tensors(state: State, convert: Callable[[Tensor], Any]) -> State:
     """A copy of `state` with each tensor converted: once, if it is there twice, as tied weights are."""
     converted: dict[object, Any] = {}
 
-    def visit(value: Any, where: str) -> Any:
-        if isinstance(value, Tensor):
-            key = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
-            if key not in converted:
-                converted[key] = convert(value.detach())
-            return converted[key]
-        if isinstance(value, np.generic):  # a schedule written with NumPy leaves these as learning rates
-            return value.item()
-        if type(value) in _PLAIN:
-            return value
-        if isinstance(value, dict):
-            result = copy.copy(value) if type(value) in (OrderedDict, Counter) else {}
-            for name, item in value.items():
-                result.pop(name, None)
-                result[visit(name, where)] = visit(item, f"{where}[{name!r}]")
-            return result
-        if type(value) in (list, tuple, set):
-            return type(value)(visit(item, f"{where}[{index}]") for index, item in enumerate(value))
-        raise ConfigError(
-            f"{where} is a {type(value).__name__}, which cannot be saved without pickling. "
-            "Make state_dict() return tensors, numbers, strings, lists and dicts."
-        )
+    def once(tensor: Tensor) -> Any:
+        key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if key not in converted:
+            converted[key] = convert(tensor.detach())
+        return converted[key]
 
-    return cast(State, visit(state, "state"))
+    return cast(State, _visit(state, "state", once))
+
+
+# Not nested in `map_tensors`: a recursive closure is a reference cycle, which would keep every copy alive.
+def _visit(value: Any, where: str, convert: Callable[[Tensor], Any]) -> Any:
+    if isinstance(value, Tensor):
+        return convert(value)
+    if isinstance(value, np.generic):  # a schedule written with NumPy leaves these as learning rates
+        return value.item()
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, dict):
+        result = copy.copy(value) if type(value) in (OrderedDict, Counter) else {}
+        for name, item in value.items():
+            result.pop(name, None)
+            result[_visit(name, where, convert)] = _visit(item, f"{where}[{name!r}]", convert)
+        return result
+    if type(value) in (list, tuple, set):
+        return type(value)(_visit(item, f"{where}[{index}]", convert) for index, item in enumerate(value))
+    raise ConfigError(
+        f"{where} is a {type(value).__name__}, which cannot be saved without pickling. "
+        "Make state_dict() return tensors, numbers, strings, lists and dicts."
+    )
 
 
 def send(state: State, group: Group) -> None:
