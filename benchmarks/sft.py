@@ -1,7 +1,8 @@
 """Fine-tuning speed and memory: SmolLM2-135M-Instruct on GSM8K, in float32, 8 rows a step.
 
 Each side is one worker with every core, and trains the answers of the file's first rows, in order, with fused
-AdamW and gradient clipping. The first step is a warm-up.
+AdamW and gradient clipping. The first two steps are a warm-up: the optimizer's state appears after the first,
+and the second is the last in which memory grows.
 
 - Tokens/s: all the tokens of the measured steps' rows under the chat template, prompts included, over those
   steps' time. The count is made here, once, for both sides. Neither gains by padding or loses by skipping work.
@@ -25,7 +26,7 @@ from benchmarks.processes import run_trial
 from shoal.cluster._environment import MALLOC_TUNABLES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS, BATCH_SIZE = 4, 8
+STEPS, WARM_UP_STEPS, BATCH_SIZE = 6, 2, 8
 
 SHOAL = "`shoal sft`"
 SHOAL_SAVING = "`shoal sft`, checkpointing as it trains"
@@ -57,7 +58,7 @@ def experiment(setup: Setup) -> Experiment:
         Comparison("SFT tokens/s", "rate", names, list(TRL_SETTINGS), {SHOAL: Target(1.5, at_least=True)}),
         Comparison("SFT peak memory (GB)", "memory", names, (), {SHOAL: Target(5), SHOAL_SAVING: Target(5)}),
     ]
-    return Experiment(sides, comparisons, repeats=2)
+    return Experiment(sides, comparisons, repeats=3)
 
 
 def download_model() -> None:
@@ -80,7 +81,7 @@ def _measured_tokens(data: Path) -> int:
     with data.open() as lines:
         chats = [
             [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
-            for row in map(json.loads, islice(lines, BATCH_SIZE, STEPS * BATCH_SIZE))
+            for row in map(json.loads, islice(lines, WARM_UP_STEPS * BATCH_SIZE, STEPS * BATCH_SIZE))
         ]
     return int(subprocess.check_output([sys.executable, "-c", script, MODEL], input=json.dumps(chats).encode()))
 
@@ -88,12 +89,12 @@ def _measured_tokens(data: Path) -> int:
 def _measure_shoal(command: list[object], tokens: int) -> Figures:
     with run_trial(command, watch_memory=True) as trial:
         records = map(json.loads, (trial.directory / "out/metrics.jsonl").read_text().splitlines())
-        seconds = sum(record["seconds"] for record in records if record["step"] > 1)
+        seconds = sum(record["seconds"] for record in records if record["step"] > WARM_UP_STEPS)
     return {"rate": tokens / seconds, "memory": trial.peak_bytes / 1e9}
 
 
 def _measure_trl(command: list[object], environment: dict[str, str], tokens: int) -> Figures:
     with run_trial(command, environment, watch_memory=True) as trial:
         journal = Journal(trial.directory)
-        seconds = journal.first_done(STEPS - 1) - journal.first_done(0)
+        seconds = journal.first_done(STEPS - 1) - journal.first_done(WARM_UP_STEPS - 1)
     return {"rate": tokens / seconds, "memory": trial.peak_bytes / 1e9}
