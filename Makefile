@@ -1,0 +1,44 @@
+# Each target first builds the environment that it needs, at the versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := -m pip install --disable-pip-version-check --quiet
+
+.PHONY: demo install test lint bench constraints
+
+demo: .venv/.core
+	$(BIN)/python examples/demo.py
+
+install: .venv/.dev
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: .venv/.core .venv-bench/.peers
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Pin what is installed now. A build's local label, such as torch's "+cpu", differs between machines.
+constraints:
+	{ echo "# The development environment. Written by \`make constraints\`."; \
+	  $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//'; } > constraints.txt
+
+.venv/.core: pyproject.toml constraints.txt
+	@echo "Installing Shoal into .venv. The first time takes a few minutes."
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP) --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.dev: .venv/.core
+	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-bench/.peers: benchmarks/requirements.txt
+	@echo "Installing the peers into .venv-bench. The first time takes a few minutes."
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python $(PIP) --requirement $<
+	touch $@
