@@ -1,5 +1,6 @@
 """Defaults, then TOML, then flags."""
 
+import re
 import subprocess
 import sys
 import tomllib
@@ -66,6 +67,11 @@ def test_a_run_is_repeated_from_its_resolved_config(shoal, sft, tmp_path):
     assert (stored["format_version"], stored["lr"], stored["dtype"], stored["epochs"]) == (1, 2e-4, "float32", 1)
     shoal("sft", "--config", tmp_path / "run" / "config.toml", "--out", tmp_path / "again")
     assert metrics(tmp_path / "again", "loss") == metrics(tmp_path / "run", "loss")
+
+
+def test_the_manuals_config_is_valid(tmp_path):
+    (text,) = re.findall("```toml(.*?)```", (ROOT / "docs" / "command.md").read_text(), re.S)
+    assert from_toml(tmp_path, text).workers == "1:4"
 
 
 def test_the_manual_names_every_flag():

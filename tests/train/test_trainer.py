@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -34,7 +35,7 @@ from shoal.train import (
     prepare_model,
     report,
 )
-from tests.support import events, first_time, fitting, read_lines, run_with_own_mounts, status, wait_for
+from tests.support import ROOT, events, first_time, fitting, read_lines, run_with_own_mounts, status, wait_for
 from tests.train import toy
 
 
@@ -354,6 +355,13 @@ def test_a_script_needs_no_main_guard_no_config_and_no_torch_in_the_driver(tmp_p
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert done.stdout == "{'sum': 6} False\n", done.stderr
     assert len(list((tmp_path / "runs").iterdir())) == 1
+
+
+def test_the_readmes_example_learns(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,), names = re.findall("```python(.*?)```", (ROOT / "README.md").read_text(), re.S), {}
+    exec(example, names)
+    assert names["result"].metrics["loss"] < 1e-4
 
 
 @pytest.mark.parametrize(
