@@ -19,6 +19,7 @@ from shoal.errors import RunDirectoryError, TrainingFailedError
 from shoal.train import (
     Checkpoint,
     CheckpointConfig,
+    ElasticLoop,
     Result,
     TorchTrainer,
     _files,
@@ -80,6 +81,36 @@ def test_rank_0_may_report_alone(tmp_path, fatal_epoch):
 
     result = toy.trainer(tmp_path, 2, function=function, kind=TorchTrainer).fit()
     assert list(result.metrics_dataframe["epoch"]) == [1, 2, 3, 4] and files_of(result.checkpoint) == {"epoch-0": "4"}
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_rank_dies_before_it_is_known_whether_it_gives_files(tmp_path, sharded):
+    def function():
+        rank, checkpoint = get_context().get_world_rank(), get_checkpoint()
+        toy.note(tmp_path, "entered", resumed=checkpoint is not None)
+        if rank == 1 and first_time(tmp_path / "struck"):
+            wait_for(lambda: events(tmp_path / "run", "checkpoint"), "rank 0's files to be published alone")
+            os._exit(1)
+        if checkpoint is not None:
+            Path(checkpoint.path, f"epoch-{rank * sharded}").read_text()
+        elif rank == 0 or sharded:
+            report_epoch(1)
+        dist.barrier()
+
+    result = toy.trainer(tmp_path, 2, function=function, kind=TorchTrainer, failure={"max_failures": 1}).fit()
+    assert toy.notes(tmp_path, "entered")[-1]["resumed"] != sharded
+    assert [len(files_of(checkpoint)) for checkpoint, _ in result.best_checkpoints] == [1 + sharded]
+
+
+def test_a_loops_own_checkpoints_do_not_displace_those_reported(tmp_path):
+    def function():
+        model, optimizer, _, dataset = toy.build()
+        for step in ElasticLoop(model, optimizer, dataset, toy.loss_fn, global_batch_size=10, checkpoint_every=1):
+            report_epoch(step.index, name=str(step.index), score=-abs(step.index - 2))
+
+    result = toy.trainer(tmp_path, 1, function=function, run={"checkpoint_config": CheckpointConfig(1, "score")}).fit()
+    assert names(result) == ["4", "2"] and files_of(result.checkpoint) == {"epoch-0": "4"}
+    assert (tmp_path / "run" / "checkpoints" / "step-00000005").exists()
 
 
 def test_ranks_may_report_in_any_numbers(tmp_path):

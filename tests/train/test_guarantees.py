@@ -99,6 +99,7 @@ def test_a_kill_at_the_edges_of_a_run(tmp_path, calm, fault):
         Fault("setup", after=0),
         Fault("meeting", rank=1, after=0),
         Fault("connecting", rank=1, after=0),
+        *(Fault("dialling", rank=rank, after=0, signal=n) for rank in (0, 2) for n in (signal.SIGKILL, signal.SIGSTOP)),
         Fault("giving", after=0),
         Fault("giving", after=0, signal=signal.SIGSTOP),
         Fault("taking", rank=2, after=0),
@@ -106,6 +107,7 @@ def test_a_kill_at_the_edges_of_a_run(tmp_path, calm, fault):
     ],
     ids=lambda fault: f"{fault.point}-{fault.rank}-{fault.signal.name}",
 )
+@pytest.mark.timeout(50)  # short of any of gloo's own timeouts
 def test_a_second_fault_at_any_point_of_the_recovery(tmp_path, calm, second):
     run(tmp_path, calm, True, 3, [Fault("backward", 6, 1), second], failure={"heartbeat_timeout_s": 4})
     assert_nothing_was_redone(tmp_path)
@@ -221,14 +223,17 @@ def test_a_torch_trainer_runs_the_loop_too(tmp_path, calm):
 
 
 DRIVER = """
-import sys
+import signal, sys
 from pathlib import Path
 from tests.train import toy
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 toy.trainer(Path(sys.argv[1]), 2, loop={"deterministic": True}, gates={9: "go"}).fit()
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP], ids=lambda number: number.name
+)
 def test_the_driver_is_signalled_and_the_run_resumes_on_other_workers(tmp_path, calm, number):
     with subprocess.Popen([sys.executable, "-c", DRIVER, tmp_path], cwd=ROOT, start_new_session=True) as driver:
         try:

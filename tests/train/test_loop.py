@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from shoal.cluster import LocalCluster
 from shoal.errors import ConfigError, NonFiniteLossError, TrainingFailedError, UsageError
 from shoal.train import ElasticLoop, get_context, report
 from shoal.train._batches import balance, split_by_tokens
 from shoal.train._group import ProcessGroup
-from tests.support import events, first_time
+from tests.support import events, first_time, fitting, status, wait_for
 from tests.train import toy
 
 
@@ -176,8 +177,61 @@ def breaking(config):
 
 @pytest.mark.parametrize("ranks", [[0, 1, 2], [0], [2]])
 def test_a_break_on_any_rank_ends_the_loop_for_all(tmp_path, ranks):
-    assert toy.trainer(tmp_path, 3, function=breaking, ranks=ranks).fit().metrics == {"index": 4}
+    result = toy.trainer(tmp_path, 3, function=breaking, ranks=ranks).fit()
+    assert result.metrics == {"index": 4} and result.checkpoint.path.endswith("step-00000005")
     assert [note["index"] for note in toy.notes(tmp_path, "after")] == [4, 4, 4]
+
+
+class MasterWeights(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                master = self.state[parameter].setdefault("master", parameter.float())
+                parameter.copy_(master.sub_(parameter.grad, alpha=1e-2))
+
+
+def thawing(config):
+    torch.manual_seed(0)
+    model, inputs = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1)).bfloat16(), torch.randn(32, 8).bfloat16()
+    model[0].requires_grad_(False)
+    optimizer = MasterWeights(model.parameters())
+
+    def loss_fn(model, batch):
+        return (model(batch) - 1).square().sum(), len(batch)
+
+    options = {"global_batch_size": 8, "steps": 12, "checkpoint_every": 5, "deterministic": True}
+    for step in ElasticLoop(model, optimizer, inputs, loss_fn, **options):
+        if step.index == 4:
+            model[0].requires_grad_(True)
+        if step.index == 7 and config["dies"] and first_time(f"{config['folder']}/struck"):
+            wait_for(lambda: events(f"{config['folder']}/run", "checkpoint"), "the checkpoint")
+            os._exit(1)
+    report({"masters": [optimizer.state[parameter]["master"] for parameter in model.parameters()]})
+
+
+def test_a_thawed_layer_and_wider_optimizer_state_survive_a_replay(tmp_path):
+    calm, rough = (toy.trainer(tmp_path / str(dies), 1, function=thawing, dies=dies).fit() for dies in (False, True))
+    assert rough.metrics == calm.metrics and "step-00000005" in events(rough.path, "regrouped")[-1]["message"]
+
+
+def test_newcomers_that_keep_crashing_do_not_end_a_healthy_run(tmp_path):
+    def function():
+        if not first_time(tmp_path / "first"):
+            os._exit(1)
+        for step in local_loop()[1]:
+            report({"index": step.index})
+            wait_for(lambda: len(events(tmp_path / "run", "worker_lost")) >= 5, "five crashes")
+
+    with LocalCluster(nodes=[{"cpus": 1}]) as cluster:
+        trainer = toy.trainer(tmp_path, (1, 2), function=function, cluster=cluster)
+        with fitting(trainer) as fit:
+            wait_for(lambda: status(tmp_path / "run")["step"], "a step")
+            cluster.add_node(cpus=1)
+            assert fit.result(120).metrics == {"index": 4}
 
 
 def raising(config):
@@ -197,7 +251,7 @@ def test_an_exception_in_the_body_is_survived_within_a_budget(tmp_path, calm):
 def test_without_a_budget_it_ends_the_run_and_nobody_runs_the_code_after_the_loop(tmp_path):
     with pytest.raises(TrainingFailedError, match="OSError: a flaky disk"):
         toy.trainer(tmp_path, 2, function=raising).fit()
-    assert not list(tmp_path.glob("*.pt"))
+    assert not list(tmp_path.glob("*.pt")) and not events(tmp_path / "run", "checkpoint")
 
 
 def misuse(config):

@@ -343,9 +343,11 @@ SCRIPT = """
 import multiprocessing, sys
 from shoal.train import DataParallelTrainer, report
 factor = -3
+def size(number):
+    return abs(number)
 def function():
     with multiprocessing.get_context("fork").Pool(2) as pool:
-        report({"sum": sum(pool.map(abs, [factor, factor]))})
+        report({"sum": sum(pool.map(size, [factor, factor]))})
 print(DataParallelTrainer(function).fit().metrics, "torch" in sys.modules)
 """
 
@@ -372,6 +374,7 @@ def test_the_readmes_example_learns(tmp_path, monkeypatch):
         (lambda: ScalingConfig(resources_per_worker={"GPU": 1}), "use_gpu=False contradicts"),
         (lambda: RunConfig(name="../up"), "no '/'"),
         (lambda: RunConfig(storage_path="s3://bucket"), "local folder"),
+        (lambda: RunConfig(checkpoint_config=None, failure_config=3), "must be a FailureConfig"),
         (lambda: CheckpointConfig(checkpoint_score_order="best"), "'max' or 'min'"),
         (lambda: FailureConfig(max_failures=-2), "-1 or more"),
         (lambda: DataParallelTrainer(lambda a, b: None), "the config or nothing"),

@@ -132,6 +132,7 @@ def _install_points():
     after(SummingWriter, "write", "saving")
     after(_ControllerStore, "add", "meeting")
     after(_ControllerStore, "set", lambda store, key, value: key != "everyone" and "connecting")
+    after(_ControllerStore, "get", lambda store, key: key != "everyone" and "dialling")
     after(_state, "_broadcast", handed)
     after(_snapshot, "read", "restoring")
 

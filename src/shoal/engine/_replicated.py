@@ -38,6 +38,10 @@ class ReplicatedEngine:
             raise ConfigError("ElasticLoop reduces gradients itself. Pass the model without prepare_model or DDP.")
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             raise ConfigError("ReduceLROnPlateau needs a metric, and ElasticLoop steps its scheduler with none.")
+        if isinstance(optimizer, torch.optim.SparseAdam | torch.optim.LBFGS):
+            raise ConfigError(
+                f"ElasticLoop steps with one dense gradient, which {type(optimizer).__name__} cannot use. Use AdamW."
+            )
         self._model, self._optimizer, self._scheduler = model, optimizer, scheduler
         self._max_grad_norm = max_grad_norm
         self._exact = exact
@@ -124,13 +128,14 @@ class ReplicatedEngine:
         if not self._include_frozen:
             for name in self._frozen_names():
                 model.pop(name, None)
+        trainable = [parameter.requires_grad for parameter in self._parameters]
         return {
             "model": model,
             "optimizer": self._optimizer.state_dict(),
             "scheduler": None if self._scheduler is None else self._scheduler.state_dict(),
             "extra_parameters": [parameter.detach() for parameter in self._extra],
-            "trainable": [parameter.requires_grad for parameter in self._parameters],
-            "gradient_limits": self._limits,
+            "trainable": trainable,
+            "gradient_limits": self._limits if trainable == self._trainable else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -141,7 +146,7 @@ class ReplicatedEngine:
                 parameter.copy_(value)
         for parameter, trainable in zip(self._parameters, state["trainable"], strict=True):
             parameter.requires_grad_(trainable)
-        self._optimizer.load_state_dict(state["optimizer"])
+        _load_optimizer(self._optimizer, state["optimizer"])
         if self._scheduler is not None:
             self._scheduler.load_state_dict(state["scheduler"])
         self._reducer, self._trainable, self._limits = None, state["trainable"], state["gradient_limits"]
@@ -247,6 +252,17 @@ class ReplicatedEngine:
                 f"This run was started with another model: {'; '.join(differences[:5])}. "
                 "Build the same one, or start a run under another name."
             )
+
+
+def _load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """torch casts each parameter's state to its dtype, which would round float32 master weights. Undo that."""
+    optimizer.load_state_dict(saved)
+    for ours, theirs in zip(optimizer.param_groups, saved.get("param_groups", ()), strict=False):
+        for parameter, key in zip(ours["params"], theirs["params"], strict=True):
+            for name, value in saved.get("state", {}).get(key, {}).items():
+                loaded = optimizer.state[parameter].get(name)
+                if isinstance(value, Tensor) and isinstance(loaded, Tensor) and loaded.dtype != value.dtype:
+                    optimizer.state[parameter][name] = value.to(loaded.device)
 
 
 @contextlib.contextmanager

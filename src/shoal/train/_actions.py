@@ -51,6 +51,11 @@ class Close:
 
 
 @dataclass(frozen=True)
+class Reject:
+    """The function has failed on a doubted checkpoint: set that aside."""
+
+
+@dataclass(frozen=True)
 class Log:
     event: str
     text: str
@@ -65,4 +70,4 @@ class End:
     failure: Failure | None = None
 
 
-Action = Send | Kill | Acquire | Launch | Regroup | Close | Log | End
+Action = Send | Kill | Acquire | Launch | Regroup | Close | Reject | Log | End

@@ -23,6 +23,8 @@ class Call:
         self.looping = False
         self.step: int | None = None
         """The loop step whose body is running."""
+        self.saved_at_break: m.Saved | None = None
+        """It counts once the function returns: to the loop, an exception in its body looks like a `break`."""
         self._group: ProcessGroup | None = None
         self._reporting = threading.Lock()
         self._threads = torch.get_num_threads()

@@ -87,7 +87,8 @@ class CheckpointConfig:
     """Which checkpoints stay on disk. The latest always does.
 
     Attributes:
-        num_to_keep: How many to keep: the newest, or the best if there is a score. None keeps all.
+        num_to_keep: How many to keep: the newest, or the best if there is a score. None keeps all. Reported
+            checkpoints and a loop's own are counted apart.
         checkpoint_score_attribute: The metric that ranks them. One without it, or with NaN, ranks last.
         checkpoint_score_order: Whether "max" or "min" is best.
     """
@@ -148,6 +149,11 @@ class RunConfig:
     echo_logs: bool = True
 
     def __post_init__(self) -> None:
+        for name, kind in (("checkpoint_config", CheckpointConfig), ("failure_config", FailureConfig)):
+            if (value := getattr(self, name)) is None:
+                object.__setattr__(self, name, kind())
+            elif not isinstance(value, kind):
+                raise ConfigError(f"{name} must be a {kind.__name__}, not {value!r}.")
         if self.name is not None:
             check_folder_name("name", self.name)
         if "://" in str(self.storage_path):

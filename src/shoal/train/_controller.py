@@ -9,8 +9,8 @@ import msgspec
 
 from shoal.cluster._runtime import Draining, Exited, Runtime, Started
 from shoal.train import _messages as m
-from shoal.train._actions import Acquire, Action, Close, End, Kill, Launch, Log, Regroup, Send
-from shoal.train._assembly import EXIT_GRACE_S
+from shoal.train._actions import Acquire, Action, Close, End, Kill, Launch, Log, Regroup, Reject, Send
+from shoal.train._assembly import EXIT_GRACE_S, Phase
 from shoal.train._config import RunConfig, ScalingConfig, resources_of, worker_range
 from shoal.train._coordinator import Coordinator
 from shoal.train._crew import Crew, failure_of
@@ -18,7 +18,7 @@ from shoal.train._directory import ErrorStatus, RunDirectory, RunState, Status, 
 from shoal.train._files import write_atomically
 from shoal.train._recorder import Recorder
 from shoal.train._rendezvous import Rendezvous
-from shoal.train._reports import Outcome, ReportLedger
+from shoal.train._reports import Doubt, Outcome, ReportLedger
 from shoal.train._result import Result, result_of
 from shoal.train._roster import Roster
 from shoal.wire import Listener
@@ -26,7 +26,7 @@ from shoal.wire import Listener
 _TICK_S = 0.1
 # A longer gap between two turns of the loop is the driver's own delay, and is not held against workers.
 _LONGEST_TURN_S = 0.5
-_HOLD_S = 5.0  # how long a rank waits in `report` for the others, when its checkpoint is to be the last
+_HOLD_S = 5.0  # how long a rank waits in `report` for the others, at the most
 _REMINDER_S = 30.0
 _REAP_S = 30.0
 
@@ -154,8 +154,10 @@ class Controller:
             self._held[peer] = self._now + (0 if report.files is None else _HOLD_S)
 
     def _release_reporters(self) -> None:
-        """Let `report` return. Work after a checkpoint that ends the generation would only be thrown away."""
-        hold = bool(self._held) and self._coordinator.awaits_checkpoint
+        """Let `report` return, unless its checkpoint may not count yet, or is to end the generation."""
+        undecided = self._ledger.undecided and self._coordinator.group.phase is Phase.TOGETHER
+        if hold := bool(self._held) and (undecided or self._coordinator.awaits_checkpoint):
+            self._coordinator.holding_reports()
         for name, until in list(self._held.items()):
             if not hold or self._now >= until:
                 del self._held[name]
@@ -199,8 +201,12 @@ class Controller:
             case Regroup():
                 self._regroup(action)
             case Close(lost):
-                self._recorder.carry_out(self._ledger.close(lost))
+                self._recorder.carry_out(outcomes := self._ledger.close(lost))
+                if any(isinstance(outcome, Doubt) for outcome in outcomes):
+                    self._coordinator.doubt_checkpoint()
                 self._store.sweep(self._crew.processes)
+            case Reject():
+                self._recorder.reject_doubted()
             case Log(event, text, warning, fields):
                 self._recorder.log(event, text, warning, step=self._step, **fields)
             case End():

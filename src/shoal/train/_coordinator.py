@@ -86,6 +86,8 @@ class Coordinator:
                 self._votes.add(name)
                 if len(self._votes) == len(self.roster.members):
                     self._commit(step)
+            case m.Left() if member:
+                group.steady, group.progress_at = False, group.now
             case m.Saved(step):
                 worker.saves = max(worker.saves - 1, 0)
                 self._saved_step = step  # even if it failed: trying the same step again would fail again
@@ -102,6 +104,14 @@ class Coordinator:
         self._has_checkpoint = True
         if self.awaits_checkpoint:
             self.group.give_up()
+
+    def doubt_checkpoint(self) -> None:
+        """The latest reported checkpoint may lack a lost rank's files."""
+        self._supervisor.doubts_checkpoint = True
+
+    def holding_reports(self) -> None:
+        """Workers wait in `report` at the controller's wish, so that is no lack of progress."""
+        self.group.progress_at = self.group.now
 
     def rescale(self, minimum: int, maximum: int) -> None:
         self.roster.rescale(minimum, maximum)

@@ -7,7 +7,9 @@ that matters may wait on gloo without `wait`, or drop the last reference to a gr
 
 import contextlib
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +18,42 @@ import torch.distributed as dist
 
 _POLL = timedelta(milliseconds=25)
 _UNUSED_TAG = 0x53484F41
+# Every member is known to be present before connecting starts, so this is only reached if one cannot be reached.
+_CONNECT_S = 60.0
+
+
+@contextlib.contextmanager
+def abortable_connect(check: Callable[[], None]) -> Iterator[None]:
+    """Have `init_process_group` connect in a thread, which is left behind if `check` raises.
+
+    Only the backend is made there: a thread that finished late must not register a default group.
+    """
+    c10d: Any = dist.distributed_c10d
+    backend = c10d.ProcessGroupGloo
+
+    def make(*args: Any, **kwargs: Any) -> Any:
+        c10d.ProcessGroupGloo, made = backend, futures.Future[list[Any]]()
+
+        def connect(keep_alive: object) -> None:
+            try:
+                made.set_result([backend(*args, **kwargs)])
+            except Exception as error:
+                made.set_exception(RuntimeError(str(error)))
+
+        # `check` is a method of what owns the store.
+        threading.Thread(target=connect, args=[check], name="shoal-connect", daemon=True).start()
+        deadline = time.monotonic() + _CONNECT_S
+        while not futures.wait([made], _POLL.total_seconds()).done:
+            check()
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"The workers could not connect to each other in {_CONNECT_S:g} s.")
+        return made.result().pop()
+
+    c10d.ProcessGroupGloo = make
+    try:
+        yield
+    finally:
+        c10d.ProcessGroupGloo = backend
 
 
 def close_connections(group: dist.ProcessGroup) -> None:

@@ -18,11 +18,10 @@ from shoal.errors import UsageError
 from shoal.train import _gloo
 from shoal.train._session import Session
 
-# Every member is known to be present before connecting starts, so this is only reached if one dies just then.
-_CONNECT_TIMEOUT = timedelta(seconds=15)
 # The controller decides when a peer is lost, so this only has to outlast slow ones. It also frees a group
 # that was given up in the middle of a message.
-_COLLECTIVE_TIMEOUT = timedelta(hours=1)
+_TIMEOUT = timedelta(hours=1)
+_NCCL_ABORT_AGAIN_S = 1.0
 # With these, NCCL's watchdog leaves errors to us instead of ending the process.
 _NCCL_ENVIRONMENT = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
@@ -68,6 +67,7 @@ class ProcessGroup:
         self._lock = threading.Lock()
         self._pending: list[tuple[dist.Work, bool]] = []
         self._connected = self._aborted = False
+        self._closing = threading.Event()
         self._abort_thread: threading.Thread | None = None
 
     def connect(self) -> None:
@@ -81,24 +81,22 @@ class ProcessGroup:
                 self._store.wait(["everyone"])
             # torch names groups by a count that a failed attempt leaves raised, and names must agree.
             dist.distributed_c10d._world.group_count = 0
-            dist.init_process_group(
-                store=self._store,
-                rank=self.rank,
-                world_size=self.size,
-                timeout=_CONNECT_TIMEOUT,
-                **self._backend(),
-            )
+            with _gloo.abortable_connect(self.check):
+                dist.init_process_group(
+                    store=self._store, rank=self.rank, world_size=self.size, timeout=_TIMEOUT, **self._backend()
+                )
             sys.excepthook = hook  # torch wraps it anew for every group
             self._connected = True
-            dist.distributed_c10d._set_pg_timeout(_COLLECTIVE_TIMEOUT)
             self.check()
 
     def all_reduce(self, tensor: Tensor, *, maximum: bool = False) -> None:
+        self.check()
         with self._failing():
             operation = dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM
             self._started(dist.all_reduce(tensor, operation, async_op=True), tensor)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
+        self.check()
         if source == self.rank and tensor.is_cuda and not self._nccl:
             tensor = tensor.clone()  # gloo copies its host buffer back even here, and might do so after an abort
         with self._failing():
@@ -133,6 +131,7 @@ class ProcessGroup:
     def close(self) -> None:
         """Free the group's threads and sockets."""
         self.abort()  # an orderly NCCL shutdown would wait for peers that may be gone
+        self._closing.set()
         if self._abort_thread is not None:
             self._abort_thread.join()
         self._pending.clear()
@@ -148,9 +147,23 @@ class ProcessGroup:
     def _abort_all(self) -> None:
         for group in _all_groups():
             _gloo.close_connections(group)
-            if self._nccl:
-                with contextlib.suppress(RuntimeError):  # a subgroup may have no backend for this device
-                    group._get_backend(self._device).abort()
+        if self._nccl:
+            self._abort_nccl()
+            while not self._closing.wait(_NCCL_ABORT_AGAIN_S):  # a communicator is made at its first use
+                self._abort_nccl()
+
+    def _abort_nccl(self) -> None:
+        backends: list[Any] = []
+        for group in _all_groups():
+            with contextlib.suppress(RuntimeError):  # a subgroup may have no backend for this device
+                backends.append(group._get_backend(self._device))
+        backends = [backend for backend in backends if isinstance(backend, dist.ProcessGroupNCCL)]
+        with contextlib.suppress(RuntimeError), contextlib.ExitStack() as stack:
+            if len(backends) > 1:  # aborted one by one, communicators can wait for each other
+                backends[0]._group_start()
+                stack.callback(backends[0]._group_end)
+            for backend in backends:
+                backend.abort()
 
     def _backend(self) -> dict[str, Any]:
         if not self._nccl:
@@ -158,6 +171,7 @@ class ProcessGroup:
         for name, value in _NCCL_ENVIRONMENT.items():
             os.environ.setdefault(name, value)
         options = dist.ProcessGroupNCCL.Options()
+        options._timeout = _TIMEOUT
         options.config.blocking = 0  # only a non-blocking communicator can be aborted while it connects
         return {"backend": "cpu:gloo,cuda:nccl", "pg_options": options}
 

@@ -144,7 +144,8 @@ class ElasticLoop:
         return self._total
 
     def __iter__(self) -> Iterator[Step]:
-        with self._peers.looping(), self._reproducible() if self._deterministic else contextlib.nullcontext():
+        kernels = self._reproducible() if self._deterministic else contextlib.nullcontext()
+        with contextlib.suppress(LoopEnded), self._peers.looping(), kernels:
             while not self._ended:
                 try:
                     self._peers.between_steps()
@@ -158,6 +159,7 @@ class ElasticLoop:
                     self._peers.broke(error)
                 except LoopEnded:
                     self._ended = True
+                    raise
                 else:
                     yield step
 

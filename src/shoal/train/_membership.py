@@ -95,6 +95,9 @@ class Member(Solo):
         self._call.looping = True
         try:
             yield
+        except (GeneratorExit, LoopEnded):
+            self._leave_early()
+            raise
         finally:
             self._call.looping, self._call.step = False, None
             if not self._session.interrupted:
@@ -182,19 +185,27 @@ class Member(Solo):
         snapshot = Snapshot(self._get_state(), training_goes_on=background)
         self._saved = snapshot.step
         if background:
-            self._snapshot, self._writer = snapshot, threading.Thread(target=self._write, args=[snapshot], daemon=True)
+            self._snapshot = snapshot
+            self._writer = threading.Thread(target=lambda: self._session.send(self._write(snapshot)), daemon=True)
             self._writer.start()
         else:
-            self._write(snapshot)
+            self._session.send(self._write(snapshot))
 
-    def _write(self, snapshot: Snapshot) -> None:
+    def _leave_early(self) -> None:
+        self._call.looping = False
+        if not self._session.interrupted:
+            self._session.send(m.Left())
+            if self._call.placement.rank == 0 and self._holds not in (None, self._saved):
+                self._await_writer()
+                self._call.saved_at_break = self._write(Snapshot(self._get_state(), training_goes_on=False))
+
+    def _write(self, snapshot: Snapshot) -> m.Saved:
         try:
             with self._call.stage() as stage:
                 snapshot.write(stage)
         except (CheckpointError, MemoryError, RuntimeError) as error:
-            self._session.send(m.Saved(snapshot.step, None, str(error)))
-        else:
-            self._session.send(m.Saved(snapshot.step, stage.staged))
+            return m.Saved(snapshot.step, None, str(error))
+        return m.Saved(snapshot.step, stage.staged)
 
     def _secure_snapshot(self) -> None:
         snapshot, self._snapshot = self._snapshot, None

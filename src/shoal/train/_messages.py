@@ -102,6 +102,10 @@ class Vote(Message):
     step: int
 
 
+class Left(Message):
+    """The worker has left the loop before its end."""
+
+
 class Saved(Message):
     step: int
     files: Staged | None
@@ -218,6 +222,19 @@ class StoreReply(Message):
 
 
 ToController = (
-    Hello | Beat | Notice | Staging | Report | Ready | Joined | Vote | Saved | Warn | Ended | StoreRequest | Scale
+    Hello
+    | Beat
+    | Notice
+    | Staging
+    | Report
+    | Ready
+    | Joined
+    | Vote
+    | Left
+    | Saved
+    | Warn
+    | Ended
+    | StoreRequest
+    | Scale
 )
 ToWorker = Job | Enter | Plan | Commit | Save | Abort | EndLoop | Interrupt | Exit | Probe | Proceed | StoreReply

@@ -11,7 +11,7 @@ from shoal.train._config import CheckpointConfig
 from shoal.train._directory import RunDirectory
 from shoal.train._files import JsonLines
 from shoal.train._messages import Saved
-from shoal.train._reports import Announce, Discard, Outcome, Publish, Record, Retract, Round
+from shoal.train._reports import Announce, Discard, Doubt, Outcome, Publish, Record, Retract, Round
 from shoal.train._store import CheckpointStore, Stored
 
 _log = logging.getLogger("shoal")
@@ -29,6 +29,7 @@ class Recorder:
         self._entered_at = 0
         self._published: dict[Round, Stored] = {}
         self._gone: set[Round] = set()
+        self._doubted: list[Stored] = []
         self.store = CheckpointStore(directory, config, self._on_damage)
 
     def tell(self, call: Callable[[Callback], None]) -> None:
@@ -60,6 +61,8 @@ class Recorder:
                     stored = self._published.pop(one, None)
                     if stored is None or not self.store.retract(stored, one.parts[0]):
                         self._gone.add(one)
+                case Doubt(rounds):
+                    self._doubted = [self._published[one] for one in rounds if one in self._published]
                 case Announce(one):
                     self._announce(one)
             if published and isinstance(outcome, Announce):
@@ -68,9 +71,15 @@ class Recorder:
             self.store.prune()
         return published
 
+    def reject_doubted(self) -> None:
+        for stored in self._doubted:
+            self.store.reject(stored, "the function missed a file, which a lost rank may have been about to add")
+
     def save_loop(self, saved: Saved) -> None:
-        error = saved.error
-        if saved.files is not None:
+        error, latest = saved.error, self.store.latest(of_loop=True)
+        if saved.files is not None and latest is not None and saved.step < (latest.manifest.step or 0):
+            self.store.discard([saved.files])  # a leaving worker's slow save has been overtaken
+        elif saved.files is not None:
             rows = len(self._steps)
             while rows and self._steps[rows - 1] >= saved.step:  # the run has gone on meanwhile
                 rows -= 1

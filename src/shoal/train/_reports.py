@@ -2,7 +2,8 @@
 
 The n-th reports of a generation's ranks are one round. No worker says in advance whether it will take part,
 so the ledger learns. Once any rank but 0 has given files, a round needs every rank. Until then, rank 0's files
-stand alone, after the others have had `_PATIENCE_S` to speak up; files that come even later take it back.
+stand alone, after the others have had `_PATIENCE_S` to speak up; files that come even later take it back. If a
+rank dies with that still unknown, the checkpoints are doubted: they stand unless the function misses a file.
 """
 
 import math
@@ -13,7 +14,7 @@ from typing import Any
 from shoal.train._messages import Report
 from shoal.train._staging import Staged
 
-_PATIENCE_S = 3.0
+_PATIENCE_S = 2.0
 
 
 @dataclass(eq=False)
@@ -58,19 +59,27 @@ class Discard:
 
 
 @dataclass(frozen=True)
+class Doubt:
+    """These are published, but a lost rank may have had a part in them."""
+
+    rounds: list[Round]
+
+
+@dataclass(frozen=True)
 class Announce:
     """Tell the callbacks. These come in rank 0's order, each after its checkpoint is settled."""
 
     round: Round
 
 
-Outcome = Record | Publish | Retract | Discard | Announce
+Outcome = Record | Publish | Retract | Discard | Doubt | Announce
 
 
 class ReportLedger:
     def __init__(self, *, sharded: bool = False) -> None:
         self._sharded = sharded
         self._alone = False  # rank 0's files have been seen to stand alone
+        self._confirmed = False  # and every other rank has had its say on some of them
         self.begin(0)
 
     def begin(self, world_size: int) -> None:
@@ -85,6 +94,11 @@ class ReportLedger:
     @property
     def everyone_reported(self) -> bool:
         return all(self._counts)
+
+    @property
+    def undecided(self) -> bool:
+        """Whether rank 0 has given files, and it is not yet known if the others take part."""
+        return bool(self._pending) and not (self._sharded or self._alone)
 
     def staging(self, rank: int) -> list[Outcome]:
         if rank == 0 or self._sharded:
@@ -124,6 +138,7 @@ class ReportLedger:
                     one = self._pending.pop(number)
                     outcomes.append(Publish(one))
                     self._alone |= len(self._counts) > 1
+                    self._confirmed |= len(self._counts) > 1 and number <= complete
                     if number > complete:
                         self._provisional.append(one)
             while self._rounds and (number := next(iter(self._rounds))) <= complete:
@@ -140,6 +155,9 @@ class ReportLedger:
             doubtful = len(self._pending) == 1 and any(rank and self._counts[rank] < number for rank in lost)
             whole = number <= min(self._counts) or not (self._sharded or doubtful)
             outcomes.append(Publish(one) if whole else Discard(one))
+        silent_after = min((self._counts[rank] for rank in lost if rank), default=math.inf)
+        if not self._confirmed and (doubted := [one for one in self._provisional if one.number > silent_after]):
+            outcomes.append(Doubt(doubted))
         outcomes += [Announce(one) for one in self._unannounced]
         if 0 in lost:
             for report in self._unrecorded():

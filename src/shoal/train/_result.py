@@ -21,7 +21,7 @@ class Result:
 
     Attributes:
         metrics: Rank 0's last report, or an empty dict.
-        checkpoint: The latest checkpoint.
+        checkpoint: The latest checkpoint. Here and below, a loop's own count only if none was reported.
         best_checkpoints: Each kept checkpoint with its metrics, from the worst to the best; without a
             score, from the oldest to the newest.
         error: Why the run failed, if it did.
@@ -51,6 +51,7 @@ class Result:
 
 def result_of(directory: RunDirectory, status: Status, history: list[dict[str, Any]]) -> Result:
     stored, _ = scan(directory.checkpoints)
+    stored = [one for one in stored if not one.of_loop] or stored
     place = {name: index for index, name in enumerate(status.checkpoints)}
     ranked = sorted(stored, key=lambda one: place.get(one.path.name, len(place)))
     error = status.error

@@ -50,6 +50,10 @@ class Stored:
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(str(self.path))
 
+    @property
+    def of_loop(self) -> bool:
+        return self.manifest.step is not None
+
     def damage(self) -> str | None:
         """What is wrong with its files, if anything. This reads them all."""
         for name, expected in self.manifest.files.items():
@@ -101,15 +105,19 @@ class CheckpointStore:
         self._sequence = max((stored.manifest.sequence for stored in self.stored), default=0)
 
     def latest(self, *, of_loop: bool) -> Stored | None:
-        kind = [stored for stored in self.stored if (stored.manifest.step is not None) == of_loop]
+        kind = [stored for stored in self.stored if stored.of_loop == of_loop]
         return kind[-1] if kind else None
 
     def latest_sound(self, *, of_loop: bool) -> Stored | None:
         """The newest checkpoint whose files match their checksums. Those that do not are set aside."""
         while (stored := self.latest(of_loop=of_loop)) and (damage := stored.damage()):
+            self.reject(stored, damage)
+        return stored
+
+    def reject(self, stored: Stored, damage: str) -> None:
+        if stored in self.stored:
             self.stored.remove(stored)
             self._set_aside(stored.path, damage)
-        return stored
 
     def publish(
         self,
@@ -170,10 +178,12 @@ class CheckpointStore:
         if self._config.num_to_keep is None:
             return
         needed = (self.latest(of_loop=True), self.latest(of_loop=False), self.in_use)
-        for stored in self.ranked()[: -self._config.num_to_keep]:
-            if stored not in needed:
-                self.stored.remove(stored)
-                self._delete(stored.path)
+        for of_loop in (False, True):  # apart, so that the loop's never displace those that were reported
+            kind = [stored for stored in self.ranked() if stored.of_loop == of_loop]
+            for stored in kind[: -self._config.num_to_keep]:
+                if stored not in needed:
+                    self.stored.remove(stored)
+                    self._delete(stored.path)
 
     def close(self) -> None:
         self.in_use = None
@@ -182,12 +192,13 @@ class CheckpointStore:
 
     def _delete(self, path: Path) -> None:
         trash = self._staging / f"trash-{uuid.uuid4().hex}"
-        with contextlib.suppress(FileNotFoundError):
-            try:
-                path.rename(trash)
-            except OSError:  # a full disk may refuse even a rename
-                trash = path
-            self._chores.submit(shutil.rmtree, trash, ignore_errors=True)
+        try:
+            path.rename(trash)
+        except FileNotFoundError:
+            return  # and nothing later, since a retracted checkpoint may take that path
+        except OSError:  # a full disk may refuse even a rename
+            trash = path
+        self._chores.submit(shutil.rmtree, trash, ignore_errors=True)
 
     def _set_aside(self, path: Path, damage: str) -> None:
         aside = self._directory.path / "damaged" / f"{path.name}-{uuid.uuid4().hex[:6]}"

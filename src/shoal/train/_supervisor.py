@@ -5,14 +5,15 @@ import math
 from dataclasses import dataclass
 
 from shoal.train import _messages as m
-from shoal.train._actions import End, Kill
-from shoal.train._assembly import GRACE_S, Assembly
+from shoal.train._actions import End, Kill, Reject
+from shoal.train._assembly import GRACE_S, Assembly, Phase
 from shoal.train._budget import Failure, FailureBudget
 from shoal.train._config import FailureConfig
 from shoal.train._roster import State, Worker
 
 _FIRST_BEAT_S = 30.0
 _UNSTEADY_FACTOR = 10
+_REMINDER_S = 60.0
 
 
 @dataclass
@@ -29,6 +30,9 @@ class Supervisor:
         self._group, self._roster, self._config = assembly, assembly.roster, config
         self._budget = FailureBudget(config.max_failures)
         self._suspicion: _Suspicion | None = None
+        self._awaited_since: float | None = None
+        self.doubts_checkpoint = False
+        """Until there is progress, a missing file is taken for the checkpoint's fault."""
 
     @property
     def undecided(self) -> bool:
@@ -53,6 +57,7 @@ class Supervisor:
     def progress(self, step: int | None) -> None:
         """Note a committed step, or a report."""
         self._budget.progress(self._group.now, step)
+        self.doubts_checkpoint = False
         self._group.progress_at = self._group.now
 
     def raised(self, worker: Worker, error: m.Raised) -> None:
@@ -88,14 +93,16 @@ class Supervisor:
             return
         failure = dataclasses.replace(failure, text=f"{worker} {failure.text}.")
         group.log("worker_lost", failure.text, worker, warning=True, out_of_memory=failure.out_of_memory)
-        if failure.out_of_memory:
+        if failure.out_of_memory or not member:
             self._roster.back_off()
+        if not member and group.phase is Phase.STEPPING and self._config.max_failures is None:
+            return  # the members are at work, however long their step takes
         if not together and not self._budget.belongs_to_last(failure, group.now, worker.born):
             self._charge(failure, None)
 
     def check(self) -> None:
         """Act on the time that has passed."""
-        for check in (self._check_deadlines, self._check_progress, self._judge):
+        for check in (self._check_deadlines, self._check_progress, self._remind, self._judge):
             if not self._group.ended:
                 check()
 
@@ -133,6 +140,19 @@ class Supervisor:
             for worker in running:
                 worker.answer_by = min(worker.answer_by, group.now + GRACE_S)
 
+    def _remind(self) -> None:
+        """A survivor may be in a long loop body, or stuck in a collective of its own. Only its user can tell."""
+        group = self._group
+        late = [str(worker) for worker in self._roster.members.values() if worker.state is State.RUNNING]
+        if not (late and group.broken and group.in_loop):
+            self._awaited_since = None
+        elif self._awaited_since is None:
+            self._awaited_since = group.now
+        elif group.now - self._awaited_since >= _REMINDER_S:
+            self._awaited_since = group.now
+            text = f"Waiting for {', '.join(late)} to come back to the loop. step_timeout_s would limit this wait."
+            group.log("waiting", text, warning=True)
+
     def _judge(self) -> None:
         suspicion = self._suspicion
         if suspicion is None or any(map(self._roster.listens_to, suspicion.unheard)):
@@ -154,7 +174,10 @@ class Supervisor:
         group = self._group
         if group.stop_by is not None or group.ended:
             return
-        if reason := self._budget.charge(failure, group.now):
+        if self.doubts_checkpoint and failure.raised is not None and failure.raised.type == "FileNotFoundError":
+            self.doubts_checkpoint = False
+            group.actions.append(Reject())
+        elif reason := self._budget.charge(failure, group.now):
             group.end(End("failed", reason, failure))
         elif culprit is not None:
             group.log("worker_failed", failure.text, culprit, warning=True)

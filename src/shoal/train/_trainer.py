@@ -62,7 +62,7 @@ class DataParallelTrainer:
     def fit(self) -> Result:
         """Run to the end, resuming the run directory if it exists. Any thread may call this.
 
-        In the main thread, SIGINT and SIGTERM save the run and then take their usual effect:
+        In the main thread, SIGINT, SIGTERM and SIGHUP save the run and then take their usual effect:
         `KeyboardInterrupt`, `SystemExit`, or the handler that was set before.
 
         Raises:
@@ -150,17 +150,19 @@ def _arguments(function: Callable[..., object], config: Any) -> tuple[Any, ...]:
 
 @contextlib.contextmanager
 def _deferred_signals(on_signal: Callable[[], None]) -> Iterator[None]:
-    """Call `on_signal` for SIGINT and SIGTERM, and give the first its usual effect after the block."""
+    """Call `on_signal` for SIGINT, SIGTERM and SIGHUP, and give the first its usual effect after the block."""
     received: list[int] = []
 
     def handle(number: int, _: object) -> None:
-        received.append(number)
-        on_signal()
+        if not (received and number == signal.SIGHUP):  # a closing terminal sends it twice
+            received.append(number)
+            on_signal()
 
     before = {}
     if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM):
-            if signal.getsignal(number) is not None:  # None: set outside Python, and so beyond restoring
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            usual = signal.getsignal(number)  # None if it was set outside Python, and so is beyond restoring
+            if usual is not None and (number, usual) != (signal.SIGHUP, signal.SIG_IGN):  # nohup
                 before[int(number)] = signal.signal(number, handle)
     try:
         yield

@@ -32,7 +32,10 @@ def main(payload: bytes) -> None:
             gc.collect()  # the last call's model, and any DDP wrapper that holds on to its group
             call.leave_group()  # not sooner: slower ranks may still have been using it
         call = _context.current = Call(session, job, message)
-        session.send(m.Ended(_run(call)))
+        error = _run(call)
+        if error is None and call.saved_at_break is not None and not session.interrupted:
+            session.send(call.saved_at_break)
+        session.send(m.Ended(error))
     if call is not None:
         call.leave_group()
 
@@ -42,6 +45,8 @@ def _run(call: Call) -> m.Raised | None:
         if call.session.interrupted:
             return None
         function, arguments = pickle.loads(call.job.function)  # anew, so that no call sees another's changes
+        if getattr(function, "__module__", None) == "__main__":  # where pickle, and so a Pool, looks for its helpers
+            vars(sys.modules["__main__"]).update(getattr(function, "__globals__", {}))
         if call.job.process_group:
             call.group()
         function(*arguments)
