@@ -93,6 +93,20 @@ def test_an_export_loads_in_plain_transformers(family, lora_rank, tmp_path):
         torch.testing.assert_close(adapted(input_ids=IDS).logits, expected, atol=1e-4, rtol=1e-4)
 
 
+def test_lora_on_a_bfloat16_base_is_merged_in_float32(tmp_path):
+    base, out = tmp_path / "base", tmp_path / "model"
+    tiny_model().bfloat16().save_pretrained(base)
+    model = load_model(str(base), device=CPU, dtype="bfloat16", lora_rank=2)
+    for parameter in trainable(model).values():
+        torch.nn.init.constant_(parameter, 0.005)  # an update of 1e-4, below bfloat16's spacing
+
+    export_model(model, out, stop_ids=[])
+
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, dtype="float32"), out / "adapter")
+    exported = AutoModelForCausalLM.from_pretrained(out)
+    torch.testing.assert_close(exported.state_dict(), adapted.merge_and_unload().state_dict(), rtol=0, atol=1e-7)
+
+
 def test_export_accepts_generation_defaults_that_transformers_would_not_save(tmp_path):
     name = save_tiny_model(tmp_path / "base")
     (tmp_path / "base/generation_config.json").write_text('{"temperature": 0.6, "do_sample": false}')

@@ -1,6 +1,6 @@
 """Loads a causal language model for training, and exports it for plain transformers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -33,13 +33,16 @@ def load_model(
     """
     with torch.random.fork_rng(devices=[]), _no_progress_bars():
         torch.default_generator.manual_seed(seed)
-        model = AutoModelForCausalLM.from_pretrained(
+        model, loading = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=getattr(torch, dtype) if lora_rank else torch.float32,
             trust_remote_code=False,
             # Hub kernels are downloaded code too, and a worker that failed to get one would round otherwise.
             use_kernels=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they are listed, and refused below by name
         )
+        _check_complete(name, loading)
         if activation_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise ConfigError(f"{type(model).__name__} has no activation checkpointing. Turn it off.")
@@ -53,9 +56,9 @@ def load_model(
 def export_model(model: nn.Module, directory: Path, stop_ids: Sequence[int], *, base_name: str | None = None) -> None:
     """Writes a folder for `from_pretrained`, whose generation also stops at `stop_ids`.
 
-    A LoRA adapter is saved in `adapter/` and then merged, after which `model` can no longer be trained.
-    It names its base as `base_name`, for a model that was loaded from a cache's folder. The tokenizer is the
-    caller's to save.
+    A LoRA adapter is saved in `adapter/` and then merged in float32, after which `model` can no longer be
+    trained. It names its base as `base_name`, for a model that was loaded from a cache's folder. The tokenizer is
+    the caller's to save.
     """
     exported: Any = model
     with _no_progress_bars():
@@ -65,7 +68,8 @@ def export_model(model: nn.Module, directory: Path, stop_ids: Sequence[int], *, 
                 exported.config.name_or_path = unwrap(model).name_or_path = base_name
             # Left to decide for itself, peft would ask the Hub whether the vocabulary has changed.
             exported.save_pretrained(directory / "adapter", save_embedding_layers=False)
-            exported = exported.merge_and_unload()
+            # bfloat16 would round away most of the update, and a GPU may have no room for float32.
+            exported = exported.cpu().float().merge_and_unload()
         # Transformers loads generation defaults that it refuses to save, such as a temperature without
         # sampling. They are the model's own, so they are written as they came.
         generation, exported.generation_config = exported.generation_config, GenerationConfig()
@@ -80,6 +84,26 @@ def export_model(model: nn.Module, directory: Path, stop_ids: Sequence[int], *, 
 def unwrap(model: nn.Module) -> Any:
     """The transformers model, without peft's wrapper."""
     return next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+
+
+def _check_complete(name: str, loading: dict[str, Any]) -> None:
+    """Transformers fills in what it could not load with random numbers."""
+    if mismatched := loading["mismatched_keys"]:
+        shapes = (f"{key} is {list(found)} and should be {list(wanted)}" for key, found, wanted in mismatched)
+        raise ConfigError(
+            f"The weights in {name} do not fit its config.json: {_some(shapes)}. Use the config they were saved with."
+        )
+    if missing := loading["missing_keys"]:
+        unused = f" It has unused ones: {_some(loading['unexpected_keys'])}." if loading["unexpected_keys"] else ""
+        raise ConfigError(
+            f"The model in {name} lacks weights, which would start at random: {_some(missing)}.{unused} "
+            "Save the whole causal language model with `save_pretrained`, without a wrapper such as torch.compile."
+        )
+
+
+def _some(items: Iterable[str], limit: int = 3) -> str:
+    ordered = sorted(items)
+    return ", ".join(ordered[:limit]) + (f" and {len(ordered) - limit} more" if len(ordered) > limit else "")
 
 
 def _add_lora(model: Any, rank: int, alpha: float) -> Any:
