@@ -57,16 +57,25 @@ def check_format(path: Path, found: int, known: int) -> None:
         raise RunDirectoryError(f"{path} has format {found}, and this Shoal reads up to {known}. Upgrade Shoal.")
 
 
+def is_occupied(path: Path) -> bool:
+    """Whether it is a file, or a folder with something in it."""
+    return path.is_file() or any(path.glob("*"))
+
+
 class RunDirectory:
     """Anyone may read it. Its `with` block holds the lock that the one writer needs."""
 
+    before: Status
+    """Within the `with` block, the status that it found."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises for an unknown user)
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"
         self.metrics = self.path / "metrics.jsonl"
         self.events = self.path / "events.jsonl"
         self.config = self.path / "config.toml"
+        self.identity = self.path / "identity.json"
         self.model = self.path / "model"
         self.staging = self.path / ".staging"
         self.control = self.path / ".control"
@@ -74,6 +83,10 @@ class RunDirectory:
         self._lock_path = self.path / ".lock"
 
     def __enter__(self) -> Self:
+        try:
+            str(self.path).encode()
+        except UnicodeEncodeError:  # events and messages to workers carry it
+            raise RunDirectoryError(f"The path {str(self.path)!a} is not valid UTF-8. Choose another.") from None
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -84,8 +97,8 @@ class RunDirectory:
                 self._clean()
                 for folder in (self.checkpoints, self.logs, self.staging):
                     folder.mkdir(exist_ok=True)
-                self._before = status or Status(state="stopped")
-                self.write_status(Status(step=self._before.step, checkpoints=self._before.checkpoints))
+                self.before = status or Status(state="stopped")
+                self.write_status(Status(step=self.before.step, checkpoints=self.before.checkpoints))
             except OSError as error:
                 raise RunDirectoryError(
                     f"Cannot write the run directory {self.path}: {error.strerror}. Choose another, or make room."
@@ -98,7 +111,7 @@ class RunDirectory:
             self._clean()
             if (status := self._stored_status()) and status.state == "starting":
                 with contextlib.suppress(OSError):  # the run was refused before it began
-                    self.write_status(self._before)
+                    self.write_status(self.before)
             fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough if this process has forked
 
     def is_live(self) -> bool:
@@ -107,7 +120,7 @@ class RunDirectory:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             pass
         return False
 
@@ -133,8 +146,9 @@ class RunDirectory:
     def _check_ours(self) -> None:
         if self._lock_path.exists() or self._stored_status() is not None:
             return
-        for path in (self.checkpoints, self.metrics, self.events, self.config, self.model, self._status):
-            if path.is_file() or any(path.glob("*")):
+        results = (self.checkpoints, self.metrics, self.events, self.config, self.identity, self.model)
+        for path in (*results, self._status, self.staging, self.control):
+            if is_occupied(path):
                 raise RunDirectoryError(
                     f"{self.path} is not a run directory, and a run there would overwrite its {path.name}. "
                     "Choose a new or empty folder."
