@@ -11,6 +11,7 @@ from rich.text import Text
 from shoal.cli._text import counted, visible
 from shoal.errors import ConfigError
 from shoal.recipes._data import RowView, inspect, load_tokenizer
+from shoal.recipes._paths import expand
 from shoal.recipes._sft.config import DataConfig, load_config
 from shoal.recipes._sft.driver import data_options
 from shoal.recipes._source import describe_model
@@ -20,9 +21,9 @@ def run(file: str | None, config: Path | None, rows: int, as_json: bool, **flags
     if rows < 0:
         raise ConfigError(f"--rows must be 0 or more, not {rows}.")
     settings = load_config(DataConfig, config, flags if file is None else {**flags, "data": file})
-    tokenizer = load_tokenizer(settings.model)
     options = data_options(settings, describe_model(settings.model))
-    summary, views = inspect(Path(settings.data).expanduser(), tokenizer, options, rows)
+    tokenizer = load_tokenizer(settings.model)
+    summary, views = inspect(expand(settings.data), tokenizer, options, rows)
     if as_json:
         shown = [_row_as_json(view) for view in views]
         print(json.dumps({**dataclasses.asdict(summary), "warnings": summary.warnings(), "examples": shown}))

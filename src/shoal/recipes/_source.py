@@ -1,62 +1,65 @@
 """Finds a model's files, fetching them once, so that workers never wait for the Hub or differ in revision."""
 
-import contextlib
-import json
-from collections.abc import Callable
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import xxhash
 
 from shoal.errors import ConfigError
+from shoal.recipes._paths import model_folder
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SAMPLES, _SAMPLE_BYTES = 256, 1 << 14
+_AGAIN = "Copy or download it again."
 
 
 @dataclass(frozen=True)
 class ModelSource:
     folder: Path
+    revision: str | None
+    """Its commit, if it is from the Hub."""
     model_type: str
     context: int | None
     """The longest sequence that it has positions for."""
+    vocabulary: int | None
+    """How many tokens it has embeddings for."""
 
 
-def describe_model(name: str) -> ModelSource:
-    """Read a model's config, and refuse what is not a causal language model."""
-    from transformers import AutoConfig
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+    metadata: dict[str, Any]
 
-    path = _fetcher(name)("config.json")
-    if path is None:
-        raise ConfigError(f"--model {name} has no config.json. Give a whole model, not an adapter or a run directory.")
-    try:
-        config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"transformers cannot load --model {name}: {str(error).splitlines()[0]}") from error
-    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or getattr(config, "is_encoder_decoder", False):
-        raise ConfigError(f"--model {name} is a {config.model_type} model, which is not a causal language model.")
+
+def describe_model(name: str, revision: str | None = None) -> ModelSource:
+    """Read a model's config, and refuse what is not a causal language model that can be trained."""
+    local = model_folder(name)
+    folder = _hub_folder(name, revision) if local is None else _whole_model(name, local)
+    config = _read_config(name, folder)
+    _check_trainable(name, config)
     text = config.get_text_config()
-    if getattr(text, "is_decoder", None) is False and "Masked" in str(config.architectures):
-        raise ConfigError(f"--model {name} is a masked language model. Give a causal one.")
-    return ModelSource(path.parent, config.model_type, getattr(text, "max_position_embeddings", None))
+    return ModelSource(
+        folder=folder,
+        revision=folder.name if local is None else None,
+        model_type=config.model_type,
+        context=getattr(text, "max_position_embeddings", None),
+        vocabulary=getattr(text, "vocab_size", None),
+    )
 
 
 def fetch_weights(name: str, source: ModelSource) -> str:
     """Put the weights in `source.folder`. Returns a fingerprint, from evenly spaced samples of their bytes."""
-    fetch = _fetcher(name, revision=source.folder.name)
-    first = next((path for file in _WEIGHTS if (path := fetch(file))), None)
+    first = next((path for file in _WEIGHTS if (path := _fetch(name, source, file))), None)
     if first is None:
         raise ConfigError(f"--model {name} has no weights: none of {', '.join(_WEIGHTS)}.")
-    fetch("generation_config.json", optional=True)
-    files = (
-        sorted(set(json.loads(first.read_bytes())["weight_map"].values())) if first.suffix == ".json" else [first.name]
-    )
+    _fetch(name, source, "generation_config.json", optional=True)
     digest = xxhash.xxh3_128((source.folder / "config.json").read_bytes())
-    for file in files:
-        if (path := fetch(file)) is None:
-            raise ConfigError(f"--model {name} lacks {file}, which its index names. Copy or download it again.")
+    for file in _shards(first) if first.suffix == ".json" else [first.name]:
+        if (path := _fetch(name, source, file)) is None:
+            raise ConfigError(f"--model {name} lacks {file}, which its index names. {_AGAIN}")
+        _check_weights(path)
         size = path.stat().st_size
         with path.open("rb") as weights:
             for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
@@ -65,22 +68,108 @@ def fetch_weights(name: str, source: ModelSource) -> str:
     return digest.hexdigest()
 
 
-def _fetcher(name: str, revision: str | None = None) -> Callable[..., Path | None]:
-    """A function that gives the local path of one of the model's files, or None if it has no such file."""
-    folder = Path(name).expanduser()
+def _whole_model(name: str, folder: Path) -> Path:
+    if (folder / "config.json").is_file():
+        return folder.absolute()
+    fix = "Give a folder that `save_pretrained` wrote."
+    if (folder / "model" / "config.json").is_file():
+        fix = f"Give --model {folder / 'model'}."
+    elif (folder / "adapter_config.json").is_file():
+        merged = folder.absolute().parent
+        whole = f"--model {merged}, which has it merged" if (merged / "config.json").is_file() else "a whole model"
+        fix = f"It is an adapter. Give {whole}."
+    raise ConfigError(f"--model {name} has no config.json. {fix}")
 
-    def from_folder(file: str, **_: Any) -> Path | None:
-        return (folder / file).absolute() if (folder / file).is_file() else None
 
-    def from_hub(file: str, *, optional: bool = False) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
+def _hub_folder(name: str, revision: str | None) -> Path:
+    from huggingface_hub import hf_hub_download
 
-        try:
-            with contextlib.suppress(errors.EntryNotFoundError):
-                return Path(hf_hub_download(name, file, revision=revision))
-        except (OSError, ValueError) as error:
-            if not optional:
-                raise ConfigError(f"Cannot fetch {file} of --model {name}: {error}") from error
+    try:
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent
+    except Exception as error:  # The hub client and its HTTP library share no narrower base.
+        raise ConfigError(
+            f"--model {name} is not a folder, and its config.json cannot be fetched from the Hub. Check the name, "
+            f"the network, and for a gated model `hf auth login`. The cause: {_cause(error)}"
+        ) from error
+
+
+def _read_config(name: str, folder: Path) -> Any:
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Each family checks its own fields, and raises what it likes.
+        if "trust_remote_code" in str(error):
+            raise ConfigError(
+                f"--model {name} needs code of its own to load, which Shoal never runs. "
+                "Use a model that transformers supports."
+            ) from error
+        raise ConfigError(f"transformers cannot load the config.json of --model {name}: {_cause(error)}") from error
+
+
+def _check_trainable(name: str, config: Any) -> None:
+    from transformers.models.auto import modeling_auto as auto
+
+    family, text = config.model_type, config.get_text_config()
+    if family not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or getattr(config, "is_encoder_decoder", False):
+        raise ConfigError(f"--model {name} is a {family} model, which is not a causal language model.")
+    # Only the families that can be encoders heed `is_decoder`. GPT-NeoX is causal, and has it False.
+    can_encode = family in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or family == "bert-generation"
+    if (
+        (can_encode and not getattr(text, "causal", getattr(text, "is_decoder", True)))
+        or getattr(text, "use_bidirectional_attention", None) in (True, "all")
+        or getattr(text, "attn_type", None) == "bi"
+    ):
+        raise ConfigError(
+            f"--model {name} is an encoder, whose tokens see those that follow them. Give a causal language model."
+        )
+    if getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None):
+        raise ConfigError(
+            f"--model {name} is quantized (its config.json has a quantization_config), which Shoal cannot train. "
+            "Give the model that it was made from."
+        )
+
+
+def _fetch(name: str, source: ModelSource, file: str, *, optional: bool = False) -> Path | None:
+    """The local path of one of the model's files, or None if it has no such file."""
+    if source.revision is None:
+        return source.folder / file if (source.folder / file).is_file() else None
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, file, revision=source.revision))
+    except errors.EntryNotFoundError:
         return None
+    except (OSError, ValueError) as error:
+        if optional:
+            return None
+        raise ConfigError(f"Cannot fetch {file} of --model {name}: {error}") from error
 
-    return from_folder if folder.is_dir() else from_hub
+
+def _shards(index: Path) -> list[str]:
+    try:
+        return sorted(set(msgspec.json.decode(index.read_bytes(), type=_Index).weight_map.values()))
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise ConfigError(f"{index} is damaged: {error}. {_AGAIN}") from error
+
+
+def _check_weights(path: Path) -> None:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with path.open("rb") as file:
+            head = file.read(64)
+        if head.startswith(b"version https://git-lfs"):
+            raise ConfigError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+        if path.suffix == ".safetensors":
+            safe_open(path, "numpy")  # which checks the header against the file's size
+        elif not head.startswith(b"\x80") and not zipfile.is_zipfile(path):  # torch's old format is a bare pickle
+            raise ConfigError(f"{path} is cut short or damaged. {_AGAIN}")
+    except SafetensorError as error:
+        raise ConfigError(f"{path} is cut short or damaged: {error}. {_AGAIN}") from error
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"

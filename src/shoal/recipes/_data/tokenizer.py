@@ -7,6 +7,10 @@ from typing import Any
 import xxhash
 
 from shoal.errors import ConfigError
+from shoal.recipes._paths import model_folder
+
+_VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model")
+_NO_FILES = "--model {} has no tokenizer files. Save the tokenizer beside the model."
 
 # The space belongs to the answer, not to the generation prompt, since tokenizers join it to the next word.
 _FALLBACK_TEMPLATE = (
@@ -19,23 +23,18 @@ _FALLBACK_TEMPLATE = (
 )
 
 
-def load_tokenizer(model: str) -> Any:
+def load_tokenizer(model: str, revision: str | None = None) -> Any:
     """The tokenizer of a Hugging Face model, by name or folder. Code that ships with a model is never run."""
     from transformers import AutoTokenizer
 
-    folder = Path(model).expanduser()
-    if folder.is_file():
-        raise ConfigError(f"--model {model} is a file. Give the folder that holds the model.")
-    if model.startswith(("/", ".", "~")) and not folder.is_dir():
-        raise ConfigError(f"--model {model} does not exist. Give a model's folder or its Hugging Face name.")
+    folder = model_folder(model)
     try:
-        source = str(folder) if folder.is_dir() else model
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(str(folder or model), revision=revision, trust_remote_code=False)
     except Exception as error:  # The hub client, transformers and tokenizers share no narrower base.
-        raise ConfigError(_explain(model, error)) from error
+        raise ConfigError(_explain(model, folder, error)) from error
     # From a folder with a config and no vocabulary, transformers builds a tokenizer that knows no words.
     if not set(tokenizer.encode("a", add_special_tokens=False)) - set(tokenizer.all_special_ids):
-        raise ConfigError(f"--model {model} has no tokenizer files. Save the tokenizer beside the model.")
+        raise ConfigError(_NO_FILES.format(model))
     tokenizer.chat_template = chat_template(tokenizer)
     return tokenizer
 
@@ -69,14 +68,14 @@ def fingerprint(tokenizer: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
 
-def _explain(model: str, error: Exception) -> str:
+def _explain(model: str, folder: Path | None, error: Exception) -> str:
     if "trust_remote_code" in str(error):
         return (
             f"--model {model} needs code of its own to load, which Shoal never runs. "
             "Use a model that transformers supports."
         )
-    cause = str(error).strip().partition("\n")[0]
-    return (
-        f"No tokenizer could be loaded for --model {model}. Check the folder or the Hugging Face name, the "
-        f"network, and for a gated model `hf auth login`. The cause: {type(error).__name__}: {cause}"
-    )
+    if folder is not None and not any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
+        return _NO_FILES.format(model)
+    fix = "Check its tokenizer files" if folder else "Check the network, and for a gated model `hf auth login`"
+    cause = " ".join(str(error).split())
+    return f"No tokenizer could be loaded for --model {model}. {fix}. The cause: {type(error).__name__}: {cause}"

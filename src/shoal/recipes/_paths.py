@@ -1,0 +1,33 @@
+"""Paths as users type them."""
+
+import os
+from pathlib import Path
+
+from shoal.errors import ConfigError
+
+
+def expand(path: str | Path) -> Path:
+    """Expand `~`. An unknown `~user` stays as it is, as in a shell, where `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def absolute(path: str) -> str:
+    """A path as a run records it, in TOML and JSON."""
+    whole = str(expand(path).absolute())
+    try:
+        whole.encode()
+    except UnicodeEncodeError:
+        raise ConfigError(f"The path {whole!a} is not valid UTF-8. Rename it, or choose another.") from None
+    return whole
+
+
+def model_folder(name: str) -> Path | None:
+    """The folder that `--model` names, or None if it can only be a name on the Hub."""
+    folder = expand(name)
+    if folder.is_dir():
+        return folder
+    if folder.is_file():
+        raise ConfigError(f"--model {name} is a file. Give the folder that holds the model.")
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise ConfigError(f"--model {name} does not exist. Give a model's folder or its Hugging Face name.")
+    return None
