@@ -1,39 +1,75 @@
 """Parses the command line. A command's module is imported only when it runs, so `--help` is instant."""
 
 import argparse
+import contextlib
 import dataclasses
 import importlib
 import io
 import os
+import re
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from shoal import __version__
+from shoal import __version__, errors
 from shoal.cli._text import visible
-from shoal.errors import ShoalError, TrainingFailedError
+from shoal.errors import ConfigError, DataError, ShoalError, TrainingFailedError
 from shoal.recipes._settings import flag, nearest, settings_of
 from shoal.recipes._sft.config import ALIASES, DataConfig, SFTConfig
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. Returns 0, 1 if training failed, 2 for bad input, or 130 after Ctrl-C."""
+    """Run a command. Returns 0, 1 if training failed, 2 for bad input, 130 after Ctrl-C or 141 for a closed pipe.
+
+    Raises:
+        SystemExit: With 128 plus the signal's number, after SIGTERM or SIGHUP.
+    """
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # users' text must print in any locale
     arguments = _parse(argv)
     try:
-        importlib.import_module(f"shoal.cli._{arguments.pop('command')}").run(**arguments)
+        with _unwinding_signals():
+            importlib.import_module(f"shoal.cli._{arguments.pop('command')}").run(**arguments)
         sys.stdout.flush()
     except ShoalError as error:
-        print(f"error: {visible(str(error))}", file=sys.stderr)
-        return 1 if isinstance(error, TrainingFailedError) else 2
+        text, status = _explain(error)
+        print(f"error: {visible(text)}", file=sys.stderr)
+        return status
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return 0
+
+
+def _explain(error: ShoalError) -> tuple[str, int]:
+    """The text and exit status of an error. A worker's traceback is shown only if Shoal did not foresee it."""
+    if not isinstance(error, TrainingFailedError):
+        return str(error), 2
+    if error.error_type not in errors.__all__:
+        return str(error), 1
+    advice = re.findall("^The worker ran out of memory.*", str(error), re.MULTILINE)
+    bad_input = error.error_type in (ConfigError.__name__, DataError.__name__)
+    return "\n".join([error.error_message, *advice]), 2 if bad_input else 1
+
+
+@contextlib.contextmanager
+def _unwinding_signals() -> Iterator[None]:
+    """Make SIGTERM and SIGHUP raise, so that the run directory is left in order. `nohup` is respected."""
+
+    def leave(number: int, _: object) -> None:
+        raise SystemExit(128 + number)
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) is signal.SIG_DFL:
+                    stack.callback(signal.signal, number, signal.signal(number, leave))
+        yield
 
 
 def _parse(argv: Sequence[str] | None) -> dict[str, object]:
