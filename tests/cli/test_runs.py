@@ -13,6 +13,11 @@ import psutil
 import pytest
 import torch
 
+from shoal.errors import TrainingFailedError
+from shoal.train._actions import End
+from shoal.train._budget import Failure
+from shoal.train._controller import _describe
+from shoal.train._messages import Raised
 from tests.cli import reference
 from tests.cli.conftest import metrics, tiny_folder, write_sums
 from tests.support import events, is_alive, status, wait_for
@@ -145,6 +150,10 @@ def test_data_shows_what_is_trained_and_keeps_control_codes_as_text(shoal, model
         (["--model", "./absent"], "does not exist"),
         (["--max-length", 9999], "more than the model's 512 positions"),
         (["--out", "/proc/run"], "Cannot write the run directory"),
+        (["--out", "caf\udce9"], "not valid UTF-8"),
+        (["--data", "~nobodyx/rows"], "does not exist"),
+        (["--model", "~nobodyx/model"], "does not exist"),
+        (["--config", "~nobodyx/run.toml"], "Cannot read --config"),
     ],
 )
 def test_what_cannot_run_is_refused_with_the_cause(sft, flags, message):
@@ -156,8 +165,26 @@ def test_asking_for_a_gpu_that_is_not_there_fails(sft):
     assert "sees no GPU" in sft("--device", "cuda", expect=2).err
 
 
-def test_status_of_a_folder_that_is_no_run(shoal, tmp_path):
-    assert "is not a run directory" in shoal("status", tmp_path, expect=2).err
+def test_what_is_no_run_has_no_status_and_no_size(shoal, data, tmp_path):
+    for path in (tmp_path, data, "~nobodyx"):
+        assert "is not a run directory" in shoal("status", path, expect=2).err
+        shoal("scale", path, 1, expect=2)
+
+
+@pytest.mark.parametrize(("workers", "asked"), [("1", "1 worker."), ("1:4", "1 to 4 workers.")])
+def test_scale_says_what_it_asked_for(shoal, monkeypatch, workers, asked):
+    monkeypatch.setattr("shoal.cli._scale.rescale", lambda *_: None)
+    assert f"asks for {asked}" in shoal("scale", "run", workers).out
+
+
+def test_a_foreseen_failure_keeps_its_memory_advice_and_loses_its_traceback(sft, monkeypatch):
+    def fail(*_):
+        raised = Raised("CheckpointError", "Cannot allocate memory.", "Traceback", out_of_memory=True)
+        error = _describe(End("failed", "Training failed.", Failure("raised", "It raised.", raised)), "Lower it.")
+        raise TrainingFailedError(error.text, error.type, error.message)
+
+    monkeypatch.setattr("shoal.cli._sft.run_sft", fail)
+    assert sft(expect=1).err == "error: Cannot allocate memory.\nThe worker ran out of memory. Lower it.\n"
 
 
 def test_a_worker_out_of_memory_names_the_setting_to_lower(sft, tmp_path, at_step):

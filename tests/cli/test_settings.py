@@ -10,7 +10,7 @@ import pytest
 from shoal.errors import ConfigError
 from shoal.recipes._settings import settings_of
 from shoal.recipes._sft.config import SFTConfig, load_config
-from tests.cli.conftest import metrics
+from tests.cli.conftest import metrics, write_sums
 from tests.support import ROOT
 
 REQUIRED = {"model": "m", "data": "d", "out": "o"}
@@ -58,6 +58,8 @@ def test_a_bad_setting_is_named(tmp_path, text, message):
 
 def test_an_unknown_or_missing_flag_is_named(shoal):
     assert "The nearest is --batch-size" in shoal("sft", "--batchsize=4", expect=2).err
+    assert "The nearest is --dtype" in shoal("sft", "--bf16", expect=2).err
+    assert "The nearest is --eval-every" in shoal("sft", "--eval_steps", 5, expect=2).err
     assert "--data and --out must be given" in shoal("sft", "--model", "m", expect=2).err
 
 
@@ -67,6 +69,34 @@ def test_a_run_is_repeated_from_its_resolved_config(shoal, sft, tmp_path):
     assert (stored["format_version"], stored["lr"], stored["dtype"], stored["epochs"]) == (1, 2e-4, "float32", 1)
     shoal("sft", "--config", tmp_path / "run" / "config.toml", "--out", tmp_path / "again")
     assert metrics(tmp_path / "again", "loss") == metrics(tmp_path / "run", "loss")
+
+
+def test_derived_defaults_follow_the_flags_that_override_a_runs_config(shoal, sft, tmp_path):
+    def stored(run):
+        return tomllib.loads((tmp_path / run / "config.toml").read_text())
+
+    sft("--lora", 2, "--steps", 40, "--batch-size", 1)
+    file = tmp_path / "run" / "config.toml"
+    assert [stored("run")[name] for name in ("lr", "lora_alpha", "warmup_steps")] == [2e-4, 4, 1]
+    shoal("sft", "--config", file, "--out", tmp_path / "wider", "--lora", 8, "--steps", 1)
+    assert [stored("wider")[name] for name in ("lr", "lora_alpha", "warmup_steps")] == [2e-4, 16, 0]
+    shoal("sft", "--config", file, "--out", tmp_path / "full", "--lora", 0, "--steps", 1)
+    assert stored("full")["lr"] == 2e-5 and "lora_alpha" not in stored("full")
+
+    edited = file.read_text().replace("\nlr = 0.0002", "\nlr = 0.5") + "checkpoint_every = 7\n"
+    config = from_toml(tmp_path, edited, lora=8)
+    assert (config.lr, config.checkpoint_every) == (0.5, 7)
+
+
+def test_turning_lora_off_drops_the_files_alpha(tmp_path):
+    assert from_toml(tmp_path, "lora = 2\nlora_alpha = 7", lora=0).lora_alpha is None
+
+
+def test_settings_that_waste_a_run_are_warned_of(sft, tmp_path, monkeypatch):
+    monkeypatch.setattr("shoal.recipes._sft.driver._cpu_has_bfloat16", lambda: False)
+    done = sft("--data", write_sums(tmp_path / "one.jsonl", 1), "--steps", 2, "--warmup-steps", 2, "--dtype", "bf16")
+    assert "never reaches --lr" in done.err and "far slower than float32" in done.err
+    assert "2 steps of 1 row," in done.out
 
 
 def test_the_manuals_config_is_valid(tmp_path):

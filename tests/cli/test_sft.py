@@ -83,7 +83,7 @@ def test_bfloat16_follows_float32(sft, tmp_path):
 def test_a_diverging_run_fails_with_finite_checkpoints(sft, tmp_path):
     done = sft("--lr", 1e30, "--steps", 10, "--checkpoint-every", 1, expect=1)
     assert "Lower the learning rate" in done.err and not (tmp_path / "run" / "model").exists()
-    assert events(tmp_path / "run", "step_skipped")
+    assert "Traceback" not in done.err and events(tmp_path / "run", "step_skipped")
     for path in (tmp_path / "run").glob("checkpoints/*/state.pt"):
         assert all(tensor.isfinite().all() for tensor in torch.load(path)["model"].values())
 

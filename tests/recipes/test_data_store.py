@@ -60,8 +60,10 @@ def test_the_cache_is_reused_until_an_input_changes(data):
     assert run(data, max_length=100)[1]
     assert run(data, "nested", max_length=100)[1]
     data.write_text(json.dumps(ROWS[::-1]))
-    assert run(data, "nested", max_length=100)[1]
-    assert len(entries(data)) == 1
+    last, progress = run(data, "nested", max_length=100)
+    assert progress and len(entries(data)) == 4
+    last.evict_others()
+    assert len(entries(data)) == 1 and last.largest_id() > 0
 
 
 def test_the_digest_follows_the_rows_and_not_the_file(data):

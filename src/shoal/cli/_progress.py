@@ -31,7 +31,7 @@ class Display(Callback):
         self._bar: Progress | None = None
         self._recent: deque[dict[str, Any]] = deque(maxlen=_WINDOW_STEPS)
         self._printed_at = time.monotonic()
-        self._finished = False
+        self._model: Path | None = None
 
     def __enter__(self) -> Self:
         logging.getLogger("shoal").addHandler(self._handler)
@@ -47,10 +47,11 @@ class Display(Callback):
     @contextlib.contextmanager
     def training(self, job: Job) -> Iterator[Callback]:
         self._job, config, summary = job, job.config, job.rows.summary
+        batch = min(config.batch_size, summary.rows)
         self.say(
             f"Fine-tuning {config.model}{f' with LoRA of rank {config.lora}' if config.lora else ''} on "
             f"{counted(summary.rows, 'row')} ({summary.target_tokens:,} of {summary.tokens:,} tokens trained): "
-            f"{counted(job.steps, 'step')} of {counted(config.batch_size, 'row')}, {config.device}, {job.dtype}."
+            f"{counted(job.steps, 'step')} of {counted(batch, 'row')}, {config.device}, {job.dtype}."
         )
         if not self._out.is_interactive:
             yield self
@@ -64,8 +65,13 @@ class Display(Callback):
         with self._bar:
             yield self
 
+    def published(self, model: Path) -> None:
+        self._model = model
+
+    def already_finished(self, model: Path) -> None:
+        self.say(f"This run has already finished. The model is in {model}")
+
     def on_event(self, event: dict[str, Any]) -> None:
-        self._finished = event["event"] == "run_finished"
         if event["event"] in _SHOWN_EVENTS:
             self.say(event["message"])
 
@@ -90,7 +96,9 @@ class Display(Callback):
     def on_end(self, result: Result) -> None:
         if self._bar is not None:
             self._bar.stop()
-        if result.error is None and not self._finished:
+        if self._model is not None:
+            self.say(f"Done. The model is in {self._model}")
+        elif result.error is None:
             saved = "before the first checkpoint" if result.checkpoint is None else f"at {result.checkpoint.path}"
             self.say(f"Stopped {saved}. The same command resumes.")
 

@@ -11,5 +11,4 @@ from shoal.recipes._sft.driver import run_sft
 def run(config: Path | None, **flags: Any) -> None:
     settings = load_config(SFTConfig, config, flags)
     with Display() as display:
-        result = run_sft(settings, display)
-        display.say(f"Done. The model is in {Path(result.path, 'model')}")
+        run_sft(settings, display)

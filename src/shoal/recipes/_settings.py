@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import difflib
+import json
 import math
 import re
 import tomllib
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 import tomli_w
 
 from shoal.errors import ConfigError
+from shoal.recipes._paths import expand
 
 _FORMAT = 1
 _MAX_FILE_BYTES = 1 << 20
@@ -86,11 +88,16 @@ def nearest(word: str, valid: Iterable[str]) -> str:
 
 
 def read_toml(path: Path, config: type, aliases: Mapping[str, str]) -> dict[str, Any]:
-    """The checked settings in a file. `aliases` are other tools' names for them, to suggest the right one."""
+    """The checked settings in a file. `aliases` are other tools' names for them, to suggest the right one.
+
+    A setting that still has its value in `derived` is left out, so that it follows what it was derived from.
+    """
     settings, values = settings_of(config), {}
     table = _parse(path)
     if isinstance(version := table.pop("format_version", _FORMAT), int) and version > _FORMAT:
         raise ConfigError(f"{path} has format {version}, and this Shoal reads up to {_FORMAT}. Upgrade Shoal.")
+    if not isinstance(derived := table.pop("derived", {}), dict):
+        raise ConfigError(f"{path}: derived must be a table, as a run writes it. Remove that line.")
     for key, value in table.items():
         name = key.lower().replace("-", "_")
         if isinstance(value, dict):
@@ -103,7 +110,7 @@ def read_toml(path: Path, config: type, aliases: Mapping[str, str]) -> dict[str,
         if name == "workers" and isinstance(value, list):
             value = ":".join(map(str, value))
         values[name] = settings[name].check(value, f"{path}: {key}")
-    return values
+    return {name: value for name, value in values.items() if derived.get(name) != value}
 
 
 def build(config: type[_Config], from_file: Mapping[str, Any], from_flags: Mapping[str, Any]) -> _Config:
@@ -114,9 +121,13 @@ def build(config: type[_Config], from_file: Mapping[str, Any], from_flags: Mappi
     return config(**values)
 
 
-def to_toml(config: Any) -> bytes:
+def to_toml(config: Any, derived: Iterable[str]) -> bytes:
+    """Every setting that has a value. `derived` names those that were worked out from the others."""
     values = {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
-    return tomli_w.dumps({"format_version": _FORMAT, **values}).encode()
+    # Inline, so that a line added at the end of the file is still at the top level.
+    table = ", ".join(f"{name} = {json.dumps(values[name])}" for name in derived)
+    note = "# Defaults that --config works out anew, unless you change them above or remove them here."
+    return f"{tomli_w.dumps({'format_version': _FORMAT, **values})}\n{note}\nderived = {{ {table} }}\n".encode()
 
 
 def parse_workers(text: str, where: str) -> tuple[int, int]:
@@ -130,7 +141,7 @@ def parse_workers(text: str, where: str) -> tuple[int, int]:
 
 def _parse(path: Path) -> dict[str, Any]:
     try:
-        with path.expanduser().open("rb") as file:
+        with expand(path).open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"Cannot read --config {path}: {error.strerror}.") from None

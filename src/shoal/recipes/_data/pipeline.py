@@ -42,7 +42,7 @@ def prepare(
         path: The data file.
         tokenizer: The model's tokenizer.
         options: Which columns to read, and the limit on a row's tokens.
-        cache_dir: A folder for this file alone. Its entries for other content or options are removed.
+        cache_dir: A folder for this file alone. Its other entries stay until `evict_others`.
         on_progress: Called now and then with the number of rows read so far; never when the cache is reused.
 
     Raises:

@@ -65,6 +65,15 @@ class TokenizedRows:
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
 
+    def largest_id(self) -> int:
+        return int(self._tokens.max())
+
+    def evict_others(self) -> None:
+        """Remove the cache's entries for other content or options."""
+        for entry in self._folder.parent.iterdir():
+            if entry != self._folder and _ENTRY.fullmatch(entry.name):
+                shutil.rmtree(entry, ignore_errors=True)
+
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
         """The number of tokens in each row."""
@@ -95,14 +104,12 @@ class TokenizedRows:
 def load_or_write(
     cache_dir: Path, key: str, examples: Iterable[Example], summarize: Callable[[], DataSummary]
 ) -> TokenizedRows:
-    """The entry for `key`, which becomes the only one. `examples` is consumed only if it is not there yet."""
+    """The entry for `key`. `examples` is consumed only if it is not there yet."""
     folder = cache_dir / f"rows-{key}"
     try:
         with _locked(cache_dir):
+            shutil.rmtree(cache_dir / _PARTIAL, ignore_errors=True)
             manifest = _verified_manifest(folder) or _write(folder, examples, summarize)
-            for entry in cache_dir.iterdir():
-                if entry != folder and (_ENTRY.fullmatch(entry.name) or entry.name == _PARTIAL):
-                    shutil.rmtree(entry, ignore_errors=True)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         cause = "the disk is full. Free 5 bytes for each token" if full else f"{error.strerror}. Fix that"
@@ -142,7 +149,6 @@ def _verified_manifest(folder: Path) -> _Manifest | None:
 
 def _write(folder: Path, examples: Iterable[Example], summarize: Callable[[], DataSummary]) -> _Manifest:
     partial = folder.with_name(_PARTIAL)
-    shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     try:
         with ExitStack() as stack:

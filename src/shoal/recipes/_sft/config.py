@@ -95,7 +95,10 @@ ALIASES = {
     "gradient_checkpointing": "activation_checkpointing",
     "lr_scheduler_type": "schedule",
     "save_steps": "checkpoint_every",
+    "eval_steps": "eval_every",
     "lora_rank": "lora",
+    "bf16": "dtype",
+    "fp16": "dtype",
 }
 
 _Config = TypeVar("_Config", bound=DataConfig)
@@ -105,5 +108,13 @@ def load_config(kind: type[_Config], file: Path | None, flags: Mapping[str, Any]
     """Defaults, then the file, then flags. A `DataConfig` takes its part of a whole run's file."""
     stored = {} if file is None else read_toml(file, SFTConfig, ALIASES)
     overridden = {"steps", "epochs"} if {"steps", "epochs"} & flags.keys() else set()
+    if flags.get("lora") == 0:
+        overridden.add("lora_alpha")
     wanted = kind.__dataclass_fields__.keys() - overridden
     return build(kind, {name: value for name, value in stored.items() if name in wanted}, flags)
+
+
+def derived_settings(given: SFTConfig, resolved: SFTConfig) -> list[str]:
+    """Those that the run worked out from the rest. The device is not one: it comes from the machine alone."""
+    before, after = vars(given), vars(resolved)
+    return [name for name, was in before.items() if was in (None, "auto") and after[name] != was and name != "device"]

@@ -4,21 +4,23 @@ import contextlib
 import dataclasses
 import logging
 import math
+import os
 from pathlib import Path
 from typing import Any, Protocol
 
 from shoal.cluster._environment import visible_gpus
 from shoal.cluster._local import warm_up
-from shoal.errors import ConfigError, RunDirectoryError
+from shoal.errors import ConfigError
 from shoal.recipes._data import DataOptions, TokenizedRows, load_tokenizer, prepare
-from shoal.recipes._settings import parse_workers
-from shoal.recipes._sft.config import DataConfig, SFTConfig
+from shoal.recipes._paths import absolute, model_folder
+from shoal.recipes._settings import flag, parse_workers
+from shoal.recipes._sft import resume
+from shoal.recipes._sft.config import DataConfig, SFTConfig, derived_settings
 from shoal.recipes._sft.job import Job
-from shoal.recipes._sft.resume import record_or_refuse
+from shoal.recipes._sft.publish import Publisher, holds_step
 from shoal.recipes._source import ModelSource, describe_model, fetch_weights
-from shoal.train import Callback, CheckpointConfig, DataParallelTrainer, FailureConfig, Result, RunConfig, ScalingConfig
-from shoal.train._directory import RunDirectory
-from shoal.train._files import move_into_place
+from shoal.train import Callback, CheckpointConfig, DataParallelTrainer, FailureConfig, RunConfig, ScalingConfig
+from shoal.train._directory import RunDirectory, is_occupied
 from shoal.train._trainer import PRELOAD
 
 _WORKER = "shoal.recipes._sft.worker"
@@ -34,16 +36,20 @@ class Watcher(Protocol):
 
     def training(self, job: Job) -> contextlib.AbstractContextManager[Callback]: ...
 
+    def published(self, model: Path) -> None: ...
 
-def run_sft(config: SFTConfig, watcher: Watcher) -> Result:
-    for path in filter(None, (config.data, config.eval_data)):
-        if not Path(path).expanduser().exists():  # before the slow imports
-            raise ConfigError(f"The data file {path} does not exist.")
+    def already_finished(self, model: Path) -> None: ...
+
+
+def run_sft(given: SFTConfig, watcher: Watcher) -> None:
+    config = _locate(given)  # before the slow imports
     with RunDirectory(config.out) as directory:
         from shoal.recipes._lm import preload_modules
 
+        resume.check_ours(directory)
         warm_up((*PRELOAD, _WORKER))  # the fork server imports while this process does
-        tokenizer, source = load_tokenizer(config.model), describe_model(config.model)
+        revision = resume.pinned_revision(directory, config.model)
+        source, tokenizer = describe_model(config.model, revision), load_tokenizer(config.model, revision)
         warm_up(preload_modules(source.model_type, lora=bool(config.lora)))
         config = _resolve(config, source)
 
@@ -52,6 +58,7 @@ def run_sft(config: SFTConfig, watcher: Watcher) -> Result:
             rows = prepare(
                 path, tokenizer, options, directory.path / ".tokens" / cache, lambda n: watcher.reading(path, n)
             )
+            _check_vocabulary(config.model, source, tokenizer, rows)
             for warning in rows.summary.warnings():
                 _log.warning("%s: %s", path.name, warning)
             return rows
@@ -59,9 +66,20 @@ def run_sft(config: SFTConfig, watcher: Watcher) -> Result:
         rows = tokenize(config.data, "train")
         held_out = None if config.eval_data is None else tokenize(config.eval_data, "eval")
         job = _plan(config, source, rows, held_out, directory.staging / "model")
-        record_or_refuse(directory, job, fetch_weights(config.model, source))
+        weights = fetch_weights(config.model, source)
+        resume.check_same_run(directory, job, weights)
+        # Not sooner: a template that writes the date cannot make the run's own tokens again.
+        for accepted in filter(None, (rows, held_out)):
+            accepted.evict_others()
+        if holds_step(directory.model, job.steps):
+            if directory.before.state == "finished" or not is_occupied(directory.checkpoints):
+                watcher.already_finished(directory.model)
+                return
+            job = dataclasses.replace(job, export_to=None)
+        resume.record(directory, job, weights, source.revision, derived_settings(given, job.config))
+        _warn_of_settings(job)
         with watcher.training(job) as progress:
-            return _Trainer(job, directory, [progress, _Publisher(job.export_to, directory.model, tokenizer)]).fit()
+            _Trainer(job, directory, [Publisher(job, directory.model, tokenizer, watcher.published), progress]).fit()
 
 
 def data_options(config: DataConfig, source: ModelSource) -> DataOptions:
@@ -78,8 +96,21 @@ def data_options(config: DataConfig, source: ModelSource) -> DataOptions:
     )
 
 
+def _locate(config: SFTConfig) -> SFTConfig:
+    """Make paths absolute, and refuse inputs that are missing or that the run would replace."""
+    inputs = {"data": config.data, "eval_data": config.eval_data, "model": model_folder(config.model) and config.model}
+    paths: dict[str, Any] = {name: absolute(path) for name, path in inputs.items() if path}
+    out = absolute(config.out)
+    for name, path in paths.items():
+        if not Path(path).exists():
+            raise ConfigError(f"The data file {inputs[name]} does not exist.")
+        if Path(path).resolve().is_relative_to(os.path.realpath(Path(out, "model"))):
+            raise ConfigError(f"{flag(name)} {path} is where the run would put its own model. Choose another --out.")
+    return dataclasses.replace(config, out=out, **paths)
+
+
 def _resolve(config: SFTConfig, source: ModelSource) -> SFTConfig:
-    """Fill in what depends on the machine and the model, and make paths absolute."""
+    """Fill in what depends on the machine and the model."""
     gpus = 0 if config.device == "cpu" else len(visible_gpus())
     if config.device == "cuda" and not gpus:
         raise ConfigError("--device cuda was asked for, but torch sees no GPU here. Use --device cpu.")
@@ -89,10 +120,6 @@ def _resolve(config: SFTConfig, source: ModelSource) -> SFTConfig:
     dtypes = {"auto": "bfloat16" if gpus else "float32", "fp32": "float32", "bf16": "bfloat16"}
     return dataclasses.replace(
         config,
-        model=_absolute(config.model) if Path(config.model).expanduser().is_dir() else config.model,
-        data=_absolute(config.data),
-        eval_data=config.eval_data and _absolute(config.eval_data),
-        out=_absolute(config.out),
         max_length=data_options(config, source).max_length,
         workers=workers,
         device="cuda" if gpus else "cpu",
@@ -126,8 +153,31 @@ def _plan(
     )
 
 
-def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+def _check_vocabulary(model: str, source: ModelSource, tokenizer: Any, rows: TokenizedRows) -> None:
+    if source.vocabulary is not None and (largest := rows.largest_id()) >= source.vocabulary:
+        raise ConfigError(
+            f"The tokenizer of --model {model} gives the id {largest} ({tokenizer.decode([largest])!r}), and the model "
+            f"has embeddings for only {source.vocabulary} tokens. Use its own tokenizer, or save it again after "
+            "`resize_token_embeddings`."
+        )
+
+
+def _warn_of_settings(job: Job) -> None:
+    if job.warmup_steps >= job.steps:
+        _log.warning(
+            "--warmup-steps %d covers the whole run, so the learning rate never reaches --lr. Lower it below %d.",
+            job.warmup_steps,
+            job.steps,
+        )
+    if job.config.device == "cpu" and job.dtype == "bfloat16" and not _cpu_has_bfloat16():
+        _log.warning("This CPU has no bfloat16 instructions, so --dtype bfloat16 is far slower than float32.")
+
+
+def _cpu_has_bfloat16() -> bool:
+    try:
+        return "bf16" in Path("/proc/cpuinfo").read_text()  # avx512_bf16 or amx_bf16; on Arm, bf16
+    except OSError:
+        return False
 
 
 def _fine_tune(job: Job) -> None:
@@ -160,21 +210,3 @@ class _Trainer(DataParallelTrainer):
 
     def _directory(self) -> contextlib.AbstractContextManager[RunDirectory]:
         return contextlib.nullcontext(self._open)
-
-
-class _Publisher(Callback):
-    """Moves the exported model into place. As a callback, it runs before a pending Ctrl-C takes effect."""
-
-    def __init__(self, exported: Path, target: Path, tokenizer: Any) -> None:
-        self._exported, self._target, self._tokenizer = exported, target, tokenizer
-
-    def on_end(self, result: Result) -> None:
-        if not self._exported.exists():
-            return
-        try:
-            self._tokenizer.save_pretrained(self._exported)
-            move_into_place(self._exported, self._target)
-        except OSError as error:
-            raise RunDirectoryError(
-                f"Cannot write {self._target}: {error}. Make room; the same command then exports the model again."
-            ) from error

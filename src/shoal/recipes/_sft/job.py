@@ -19,5 +19,5 @@ class Job:
     warmup_steps: int
     lr: float
     dtype: Literal["float32", "bfloat16"]
-    export_to: Path
-    """Where the finished model waits for the driver to publish it."""
+    export_to: Path | None
+    """Where the finished model waits for the driver to publish it. None if that has been done."""

@@ -8,12 +8,12 @@ import msgspec
 from shoal.errors import ConfigError, RunDirectoryError
 from shoal.recipes._settings import flag, to_toml
 from shoal.recipes._sft.job import Job
-from shoal.train._directory import RunDirectory, check_format
+from shoal.recipes._sft.publish import read_published
+from shoal.train._directory import RunDirectory, check_format, is_occupied
 from shoal.train._files import write_atomically
 from shoal.train._store import scan
 
 _FORMAT = 1
-_FILE = "identity.json"
 # The rest may change: how long the run is, how it is spread over workers, and how it is watched and saved.
 _FIXED = ("batch_size", "seed", "shuffle", "lr", "schedule", "weight_decay", "max_grad_norm", "lora", "lora_alpha")
 
@@ -26,12 +26,64 @@ class _Fact(msgspec.Struct):
 class _Identity(msgspec.Struct):
     format: int
     facts: dict[str, _Fact] = {}
+    revisions: dict[str, str] = {}
+    """The commit of the model, by its name on the Hub."""
 
 
-def record_or_refuse(directory: RunDirectory, job: Job, weights: str) -> None:
-    """Write the run's config and identity, unless its checkpoints came from other data, model or settings."""
+def check_ours(directory: RunDirectory) -> None:
+    """Refuse files that `shoal sft` did not write. A start that failed leaves a run directory open to them."""
+    started = directory.identity.exists()
+    if started:
+        _read(directory)
+    for path, ours in ((directory.config, started), (directory.model, started and read_published(directory.model))):
+        if is_occupied(path) and not ours:
+            raise RunDirectoryError(
+                f"{path} was not written by a run in this directory, and would be overwritten. "
+                "Move it, or choose a new --out."
+            )
+
+
+def pinned_revision(directory: RunDirectory, model: str) -> str | None:
+    """The commit that the run began with, so that an edit on the Hub does not make it another run."""
+    return _read(directory).revisions.get(model) if _has_results(directory) else None
+
+
+def check_same_run(directory: RunDirectory, job: Job, weights: str) -> None:
+    """Refuse to go on from checkpoints or a model that came from other data, weights or settings."""
+    if not _has_results(directory):
+        return
+    facts = _facts(job, weights)
+    changes = [
+        f"  {flag(name)} was {was.shown}, and is now {facts[name].shown}"
+        for name, was in _read(directory).facts.items()
+        if was.value != facts[name].value
+    ]
+    published = read_published(directory.model)
+    saved = [stored.manifest.step or 0 for stored in scan(directory.checkpoints)[0]]
+    if (done := max([published.step if published else 0, *saved])) > job.steps:
+        changes.append(f"  it has done {done:,} steps, and is now to do {job.steps:,}")
+    if changes:
+        lines = [f"{directory.path} holds another run:", *changes, "Restore these to resume it, or choose a new --out."]
+        raise ConfigError("\n".join(lines))
+
+
+def record(directory: RunDirectory, job: Job, weights: str, revision: str | None, derived: list[str]) -> None:
+    """Write the run's identity, and then its config, which is the user's if it stands alone."""
+    identity = _Identity(_FORMAT, _facts(job, weights), {job.config.model: revision} if revision else {})
+    try:
+        write_atomically(directory.identity, msgspec.json.format(msgspec.json.encode(identity)))
+        write_atomically(directory.config, to_toml(job.config, derived))
+    except OSError as error:
+        raise RunDirectoryError(f"Cannot write in {directory.path}: {error.strerror}.") from error
+
+
+def _has_results(directory: RunDirectory) -> bool:
+    return is_occupied(directory.checkpoints) or is_occupied(directory.model)
+
+
+def _facts(job: Job, weights: str) -> dict[str, _Fact]:
     config, summary = job.config, job.rows.summary
-    facts = {
+    return {
         "model": _Fact(weights, f"{config.model} (weights {weights[:8]})"),
         "data": _Fact(
             job.rows.digest,
@@ -40,38 +92,15 @@ def record_or_refuse(directory: RunDirectory, job: Job, weights: str) -> None:
         ),
         **{name: _Fact(value, str(value)) for name, value in dataclasses.asdict(config).items() if name in _FIXED},
     }
-    if any(directory.checkpoints.iterdir()):
-        before = _read(directory)
-        changes = [
-            f"  {flag(name)} was {was.shown}, and is now {facts[name].shown}"
-            for name, was in before.facts.items()
-            if was.value != facts[name].value
-        ]
-        done = max((stored.manifest.step or 0 for stored in scan(directory.checkpoints)[0]), default=0)
-        if done > job.steps:
-            changes.append(f"  it has done {done:,} steps, and is now to do {job.steps:,}")
-        if changes:
-            lines = [
-                f"{directory.path} holds another run:",
-                *changes,
-                "Restore these to resume it, or choose a new --out.",
-            ]
-            raise ConfigError("\n".join(lines))
-    try:
-        write_atomically(directory.path / _FILE, msgspec.json.format(msgspec.json.encode(_Identity(_FORMAT, facts))))
-        write_atomically(directory.config, to_toml(config))
-    except OSError as error:
-        raise RunDirectoryError(f"Cannot write in {directory.path}: {error.strerror}.") from error
 
 
 def _read(directory: RunDirectory) -> _Identity:
-    path = directory.path / _FILE
     try:
-        identity = msgspec.json.decode(path.read_bytes(), type=_Identity)
+        identity = msgspec.json.decode(directory.identity.read_bytes(), type=_Identity)
     except (OSError, ValueError, msgspec.DecodeError):
         raise RunDirectoryError(
-            f"{directory.path} has checkpoints but no readable {_FILE}, so `shoal sft` cannot tell what run they "
-            "belong to. Choose a new --out."
+            f"{directory.path} has no readable {directory.identity.name}, so `shoal sft` cannot tell what run its "
+            "files belong to. Choose a new --out."
         ) from None
-    check_format(path, identity.format, _FORMAT)
+    check_format(directory.identity, identity.format, _FORMAT)
     return identity

@@ -82,7 +82,7 @@ def _metrics(step: Step, job: Job, lr: float) -> dict[str, Any]:
 
 
 def _export(model: nn.Module, job: Job) -> None:
-    if job.export_to.exists():  # an earlier group got this far
+    if job.export_to is None or job.export_to.exists():  # an earlier run or group got this far
         return
     partial = job.export_to.with_name(f"export-{uuid.uuid4().hex}")
     export_model(model, partial, job.rows.summary.stop_ids, base_name=job.config.model)

@@ -1,0 +1,61 @@
+"""A run's `model/`. A record in it tells it from a user's folder, and says which step it holds."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from shoal.errors import RunDirectoryError
+from shoal.recipes._sft.job import Job
+from shoal.train import Callback, Result
+from shoal.train._directory import check_format
+from shoal.train._files import move_into_place
+
+_FORMAT = 1
+_RECORD = ".shoal-model.json"
+
+
+class Published(msgspec.Struct):
+    format: int
+    step: int
+    files: list[str]
+
+
+def read_published(folder: Path) -> Published | None:
+    try:
+        record = msgspec.json.decode((folder / _RECORD).read_bytes(), type=Published)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+    check_format(folder / _RECORD, record.format, _FORMAT)
+    return record
+
+
+def holds_step(folder: Path, step: int) -> bool:
+    record = read_published(folder)
+    return record is not None and record.step == step and all((folder / file).exists() for file in record.files)
+
+
+class Publisher(Callback):
+    """Moves the exported model into place. As a callback, it runs before a pending Ctrl-C takes effect."""
+
+    def __init__(self, job: Job, target: Path, tokenizer: Any, announce: Callable[[Path], None]) -> None:
+        self._job, self._target, self._tokenizer, self._announce = job, target, tokenizer, announce
+
+    def on_end(self, result: Result) -> None:
+        exported = self._job.export_to
+        if exported is not None and exported.exists():
+            self._publish(exported)
+        if holds_step(self._target, self._job.steps):
+            self._announce(self._target)
+
+    def _publish(self, exported: Path) -> None:
+        try:
+            self._tokenizer.save_pretrained(exported)
+            files = sorted(str(path.relative_to(exported)) for path in exported.rglob("*") if path.is_file())
+            (exported / _RECORD).write_bytes(msgspec.json.encode(Published(_FORMAT, self._job.steps, files)))
+            move_into_place(exported, self._target)
+        except OSError as error:
+            raise RunDirectoryError(
+                f"Cannot write {self._target}: {error}. Make room; the same command then exports the model again."
+            ) from error
