@@ -138,7 +138,8 @@ def _plan(
     warmup = int(0.03 * steps) if config.warmup_steps is None else config.warmup_steps
     step_tokens = min(config.batch_size, len(rows)) * rows.summary.tokens / len(rows)
     least, most = _MICRO_BATCH_TOKENS[config.device]
-    budget = config.micro_batch_tokens or int(min(max(step_tokens / 3, least), most))
+    parts = max(len(visible_gpus()) - 1 if config.device == "cuda" else 0, 3)  # and a remainder makes one more
+    budget = config.micro_batch_tokens or int(min(max(step_tokens / parts, least), most))
     assert config.lr is not None
     return Job(
         config=dataclasses.replace(config, warmup_steps=warmup, micro_batch_tokens=budget),
