@@ -3,14 +3,21 @@
 Each is picklable, and is also the built-in error that a caller would expect.
 """
 
+from collections.abc import Sequence
+
 __all__ = [
     "CheckpointError",
     "ClusterError",
     "ConfigError",
     "DataError",
+    "EndOfPartition",
     "NonFiniteLossError",
+    "QueueClosedError",
+    "QueueTimeoutError",
+    "RowsLostError",
     "RunDirectoryError",
     "ShoalError",
+    "StaleMetaError",
     "TrainingFailedError",
     "UsageError",
 ]
@@ -25,7 +32,7 @@ class ConfigError(ShoalError, ValueError):
 
 
 class DataError(ShoalError, ValueError):
-    """A data file cannot be read, or holds a row that cannot be trained on."""
+    """A data file cannot be read, or rows cannot be trained on or put in a queue."""
 
 
 class UsageError(ShoalError, RuntimeError):
@@ -41,7 +48,7 @@ class RunDirectoryError(ShoalError, RuntimeError):
 
 
 class CheckpointError(ShoalError, OSError):
-    """A checkpoint cannot be written or read."""
+    """A checkpoint, or a queue's snapshot or spill file, cannot be written or read."""
 
 
 class NonFiniteLossError(ShoalError, FloatingPointError):
@@ -60,3 +67,31 @@ class TrainingFailedError(ShoalError, RuntimeError):
         super().__init__(text)
         self.error_type = error_type
         self.error_message = error_message
+
+
+class QueueClosedError(ShoalError, ConnectionError):
+    """A queue cannot be reached, or this client has been closed."""
+
+
+class QueueTimeoutError(ShoalError, TimeoutError):
+    """Rows, or room for them, did not come in time."""
+
+
+class StaleMetaError(ShoalError, LookupError):
+    """Rows are not in the queue, or their lease is over."""
+
+
+class EndOfPartition(ShoalError, EOFError):
+    """A sealed partition has no more rows for a task."""
+
+
+class RowsLostError(ShoalError, RuntimeError):
+    """Rows were lost with the shard that held them.
+
+    Attributes:
+        row_ids: Which.
+    """
+
+    def __init__(self, text: str, row_ids: Sequence[int] = ()) -> None:
+        super().__init__(text)
+        self.row_ids = list(row_ids)

@@ -176,7 +176,7 @@ class _LocalRuntime:
     def threads(self, slot: Slot) -> int:
         with self._changed:
             total = sum(_weight(other) for other in self._pool.slots | {slot})
-        return max(int(usable_cores() * _weight(slot) / total), 1)
+        return max(int(usable_cores() * _weight(slot) / total + 0.01), 1)
 
     def _on_event(self, slot: Slot, event: Started | Exited) -> None:
         with self._changed:
@@ -200,7 +200,8 @@ class _LocalRuntime:
 
 
 def _weight(slot: Slot) -> float:
-    return max(slot.resources.get("CPU", 0), 1)
+    """A process that reserves nothing, such as a queue's shard, takes no share of the cores."""
+    return max(slot.resources.get("CPU", 0), 1) if slot.resources else 1e-6
 
 
 @functools.cache

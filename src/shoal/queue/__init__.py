@@ -1,0 +1,51 @@
+"""The sample queue: a table whose rows are samples, and whose columns are filled in by different stages."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shoal.errors import EndOfPartition, QueueClosedError, QueueTimeoutError, RowsLostError, StaleMetaError
+
+if TYPE_CHECKING:
+    from shoal.queue._client import QueueClient, connect
+    from shoal.queue._dataset import QueueDataset
+    from shoal.queue._meta import BatchMeta
+    from shoal.queue._queue import SampleQueue
+    from shoal.queue._samplers import MaxStaleness, TokenBalanced, WholeGroups
+    from shoal.queue._stats import QueueStats, ShardStats, TaskStatus
+
+__all__ = [
+    "BatchMeta",
+    "EndOfPartition",
+    "MaxStaleness",
+    "QueueClient",
+    "QueueClosedError",
+    "QueueDataset",
+    "QueueStats",
+    "QueueTimeoutError",
+    "RowsLostError",
+    "SampleQueue",
+    "ShardStats",
+    "StaleMetaError",
+    "TaskStatus",
+    "TokenBalanced",
+    "WholeGroups",
+    "connect",
+]
+
+# On first use, so that the controller and the shards need neither NumPy nor torch.
+_LAZY = {
+    "_client": ("QueueClient", "connect"),
+    "_dataset": ("QueueDataset",),
+    "_meta": ("BatchMeta",),
+    "_queue": ("SampleQueue",),
+    "_samplers": ("MaxStaleness", "TokenBalanced", "WholeGroups"),
+    "_stats": ("QueueStats", "ShardStats", "TaskStatus"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,175 @@
+"""Starting and ending a queue's processes."""
+
+import contextlib
+import logging
+import os
+import secrets
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Self
+
+import msgspec
+import psutil
+
+from shoal.cluster import Cluster
+from shoal.cluster._local import default_cluster
+from shoal.cluster._runtime import Exited, ProcessEvent, ProcessSpec, Runtime, Slot, runtime_of
+from shoal.errors import ClusterError, ConfigError
+from shoal.queue import _protocol as p
+from shoal.queue import _snapshot
+from shoal.queue._arguments import checked_count, checked_seconds
+from shoal.queue._client import connect
+from shoal.queue._link import format_address
+from shoal.queue._session import Session
+from shoal.wire import Listener
+
+_MAX_SHARDS = 256
+_MAX_CAPACITY = 1 << 40
+_START_S, _STOP_S = 300.0, 30.0
+_NEVER_S = 1e9
+_log = logging.getLogger("shoal")
+
+
+class SampleQueue:
+    """A running queue. Make one with `start`. It ends with its `with` block, or with the process that started it.
+
+    Attributes:
+        address: What `connect` takes. It holds the queue's secret.
+    """
+
+    address: str
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._pid = runtime, os.getpid()
+        self._logs = tempfile.TemporaryDirectory(prefix="shoal-queue-")
+        self._changed = threading.Condition()
+        self._running: dict[str, Slot] = {}
+        self._failure: str | None = None
+        self._closing = False
+
+    @classmethod
+    def start(
+        cls,
+        shards: int = 2,
+        capacity_bytes: int | None = None,
+        cluster: Cluster | None = None,
+        *,
+        replicas: int = 1,
+        spill_dir: str | os.PathLike[str] | None = None,
+        restore: str | os.PathLike[str] | None = None,
+        lease_timeout_s: float | None = 30.0,
+        heartbeat_timeout_s: float | None = 30.0,
+        max_attempts: int | None = 5,
+    ) -> Self:
+        """Start a controller and its shards. They reserve no CPU.
+
+        Args:
+            capacity_bytes: How much the queue holds, counting replicas once. By default, a quarter of this
+                machine's memory. Memory is taken only as it is needed.
+            replicas: How many shards hold each value.
+            spill_dir: Where puts go while memory is full, instead of waiting.
+            restore: A snapshot to start from, whatever its number of shards.
+            lease_timeout_s: A client that is frozen for this long loses its leases. A busy one keeps them.
+            heartbeat_timeout_s: A shard or the controller that is silent for this long counts as dead.
+            max_attempts: A row that has failed this often in a task is set aside. None offers it for ever.
+        """
+        shards = checked_count("shards", shards, _MAX_SHARDS)
+        capacity = psutil.virtual_memory().total // 4 if capacity_bytes is None else capacity_bytes
+        settings = p.Settings(
+            shards=shards,
+            capacity=checked_count("capacity_bytes", capacity, _MAX_CAPACITY),
+            replicas=checked_count(f"With {shards} shards, replicas", replicas, shards),
+            spill_dir=None if spill_dir is None else _writable(Path(spill_dir).expanduser().absolute()),
+            lease_timeout_s=checked_seconds("lease_timeout_s", lease_timeout_s, 0.5) or _NEVER_S,
+            heartbeat_timeout_s=checked_seconds("heartbeat_timeout_s", heartbeat_timeout_s, 2) or _NEVER_S,
+            max_attempts=1 << 62 if max_attempts is None else checked_count("max_attempts", max_attempts),
+        )
+        if cluster is not None and not isinstance(cluster, Cluster):
+            raise ConfigError(f"cluster must be a cluster, not {cluster!r}.")
+        with contextlib.ExitStack() as stack:
+            stack.push(queue := cls(runtime_of(cluster or default_cluster())))
+            queue._launch(settings)
+            if restore is not None:
+                session = Session(queue.address, local=True)
+                stack.callback(session.link.post, p.Bye(failed=False))
+                _snapshot.restore(session, Path(restore).expanduser())
+                session.link.call(p.Bye(failed=False))
+            stack.pop_all()
+        return queue
+
+    def snapshot(self, path: str | os.PathLike[str]) -> None:
+        """Write the queue into one file, for `start(restore=path)`."""
+        with connect(self.address) as client:
+            client.snapshot(path)
+
+    def close(self) -> None:
+        """End the queue's processes. Tensors that have been read stay valid."""
+        if self._pid != os.getpid():
+            return
+        with self._changed:
+            self._closing, slots = True, list(self._running.values())
+        for slot in reversed(slots):  # the controller first, so that clients hear of no lost shard
+            self._runtime.stop(slot)
+        with self._changed:
+            self._changed.wait_for(lambda: not self._running, _STOP_S)
+        self._logs.cleanup()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _launch(self, settings: p.Settings) -> None:
+        listener: Listener[p.ShardAddress]
+        with Listener(p.ShardAddress, self._runtime.host) as listener:
+            boot = p.Boot(listener.address, "", self._runtime.host, secrets.token_hex(16), settings)
+            boot.shards = self._start(listener, "_shard", [f"shard {n}" for n in range(settings.shards)], boot)
+            (controller,) = self._start(listener, "_controller", ["controller"], boot)
+        self.address = format_address(controller.host, controller.port, boot.secret)
+
+    def _start(
+        self, listener: Listener[p.ShardAddress], module: str, names: list[str], boot: p.Boot
+    ) -> list[p.ShardAddress]:
+        if not (slots := self._runtime.reserve({}, len(names), len(names))):
+            raise ClusterError("The cluster has no node for the queue to run on. Add one first.")
+        for name, slot in zip(names, slots, strict=True):
+            log, payload = Path(self._logs.name, name), msgspec.msgpack.encode(msgspec.structs.replace(boot, name=name))
+
+            def notify(event: ProcessEvent, name: str = name, log: Path = log) -> None:
+                if isinstance(event, Exited):
+                    self._on_exit(name, event, log)
+                    listener.wake()
+
+            self._running[name] = slot
+            self._runtime.start(slot, ProcessSpec(f"shoal.queue.{module}:main", payload, log), notify)
+        heard: dict[str, p.ShardAddress] = {}
+        deadline = time.monotonic() + _START_S
+        while len(heard) < len(names):
+            if self._failure or time.monotonic() > deadline:
+                raise ClusterError(self._failure or f"The queue's processes did not start in {_START_S:g} s.")
+            for name, address in listener.receive(1):
+                heard[name] = address
+                listener.send(name, address)
+        return [heard[name] for name in names]
+
+    def _on_exit(self, name: str, event: Exited, log: Path) -> None:
+        if not self._closing:
+            how = "ran out of memory" if event.cause == "out_of_memory" else f"ended with status {event.code}"
+            words = log.read_text(errors="replace")[-2000:] if log.exists() else ""
+            self._failure = f"The queue's {name} {how}. {event.detail}{words}".strip()
+            _log.warning("%s", self._failure)
+        with self._changed:
+            del self._running[name]
+            self._changed.notify_all()
+
+
+def _writable(folder: Path) -> str:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ConfigError(f"Cannot write in the spill_dir {folder}: {error.strerror}.") from error
+    return str(folder)

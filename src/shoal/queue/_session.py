@@ -1,0 +1,84 @@
+"""One process's use of a queue: the exchanges that take more than one request."""
+
+import contextlib
+import logging
+import os
+import time
+
+from shoal.errors import EndOfPartition, UsageError
+from shoal.queue import _protocol as p
+from shoal.queue._link import Link
+from shoal.queue._meta import Key, meta_of
+from shoal.queue._pages import Bytes
+from shoal.queue._samplers import Chooser
+from shoal.queue._transport import ShardGone, Transport
+
+_WINDOW_ROWS, _WINDOW_BATCHES = 256, 4
+_log = logging.getLogger("shoal")
+
+
+class Session:
+    def __init__(self, address: str, *, local: bool) -> None:
+        self.pid = os.getpid()
+        self.link = Link(address)
+        self.transport = Transport(self.link, local=local)
+
+    def put(self, request: p.Reserve, buffers: list[Bytes]) -> p.Batch:
+        """Reserve, write, commit. Each new try has one shard fewer, so they end."""
+        room = f"room in the queue for a put to {request.partition!r}"
+        while True:
+            with contextlib.suppress(ShardGone), self.link.holding(request, list[p.Piece], room) as (number, pieces):
+                self.transport.write(buffers, pieces)
+                batch: p.Batch | None = self.link.call(p.Commit(number), p.Batch | None)
+                if batch is not None:
+                    return batch
+
+    def read(self, request: p.Locate) -> tuple[p.Located, list[Bytes]]:
+        link = self.link
+        while True:
+            number, located = link.request(request, p.Located, "the queue")
+
+            def unpin(columns: list[int], number: int = number) -> None:
+                link.post(p.Unpin(number, columns))
+
+            try:
+                return located, self.transport.read(located, unpin)
+            except BaseException as error:
+                link.post(p.Cancel(number))
+                if not isinstance(error, ShardGone):
+                    raise
+
+    def take(self, query: p.Query, count: int, timeout: float | None) -> p.Batch:
+        return _noted(self.link.call(p.Take(query, count, timeout), p.Batch, _awaited(query, count)))
+
+    def choose(self, query: p.Query, count: int, timeout: float | None, chooser: Chooser, fields: list[Key]) -> p.Batch:
+        """Let the user's sampler pick. If another client is quicker to those rows, it picks again."""
+        deadline, seen = None if timeout is None else time.monotonic() + timeout, -1
+        window = max(_WINDOW_BATCHES * count, _WINDOW_ROWS // query.group_size * query.group_size)
+        while True:
+            left = None if deadline is None else max(deadline - time.monotonic(), 0)
+            offer: p.Offer = self.link.call(p.Peek(query, window, left, seen), p.Offer, _awaited(query, count))
+            ready = meta_of(offer.batch, fields)
+            picked = chooser(ready, min(count, len(ready)) if offer.final else count)
+            ids = [] if picked is None else ready[list(picked)].row_ids
+            if len(set(ids)) < len(ids):
+                raise UsageError("The sampler chose a row twice.")
+            if ids and (batch := self.link.call(p.Claim(query, ids), p.Batch | None)):
+                return _noted(batch)
+            if not ids and len(ready) == window and window < p.MAX_ROWS:
+                window, seen = 2 * window, -1  # what it wants may lie further on
+            elif not ids and offer.final:
+                raise EndOfPartition(f"{query.partition!r} is sealed, and the sampler wants none of its last rows.")
+            else:
+                seen = offer.version
+
+
+def _awaited(query: p.Query, count: int) -> str:
+    fields = ", ".join("/".join(name) for name in query.fields)
+    return f"{count} rows with {fields} for {query.task!r} in the queue's partition {query.partition!r}"
+
+
+def _noted(batch: p.Batch) -> p.Batch:
+    for note in batch.notes:
+        _log.warning("Task %r in %r: %s", batch.rows.task, batch.rows.partition, note)
+    return batch

@@ -1,0 +1,140 @@
+"""A TensorDict's columns as bytes, and back."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_non_tensor
+from torch import Tensor
+
+from shoal.errors import DataError
+from shoal.queue import _objects
+from shoal.queue._pages import Bytes
+from shoal.queue._protocol import MAX_ROWS, Column, Field, Kind, Run, Shape
+from shoal.queue._table import shown
+
+_OBJECTS = Kind("object", "uint8", 1, 1)
+
+
+def encode(data: Any) -> tuple[int, list[Column], list[Bytes]]:
+    """The number of rows, and each column with its bytes. Those of a contiguous CPU tensor are not copied."""
+    if not isinstance(data, Mapping | TensorDictBase):
+        raise DataError(f"put takes a TensorDict or a dict of columns, not a {type(data).__name__}.")
+    counts, columns, buffers = {}, [], []
+    for name, value in _leaves(data, ()):
+        try:
+            counts[name], kind, shapes, buffer = _encode_column(value)
+        except DataError as error:
+            raise DataError(f"Cannot put the field {shown(name)}: {error}") from None
+        columns.append(Column(name, kind, shapes))
+        buffers.append(buffer)
+    if not columns:
+        raise DataError("This put has no fields.")
+    if len(set(counts.values())) > 1:
+        each = ", ".join(f"{shown(name)} has {count}" for name, count in counts.items())
+        raise DataError(f"Every field of a put needs the same number of rows, but {each}.")
+    if (rows := counts[columns[0].field]) > MAX_ROWS:
+        raise DataError(f"This put has {rows:,} rows, over the limit of {MAX_ROWS:,}. Split it.")
+    return rows, columns, buffers
+
+
+def decode(rows: int, fields: list[Field], runs: list[list[Run]], buffers: list[Bytes]) -> TensorDict:
+    result = TensorDict(batch_size=[rows])
+    for name, column, buffer in zip(fields, runs, buffers, strict=True):
+        result.set(name, _decode_column(column, buffer))
+    return result
+
+
+def _leaves(data: Any, path: Field) -> Iterator[tuple[Field, Any]]:
+    for key, value in data.items():
+        if not isinstance(key, str):
+            raise DataError(f"A field's name must be a string, not {key!r}. Nest dicts for nested keys.")
+        if isinstance(value, Mapping | TensorDictBase) and not is_non_tensor(value):
+            yield from _leaves(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def _encode_column(value: Any) -> tuple[int, Kind, list[Shape] | None, Bytes]:
+    if is_non_tensor(value):
+        if not value.batch_size:
+            raise DataError("it is one object, not one for each row. Give the TensorDict a batch_size.")
+        value = value.tolist()
+    if isinstance(value, np.ndarray):
+        value = torch.from_numpy(value.copy()) if value.dtype.kind in "biufc" else value.tolist()
+    if isinstance(value, list | tuple):
+        rows = [_objects.encode(row) for row in value]
+        return len(rows), _OBJECTS, [(len(row),) for row in rows], np.frombuffer(b"".join(rows), np.uint8)
+    if not isinstance(value, Tensor):
+        raise DataError(f"it is a {type(value).__name__}. Give a tensor, or a list with an object for each row.")
+    if value.layout not in (torch.strided, torch.jagged) or value.is_quantized or value.is_meta:
+        raise DataError("it is a sparse, quantized or meta tensor. Make it dense.")
+    if not value.dim():
+        raise DataError("it has no dimension for rows.")
+    kind = Kind("dense", str(value.dtype).removeprefix("torch."), value.dtype.itemsize, value.dim() - 1)
+    if not value.is_nested:
+        return len(value), msgspec.structs.replace(kind, shape=tuple(value.shape[1:])), None, _bytes(value)
+    if value.layout == torch.jagged:
+        return _encode_jagged(value, kind)
+    shapes = [tuple(shape) for shape in value._nested_tensor_size().tolist()]
+    value = value.detach()
+    flat = value.values() if value.is_contiguous() else torch.cat([row.reshape(-1) for row in value.unbind()])
+    size = sum(map(math.prod, shapes))
+    return len(shapes), msgspec.structs.replace(kind, layout="strided"), shapes, _bytes(flat[:size])
+
+
+def _encode_jagged(value: Any, kind: Kind) -> tuple[int, Kind, list[Shape], Bytes]:
+    ragged, offsets = value._ragged_idx, value.offsets().tolist()
+    values = value._values.detach().transpose(0, ragged - 1)
+    if value.lengths() is None:
+        lengths, values = [end - start for start, end in itertools.pairwise(offsets)], values[offsets[0] : offsets[-1]]
+    else:  # there are gaps between its rows
+        lengths = value.lengths().tolist()
+        values = torch.cat([values[start : start + length] for start, length in zip(offsets, lengths, strict=False)])
+    rest = tuple(values.shape[1:])
+    kind = msgspec.structs.replace(kind, layout="jagged", ragged=ragged)
+    return len(lengths), kind, [(length, *rest) for length in lengths], _bytes(values)
+
+
+def _bytes(tensor: Tensor) -> Bytes:
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
+    if not flat.numel():
+        return np.empty(0, np.uint8)
+    return flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy()
+
+
+def _decode_column(runs: list[Run], buffer: Bytes) -> Any:
+    kind = runs[0].kind
+    dtype = getattr(torch, kind.dtype)
+    flat = torch.from_numpy(buffer).view(dtype) if len(buffer) else torch.empty(0, dtype=dtype)
+    if kind.shape is not None and all(run.kind == kind for run in runs):
+        return flat.view(sum(run.rows for run in runs), *kind.shape)
+    shapes = [shape for run in runs for shape in run.shapes or [run.kind.shape or ()] * run.rows]
+    if kind.layout == "object":
+        bounds = itertools.pairwise(itertools.accumulate((size for (size,) in shapes), initial=0))
+        return NonTensorStack(*(NonTensorData(_objects.decode(buffer[a:b].data), batch_size=[]) for a, b in bounds))
+    # Dense puts whose rows differ in shape can only be read as nested.
+    if all(run.kind.layout != "strided" for run in runs) and len({shape[1:] for shape in shapes}) == 1:
+        return _jagged(flat, shapes, kind.ragged)
+    return _strided(flat, shapes)
+
+
+def _jagged(flat: Tensor, shapes: Sequence[Shape], ragged: int) -> Tensor:
+    lengths = [shape[0] for shape in shapes]
+    return torch.nested.nested_tensor_from_jagged(
+        flat.view(sum(lengths), *shapes[0][1:]).transpose(0, ragged - 1),
+        torch.tensor([0, *itertools.accumulate(lengths)]),
+        jagged_dim=ragged,
+        min_seqlen=min(lengths),
+        max_seqlen=max(lengths),
+    )
+
+
+def _strided(flat: Tensor, shapes: Sequence[Shape]) -> Tensor:
+    sizes = torch.tensor(shapes, dtype=torch.int64)
+    strides, offsets = torch._nested_compute_contiguous_strides_offsets(sizes)
+    return torch._nested_view_from_buffer(flat, sizes, strides, offsets)
