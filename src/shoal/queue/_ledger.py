@@ -4,49 +4,20 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from shoal.errors import DataError, QueueClosedError, QueueTimeoutError, ShoalError, StaleMetaError, UsageError
 from shoal.queue import _protocol as p
+from shoal.queue._callers import Call, Client, Lines
 from shoal.queue._frozen import FrozenTable, locate
 from shoal.queue._partition import Partition
 from shoal.queue._stats import QueueStats, TaskStatus
-from shoal.queue._storage import Block, Span, Storage, row_starts, size_of, whole
+from shoal.queue._storage import Storage, row_starts, size_of, whole
 from shoal.queue._table import Row, leaves, shown
 from shoal.queue._tasks import Lease
 
 # New columns may go this far past the capacity. Otherwise a queue full of half-made rows could never drain.
 _COLUMN_ALLOWANCE = 1.25
 _WAIT = object()
-
-
-@dataclass(eq=False)
-class Client:
-    """What is given up when a connection ends. Each part is found by the number of the request that made it."""
-
-    id: int
-    frozen: bool = False
-    closed: bool = False
-    calls: dict[int, "Call"] = field(default_factory=dict)
-    reservations: dict[int, tuple[p.Reserve, list[list[Block]]]] = field(default_factory=dict)
-    leases: dict[int, Lease] = field(default_factory=dict)
-    pins: dict[int, dict[int, tuple[list[Span], int]]] = field(default_factory=dict)
-    """By column, with the bytes that count as lent."""
-    snapshots: dict[int, FrozenTable] = field(default_factory=dict)
-
-    @property
-    def finished(self) -> bool:
-        """It has said goodbye, and has no more use for any memory."""
-        return self.closed and not (self.reservations or self.pins or self.snapshots)
-
-
-@dataclass(eq=False)
-class Call:
-    client: Client
-    number: int
-    body: p.Body
-    since: float
-    starts: list[Sequence[int]] | None = None
 
 
 class Ledger:
@@ -58,12 +29,11 @@ class Ledger:
         self._settings, self._identity = settings, identity
         self._clients: dict[int, Client] = {}
         self._partitions: dict[str, Partition] = {}
-        self._waiting_gets: dict[str, dict[Call, None]] = {}
-        self._waiting_puts: dict[Call, None] = {}
         self._changed: set[str] = set()
         self._numbers = itertools.count(1)  # of clients, leases and versions
         self._next_row = 0
         self._stats = QueueStats(capacity_bytes=settings.capacity)
+        self._lines = Lines(self._stats)
 
     # Events.
 
@@ -76,17 +46,16 @@ class Ledger:
         """Returns the call if it has to wait."""
         if client.frozen:
             client.frozen = False
-            self._changed.update(self._waiting_gets)
+            self._changed.update(self._lines.gets)
         call = Call(client, number, body, self.now)
         if not self._attempt(call):
-            client.calls[number] = call
-            self._line(call)[call] = None
+            self._lines.join(call)
         self._wake()
         return client.calls.get(number)
 
     def expire(self, call: Call) -> None:
         if call.client.calls.get(call.number) is call:
-            self._stop_waiting(call)
+            self._lines.leave(call, self.now)
             self.answers.append((call, QueueTimeoutError(self._explain(call))))
             self._wake()
 
@@ -136,7 +105,7 @@ class Ledger:
                 "Put fewer rows at a time, raise capacity_bytes, or give a spill_dir."
             )
         if None in self._partition_for(put).targets(put):
-            first_in_line = next(iter(self._waiting_puts), call) is call
+            first_in_line = next(iter(self._lines.puts), call) is call
             fits = first_in_line and self.storage.held + size <= capacity
         else:
             fits = self.storage.held + size <= capacity * (1 if spills else _COLUMN_ALLOWANCE)
@@ -287,8 +256,8 @@ class Ledger:
             bytes=self.storage.held,
             spilled_bytes=self.storage.spilled,
             clients=sum(not client.closed for client in clients),
-            waiting_puts=len(self._waiting_puts),
-            waiting_gets=sum(map(len, self._waiting_gets.values())),
+            waiting_puts=len(self._lines.puts),
+            waiting_gets=sum(map(len, self._lines.gets.values())),
             oldest_lease_seconds=max(ages, default=0.0),
             tasks=[partition.status(task) for partition in partitions for task in partition.tasks],
         )
@@ -327,30 +296,13 @@ class Ledger:
     def _wake(self) -> None:
         """Serve, in the order in which they came, those whose wait may be over."""
         while self._changed:
-            self._retry(self._waiting_gets.get(self._changed.pop(), {}))
-        self._retry(self._waiting_puts)
+            self._retry(self._lines.gets.get(self._changed.pop(), {}))
+        self._retry(self._lines.puts)
 
     def _retry(self, line: dict[Call, None]) -> None:
         for call in list(line):
             if self._attempt(call):
-                self._stop_waiting(call)
-
-    def _line(self, call: Call) -> dict[Call, None]:
-        if isinstance(call.body, p.Take | p.Peek):
-            return self._waiting_gets.setdefault(call.body.query.partition, {})
-        return self._waiting_puts
-
-    def _stop_waiting(self, call: Call) -> None:
-        line = self._line(call)
-        del call.client.calls[call.number], line[call]
-        if isinstance(call.body, p.Take | p.Peek):
-            self._stats.get_waits_total += 1
-            self._stats.get_wait_seconds_total += self.now - call.since
-            if not line:
-                del self._waiting_gets[call.body.query.partition]
-        else:
-            self._stats.put_waits_total += 1
-            self._stats.put_wait_seconds_total += self.now - call.since
+                self._lines.leave(call, self.now)
 
     def _explain(self, call: Call) -> str:
         if not isinstance(call.body, p.Take | p.Peek):
@@ -414,7 +366,7 @@ class Ledger:
     def _close(self, client: Client, failure: str | None) -> None:
         client.closed = True
         for call in list(client.calls.values()):
-            self._stop_waiting(call)
+            self._lines.leave(call, self.now)
             self.answers.append((call, QueueClosedError("This client was closed while the call waited.")))
         self._end_leases(client, failure)
 
@@ -429,7 +381,7 @@ class Ledger:
 
     def _cancel(self, client: Client, number: int) -> None:
         if number in client.calls:
-            self._stop_waiting(client.calls[number])
+            self._lines.leave(client.calls[number], self.now)
         elif number in client.reservations:
             self.storage.discard(whole(client.reservations.pop(number)[1]))
         elif number in client.leases:
