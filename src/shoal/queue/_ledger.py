@@ -16,6 +16,7 @@ from shoal.queue._table import Row, leaves, shown
 from shoal.queue._tasks import Lease
 
 # New columns may go this far past the capacity. Otherwise a queue full of half-made rows could never drain.
+# So may a restore, since its snapshot may be of such a queue.
 _COLUMN_ALLOWANCE = 1.25
 _WAIT = object()
 
@@ -48,6 +49,10 @@ class Ledger:
             client.frozen = False
             self._changed.update(self._lines.gets)
         call = Call(client, number, body, self.now)
+        if client.uses(number):
+            self.answers.append((call, UsageError("This request's number is in use.")))
+            self._wake()
+            return None
         if not self._attempt(call):
             self._lines.join(call)
         self._wake()
@@ -95,16 +100,19 @@ class Ledger:
 
     @_handle.register
     def _reserve(self, put: p.Reserve, call: Call) -> object:
-        _check_lengths(put)
-        call.starts = call.starts or [row_starts(column, put.rows) for column in put.columns]
+        if call.starts is None:
+            _check_form(put)
+            call.starts = [row_starts(column, put.rows) for column in put.columns]
         size, capacity = sum(starts[-1] for starts in call.starts), self._settings.capacity
         spills = self._settings.spill_dir is not None
-        if size > capacity and not spills:
+        if size > capacity and not spills and not put.origins:
             raise DataError(
                 f"This put has {size:,} bytes, and the queue's capacity is {capacity:,}. "
                 "Put fewer rows at a time, raise capacity_bytes, or give a spill_dir."
             )
-        if None in self._partition_for(put).targets(put):
+        if put.origins and any(origin.id in self._partition(put.partition).table.rows for origin in put.origins):
+            raise DataError("This put restores a row that is already here.")
+        if None in self._partition_for(put).targets(put) and not put.origins:
             first_in_line = next(iter(self._lines.puts), call) is call
             fits = first_in_line and self.storage.held + size <= capacity
         else:
@@ -156,7 +164,9 @@ class Ledger:
     @_handle.register
     def _claim(self, claim: p.Claim, call: Call) -> p.Batch | None:
         partition = self._partitions.get(claim.query.partition)
-        if partition is None or not partition.task(claim.query.task).view(claim.query).keys.keys() >= set(claim.ids):
+        if partition is None or not claim.ids:
+            return None
+        if not partition.task(claim.query.task).view(claim.query).keys.keys() >= set(claim.ids):
             return None
         return self._lease(partition, claim.query, partition.table.find(claim.ids), call)
 
@@ -381,7 +391,8 @@ class Ledger:
 
     def _cancel(self, client: Client, number: int) -> None:
         if number in client.calls:
-            self._lines.leave(client.calls[number], self.now)
+            self._lines.leave(call := client.calls[number], self.now)
+            self.answers.append((call, UsageError("This call was cancelled.")))
         elif number in client.reservations:
             self.storage.discard(whole(client.reservations.pop(number)[1]))
         elif number in client.leases:
@@ -401,7 +412,7 @@ class Ledger:
             client.pins.pop(number, None)
 
 
-def _check_lengths(put: p.Reserve) -> None:
+def _check_form(put: p.Reserve) -> None:
     ids = None if put.target is None else put.target.ids
     per_row: list[Sequence[object] | None] = [
         ids,
@@ -415,3 +426,7 @@ def _check_lengths(put: p.Reserve) -> None:
     for names in (ids or [], [key for key in put.keys or () if key is not None]):
         if len(set(names)) < len(names):
             raise DataError("This put names a row twice.")
+    fields = {column.field for column in put.columns}
+    outer = {name[:end] for name in fields for end in range(len(name))}
+    if len(fields) < len(put.columns) or () in fields or fields & outer:
+        raise DataError("This put names a field twice, or has one with no name.")

@@ -1,6 +1,6 @@
 """What clients, the controller and the shards say to each other."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -8,9 +8,10 @@ from shoal.wire import Address
 
 Field = tuple[str, ...]
 """A column's key. It has several parts in a nested TensorDict."""
-Tags = dict[str, Any]
+Tags = dict[str, str | int | float | bool | None]
 Size = Annotated[int, msgspec.Meta(ge=0)]
 Count = Annotated[int, msgspec.Meta(ge=1)]
+Seconds = Annotated[float, msgspec.Meta(ge=0)]
 Shape = tuple[Size, ...]
 Place = tuple[int, int]
 """A shard, and an offset in it."""
@@ -124,7 +125,7 @@ class Reserve(Message):
     partition: str
     rows: Annotated[int, msgspec.Meta(ge=0, le=MAX_ROWS)]
     columns: list[Column]
-    timeout: float | None = None
+    timeout: Seconds | None = None
     target: Rows | None = None
     keys: list[str | None] | None = None
     tags: list[Tags] | None = None
@@ -140,7 +141,7 @@ class Take(Message):
 
     query: Query
     count: Count
-    timeout: float | None
+    timeout: Seconds | None
 
 
 class Peek(Message):
@@ -148,7 +149,7 @@ class Peek(Message):
 
     query: Query
     count: Count
-    timeout: float | None
+    timeout: Seconds | None
     seen: int
 
 
