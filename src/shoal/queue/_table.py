@@ -3,12 +3,14 @@
 import bisect
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from shoal.errors import DataError, StaleMetaError
 from shoal.queue._protocol import Column, Field, Kind, Tags
 from shoal.queue._storage import Cell
+
+_STRETCH = 64  # of row ids
 
 
 @dataclass(eq=False, slots=True)
@@ -21,7 +23,23 @@ class Row:
     tags: Tags | None = None
     cells: dict[Field, Cell] = field(default_factory=dict)
     names: frozenset[Field] = frozenset()
-    """Its fields, and the nested TensorDicts that they are in."""
+    """Its fields, and the nested TensorDicts that they are in. The empty name is the outermost."""
+
+
+class _Index:
+    """Which stretches of ids have rows with some name, so that a search can pass over the others."""
+
+    def __init__(self) -> None:
+        self.rows: dict[int, int] = {}
+        """How many, in each stretch."""
+        self.order: list[int] = []
+
+    def count(self, stretch: int, change: int) -> None:
+        if stretch not in self.rows:
+            bisect.insort(self.order, stretch)
+        self.rows[stretch] = self.rows.get(stretch, 0) + change
+        if not self.rows[stretch]:
+            del self.rows[stretch], self.order[bisect.bisect_left(self.order, stretch)]
 
 
 class Table:
@@ -33,7 +51,7 @@ class Table:
         self.counts: Counter[Field] = Counter()
         """How many rows have each name."""
         self._kinds: dict[Field, Kind] = {}
-        self._order: list[int] = []  # ascending, with some ids of rows that have gone
+        self._indexes: dict[Field, _Index] = {}
 
     def find(self, ids: list[int]) -> list[Row]:
         try:
@@ -42,10 +60,16 @@ class Table:
             gone = [row for row in ids if row not in self.rows]
             raise StaleMetaError(f"This meta is stale: {listed(gone)} of {self.name!r} have been cleared.") from None
 
-    def since(self, least_id: int) -> Iterator[Row]:
-        for index in range(bisect.bisect_left(self._order, least_id), len(self._order)):
-            if (row := self.rows.get(self._order[index])) is not None:
-                yield row
+    def since(self, least_id: int, names: Collection[Field]) -> Iterator[Row]:
+        """In order, every row from that id on that has these names, and some of their neighbours."""
+        if not self.rows or not all(name in self._indexes for name in names):
+            return
+        rarest, *others = sorted((self._indexes[name] for name in names or [()]), key=lambda index: len(index.order))
+        for at in range(bisect.bisect_left(rarest.order, least_id // _STRETCH), len(rarest.order)):
+            stretch = rarest.order[at]
+            if all(stretch in index.rows for index in others):
+                ids = range(max(least_id, stretch * _STRETCH), (stretch + 1) * _STRETCH)
+                yield from filter(None, map(self.rows.get, ids))
 
     def check(self, columns: list[Column]) -> None:
         """Refuse what could not be read in one batch with the rows that are here."""
@@ -62,16 +86,16 @@ class Table:
 
     def add(self, row: Row) -> None:
         self.rows[row.id] = row
-        self._order.append(row.id)
         self.positions = row.position + 1
         if row.key is not None:
             self.keys[row.key] = row
 
     def name_fields(self, rows: list[Row], columns: list[Column]) -> None:
-        self._kinds.update((column.field, column.kind) for column in columns)
-        added = frozenset(column.field[:end] for column in columns for end in range(1, len(column.field) + 1))
-        for names, count in Counter(row.names for row in rows).items():
-            self.counts.update(dict.fromkeys(added - names, count))
+        self._kinds.update((column.field, column.kind) for column in columns if rows)
+        added = frozenset([(), *(column.field[: end + 1] for column in columns for end in range(len(column.field)))])
+        for (names, stretch), count in _tally(rows).items():
+            for name in added - names:
+                self._count(name, stretch, count)
         for row in rows:
             row.names = _union(row.names, added)
 
@@ -80,14 +104,18 @@ class Table:
             del self.rows[row.id]
             if row.key is not None:
                 del self.keys[row.key]
-        for names, count in Counter(row.names for row in rows).items():
+        for (names, stretch), count in _tally(rows).items():
             for name in names:
-                self.counts[name] -= count
-                if not self.counts[name]:
-                    del self.counts[name]
-                    self._kinds.pop(name, None)
-        if len(self._order) > 2 * len(self.rows) + 64:
-            self._order = list(self.rows)
+                self._count(name, stretch, -count)
+
+    def _count(self, name: Field, stretch: int, change: int) -> None:
+        if name not in self._indexes:
+            self._indexes[name] = _Index()
+        self._indexes[name].count(stretch, change)
+        self.counts[name] += change
+        if not self.counts[name]:
+            del self.counts[name], self._indexes[name]
+            self._kinds.pop(name, None)
 
 
 def leaves(rows: list[Row], wanted: list[Field] | None) -> list[Field]:
@@ -111,6 +139,10 @@ def listed(ids: list[int]) -> str:
 
 def shown(name: Field) -> str:
     return repr(name[0] if len(name) == 1 else name)
+
+
+def _tally(rows: list[Row]) -> Counter[tuple[frozenset[Field], int]]:
+    return Counter([(row.names, row.id // _STRETCH) for row in rows])
 
 
 @functools.lru_cache(1024)  # so that rows share one set

@@ -64,8 +64,7 @@ class View:
 
     def first(self, count: int, query: Query) -> list[Group]:
         """Up to `count` of the oldest whole groups. Stale ones that it meets are finished with."""
-        table, found = self._task.table, list[Group]()
-        unseen = table.since(self._cursor) if all(table.counts[name] for name in self._fields) else iter(())
+        unseen, found = self._task.table.since(self._cursor, self._fields), list[Group]()
         try:
             while len(found) < count:
                 if not self._whole:
