@@ -49,11 +49,9 @@ class _Shard:
     def accept(self, listener: socket.socket) -> None:
         while True:
             try:
-                connection, _ = listener.accept()
-            except OSError:  # out of descriptors, for now
+                threading.Thread(target=self._serve, args=[listener.accept()[0]], daemon=True).start()
+            except (OSError, RuntimeError):  # out of descriptors or threads, for now
                 self.orphaned.wait(0.1)
-            else:
-                threading.Thread(target=self._serve, args=[connection], daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError), connection:

@@ -102,6 +102,8 @@ class Transport:
         start = 0
         for run in runs:
             if run.size:
+                if not run.copies:  # lost since a snapshot pinned it
+                    raise ShardGone
                 nearest = (place for place in run.copies if self._arena(place[0]) is not None)
                 yield start, run.size, *next(nearest, run.copies[0])
             start += run.size
@@ -164,21 +166,29 @@ class Transport:
         with self._lock:
             stream = self._idle[shard].pop() if self._idle[shard] else None
         address = self._link.shards[shard]
-        stream = stream or self._connect((address.host, address.port))
+        stream = stream or self._connect(shard, (address.host, address.port))
+        with self._watched(shard, stream):
+            try:
+                yield stream
+            except BaseException:
+                _wait_out(functools.partial(_drain, stream))
+                raise
+        with self._lock:
+            self._idle[shard].append(stream)
+
+    @contextlib.contextmanager
+    def _watched(self, shard: int, stream: Stream) -> Iterator[None]:
+        """Within this, the loss of the shard or of the link interrupts the stream. Any error closes it."""
         try:
             with self._lock:
                 self._busy[stream] = shard
             self._link.check()
             if shard in self._link.lost:
-                raise ShardGone
-            yield stream
+                raise ConnectionError("the shard is lost")
+            yield
         except BaseException:
-            _wait_out(functools.partial(_drain, stream))
             stream.close()
             raise
-        else:
-            with self._lock:
-                self._idle[shard].append(stream)
         finally:
             with self._lock:
                 self._busy.pop(stream, None)
@@ -189,16 +199,19 @@ class Transport:
             self._arenas[shard] = None
             with (
                 contextlib.suppress(OSError),
-                contextlib.closing(self._connect(self._link.shards[shard].local)) as link,
+                contextlib.closing(self._connect(shard, self._link.shards[shard].local)) as link,
+                self._watched(shard, link),
             ):
                 for file in socket.recv_fds(link.socket, 1, 1, socket.MSG_CMSG_CLOEXEC)[1]:
                     self._arenas[shard] = _Arena(file)
         return self._arenas.get(shard)
 
-    def _connect(self, endpoint: tuple[str, int] | str) -> Stream:
-        stream = Stream.connect(endpoint, self._link.secret)
-        stream.send(p.Hello(self._link.client))
-        stream.receive(_DONE)
+    def _connect(self, shard: int, endpoint: tuple[str, int] | str) -> Stream:
+        stream = Stream.dial(endpoint)
+        with self._watched(shard, stream):
+            stream.greet(self._link.secret)
+            stream.send(p.Hello(self._link.client))
+            stream.receive(_DONE)
         return stream
 
     def _forget(self, lost: int | None) -> None:

@@ -49,17 +49,25 @@ class Stream:
 
     @classmethod
     def connect(cls, endpoint: Endpoint, secret: str) -> Self:
-        if isinstance(endpoint, str):
-            stream = cls(socket.socket(socket.AF_UNIX))
-        else:
-            stream = cls(socket.create_connection(endpoint, _HANDSHAKE_S))
-        with stream._handshake():
-            if isinstance(endpoint, str):
-                stream.socket.connect(endpoint)
-            ours = os.urandom(_TOKEN_BYTES)
-            stream.send_bytes([_proof(secret, b"client", stream._read(_TOKEN_BYTES)) + ours])
-            _verify(stream._read(_TOKEN_BYTES), secret, b"server", ours)
+        stream = cls.dial(endpoint)
+        stream.greet(secret)
         return stream
+
+    @classmethod
+    def dial(cls, endpoint: Endpoint) -> Self:
+        """The first half of `connect`, for a caller that may have to `interrupt` the second."""
+        if not isinstance(endpoint, str):
+            return cls(socket.create_connection(endpoint, _HANDSHAKE_S))
+        stream = cls(socket.socket(socket.AF_UNIX))
+        with stream._handshake():
+            stream.socket.connect(endpoint)
+        return stream
+
+    def greet(self, secret: str) -> None:
+        with self._handshake():
+            ours = os.urandom(_TOKEN_BYTES)
+            self.send_bytes([_proof(secret, b"client", self._read(_TOKEN_BYTES)) + ours])
+            _verify(self._read(_TOKEN_BYTES), secret, b"server", ours)
 
     @classmethod
     def accept(cls, connection: socket.socket, secret: str) -> Self:
