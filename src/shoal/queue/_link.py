@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from shoal import errors
+from shoal.queue import _pages
 from shoal.queue import _protocol as p
 from shoal.queue._async import on_cancel
 from shoal.wire import Stream, frame
@@ -88,14 +89,14 @@ class Link:
             if isinstance(body, p.Take | p.Claim):  # its caller may be cancelled just after it has returned
                 on_cancel(lambda: self.post(p.Cancel(number)))
             answer = _await(box, waiting_for)
+            if isinstance(answer, p.Refusal):  # one for an answer that is too long leaves its lease or pins
+                error = getattr(errors, answer.error)
+                raise error(answer.text, answer.row_ids) if answer.row_ids else error(answer.text)
         except BaseException:
             self.post(p.Cancel(number))
             raise
         finally:
             del self._waiting[number]
-        if isinstance(answer, p.Refusal):
-            error = getattr(errors, answer.error)
-            raise error(answer.text, answer.row_ids) if answer.row_ids else error(answer.text)
         return number, _decoder(kind).decode(answer.value)
 
     def check(self) -> None:
@@ -130,6 +131,7 @@ class Link:
                     self._dispatch(self._stream.receive(_MESSAGES))
                     silent_s = 0
             cause = f"its controller was silent for {timeout:g} s"
+            _pages.take_over_loans()  # if it wakes, it will take this client for dead and reuse its pinned memory
         except OSError:
             cause = "it was closed, or its controller died"
         self._end(f"The queue at {self.where} is gone: {cause}. Start a new one, with restore= if there is a snapshot.")

@@ -5,7 +5,7 @@ import logging
 import os
 import time
 
-from shoal.errors import EndOfPartition, UsageError
+from shoal.errors import EndOfPartition, QueueTimeoutError, UsageError
 from shoal.queue import _protocol as p
 from shoal.queue._link import Link
 from shoal.queue._meta import Key, meta_of
@@ -69,6 +69,8 @@ class Session:
                 window, seen = 2 * window, -1  # what it wants may lie further on
             elif not ids and offer.final:
                 raise EndOfPartition(f"{query.partition!r} is sealed, and the sampler wants none of its last rows.")
+            elif not ids and left == 0:  # a busy partition always has something new to show
+                raise QueueTimeoutError(f"The sampler chose none of {len(ready):,} ready rows in {timeout:g} s.")
             else:
                 seen = offer.version
 
