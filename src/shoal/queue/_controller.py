@@ -18,7 +18,8 @@ import msgspec
 from shoal.errors import ShoalError, UsageError
 from shoal.queue import _protocol as p
 from shoal.queue._boot import announce
-from shoal.queue._ledger import Call, Client, Ledger
+from shoal.queue._callers import Call, Client
+from shoal.queue._ledger import Ledger
 from shoal.queue._stats import QueueStats, ShardStats
 from shoal.wire import AsyncStream, Stream
 
