@@ -36,6 +36,10 @@ def path_of(key: Any) -> Field:
     return tuple(checked_name("A field's name", part) for part in parts)
 
 
+def key_of(path: Field) -> str | Field:
+    return path[0] if len(path) == 1 else path
+
+
 def listed_keys(keys: Any) -> list[Any]:
     """One string stands for a list of it."""
     return list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]

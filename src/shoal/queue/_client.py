@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from shoal.errors import ConfigError, DataError, QueueClosedError, UsageError
 from shoal.queue import _protocol as p
 from shoal.queue import _snapshot
-from shoal.queue._arguments import checked_count, checked_name, checked_seconds, checked_tags, listed_keys, path_of
+from shoal.queue._arguments import (
+    checked_count,
+    checked_name,
+    checked_seconds,
+    checked_tags,
+    key_of,
+    listed_keys,
+    path_of,
+)
 from shoal.queue._async import twin
 from shoal.queue._meta import BatchMeta, Key, meta_of, rows_of
 from shoal.queue._samplers import Sampler, Sampling
@@ -87,8 +95,9 @@ class QueueClient:
             TimeoutError: No batch came in time.
             EndOfPartition: The partition is sealed, and the task has had all of it.
         """
-        fields, count = listed_keys(data_fields), checked_count("batch_size", batch_size, p.MAX_ROWS)
-        query = p.Query(_partition(partition_id), checked_name("task_name", task_name), [*map(path_of, fields)])
+        paths = [*map(path_of, listed_keys(data_fields))]
+        fields, count = [*map(key_of, paths)], checked_count("batch_size", batch_size, p.MAX_ROWS)
+        query = p.Query(_partition(partition_id), checked_name("task_name", task_name), paths)
         sampling, timeout = Sampling(query, count, sampler), checked_seconds("timeout", timeout)
         if sampling.chooser is None:
             batch = self._session.take(query, count, timeout)
@@ -258,7 +267,7 @@ class QueueClient:
         batch = self._session.put(put, buffers)
         if metadata is None or metadata.data_fields is None:
             return meta_of(batch)
-        added = [column.field[0] if len(column.field) == 1 else column.field for column in columns]
+        added = [key_of(column.field) for column in columns]
         batch.lengths = list(metadata.lengths.values())
         return meta_of(batch, list(dict.fromkeys([*metadata.lengths, *metadata.data_fields, *added])))
 

@@ -40,10 +40,14 @@ class BatchMeta:
     def __getitem__(self, index: int | slice | Iterable[int]) -> "BatchMeta":
         every = range(len(self))
         chosen: Sequence[int]
+        index = index.tolist() if hasattr(index, "tolist") else index
         if isinstance(index, slice):
             chosen = every[index]
         else:
-            chosen = [every[one] for one in (index if isinstance(index, Iterable) else [index])]
+            numbers = list(index) if isinstance(index, Iterable) else [index]
+            if any(isinstance(one, bool) for one in numbers):
+                raise UsageError("A meta is indexed by row numbers, not by a mask. Use mask.nonzero().flatten().")
+            chosen = [every[one] for one in numbers]
         return dataclasses.replace(
             self,
             row_ids=[self.row_ids[one] for one in chosen],

@@ -38,7 +38,9 @@ def _plain(value: Any, depth: int) -> Any:
         items = [_plain(item, depth + 1) for item in value]
         return items if kind is list else Ext(_TUPLE, msgspec.msgpack.encode(items))
     if isinstance(value, dict) and all(type(key) in (str, int) for key in value):
-        return {_plain(key, depth + 1): _plain(item, depth + 1) for key, item in value.items()}
+        if any(_plain(key, depth) is not key for key in value):
+            raise DataError("a dict has a key that is not valid Unicode, or is a number of over 64 bits.")
+        return {key: _plain(item, depth + 1) for key, item in value.items()}
     raise DataError(
         f"it holds a {kind.__name__}, which could only be sent by pickling. Use tensors, nested tensors for rows "
         "of differing lengths, or None, numbers, strings, bytes, lists, tuples and dicts with string keys."

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shoal.errors import DataError
 from shoal.queue import _objects
+from shoal.queue._arguments import path_of
 from shoal.queue._pages import Bytes
 from shoal.queue._protocol import MAX_ROWS, Column, Field, Kind, Run, Shape
 from shoal.queue._table import shown
@@ -30,7 +31,7 @@ def encode(data: Any) -> tuple[int, list[Column], list[Bytes]]:
             counts[name], kind, shapes, buffer = _encode_column(value)
         except DataError as error:
             raise DataError(f"Cannot put the field {shown(name)}: {error}") from None
-        columns.append(Column(name, kind, shapes))
+        columns.append(Column(path_of(name), kind, shapes))
         buffers.append(buffer)
     if not columns:
         raise DataError("This put has no fields.")
@@ -65,7 +66,7 @@ def _encode_column(value: Any) -> tuple[int, Kind, list[Shape] | None, Bytes]:
             raise DataError("it is one object, not one for each row. Give the TensorDict a batch_size.")
         value = value.tolist()
     if isinstance(value, np.ndarray):
-        value = torch.from_numpy(value.copy()) if value.dtype.kind in "biufc" else value.tolist()
+        value = _from_numpy(value) if value.dtype.kind in "biufc" else value.tolist()
     if isinstance(value, list | tuple):
         rows = [_objects.encode(row) for row in value]
         return len(rows), _OBJECTS, [(len(row),) for row in rows], np.frombuffer(b"".join(rows), np.uint8)
@@ -85,6 +86,13 @@ def _encode_column(value: Any) -> tuple[int, Kind, list[Shape] | None, Bytes]:
     flat = value.values() if value.is_contiguous() else torch.cat([row.reshape(-1) for row in value.unbind()])
     size = sum(map(math.prod, shapes))
     return len(shapes), msgspec.structs.replace(kind, layout="strided"), shapes, _bytes(flat[:size])
+
+
+def _from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
+    try:
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+    except TypeError:
+        raise DataError(f"torch has no dtype for NumPy's {array.dtype}. Convert it.") from None
 
 
 def _encode_jagged(value: Any, kind: Kind) -> tuple[int, Kind, list[Shape], Bytes]:
@@ -120,7 +128,7 @@ def _decode_column(runs: list[Run], buffer: Bytes) -> Any:
     # Dense puts whose rows differ in shape can only be read as nested.
     if all(run.kind.layout != "strided" for run in runs) and len({shape[1:] for shape in shapes}) == 1:
         return _jagged(flat, shapes, kind.ragged)
-    return _strided(flat, shapes)
+    return _strided(flat, shapes) if kind.ragged == 1 else _strided(flat, shapes).transpose(1, kind.ragged)
 
 
 def _jagged(flat: Tensor, shapes: Sequence[Shape], ragged: int) -> Tensor:
