@@ -1,5 +1,7 @@
 """Which parts of one address space are free. Any part of an allocation may be freed by itself."""
 
+import itertools
+
 from shoal.queue._protocol import PAGE
 
 _TRIES = 8  # among holes that may be too small
@@ -27,15 +29,14 @@ class Space:
         """An offset, which lies `phase` bytes into a page if that is given. None if there is no room."""
         if not size:
             return self._start
-        slack = 0 if phase is None else PAGE - 1
-        if (start := self._find_hole(size + slack)) is not None:
+        if (start := self._find_hole(size, phase)) is not None:
             end = start + self._remove(start)
-        elif self._top + size + slack <= self._end:
-            start, end = self._top, self._top + size + slack
+        elif (end := _in_phase(self._top, phase) + size) <= self._end:
+            start = self._top
             self._top, self._reached = end, max(self._reached, end)
         else:
             return None
-        offset = start if phase is None else start + (phase - start) % PAGE
+        offset = _in_phase(start, phase)
         self.used += size
         self._add(offset + size, end)
         self._add(start, offset)
@@ -59,12 +60,12 @@ class Space:
         self._freed = 0
         return waste
 
-    def _find_hole(self, size: int) -> int | None:
-        least = size.bit_length()
-        for start, _ in zip(reversed(self._bins[least]), range(_TRIES), strict=False):
-            if self._sizes[start] >= size:
-                return start
-        return next((next(reversed(holes)) for holes in self._bins[least + 1 :] if holes), None)
+    def _find_hole(self, size: int, phase: int | None) -> int | None:
+        for holes in filter(None, self._bins[size.bit_length() :]):
+            for start in itertools.islice(reversed(holes), _TRIES):
+                if _in_phase(start, phase) + size <= start + self._sizes[start]:
+                    return start
+        return None
 
     def _add(self, start: int, end: int) -> None:
         if start == end:
@@ -84,3 +85,7 @@ class Space:
         size = self._sizes.pop(start)
         del self._starts[start + size], self._bins[size.bit_length()][start]
         return size
+
+
+def _in_phase(offset: int, phase: int | None) -> int:
+    return offset if phase is None else offset + (phase - offset) % PAGE
