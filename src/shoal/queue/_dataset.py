@@ -1,9 +1,9 @@
 """A task as a PyTorch dataset."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
-from tensordict import TensorDict
+from tensordict import TensorDict, is_non_tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shoal.errors import EndOfPartition
@@ -13,8 +13,10 @@ from shoal.queue._meta import Key
 from shoal.queue._samplers import Sampler
 
 
-class QueueDataset(IterableDataset[TensorDict]):
+class QueueDataset(IterableDataset[dict[str, Any]]):
     """Yields a task's batches until the end of its sealed partition. Give a `DataLoader` `batch_size=None`.
+
+    A batch is a plain dict of tensors, and of lists for objects, since a loader cannot convert a TensorDict.
 
     A batch is acknowledged when the next is asked for, so one whose loop body fails is offered again. A loader's
     workers read ahead of the loop, and there a batch is acknowledged once it is read.
@@ -39,7 +41,7 @@ class QueueDataset(IterableDataset[TensorDict]):
         self._address, self._transport, self._sampler, self._clear = address, transport, sampler, clear
         self._request = listed_keys(data_fields), batch_size, partition_id, task_name, timeout
 
-    def __iter__(self) -> Iterator[TensorDict]:
+    def __iter__(self) -> Iterator[dict[str, Any]]:
         reads_ahead = get_worker_info() is not None
         with connect(self._address, self._transport) as client:
             while True:
@@ -47,7 +49,7 @@ class QueueDataset(IterableDataset[TensorDict]):
                     meta = client.get_meta(*self._request, sampler=self._sampler)
                 except EndOfPartition:
                     return
-                batch = client.get_data(meta)
+                batch = _plain(client.get_data(meta))
                 if not reads_ahead:
                     yield batch
                 client.ack(meta)
@@ -55,3 +57,9 @@ class QueueDataset(IterableDataset[TensorDict]):
                     client.clear_samples(meta)
                 if reads_ahead:
                     yield batch
+
+
+def _plain(value: Any) -> Any:
+    if is_non_tensor(value):
+        return value.tolist()
+    return {name: _plain(inner) for name, inner in value.items()} if isinstance(value, TensorDict) else value
