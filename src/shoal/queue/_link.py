@@ -84,8 +84,10 @@ class Link:
         self._waiting[number] = box
         try:
             self.check()
-            self._outbox.put(message)
             on_cancel(lambda: box.put(asyncio.CancelledError()))
+            # Once a put is cancelled, its caller may write over the tensors that it was still copying.
+            if box.empty() or not isinstance(body, p.Commit):
+                self._outbox.put(message)
             if isinstance(body, p.Take | p.Claim):  # its caller may be cancelled just after it has returned
                 on_cancel(lambda: self.post(p.Cancel(number)))
             answer = _await(box, waiting_for)
