@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from shoal import __version__, errors
+from shoal.cli._bench import add_benchmarks
 from shoal.cli._text import visible
 from shoal.errors import ConfigError, DataError, ShoalError, TrainingFailedError
 from shoal.recipes._settings import flag, nearest, settings_of
@@ -98,6 +99,8 @@ def _parse(argv: Sequence[str] | None) -> dict[str, object]:
     scale = command("scale", "Resize a live run.")
     scale.add_argument("directory", metavar="DIR", type=Path, help="the run directory")
     scale.add_argument("workers", metavar="N|MIN:MAX", help="how many workers it should have")
+
+    add_benchmarks(command("bench", "Measure a part of Shoal on this machine."))
 
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:

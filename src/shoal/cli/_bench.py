@@ -1,0 +1,39 @@
+"""`shoal bench`. Each benchmark's flags are here, and its work is in `_bench_NAME`, imported only when it runs."""
+
+import argparse
+import importlib
+from pathlib import Path
+from typing import Any
+
+from shoal.cli._bench_sizes import SIZES
+from shoal.recipes._settings import nearest
+
+
+class _Parser(argparse.ArgumentParser):
+    """Refuses unknown flags itself, since the parsers above it do not know which are near."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        arguments, unknown = super().parse_known_args(args, namespace)
+        if unknown and (word := unknown[0].partition("=")[0]).startswith("-"):
+            self.error(f"there is no flag {word}. The nearest is {nearest(word, self._option_string_actions)}.")
+        return arguments, unknown
+
+
+def add_benchmarks(parser: argparse.ArgumentParser) -> None:
+    benchmarks = parser.add_subparsers(dest="benchmark", required=True, metavar="BENCHMARK", parser_class=_Parser)
+    summary = "Time the sample queue's put and get, in Gbit/s."
+    _add_queue_flags(benchmarks.add_parser("queue", help=summary, description=summary, allow_abbrev=False))
+
+
+def run(benchmark: str, **flags: Any) -> None:
+    importlib.import_module(f"shoal.cli._bench_{benchmark}").run(**flags)
+
+
+def _add_queue_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--config", choices=SIZES, metavar="NAME", help=f"{', '.join(SIZES)} (default: every size that fits)")
+    add("--rounds", type=int, default=20, metavar="N", help="puts and gets of each size (default: 20)")
+    add("--shards", type=int, default=8, metavar="N", help="storage processes (default: 8)")
+    add("--transport", choices=("auto", "tcp"), default="auto", help="auto uses shared memory (default: auto)")
+    add("--output", type=Path, metavar="F.json", help="also write the results here")
+    add("--profile", action="store_true", help="in each size's first round, wait for a profiler's flag files")
