@@ -10,11 +10,16 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import isolation, recovery, sft, table, throughput
+from benchmarks import isolation, queue, recovery, sft, table, throughput
 from benchmarks.experiment import Experiment, Figures, Setup
 from benchmarks.processes import ROOT, TrialError
 
-EXPERIMENTS = {"recovery": recovery.experiment, "throughput": throughput.experiment, "sft": sft.experiment}
+EXPERIMENTS = {
+    "recovery": recovery.experiment,
+    "throughput": throughput.experiment,
+    "sft": sft.experiment,
+    "queue": queue.experiment,
+}
 
 
 def main() -> int:

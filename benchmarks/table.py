@@ -48,7 +48,7 @@ def describe_machine(setup: Setup) -> str:
         f"- Hardware: {model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
         f"{psutil.virtual_memory().total / 1e9:.0f} GB of memory, no GPU used.\n"
         f"- Shoal: {_versions(setup.shoal_python, 'shoal', 'torch', 'transformers')}.\n"
-        f"- Peers: {_versions(setup.peer_python, 'ray', 'torchft', 'trl', 'torch', 'transformers')}."
+        f"- Peers: {_versions(setup.peer_python, 'ray', 'torchft', 'trl', 'TransferQueue', 'torch', 'transformers')}."
     )
 
 
