@@ -1,0 +1,256 @@
+"""Real processes, killed and frozen."""
+
+import itertools
+import os
+import random
+import resource
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from shoal.errors import CheckpointError
+from shoal.queue import EndOfPartition, QueueClosedError, RowsLostError, StaleMetaError, _transport, connect
+from shoal.wire import Stream
+from tests.queue.rows import MB, WIDE, forks, numbers_in, read, room_in_use, rows, take
+from tests.support import is_alive, run_with_own_mounts, wait_for
+
+pytestmark = forks
+
+
+def lose_shard(client, index, how=signal.SIGKILL):
+    os.kill(client.stats().shards[index].pid, how)
+    if how == signal.SIGKILL:
+        wait_for(lambda: not client.stats().shards[index].alive, "the loss to be noticed", 20)
+
+
+def test_each_row_is_acknowledged_once_per_task_while_processes_are_killed(start, spawn, tmp_path):
+    queue, total, kills = start(max_attempts=None), 1600, 40
+    client = connect(queue.address)
+
+    def produce(transport, half):
+        with connect(queue.address, transport) as own:
+            done = own.kv_list("p")
+            for first in range(8 * half, total, 16):
+                if str(first) not in done:
+                    numbers = range(first, first + 8)
+                    own.kv_put(map(str, numbers), rows(numbers, WIDE // 32), "p")
+
+    def consume(transport, task):
+        def log(event, numbers):
+            with (tmp_path / f"{task} {event}").open("a") as file:
+                file.write("".join(f"{number}\n" for number in numbers))
+
+        with connect(queue.address, transport) as own:
+            while True:
+                try:
+                    meta = own.get_meta(["n", "x", "score"][: 2 + (task == "train")], 5, "p", task)
+                except EndOfPartition:
+                    return
+                numbers = numbers_in(batch := own.get_data(meta))
+                if task == "score":
+                    own.put({"score": -batch["n"]}, metadata=meta)
+                else:
+                    assert torch.equal(batch["score"], -batch["n"])
+                log("read", numbers)
+                own.ack(meta)
+                log("acked", numbers)
+
+    def progress():
+        return (stats := client.stats()).rows_put_total + stats.rows_acked_total
+
+    roles = [(produce, "auto", 0), (produce, "tcp", 1)]
+    roles += [(consume, *pair) for pair in itertools.product(["auto", "tcp"], ["score", "train"])]
+    processes, chance = [spawn(*role) for role in roles], random.Random(0)
+    for mark in sorted(chance.sample(range(1, 3 * total), kills)):
+        wait_for(lambda mark=mark: progress() >= mark, "progress", 60)
+        victim = chance.randrange(len(roles))
+        processes[victim].kill()
+        processes[victim].join()
+        assert processes[victim].exitcode in (0, -signal.SIGKILL)
+        processes[victim] = spawn(*roles[victim])
+    wait_for(lambda: client.stats().rows == total, "the last row", 60)
+    client.seal("p")
+    for process in processes:
+        process.join(60)
+        assert process.exitcode == 0
+    for task in ("score", "train"):
+        seen, acked = ((tmp_path / f"{task} {event}").read_text().split() for event in ("read", "acked"))
+        assert set(map(int, seen)) == set(range(total))
+        assert len(set(acked)) == len(acked) >= total - 5 * kills  # a consumer may die between its ack and its log
+        assert client.task_status("p", task).acked == total
+    assert (client.stats().rows_put_total, client.stats().rows_acked_total) == (total, 2 * total)
+    client.clear_partition("p")
+    wait_for(lambda: not room_in_use(client), "all the room to be free", 20)
+
+
+def test_a_dead_consumers_rows_come_back_though_its_child_lives(queue, client, spawn):
+    reader, writer = os.pipe()
+
+    def consume():
+        take(client, 3)
+        if not os.fork():
+            os.close(writer)
+            os.read(reader, 1)
+            os._exit(0)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    client.put(rows(range(3)), "p")
+    spawn(consume)
+    try:
+        wait_for(lambda: client.stats().rows_returned_total == 3, "the rows to come back", 20)
+    finally:
+        os.close(reader)
+        os.close(writer)
+    assert read(client, take(client, 3)) == [0, 1, 2]
+
+
+def test_a_frozen_consumer_loses_its_rows_but_not_its_tensors_and_a_busy_one_keeps_both(start, spawn):
+    def consume():
+        batch = client.get_data(meta := take(client, 4))
+        os.kill(os.getpid(), signal.SIGSTOP)
+        with pytest.raises(StaleMetaError):
+            client.ack(meta)
+        assert numbers_in(batch) == [1, 2, 3, 4]
+        assert read(client, take(client, 4)) == [5, 6, 7, 8]
+
+    queue = start(lease_timeout_s=1)
+    with connect(queue.address) as client, connect(queue.address) as busy:
+        client.put(rows(range(5), WIDE), "p")
+        kept, process = take(busy, 1), spawn(consume)
+        wait_for(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED, "the consumer to stop")
+        client.ack(meta := take(client, 4))
+        client.clear_samples(meta)
+        client.put(rows(range(5, 9), WIDE), "p")
+        os.kill(process.pid, signal.SIGCONT)
+        process.join(30)
+        assert process.exitcode == 0
+        busy.ack(kept)
+
+
+def test_a_producer_killed_in_the_middle_of_a_put_leaves_nothing(queue, client, spawn, transport):
+    def produce():
+        copy, send = _transport._copy, Stream.send_bytes
+
+        def copy_and_die(arena, transfer, writing):
+            copy(arena, transfer, writing)
+            if len(transfer.buffer) > MB:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        def send_half_and_die(stream, buffers):
+            if len(buffers[-1]) > MB:
+                send(stream, [*buffers[:-1], buffers[-1][:MB]])
+                os.kill(os.getpid(), signal.SIGKILL)
+            send(stream, buffers)
+
+        _transport._copy, Stream.send_bytes = copy_and_die, send_half_and_die
+        connect(queue.address, transport).put(rows(range(100, 116), WIDE), "p")
+
+    (process := spawn(produce)).join(30)
+    assert process.exitcode == -signal.SIGKILL
+    wait_for(lambda: not room_in_use(client), "the reservation to be freed", 20)
+    assert client.list_partitions() == []
+    assert read(client, client.put(rows(range(16), WIDE), "p")) == list(range(16))
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_with_replicas_losing_a_shard_loses_nothing(start, transport, how):
+    queue = start(shards=3, replicas=2, heartbeat_timeout_s=2)
+    with connect(queue.address, transport) as client, connect(queue.address, transport) as new:
+        meta = client.put(rows(range(9), WIDE), "p")
+        lose_shard(client, 0, how)
+        with ThreadPoolExecutor() as pool:  # one has a connection to the shard, and the other has yet to make it
+            reading = pool.submit(read, new, meta)
+            more = client.put(rows(range(9, 18), WIDE), "p")
+            assert reading.result(15) == list(range(9))
+        assert not client.stats().shards[0].alive
+        assert read(client, meta + more) == list(range(18))
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_without_replicas_the_lost_rows_are_named_and_the_rest_go_on(start, transport, how):
+    queue = start(heartbeat_timeout_s=2)
+    with connect(queue.address, transport) as client, connect(queue.address, transport) as reader:
+        meta = client.put(rows(range(8), WIDE), "p")
+        lose_shard(client, 1, how)
+        with pytest.raises(RowsLostError, match="rows 4, 5, 6, 7, with shard 1") as caught:
+            reader.get_data(meta)
+        assert caught.value.row_ids == meta.row_ids[4:]
+        assert read(reader, meta[:4]) == [0, 1, 2, 3]
+        client.put(rows(range(4, 8), WIDE), metadata=meta[4:])
+        assert read(reader, meta) == list(range(8))
+        lose_shard(client, 0)
+        with pytest.raises(QueueClosedError, match="Every shard"):
+            client.put(rows([0]), "p")
+
+
+def test_when_the_controller_dies_every_call_fails_and_the_snapshot_restores(start, queue, client, tmp_path):
+    meta = client.put(rows(range(4)), "p")
+    client.ack(take(client, 1))
+    queue.snapshot(tmp_path / "snapshot")
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(take, client, 9)
+        stats = wait_for(lambda: (now := client.stats()).waiting_gets and now, "the call to wait")
+        os.kill(stats.controller_pid, signal.SIGKILL)
+        assert isinstance(waiting.exception(10), QueueClosedError)
+    for call in (lambda: client.get_data(meta), lambda: client.put(rows([4]), "p"), lambda: connect(queue.address)):
+        with pytest.raises(QueueClosedError):
+            call()
+    wait_for(lambda: not any(is_alive(shard.pid) for shard in stats.shards), "the shards to end", 20)
+    with connect(start(restore=tmp_path / "snapshot").address) as restored:
+        assert read(restored, take(restored, 3)) == [1, 2, 3]
+
+
+def test_a_spill_that_fails_is_an_error_and_changes_nothing(start, tmp_path):
+    with connect(start(capacity_bytes=MB, spill_dir=tmp_path).address) as client:
+        for shard in client.stats().shards:
+            resource.prlimit(shard.pid, resource.RLIMIT_FSIZE, (3 * MB, 3 * MB))
+        with pytest.raises(CheckpointError, match="cannot spill"):
+            client.put(rows(range(16), WIDE), "p")
+        wait_for(lambda: not room_in_use(client), "the reservation to be freed", 20)
+        assert client.stats().rows == 0
+        assert read(client, client.put(rows(range(2), WIDE), "p")) == [0, 1]
+
+
+OWNER = """
+from shoal.queue import SampleQueue
+queue = SampleQueue.start()
+print(queue.address, flush=True)
+input()
+"""
+
+
+def test_nothing_is_left_when_the_owner_is_killed(tmp_path):
+    def mapped():
+        return Path("/proc/self/maps").read_text().count("memfd:shoal-queue")
+
+    pipes, before = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}, mapped()
+    with subprocess.Popen([sys.executable, "-c", OWNER], env={**os.environ, "TMPDIR": str(tmp_path)}, **pipes) as owner:
+        client = connect(owner.stdout.readline())
+        client.put(rows(range(8), WIDE), "p")
+        family = psutil.Process(owner.pid).children(recursive=True)
+        assert len(family) >= 3
+        assert not any(" /dev/shm/" in Path(f"/proc/{one.pid}/maps").read_text() for one in family)
+        owner.kill()
+    wait_for(lambda: not any(is_alive(one.pid) for one in family), "the queue's processes to end", 20)
+    wait_for(lambda: mapped() <= before, "the client to let go of the memory", 20)
+
+
+SMALL_SHM = """
+import subprocess
+subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", "/dev/shm"], check=True)
+from shoal.queue import SampleQueue, connect
+from tests.queue.rows import WIDE, read, rows
+with SampleQueue.start() as queue, connect(queue.address) as client:
+    assert read(client, client.put(rows(range(32), WIDE), "p")) == list(range(32))
+"""
+
+
+def test_a_tiny_dev_shm_is_no_limit(tmp_path):
+    result = run_with_own_mounts(SMALL_SHM, tmp_path)
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,460 @@
+"""The queue's rules, with no process and no clock."""
+
+import itertools
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from shoal.errors import DataError, EndOfPartition, QueueTimeoutError, RowsLostError, StaleMetaError, UsageError
+from shoal.queue import _protocol as p
+from shoal.queue._ledger import Ledger
+from shoal.queue._space import Space
+
+CAPACITY, SHARDS = 16 << 20, 3
+A, B = ("a",), ("b",)
+QUERIES = {"first": ([A], 1), "second": ([A, B], 1), "pairs": ([A], 2)}
+picks, partitions, tasks = st.integers(0, 999), st.sampled_from("ppq"), st.sampled_from(list(QUERIES))
+sizes = st.sampled_from([0, 1, 100, 5000, 1 << 20, 3 << 19])
+
+
+def new_ledger(replicas=1):
+    return Ledger(p.Settings(SHARDS, CAPACITY, replicas, None, 30, 30, 1 << 30), "queue")
+
+
+def column(name, size):
+    return p.Column(name, p.Kind("dense", "uint8", 1, 1, (size,)), None)
+
+
+def rows_of(partition, ids):
+    return p.Rows("queue", partition, None, list(ids), [0] * len(ids))
+
+
+def bytes_of(put):
+    return put.rows * put.columns[0].kind.shape[0]
+
+
+def assert_apart(extents):
+    for (offset, size), (following, _) in itertools.pairwise(sorted(one for one in extents if one[1])):
+        assert offset + size <= following
+
+
+@dataclass(frozen=True)
+class Value:
+    size: int
+    places: frozenset
+
+
+@dataclass
+class Row:
+    partition: str
+    position: int
+    values: dict = field(default_factory=dict)
+    leases: dict = field(default_factory=dict)
+    acks: Counter = field(default_factory=Counter)
+    set_aside: set = field(default_factory=set)
+
+    def is_free(self, task):
+        return not (task in self.leases or self.acks[task] or task in self.set_aside)
+
+
+class LedgerAgainstAModel(RuleBasedStateMachine):
+    @initialize(replicas=st.integers(1, 2))
+    def begin(self, replicas):
+        self.ledger, self.numbers = new_ledger(replicas), itertools.count(1)
+        self.clients = [self.ledger.connect() for _ in range(3)]
+        self.rows, self.positions, self.sealed, self.lost = {}, Counter(), set(), set()
+        self.waiting, self.reservations, self.pins, self.taken = {}, {}, {}, []
+        self.unfenced, self.trims, self.ids = [], [], set()
+        self.put(0, "p", 4, 100, commit=True)
+
+    def send(self, client, body, then=None):
+        """`then` brings the model up to date with the answer, before the waits that it ended are looked at."""
+        number = next(self.numbers)
+        self.waiting[number] = client, body
+        self.ledger.request(client, number, body)
+        for call, answer in self.ledger.answers:
+            if call.number == number and then:
+                then(number, answer)
+        self.listen()
+        return number
+
+    def listen(self):
+        answers, self.ledger.answers = self.ledger.answers, []
+        for call, answer in answers:
+            client, body = self.waiting.pop(call.number)
+            if isinstance(body, p.Reserve) and isinstance(answer, list):
+                self.reservations[call.number] = client, body, values_of(body, answer)
+            elif isinstance(body, p.Take) and isinstance(answer, p.Batch):
+                self.on_lease(client, call.number, body, answer.rows)
+            elif isinstance(answer, EndOfPartition):
+                self.on_end(client, body.query)
+        self.trims += self.ledger.storage.take_waste().items()
+
+    def on_lease(self, client, number, take, meta):
+        query = take.query
+        assert not client.frozen
+        assert set(meta.ids) <= set(self.ready(query))
+        assert len(set(meta.ids)) == len(meta.ids) == min(take.count, len(self.ready(query)))
+        assert len(meta.ids) == take.count or query.partition in self.sealed
+        if query.group_size == 1:
+            assert meta.ids == self.ready(query)[: take.count]
+        else:
+            groups = [self.rows[row].position // 2 for row in meta.ids]
+            assert groups[::2] == groups[1::2]
+        for row in meta.ids:
+            self.rows[row].leases[query.task] = client, number, meta.leases[0]
+        self.taken.append(meta)
+
+    def on_end(self, client, query):
+        rows = self.of(query.partition).values()
+        holders = {row.leases[query.task][0] for row in rows if query.task in row.leases}
+        assert query.partition in self.sealed
+        assert not self.ready(query)
+        assert not holders or client in holders
+        for row in rows if not holders else ():
+            if row.is_free(query.task) and row.values.keys() >= set(query.fields):
+                assert query.group_size > 1
+                row.set_aside.add(query.task)
+
+    def of(self, partition):
+        return {id: row for id, row in self.rows.items() if row.partition == partition}
+
+    def ready(self, query):
+        groups = defaultdict(list)
+        for id, row in self.of(query.partition).items():
+            if row.is_free(query.task) and row.values.keys() >= set(query.fields):
+                groups[row.position // query.group_size].append(id)
+        return [id for group in groups.values() if len(group) == query.group_size for id in group]
+
+    def end_leases(self, matches):
+        for row in self.rows.values():
+            row.leases = {task: lease for task, lease in row.leases.items() if not matches(*lease[:2])}
+
+    def is_lost(self, value):
+        return all(shard in self.lost for shard, _ in value.places)
+
+    def held(self):
+        stored = [value for row in self.rows.values() for value in row.values.values()]
+        return stored + [value for *_, values in self.reservations.values() for value in values]
+
+    @rule(who=picks, partition=partitions, count=st.integers(0, 7), size=sizes, commit=st.integers(0, 3))
+    def put(self, who, partition, count, size, commit):
+        self.reserve(who, p.Reserve(partition, count, [column(A, size)]), commit)
+
+    @precondition(lambda self: self.rows)
+    @rule(who=picks, at=picks, name=st.sampled_from([B, B, A]), size=sizes, commit=st.integers(0, 3))
+    def put_a_column(self, who, at, name, size, commit):
+        meta = self.some_rows(at)
+        self.reserve(who, p.Reserve(meta.partition, len(meta.ids), [column(name, size)], target=meta), commit)
+
+    def reserve(self, who, put, commit):
+        if (number := self.send(pick(self.clients, who), put)) in self.reservations and commit:
+            self.commit(list(self.reservations).index(number))
+
+    def some_rows(self, at):
+        first = pick(self.rows, at)
+        partition = self.rows[first].partition
+        return rows_of(partition, [id for id in self.of(partition) if id >= first][: at % 5 + 1][:: at % 2 * 2 - 1])
+
+    @precondition(lambda self: self.reservations)
+    @rule(at=picks)
+    def commit(self, at):
+        client, put, values = self.reservations[number := pick(self.reservations, at)]
+        if client in self.unfenced:
+            return
+
+        def then(_, answer):
+            if any(map(self.is_lost, values)):
+                assert answer is None
+            elif put.target and not self.rows.keys() >= set(put.target.ids):
+                assert isinstance(answer, StaleMetaError)
+            elif not put.target and put.rows and put.partition in self.sealed:
+                assert isinstance(answer, DataError)
+            else:
+                del self.reservations[number]
+                for id, value in zip(answer.rows.ids, values, strict=True):
+                    if not put.target:
+                        assert id not in self.ids
+                        self.ids.add(id)
+                        self.rows[id] = Row(put.partition, self.positions[put.partition])
+                        self.positions[put.partition] += 1
+                    self.rows[id].values[put.columns[0].field] = value
+
+        self.send(client, p.Commit(number), then)
+
+    @rule(who=picks, partition=partitions, task=tasks, count=st.integers(1, 4))
+    def take(self, who, partition, task, count):
+        fields, size = QUERIES[task]
+        self.send(pick(self.clients, who), p.Take(p.Query(partition, task, fields, size), count * size, None))
+
+    @precondition(lambda self: self.taken)
+    @rule(who=picks, at=picks, part=st.sampled_from([slice(None), slice(1), slice(1, None)]), ack=st.booleans())
+    def settle(self, who, at, part, ack):
+        whole = pick(self.taken[::-1], at)
+        meta = p.Rows("queue", whole.partition, whole.task, whole.ids[part], whole.leases[part])
+        leases = [self.rows[id].leases.get(meta.task) if id in self.rows else None for id in meta.ids]
+
+        def then(_, answer):
+            if not all(lease and lease[2] == whole.leases[0] for lease in leases):
+                assert isinstance(answer, StaleMetaError)
+                return
+            assert answer is None
+            for id in meta.ids:
+                del self.rows[id].leases[meta.task]
+                self.rows[id].acks[meta.task] += ack
+
+        self.send(pick(self.clients, who), p.Ack(meta) if ack else p.Release(meta, True), then)
+
+    @precondition(lambda self: self.rows)
+    @rule(who=picks, at=picks)
+    def pin(self, who, at):
+        client, meta = pick(self.clients, who), self.some_rows(at)
+        values = [self.rows[id].values[A] for id in meta.ids]
+
+        def then(number, answer):
+            if lost := [id for id, value in zip(meta.ids, values, strict=True) if self.is_lost(value)]:
+                assert isinstance(answer, RowsLostError)
+                assert answer.row_ids == lost
+                return
+            found = [
+                {(shard, offset + n * run.size // run.rows) for shard, offset in run.copies}
+                for run in answer.runs[0]
+                for n in range(run.rows)
+            ]
+            assert found == [{place for place in value.places if place[0] not in self.lost} for value in values]
+            self.pins[number] = client, values
+
+        self.send(client, p.Locate(meta, [A], True), then)
+
+    @precondition(lambda self: self.pins)
+    @rule(at=picks)
+    def unpin(self, at):
+        number = pick(self.pins, at)
+        self.send(self.pins.pop(number)[0], p.Unpin(number, [0]))
+
+    @precondition(lambda self: self.rows)
+    @rule(who=picks, at=picks)
+    def clear(self, who, at):
+        meta = self.some_rows(at)
+        for id in meta.ids:
+            del self.rows[id]
+        self.send(pick(self.clients, who), p.Clear(meta))
+
+    @rule(who=picks, partition=partitions, task=tasks, what=st.sampled_from(["reset", "seal", "drop"]))
+    def reset_seal_or_drop(self, who, partition, task, what):
+        client = pick(self.clients, who)
+        if what == "reset":
+            for row in self.of(partition).values():
+                row.leases.pop(task, None)
+                row.set_aside.discard(task)
+                row.acks[task] = 0
+            self.send(client, p.Reset(partition, task, False))
+        elif what == "seal":
+            self.sealed.add(partition)
+            self.send(client, p.Seal(partition))
+        else:
+            self.rows = {id: row for id, row in self.rows.items() if row.partition != partition}
+            self.send(client, p.Drop(partition))
+            self.sealed.discard(partition)
+            del self.positions[partition]
+
+    @rule(at=picks)
+    def cancel(self, at):
+        holders = {lease[1]: lease for row in self.rows.values() for lease in row.leases.values()}
+        holders |= self.waiting | self.reservations | self.pins
+        if holders and (client := holders[number := pick(holders, at)][0]) not in self.unfenced:
+            self.reservations.pop(number, None)
+            self.pins.pop(number, None)
+            self.end_leases(lambda _, request: request == number)
+            self.send(client, p.Cancel(number))
+            assert number not in self.waiting
+
+    @precondition(lambda self: self.waiting)
+    @rule(at=picks)
+    def time_out(self, at):
+        number = pick(self.waiting, at)
+        self.ledger.expire(self.waiting[number][0].calls[number])
+        assert isinstance(self.ledger.answers[0][1], QueueTimeoutError)
+        self.listen()
+
+    @rule(who=picks, dies=st.booleans())
+    def freeze_or_die(self, who, dies):
+        client = pick(self.clients, who)
+        self.end_leases(lambda holder, _: holder is client)
+        if dies:
+            self.clients[self.clients.index(client)] = self.ledger.connect()
+            self.pins = {number: pin for number, pin in self.pins.items() if pin[0] is not client}
+            self.unfenced.append(client)
+        (self.ledger.disconnect if dies else self.ledger.freeze)(client)
+        self.listen()
+
+    @rule(who=picks, rival=picks, task=tasks, dies=st.booleans(), late_ack=st.booleans())
+    def lose_a_lease_that_another_waits_for(self, who, rival, task, dies, late_ack):
+        """Chance alone seldom takes these steps in a row."""
+        fields, size = QUERIES[task]
+        count, before = len(self.ready(p.Query("p", task, fields, size))) // size or 1, len(self.taken)
+        self.take(who, "p", task, count)
+        self.take(rival, "p", task, count)
+        self.freeze_or_die(who, dies)
+        if late_ack and len(self.taken) > before:
+            self.settle(who, len(self.taken) - before - 1, slice(None), ack=True)
+
+    @rule(who=picks)
+    def beat(self, who):
+        self.send(pick(self.clients, who), p.Beat())
+
+    @precondition(lambda self: self.unfenced or self.trims)
+    @rule()
+    def hear_from_the_shards(self):
+        while self.unfenced:
+            client = self.unfenced.pop()
+            self.reservations = {number: one for number, one in self.reservations.items() if one[0] is not client}
+            self.ledger.fenced(client)
+            self.listen()
+        while self.trims:
+            where, extents = self.trims.pop()
+            self.ledger.trimmed(*where, extents)
+            self.listen()
+
+    @precondition(lambda self: len(self.lost) < SHARDS - 1 and self.rows)
+    @rule(shard=st.integers(0, SHARDS - 1))
+    def lose_a_shard(self, shard):
+        self.lost.add(shard)
+        self.ledger.lose_shard(shard)
+        self.listen()
+
+    @invariant()
+    def live_extents_are_apart_and_counted(self):
+        live = {id(value): value for value in self.held() + [one for _, some in self.pins.values() for one in some]}
+        for shard in set(range(SHARDS)) - self.lost:
+            extents = [(at, value.size) for value in live.values() for home, at in value.places if home == shard]
+            extents += [extent for where, some in self.trims if where[0] == shard for extent in some]
+            assert_apart(extents)
+            assert self.ledger.storage.memory[shard].used == sum(size for _, size in extents)
+        assert self.ledger.storage.held == sum(value.size for value in self.held()) <= 1.25 * CAPACITY
+
+    @invariant()
+    def nobody_waits_who_could_be_served(self):
+        puts = [body for _, body in self.waiting.values() if isinstance(body, p.Reserve)]
+        for put in puts:
+            if put.target or put is puts[0]:
+                assert self.ledger.storage.held + bytes_of(put) > CAPACITY * (1.25 if put.target else 1)
+        for client, take in self.waiting.values():
+            if isinstance(take, p.Take) and not client.frozen:
+                query, rows = take.query, self.of(take.query.partition).values()
+                assert len(self.ready(query)) < take.count
+                complete = all(row.values.keys() >= set(query.fields) for row in rows if row.is_free(query.task))
+                if query.partition in self.sealed and complete:
+                    assert not self.ready(query)
+                    assert any(query.task in row.leases for row in rows)
+
+    def teardown(self):
+        """A new consumer gets exactly the rows that are unfinished, and then nothing is left."""
+        if not hasattr(self, "ledger"):
+            return
+        for who in range(3):
+            self.freeze_or_die(who, dies=True)
+        self.hear_from_the_shards()
+        for partition, task in itertools.product("pq", ["first", "second"]):
+            query = p.Query(partition, task, QUERIES[task][0])
+            for _ in self.ready(query):
+                self.take(0, partition, task, 1)
+                self.settle(0, 0, slice(None), ack=True)
+            rows = [row for row in self.of(partition).values() if row.values.keys() >= set(query.fields)]
+            assert all(row.acks[task] == 1 for row in rows)
+            assert ask(self.ledger, self.clients[0], p.GetStatus(partition, task)).acked == len(rows)
+        for partition in "pq":
+            self.reset_seal_or_drop(0, partition, None, "drop")
+        stats = ask(self.ledger, self.clients[0], p.GetStats())
+        assert (stats.rows, stats.bytes, stats.lent_bytes, stats.waiting_puts, stats.waiting_gets) == (0, 0, 0, 0, 0)
+        self.hear_from_the_shards()
+        assert not any(space.used for n, space in enumerate(self.ledger.storage.memory) if n not in self.lost)
+
+
+def pick(things, at):
+    return list(things)[at % len(things)]
+
+
+def values_of(put, pieces):
+    size = put.columns[0].kind.shape[0]
+    return [
+        Value(size, frozenset((shard, offset + n * size) for shard, offset in piece.copies))
+        for piece in pieces
+        for n in range(piece.size // size if size else put.rows)
+    ]
+
+
+def ask(ledger, client, body, number=0):
+    ledger.request(client, number, body)
+    answers, ledger.answers = ledger.answers, []
+    return next(answer for call, answer in answers if call.body is body)
+
+
+TestLedger = LedgerAgainstAModel.TestCase
+TestLedger.settings = settings(max_examples=200, stateful_step_count=60)
+
+
+@pytest.fixture
+def filled():
+    """A ledger with 200 rows, and its client."""
+    ledger = new_ledger()
+    client = ledger.connect()
+    ask(ledger, client, p.Reserve("p", 200, [column(A, 8)]), 1)
+    ask(ledger, client, p.Commit(1))
+    return ledger, client
+
+
+def test_rows_that_get_a_field_out_of_order_are_all_found(filled):
+    ledger, client = filled
+    for number, (given_b, expected) in enumerate([([199, 130], [130, 199]), ([3, 140], [3, 140])], 2):
+        ask(ledger, client, p.Reserve("p", 2, [column(B, 8)], target=rows_of("p", given_b)), 1)
+        ask(ledger, client, p.Commit(1))
+        assert ask(ledger, client, p.Take(p.Query("p", "t", [A, B]), 2, None), number).rows.ids == expected
+
+
+def test_requests_that_no_client_would_make_change_nothing(filled):
+    ledger, client = filled
+    query = p.Query("p", "t", [A])
+    ask(ledger, client, p.Take(query, 1, None), 1)
+    assert isinstance(ask(ledger, client, p.Take(query, 1, None), 1), UsageError)
+    assert ask(ledger, client, p.Claim(query, []), 2) is None
+    for body in (p.Commit(9), p.Thaw(9), p.Ack(p.Rows("queue", "p", "t", [0, 1], [0]))):
+        assert isinstance(ask(ledger, client, body), UsageError)
+    for put in (
+        p.Reserve("p", 1, [column(B, 1), column(B, 1)]),
+        p.Reserve("p", 1, [column(B, 1), column(("b", "c"), 1)]),
+        p.Reserve("p", 1, [column((), 1)]),
+        p.Reserve("p", 1, [column(A, 1)], keys=[]),
+        p.Reserve("p", 1, [column(A, 1)], origins=[p.Origin(0, 0, {})]),
+    ):
+        assert isinstance(ask(ledger, client, put), DataError)
+    ask(ledger, client, p.Drop("p"))
+    ledger.disconnect(client)
+    assert ledger.storage.held == 0
+
+
+@given(st.lists(st.tuples(st.sampled_from("aaffw"), st.integers(1, 300_000), st.none() | st.integers(0, 4095))))
+def test_a_space_never_gives_a_byte_twice_and_ends_whole(steps):
+    start, total = 1 << 20, 1 << 20
+    space, live = Space(start, total), []
+    for what, size, phase in steps:
+        if what == "a" and (offset := space.allocate(size, phase)) is not None:
+            assert phase in (None, offset % p.PAGE)
+            live.append((offset, size))
+        elif what == "f" and live:
+            offset, whole = live.pop(size % len(live))
+            first, last = sorted([size % (whole + 1), whole if phase is None else phase % (whole + 1)])
+            space.free(offset + first, last - first)
+            live += [one for one in [(offset, first), (offset + last, whole - last)] if one[1]]
+        elif what == "w":
+            live += space.take_waste(0)
+        assert_apart(live)
+        assert all(start <= offset and offset + size <= start + total for offset, size in live)
+        assert space.used == sum(size for _, size in live)
+    for extent in live:
+        space.free(*extent)
+    assert space.allocate(total) == start
