@@ -5,14 +5,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from shoal.errors import DataError, EndOfPartition, QueueTimeoutError, RowsLostError, StaleMetaError, UsageError
 from shoal.queue import _protocol as p
 from shoal.queue._ledger import Ledger
-from shoal.queue._space import Space
+from tests.queue.test_space import assert_apart
 
 CAPACITY, SHARDS = 16 << 20, 3
 A, B = ("a",), ("b",)
@@ -35,11 +35,6 @@ def rows_of(partition, ids):
 
 def bytes_of(put):
     return put.rows * put.columns[0].kind.shape[0]
-
-
-def assert_apart(extents):
-    for (offset, size), (following, _) in itertools.pairwise(sorted(one for one in extents if one[1])):
-        assert offset + size <= following
 
 
 @dataclass(frozen=True)
@@ -435,26 +430,3 @@ def test_requests_that_no_client_would_make_change_nothing(filled):
     ask(ledger, client, p.Drop("p"))
     ledger.disconnect(client)
     assert ledger.storage.held == 0
-
-
-@given(st.lists(st.tuples(st.sampled_from("aaffw"), st.integers(1, 300_000), st.none() | st.integers(0, 4095))))
-def test_a_space_never_gives_a_byte_twice_and_ends_whole(steps):
-    start, total = 1 << 20, 1 << 20
-    space, live = Space(start, total), []
-    for what, size, phase in steps:
-        if what == "a" and (offset := space.allocate(size, phase)) is not None:
-            assert phase in (None, offset % p.PAGE)
-            live.append((offset, size))
-        elif what == "f" and live:
-            offset, whole = live.pop(size % len(live))
-            first, last = sorted([size % (whole + 1), whole if phase is None else phase % (whole + 1)])
-            space.free(offset + first, last - first)
-            live += [one for one in [(offset, first), (offset + last, whole - last)] if one[1]]
-        elif what == "w":
-            live += space.take_waste(0)
-        assert_apart(live)
-        assert all(start <= offset and offset + size <= start + total for offset, size in live)
-        assert space.used == sum(size for _, size in live)
-    for extent in live:
-        space.free(*extent)
-    assert space.allocate(total) == start
