@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 import msgspec
 import psutil
@@ -43,7 +43,7 @@ class SampleQueue:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._pid = runtime, os.getpid()
-        self._logs = tempfile.TemporaryDirectory(prefix="shoal-queue-")
+        self._logs = contextlib.ExitStack()
         self._changed = threading.Condition()
         self._running: dict[str, Slot] = {}
         self._failure: str | None = None
@@ -114,7 +114,7 @@ class SampleQueue:
             self._runtime.stop(slot)
         with self._changed:
             self._changed.wait_for(lambda: not self._running, _STOP_S)
-        self._logs.cleanup()
+        self._logs.close()
 
     def __enter__(self) -> Self:
         return self
@@ -124,27 +124,29 @@ class SampleQueue:
 
     def _launch(self, settings: p.Settings) -> None:
         listener: Listener[p.ShardAddress]
-        with Listener(p.ShardAddress, self._runtime.host) as listener:
+        # The logs outlive their folder as open files, so that a killed owner leaves nothing behind.
+        with Listener(p.ShardAddress, self._runtime.host) as listener, tempfile.TemporaryDirectory() as logs:
             boot = p.Boot(listener.address, "", self._runtime.host, secrets.token_hex(16), settings)
-            boot.shards = self._start(listener, "_shard", [f"shard {n}" for n in range(settings.shards)], boot)
-            (controller,) = self._start(listener, "_controller", ["controller"], boot)
+            boot.shards = self._start(listener, logs, "_shard", [f"shard {n}" for n in range(settings.shards)], boot)
+            (controller,) = self._start(listener, logs, "_controller", ["controller"], boot)
         self.address = format_address(controller.host, controller.port, boot.secret)
 
     def _start(
-        self, listener: Listener[p.ShardAddress], module: str, names: list[str], boot: p.Boot
+        self, listener: Listener[p.ShardAddress], logs: str, module: str, names: list[str], boot: p.Boot
     ) -> list[p.ShardAddress]:
         if not (slots := self._runtime.reserve({}, len(names), len(names))):
             raise ClusterError("The cluster has no node for the queue to run on. Add one first.")
         for name, slot in zip(names, slots, strict=True):
-            log, payload = Path(self._logs.name, name), msgspec.msgpack.encode(msgspec.structs.replace(boot, name=name))
+            path, payload = Path(logs, name), msgspec.msgpack.encode(msgspec.structs.replace(boot, name=name))
+            log = self._logs.enter_context(path.open("w+b"))
 
-            def notify(event: ProcessEvent, name: str = name, log: Path = log) -> None:
+            def notify(event: ProcessEvent, name: str = name, log: BinaryIO = log) -> None:
                 if isinstance(event, Exited):
                     self._on_exit(name, event, log)
                     listener.wake()
 
             self._running[name] = slot
-            self._runtime.start(slot, ProcessSpec(f"shoal.queue.{module}:main", payload, log), notify)
+            self._runtime.start(slot, ProcessSpec(f"shoal.queue.{module}:main", payload, path), notify)
         heard: dict[str, p.ShardAddress] = {}
         deadline = time.monotonic() + _START_S
         while len(heard) < len(names):
@@ -155,10 +157,10 @@ class SampleQueue:
                 listener.send(name, address)
         return [heard[name] for name in names]
 
-    def _on_exit(self, name: str, event: Exited, log: Path) -> None:
+    def _on_exit(self, name: str, event: Exited, log: BinaryIO) -> None:
         if not self._closing:
             how = "ran out of memory" if event.cause == "out_of_memory" else f"ended with status {event.code}"
-            words = log.read_text(errors="replace")[-2000:] if log.exists() else ""
+            words = log.read()[-2000:].decode(errors="replace")
             self._failure = f"The queue's {name} {how}. {event.detail}{words}".strip()
             _log.warning("%s", self._failure)
         with self._changed:

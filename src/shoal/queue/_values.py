@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_non_tensor
 from torch import Tensor
+from torch.nested._internal.nested_tensor import NestedTensor
 
 from shoal.errors import DataError
 from shoal.queue import _objects
@@ -19,6 +20,9 @@ from shoal.queue._protocol import MAX_ROWS, Column, Field, Kind, Run, Shape
 from shoal.queue._table import shown
 
 _OBJECTS = Kind("object", "uint8", 1, 1)
+
+Offsets = dict[tuple[int, ...], Tensor]
+"""By row lengths. Jagged tensors can only be added or multiplied if they share one tensor of offsets."""
 
 
 def encode(data: Any) -> tuple[int, list[Column], list[Bytes]]:
@@ -44,9 +48,9 @@ def encode(data: Any) -> tuple[int, list[Column], list[Bytes]]:
 
 
 def decode(rows: int, fields: list[Field], runs: list[list[Run]], buffers: list[Bytes]) -> TensorDict:
-    result = TensorDict(batch_size=[rows])
+    result, offsets = TensorDict(batch_size=[rows]), Offsets()
     for name, column, buffer in zip(fields, runs, buffers, strict=True):
-        result.set(name, _decode_column(column, buffer))
+        result.set(name, _decode_column(column, buffer, offsets))
     return result
 
 
@@ -61,6 +65,8 @@ def _leaves(data: Any, path: Field) -> Iterator[tuple[Field, Any]]:
 
 
 def _encode_column(value: Any) -> tuple[int, Kind, list[Shape] | None, Bytes]:
+    if isinstance(value, NestedTensor):  # first, since each question to one takes tens of microseconds
+        return _encode_jagged(value)
     if is_non_tensor(value):
         if not value.batch_size:
             raise DataError("it is one object, not one for each row. Give the TensorDict a batch_size.")
@@ -72,15 +78,13 @@ def _encode_column(value: Any) -> tuple[int, Kind, list[Shape] | None, Bytes]:
         return len(rows), _OBJECTS, [(len(row),) for row in rows], np.frombuffer(b"".join(rows), np.uint8)
     if not isinstance(value, Tensor):
         raise DataError(f"it is a {type(value).__name__}. Give a tensor, or a list with an object for each row.")
-    if value.layout not in (torch.strided, torch.jagged) or value.is_quantized or value.is_meta:
+    if value.layout != torch.strided or value.is_quantized or value.is_meta:
         raise DataError("it is a sparse, quantized or meta tensor. Make it dense.")
     if not value.dim():
         raise DataError("it has no dimension for rows.")
-    kind = Kind("dense", str(value.dtype).removeprefix("torch."), value.dtype.itemsize, value.dim() - 1)
+    kind = _kind(value.dtype, value.dim() - 1)
     if not value.is_nested:
         return len(value), msgspec.structs.replace(kind, shape=tuple(value.shape[1:])), None, _bytes(value)
-    if value.layout == torch.jagged:
-        return _encode_jagged(value, kind)
     shapes = [tuple(shape) for shape in value._nested_tensor_size().tolist()]
     value = value.detach()
     flat = value.values() if value.is_contiguous() else torch.cat([row.reshape(-1) for row in value.unbind()])
@@ -95,7 +99,11 @@ def _from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
         raise DataError(f"torch has no dtype for NumPy's {array.dtype}. Convert it.") from None
 
 
-def _encode_jagged(value: Any, kind: Kind) -> tuple[int, Kind, list[Shape], Bytes]:
+def _kind(dtype: torch.dtype, dims: int) -> Kind:
+    return Kind("dense", str(dtype).removeprefix("torch."), dtype.itemsize, dims)
+
+
+def _encode_jagged(value: Any) -> tuple[int, Kind, list[Shape], Bytes]:
     ragged, offsets = value._ragged_idx, value.offsets().tolist()
     values = value._values.detach().transpose(0, ragged - 1)
     if value.lengths() is None:
@@ -104,7 +112,7 @@ def _encode_jagged(value: Any, kind: Kind) -> tuple[int, Kind, list[Shape], Byte
         lengths = value.lengths().tolist()
         values = torch.cat([values[start : start + length] for start, length in zip(offsets, lengths, strict=False)])
     rest = tuple(values.shape[1:])
-    kind = msgspec.structs.replace(kind, layout="jagged", ragged=ragged)
+    kind = msgspec.structs.replace(_kind(values.dtype, values.dim()), layout="jagged", ragged=ragged)
     return len(lengths), kind, [(length, *rest) for length in lengths], _bytes(values)
 
 
@@ -115,7 +123,7 @@ def _bytes(tensor: Tensor) -> Bytes:
     return flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy()
 
 
-def _decode_column(runs: list[Run], buffer: Bytes) -> Any:
+def _decode_column(runs: list[Run], buffer: Bytes, offsets: Offsets) -> Any:
     kind = runs[0].kind
     dtype = getattr(torch, kind.dtype)
     flat = torch.from_numpy(buffer).view(dtype) if len(buffer) else torch.empty(0, dtype=dtype)
@@ -127,19 +135,20 @@ def _decode_column(runs: list[Run], buffer: Bytes) -> Any:
         return NonTensorStack(*(NonTensorData(_objects.decode(buffer[a:b].data), batch_size=[]) for a, b in bounds))
     # Dense puts whose rows differ in shape can only be read as nested.
     if all(run.kind.layout != "strided" for run in runs) and len({shape[1:] for shape in shapes}) == 1:
-        return _jagged(flat, shapes, kind.ragged)
+        return _jagged(flat, shapes, kind.ragged, offsets)
     return _strided(flat, shapes) if kind.ragged == 1 else _strided(flat, shapes).transpose(1, kind.ragged)
 
 
-def _jagged(flat: Tensor, shapes: Sequence[Shape], ragged: int) -> Tensor:
-    lengths = [shape[0] for shape in shapes]
-    return torch.nested.nested_tensor_from_jagged(
-        flat.view(sum(lengths), *shapes[0][1:]).transpose(0, ragged - 1),
-        torch.tensor([0, *itertools.accumulate(lengths)]),
-        jagged_dim=ragged,
-        min_seqlen=min(lengths),
-        max_seqlen=max(lengths),
-    )
+def _jagged(flat: Tensor, shapes: Sequence[Shape], ragged: int, offsets: Offsets) -> Tensor:
+    """`nested_tensor_from_jagged` takes longer than the rest of a small get, and imports dynamo."""
+    lengths = tuple(shape[0] for shape in shapes)
+    if lengths not in offsets:
+        offsets[lengths] = torch.from_numpy(np.cumsum([0, *lengths]))
+    values = flat.view(sum(lengths), *shapes[0][1:]).transpose(0, ragged - 1)
+    nested = NestedTensor(values, offsets[lengths], _ragged_idx=ragged)
+    # Padding needs these, each as the size of an empty tensor.
+    nested._metadata_cache.update(min_seqlen=torch.empty(min(lengths), 0), max_seqlen=torch.empty(max(lengths), 0))
+    return nested
 
 
 def _strided(flat: Tensor, shapes: Sequence[Shape]) -> Tensor:
