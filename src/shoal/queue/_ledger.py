@@ -148,9 +148,12 @@ class Ledger:
     def _take(self, take: p.Take, call: Call) -> object:
         if (partition := self._partitions.get(take.query.partition)) is None or call.client.frozen:
             return _WAIT
+        query = take.query
+        if query.least_version is None and (rows := partition.task(query.task).view(query).take_unseen(take.count)):
+            return self._lease(partition, query, rows, call)
         rows, final = self._next_rows(partition, take, call)
         if len(rows) == take.count or (rows and final):
-            return self._lease(partition, take.query, rows, call)
+            return self._lease(partition, query, rows, call)
         return _WAIT
 
     @_handle.register

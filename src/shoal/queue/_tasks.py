@@ -1,6 +1,7 @@
 """One task's way through a partition: which rows are free, leased or finished, and which come next."""
 
 import heapq
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Iterable
@@ -61,6 +62,18 @@ class View:
             if len(self._whole) > 2 * len(self.keys) + 64:
                 groups = self._groups.items()
                 self._whole = sorted((min(rows), key) for key, rows in groups for _ in range(len(rows) // self._size))
+
+    def take_unseen(self, count: int) -> list[Row]:
+        """The usual case, with no bookkeeping: a whole batch of plain rows, which the caller must lease. Or none."""
+        if self.keys or self._size > 1:
+            return []
+        fields, is_free = self._fields, self._task.is_free
+        unseen = self._task.table.since(self._cursor, fields)
+        rows = list(itertools.islice((row for row in unseen if fields <= row.names and is_free(row.id)), count))
+        if len(rows) < count:
+            return []
+        self._cursor = rows[-1].id + 1
+        return rows
 
     def first(self, count: int, query: Query) -> list[Group]:
         """Up to `count` of the oldest whole groups. Stale ones that it meets are finished with."""
@@ -195,7 +208,7 @@ class Task:
 
     def _withdraw(self, rows: Iterable[Row]) -> None:
         for view in self._views.values():
-            for row in rows:
+            for row in rows if view.keys else ():
                 view.withdraw(row)
 
     def _unlease(self, row: int) -> Lease:
