@@ -46,7 +46,10 @@ def experiment(setup: Setup) -> Experiment:
 
     sides = [
         Side(SHOAL, partial(_measure_shoal, shoal, tokens)),
-        *(Side(name, partial(_measure_trl, trl + flags, {}, tokens)) for name, flags in TRL_SETTINGS.items()),
+        *(
+            Side(name, partial(_measure_trl, trl + flags, {}, tokens), once=bool(index))
+            for index, (name, flags) in enumerate(TRL_SETTINGS.items())
+        ),
         *(
             Side(f"{name}, Shoal's allocator", partial(_measure_trl, trl + flags, tuned, tokens), once=True)
             for name, flags in TRL_SETTINGS.items()

@@ -6,9 +6,13 @@ reports its loss every step.
 
 The peer is plain `DistributedDataParallel` over gloo, with `gradient_as_bucket_view` and the allocator
 settings that Shoal gives its workers.
+
+A shared machine's speed can drift by more within seconds than the two differ. So besides runs of their own, they
+take turns of four steps in one pair of workers, and the figure is the ratio of their median turns.
 """
 
 from functools import partial
+from pathlib import Path
 
 from benchmarks.experiment import Comparison, Experiment, Figures, Setup, Side, Target
 from benchmarks.journal import Journal
@@ -17,7 +21,8 @@ from shoal.cluster._environment import MALLOC_TUNABLES
 
 SHOAL = "Shoal `ElasticLoop`"
 DDP = "DDP, same allocator"
-WARM_UP_STEPS = 10
+TURNS = "`ElasticLoop` over DDP, taking turns"
+WARM_UP_STEPS = 5
 
 
 def experiment(setup: Setup) -> Experiment:
@@ -26,9 +31,19 @@ def experiment(setup: Setup) -> Experiment:
     sides = [
         Side(SHOAL, partial(measure, shoal, {})),
         Side(DDP, partial(measure, ddp, {"GLIBC_TUNABLES": MALLOC_TUNABLES})),
+        Side(TURNS, partial(_measure_turns, setup.shoal_python), once=True),
     ]
-    comparison = Comparison("Steps/s with no faults", "rate", [SHOAL, DDP], [DDP], {SHOAL: Target(0.97, at_least=True)})
-    return Experiment(sides, [comparison], repeats=4)
+    target = Target(0.97, at_least=True)
+    comparisons = [
+        Comparison("Steps/s with no faults", "rate", [SHOAL, DDP], [DDP], {SHOAL: target}),
+        Comparison("The same, as a ratio", "ratio", [TURNS], targets={TURNS: target}),
+    ]
+    return Experiment(sides, comparisons, repeats=9)
+
+
+def _measure_turns(python: Path) -> Figures:
+    with run_trial([python, "-m", "benchmarks.sides.taking_turns"]) as trial:
+        return {"ratio": float((trial.directory / "ratio").read_text())}
 
 
 def measure(command: list[object], environment: dict[str, str]) -> Figures:

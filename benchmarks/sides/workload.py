@@ -48,4 +48,4 @@ def summed_loss(model: nn.Module, batch: list[Tensor]) -> tuple[Tensor, int]:
 
 
 RECOVERY = Workload(width=256, length=16, steps=160, checkpoint_every=50, kill_step=136)
-THROUGHPUT = Workload(width=1024, length=24, steps=70, checkpoint_every=1000)
+THROUGHPUT = Workload(width=1024, length=24, steps=30, checkpoint_every=1000)
