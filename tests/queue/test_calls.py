@@ -2,8 +2,11 @@
 
 import asyncio
 import inspect
+import itertools
 import pickle
 import re
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,7 +28,7 @@ from shoal.queue import (
     connect,
 )
 from tests.queue.rows import MB, WIDE, forks, numbers_in, read, room_in_use, rows, take
-from tests.support import wait_for
+from tests.support import ROOT, wait_for
 
 pytestmark = forks
 
@@ -144,6 +147,62 @@ def test_a_row_that_keeps_failing_is_set_aside_and_reported(start, caplog):
         assert take(client, 2).row_ids == [bad]
 
 
+def test_only_the_stages_that_write_a_field_can_end_the_wait_for_it(start):
+    with connect(start(max_attempts=1).address) as client:
+        client.put(rows(range(2)), "p")
+        client.seal("p")
+        client.release(client.get_meta(["n"], 2, "p", "bystander"))
+        with pytest.raises(TimeoutError):
+            client.get_meta(["b"], 2, "p", "last", 0)
+        first = client.get_meta(["n"], 2, "p", "writes a")
+        client.ack(client.put({"a": [1]}, metadata=first[0]))
+        client.ack(client.put({"b": [1]}, metadata=client.get_meta(["a"], 1, "p", "writes b")))
+        with pytest.raises(TimeoutError):
+            client.get_meta(["b"], 2, "p", "last", 0)
+        client.release(first[1])
+        assert len(client.get_meta(["b"], 2, "p", "last", 0)) == 1
+        assert client.clear_dropped("p", "writes a") == 1 == client.stats().rows
+
+
+def test_a_slow_stage_gets_room_though_a_quick_one_has_taken_it_all(start, later):
+    with connect(start(capacity_bytes=400).address) as client:
+        meta, column = client.put({"x": torch.ones(4, 25)}, "p"), torch.ones(1, 25)
+        client.put({"quick": column}, metadata=meta[0])
+        batch = later(client.get_meta, ["quick", "slow"], 1, "p")
+        until_waiting(client, gets=1)
+        with pytest.raises(TimeoutError):
+            client.put({"quick": column}, metadata=meta[1], timeout=0)
+        client.put({"slow": column}, metadata=meta[0], timeout=0)
+        assert batch.result(30).row_ids == meta[0].row_ids
+
+
+def test_a_batch_that_keeps_breaking_a_datasets_loop_is_set_aside(start, caplog):
+    queue = start(max_attempts=2)
+    with connect(queue.address) as client:
+        client.put(rows([7]), "p")
+        client.seal("p")
+    dataset = QueueDataset(queue.address, ["n"], 1, "p", timeout=30)
+    assert [len(list(itertools.islice(dataset, 1))) for _ in range(3)] == [1, 1, 0]
+    assert "1 set aside" in caplog.text
+
+
+def test_an_empty_chunk_has_the_fields_of_the_others(client):
+    text = torch.nested.nested_tensor([torch.ones(2)], layout=torch.jagged)
+    empty = client.get_data(client.put({"x": torch.ones(1, 3), "text": text, "name": ["a"]}, "p").chunk(2)[1])
+    assert set(empty.keys()) == {"x", "text", "name"} and empty["x"].shape == (0, 3) and not len(empty["text"])
+
+
+def test_the_manuals_example_runs(capsys):
+    (example,) = re.findall("```python(.*?)```", (ROOT / "docs" / "queue.md").read_text(), re.S)
+    exec(example, {})
+    assert capsys.readouterr().out.startswith("tensor(")
+
+
+def test_the_three_stage_example_trains_every_row():
+    done = subprocess.run([sys.executable, ROOT / "examples" / "three_stages.py"], capture_output=True, timeout=120)
+    assert done.stdout.endswith(b"32 rows trained\n"), done.stderr
+
+
 def test_a_meta_is_sliced_chunked_and_joined(client):
     client.put(rows(range(7)), "p", tags=[{"i": n} for n in range(7)])
     meta = take(client, 4) + take(client, 3)
@@ -193,6 +252,7 @@ def test_every_call_has_a_twin_that_works_in_a_new_loop(client, tmp_path):
     run("ack", meta[0])
     run("release", meta[1])
     run("clear_samples", meta[2])
+    assert run("clear_dropped", "p") == 0
     run("seal", "p")
     assert run("task_status", "p").acked == 1
     run("reset_task", "p")

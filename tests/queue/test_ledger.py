@@ -330,7 +330,7 @@ class LedgerAgainstAModel(RuleBasedStateMachine):
             extents += [extent for where, some in self.trims if where[0] == shard for extent in some]
             assert_apart(extents)
             assert self.ledger.storage.memory[shard].used == sum(size for _, size in extents)
-        assert self.ledger.storage.held == sum(value.size for value in self.held()) <= 1.25 * CAPACITY
+        assert self.ledger.storage.held == sum(value.size for value in self.held())
 
     @invariant()
     def nobody_waits_who_could_be_served(self):

@@ -14,7 +14,7 @@ _MAX_NAME = 1024
 def checked_name(what: str, value: object) -> str:
     if not isinstance(value, str) or len(value) > _MAX_NAME or value.encode(errors="replace").decode() != value:
         raise ConfigError(f"{what} must be a string of up to {_MAX_NAME} characters, not {value!r:.80}.")
-    return str(value)
+    return value.encode().decode()  # a plain string, even from an enum
 
 
 def checked_count(what: str, value: Any, most: int = 1 << 62) -> int:

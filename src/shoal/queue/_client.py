@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 Tags = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 _PUT_TIMEOUT_S = 600.0
+_reopening: dict[int, threading.Lock] = {}  # by process, since a lock may be held at a fork
 
 
 def connect(address: str, transport: Literal["auto", "tcp"] = "auto") -> "QueueClient":
@@ -136,6 +138,10 @@ class QueueClient:
         """Remove these rows, for every task, and free their room."""
         self._call(p.Clear(rows_of(metadata)))
 
+    def clear_dropped(self, partition_id: str, task_name: str = "default") -> int:
+        """Remove the rows that a task has set aside or found too stale, for every task. Returns how many."""
+        return int(self._call(p.ClearDropped(_partition(partition_id), checked_name("task_name", task_name)), int))
+
     def clear_partition(self, partition_id: str) -> None:
         """Remove a partition, with its rows, tasks and seal."""
         self._call(p.Drop(_partition(partition_id)))
@@ -188,7 +194,7 @@ class QueueClient:
         return stats
 
     def snapshot(self, path: str | os.PathLike[str]) -> None:
-        """Write the queue as it is now into one file, which appears whole. Others are served meanwhile."""
+        """Write the queue as it is now into one file, which appears whole. Others wait while rows are listed."""
         _snapshot.save(self._session, Path(path).expanduser())
 
     def close(self) -> None:
@@ -202,6 +208,7 @@ class QueueClient:
     async_release = twin(release)
     async_seal = twin(seal)
     async_clear_samples = twin(clear_samples)
+    async_clear_dropped = twin(clear_dropped)
     async_clear_partition = twin(clear_partition)
     async_list_partitions = twin(list_partitions)
     async_task_status = twin(task_status)
@@ -218,14 +225,15 @@ class QueueClient:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._close(failed=kind is not None and issubclass(kind, Exception) and not issubclass(kind, EOFError))
+        # To a generator, an exception in the loop that it feeds is a GeneratorExit.
+        self._close(failed=kind is not None and not issubclass(kind, EOFError | KeyboardInterrupt))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return QueueClient, (self._address, self._transport)
 
     def _open(self) -> None:
         self._current = Session(self._address, local=self._transport == "auto")
-        self._goodbye = weakref.finalize(self, self._current.link.post, p.Bye(failed=False))
+        self._goodbye = weakref.finalize(self, self._current.link.post, p.Bye(failed=True))
         self._goodbye.atexit = False
 
     def _close(self, *, failed: bool) -> None:
@@ -238,7 +246,9 @@ class QueueClient:
         if not self._goodbye.alive:
             raise QueueClosedError("This client has been closed. Make another with connect().")
         if self._current.pid != os.getpid():
-            self._open()
+            with _reopening.setdefault(os.getpid(), threading.Lock()):
+                if self._current.pid != os.getpid():
+                    self._open()
         return self._current
 
     def _call(self, body: p.Body, kind: Any = None) -> Any:

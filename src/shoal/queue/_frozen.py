@@ -34,7 +34,8 @@ class FrozenTable:
         self._pieces: deque[tuple[Reserve | Seal, list[list[Span]]]] = deque()
         for partition in partitions:
             self._pieces += (self._piece(partition, rows) for rows in _alike(partition.table.rows.values()))
-            self._pieces.append((Seal(partition.name, partition.table.positions, partition.sealed), []))
+            writes = {name: sorted(task.writes) for name, task in partition.tasks.items()}
+            self._pieces.append((Seal(partition.name, partition.table.positions, partition.sealed, writes), []))
         self._pinned = [span for _, spans in self._pieces for column in spans for span in column]
         storage.pin(self._pinned)
 

@@ -3,13 +3,12 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
 
 from shoal.errors import DataError, QueueClosedError, QueueTimeoutError, ShoalError, StaleMetaError, UsageError
 from shoal.queue import _protocol as p
 from shoal.queue._callers import Call, Client, Lines
 from shoal.queue._frozen import FrozenTable, locate
-from shoal.queue._partition import Partition
+from shoal.queue._partition import Partition, check_form
 from shoal.queue._stats import QueueStats, TaskStatus
 from shoal.queue._storage import Storage, row_starts, size_of, whole
 from shoal.queue._table import Row, leaves, shown
@@ -101,7 +100,7 @@ class Ledger:
     @_handle.register
     def _reserve(self, put: p.Reserve, call: Call) -> object:
         if call.starts is None:
-            _check_form(put)
+            check_form(put)
             call.starts = [row_starts(column, put.rows) for column in put.columns]
         size, capacity = sum(starts[-1] for starts in call.starts), self._settings.capacity
         spills = self._settings.spill_dir is not None
@@ -117,6 +116,7 @@ class Ledger:
             fits = first_in_line and self.storage.held + size <= capacity
         else:
             fits = self.storage.held + size <= capacity * (1 if spills else _COLUMN_ALLOWANCE)
+            fits = fits or (not spills and self._is_awaited(put))
         placed = self.storage.place(put.columns, call.starts, put.rows, on_disk=not fits) if fits or spills else None
         if placed is None:
             return _WAIT
@@ -149,8 +149,12 @@ class Ledger:
         if (partition := self._partitions.get(take.query.partition)) is None or call.client.frozen:
             return _WAIT
         query = take.query
-        if query.least_version is None and (rows := partition.task(query.task).view(query).take_unseen(take.count)):
-            return self._lease(partition, query, rows, call)
+        if query.least_version is None:
+            view = partition.task(query.task).view(query)
+            if rows := view.take_unseen(take.count):
+                return self._lease(partition, query, rows, call)
+            if not partition.sealed and not view.offers(take.count):
+                return _WAIT
         rows, final = self._next_rows(partition, take, call)
         if len(rows) == take.count or (rows and final):
             return self._lease(partition, query, rows, call)
@@ -188,8 +192,11 @@ class Ledger:
 
     @_handle.register
     def _locate(self, request: p.Locate, call: Call) -> p.Located:
-        rows = self._of(request.rows).table.find(request.rows.ids)
-        fields = leaves(rows, request.fields) if rows else []
+        table = self._of(request.rows).table
+        if not (rows := table.find(request.rows.ids)):
+            kinds = table.kinds(request.fields)
+            return p.Located(list(kinds), [[p.Run(kind, 0, None, 0, [])] for kind in kinds.values()], False)
+        fields = leaves(rows, request.fields)
         spans = locate(self.storage, rows, fields)
         sizes = [size_of(column) for column in spans]
         lent = request.borrow and self._stats.lent_bytes + sum(sizes) <= self._settings.capacity // 2
@@ -224,6 +231,12 @@ class Ledger:
         self.storage.discard(self._touch(partition).remove(rows))
 
     @_handle.register
+    def _clear_dropped(self, clear: p.ClearDropped, call: Call) -> int:
+        partition = self._touch(self._partition(clear.partition))
+        self.storage.discard(partition.remove(rows := partition.dropped(clear.task)))
+        return len(rows)
+
+    @_handle.register
     def _drop(self, drop: p.Drop, call: Call) -> None:
         partition = self._touch(self._partition(drop.partition))
         self.storage.discard(partition.remove(list(partition.table.rows.values())))
@@ -235,6 +248,8 @@ class Ledger:
         partition = self._partitions[seal.partition] = self._touch(self._partition(seal.partition))
         partition.sealed = seal.sealed
         partition.table.positions = max(partition.table.positions, seal.positions)
+        for task, names in seal.writes.items():
+            partition.task(task).writes.update(names)
 
     @_handle.register
     def _reset(self, reset: p.Reset, call: Call) -> None:
@@ -316,6 +331,11 @@ class Ledger:
         for call in list(line):
             if self._attempt(call):
                 self._lines.leave(call, self.now)
+
+    def _is_awaited(self, put: p.Reserve) -> bool:
+        """A quick stage can use up the allowance. The slow one that a consumer waits for must still get in."""
+        partition, bodies = self._partition_for(put), (call.body for call in self._lines.gets.get(put.partition, ()))
+        return any(partition.lags(put, body.query) for body in bodies if isinstance(body, p.Take | p.Peek))
 
     def _explain(self, call: Call) -> str:
         if not isinstance(call.body, p.Take | p.Peek):
@@ -413,23 +433,3 @@ class Ledger:
             self._stats.lent_bytes -= lent
         if not pins:
             client.pins.pop(number, None)
-
-
-def _check_form(put: p.Reserve) -> None:
-    ids = None if put.target is None else put.target.ids
-    per_row: list[Sequence[object] | None] = [
-        ids,
-        put.keys,
-        put.tags,
-        put.origins,
-        *(one.shapes for one in put.columns),
-    ]
-    if any(values is not None and len(values) != put.rows for values in per_row):
-        raise DataError(f"This put has {put.rows} rows of data, and another number in its meta, keys or tags.")
-    for names in (ids or [], [key for key in put.keys or () if key is not None]):
-        if len(set(names)) < len(names):
-            raise DataError("This put names a row twice.")
-    fields = {column.field for column in put.columns}
-    outer = {name[:end] for name in fields for end in range(len(name))}
-    if len(fields) < len(put.columns) or () in fields or fields & outer:
-        raise DataError("This put names a field twice, or has one with no name.")

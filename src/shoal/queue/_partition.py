@@ -1,13 +1,16 @@
 """A partition: its rows, its tasks, and the rules for a batch and for the end."""
 
 import itertools
+from collections.abc import Sequence
 
 from shoal.errors import DataError, EndOfPartition, StaleMetaError, UsageError
 from shoal.queue._protocol import Query, Reserve, Rows
 from shoal.queue._stats import TaskStatus
 from shoal.queue._storage import Block, Span, spans_of
-from shoal.queue._table import Row, Table, listed, shown
+from shoal.queue._table import Row, Table, listed, names_of, shown
 from shoal.queue._tasks import Task, View
+
+SET_ASIDE = "set aside"
 
 
 class Partition:
@@ -84,6 +87,8 @@ class Partition:
             for row, cell in zip(rows, cells, strict=True):
                 row.cells[name] = cell
         table.name_fields(rows, put.columns)
+        if put.target is not None and put.target.task is not None:
+            self.task(put.target.task).writes |= names_of(put.columns)
         for task in self.tasks.values() if existing else ():
             task.changed(existing)
         for row, origin in zip(rows, put.origins or (), strict=False):
@@ -108,7 +113,7 @@ class Partition:
         if final and not rows and (not task.leases or client in task.holders):
             if not task.leases:
                 task.put_aside(self.table.find(sorted(view.keys)), "the group is incomplete")
-            left = {"set aside": len(task.set_aside), "too stale": len(task.stale), "never made ready": task.free}
+            left = {SET_ASIDE: len(task.set_aside), "too stale": len(task.stale), "never made ready": task.free}
             counts = ", ".join(f"{count:,} {what}" for what, count in left.items() if count)
             raise EndOfPartition(
                 f"{self.name!r} is sealed, and has no more rows for {task.name!r}." + (counts and f" Left: {counts}.")
@@ -131,11 +136,53 @@ class Partition:
             + ("" if self.sealed else " Sealing the partition would allow a short batch.")
         )
 
+    def lags(self, put: Reserve, query: Query) -> bool:
+        """Whether a put adds to the field that, of those a query needs, the fewest rows have."""
+        counts = self.table.counts
+        fewest = min((counts[name] for name in query.fields), default=0)
+        return any(counts[name] == fewest for name in names_of(put.columns).intersection(query.fields))
+
+    def dropped(self, name: str) -> list[Row]:
+        task = self.task(name)
+        return self.table.find([*task.set_aside, *task.stale])
+
     def _awaits_fields(self, task: Task, view: View) -> bool:
-        """Whether a row may yet get its fields. One that a stage has given up on, and no other can take, will not."""
-        lacking, tasks = task.free - len(view.keys), self.tasks.values()
-        if not lacking or lacking > sum(len(other.set_aside) + len(other.stale) for other in tasks):
+        """Whether any free row may yet get the fields that it lacks."""
+        lacking, writers = task.free - len(view.keys), [other for other in self.tasks.values() if other.writes]
+        if not lacking or lacking > sum(len(other.set_aside) + len(other.stale) for other in writers):
             return bool(lacking)
-        dropped = self.table.find(list({row for other in tasks for row in (*other.set_aside, *other.stale)}))
-        hopeless = [row for row in dropped if not any(other.could_work_on(row) for other in tasks)]
-        return lacking > sum(task.is_free(row.id) for row in hopeless)
+        dropped = {row for other in writers for row in self.dropped(other.name) if task.is_free(row.id)}
+        return lacking > sum(_is_hopeless(row, view, writers) for row in dropped)
+
+
+def _is_hopeless(row: Row, view: View, stages: list[Task]) -> bool:
+    """Whether the row lacks a field, and each stage that writes it has dropped the row or will never get it."""
+
+    def never_writes(stage: Task) -> bool:
+        if row.id in stage.set_aside or row.id in stage.stale:
+            return True
+        others = [other for other in stages if other is not stage]
+        return bool(stage.views) and all(_is_hopeless(row, theirs, others) for theirs in stage.views.values())
+
+    writers = ([stage for stage in stages if name in stage.writes] for name in view.fields - row.names)
+    return any(some and all(map(never_writes, some)) for some in writers)
+
+
+def check_form(put: Reserve) -> None:
+    ids = None if put.target is None else put.target.ids
+    per_row: list[Sequence[object] | None] = [
+        ids,
+        put.keys,
+        put.tags,
+        put.origins,
+        *(one.shapes for one in put.columns),
+    ]
+    if any(values is not None and len(values) != put.rows for values in per_row):
+        raise DataError(f"This put has {put.rows} rows of data, and another number in its meta, keys or tags.")
+    for names in (ids or [], [key for key in put.keys or () if key is not None]):
+        if len(set(names)) < len(names):
+            raise DataError("This put names a row twice.")
+    fields = {column.field for column in put.columns}
+    outer = {name[:end] for name in fields for end in range(len(name))}
+    if len(fields) < len(put.columns) or () in fields or fields & outer:
+        raise DataError("This put names a field twice, or has one with no name.")

@@ -191,6 +191,11 @@ class Clear(Message):
     rows: Rows
 
 
+class ClearDropped(Message):
+    partition: str
+    task: str
+
+
 class Drop(Message):
     partition: str
 
@@ -200,6 +205,8 @@ class Seal(Message):
     positions: int = 0
     """For a restore: how many rows the partition has ever had."""
     sealed: bool = True
+    writes: dict[str, list[Field]] = {}
+    """For a restore: the names that each task has put."""
 
 
 class Reset(Message):
@@ -261,6 +268,7 @@ class Beat(Message):
 Body = (
     Reserve | Commit | Take | Peek | Claim | Find | Delete | Locate | Ack | Release | Clear | Drop | Seal
     | Reset | ListPartitions | ListKeys | GetStatus | GetStats | Freeze | Thaw | Bye | Cancel | Unpin | Beat
+    | ClearDropped
 )  # fmt: skip
 
 

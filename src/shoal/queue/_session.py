@@ -4,12 +4,14 @@ import contextlib
 import logging
 import os
 import time
+from typing import Any
 
 from shoal.errors import EndOfPartition, QueueTimeoutError, UsageError
 from shoal.queue import _protocol as p
 from shoal.queue._link import Link
 from shoal.queue._meta import Key, meta_of
 from shoal.queue._pages import Bytes
+from shoal.queue._partition import SET_ASIDE
 from shoal.queue._samplers import Chooser
 from shoal.queue._transport import ShardGone, Transport
 
@@ -49,7 +51,7 @@ class Session:
                     raise
 
     def take(self, query: p.Query, count: int, timeout: float | None) -> p.Batch:
-        return _noted(self.link.call(p.Take(query, count, timeout), p.Batch, _awaited(query, count)))
+        return _noted(self._await_rows(p.Take(query, count, timeout), p.Batch, count))
 
     def choose(self, query: p.Query, count: int, timeout: float | None, chooser: Chooser, fields: list[Key]) -> p.Batch:
         """Let the user's sampler pick. If another client is quicker to those rows, it picks again."""
@@ -57,7 +59,7 @@ class Session:
         window = max(_WINDOW_BATCHES * count, _WINDOW_ROWS // query.group_size * query.group_size)
         while True:
             left = None if deadline is None else max(deadline - time.monotonic(), 0)
-            offer: p.Offer = self.link.call(p.Peek(query, window, left, seen), p.Offer, _awaited(query, count))
+            offer: p.Offer = self._await_rows(p.Peek(query, window, left, seen), p.Offer, count)
             ready = meta_of(offer.batch, fields)
             picked = chooser(ready, min(count, len(ready)) if offer.final else count)
             ids = [] if picked is None else ready[list(picked)].row_ids
@@ -73,6 +75,14 @@ class Session:
                 raise QueueTimeoutError(f"The sampler chose none of {len(ready):,} ready rows in {timeout:g} s.")
             else:
                 seen = offer.version
+
+    def _await_rows(self, request: p.Take | p.Peek, kind: type, count: int) -> Any:
+        try:
+            return self.link.call(request, kind, _awaited(request.query, count))
+        except EndOfPartition as end:
+            if SET_ASIDE in str(end):  # callers rarely read the end's text
+                _log.warning("%s", end)
+            raise
 
 
 def _awaited(query: p.Query, count: int) -> str:

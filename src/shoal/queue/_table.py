@@ -71,6 +71,11 @@ class Table:
                 ids = range(max(least_id, stretch * _STRETCH), (stretch + 1) * _STRETCH)
                 yield from filter(None, map(self.rows.get, ids))
 
+    def kinds(self, wanted: list[Field] | None) -> dict[Field, Kind]:
+        """Of the fields that these names stand for."""
+        names = [()] if wanted is None else wanted
+        return {leaf: kind for leaf, kind in self._kinds.items() if any(leaf[: len(name)] == name for name in names)}
+
     def check(self, columns: list[Column]) -> None:
         """Refuse what could not be read in one batch with the rows that are here."""
         for column in columns:
@@ -92,7 +97,7 @@ class Table:
 
     def name_fields(self, rows: list[Row], columns: list[Column]) -> None:
         self._kinds.update((column.field, column.kind) for column in columns if rows)
-        added = frozenset([(), *(column.field[: end + 1] for column in columns for end in range(len(column.field)))])
+        added = names_of(columns) | {()}
         for (names, stretch), count in _tally(rows).items():
             for name in added - names:
                 self._count(name, stretch, count)
@@ -116,6 +121,10 @@ class Table:
         if not self.counts[name]:
             del self.counts[name], self._indexes[name]
             self._kinds.pop(name, None)
+
+
+def names_of(columns: list[Column]) -> frozenset[Field]:
+    return frozenset(column.field[: end + 1] for column in columns for end in range(len(column.field)))
 
 
 def leaves(rows: list[Row], wanted: list[Field] | None) -> list[Field]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shoal.errors import DataError
-from shoal.queue._protocol import Progress, Query
+from shoal.queue._protocol import Field, Progress, Query
 from shoal.queue._table import Row, Table, listed
 
 Group = list[Row]
@@ -34,7 +34,7 @@ class View:
 
     def __init__(self, task: "Task", query: Query) -> None:
         self._task: Task = weakref.proxy(task)  # the controller collects no cycles
-        self._fields = frozenset(query.fields)
+        self.fields = frozenset(query.fields)
         self._size, self._tag = query.group_size, query.group_tag
         self._cursor = 0  # rows with a lower id have been looked at
         self._groups: dict[int | str, dict[int, Row]] = {}
@@ -43,7 +43,7 @@ class View:
         """The group of each row that is on offer."""
 
     def fits(self, row: Row) -> bool:
-        return self._fields <= row.names
+        return self.fields <= row.names
 
     def offer(self, row: Row) -> None:
         if row.id < self._cursor and row.id not in self.keys and self.fits(row) and self._task.is_free(row.id):
@@ -67,7 +67,7 @@ class View:
         """The usual case, with no bookkeeping: a whole batch of plain rows, which the caller must lease. Or none."""
         if self.keys or self._size > 1:
             return []
-        fields, is_free = self._fields, self._task.is_free
+        fields, is_free = self.fields, self._task.is_free
         unseen = self._task.table.since(self._cursor, fields)
         rows = list(itertools.islice((row for row in unseen if fields <= row.names and is_free(row.id)), count))
         if len(rows) < count:
@@ -75,9 +75,17 @@ class View:
         self._cursor = rows[-1].id + 1
         return rows
 
+    def offers(self, count: int) -> bool:
+        """Whether that many rows are on offer. It costs only what is new, however often a waiting call asks."""
+        unseen = self._task.table.since(self._cursor, self.fields)
+        while len(self.keys) < count and (row := next(unseen, None)):
+            self._cursor = row.id + 1
+            self.offer(row)
+        return len(self.keys) >= count
+
     def first(self, count: int, query: Query) -> list[Group]:
         """Up to `count` of the oldest whole groups. Stale ones that it meets are finished with."""
-        unseen, found = self._task.table.since(self._cursor, self._fields), list[Group]()
+        unseen, found = self._task.table.since(self._cursor, self.fields), list[Group]()
         try:
             while len(found) < count:
                 if not self._whole:
@@ -126,8 +134,10 @@ class Task:
         """How many rows each client has on lease."""
         self.notes: list[str] = []
         """What the next consumer should be told."""
+        self.writes: set[Field] = set()
+        """The names that its consumers have put for their rows."""
         self._attempts: dict[int, int] = {}
-        self._views: dict[object, View] = {}
+        self.views: dict[object, View] = {}
 
     @property
     def free(self) -> int:
@@ -136,18 +146,15 @@ class Task:
     def is_free(self, row: int) -> bool:
         return not (row in self.done or row in self.leases or row in self.stale or row in self.set_aside)
 
-    def could_work_on(self, row: Row) -> bool:
-        return row.id in self.leases or (self.is_free(row.id) and any(v.fits(row) for v in self._views.values()))
-
     def view(self, query: Query) -> View:
         key = frozenset(query.fields), query.group_size, query.group_tag
-        if key not in self._views:
-            self._views[key] = View(self, query)
-        return self._views[key]
+        if key not in self.views:
+            self.views[key] = View(self, query)
+        return self.views[key]
 
     def changed(self, rows: Iterable[Row]) -> None:
         """These rows have new fields or tags, or have changed hands."""
-        for view in self._views.values():
+        for view in self.views.values():
             for row in rows:
                 view.withdraw(row)
                 view.offer(row)
@@ -207,7 +214,7 @@ class Task:
                 states.pop(row.id, None)
 
     def _withdraw(self, rows: Iterable[Row]) -> None:
-        for view in self._views.values():
+        for view in self.views.values():
             for row in rows if view.keys else ():
                 view.withdraw(row)
 

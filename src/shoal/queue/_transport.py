@@ -8,7 +8,7 @@ import socket
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import msgspec
@@ -138,11 +138,20 @@ class Transport:
         self._run([*exchanges, *[functools.partial(_work_through, iter(copies))] * threads])
 
     def _run(self, jobs: list[Job]) -> None:
-        futures = [self._threads.submit(job) for job in jobs[1:]]
+        futures: list[Future[None]] = []
+        ours, counted = jobs[:1], Future[bool]()  # no job starts before it is sure to be waited for
         try:
-            for job in jobs[:1]:
+            for job in jobs[1:]:
+                try:
+                    futures.append(self._threads.submit(_once_told, counted, job))
+                except RuntimeError:  # the interpreter is shutting down
+                    ours.append(job)
+            counted.set_result(True)
+            for job in ours:
                 job()
         finally:
+            if not counted.done():
+                counted.set_result(False)
             _wait_out(lambda: wait(futures))
         for future in futures:
             future.result()
@@ -247,6 +256,11 @@ def _copy(arena: _Arena, transfer: Transfer, writing: bool) -> None:
         if len(ours) == _COPY_BYTES:
             arena.written.add(offset // _COPY_BYTES)
     theirs[:] = ours
+
+
+def _once_told(go: Future[bool], job: Job) -> None:
+    if go.result():
+        job()
 
 
 def _work_through(jobs: Iterator[Job]) -> None:

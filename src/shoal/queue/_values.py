@@ -117,6 +117,8 @@ def _encode_jagged(value: Any) -> tuple[int, Kind, list[Shape], Bytes]:
 
 
 def _bytes(tensor: Tensor) -> Bytes:
+    if tensor.is_cuda:
+        torch.cuda.synchronize(tensor.device)  # an async put runs in a thread, and so on another stream
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
     if not flat.numel():
         return np.empty(0, np.uint8)
@@ -126,10 +128,12 @@ def _bytes(tensor: Tensor) -> Bytes:
 def _decode_column(runs: list[Run], buffer: Bytes, offsets: Offsets) -> Any:
     kind = runs[0].kind
     dtype = getattr(torch, kind.dtype)
-    flat = torch.from_numpy(buffer).view(dtype) if len(buffer) else torch.empty(0, dtype=dtype)
+    flat = torch.from_numpy(buffer).view(dtype) if len(buffer) else torch.empty(0, dtype=dtype, device="cpu")
     if kind.shape is not None and all(run.kind == kind for run in runs):
         return flat.view(sum(run.rows for run in runs), *kind.shape)
     shapes = [shape for run in runs for shape in run.shapes or [run.kind.shape or ()] * run.rows]
+    if not shapes:  # an empty chunk of a meta
+        return NonTensorData(None, batch_size=[0]) if kind.layout == "object" else flat.view([0] * (kind.dims + 1))
     if kind.layout == "object":
         bounds = itertools.pairwise(itertools.accumulate((size for (size,) in shapes), initial=0))
         return NonTensorStack(*(NonTensorData(_objects.decode(buffer[a:b].data), batch_size=[]) for a, b in bounds))
@@ -152,6 +156,6 @@ def _jagged(flat: Tensor, shapes: Sequence[Shape], ragged: int, offsets: Offsets
 
 
 def _strided(flat: Tensor, shapes: Sequence[Shape]) -> Tensor:
-    sizes = torch.tensor(shapes, dtype=torch.int64)
+    sizes = torch.tensor(shapes, dtype=torch.int64, device="cpu")
     strides, offsets = torch._nested_compute_contiguous_strides_offsets(sizes)
     return torch._nested_view_from_buffer(flat, sizes, strides, offsets)
