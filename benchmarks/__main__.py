@@ -10,12 +10,13 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import isolation, queue, recovery, sft, table, throughput
+from benchmarks import isolation, queue, ray_recovery, recovery, sft, table, throughput
 from benchmarks.experiment import Experiment, Figures, Setup
 from benchmarks.processes import ROOT, TrialError
 
 EXPERIMENTS = {
     "recovery": recovery.experiment,
+    "ray": ray_recovery.experiment,
     "throughput": throughput.experiment,
     "sft": sft.experiment,
     "queue": queue.experiment,
@@ -37,7 +38,8 @@ def main() -> int:
     lines, failures = [table.HEADER], 0
     for name in arguments.names:
         experiment = EXPERIMENTS[name](setup)
-        results, failed = _run(experiment, arguments.repeats or experiment.repeats)
+        with experiment.around():
+            results, failed = _run(experiment, arguments.repeats or experiment.repeats)
         failures += failed
         for comparison in experiment.comparisons:
             lines += table.rows(comparison, results)

@@ -1,6 +1,7 @@
 """What an experiment declares: the sides to run, and the comparisons to draw."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,3 +57,5 @@ class Experiment:
     sides: Sequence[Side]
     comparisons: Sequence[Comparison]
     repeats: int
+    around: Callable[[], AbstractContextManager[object]] = nullcontext
+    """What all its runs share."""

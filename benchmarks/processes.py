@@ -17,12 +17,13 @@ ROOT = Path(__file__).resolve().parent.parent
 _PR_SET_CHILD_SUBREAPER = 36
 _TIMEOUT_S = 900
 _ENVIRONMENT = {
-    "PYTHONPATH": str(ROOT),
+    "PYTHONPATH": f"{ROOT}:{ROOT / 'src'}",
     "HF_HUB_OFFLINE": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "RAY_USAGE_STATS_ENABLED": "0",
     "CUDA_VISIBLE_DEVICES": "",
 }
+_services: list[psutil.Process] = []
 
 
 class TrialError(RuntimeError):
@@ -45,7 +46,6 @@ def run_trial(
     """Runs `command` to its end in a scratch directory, which lasts as long as the context."""
     # Orphans then become our children, so that they can be measured and killed.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    inherited = {name: value for name, value in os.environ.items() if name != "GLIBC_TUNABLES"}
     with tempfile.TemporaryDirectory(prefix="bench") as scratch:
         log = Path(scratch, "output.log")
         with log.open("wb") as output:
@@ -53,7 +53,7 @@ def run_trial(
             process = subprocess.Popen(
                 [str(word) for word in command],
                 cwd=scratch,
-                env={**inherited, **_ENVIRONMENT, **(environment or {})},
+                env={**_environment(), **(environment or {})},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -69,6 +69,27 @@ def run_trial(
             outcome = "timed out" if status is None else f"exited with status {status}"
             raise TrialError(f"{outcome}:\n{log.read_text(errors='replace')[-3000:]}")
         yield Trial(Path(scratch), started, peak)
+
+
+@contextmanager
+def service(command: Sequence[object]) -> Iterator[str]:
+    """Keeps `command` running through several trials. Gives the first line that it prints, once it is ready."""
+    with tempfile.TemporaryDirectory(prefix="bench") as scratch:
+        words = [str(word) for word in command]
+        process = subprocess.Popen(words, cwd=scratch, env=_environment(), stdout=subprocess.PIPE, text=True)
+        _services.append(psutil.Process(process.pid))
+        try:
+            assert process.stdout is not None
+            if not (line := process.stdout.readline().strip()):
+                raise TrialError(f"{words[-1]} did not start")
+            yield line
+        finally:
+            _services.pop()
+            _kill_descendants()
+
+
+def _environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name != "GLIBC_TUNABLES"} | _ENVIRONMENT
 
 
 def _wait(process: subprocess.Popen[bytes], deadline: float, watch_memory: bool) -> int:
@@ -88,7 +109,13 @@ def _wait(process: subprocess.Popen[bytes], deadline: float, watch_memory: bool)
 
 
 def _kill_descendants() -> None:
-    while descendants := psutil.Process().children(recursive=True):
+    def doomed() -> list[psutil.Process]:
+        roots = [child for child in psutil.Process().children() if child not in _services]
+        with suppress(psutil.NoSuchProcess):
+            return [member for root in roots for member in (root, *root.children(recursive=True))]
+        return roots
+
+    while descendants := doomed():
         for descendant in descendants:
             with suppress(psutil.NoSuchProcess):
                 descendant.kill()

@@ -29,7 +29,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.experiment import Comparison, Experiment, Figures, Setup, Side, Target
-from benchmarks.processes import ROOT, run_trial
+from benchmarks.processes import run_trial
 from shoal.cli._bench_sizes import SIZES, available_memory
 from shoal.cluster._environment import MALLOC_TUNABLES
 
@@ -109,7 +109,6 @@ def experiment(setup: Setup) -> Experiment:
 
 def measure(python: Path, side: str, *arguments: str, **environment: str) -> Figures:
     # The peers' environment has no Shoal, and takes the payloads and rounds from its source.
-    environment["PYTHONPATH"] = f"{ROOT}:{ROOT / 'src'}"
     with run_trial([python, "-m", f"benchmarks.sides.{side}", *arguments], environment) as trial:
         return json.loads((trial.directory / "figures.json").read_text())
 

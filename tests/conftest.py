@@ -1,7 +1,11 @@
+import functools
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import wait_for, worker_processes
+
+pytest_plugins = ["tests.isolation"]
 
 settings.register_profile(
     "shoal", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -22,3 +26,26 @@ def pytest_runtest_setup(item):
 def no_worker_is_left_behind():
     yield
     wait_for(lambda: not worker_processes(), "the test's workers to be gone", timeout=10)
+
+
+@pytest.fixture(scope="session")
+def calm(tmp_path_factory):
+    """`calm(exact)` is the outcome of the toy job on one undisturbed worker."""
+    from tests.train import toy
+
+    @functools.cache
+    def outcome(exact):
+        folder = tmp_path_factory.mktemp("calm")
+        toy.trainer(folder, 1, loop={"deterministic": exact}).fit()
+        return toy.Outcome.of(folder)
+
+    return outcome
+
+
+@pytest.fixture
+def s3(monkeypatch, tmp_path):
+    from tests.train.s3 import S3
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    with S3().serving(monkeypatch) as server:
+        yield server

@@ -19,7 +19,9 @@ def train_fn(config: dict[str, Journal]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--health-check-interval-s")
-    if interval := parser.parse_args().health_check_interval_s:
+    parser.add_argument("--address")
+    arguments = parser.parse_args()
+    if interval := arguments.health_check_interval_s:
         os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = interval
     require_isolation()
 
@@ -28,7 +30,10 @@ def main() -> None:
     from ray.train.torch import TorchTrainer
 
     here = Path.cwd()
-    ray.init(address="local", num_cpus=2, include_dashboard=False, _temp_dir=str(here / "ray"))
+    if arguments.address:
+        ray.init(arguments.address)
+    else:
+        ray.init(address="local", num_cpus=2, include_dashboard=False, _temp_dir=str(here / "ray"))
     TorchTrainer(
         train_fn,
         train_loop_config={"journal": Journal(here)},

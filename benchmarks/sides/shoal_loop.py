@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.journal import Journal
+from shoal.cluster import RayCluster
 from shoal.train import DataParallelTrainer, RunConfig, ScalingConfig
 
 
@@ -40,12 +41,14 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("workload", choices=["recovery", "throughput"])
     parser.add_argument("--min-workers", type=int, default=2)
+    parser.add_argument("--address")
     arguments, here = parser.parse_args(), Path.cwd()
     DataParallelTrainer(
         train_fn,
         train_loop_config={"workload": arguments.workload, "journal": Journal(here)},
         scaling_config=ScalingConfig(num_workers=(arguments.min_workers, 2)),
         run_config=RunConfig(storage_path=str(here / "runs")),
+        cluster=RayCluster(arguments.address) if arguments.address else None,
     ).fit()
 
 

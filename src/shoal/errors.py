@@ -18,6 +18,7 @@ __all__ = [
     "RunDirectoryError",
     "ShoalError",
     "StaleMetaError",
+    "StorageError",
     "TrainingFailedError",
     "UsageError",
 ]
@@ -49,6 +50,10 @@ class RunDirectoryError(ShoalError, RuntimeError):
 
 class CheckpointError(ShoalError, OSError):
     """A checkpoint, or a queue's snapshot or spill file, cannot be written or read."""
+
+
+class StorageError(ShoalError, OSError):
+    """The storage behind a URL cannot be reached, read or written."""
 
 
 class NonFiniteLossError(ShoalError, FloatingPointError):

@@ -16,7 +16,7 @@ import torch
 from shoal.errors import TrainingFailedError
 from shoal.train._actions import End
 from shoal.train._budget import Failure
-from shoal.train._controller import _describe
+from shoal.train._ending import describe
 from shoal.train._messages import Raised
 from tests.cli import reference
 from tests.cli.conftest import metrics, tiny_folder, write_sums
@@ -180,7 +180,7 @@ def test_scale_says_what_it_asked_for(shoal, monkeypatch, workers, asked):
 def test_a_foreseen_failure_keeps_its_memory_advice_and_loses_its_traceback(sft, monkeypatch):
     def fail(*_):
         raised = Raised("CheckpointError", "Cannot allocate memory.", "Traceback", out_of_memory=True)
-        error = _describe(End("failed", "Training failed.", Failure("raised", "It raised.", raised)), "Lower it.")
+        error = describe(End("failed", "Training failed.", Failure("raised", "It raised.", raised)), "Lower it.", {})
         raise TrainingFailedError(error.text, error.type, error.message)
 
     monkeypatch.setattr("shoal.cli._sft.run_sft", fail)

@@ -33,14 +33,14 @@ def test_reservations_are_all_or_nothing_and_never_overdraw(script):
             room = pool.room(request)
             slots = pool.reserve(request, least, least + extra)
             assert len(slots) == (min(room, least + extra) if room >= least else 0)
-            assert {slot.node for slot in slots} <= {node.id for node in pool.nodes}
+            assert {slot.node.id for slot in slots} <= {node.id for node in pool.nodes}
             held += slots
         elif kind == "release" and held:
             pool.release(held.pop(values[0] % len(held)))
         elif kind == "close" and nodes:
             pool.close(f"n{values[0] % len(nodes)}")
         for node in nodes.values():
-            here = [slot for slot in held if slot.node == node.id]
+            here = [slot for slot in held if slot.node.id == node.id]
             assert sum(slot.resources["CPU"] for slot in here) <= node.cpus + 1e-9
             assert sum(slot.resources["x"] for slot in here) <= node.resources["x"]
             load = Counter()

@@ -155,6 +155,7 @@ def train(config):
     options = {"global_batch_size": BATCH, "micro_batch_size": 3, "epochs": EPOCHS, "checkpoint_every": 4}
     options |= {"max_grad_norm": 0.5, "eval_dataset": dataset, "eval_every": 7, **config.get("loop", {})}
     loop = ElasticLoop(model, optimizer, dataset, watched_loss, scheduler=scheduler, **options)
+    note(folder, "looping")
     for step in loop:
         saboteur.step = step.index
         saboteur.reach("body")
@@ -184,12 +185,13 @@ def notes(folder, what):
 
 def trainer(folder, workers, *, function=train, kind=DataParallelTrainer, cluster=None, scaling=None, **config):
     folder.mkdir(exist_ok=True)
-    run = {"failure_config": FailureConfig(**config.pop("failure", {})), **config.pop("run", {})}
+    run = {"storage_path": folder, "failure_config": FailureConfig(**config.pop("failure", {}))}
+    run |= config.pop("run", {})
     return kind(
         function,
         train_loop_config={"folder": str(folder), **config},
         scaling_config=ScalingConfig(workers, **{"elastic_resize_monitor_interval_s": 0, **(scaling or {})}),
-        run_config=RunConfig(name="run", storage_path=folder, **run),
+        run_config=RunConfig(name="run", **run),
         cluster=cluster,
     )
 

@@ -1,9 +1,11 @@
 """`shoal bench queue`. A GB is 10^9 bytes, and a Gbit 10^9 bits."""
 
+import functools
 import json
 import logging
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,17 +13,30 @@ import numpy as np
 
 from shoal.cli._bench_sizes import SIZES, Size, available_memory
 from shoal.cli._text import counted
+from shoal.cluster import LocalCluster, RayCluster
 from shoal.errors import ConfigError
 from shoal.queue import SampleQueue, connect
 
 Record = dict[str, Any]
+Rates = dict[str, list[float]]
 Transport = Literal["auto", "tcp"]
 
 _ANSWERS = {"init_ready": "put_start", "put_done": "get_prepare", "get_ready": "get_start"}
 _COLUMNS = "{:<8}{:>10}  {:<4}" + "{:>9}" * 5
 
 
-def run(config: str | None, rounds: int, shards: int, transport: Transport, output: Path | None, profile: bool) -> None:
+def run(
+    config: str | None,
+    rounds: int,
+    shards: int,
+    transport: Transport,
+    cluster: str | None,
+    ip: str | None,
+    interface: str | None,
+    encrypt_bulk: bool,
+    output: Path | None,
+    profile: bool,
+) -> None:
     for flag, count in (("--rounds", rounds), ("--shards", shards)):
         if count < 1:
             raise ConfigError(f"{flag} must be 1 or more, not {count}.")
@@ -29,11 +44,24 @@ def run(config: str | None, rounds: int, shards: int, transport: Transport, outp
     if output is not None:
         _write(output, "", "a")  # so that a bad path fails before the work
     scenario = f"shoal.queue, {counted(shards, 'shard')}, transport {transport}"
+    on_ray = cluster == "ray" or (cluster is None and ip is not None)
+    if on_ray:
+        scenario += f", on {ip or 'Ray'}{'' if encrypt_bulk else ', unencrypted'}"
+    elif ip or interface:
+        raise ConfigError("--ip and --interface are for Ray's nodes. Add --cluster ray.")
+    with RayCluster(interface=interface, encrypt_bulk=encrypt_bulk) if on_ray else LocalCluster() as nodes:
+        start = functools.partial(SampleQueue.start, shards, cluster=nodes, node=ip)
+        _report(scenario, names, rounds, output, lambda size: _measure(size, rounds, start, transport, profile))
+
+
+def _report(
+    scenario: str, names: list[str], rounds: int, output: Path | None, measure: Callable[[Size], Rates]
+) -> None:
     print(f"{scenario}: Gbit/s over {counted(rounds, 'round')}. Each get reads every byte.")
     print(_COLUMNS.format("size", "payload", "", "first", "mean", "max", "min", "p99"), flush=True)
     records: list[Record] = []
     for name in names:
-        for operation, rates in _measure(SIZES[name], rounds, shards, transport, profile).items():
+        for operation, rates in measure(SIZES[name]).items():
             records.append(record := _record(scenario, name, operation, rates))
             figures = (f"{rate:.2f}" for rate in (rates[0], *record["stats_gbps"].values()))
             print(_COLUMNS.format(name, record["data_volume"], operation, *figures), flush=True)
@@ -55,7 +83,9 @@ def _sizes_that_fit(names: list[str], shards: int, transport: Transport) -> list
     return fitting
 
 
-def _measure(size: Size, rounds: int, shards: int, transport: Transport, profile: bool) -> dict[str, list[float]]:
+def _measure(
+    size: Size, rounds: int, start: Callable[[int], SampleQueue], transport: Transport, profile: bool
+) -> Rates:
     """Each round's Gbit/s, in a new queue."""
     for stage in _ANSWERS if profile else ():
         Path(f"{stage}.flag").unlink(missing_ok=True)
@@ -63,7 +93,7 @@ def _measure(size: Size, rounds: int, shards: int, transport: Transport, profile
 
     # torch warns of its own internals when the first jagged tensor is made.
     logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
-    with SampleQueue.start(shards, size.capacity_bytes) as queue, connect(queue.address, transport) as client:
+    with start(size.capacity_bytes) as queue, connect(queue.address, transport) as client:
         timed = list(run_rounds(client, make_payload(size), rounds, _wait_for_profiler if profile else None))
     gigabits = size.bytes * 8 / 1e9
     return {"PUT": [gigabits / one.put for one in timed], "GET": [gigabits / one.get for one in timed]}

@@ -93,11 +93,11 @@ def _parse(argv: Sequence[str] | None) -> dict[str, object]:
     data.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object")
 
     status = command("status", "Show a run's state, step and workers.")
-    status.add_argument("directory", metavar="DIR", type=Path, help="the run directory")
+    status.add_argument("directory", metavar="DIR", help="the run directory, or its URL")
     status.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object")
 
     scale = command("scale", "Resize a live run.")
-    scale.add_argument("directory", metavar="DIR", type=Path, help="the run directory")
+    scale.add_argument("directory", metavar="DIR", help="the run directory, or its URL")
     scale.add_argument("workers", metavar="N|MIN:MAX", help="how many workers it should have")
 
     add_benchmarks(command("bench", "Measure a part of Shoal on this machine."))

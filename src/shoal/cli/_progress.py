@@ -15,7 +15,7 @@ from shoal.cli._text import counted, duration, visible
 from shoal.recipes._sft.job import Job
 from shoal.train import Callback, Checkpoint, Result
 
-_SHOWN_EVENTS = {"regrouped", "checkpoint", "rescaled", "worker_draining"}
+_SHOWN_EVENTS = {"regrouped", "checkpoint", "checkpoint_stored", "storage_back", "rescaled", "worker_draining"}
 _WINDOW_STEPS = 20
 _LINE_EVERY_S = 1.0
 _READING_EVERY_S = 10.0
@@ -31,7 +31,7 @@ class Display(Callback):
         self._bar: Progress | None = None
         self._recent: deque[dict[str, Any]] = deque(maxlen=_WINDOW_STEPS)
         self._printed_at = time.monotonic()
-        self._model: Path | None = None
+        self._model: str | None = None
 
     def __enter__(self) -> Self:
         logging.getLogger("shoal").addHandler(self._handler)
@@ -65,10 +65,10 @@ class Display(Callback):
         with self._bar:
             yield self
 
-    def published(self, model: Path) -> None:
+    def published(self, model: str) -> None:
         self._model = model
 
-    def already_finished(self, model: Path) -> None:
+    def already_finished(self, model: str) -> None:
         self.say(f"This run has already finished. The model is in {model}")
 
     def on_event(self, event: dict[str, Any]) -> None:

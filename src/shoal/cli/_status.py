@@ -1,22 +1,24 @@
 """`shoal status`."""
 
-from pathlib import Path
-
 import msgspec
 
 from shoal.cli._text import visible
-from shoal.train._directory import RunDirectory
+from shoal.cluster import Node
+from shoal.train._stored.directory import reading
 
 
-def run(directory: Path, as_json: bool) -> None:
-    status = RunDirectory(directory).read_status()
+def run(directory: str, as_json: bool) -> None:
+    with reading(directory) as found:
+        status = found.read_status()
     if as_json:
         print(msgspec.json.encode(status).decode())
         return
     lines = [f"{status.state} at step {status.step}" + (f" of {status.total_steps}" if status.total_steps else "")]
     if status.waiting_for:
         lines.append(f"waiting for {status.waiting_for}")
-    lines += [f"rank {worker.rank}  pid {worker.pid}  {worker.node}  {worker.name}" for worker in status.workers]
+    for worker in status.workers:
+        node = Node(worker.node, 0, 0, address=worker.host)
+        lines.append(f"rank {worker.rank}  pid {worker.pid}  {node}  {worker.name}")
     if status.checkpoints:
         lines.append(f"checkpoints: {', '.join(status.checkpoints)}")
     if status.error:

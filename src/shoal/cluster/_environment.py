@@ -22,8 +22,6 @@ MALLOC_TUNABLES = ":".join(
 
 _DEFAULTS = {
     "GLIBC_TUNABLES": MALLOC_TUNABLES,
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
     # Lets an import call `torch.cuda.is_available()` in the fork server without initialising CUDA there.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }
@@ -43,8 +41,11 @@ _READ_EARLY = (
 )
 
 
-def worker_environment() -> dict[str, str]:
-    return {**_DEFAULTS, **os.environ}
+def worker_environment(interface: str = "lo", *, override: bool = False) -> dict[str, str]:
+    """With `override`, collectives use `interface` even if this process's environment names another."""
+    # Without the "=", NCCL would take the name for a prefix.
+    collectives = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    return {**_DEFAULTS, **collectives, **os.environ, **(collectives if override else {})}
 
 
 def read_early(environment: dict[str, str]) -> frozenset[tuple[str, str]]:

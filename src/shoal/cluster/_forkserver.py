@@ -70,7 +70,7 @@ def kill_group(pid: int) -> None:
 class _Server:
     def __init__(self, descriptor: int, owner: int) -> None:
         self._link = Connection(descriptor)
-        self._owner = owner
+        self._owner, self._parent = owner, os.getppid()
         self._children: dict[int, int] = {}  # key to pid
         self._tried: set[str] = set()
         self._oom_kills = _count_oom_kills()
@@ -88,7 +88,7 @@ class _Server:
         poll.register(self._signals[0], select.POLLIN)
         try:
             # The socket's end is not enough: a fork of the owner may hold it open.
-            while os.getppid() == self._owner:
+            while os.getppid() == self._parent and Path(f"/proc/{self._owner}").exists():
                 ready = dict(poll.poll(500))
                 if self._signals[0] in ready:
                     os.read(self._signals[0], 4096)

@@ -1,19 +1,20 @@
 """The embedded cluster: logical nodes on this machine, whose processes fork from a warm server."""
 
 import functools
-import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from shoal.cluster._environment import usable_cores, usable_cpus, visible_gpus, worker_environment
-from shoal.cluster._pool import Node, Pool, check_resources
+from shoal.cluster._pool import Pool, check_resources
 from shoal.cluster._runtime import (
+    CLOSED,
     Cluster,
     Draining,
     Exited,
+    Node,
     ProcessEvent,
     ProcessSpec,
     Resources,
@@ -46,11 +47,6 @@ class LocalCluster(Cluster):
                 raise ConfigError(f"A node is a dict of 'cpus', 'gpus' and 'resources', not {node!r}.")
             self.add_node(**node)
 
-    @property
-    def nodes(self) -> list[Node]:
-        """The nodes that take new work."""
-        return self._runtime.nodes()
-
     def add_node(self, cpus: float = 1, gpus: int = 0, resources: Resources | None = None) -> Node:
         """Add logical capacity. The node's GPUs are real ones if the machine has that many unclaimed."""
         resources = dict(resources or {})
@@ -74,12 +70,6 @@ class LocalCluster(Cluster):
         """Remove every node. A run that still needs the cluster fails."""
         self._runtime.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
 
 @dataclass
 class _Process:
@@ -87,8 +77,31 @@ class _Process:
     kill: Callable[[], None] = lambda: None
 
 
+class _LocalClaim:
+    """Slots are taken from the pool as they are asked for, so what is wanted changes nothing."""
+
+    def __init__(self, runtime: "_LocalRuntime", resources: Resources) -> None:
+        self._runtime, self._resources = runtime, resources
+
+    def want(self, at_least: int, at_most: int) -> None:
+        pass
+
+    def room(self) -> int:
+        return self._runtime.room(self._resources)
+
+    def reserve(self, at_least: int, at_most: int) -> list[Slot]:
+        return self._runtime.reserve(self._resources, at_least, at_most)
+
+    def arriving(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        pass
+
+
 class _LocalRuntime:
     host = "127.0.0.1"
+    spans_machines = encrypts_bulk = False
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -107,7 +120,7 @@ class _LocalRuntime:
         with self._changed:
             self._check_open()
             node = Node(f"node-{len(self._devices)}", cpus, gpus, resources)
-            in_use = {node.id for node in self._pool.nodes} | {slot.node for slot in self._pool.slots}
+            in_use = {node.id for node in self._pool.nodes} | {slot.node.id for slot in self._pool.slots}
             claimed = {device for name in in_use for device in self._devices[name]}
             unclaimed = [device for device in visible_gpus() if device not in claimed] if gpus else []
             self._devices[node.id] = unclaimed[:gpus] if gpus <= len(unclaimed) else []
@@ -142,6 +155,18 @@ class _LocalRuntime:
             self._closed = True
             self.remove(list(self._devices))
 
+    def claim(self, resources: Resources) -> _LocalClaim:
+        return _LocalClaim(self, resources)
+
+    def place(self, nodes: Sequence[Node | None]) -> list[Slot]:
+        with self._changed:
+            self._check_open()
+            if not (present := self._pool.nodes):
+                raise ClusterError("The cluster has no node to run on. Add one first.")
+            slots = [Slot(node or present[0], {}) for node in nodes]
+            self._pool.slots.update(slots)
+            return slots
+
     def room(self, resources: Resources) -> int:
         with self._changed:
             self._check_open()
@@ -157,12 +182,12 @@ class _LocalRuntime:
         spawner = spawner_for(environment)
         with self._changed:
             process = self._processes[slot] = _Process(notify)
-            if slot.node in self._removed:
+            if slot.node.id in self._removed:
                 self._on_event(slot, _NODE_REMOVED)
                 return
-            if slot.node in self._drains:
-                notify(Draining(self._drains[slot.node][0] - time.monotonic()))
-            devices = self._devices[slot.node]
+            if slot.node.id in self._drains:
+                notify(Draining(self._drains[slot.node.id][0] - time.monotonic()))
+            devices = self._devices[slot.node.id]
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices[gpu] for gpu in slot.gpu if devices)
             process.kill = spawner.spawn(spec, environment, functools.partial(self._on_event, slot))
 
@@ -178,6 +203,9 @@ class _LocalRuntime:
             total = sum(_weight(other) for other in self._pool.slots | {slot})
         return max(int(usable_cores() * _weight(slot) / total + 0.01), 1)
 
+    def warm_up(self, modules: tuple[str, ...]) -> None:
+        spawner_for(worker_environment()).preload(modules)
+
     def _on_event(self, slot: Slot, event: Started | Exited) -> None:
         with self._changed:
             process = self._processes[slot]
@@ -185,7 +213,7 @@ class _LocalRuntime:
                 del self._processes[slot]
                 self._pool.release(slot)
                 self._changed.notify_all()
-                if slot.node in self._removed:
+                if slot.node.id in self._removed:
                     event = _NODE_REMOVED
             process.notify(event)
 
@@ -196,28 +224,9 @@ class _LocalRuntime:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise ClusterError("The cluster is closed. Keep its `with` block open until the run has ended.")
+            raise ClusterError(CLOSED)
 
 
 def _weight(slot: Slot) -> float:
     """A process that reserves nothing, such as a queue's shard, takes no share of the cores."""
     return max(slot.resources.get("CPU", 0), 1) if slot.resources else 1e-6
-
-
-@functools.cache
-def _default_cluster(pid: int) -> LocalCluster:
-    return LocalCluster()
-
-
-_default_lock = threading.Lock()
-
-
-def default_cluster() -> LocalCluster:
-    """This machine. Runs in one process share it, so that they are not given the same GPU."""
-    with _default_lock:
-        return _default_cluster(os.getpid())
-
-
-def warm_up(modules: tuple[str, ...]) -> None:
-    """Have the fork server start on these imports now, while the caller does something else."""
-    spawner_for(worker_environment()).preload(modules)

@@ -1,24 +1,12 @@
 """The ledger of nodes and reservations. It starts nothing, and takes no locks."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 
-from shoal.cluster._runtime import Resources, Slot
+from shoal.cluster._runtime import Node, Resources, Slot
 from shoal.errors import ConfigError
 
 # Amounts are kept as whole numbers of this many parts, so that thirds and tenths add up.
 _PARTS = 10_000
-
-
-@dataclass(frozen=True)
-class Node:
-    """A node's name and capacity."""
-
-    id: str
-    cpus: float
-    gpus: int
-    resources: Mapping[str, float] = field(default_factory=dict, hash=False)
 
 
 def check_resources(resources: Resources, where: str) -> None:
@@ -58,7 +46,7 @@ class _Account:
         wanted = resources.get("GPU", 0)
         fitting = [gpu for gpu, free in enumerate(self.free_gpus) if free >= _parts(min(wanted, 1))]
         fitting.sort(key=self.free_gpus.__getitem__)  # fractions fill one GPU before they start on another
-        slot = Slot(self.node.id, dict(resources), tuple(fitting[: math.ceil(wanted)]))
+        slot = Slot(self.node, dict(resources), tuple(fitting[: math.ceil(wanted)]))
         self.book(slot, -1)
         return slot
 
@@ -91,7 +79,7 @@ class Pool:
     def close(self, node: str) -> list[Slot]:
         """Grant nothing more on a node. Returns the slots that it still holds."""
         self._accounts[node].open = False
-        return [slot for slot in self.slots if slot.node == node]
+        return [slot for slot in self.slots if slot.node.id == node]
 
     def room(self, resources: Resources, *, overbook: bool = False) -> int:
         return sum(account.room(resources, overbook=overbook) for account in self._accounts.values())
@@ -111,4 +99,4 @@ class Pool:
     def release(self, slot: Slot) -> None:
         if slot in self.slots:
             self.slots.remove(slot)
-            self._accounts[slot.node].book(slot, +1)
+            self._accounts[slot.node.id].book(slot, +1)

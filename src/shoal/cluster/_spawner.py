@@ -25,6 +25,8 @@ _BOOT = (
     "import sys; sys.path[:] = sys.argv[3:]; "
     "from shoal.cluster._forkserver import main; main(int(sys.argv[1]), int(sys.argv[2]))"
 )
+# When a Ray worker ends, Ray kills its children. Behind a shell, the server lives to kill its workers' children.
+_SHELL = ("/bin/sh", "-c", '"$@"; exit $?', "sh")
 _MAX_SERVERS = 3
 
 _Notify = Callable[[Started | Exited], None]
@@ -42,9 +44,10 @@ class Spawner:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the server
         self.alive = True
         ours, theirs = socket.socketpair()
+        shell = _SHELL if "RAY_RAYLET_PID" in os.environ else ()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOT, str(theirs.fileno()), str(os.getpid()), *_import_path()],
+                [*shell, sys.executable, "-u", "-c", _BOOT, str(theirs.fileno()), str(os.getpid()), *_import_path()],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
@@ -120,7 +123,7 @@ class Spawner:
             self._output.seek(0)
             output = self._output.read()[-4000:].decode(errors="replace")
         for key, notify in self._watchers.items():
-            if key in self._pids or code == -signal.SIGKILL:
+            if key in self._pids or code in (-signal.SIGKILL, 128 + signal.SIGKILL):
                 notify(Exited("node_lost", code, "its fork server died"))
             else:
                 notify(Exited("cannot_start", code, f"The fork server ended with status {code}.\n{output}"))

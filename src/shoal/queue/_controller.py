@@ -126,8 +126,10 @@ class _Controller:
             storage = self._ledger.storage
             answer.controller_pid = os.getpid()
             answer.shards = [
-                ShardStats(self._boot.shards[n].pid, n not in storage.lost, storage.memory[n].used, shard.resident)
-                for n, shard in enumerate(self._shards)
+                ShardStats(
+                    self._boot.shards[n].pid, n not in storage.lost, storage.memory[n].used, shard.resident, node
+                )
+                for n, (shard, node) in enumerate(zip(self._shards, self._settings.nodes, strict=True))
             ]
         return p.Reply(number, msgspec.Raw(msgspec.msgpack.encode(answer)))
 

@@ -122,7 +122,7 @@ class Link:
                     message = self._outbox.get(timeout=interval)
                 except queue.Empty:
                     message = beat
-                self._stream.send_bytes([message])
+                self._stream.send_frame(message)
 
     def _listen(self) -> None:
         timeout, silent_s = self.settings.heartbeat_timeout_s, 0

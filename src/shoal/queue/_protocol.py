@@ -41,6 +41,9 @@ class Settings(Record):
     lease_timeout_s: float
     heartbeat_timeout_s: float
     max_attempts: int
+    nodes: list[str] = []
+    """Each shard's."""
+    encrypt_bulk: bool = True
 
     @property
     def arena_bytes(self) -> int:

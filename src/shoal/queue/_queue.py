@@ -13,8 +13,8 @@ from typing import BinaryIO, Self
 import msgspec
 import psutil
 
-from shoal.cluster import Cluster
-from shoal.cluster._local import default_cluster
+from shoal.cluster import Cluster, Node
+from shoal.cluster._default import default_cluster
 from shoal.cluster._runtime import Exited, ProcessEvent, ProcessSpec, Runtime, Slot, runtime_of
 from shoal.errors import ClusterError, ConfigError
 from shoal.queue import _protocol as p
@@ -23,6 +23,7 @@ from shoal.queue._arguments import checked_count, checked_seconds
 from shoal.queue._client import connect
 from shoal.queue._link import format_address
 from shoal.queue._session import Session
+from shoal.queue._shard import spill_file
 from shoal.wire import Listener
 
 _MAX_SHARDS = 256
@@ -56,6 +57,7 @@ class SampleQueue:
         capacity_bytes: int | None = None,
         cluster: Cluster | None = None,
         *,
+        node: Node | str | None = None,
         replicas: int = 1,
         spill_dir: str | os.PathLike[str] | None = None,
         restore: str | os.PathLike[str] | None = None,
@@ -68,8 +70,10 @@ class SampleQueue:
         Args:
             capacity_bytes: How much the queue holds, counting replicas once. By default, a quarter of this
                 machine's memory. Memory is taken only as it is needed.
-            replicas: How many shards hold each value.
-            spill_dir: Where puts go while memory is full, instead of waiting.
+            cluster: By default Ray if this process has joined it, else this machine.
+            node: The one node for every shard, or its id or IP address. By default they are spread over the nodes.
+            replicas: How many shards hold each value. They are on different nodes where that is possible.
+            spill_dir: Where puts go while memory is full, instead of waiting. Each shard uses its own node's.
             restore: A snapshot to start from, whatever its number of shards.
             lease_timeout_s: A client that is frozen for this long loses its leases. A busy one keeps them.
             heartbeat_timeout_s: A shard or the controller that is silent for this long counts as dead.
@@ -81,16 +85,21 @@ class SampleQueue:
             shards=shards,
             capacity=checked_count("capacity_bytes", capacity, _MAX_CAPACITY),
             replicas=checked_count(f"With {shards} shards, replicas", replicas, shards),
-            spill_dir=None if spill_dir is None else _writable(Path(spill_dir).expanduser().absolute()),
+            spill_dir=None if spill_dir is None else str(Path(spill_dir).expanduser().absolute()),
             lease_timeout_s=checked_seconds("lease_timeout_s", lease_timeout_s, 0.5) or _NEVER_S,
             heartbeat_timeout_s=checked_seconds("heartbeat_timeout_s", heartbeat_timeout_s, 2) or _NEVER_S,
             max_attempts=1 << 62 if max_attempts is None else checked_count("max_attempts", max_attempts),
         )
         if cluster is not None and not isinstance(cluster, Cluster):
             raise ConfigError(f"cluster must be a cluster, not {cluster!r}.")
+        runtime = runtime_of(cluster or default_cluster())
+        if settings.spill_dir is not None and not runtime.spans_machines:
+            spill_file(settings.spill_dir).close()
+        homes = _homes(runtime.nodes(), node, shards)
+        settings.nodes, settings.encrypt_bulk = [home.id for home in homes], runtime.encrypts_bulk
         with contextlib.ExitStack() as stack:
-            stack.push(queue := cls(runtime_of(cluster or default_cluster())))
-            queue._launch(settings)
+            stack.push(queue := cls(runtime))
+            queue._launch(settings, homes)
             if restore is not None:
                 session = Session(queue.address, local=True)
                 stack.callback(session.link.post, p.Bye(failed=False))
@@ -122,22 +131,29 @@ class SampleQueue:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _launch(self, settings: p.Settings) -> None:
-        listener: Listener[p.ShardAddress]
-        # The logs outlive their folder as open files, so that a killed owner leaves nothing behind.
-        with Listener(p.ShardAddress, self._runtime.host) as listener, tempfile.TemporaryDirectory() as logs:
-            boot = p.Boot(listener.address, "", self._runtime.host, secrets.token_hex(16), settings)
-            boot.shards = self._start(listener, logs, "_shard", [f"shard {n}" for n in range(settings.shards)], boot)
-            (controller,) = self._start(listener, logs, "_controller", ["controller"], boot)
+    def _launch(self, settings: p.Settings, homes: list[Node]) -> None:
+        with contextlib.ExitStack() as stack:
+            *slots, beside_us = self._runtime.place([*homes, None])
+            stack.callback(self._free_unused, [*slots, beside_us])
+            listener: Listener[p.ShardAddress] = stack.enter_context(Listener(p.ShardAddress, self._runtime.host))
+            # The logs outlive their folder as open files, so that a killed owner leaves nothing behind.
+            logs = stack.enter_context(tempfile.TemporaryDirectory())
+            boot = p.Boot(listener.address, "", "", secrets.token_hex(16), settings)
+            shards = {f"shard {number}": slot for number, slot in enumerate(slots)}
+            boot.shards = self._start(listener, logs, "_shard", shards, boot)
+            (controller,) = self._start(listener, logs, "_controller", {"controller": beside_us}, boot)
         self.address = format_address(controller.host, controller.port, boot.secret)
 
+    def _free_unused(self, slots: list[Slot]) -> None:
+        for slot in set(slots) - set(self._running.copy().values()):
+            self._runtime.stop(slot)
+
     def _start(
-        self, listener: Listener[p.ShardAddress], logs: str, module: str, names: list[str], boot: p.Boot
+        self, listener: Listener[p.ShardAddress], logs: str, module: str, slots: dict[str, Slot], boot: p.Boot
     ) -> list[p.ShardAddress]:
-        if not (slots := self._runtime.reserve({}, len(names), len(names))):
-            raise ClusterError("The cluster has no node for the queue to run on. Add one first.")
-        for name, slot in zip(names, slots, strict=True):
-            path, payload = Path(logs, name), msgspec.msgpack.encode(msgspec.structs.replace(boot, name=name))
+        for name, slot in slots.items():
+            path = Path(logs, name)
+            payload = msgspec.msgpack.encode(msgspec.structs.replace(boot, name=name, host=slot.host))
             log = self._logs.enter_context(path.open("w+b"))
 
             def notify(event: ProcessEvent, name: str = name, log: BinaryIO = log) -> None:
@@ -149,29 +165,35 @@ class SampleQueue:
             self._runtime.start(slot, ProcessSpec(f"shoal.queue.{module}:main", payload, path), notify)
         heard: dict[str, p.ShardAddress] = {}
         deadline = time.monotonic() + _START_S
-        while len(heard) < len(names):
+        while len(heard) < len(slots):
             if self._failure or time.monotonic() > deadline:
                 raise ClusterError(self._failure or f"The queue's processes did not start in {_START_S:g} s.")
             for name, address in listener.receive(1):
                 heard[name] = address
                 listener.send(name, address)
-        return [heard[name] for name in names]
+        return [heard[name] for name in slots]
 
     def _on_exit(self, name: str, event: Exited, log: BinaryIO) -> None:
         if not self._closing:
-            how = "ran out of memory" if event.cause == "out_of_memory" else f"ended with status {event.code}"
+            hows = {"out_of_memory": "ran out of memory", "node_lost": "was lost"}
+            how = hows.get(event.cause, f"ended with status {event.code}")
+            where = f" on {self._running[name].node}" if self._runtime.spans_machines else ""
             words = log.read()[-2000:].decode(errors="replace")
-            self._failure = f"The queue's {name} {how}. {event.detail}{words}".strip()
+            self._failure = f"The queue's {name}{where} {how}. {event.detail}{words}".strip()
             _log.warning("%s", self._failure)
         with self._changed:
             del self._running[name]
             self._changed.notify_all()
 
 
-def _writable(folder: Path) -> str:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise ConfigError(f"Cannot write in the spill_dir {folder}: {error.strerror}.") from error
-    return str(folder)
+def _homes(nodes: list[Node], pinned: Node | str | None, shards: int) -> list[Node]:
+    """Each shard's node. A node with nothing to compute on, such as a small head, is passed over."""
+    if not nodes:
+        raise ClusterError("The cluster has no node for the queue to run on. Add one first.")
+    if pinned is None:
+        nodes = [node for node in nodes if node.cpus or node.gpus] or nodes
+        return [nodes[shard % len(nodes)] for shard in range(shards)]
+    for node in nodes:
+        if pinned in (node, node.id, node.address):
+            return [node] * shards
+    raise ClusterError(f"The cluster has no node {str(pinned)!r}. It has {', '.join(map(str, nodes))}.")

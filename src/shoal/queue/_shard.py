@@ -14,9 +14,12 @@ import tempfile
 import threading
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
+from shoal.errors import ConfigError
 from shoal.queue import _protocol as p
 from shoal.queue._boot import announce
 from shoal.wire import Stream
@@ -36,6 +39,14 @@ def main(payload: bytes) -> None:
     shard.orphaned.wait()
 
 
+def spill_file(folder: str) -> BinaryIO:
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryFile(dir=folder)
+    except OSError as error:
+        raise ConfigError(f"Cannot write in the spill_dir {folder}: {error.strerror}.") from None
+
+
 class _Shard:
     def __init__(self, boot: p.Boot) -> None:
         self.orphaned = threading.Event()
@@ -43,7 +54,7 @@ class _Shard:
         self._file = os.memfd_create("shoal-queue")
         os.ftruncate(self._file, boot.settings.arena_bytes)
         self._memory = memoryview(mmap.mmap(self._file, 0))
-        self._spill = None if self._spill_dir is None else tempfile.TemporaryFile(dir=self._spill_dir)  # noqa: SIM115
+        self._spill = None if self._spill_dir is None else spill_file(self._spill_dir)
         self._serving: dict[threading.Thread, tuple[int | None, Stream]] = {}
 
     def accept(self, listener: socket.socket) -> None:

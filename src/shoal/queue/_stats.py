@@ -37,6 +37,7 @@ class ShardStats:
     alive: bool
     bytes: int
     resident_bytes: int
+    node: str
 
 
 def _about(text: str) -> Any:

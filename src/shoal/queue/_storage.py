@@ -85,7 +85,7 @@ class Storage:
         cuts = _cuts(starts, rows, len(shards))
         placed: list[list[Block]] = [[] for _ in columns]
         for turn, (first, stop) in enumerate(itertools.pairwise(cuts)):
-            homes = (shards[turn:] + shards[:turn])[: self._settings.replicas]
+            homes = self._homes(shards[turn:] + shards[:turn])
             for column, offsets, blocks in zip(columns, starts, placed, strict=True):
                 shapes = None if column.shapes is None else column.shapes[first:stop]
                 block = Block(column.kind, shapes, offsets[first : stop + 1], [], [1] * (stop - first), on_disk)
@@ -144,6 +144,13 @@ class Storage:
 
     def space(self, shard: int, on_disk: bool) -> Space:
         return (self.disk if on_disk else self.memory)[shard]
+
+    def _homes(self, shards: list[int]) -> list[int]:
+        """The first of these for each replica, on different nodes as far as there are any."""
+        if self._settings.replicas > 1 and (nodes := self._settings.nodes):
+            turns = {node: itertools.count() for node in nodes}
+            shards = sorted(shards, key=lambda shard: next(turns[nodes[shard]]))
+        return shards[: self._settings.replicas]
 
     def _allocate(self, block: Block, homes: list[int], phase: int | None) -> bool:
         size = block.starts[-1] - block.starts[0]

@@ -218,7 +218,7 @@ class Transport:
     def _connect(self, shard: int, endpoint: tuple[str, int] | str) -> Stream:
         stream = Stream.dial(endpoint)
         with self._watched(shard, stream):
-            stream.greet(self._link.secret)
+            stream.greet(self._link.secret, encrypt_bulk=self._link.settings.encrypt_bulk)
             stream.send(p.Hello(self._link.client))
             stream.receive(_DONE)
         return stream

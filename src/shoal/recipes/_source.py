@@ -68,6 +68,13 @@ def fetch_weights(name: str, source: ModelSource) -> str:
     return digest.hexdigest()
 
 
+def files_to_load(folder: Path) -> list[str]:
+    """Those that loading the model reads. Its folder may also hold other formats, or a whole training run."""
+    first = next(folder / file for file in _WEIGHTS if (folder / file).is_file())
+    configs = [file for file in ("config.json", "generation_config.json") if (folder / file).is_file()]
+    return [*configs, first.name, *(_shards(first) if first.suffix == ".json" else ())]
+
+
 def _whole_model(name: str, folder: Path) -> Path:
     if (folder / "config.json").is_file():
         return folder.absolute()

@@ -20,6 +20,8 @@ class Failure:
     text: str
     raised: Raised | None = None
     out_of_memory: bool = False
+    worker: str = ""
+    """Who raised."""
 
 
 class FailureBudget:

@@ -10,15 +10,16 @@ import torch
 
 from shoal.train import _messages as m
 from shoal.train._checkpoint import Checkpoint
+from shoal.train._courier.client import Courier
 from shoal.train._group import ProcessGroup
 from shoal.train._session import Interrupted, Session
-from shoal.train._staging import Stage
 
 
 class Call:
     def __init__(self, session: Session, job: m.Job, enter: m.Enter) -> None:
         self.session, self.job = session, job
-        self.checkpoint = None if enter.checkpoint is None else Checkpoint(enter.checkpoint)
+        self.courier = Courier(job.depot, Path(job.staging), session.name, session.mark_progress)
+        self._checkpoint = enter.checkpoint
         self.has_loop = False
         self.looping = False
         self.step: int | None = None
@@ -36,6 +37,19 @@ class Call:
     def device(self) -> torch.device:
         # A worker sees only its own GPUs. A logical GPU has no device behind it.
         return torch.device("cuda", 0) if self.job.gpus and torch.cuda.is_available() else torch.device("cpu")
+
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint | None:
+        return None if self._checkpoint is None else Checkpoint(str(self.fetch(Path(self._checkpoint))))
+
+    def fetch(self, folder: Path) -> Path:
+        """Where this worker can read one of the driver's folders: a checkpoint, or an input of the trainer's."""
+
+        def check() -> None:
+            if self.session.interrupted:
+                raise Interrupted
+
+        return self.courier.fetch(folder, check)
 
     def move(self, to: m.Enter | m.Plan) -> None:
         """Take up a place in a new generation."""
@@ -68,9 +82,6 @@ class Call:
         if group is not None:
             group.close()
 
-    def stage(self) -> Stage:
-        return Stage(Path(self.job.staging), self.session.name, self.session.mark_progress)
-
     def report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None, name: str | None) -> None:
         with self._reporting:
             if checkpoint is not None:
@@ -79,8 +90,8 @@ class Call:
                 raise Interrupted
             report = m.Report(metrics, self.step, None, name)
             if checkpoint is not None:
-                with self.stage() as stage:
-                    stage.copy(Path(checkpoint.path))
+                with checkpoint.as_directory() as folder, self.courier.stage() as stage:
+                    stage.copy(Path(folder))
                 report.files = stage.staged
             self.session.send(report)
             if report.waits:

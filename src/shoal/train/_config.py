@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,6 +11,7 @@ from typing import Literal
 from shoal.cluster._pool import check_resources
 from shoal.errors import ConfigError
 from shoal.train._callback import Callback
+from shoal.train._stored.bucket import url_of
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
@@ -137,7 +139,7 @@ class RunConfig:
 
     Attributes:
         name: The run's folder in `storage_path`. By default a new, unique name.
-        storage_path: A local folder, "runs" by default.
+        storage_path: A folder on the driver's machine, "runs" by default, or an fsspec URL such as "s3://bucket/runs".
         echo_logs: Copy what workers print to this process's standard error. It is in `logs/` either way.
     """
 
@@ -156,8 +158,11 @@ class RunConfig:
                 raise ConfigError(f"{name} must be a {kind.__name__}, not {value!r}.")
         if self.name is not None:
             check_folder_name("name", self.name)
-        if "://" in str(self.storage_path):
-            raise ConfigError(f"storage_path must be a local folder, not the URL {self.storage_path!r}.")
+        if not isinstance(self.storage_path, str | os.PathLike | None):
+            raise ConfigError(f"storage_path must be a path or a URL, not {self.storage_path!r}.")
+        if isinstance(self.storage_path, os.PathLike) and re.match(r"\w\w+:/", os.fspath(self.storage_path)):
+            raise ConfigError(f"storage_path {self.storage_path!r} is a URL that Path has mangled. Give it as a str.")
+        url_of(self.storage_path or "")
         for callback in self.callbacks or ():
             if not isinstance(callback, Callback):
                 raise ConfigError(f"callbacks takes instances of shoal.train.Callback, not {callback!r}.")

@@ -1,6 +1,8 @@
 """What the training function can ask and say. Outside a trainer, it is the only worker."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -68,6 +70,17 @@ def report(
     plain = {str(name): _plain(name, value) for name, value in metrics.items()}
     if current is not None:
         current.report(plain, checkpoint, checkpoint_dir_name)
+
+
+def fetched(folder: Path) -> Path:
+    """For recipes: where this worker can read one of the trainer's inputs."""
+    return folder if current is None else current.fetch(folder)
+
+
+def delivery(name: str) -> AbstractContextManager[Path]:
+    """For recipes: a path to make a folder at, which then reaches the driver's staging area under that name."""
+    assert current is not None
+    return current.courier.delivery(name)
 
 
 def _placement() -> Placement:

@@ -1,22 +1,26 @@
 """The driver's event loop. It feeds the coordinator and the report ledger, and does what they decide."""
 
 import contextlib
+import queue
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
-from shoal.cluster._runtime import Draining, Exited, Runtime, Started
+from shoal.cluster._runtime import Draining, Exited, Runtime, Started, spelled
 from shoal.train import _messages as m
 from shoal.train._actions import Acquire, Action, Close, End, Kill, Launch, Log, Regroup, Reject, Send
 from shoal.train._assembly import EXIT_GRACE_S, Phase
 from shoal.train._config import RunConfig, ScalingConfig, resources_of, worker_range
 from shoal.train._coordinator import Coordinator
+from shoal.train._courier.server import FileServer, Inputs
 from shoal.train._crew import Crew, failure_of
 from shoal.train._directory import ErrorStatus, RunDirectory, RunState, Status, WorkerStatus
+from shoal.train._ending import describe
 from shoal.train._files import write_atomically
 from shoal.train._recorder import Recorder
+from shoal.train._recovery import RecoveryTimer
 from shoal.train._rendezvous import Rendezvous
 from shoal.train._reports import Doubt, Outcome, ReportLedger
 from shoal.train._result import Result, result_of
@@ -39,6 +43,7 @@ class Work:
     process_group: bool
     preload: tuple[str, ...]
     memory_advice: str
+    inputs: Inputs = field(default_factory=dict)
 
 
 class Controller:
@@ -70,8 +75,14 @@ class Controller:
             echo=config.echo_logs,
             wake=self._listener.wake,
         )
+        self._files = None
+        if runtime.spans_machines:
+            self._files = FileServer(directory, work.inputs, runtime.host, encrypt_bulk=runtime.encrypts_bulk)
+        self._news: queue.SimpleQueue[tuple[str, str, bool]] = queue.SimpleQueue()
+        self._recovery = RecoveryTimer(time.monotonic)
         self._now = 0.0
         self._held: dict[str, float] = {}  # workers that wait in `report`, and until when
+        self._storing: set[str] = set()  # those of them that also wait for their files to be stored
         self._stop_requests = 0
         self._reminded_at: float | None = None
         self._status, self._status_at = Status(), 0.0
@@ -80,13 +91,16 @@ class Controller:
     def request_stop(self) -> None:
         """Save and end; at the second call, just end. Safe in any thread, and in a signal handler."""
         self._stop_requests += 1
+        if self._stop_requests > 1:
+            self._directory.give_up()
         self._listener.wake()
 
     def run(self) -> Result:
         try:
+            self._directory.tell = self._on_news
             write_atomically(self._directory.control, msgspec.json.encode(self._listener.address), 0o600)
-            self._recorder.tell(lambda callback: callback.on_start(str(self._directory.path)))
-            self._recorder.log("run_started", f"The run is in {self._directory.path}.")
+            self._recorder.tell(lambda callback: callback.on_start(self._directory.location))
+            self._recorder.log("run_started", f"The run is in {self._directory.location}.")
             self._loop()
         except BaseException as error:
             self._end = End("failed", f"{type(error).__name__}: {error}")
@@ -109,11 +123,13 @@ class Controller:
             for peer, message in messages:
                 self._on_message(peer, message)
             self._on_process_events()
+            self._check_storage()
             self._check_stop()
             self._settle(self._ledger.advance(self._now))
-            actions = self._coordinator.advance(self._crew.room())
+            actions = self._coordinator.advance(self._crew.claim.room())
             for action in actions:
                 self._act(action)
+            self._crew.claim.want(*self._coordinator.wanted)
             self._release_reporters()
             self._show_status(urgent=not all(isinstance(action, Send | Acquire) for action in actions))
             wait = 0.0 if any(isinstance(action, Close) for action in actions) else _TICK_S
@@ -127,6 +143,7 @@ class Controller:
         if not self._roster.listens_to(peer):
             return
         self._coordinator.heard(peer, message)
+        self._recovery.heard(peer, message, self._coordinator.group.steady)
         rank = self._roster.members[peer].rank if peer in self._roster.members else None
         match message:
             case m.Hello():
@@ -152,6 +169,10 @@ class Controller:
             self._store.discard([report.files])
         if report.waits:
             self._held[peer] = self._now + (0 if report.files is None else _HOLD_S)
+        if rank is not None and report.files is not None:
+            self._storing.add(peer)
+        if rank is not None and self._coordinator.schedule is None:
+            self._progressed()
 
     def _release_reporters(self) -> None:
         """Let `report` return, unless its checkpoint may not count yet, or is to end the generation."""
@@ -159,8 +180,11 @@ class Controller:
         if hold := bool(self._held) and (undecided or self._coordinator.awaits_checkpoint):
             self._coordinator.holding_reports()
         for name, until in list(self._held.items()):
-            if not hold or self._now >= until:
+            if name in self._storing and self._directory.storing:
+                self._coordinator.holding_reports()
+            elif not hold or self._now >= until:
                 del self._held[name]
+                self._storing.discard(name)
                 self._listener.send(name, m.Proceed())
 
     def _settle(self, outcomes: list[Outcome]) -> None:
@@ -174,12 +198,21 @@ class Controller:
             match event:
                 case Started(pid):
                     self._coordinator.started(name)
-                    node = self._roster.workers[name].node
-                    self._recorder.log("worker_started", f"{name} started on {node}.", worker=name, node=node, pid=pid)
+                    on = self._crew.nodes[name]
+                    self._recorder.log("worker_started", f"{name} started on {on}.", worker=name, node=on.id, pid=pid)
                 case Draining(seconds):
                     self._coordinator.noticed(name, seconds)
                 case Exited():
                     self._coordinator.exited(name, failure_of(event, self._work.memory_advice))
+
+    def _on_news(self, event: str, text: str, warning: bool) -> None:
+        self._news.put((event, text, warning))
+        self._listener.wake()
+
+    def _check_storage(self) -> None:
+        while not self._news.empty():
+            self._recorder.log(*self._news.get())
+        self._directory.check()
 
     def _check_stop(self) -> None:
         if (self._stop_requests or self._recorder.callback_error) and not self._coordinator.stopping:
@@ -192,6 +225,9 @@ class Controller:
         match action:
             case Send(name, message):
                 self._listener.send(name, message)
+                if isinstance(message, m.Commit):
+                    self._progressed()
+                self._recovery.sent(message)
             case Kill(name):
                 self._crew.kill(name)
             case Acquire(at_least, at_most):
@@ -209,14 +245,19 @@ class Controller:
                 self._recorder.reject_doubted()
             case Log(event, text, warning, fields):
                 self._recorder.log(event, text, warning, step=self._step, **fields)
+                self._recovery.logged(event, fields.get("worker"))
             case End():
                 self._end = action
+
+    def _progressed(self) -> None:
+        if (recovery := self._recovery.progressed()) is not None:
+            self._recorder.log("recovered", str(recovery), step=self._step, **msgspec.structs.asdict(recovery))
 
     def _acquire(self, at_least: int, at_most: int) -> None:
         hired = self._crew.hire(at_least, at_most)
         for name, node in hired.items():
             self._coordinator.added(name, node)
-        if not hired:
+        if not hired and (self._crew.misfit() or not self._crew.claim.arriving()):
             self._coordinator.refused()
         if not self._coordinator.starved:
             self._reminded_at = None
@@ -246,6 +287,7 @@ class Controller:
         size = len(self._roster.members)
         self._rendezvous = Rendezvous(generation)
         self._ledger.begin(size)
+        self._recovery.regrouped(self._roster.members)
         self._recorder.log(event, f"{text} on {_span(size, size)}.", step=self._step, world_size=size)
         self._show_status(urgent=True)  # before the workers can act on it
 
@@ -257,11 +299,12 @@ class Controller:
     def _job(self) -> m.Job:
         return m.Job(
             function=self._work.function,
-            run_name=self._directory.path.name,
+            run_name=self._directory.location.rpartition("/")[2],
             staging=str(self._directory.staging),
             process_group=self._work.process_group,
             cpus=self._resources.get("CPU", 0),
             gpus=self._resources.get("GPU", 0),
+            depot=None if self._files is None else self._files.depot,
         )
 
     @property
@@ -272,10 +315,10 @@ class Controller:
 
     def _waiting_for(self) -> str:
         have, need = len(self._roster.staying()), self._roster.minimum
-        each = ", ".join(f"{amount:g} {name}" for name, amount in self._resources.items())
+        supply = f". {self._crew.misfit()}" if self._crew.misfit() else ""
         return (
-            f"{_span(need - have, need - have)} with {each} each: the run has {have} and needs {need}, "
-            f"and the cluster has room for {self._crew.room()}"
+            f"{_span(need - have, need - have)} with {spelled(self._resources)} each: the run has {have} and needs "
+            f"{need}{supply or f', and the cluster has room for {self._crew.claim.room()}'}"
         )
 
     def _show_status(self, *, urgent: bool) -> None:
@@ -292,9 +335,9 @@ class Controller:
         elif not coordinator.group.generation:
             state = "starting"
         workers = [
-            WorkerStatus(worker.rank, self._crew.processes[name].pid, worker.node, name)
+            WorkerStatus(worker.rank, process.pid, worker.node, name, process.slot.host)
             for name, worker in self._roster.members.items()
-            if worker.rank is not None and name in self._crew.processes
+            if worker.rank is not None and (process := self._crew.processes.get(name))
         ]
         self._write_status(state, workers)
 
@@ -318,6 +361,7 @@ class Controller:
 
     def _shut_down(self) -> None:
         assert self._end is not None
+        self._crew.claim.want(0, 0)
         with self._listener:
             for name in self._crew.processes:
                 self._listener.send(name, m.Exit())
@@ -327,7 +371,11 @@ class Controller:
             for name in self._crew.processes:
                 self._crew.kill(name)
             self._await_exits(_REAP_S)
-        error = _describe(self._end, self._work.memory_advice)
+        self._crew.claim.close()
+        if self._files is not None:
+            self._files.close()
+        self._directory.tell = self._directory.tell_now
+        error = describe(self._end, self._work.memory_advice, self._crew.nodes if self._files else {})
         text = f"The run {self._end.state} at step {self._step}." if error is None else error.text
         self._recorder.log(f"run_{self._end.state}", text, step=self._step)
         self._recorder.close()
@@ -346,15 +394,3 @@ class Controller:
 def _span(minimum: int, maximum: int) -> str:
     count = str(minimum) if minimum == maximum else f"{minimum} to {maximum}"
     return f"{count} worker{'' if maximum == 1 else 's'}"
-
-
-def _describe(end: End, memory_advice: str) -> ErrorStatus | None:
-    if end.state != "failed":
-        return None
-    if end.failure is None:
-        return ErrorStatus(end.reason, None, end.reason)
-    text, raised = f"{end.reason} {end.failure.text}", end.failure.raised
-    if raised is None:
-        return ErrorStatus(text, None, end.failure.text)
-    advice = f"\nThe worker ran out of memory. {memory_advice}" if raised.out_of_memory else ""
-    return ErrorStatus(f"{text}{advice}\n\n{raised.traceback}", raised.type, raised.message)

@@ -140,6 +140,15 @@ class Coordinator:
             )
         )
 
+    @property
+    def wanted(self) -> tuple[int, int]:
+        """The fewest more workers that would be of use, and the most."""
+        if not self._hires:
+            return 0, 0
+        have = len(self.roster.staying())
+        most = self.roster.maximum if self._is_eager or self._may_grow else self.roster.minimum
+        return max(self.roster.minimum - have, 1), max(most - have, 0)
+
     def advance(self, room: int) -> list[Action]:
         """What to do, given the events so far and how many more workers the cluster has room for."""
         self._supervisor.check()
@@ -260,13 +269,23 @@ class Coordinator:
                 group.enter(worker)
                 group.actions.append(Launch({worker.name: message}, None))
 
-    def _ask_for_workers(self, room: int) -> bool:
+    @property
+    def _hires(self) -> bool:
         after_loop = self.group.phase is Phase.TOGETHER and self.schedule is not None
-        if after_loop or self.stopping:
+        return not (after_loop or self.stopping)
+
+    @property
+    def _is_eager(self) -> bool:
+        return self.group.phase is Phase.GATHERING or self.starved
+
+    @property
+    def _may_grow(self) -> bool:
+        return self.schedule is not None or self._has_checkpoint
+
+    def _ask_for_workers(self, room: int) -> bool:
+        if not self._hires:
             return False
-        eager = self.group.phase is Phase.GATHERING or self.starved
-        may_grow = self.schedule is not None or self._has_checkpoint
-        if wanted := self.roster.shortfall(self.group.now, room, eager=eager, may_grow=may_grow):
+        if wanted := self.roster.shortfall(self.group.now, room, eager=self._is_eager, may_grow=self._may_grow):
             self.group.actions.append(Acquire(*wanted))
         return wanted is not None
 

@@ -6,13 +6,14 @@ import itertools
 import queue
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from shoal.cluster._runtime import Exited, ProcessEvent, ProcessSpec, Resources, Runtime, Slot, Started
+from shoal.cluster._runtime import Exited, Node, ProcessEvent, ProcessSpec, Resources, Runtime, Slot, Started, misfit
 from shoal.errors import ClusterError
 from shoal.train._budget import Failure
 from shoal.train._messages import Boot
@@ -42,21 +43,30 @@ class Crew:
         wake: Callable[[], None],
     ) -> None:
         self._runtime, self._resources, self._boot, self._preload = runtime, resources, boot, preload
+        self.claim = runtime.claim(resources)
+        runtime.warm_up(preload)
         self._logs, self._echo, self._wake = logs, echo, wake
         self._events: queue.SimpleQueue[tuple[str, ProcessEvent]] = queue.SimpleQueue()
         earlier = (path.stem.removeprefix("worker-") for path in logs.glob("worker-*.log"))
         self._numbers = itertools.count(max((int(n) + 1 for n in earlier if n.isdecimal()), default=0))
+        self._misfit: str | None = None
+        self._misfit_until = 0.0
+        self.nodes: dict[str, Node] = {}
+        """Of every worker that there has been."""
         self.processes: dict[str, Process] = {}
 
-    def room(self) -> int:
-        return self._runtime.room(self._resources)
+    def misfit(self) -> str | None:
+        """Why no present node could ever hold a worker, if that is so."""
+        if time.monotonic() >= self._misfit_until:
+            self._misfit, self._misfit_until = misfit(self._resources, self._runtime.nodes()), time.monotonic() + 1
+        return self._misfit
 
     def threads(self, name: str) -> int:
         return self._runtime.threads(self.processes[name].slot)
 
     def hire(self, at_least: int, at_most: int) -> dict[str, str]:
         """Reserve and start workers, all or nothing. Returns their nodes by name."""
-        slots = self._runtime.reserve(self._resources, at_least, at_most)
+        slots = self.claim.reserve(at_least, at_most)
         hired = {f"worker-{next(self._numbers)}": slot for slot in slots}
         try:
             for name, slot in hired.items():
@@ -65,10 +75,11 @@ class Crew:
                 spec = ProcessSpec(f"{ENTRY_MODULE}:main", boot, log, self._preload)
                 self._runtime.start(slot, spec, functools.partial(self._notify, name))
                 self.processes[name] = Process(slot, log)
+                self.nodes[name] = slot.node
         finally:
             for name in hired.keys() - self.processes.keys():
                 self._runtime.stop(hired[name])
-        return {name: slot.node for name, slot in hired.items()}
+        return {name: slot.node.id for name, slot in hired.items()}
 
     def kill(self, name: str) -> None:
         if name in self.processes:

@@ -2,15 +2,18 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, Self
 
 import msgspec
 
 from shoal.errors import RunDirectoryError
+from shoal.train._checkpoint import Checkpoint
 from shoal.train._files import write_atomically
 
 _FORMAT = 1
@@ -24,6 +27,7 @@ class WorkerStatus(msgspec.Struct):
     pid: int
     node: str
     name: str
+    host: str = "127.0.0.1"
 
 
 class ErrorStatus(msgspec.Struct):
@@ -52,9 +56,17 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-def check_format(path: Path, found: int, known: int) -> None:
+def check_format(path: Path | str, found: int, known: int) -> None:
     if found > known:
         raise RunDirectoryError(f"{path} has format {found}, and this Shoal reads up to {known}. Upgrade Shoal.")
+
+
+def parse_status(location: str, data: bytes) -> Status | None:
+    try:
+        check_format(location, msgspec.json.decode(data, type=_Versioned).format, _FORMAT)
+        return msgspec.json.decode(data, type=Status)
+    except (UnicodeDecodeError, msgspec.DecodeError):
+        return None
 
 
 def is_occupied(path: Path) -> bool:
@@ -70,6 +82,10 @@ class RunDirectory:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises for an unknown user)
+        self.location = str(self.path)
+        """Where users know it to be."""
+        self.tell: Callable[[str, str, bool], None] = self.tell_now
+        """Takes an event, its text, and whether it is a warning. Any thread may call it."""
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"
         self.metrics = self.path / "metrics.jsonl"
@@ -93,6 +109,7 @@ class RunDirectory:
                 self._check_ours()
                 self._lock = stack.enter_context(self._lock_path.open("a"))
                 self._acquire()
+                self._open()
                 status = self._stored_status()
                 self._clean()
                 for folder in (self.checkpoints, self.logs, self.staging):
@@ -103,6 +120,7 @@ class RunDirectory:
                 raise RunDirectoryError(
                     f"Cannot write the run directory {self.path}: {error.strerror}. Choose another, or make room."
                 ) from error
+            self._opened()
             stack.pop_all()
         return self
 
@@ -112,7 +130,53 @@ class RunDirectory:
             if (status := self._stored_status()) and status.state == "starting":
                 with contextlib.suppress(OSError):  # the run was refused before it began
                     self.write_status(self.before)
-            fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough if this process has forked
+            try:
+                self._close()
+            finally:
+                fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough if this process has forked
+
+    def locate(self, path: Path) -> str:
+        return f"{self.location}/{path.relative_to(self.path)}"
+
+    def checkpoint_at(self, path: Path) -> Checkpoint:
+        return Checkpoint(str(path))
+
+    def tell_now(self, event: str, text: str, warning: bool) -> None:
+        logging.getLogger("shoal").log(logging.WARNING if warning else logging.INFO, "%s", text, extra={"event": event})
+
+    # A directory at a URL is a local copy of it. For any other, these have nothing to do.
+
+    @property
+    def storing(self) -> bool:
+        """Whether what `store_soon` asked for is still on its way, with no outage in that way."""
+        return False
+
+    def check(self) -> None:
+        """Raise if this is no longer the run's writer."""
+
+    def store_soon(self) -> None:
+        """A checkpoint has been published."""
+
+    def store(self) -> None:
+        """Return once all that has been written here is at the location."""
+
+    def give_up(self) -> None:
+        """End any wait for the location. Safe in a signal handler."""
+
+    def fetch(self, folder: Path) -> None:
+        """Make sure that a folder's files are here."""
+
+    def release(self, checkpoint: Path) -> None:
+        """Its files are not needed here for now."""
+
+    def _open(self) -> None:
+        """The lock is held, and nothing has been read."""
+
+    def _opened(self) -> None:
+        pass
+
+    def _close(self) -> None:
+        """The last thing to be done under the lock."""
 
     def is_live(self) -> bool:
         try:
@@ -127,7 +191,7 @@ class RunDirectory:
     def read_status(self) -> Status:
         was_live = self.is_live()
         if (status := self._stored_status()) is None:
-            raise RunDirectoryError(f"{self.path} is not a run directory: it has no readable status.json.")
+            raise RunDirectoryError(f"{self.location} is not a run directory: it has no readable status.json.")
         if status.state not in ("finished", "stopped", "failed") and not (was_live or self.is_live()):
             return msgspec.structs.replace(status, state="killed", workers=[], waiting_for=None)
         return status
@@ -137,20 +201,20 @@ class RunDirectory:
 
     def _stored_status(self) -> Status | None:
         try:
-            data = self._status.read_bytes()
-            check_format(self.path, msgspec.json.decode(data, type=_Versioned).format, _FORMAT)
-            return msgspec.json.decode(data, type=Status)
-        except (FileNotFoundError, NotADirectoryError, UnicodeDecodeError, msgspec.DecodeError):
+            return parse_status(self.location, self._status.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
             return None
 
     def _check_ours(self) -> None:
-        if self._lock_path.exists() or self._stored_status() is not None:
-            return
+        if not self._lock_path.exists() and self._stored_status() is None:
+            self._refuse_to_overwrite(is_occupied)
+
+    def _refuse_to_overwrite(self, is_there: Callable[[Path], bool]) -> None:
         results = (self.checkpoints, self.metrics, self.events, self.config, self.identity, self.model)
         for path in (*results, self._status, self.staging, self.control):
-            if is_occupied(path):
+            if is_there(path):
                 raise RunDirectoryError(
-                    f"{self.path} is not a run directory, and a run there would overwrite its {path.name}. "
+                    f"{self.location} is not a run directory, and a run there would overwrite its {path.name}. "
                     "Choose a new or empty folder."
                 )
 
@@ -163,7 +227,7 @@ class RunDirectory:
             except BlockingIOError:
                 if time.monotonic() > deadline:
                     raise RunDirectoryError(
-                        f"A run is already live in {self.path} (process {self._lock_path.read_text() or 'unknown'}). "
+                        f"A run is already live in {self.location} (process {self._lock_path.read_text() or '?'}). "
                         "Stop it first, or use another directory."
                     ) from None
                 time.sleep(0.02)

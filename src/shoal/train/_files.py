@@ -13,6 +13,16 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _REPLACED = ".replaced-"
 
 
+def cache_folder() -> Path:
+    """For this machine's working copies of what lives elsewhere."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "shoal"
+
+
+def files_in(folder: Path) -> list[str]:
+    """Their names within it, however deep."""
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
 def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:

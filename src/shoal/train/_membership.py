@@ -158,7 +158,7 @@ class Member(Solo):
         self.group = Alone() if alone else self._call.group()
         if plan.donor == self.group.rank:
             if plan.checkpoint is not None:
-                self._adopt(_snapshot.read(Path(plan.checkpoint)))
+                self._adopt(_snapshot.read(self._call.fetch(Path(plan.checkpoint))))
                 self._saved = self._holds
             state = self._get_state()
             self._holds = state["step"]
@@ -201,7 +201,7 @@ class Member(Solo):
 
     def _write(self, snapshot: Snapshot) -> m.Saved:
         try:
-            with self._call.stage() as stage:
+            with self._call.courier.stage() as stage:
                 snapshot.write(stage)
         except (CheckpointError, MemoryError, RuntimeError) as error:
             return m.Saved(snapshot.step, None, str(error))

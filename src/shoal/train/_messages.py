@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from shoal.train._courier.protocol import Depot
 from shoal.train._staging import Staged
 from shoal.wire import Address
 
@@ -44,6 +45,7 @@ class Raised(msgspec.Struct):
     message: str
     traceback: str
     out_of_memory: bool = False
+    missing_path: str | None = None
 
 
 # From a worker.
@@ -151,6 +153,7 @@ class Job(Message):
     process_group: bool
     cpus: float
     gpus: float
+    depot: Depot | None
 
 
 class Enter(Message):

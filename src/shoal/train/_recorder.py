@@ -20,7 +20,7 @@ _log = logging.getLogger("shoal")
 class Recorder:
     def __init__(self, directory: RunDirectory, config: CheckpointConfig, callbacks: Sequence[Callback]) -> None:
         self.callback_error: Exception | None = None
-        self._callbacks = callbacks
+        self._directory, self._callbacks = directory, callbacks
         self._score = config.checkpoint_score_attribute
         self._events = JsonLines(directory.events)
         self.history = JsonLines(directory.metrics)
@@ -92,7 +92,7 @@ class Recorder:
                 error = str(problem)
             else:
                 self.store.prune()
-                self.log("checkpoint", f"Saved {stored.path}.", name=stored.path.name, step=saved.step)
+                self.log("checkpoint", self._saved(stored), name=stored.path.name, step=saved.step)
         if error is not None:
             self.log("checkpoint_failed", f"Step {saved.step} was not saved. {error}", True, step=saved.step)
 
@@ -123,14 +123,18 @@ class Recorder:
         except OSError as error:
             self.log("checkpoint_failed", f"A reported checkpoint was not saved: {error}", True)
             return False
-        self.log("checkpoint", f"Saved {stored.path}.", name=stored.path.name)
+        self.log("checkpoint", self._saved(stored), name=stored.path.name)
         if self._score is not None and self._score not in one.metrics:
             text = f"{stored.path.name} ranks last: it has no metric {self._score!r}, only {sorted(one.metrics)}."
             self.log("checkpoint_unscored", text, True)
         return True
 
+    def _saved(self, stored: Stored) -> str:
+        location = self._directory.locate(stored.path)
+        return f"Saved {location}." if location == str(stored.path) else f"Saved {stored.path.name}. Uploading it."
+
     def _announce(self, one: Round) -> None:
-        checkpoint = self._published[one].checkpoint if one in self._published else None
+        checkpoint = self._directory.checkpoint_at(self._published[one].path) if one in self._published else None
         self.tell(lambda callback: callback.on_report(copy.deepcopy(one.metrics), checkpoint))
 
     def _on_damage(self, name: str, damage: str) -> None:

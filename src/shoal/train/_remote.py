@@ -5,24 +5,27 @@ import time
 import msgspec
 
 from shoal.errors import RunDirectoryError
-from shoal.train._directory import RunDirectory
 from shoal.train._messages import Proceed, Scale
+from shoal.train._stored.directory import directory_at, reading
 from shoal.wire import Address, Connection
 
 _TIMEOUT_S = 20.0
 
 
-def rescale(directory: RunDirectory, minimum: int, maximum: int) -> None:
+def rescale(location: str, minimum: int, maximum: int) -> None:
     """Change a live run's worker range. Returns once the run has taken the request."""
-    state = directory.read_status().state
+    directory = directory_at(location)
     if not directory.is_live():
-        raise RunDirectoryError(f"The run in {directory.path} is {state}. Only a live run can be resized.")
+        with reading(location) as found:
+            state = found.read_status().state
+            fix = "Resize it on its driver's machine." if found.is_live() else "Only a live run can be resized."
+        raise RunDirectoryError(f"The run in {directory.location} is {state}. {fix}")
     try:
         address = msgspec.json.decode(directory.control.read_bytes(), type=Address)
     except FileNotFoundError:
-        raise RunDirectoryError(f"The run in {directory.path} has no workers yet. Try again shortly.") from None
+        raise RunDirectoryError(f"The run in {directory.location} has no workers yet. Try again shortly.") from None
     except PermissionError:
-        raise RunDirectoryError(f"Only the user who started the run in {directory.path} can resize it.") from None
+        raise RunDirectoryError(f"Only the user who started the run in {directory.location} can resize it.") from None
     connection: Connection[Proceed]
     with Connection(address, Proceed) as connection:
         connection.send(Scale(minimum, maximum))
@@ -30,6 +33,6 @@ def rescale(directory: RunDirectory, minimum: int, maximum: int) -> None:
         while not connection.receive(deadline - time.monotonic()):
             if time.monotonic() >= deadline:
                 raise RunDirectoryError(
-                    f"The run in {directory.path} did not answer in {_TIMEOUT_S:g} s. "
+                    f"The run in {directory.location} did not answer in {_TIMEOUT_S:g} s. "
                     "Run this on its driver's machine, and check that the driver is not suspended."
                 )

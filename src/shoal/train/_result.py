@@ -10,6 +10,7 @@ from shoal.train._checkpoint import Checkpoint
 from shoal.train._directory import RunDirectory, Status
 from shoal.train._files import JsonLines
 from shoal.train._store import scan
+from shoal.train._stored.directory import reading
 
 if TYPE_CHECKING:
     import pandas
@@ -44,9 +45,9 @@ class Result:
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str]) -> "Result":
-        """Read a run directory, whether the run is live or over."""
-        directory = RunDirectory(path)
-        return result_of(directory, directory.read_status(), JsonLines(directory.metrics).rows)
+        """Read a run directory, at a path or a URL, whether the run is live or over."""
+        with reading(path) as directory:
+            return result_of(directory, directory.read_status(), JsonLines(directory.metrics).rows)
 
 
 def result_of(directory: RunDirectory, status: Status, history: list[dict[str, Any]]) -> Result:
@@ -57,9 +58,9 @@ def result_of(directory: RunDirectory, status: Status, history: list[dict[str, A
     error = status.error
     return Result(
         metrics=history[-1] if history else {},
-        checkpoint=stored[-1].checkpoint if stored else None,
-        best_checkpoints=[(one.checkpoint, one.manifest.metrics) for one in ranked],
+        checkpoint=directory.checkpoint_at(stored[-1].path) if stored else None,
+        best_checkpoints=[(directory.checkpoint_at(one.path), one.manifest.metrics) for one in ranked],
         error=None if error is None else TrainingFailedError(error.text, error.type, error.message),
-        path=str(directory.path),
+        path=directory.location,
         _history=history,
     )

@@ -7,7 +7,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Protocol
 
 import msgspec
 import xxhash
@@ -43,12 +43,16 @@ def owner_of(folder: str) -> str:
     return folder.partition(".")[0]
 
 
+class Sink(Protocol):
+    def write(self, data: memoryview, /) -> object: ...
+
+
 class SummingWriter:
     """Checksums what passes through it. It remembers a failure, which `torch.save` would disguise."""
 
-    def __init__(self, file: BinaryIO, on_progress: Callable[[], None]) -> None:
+    def __init__(self, file: Sink, on_progress: Callable[[], None]) -> None:
         self._file, self._on_progress = file, on_progress
-        self.digest = xxhash.xxh3_128()
+        self.digest, self.size = xxhash.xxh3_128(), 0
         self.error: OSError | None = None
 
     def write(self, data: bytes) -> int:
@@ -62,6 +66,7 @@ class SummingWriter:
                 self.error = error
                 raise
             self._on_progress()
+        self.size += len(view)
         return len(view)
 
     def flush(self) -> None:
@@ -82,13 +87,11 @@ class Stage:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None:
             try:
-                for name in self.staged.files:  # only now, so that a snapshot's memory does not wait for the disk
-                    flush_to_disk([self._path / name])
-                    self._on_progress()
+                self._keep()
             except OSError as late:
                 error = late
         if error is not None:
-            shutil.rmtree(self._path, ignore_errors=True)
+            self._drop()
         if isinstance(error, OSError):
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             raise CheckpointError(
@@ -98,30 +101,42 @@ class Stage:
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[SummingWriter]:
-        path = self._path / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
+        with self._open(name) as file:
             writer = SummingWriter(file, self._on_progress)
             try:
                 yield writer
             finally:
                 if writer.error is not None:
                     raise writer.error
-            self.staged.files[name] = FileSum(file.tell(), writer.digest.hexdigest())
+            self.staged.files[name] = FileSum(writer.size, writer.digest.hexdigest())
 
     def copy(self, source: Path) -> None:
         """Copy a folder's files, following links."""
         if self._path.resolve().is_relative_to(source.resolve()):
             raise OSError(f"{source} holds the run directory itself; save into a folder of its own")
-        self._path.mkdir(parents=True)
         for folder, _, names in os.walk(source, followlinks=True, onerror=_raise):
             inside = Path(folder).relative_to(source)
-            (self._path / inside).mkdir(exist_ok=True)
+            self._make_folder(inside)
             for name in names:
                 if name != MANIFEST:
                     with Path(folder, name).open("rb") as file, self.create(str(inside / name)) as writer:
                         while chunk := file.read(_CHUNK):
                             writer.write(chunk)
+
+    def _open(self, name: str) -> contextlib.AbstractContextManager[Sink]:
+        self._make_folder(Path(name).parent)
+        return (self._path / name).open("wb")
+
+    def _make_folder(self, name: Path) -> None:
+        (self._path / name).mkdir(parents=True, exist_ok=True)
+
+    def _keep(self) -> None:
+        for name in self.staged.files:  # only now, so that a snapshot's memory does not wait for the disk
+            flush_to_disk([self._path / name])
+            self._on_progress()
+
+    def _drop(self) -> None:
+        shutil.rmtree(self._path, ignore_errors=True)
 
 
 def _raise(error: OSError) -> None:

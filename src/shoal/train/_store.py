@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from shoal.train._checkpoint import MANIFEST, Checkpoint
+from shoal.train._checkpoint import MANIFEST
 from shoal.train._config import CheckpointConfig
 from shoal.train._directory import RunDirectory, check_format
 from shoal.train._files import finish_interrupted_moves, flush_to_disk, move_into_place
@@ -45,10 +45,6 @@ class _Envelope(msgspec.Struct):
 class Stored:
     path: Path
     manifest: Manifest
-
-    @property
-    def checkpoint(self) -> Checkpoint:
-        return Checkpoint(str(self.path))
 
     @property
     def of_loop(self) -> bool:
@@ -110,7 +106,10 @@ class CheckpointStore:
 
     def latest_sound(self, *, of_loop: bool) -> Stored | None:
         """The newest checkpoint whose files match their checksums. Those that do not are set aside."""
-        while (stored := self.latest(of_loop=of_loop)) and (damage := stored.damage()):
+        while stored := self.latest(of_loop=of_loop):
+            self._directory.fetch(stored.path)
+            if (damage := stored.damage()) is None:
+                break
             self.reject(stored, damage)
         return stored
 
@@ -149,12 +148,14 @@ class CheckpointStore:
         finally:
             self.discard(parts)
         self.stored = [*(other for other in self.stored if other.path != stored.path), stored]
+        self._directory.store_soon()
         return stored
 
     def retract(self, stored: Stored, part: Staged) -> bool:
         """Make a checkpoint staged files again, as `part`. False if it has been deleted since."""
         if stored not in self.stored:
             return False
+        self._directory.fetch(stored.path)
         stored.path.rename(self._staging / part.folder)
         self.stored.remove(stored)
         return True
@@ -175,9 +176,12 @@ class CheckpointStore:
         return sorted(self.stored, key=lambda stored: score(stored.manifest.metrics, attribute, order))
 
     def prune(self) -> None:
+        needed = (self.latest(of_loop=True), self.latest(of_loop=False), self.in_use)
+        for stored in self.stored:
+            if stored not in needed:
+                self._directory.release(stored.path)
         if self._config.num_to_keep is None:
             return
-        needed = (self.latest(of_loop=True), self.latest(of_loop=False), self.in_use)
         for of_loop in (False, True):  # apart, so that the loop's never displace those that were reported
             kind = [stored for stored in self.ranked() if stored.of_loop == of_loop]
             for stored in kind[: -self._config.num_to_keep]:
@@ -202,6 +206,7 @@ class CheckpointStore:
 
     def _set_aside(self, path: Path, damage: str) -> None:
         aside = self._directory.path / "damaged" / f"{path.name}-{uuid.uuid4().hex[:6]}"
+        self._directory.fetch(path)
         with contextlib.suppress(OSError):
             aside.parent.mkdir(exist_ok=True)
             path.rename(aside)

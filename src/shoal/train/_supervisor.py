@@ -61,7 +61,8 @@ class Supervisor:
         self._group.progress_at = self._group.now
 
     def raised(self, worker: Worker, error: m.Raised) -> None:
-        failure = Failure("raised", f"{worker} raised {error.type}: {error.message}", error, error.out_of_memory)
+        text = f"{worker} raised {error.type}: {error.message}"
+        failure = Failure("raised", text, error, error.out_of_memory, worker.name)
         if worker.name in self._roster.members:
             self.suspect(failure, worker)
             self._group.unseat(worker)

@@ -2,19 +2,19 @@
 
 import contextlib
 import inspect
+import os
 import signal
 import sys
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
 from shoal.cluster import Cluster
-from shoal.cluster._local import default_cluster
+from shoal.cluster._default import default_cluster
 from shoal.cluster._runtime import Runtime, runtime_of
 from shoal.errors import ClusterError, ConfigError
 from shoal.train._config import RunConfig, ScalingConfig, resources_of, worker_range
@@ -22,6 +22,7 @@ from shoal.train._controller import Controller, Work
 from shoal.train._crew import ENTRY_MODULE
 from shoal.train._directory import RunDirectory
 from shoal.train._result import Result
+from shoal.train._stored.directory import directory_at
 from shoal.wire import MAX_MESSAGE_BYTES
 
 # Slow to import and safe to fork after: what the driver has loaded of these, workers get ready-made.
@@ -36,7 +37,7 @@ class DataParallelTrainer:
     Args:
         train_loop_per_worker: The function. It takes the config, or nothing.
         train_loop_config: Its argument.
-        cluster: Where workers run. By default, this machine.
+        cluster: Where workers run. By default Ray if this process has joined it, else this machine.
     """
 
     _process_group = False
@@ -91,7 +92,7 @@ class DataParallelTrainer:
 
     def _directory(self) -> contextlib.AbstractContextManager[RunDirectory]:
         name = self._config.name or f"run-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
-        return RunDirectory(Path(self._config.storage_path or "runs") / name)
+        return directory_at(f"{os.fspath(self._config.storage_path or 'runs').rstrip('/')}/{name}")
 
     def _work(self) -> Work:
         try:
@@ -112,8 +113,10 @@ class DataParallelTrainer:
     def _runtime(self) -> Runtime:
         if self._cluster is not None:
             return runtime_of(self._cluster)
-        # Nobody can add a node to the default cluster, so waiting for what it lacks would be for ever.
         cluster = default_cluster()
+        if runtime_of(cluster).spans_machines:
+            return runtime_of(cluster)
+        # Nobody can add a node to this one, so waiting for what it lacks would be for ever.
         minimum, _ = worker_range("num_workers", self._scaling.num_workers)
         for name, amount in resources_of(self._scaling).items():
             present = cluster.nodes[0].gpus if name == "GPU" else 0

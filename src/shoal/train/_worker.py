@@ -1,6 +1,7 @@
 """A worker process: it calls the training function as often as the controller says."""
 
 import gc
+import os
 import pickle
 import sys
 import traceback
@@ -12,6 +13,7 @@ import torch
 from shoal.train import _context
 from shoal.train import _messages as m
 from shoal.train._call import Call
+from shoal.train._courier.copies import remove_unheld
 from shoal.train._session import Interrupted, Session
 
 _TEXT_LIMIT = 20_000
@@ -31,6 +33,7 @@ def main(payload: bytes) -> None:
         if call is not None:
             gc.collect()  # the last call's model, and any DDP wrapper that holds on to its group
             call.leave_group()  # not sooner: slower ranks may still have been using it
+            call.courier.close()
         call = _context.current = Call(session, job, message)
         error = _run(call)
         if error is None and call.saved_at_break is not None and not session.interrupted:
@@ -38,6 +41,9 @@ def main(payload: bytes) -> None:
         session.send(m.Ended(error))
     if call is not None:
         call.leave_group()
+        call.courier.close()
+        if call.job.depot is not None:
+            remove_unheld()
 
 
 def _run(call: Call) -> m.Raised | None:
@@ -69,7 +75,9 @@ def _describe(error: BaseException) -> m.Raised:
         words in message for words in ("can't allocate memory", "Cannot allocate memory", "CUDA error: out of memory")
     )
     trace = _clipped("".join(traceback.format_exception(error)))
-    return m.Raised(type(error).__name__, message, trace, out_of_memory)
+    missing = error.filename if isinstance(error, FileNotFoundError) else None
+    missing_path = _clipped(str(missing)) if isinstance(missing, str | os.PathLike) else None
+    return m.Raised(type(error).__name__, message, trace, out_of_memory, missing_path)
 
 
 def _clipped(text: str) -> str:

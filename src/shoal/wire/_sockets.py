@@ -20,6 +20,7 @@ import zmq
 from shoal.errors import UsageError
 
 MAX_MESSAGE_BYTES = 1 << 30
+_NEVER_MS = 1 << 29
 
 _Incoming = TypeVar("_Incoming")
 _log = logging.getLogger("shoal")
@@ -78,6 +79,8 @@ class _Endpoint(Generic[_Incoming]):
                 "Pass large values through files."
             )
         with self._lock:
+            if self._closed:
+                return
             self._socket.send_multipart([*route, body])
             # ZeroMQ's descriptor is edge-triggered, and a send can swallow the edge of an arrival.
             if self._readable():
@@ -130,13 +133,17 @@ class Listener(_Endpoint[_Incoming]):
 
 
 class Connection(_Endpoint[_Incoming]):
-    """A connection to a listener, which knows it by `name`. Messages arrive in the order sent."""
+    """A connection to a listener, which knows it by `name`. Messages arrive in the order sent.
+
+    Once broken it stays so, and falls silent: on a new connection, messages would follow a gap unnoticed.
+    """
 
     def __init__(self, address: Address, incoming: Any, name: str | None = None) -> None:
         super().__init__(zmq.DEALER, incoming)
         self._socket.routing_id = (name or uuid.uuid4().hex).encode()
         self._socket.curve_publickey, self._socket.curve_secretkey = zmq.curve_keypair()
         self._socket.curve_serverkey = address.secret.encode()
+        self._socket.reconnect_ivl = _NEVER_MS  # with -1, what had arrived before the break would be dropped
         self._socket.connect(address.endpoint)
 
     def send(self, message: msgspec.Struct) -> None:

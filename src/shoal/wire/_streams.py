@@ -1,12 +1,15 @@
 """Plain connections, for what ZeroMQ hides: a peer's death, and bytes that go straight to their place.
 
 Both ends prove a secret by answering each other's challenge, before anything else is read. After that come
-frames: a length, then a msgpack message. Raw bytes may follow a message that announces them. Nothing is encrypted.
+frames: a length, then a msgpack message. Raw bytes may follow a message that announces them. A connection that
+leaves its host is encrypted: its frames always, and its raw bytes unless the end that dialled says otherwise.
 """
 
 import asyncio
 import contextlib
+import enum
 import hmac
+import ipaddress
 import os
 import select
 import socket
@@ -18,6 +21,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from shoal.errors import UsageError
+from shoal.wire._cipher import Cipher
 
 MAX_FRAME_BYTES = 1 << 28
 
@@ -26,10 +30,17 @@ Endpoint = tuple[str, int] | str
 
 _LENGTH = struct.Struct("<I")
 _TOKEN_BYTES = 32
+_GREETING_BYTES = 2 * _TOKEN_BYTES + 1
 _HANDSHAKE_S = 20.0
 _BUFFERS_A_CALL = 512
 
 _Message = TypeVar("_Message")
+
+
+class _Privacy(enum.IntEnum):
+    NONE = 0
+    FRAMES = 1
+    ALL = 2
 
 
 def frame(message: object) -> bytes:
@@ -44,13 +55,16 @@ class Stream:
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
+        self._privacy = _Privacy.NONE
+        self._cipher: Cipher | None = None
+        self._opened = memoryview(b"")  # the unread part of the last record
         _tune(connection)
         _open.add(connection)
 
     @classmethod
-    def connect(cls, endpoint: Endpoint, secret: str) -> Self:
+    def connect(cls, endpoint: Endpoint, secret: str, *, encrypt_bulk: bool = True) -> Self:
         stream = cls.dial(endpoint)
-        stream.greet(secret)
+        stream.greet(secret, encrypt_bulk=encrypt_bulk)
         return stream
 
     @classmethod
@@ -63,37 +77,54 @@ class Stream:
             stream.socket.connect(endpoint)
         return stream
 
-    def greet(self, secret: str) -> None:
+    def greet(self, secret: str, *, encrypt_bulk: bool = True) -> None:
         with self._handshake():
-            ours = os.urandom(_TOKEN_BYTES)
-            self.send_bytes([_proof(secret, b"client", self._read(_TOKEN_BYTES)) + ours])
-            _verify(self._read(_TOKEN_BYTES), secret, b"server", ours)
+            cipher = Cipher() if _leaves_host(self.socket) else None
+            privacy = _Privacy.NONE if cipher is None else _Privacy.ALL if encrypt_bulk else _Privacy.FRAMES
+            ours = bytes([privacy]) + _token(cipher)
+            self.send_bytes([_proof(secret, b"client", self._read(_TOKEN_BYTES) + ours) + ours])
+            answer = self._read(2 * _TOKEN_BYTES)
+            theirs = bytes(answer[_TOKEN_BYTES:])
+            _verify(answer[:_TOKEN_BYTES], secret, b"server", ours + theirs)
+            if cipher is not None:
+                cipher.agree(theirs, secret)
+            self._privacy, self._cipher = privacy, cipher
 
     @classmethod
     def accept(cls, connection: socket.socket, secret: str) -> Self:
         stream, ours = cls(connection), os.urandom(_TOKEN_BYTES)
         with stream._handshake():
             stream.send_bytes([ours])
-            stream.send_bytes([_answer(stream._read(2 * _TOKEN_BYTES), secret, ours)])
+            answer, privacy, cipher = _answer(stream._read(_GREETING_BYTES), secret, ours)
+            stream.send_bytes([answer])
+        stream._privacy, stream._cipher = privacy, cipher
         return stream
 
     def send(self, message: object, buffers: Iterable[Any] = ()) -> None:
-        self.send_bytes([frame(message), *buffers])
+        if self._privacy is _Privacy.FRAMES:
+            self.send_frame(frame(message))
+            self.send_bytes(buffers)
+        else:
+            self.send_bytes([frame(message), *buffers])
+
+    def send_frame(self, data: bytes) -> None:
+        """Send what `frame` returned."""
+        self._send([data], self._cipher)
 
     def receive(self, decoder: msgspec.msgpack.Decoder[_Message]) -> _Message:
-        return _decode(decoder, self._read(_length(self._read(_LENGTH.size))))
+        return _decode(decoder, self._read(_length(self._read(_LENGTH.size, self._cipher)), self._cipher))
 
     def send_bytes(self, buffers: Iterable[Any]) -> None:
-        _transfer(buffers, lambda views: self.socket.sendmsg(views, (), socket.MSG_NOSIGNAL))
+        self._send(buffers, self._cipher if self._privacy is _Privacy.ALL else None)
 
     def receive_bytes(self, buffers: Iterable[Any]) -> None:
-        _transfer(buffers, lambda views: self.socket.recvmsg_into(views, 0, socket.MSG_WAITALL)[0])
+        self._receive(buffers, self._cipher if self._privacy is _Privacy.ALL else None)
 
     def wait(self, seconds: float) -> bool:
         """Whether there is something to receive, or the connection has ended, within that time."""
         poll = select.poll()
         poll.register(self.socket, select.POLLIN)
-        return bool(poll.poll(seconds * 1000))
+        return bool(self._opened or poll.poll(seconds * 1000))
 
     def interrupt(self) -> None:
         """End the connection, and with it any other thread's wait on it."""
@@ -103,9 +134,25 @@ class Stream:
     def close(self) -> None:
         self.socket.close()
 
-    def _read(self, size: int) -> bytearray:
+    def _send(self, buffers: Iterable[Any], cipher: Cipher | None) -> None:
+        for some in [buffers] if cipher is None else cipher.seal(map(memoryview, buffers)):
+            _transfer(some, lambda views: self.socket.sendmsg(views, (), socket.MSG_NOSIGNAL))
+
+    def _receive(self, buffers: Iterable[Any], cipher: Cipher | None) -> None:
+        if cipher is None:
+            _transfer(buffers, lambda views: self.socket.recvmsg_into(views, 0, socket.MSG_WAITALL)[0])
+            return
+        for buffer in buffers:
+            view = memoryview(buffer)
+            while view:
+                opened = self._opened or cipher.open(self._read(cipher.length(self._read(_LENGTH.size))))
+                size = min(len(view), len(opened))
+                view[:size] = opened[:size]
+                view, self._opened = view[size:], opened[size:]
+
+    def _read(self, size: int, cipher: Cipher | None = None) -> bytearray:
         buffer = bytearray(size)
-        self.receive_bytes([buffer])
+        self._receive([buffer], cipher)
         return buffer
 
     @contextlib.contextmanager
@@ -120,27 +167,37 @@ class Stream:
 
 
 class AsyncStream:
-    """The same connection, for an event loop. Sending never blocks."""
+    """The same connection, for an event loop and for frames alone. Sending never blocks."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
+        self._cipher: Cipher | None = None
+        self._opened = bytearray()
         _tune(writer.get_extra_info("socket"))
 
     @classmethod
     async def adopt(cls, stream: Stream) -> Self:
-        return cls(*await asyncio.open_connection(sock=stream.socket))
+        adopted = cls(*await asyncio.open_connection(sock=stream.socket))
+        adopted._cipher = stream._cipher
+        return adopted
 
     async def accept(self, secret: str) -> None:
         self._writer.write(ours := os.urandom(_TOKEN_BYTES))
         async with asyncio.timeout(_HANDSHAKE_S):
-            self._writer.write(_answer(await self._read(2 * _TOKEN_BYTES), secret, ours))
+            answer, _, self._cipher = _answer(await self._read(_GREETING_BYTES), secret, ours)
+            self._writer.write(answer)
 
     def send(self, message: object) -> None:
-        if not self._writer.is_closing():
+        if self._writer.is_closing():
+            return
+        if self._cipher is None:
             self._writer.write(frame(message))
+        else:
+            self._writer.write(b"".join(map(b"".join, self._cipher.seal([memoryview(frame(message))]))))
 
     async def receive(self, decoder: msgspec.msgpack.Decoder[_Message]) -> _Message:
-        return _decode(decoder, await self._read(_length(await self._read(_LENGTH.size))))
+        read = self._read if self._cipher is None else self._read_sealed
+        return _decode(decoder, await read(_length(await read(_LENGTH.size))))
 
     def close(self) -> None:
         self._writer.close()
@@ -150,6 +207,14 @@ class AsyncStream:
             return await self._reader.readexactly(size)
         except asyncio.IncompleteReadError:
             raise ConnectionError("the connection was closed") from None
+
+    async def _read_sealed(self, size: int) -> bytes:
+        assert self._cipher is not None
+        while len(self._opened) < size:
+            self._opened += self._cipher.open(await self._read(self._cipher.length(await self._read(_LENGTH.size))))
+        data = bytes(self._opened[:size])
+        del self._opened[:size]
+        return data
 
 
 def _transfer(buffers: Iterable[Any], move: Callable[[list[memoryview]], int]) -> None:
@@ -188,9 +253,27 @@ def _verify(proof: bytes | bytearray, secret: str, role: bytes, challenge: bytes
         raise ConnectionError("the secret is wrong")
 
 
-def _answer(greeting: bytes | bytearray, secret: str, challenge: bytes) -> bytes:
-    _verify(greeting[:_TOKEN_BYTES], secret, b"client", challenge)
-    return _proof(secret, b"server", greeting[_TOKEN_BYTES:])
+def _token(cipher: Cipher | None) -> bytes:
+    return os.urandom(_TOKEN_BYTES) if cipher is None else cipher.public
+
+
+def _answer(greeting: bytes | bytearray, secret: str, challenge: bytes) -> tuple[bytes, _Privacy, Cipher | None]:
+    """Check a greeting: a proof, the privacy that it asks for, and a token that is a key if that needs one."""
+    proof, theirs = greeting[:_TOKEN_BYTES], bytes(greeting[_TOKEN_BYTES:])
+    _verify(proof, secret, b"client", challenge + theirs)
+    privacy = _Privacy(min(theirs[0], _Privacy.ALL))
+    cipher = Cipher() if privacy else None
+    if cipher is not None:
+        cipher.agree(theirs[1:], secret)
+    ours = _token(cipher)
+    return _proof(secret, b"server", theirs + ours) + ours, privacy, cipher
+
+
+def _leaves_host(connection: socket.socket) -> bool:
+    if connection.family == socket.AF_UNIX:
+        return False
+    peer = connection.getpeername()[0]
+    return peer != connection.getsockname()[0] and not ipaddress.ip_address(peer).is_loopback
 
 
 def _tune(connection: Any) -> None:

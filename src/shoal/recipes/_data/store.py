@@ -41,17 +41,18 @@ class TokenizedRows:
     """The kept rows of a file, in order. It pickles as a path, and maps its files on first use.
 
     Attributes:
+        folder: Where its files are.
         summary: What became of the file's rows.
         digest: A hash of the tokens and targets alone, whatever file they came from.
     """
 
     def __init__(self, folder: Path, summary: DataSummary, digest: str) -> None:
-        self._folder = folder.absolute()
+        self.folder = folder.absolute()
         self.summary = summary
         self.digest = digest
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TokenizedRows, (self._folder, self.summary, self.digest)
+        return TokenizedRows, (self.folder, self.summary, self.digest)
 
     def __len__(self) -> int:
         return self.summary.rows
@@ -65,13 +66,17 @@ class TokenizedRows:
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
 
+    def at(self, folder: Path) -> "TokenizedRows":
+        """The same rows, read from a copy of their folder."""
+        return TokenizedRows(folder, self.summary, self.digest)
+
     def largest_id(self) -> int:
         return int(self._tokens.max())
 
     def evict_others(self) -> None:
         """Remove the cache's entries for other content or options."""
-        for entry in self._folder.parent.iterdir():
-            if entry != self._folder and _ENTRY.fullmatch(entry.name):
+        for entry in self.folder.parent.iterdir():
+            if entry != self.folder and _ENTRY.fullmatch(entry.name):
                 shutil.rmtree(entry, ignore_errors=True)
 
     @cached_property
@@ -93,11 +98,11 @@ class TokenizedRows:
 
     def _map(self, name: str) -> NDArray[Any]:
         try:
-            return np.asarray(np.memmap(self._folder / name, _DTYPES[name], mode="r"))
+            return np.asarray(np.memmap(self.folder / name, _DTYPES[name], mode="r"))
         except OSError as error:
             raise RunDirectoryError(
-                f"The tokenized rows in {self._folder} cannot be read: {error.strerror}. Every worker "
-                "needs to see that folder. If it was removed, run the command again to rebuild it."
+                f"The tokenized rows in {self.folder} cannot be read: {error.strerror}. "
+                "If they were removed, run the command again to rebuild them."
             ) from error
 
 

@@ -29,8 +29,15 @@ class DataConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class SFTConfig(DataConfig):
-    out: Annotated[str, About("the run directory; the same command resumes it", "DIR")]
+    out: Annotated[str, About("the run directory, or a URL such as s3://...; the same command resumes it", "DIR")]
     workers: Annotated[str | None, About("how many (default: 1 on a CPU, else 1 to every GPU)", "N|MIN:MAX")] = None
+    cluster: Annotated[
+        str, About("this machine, or the Ray that it is a node of (or RAY_ADDRESS)", choices=("local", "ray"))
+    ] = "local"
+    interface: Annotated[
+        str | None, About("on Ray, the network for all traffic (default: Ray's own)", "NAME_OR_NETWORK")
+    ] = None
+    encrypt_bulk: Annotated[bool, About("on Ray, encrypt the files that go to and from workers")] = True
 
     steps: Annotated[int | None, About("train for this many steps, into further epochs as needed", least=1)] = None
     epochs: Annotated[int | None, About("or for this many passes over the data (default: 1)", least=1)] = None
@@ -72,6 +79,8 @@ class SFTConfig(DataConfig):
     def __post_init__(self) -> None:
         if self.workers is not None:
             parse_workers(self.workers, "--workers")
+        if self.interface is not None and self.cluster != "ray":
+            raise ConfigError("--interface needs --cluster ray: on one machine, all traffic is on loopback.")
         if self.steps is not None and self.epochs is not None:
             raise ConfigError("Give --steps or --epochs, not both.")
         if self.eval_every is not None and self.eval_data is None:

@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 from typing import Any, Protocol
 
-from shoal.cluster._environment import visible_gpus
-from shoal.cluster._local import warm_up
+from shoal.cluster import Cluster, LocalCluster, RayCluster
+from shoal.cluster._runtime import runtime_of
 from shoal.errors import ConfigError
 from shoal.recipes._data import DataOptions, TokenizedRows, load_tokenizer, prepare
 from shoal.recipes._paths import absolute, model_folder
@@ -18,15 +18,20 @@ from shoal.recipes._sft import resume
 from shoal.recipes._sft.config import DataConfig, SFTConfig, derived_settings
 from shoal.recipes._sft.job import Job
 from shoal.recipes._sft.publish import Publisher, holds_step
-from shoal.recipes._source import ModelSource, describe_model, fetch_weights
+from shoal.recipes._source import ModelSource, describe_model, fetch_weights, files_to_load
 from shoal.train import Callback, CheckpointConfig, DataParallelTrainer, FailureConfig, RunConfig, ScalingConfig
+from shoal.train._controller import Work
 from shoal.train._directory import RunDirectory, is_occupied
+from shoal.train._files import files_in
+from shoal.train._stored.bucket import url_of
+from shoal.train._stored.directory import directory_at
 from shoal.train._trainer import PRELOAD
 
 _WORKER = "shoal.recipes._sft.worker"
 _DEFAULT_MAX_LENGTH = 2048
 # Below the first, a device is not kept busy. Above the second, memory grows and speed does not.
 _MICRO_BATCH_TOKENS = {"cpu": (256, 1024), "cuda": (1024, 8192)}
+_GPUS_ON_RAY = 8  # that a step is cut for, since the true number changes from one resume to the next
 
 _log = logging.getLogger("shoal")
 
@@ -36,28 +41,29 @@ class Watcher(Protocol):
 
     def training(self, job: Job) -> contextlib.AbstractContextManager[Callback]: ...
 
-    def published(self, model: Path) -> None: ...
+    def published(self, model: str) -> None: ...
 
-    def already_finished(self, model: Path) -> None: ...
+    def already_finished(self, model: str) -> None: ...
 
 
 def run_sft(given: SFTConfig, watcher: Watcher) -> None:
     config = _locate(given)  # before the slow imports
-    with RunDirectory(config.out) as directory:
+    with _cluster(config) as cluster, directory_at(config.out) as directory:
         from shoal.recipes._lm import preload_modules
 
         resume.check_ours(directory)
+        warm_up = runtime_of(cluster).warm_up
         warm_up((*PRELOAD, _WORKER))  # the fork server imports while this process does
         revision = resume.pinned_revision(directory, config.model)
         source, tokenizer = describe_model(config.model, revision), load_tokenizer(config.model, revision)
         warm_up(preload_modules(source.model_type, lora=bool(config.lora)))
-        config = _resolve(config, source)
+        config = _resolve(config, source, gpus := sum(node.gpus for node in cluster.nodes))
 
         def tokenize(file: str, cache: str) -> TokenizedRows:
             path, options = Path(file), data_options(config, source)
-            rows = prepare(
-                path, tokenizer, options, directory.path / ".tokens" / cache, lambda n: watcher.reading(path, n)
-            )
+            for entry in (entries := directory.path / ".tokens" / cache).glob("*/"):
+                directory.fetch(entry)
+            rows = prepare(path, tokenizer, options, entries, lambda n: watcher.reading(path, n))
             _check_vocabulary(config.model, source, tokenizer, rows)
             for warning in rows.summary.warnings():
                 _log.warning("%s: %s", path.name, warning)
@@ -65,7 +71,7 @@ def run_sft(given: SFTConfig, watcher: Watcher) -> None:
 
         rows = tokenize(config.data, "train")
         held_out = None if config.eval_data is None else tokenize(config.eval_data, "eval")
-        job = _plan(config, source, rows, held_out, directory.staging / "model")
+        job = _plan(config, source, rows, held_out, gpus, directory.staging / "model")
         weights = fetch_weights(config.model, source)
         resume.check_same_run(directory, job, weights)
         # Not sooner: a template that writes the date cannot make the run's own tokens again.
@@ -73,13 +79,13 @@ def run_sft(given: SFTConfig, watcher: Watcher) -> None:
             accepted.evict_others()
         if holds_step(directory.model, job.steps):
             if directory.before.state == "finished" or not is_occupied(directory.checkpoints):
-                watcher.already_finished(directory.model)
+                watcher.already_finished(directory.locate(directory.model))
                 return
             job = dataclasses.replace(job, export_to=None)
         resume.record(directory, job, weights, source.revision, derived_settings(given, job.config))
         _warn_of_settings(job)
         with watcher.training(job) as progress:
-            _Trainer(job, directory, [Publisher(job, directory.model, tokenizer, watcher.published), progress]).fit()
+            _Trainer(job, cluster, directory, [Publisher(job, directory, tokenizer, watcher.published), progress]).fit()
 
 
 def data_options(config: DataConfig, source: ModelSource) -> DataOptions:
@@ -96,11 +102,17 @@ def data_options(config: DataConfig, source: ModelSource) -> DataOptions:
     )
 
 
+def _cluster(config: SFTConfig) -> Cluster:
+    if config.cluster == "ray":
+        return RayCluster(interface=config.interface, encrypt_bulk=config.encrypt_bulk)
+    return LocalCluster()
+
+
 def _locate(config: SFTConfig) -> SFTConfig:
     """Make paths absolute, and refuse inputs that are missing or that the run would replace."""
     inputs = {"data": config.data, "eval_data": config.eval_data, "model": model_folder(config.model) and config.model}
     paths: dict[str, Any] = {name: absolute(path) for name, path in inputs.items() if path}
-    out = absolute(config.out)
+    out = url_of(config.out) or absolute(config.out.removeprefix("file://"))
     for name, path in paths.items():
         if not Path(path).exists():
             raise ConfigError(f"The data file {inputs[name]} does not exist.")
@@ -109,20 +121,23 @@ def _locate(config: SFTConfig) -> SFTConfig:
     return dataclasses.replace(config, out=out, **paths)
 
 
-def _resolve(config: SFTConfig, source: ModelSource) -> SFTConfig:
+def _resolve(config: SFTConfig, source: ModelSource, gpus: int) -> SFTConfig:
     """Fill in what depends on the machine and the model."""
-    gpus = 0 if config.device == "cpu" else len(visible_gpus())
-    if config.device == "cuda" and not gpus:
-        raise ConfigError("--device cuda was asked for, but torch sees no GPU here. Use --device cpu.")
-    workers = config.workers or (f"1:{gpus}" if gpus > 1 else "1")
-    if 0 < gpus < parse_workers(workers, "--workers")[0]:
-        raise ConfigError(f"--workers {workers} needs a GPU each, and there are {gpus}. Lower it, or use --device cpu.")
-    dtypes = {"auto": "bfloat16" if gpus else "float32", "fp32": "float32", "bf16": "bfloat16"}
+    on_gpus = config.device == "cuda" or (config.device == "auto" and gpus > 0)
+    workers = config.workers or (f"1:{gpus}" if on_gpus and gpus > 1 else "1")
+    if on_gpus and config.cluster == "local":  # a Ray cluster may yet grow
+        if not gpus:
+            raise ConfigError("--device cuda was asked for, but torch sees no GPU here. Use --device cpu.")
+        if gpus < parse_workers(workers, "--workers")[0]:
+            raise ConfigError(
+                f"--workers {workers} needs a GPU each, and there are {gpus}. Lower it, or use --device cpu."
+            )
+    dtypes = {"auto": "bfloat16" if on_gpus else "float32", "fp32": "float32", "bf16": "bfloat16"}
     return dataclasses.replace(
         config,
         max_length=data_options(config, source).max_length,
         workers=workers,
-        device="cuda" if gpus else "cpu",
+        device="cuda" if on_gpus else "cpu",
         dtype=dtypes.get(config.dtype, config.dtype),
         epochs=None if config.steps else config.epochs or 1,
         lr=(2e-4 if config.lora else 2e-5) if config.lr is None else config.lr,
@@ -131,14 +146,20 @@ def _resolve(config: SFTConfig, source: ModelSource) -> SFTConfig:
 
 
 def _plan(
-    config: SFTConfig, source: ModelSource, rows: TokenizedRows, held_out: TokenizedRows | None, export_to: Path
+    config: SFTConfig,
+    source: ModelSource,
+    rows: TokenizedRows,
+    held_out: TokenizedRows | None,
+    gpus: int,
+    export_to: Path,
 ) -> Job:
     """Fill in what depends on the data. None of it may depend on the workers, or the result would."""
     steps = config.steps or (config.epochs or 1) * math.ceil(len(rows) / config.batch_size)
     warmup = int(0.03 * steps) if config.warmup_steps is None else config.warmup_steps
     step_tokens = min(config.batch_size, len(rows)) * rows.summary.tokens / len(rows)
     least, most = _MICRO_BATCH_TOKENS[config.device]
-    parts = max(len(visible_gpus()) - 1 if config.device == "cuda" else 0, 3)  # and a remainder makes one more
+    gpus = gpus if config.cluster == "local" else _GPUS_ON_RAY
+    parts = max(gpus - 1 if config.device == "cuda" else 0, 3)  # and a remainder makes one more
     budget = config.micro_batch_tokens or int(min(max(step_tokens / parts, least), most))
     assert config.lr is not None
     return Job(
@@ -193,11 +214,12 @@ class _Trainer(DataParallelTrainer):
         "or on a CPU lower --workers."
     )
 
-    def __init__(self, job: Job, directory: RunDirectory, callbacks: list[Callback]) -> None:
-        config, self._open = job.config, directory
+    def __init__(self, job: Job, cluster: Cluster, directory: RunDirectory, callbacks: list[Callback]) -> None:
+        config, self._job, self._open = job.config, job, directory
         super().__init__(
             _fine_tune,
             train_loop_config=job,
+            cluster=cluster,
             scaling_config=ScalingConfig(parse_workers(config.workers or "1", "--workers"), config.device == "cuda"),
             run_config=RunConfig(
                 callbacks=callbacks,
@@ -211,3 +233,9 @@ class _Trainer(DataParallelTrainer):
 
     def _directory(self) -> contextlib.AbstractContextManager[RunDirectory]:
         return contextlib.nullcontext(self._open)
+
+    def _work(self) -> Work:
+        job = self._job
+        inputs = {str(rows.folder): files_in(rows.folder) for rows in filter(None, (job.rows, job.held_out))}
+        inputs[str(job.model_folder)] = files_to_load(job.model_folder)
+        return dataclasses.replace(super()._work(), inputs=inputs)

@@ -9,8 +9,8 @@ import msgspec
 from shoal.errors import RunDirectoryError
 from shoal.recipes._sft.job import Job
 from shoal.train import Callback, Result
-from shoal.train._directory import check_format
-from shoal.train._files import move_into_place
+from shoal.train._directory import RunDirectory, check_format
+from shoal.train._files import files_in, move_into_place
 
 _FORMAT = 1
 _RECORD = ".shoal-model.json"
@@ -39,21 +39,24 @@ def holds_step(folder: Path, step: int) -> bool:
 class Publisher(Callback):
     """Moves the exported model into place. As a callback, it runs before a pending Ctrl-C takes effect."""
 
-    def __init__(self, job: Job, target: Path, tokenizer: Any, announce: Callable[[Path], None]) -> None:
-        self._job, self._target, self._tokenizer, self._announce = job, target, tokenizer, announce
+    def __init__(self, job: Job, directory: RunDirectory, tokenizer: Any, announce: Callable[[str], None]) -> None:
+        self._job, self._directory, self._target = job, directory, directory.model
+        self._tokenizer, self._announce = tokenizer, announce
 
     def on_end(self, result: Result) -> None:
         exported = self._job.export_to
         if exported is not None and exported.exists():
             self._publish(exported)
+        self._directory.store()
         if holds_step(self._target, self._job.steps):
-            self._announce(self._target)
+            self._announce(self._directory.locate(self._target))
 
     def _publish(self, exported: Path) -> None:
         try:
             self._tokenizer.save_pretrained(exported)
-            files = sorted(str(path.relative_to(exported)) for path in exported.rglob("*") if path.is_file())
-            (exported / _RECORD).write_bytes(msgspec.json.encode(Published(_FORMAT, self._job.steps, files)))
+            (exported / _RECORD).write_bytes(
+                msgspec.json.encode(Published(_FORMAT, self._job.steps, files_in(exported)))
+            )
             move_into_place(exported, self._target)
         except OSError as error:
             raise RunDirectoryError(

@@ -38,7 +38,7 @@ def check_ours(directory: RunDirectory) -> None:
     for path, ours in ((directory.config, started), (directory.model, started and read_published(directory.model))):
         if is_occupied(path) and not ours:
             raise RunDirectoryError(
-                f"{path} was not written by a run in this directory, and would be overwritten. "
+                f"{directory.locate(path)} was not written by a run in this directory, and would be overwritten. "
                 "Move it, or choose a new --out."
             )
 
@@ -63,7 +63,11 @@ def check_same_run(directory: RunDirectory, job: Job, weights: str) -> None:
     if (done := max([published.step if published else 0, *saved])) > job.steps:
         changes.append(f"  it has done {done:,} steps, and is now to do {job.steps:,}")
     if changes:
-        lines = [f"{directory.path} holds another run:", *changes, "Restore these to resume it, or choose a new --out."]
+        lines = [
+            f"{directory.location} holds another run:",
+            *changes,
+            "Restore these to resume it, or choose a new --out.",
+        ]
         raise ConfigError("\n".join(lines))
 
 
@@ -99,7 +103,7 @@ def _read(directory: RunDirectory) -> _Identity:
         identity = msgspec.json.decode(directory.identity.read_bytes(), type=_Identity)
     except (OSError, ValueError, msgspec.DecodeError):
         raise RunDirectoryError(
-            f"{directory.path} has no readable {directory.identity.name}, so `shoal sft` cannot tell what run its "
+            f"{directory.location} has no readable {directory.identity.name}, so `shoal sft` cannot tell what run its "
             "files belong to. Choose a new --out."
         ) from None
     check_format(directory.identity, identity.format, _FORMAT)

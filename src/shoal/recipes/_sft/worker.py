@@ -1,24 +1,27 @@
 """What each worker of `shoal sft` runs."""
 
-import uuid
 from typing import Any
 
 import torch
 from torch import nn
 
 from shoal.errors import ClusterError
+from shoal.recipes._data import TokenizedRows
 from shoal.recipes._lm import TargetLoss, export_model, load_model, pack
 from shoal.recipes._schedule import WarmupDecay
 from shoal.recipes._sft.job import Job
 from shoal.train import ElasticLoop, Step, get_context, get_device, report
+from shoal.train._context import delivery, fetched
 
 
 def fine_tune(job: Job) -> None:
     config, device = job.config, get_device()
     if device.type != config.device:
         raise ClusterError("This worker was given a GPU that torch cannot use. Check the driver, or use --device cpu.")
+    rows = job.rows.at(fetched(job.rows.folder))
+    held_out = job.held_out and job.held_out.at(fetched(job.held_out.folder))
     model = load_model(
-        str(job.model_folder),
+        str(fetched(job.model_folder)),
         device=device,
         dtype=job.dtype,
         lora_rank=config.lora,
@@ -31,7 +34,7 @@ def fine_tune(job: Job) -> None:
     loop = ElasticLoop(
         model,
         optimizer,
-        job.rows,
+        rows,
         TargetLoss(model, job.dtype),
         collate_fn=pack,
         global_batch_size=config.batch_size,
@@ -42,14 +45,14 @@ def fine_tune(job: Job) -> None:
         scheduler=schedule,
         max_grad_norm=config.max_grad_norm or None,
         deterministic=config.deterministic,
-        eval_dataset=job.held_out,
+        eval_dataset=held_out,
         eval_every=config.eval_every,
         checkpoint_every=config.checkpoint_every,
         checkpoint_minutes=config.checkpoint_minutes,
         include_frozen=False,
     )
     for step in loop:
-        report(_metrics(step, job, schedule.rate(step.index)))
+        report(_metrics(step, rows, schedule.rate(step.index)))
     if get_context().get_world_rank() == 0:
         _export(model, job)
 
@@ -63,14 +66,14 @@ def _adamw(model: nn.Module, weight_decay: float) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, fused=True)
 
 
-def _metrics(step: Step, job: Job, lr: float) -> dict[str, Any]:
+def _metrics(step: Step, rows: TokenizedRows, lr: float) -> dict[str, Any]:
     metrics = {
         "step": step.index + 1,
         "epoch": step.epoch + 1,
         "loss": step.loss,
         "lr": lr,
         "grad_norm": step.grad_norm,
-        "tokens": int(job.rows.lengths[step.sample_ids].sum()),
+        "tokens": int(rows.lengths[step.sample_ids].sum()),
         "target_tokens": int(step.weight),
         "seconds": round(step.seconds, 6),
         "workers": step.world_size,
@@ -84,6 +87,5 @@ def _metrics(step: Step, job: Job, lr: float) -> dict[str, Any]:
 def _export(model: nn.Module, job: Job) -> None:
     if job.export_to is None or job.export_to.exists():  # an earlier run or group got this far
         return
-    partial = job.export_to.with_name(f"export-{uuid.uuid4().hex}")
-    export_model(model, partial, job.rows.summary.stop_ids, base_name=job.config.model)
-    partial.rename(job.export_to)
+    with delivery(job.export_to.name) as folder:
+        export_model(model, folder, job.rows.summary.stop_ids, base_name=job.config.model)

@@ -1,0 +1,23 @@
+"""The cluster of a trainer or a queue that was given none."""
+
+import os
+import sys
+import threading
+
+from shoal.cluster._local import LocalCluster
+from shoal.cluster._ray import RayCluster
+from shoal.cluster._runtime import Cluster
+
+_lock = threading.Lock()
+_made: dict[object, Cluster] = {}
+
+
+def default_cluster() -> Cluster:
+    """Ray if this process has joined it, else this machine. Runs in one process share it, and its warm servers."""
+    ray = sys.modules.get("ray")
+    joined = ray is not None and ray.is_initialized()
+    with _lock:
+        key = (os.getpid(), ray.get_runtime_context().get_worker_id() if ray and joined else None)
+        if key not in _made:
+            _made[key] = RayCluster() if joined else LocalCluster()
+        return _made[key]

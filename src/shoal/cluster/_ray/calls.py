@@ -1,0 +1,203 @@
+"""Every call that a running cluster makes on Ray. One thread makes them, since any may block."""
+
+import contextlib
+import importlib.metadata
+import logging
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from typing import Any
+
+import ray
+from ray._private.state import state as ray_state
+from ray.exceptions import RayTaskError, RuntimeEnvSetupError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+import shoal
+from shoal.cluster._ray.actors import actor_classes
+from shoal.cluster._runtime import Node, Resources
+from shoal.errors import ClusterError
+
+_FLUSH_S = 10.0
+_log = logging.getLogger("shoal")
+
+Ended = Callable[[str | None], None]
+"""Called once an actor is gone, with the reason if trying again would be of no use."""
+
+
+class Actor:
+    """A handle that exists before Ray has been asked for the actor."""
+
+    def __init__(self, ended: Ended) -> None:
+        self.handle: Any = None
+        self.wanted = True
+        self.ended = ended
+
+
+class RayCalls:
+    def __init__(self) -> None:
+        context = ray.get_runtime_context()
+        self.own_node: str = context.get_node_id()
+        self.own_address: str = ray.util.get_node_ip_address()
+        self._session = context.worker.worker_id
+        self._worker = context.worker
+        self._slot, self._agent, self._group = actor_classes()
+        self._known: dict[str, Node] = {}
+        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name="shoal-ray-calls", daemon=True).start()
+
+    @property
+    def connected(self) -> bool:
+        """Checked before each call, since after `ray.shutdown()` one would start a new Ray."""
+        return bool(ray.is_initialized() and self._worker.worker_id == self._session)
+
+    def nodes(self) -> dict[str, Node]:
+        """The living nodes. This and `draining` are answered in the caller's thread."""
+        nodes = {entry["NodeID"]: _node(entry) for entry in ray.nodes() if entry["Alive"]}
+        self._known.update(nodes)
+        return nodes
+
+    def draining(self) -> dict[str, float]:
+        """The nodes that have had notice, and the seconds that each has left."""
+        deadlines = ray_state.get_draining_nodes()
+        return {node: max(ms / 1000 - time.time(), 0) if ms else math.inf for node, ms in deadlines.items()}
+
+    def later(self, job: Callable[[], object]) -> None:
+        self._jobs.put(lambda: self.connected and job())
+
+    def flush(self) -> None:
+        done = threading.Event()
+        self._jobs.put(done.set)
+        done.wait(_FLUSH_S)
+
+    def close(self) -> None:
+        self.flush()
+        self._jobs.put(None)
+
+    def reserve(
+        self, resources: Resources, avoid: Collection[str], granted: Callable[[Node, list[str]], None], ended: Ended
+    ) -> Actor:
+        """Until Ray can grant it, this is demand that its autoscaler sees."""
+        custom = {name: amount for name, amount in resources.items() if amount}
+        options = {"num_cpus": custom.pop("CPU", 0), "num_gpus": custom.pop("GPU", 0), "resources": custom}
+        if "memory" in custom:
+            options["memory"] = custom.pop("memory")
+        if avoid:
+            options["label_selector"] = _avoiding(avoid)
+
+        def placed(where: tuple[str, list[str]]) -> None:
+            if (node := self._known.get(where[0]) or self.nodes().get(where[0])) is not None:
+                granted(node, where[1])
+            self._call(actor, "hold")
+
+        actor = self._make(self._slot, ended, **options)
+        self._call(actor, "where", then=placed)
+        return actor
+
+    def start_agent(self, node: Node, payload: bytes, running: Callable[[], None], ended: Ended) -> Actor:
+        def check(versions: dict[str, str | None]) -> None:
+            for name, ours in (("Shoal", shoal.__version__), ("torch", importlib.metadata.version("torch"))):
+                if _release(theirs := versions[name]) != _release(ours):
+                    raise ClusterError(
+                        f"It has {f'{name} {theirs}' if theirs else f'no {name}'}, and the driver has {name} {ours}. "
+                        "Install the same version on every node, or name it in Ray's runtime_env."
+                    )
+            running()
+            self._call(actor, "serve", payload)
+
+        actor = self._make(self._agent, ended, scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False))
+        self._call(actor, "versions", then=check)
+        return actor
+
+    def await_group(
+        self, resources: Resources, at_least: int, at_most: int, avoid: Collection[str], ended: Ended
+    ) -> Actor:
+        """It ends when Ray has had room for the group, and has got that room back."""
+
+        def answered(is_free: bool) -> None:
+            if is_free:
+                self._end(actor, None)
+            else:
+                self._call(actor, "is_free", then=answered)
+
+        bundle = {name: amount for name, amount in resources.items() if amount}
+        here = NodeAffinitySchedulingStrategy(self.own_node, soft=True)
+        arguments = bundle, at_least, at_most, _avoiding(avoid)
+        actor = self._make(self._group, ended, *arguments, lifetime="detached", scheduling_strategy=here)
+        answered(False)
+        return actor
+
+    def kill(self, actor: Actor) -> None:
+        """Its `ended` is not called after this."""
+        actor.wanted = False
+        self.later(lambda: actor.handle and ray.kill(actor.handle))
+
+    def _make(self, kind: Any, ended: Ended, *arguments: object, **options: Any) -> Actor:
+        actor = Actor(ended)
+        # Outside any placement group that the driver's own task may be in.
+        options = {"num_cpus": 0, "scheduling_strategy": "DEFAULT", **options}
+        self._attempt(actor, lambda: setattr(actor, "handle", kind.options(**options).remote(*arguments)))
+        return actor
+
+    def _call(self, actor: Actor, method: str, *arguments: object, then: Callable[[Any], None] | None = None) -> None:
+        """Without `then`, the call lasts as long as the actor."""
+
+        def finish(future: Future[Any]) -> None:
+            value = future.result()
+            self._end(actor, None) if then is None else then(value)
+
+        def call() -> None:
+            future = getattr(actor.handle, method).remote(*arguments).future()
+            future.add_done_callback(lambda _: self._attempt(actor, lambda: finish(future)))
+
+        self._attempt(actor, call)
+
+    def _attempt(self, actor: Actor, step: Callable[[], None]) -> None:
+        def job() -> None:
+            try:
+                if actor.wanted:
+                    step()
+            except RayTaskError as error:
+                cause = error.cause
+                self._end(actor, str(cause) if isinstance(cause, ClusterError) else f"{type(cause).__name__}: {cause}")
+            except (ClusterError, RuntimeEnvSetupError, ValueError) as error:
+                self._end(actor, str(error))
+            except ray.exceptions.RayError:  # its process or its node has died
+                self._end(actor, None)
+
+        self.later(job)
+
+    def _end(self, actor: Actor, reason: str | None) -> None:
+        self.kill(actor)
+        actor.ended(reason)
+
+    def _work(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            with _logged():
+                job()
+
+
+@contextlib.contextmanager
+def _logged() -> Any:
+    try:
+        yield
+    except Exception as error:  # Ray's head may be restarting, and later calls must still be made
+        _log.warning("A call on Ray failed: %s: %s", type(error).__name__, error)
+
+
+def _node(entry: dict[str, Any]) -> Node:
+    resources = dict(entry["Resources"])
+    cpus, gpus = resources.pop("CPU", 0), int(resources.pop("GPU", 0))
+    return Node(entry["NodeID"], cpus, gpus, resources, entry["NodeManagerAddress"])
+
+
+def _avoiding(nodes: Collection[str]) -> dict[str, str]:
+    return {"ray.io/node-id": f"!in({','.join(sorted(nodes))})"} if nodes else {}
+
+
+def _release(version: str | None) -> str | None:
+    """A head's CPU build of torch goes with the same release's CUDA build."""
+    return version and version.partition("+")[0]

@@ -1,0 +1,144 @@
+"""A claim on Ray: it carries out what its `Demand` decides."""
+
+import functools
+import logging
+import random
+from typing import TYPE_CHECKING
+
+from shoal.cluster._ray.calls import Actor
+from shoal.cluster._ray.demand import Demand, Reservation
+from shoal.cluster._runtime import Node, Resources, Slot, spelled
+from shoal.errors import ClusterError
+
+if TYPE_CHECKING:
+    from shoal.cluster._ray.runtime import RayRuntime
+
+_PATIENCE_S = (4.0, 8.0)
+_log = logging.getLogger("shoal")
+
+
+class RayClaim:
+    """The runtime's lock guards it."""
+
+    def __init__(self, runtime: "RayRuntime", resources: Resources) -> None:
+        self._runtime, self._calls, self._resources = runtime, runtime.calls, dict(resources)
+        self._demand = Demand(random.SystemRandom().uniform(*_PATIENCE_S))
+        self._actors: dict[Reservation, Actor] = {}
+        self._in_use: dict[Slot, Reservation] = {}
+        self._group: Actor | None = None
+        self._avoided: frozenset[str] = frozenset()
+        self._problem: str | None = None
+        self._begun = self._closed = False
+
+    def want(self, at_least: int, at_most: int) -> None:
+        with self._runtime.changed:
+            self._demand.want(at_least, at_most)
+
+    def room(self) -> int:
+        with self._runtime.changed:
+            self._check()
+            return len(self._demand.offered())
+
+    def reserve(self, at_least: int, at_most: int) -> list[Slot]:
+        with self._runtime.changed:
+            self._check()
+            slots = []
+            for one in self._demand.take(at_least, at_most):
+                assert one.node is not None
+                slots.append(slot := self._runtime.occupy(one.node, self._resources, one.devices, self._freed))
+                self._in_use[slot], self._begun = one, True
+            return slots
+
+    def arriving(self) -> bool:
+        with self._runtime.changed:
+            return self._demand.arriving
+
+    def close(self) -> None:
+        with self._runtime.changed:
+            self._closed = True
+            self._runtime.claims.discard(self)
+            for one in list(self._demand.reservations):
+                self._give_back(one)
+            self._forget_group()
+        self._calls.flush()  # the caller may go on to `ray.shutdown()`
+
+    def advance(self, now: float, avoid: frozenset[str]) -> None:
+        demand = self._demand
+        demand.now = now
+        for one in list(demand.reservations):
+            if one.node is None:
+                if avoid != self._avoided:  # it may be stuck on such a node, or kept from one that is back
+                    self._give_back(one)
+            elif self._runtime.refusal(one.node) is not None:
+                self.forget(one.node)
+            elif (ready := self._runtime.prepare(one.node)) is None:
+                self._give_back(one)
+            else:
+                one.ready = ready
+        if avoid != self._avoided:
+            self._avoided = avoid
+            self._forget_group()
+        changes = demand.advance()
+        for one in changes.give_back:
+            self._give_back(one)
+        if changes.forget_group and self._group is not None:
+            self._calls.kill(self._group)
+        if changes.await_group:
+            wanted = demand.at_least, demand.at_most
+            self._group = self._calls.await_group(self._resources, *wanted, avoid, self._on_group)
+        for one in changes.ask:
+            granted, ended = functools.partial(self._on_grant, one), functools.partial(self._on_end, one)
+            self._actors[one] = self._calls.reserve(self._resources, avoid, granted, ended)
+
+    def forget(self, node: Node) -> None:
+        """The node's agent has gone, or could not start."""
+        for one in [one for one in self._demand.reservations if one.node == node]:
+            self._give_back(one)
+            if (refusal := self._runtime.refusal(node)) is not None:
+                self._fail(refusal)
+
+    def _on_grant(self, reservation: Reservation, node: Node, devices: list[str]) -> None:
+        with self._runtime.changed:
+            self._demand.granted(reservation, node, tuple(devices))
+        self._runtime.wake()
+
+    def _on_end(self, reservation: Reservation, reason: str | None) -> None:
+        with self._runtime.changed:
+            self._give_back(reservation)
+            for slot in [slot for slot, one in self._in_use.items() if one is reservation]:
+                self._runtime.stop(slot)  # Ray may now give its resources to another
+            if reason is not None:
+                self._fail(f"Ray cannot reserve {spelled(self._resources)}: {reason}")
+
+    def _on_group(self, reason: str | None) -> None:
+        with self._runtime.changed:
+            self._forget_group()
+
+    def _freed(self, slot: Slot) -> None:
+        reservation = self._in_use.pop(slot)
+        if self._closed or reservation not in self._actors or not self._runtime.is_ready(slot.node):
+            self._give_back(reservation)
+        else:
+            self._demand.freed(reservation)
+
+    def _give_back(self, reservation: Reservation) -> None:
+        self._demand.lost(reservation)
+        if (actor := self._actors.pop(reservation, None)) is not None:
+            self._calls.kill(actor)
+
+    def _forget_group(self) -> None:
+        self._demand.group_ended()
+        if self._group is not None:
+            self._calls.kill(self._group)
+            self._group = None
+
+    def _fail(self, problem: str) -> None:
+        """It ends a run that has not begun. One that has goes on without the node."""
+        if self._begun and problem != self._problem:
+            _log.warning("%s", problem)
+        self._problem = problem
+
+    def _check(self) -> None:
+        self._runtime.check_open()
+        if self._problem is not None and not self._begun:
+            raise ClusterError(self._problem)

@@ -1,0 +1,123 @@
+"""What one claim should hold and ask of Ray. Events go in and changes come out: no clock or actor is here.
+
+Slots are asked for one by one, so that each can be given back alone. That could leave two runs with half of what
+each needs. So a claim that stays short of its minimum gives back what it has, and waits for a whole group.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+from shoal.cluster._runtime import Node
+
+_MOST_ASKED = 1024
+_SETTLE_S = 2.0  # slots that were free together arrive within this of each other
+_ANSWER_S = 10.0  # and the first within this
+_LINGER_S = 1.0  # a lost worker's slot is wanted again in a moment
+_RETRY_S = 1.0
+
+
+@dataclass(eq=False)
+class Reservation:
+    node: Node | None = None
+    """None until Ray has granted it."""
+    devices: tuple[str, ...] = ()
+    ready: bool = False
+    """Its node's agent can start a process."""
+    used: bool = False
+
+
+@dataclass
+class Changes:
+    ask: list[Reservation] = field(default_factory=list)
+    give_back: list[Reservation] = field(default_factory=list)
+    await_group: bool = False
+    forget_group: bool = False
+
+
+class Demand:
+    def __init__(self, patience_s: float) -> None:
+        """`patience_s` is how long a part of the minimum is kept. Claims must differ in it, or they might tie."""
+        self.now = 0.0
+        self.at_least = self.at_most = 0
+        self.reservations: list[Reservation] = []
+        """Those that are not in use."""
+        self._patience_s = patience_s
+        self._group: tuple[int, int] | None = None
+        self._asked_at: float | None = None
+        self._granted_at = self._failed_at = -math.inf
+        self._surplus_since: float | None = None
+
+    def want(self, at_least: int, at_most: int) -> None:
+        self.at_least, self.at_most = at_least, at_most
+
+    def granted(self, reservation: Reservation, node: Node, devices: tuple[str, ...]) -> None:
+        reservation.node, reservation.devices, self._granted_at = node, devices, self.now
+
+    def freed(self, reservation: Reservation) -> None:
+        self.reservations.append(reservation)
+        self._granted_at = max(self._granted_at, self.now - _SETTLE_S)
+
+    def lost(self, reservation: Reservation) -> None:
+        if reservation in self.reservations:
+            self.reservations.remove(reservation)
+            self._failed_at = self.now
+
+    def group_ended(self) -> None:
+        self._group = None
+
+    def offered(self) -> list[Reservation]:
+        """New ones are kept back while more may follow, so that a run starts on all the room that there is."""
+        ready = [one for one in self.reservations if one.ready]
+        return [one for one in ready if one.used] if self._settling else ready
+
+    def take(self, at_least: int, at_most: int) -> list[Reservation]:
+        taken = self.offered()[:at_most]
+        if len(taken) < at_least:
+            return []
+        for one in taken:
+            one.used = True
+            self.reservations.remove(one)
+        self.want(max(self.at_least - len(taken), 0), max(self.at_most - len(taken), 0))
+        return taken
+
+    @property
+    def arriving(self) -> bool:
+        if self._asked_at is None:
+            return True
+        unanswered = self._granted_at < self._asked_at and self.now - self._asked_at < _ANSWER_S
+        return unanswered or self._settling
+
+    def advance(self) -> Changes:
+        changes, held = Changes(), [one for one in self.reservations if one.node is not None]
+        if self._group is not None and self._group != (self.at_least, self.at_most):
+            self._group, changes.forget_group = None, True
+        short = 0 < len(held) < self.at_least and self.now - self._granted_at >= self._patience_s
+        if short:
+            changes.give_back, self.reservations = self.reservations, []
+            if self._group is None:
+                self._group, changes.await_group = (self.at_least, self.at_most), True
+        if self._group is None and self.now - self._failed_at >= _RETRY_S:
+            count = min(self.at_most, _MOST_ASKED + len(held)) - len(self.reservations)
+            changes.ask = [Reservation() for _ in range(count)]
+            self.reservations += changes.ask
+            if changes.ask and self._asked_at is None:
+                self._asked_at = self.now
+        self._shed(changes)
+        return changes
+
+    def _shed(self, changes: Changes) -> None:
+        if len(self.reservations) <= self.at_most:
+            self._surplus_since = None
+        elif self._surplus_since is None:
+            self._surplus_since = self.now
+        elif self.now - self._surplus_since >= _LINGER_S:
+            self.reservations.sort(key=lambda one: (not one.ready, one.node is None))
+            changes.give_back += self.reservations[self.at_most :]
+            del self.reservations[self.at_most :]
+
+    @property
+    def _settling(self) -> bool:
+        quiet_s = self.now - self._granted_at
+        if any(one.node is None for one in self.reservations) and quiet_s < _SETTLE_S:
+            return True
+        return any(one.node is not None and not one.ready for one in self.reservations) and quiet_s < 3 * _ANSWER_S

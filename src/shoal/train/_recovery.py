@@ -1,0 +1,65 @@
+"""Times the phases between a disturbance and the next progress, from what the controller hears and says."""
+
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+import msgspec
+
+from shoal.train import _messages as m
+
+_FAILURES = ("worker_lost", "worker_failed", "worker_evicted", "group_failed")
+
+
+class Recovery(msgspec.Struct):
+    cause: Literal["failure", "resize"]
+    detect_s: float
+    regroup_s: float
+    hand_over_s: float
+    first_step_s: float
+    total_s: float
+
+    def __str__(self) -> str:
+        return (
+            f"Going on {self.total_s:.2f} s after a {self.cause}: detect {self.detect_s:.2f}, regroup "
+            f"{self.regroup_s:.2f}, hand over {self.hand_over_s:.2f}, first step {self.first_step_s:.2f}."
+        )
+
+
+class RecoveryTimer:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._heard: dict[str, float] = {}  # each member's last sign of life
+        self._marks: list[float] = []  # the start, and the end of each phase so far
+        self._failed = False
+
+    def heard(self, worker: str, message: m.Message, all_joined: bool) -> None:
+        if worker in self._heard:
+            self._heard[worker] = self._clock()
+        if isinstance(message, m.Joined) and all_joined and len(self._marks) == 3:
+            self._marks.append(self._clock())
+
+    def sent(self, message: m.Message) -> None:
+        if isinstance(message, m.Abort | m.Interrupt) or (isinstance(message, m.Commit) and message.regroup):
+            self._marks = self._marks[:2] or [self._clock()] * 2
+
+    def logged(self, event: str, worker: str | None) -> None:
+        if event in _FAILURES and (worker is None or worker in self._heard):
+            now = self._clock()
+            since = now if worker is None else self._heard.pop(worker)
+            # A second failure on the way prolongs the regrouping.
+            self._marks = self._marks[:2] if self._failed else [min([since, *self._marks[:1]]), now]
+            self._failed = True
+
+    def regrouped(self, members: Iterable[str]) -> None:
+        self._heard = dict.fromkeys(members, self._clock())
+        if self._marks:
+            self._marks[2:] = [self._clock()]
+
+    def progressed(self) -> Recovery | None:
+        """After a committed step or a plain function's report: the recovery that this ends, if any."""
+        if len(self._marks) < 3:
+            return None
+        start, detected, regrouped, joined = [*self._marks, self._marks[-1]][:4]
+        now, failed, self._marks, self._failed = self._clock(), self._failed, [], False
+        spans = detected - start, regrouped - detected, joined - regrouped, now - joined, now - start
+        return Recovery("failure" if failed else "resize", *(round(seconds, 4) for seconds in spans))

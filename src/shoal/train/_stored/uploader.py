@@ -1,0 +1,127 @@
+"""The threads that keep a URL in step with its local copy, through outages."""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from shoal.errors import RunDirectoryError, StorageError
+from shoal.train._stored.lease import RENEW_S, Lease
+from shoal.train._stored.mirror import Mirror
+
+PATIENCE_S = 300.0
+"""How long an outage may last once nothing else can go on without the storage."""
+_EVERY_S = 2.0
+_RETRY_S = (0.25, 8.0)
+_REMINDER_S = 60.0
+
+
+class Uploader:
+    def __init__(self, url: str, mirror: Mirror, lease: Lease, tell: Callable[[str, str, bool], None]) -> None:
+        self._url, self._mirror, self._lease, self._tell = url, mirror, lease, tell
+        self._changed = threading.Condition()
+        self._asked = self._done = 0
+        self._failure: Exception | None = None
+        self._ended = False
+        self._give_up_at: float | None = None
+        self.ousted: RunDirectoryError | None = None
+        self._renewing = threading.Lock()
+        for work in (self._push, self._renew):
+            threading.Thread(target=work, name="shoal-uploader", daemon=True).start()
+
+    @property
+    def busy(self) -> bool:
+        """Whether it has been asked for something that it can be expected to finish."""
+        return self._done < self._asked and self._failure is None
+
+    def ask(self) -> None:
+        with self._changed:
+            self._asked += 1
+            self._changed.notify_all()
+
+    def give_up(self) -> None:
+        """Safe in a signal handler."""
+        self._give_up_at = -math.inf
+
+    def flush(self) -> str | None:
+        """Wait until the URL has all that is here now. Returns why it has not."""
+        self.ask()
+        with self._changed:
+            while self._done < self._asked and self.ousted is None:
+                if self._give_up_at == -math.inf:
+                    return str(self._failure or "the upload was stopped")
+                if self._failure is None:
+                    self._give_up_at = None
+                elif self._give_up_at is None:
+                    self._give_up_at = time.monotonic() + PATIENCE_S
+                    self._tell("waiting", f"Waiting up to {PATIENCE_S:g} s for {self._url} to come back.", True)
+                elif time.monotonic() >= self._give_up_at:
+                    return str(self._failure)
+                self._changed.wait(0.1)
+        if self.ousted is not None:
+            raise self.ousted
+        return None
+
+    def close(self, *, release: bool) -> None:
+        with self._changed:
+            self._ended = True
+            self._changed.notify_all()
+        if release:
+            with self._renewing, contextlib.suppress(StorageError):  # it then expires
+                self._lease.write(live=False)
+
+    def fence(self) -> None:
+        if self._ended:
+            raise RunDirectoryError(f"This process no longer writes {self._url}.")
+        self._lease.check()
+
+    def _push(self) -> None:
+        pause, told_at = 0.0, -math.inf
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._ended or self.busy, pause)
+                if self._ended or self.ousted is not None:
+                    return
+                asked, started = self._asked, time.monotonic()
+            failure = self._try_push()
+            if failure is None:
+                if self._failure is not None:
+                    self._tell("storage_back", f"{self._url} can be written again, and has caught up.", False)
+                # Growing files are sent whole, so a long run sends them less often.
+                pause, told_at = min(max(_EVERY_S, 10 * (time.monotonic() - started)), 60), -math.inf
+            else:
+                pause = _RETRY_S[0] if self._failure is None else min(2 * pause, _RETRY_S[1])
+                if self.ousted is None and time.monotonic() - told_at >= _REMINDER_S:
+                    told_at = time.monotonic()
+                    text = f"Cannot write {self._url}: {failure}. Trying again. The checkpoints that it has are whole."
+                    self._tell("storage_failed", text, True)
+            with self._changed:
+                self._failure, self._done = failure, asked if failure is None else self._done
+                self._changed.notify_all()
+
+    def _try_push(self) -> Exception | None:
+        def on_stored(folder: str) -> None:
+            if folder.startswith("checkpoints/"):
+                self._tell("checkpoint_stored", f"Stored {self._url}/{folder}.", False)
+
+        try:
+            self._mirror.push(on_stored)
+        except RunDirectoryError as error:
+            self.ousted = error
+            return error
+        except Exception as error:  # whatever it is, `flush` must hear of it rather than wait for ever
+            return error
+        return None
+
+    def _renew(self) -> None:
+        while self.ousted is None:
+            with self._changed:
+                if self._changed.wait_for(lambda: self._ended, RENEW_S):
+                    return
+            try:
+                with self._renewing, contextlib.suppress(StorageError):
+                    self.fence()
+                    self._lease.write()
+            except RunDirectoryError as error:
+                self.ousted = error
