@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 _PR_SET_CHILD_SUBREAPER = 36
 _TIMEOUT_S = 900
 _ENVIRONMENT = {
-    "PYTHONPATH": f"{ROOT}:{ROOT / 'src'}",
+    "PYTHONPATH": f"{ROOT}:{ROOT / 'src'}",  # the peers' environment has no Shoal of its own
     "HF_HUB_OFFLINE": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -108,7 +108,6 @@ def experiment(setup: Setup) -> Experiment:
 
 
 def measure(python: Path, side: str, *arguments: str, **environment: str) -> Figures:
-    # The peers' environment has no Shoal, and takes the payloads and rounds from its source.
     with run_trial([python, "-m", f"benchmarks.sides.{side}", *arguments], environment) as trial:
         return json.loads((trial.directory / "figures.json").read_text())
 

@@ -40,8 +40,9 @@ class Machine:
 
     def start_ray(self, *options):
         ports = f"--node-ip-address={self.addresses['slow']}", f"--object-store-memory={80 << 20}"
+        patient = os.environ | {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "300"}
         self.ray = subprocess.Popen(
-            [*self.enter, "ray", "start", "--block", *ports, *options], stdout=subprocess.DEVNULL
+            [*self.enter, "ray", "start", "--block", *ports, *options], env=patient, stdout=subprocess.DEVNULL
         )
 
     def python(self, script, *arguments):

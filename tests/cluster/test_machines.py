@@ -6,10 +6,10 @@ import os
 import signal
 import socket
 import subprocess
+import tempfile
 import threading
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import load, load_file
@@ -21,7 +21,7 @@ from shoal.queue import SampleQueue, connect
 from shoal.train import Checkpoint, TorchTrainer, get_checkpoint, get_context, report
 from tests.cli.conftest import tiny_folder, write_sums
 from tests.cluster.machines import Machines
-from tests.support import events, fitting, is_alive, status, wait_for
+from tests.support import events, fitting, is_alive, read_lines, status, wait_for
 from tests.train import toy
 
 pytestmark = pytest.mark.isolated
@@ -46,10 +46,8 @@ def machines():
 
 
 @pytest.fixture
-def public(tmp_path_factory):
+def public():
     """A folder that every machine sees, for what a test and its workers tell each other."""
-    import tempfile
-
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         yield Path(folder)
 
@@ -104,6 +102,12 @@ print(len(glob.glob(os.environ["XDG_CACHE_HOME"] + "/shoal/copies/*")))
 """
 
 
+ADDRESSES_USED = """
+import json, sys, psutil
+print(json.dumps([link.laddr.ip for link in psutil.Process(int(sys.argv[1])).net_connections()]))
+"""
+
+
 def test_a_cut_link_evicts_its_node_whose_old_worker_changes_nothing_and_the_node_rejoins(
     machines, tmp_path, public, calm
 ):
@@ -120,10 +124,10 @@ def test_a_cut_link_evicts_its_node_whose_old_worker_changes_nothing_and_the_nod
         wait_for(lambda: status(run)["step"] == 3 and len(toy.notes(public, "step")) == 6, "the first gate")
         old, other = status(run)["workers"]
         assert {old["host"], other["host"]} == {"10.8.0.2", "10.8.0.3"}
-        used = {link.laddr.ip for link in psutil.Process(old["pid"]).net_connections() if link.raddr}
-        assert used == {old["host"]}
+        (victim,) = (machine for machine in machines.others if old["host"] in machine.addresses.values())
+        assert set(victim.python(ADDRESSES_USED, str(old["pid"]))) == {old["host"]}
 
-        machines.cut(next(machine for machine in machines.others if old["host"] in machine.addresses.values()))
+        machines.cut(victim)
         try:
             (public / "cut").touch()
             wait_for(lambda: status(run)["step"] == 9, "the survivor to go on alone")
@@ -134,7 +138,7 @@ def test_a_cut_link_evicts_its_node_whose_old_worker_changes_nothing_and_the_nod
         wait_for(lambda: len(toy.notes(public, "looping")) == 3, "a new worker on that node")
         (public / "mended").touch()
         future.result(200)
-    toy.Outcome(torch.load(public / "weights.pt"), toy.read_lines(run / "metrics.jsonl")).assert_matches(
+    toy.Outcome(torch.load(public / "weights.pt"), read_lines(run / "metrics.jsonl")).assert_matches(
         calm(True), exact=True
     )
     assert [event["world_size"] for event in events(run, "regrouped")] == [2, 1, 2]
@@ -144,8 +148,6 @@ def test_a_cut_link_evicts_its_node_whose_old_worker_changes_nothing_and_the_nod
 
 
 def shard_and_die(config):
-    import tempfile
-
     rank = get_context().get_world_rank()
     if checkpoint := get_checkpoint():
         report({"found": sorted(path.read_text() for path in Path(checkpoint.path).glob("deep/*"))})
@@ -166,7 +168,7 @@ def test_checkpoints_cross_machines_and_a_path_that_a_node_lacks_is_named(machin
     trainer = toy.trainer(tmp_path, 2, function=shard_and_die, kind=TorchTrainer, drivers_file=str(file))
     with pytest.raises(TrainingFailedError, match=rf"It ran on node \w+ at 10.7.0.[23], which cannot see {file}"):
         trainer.fit()
-    assert toy.read_lines(tmp_path / "run/metrics.jsonl")[-1] == {"found": ["shard 0", "shard 1"]}
+    assert read_lines(tmp_path / "run/metrics.jsonl")[-1] == {"found": ["shard 0", "shard 1"]}
 
 
 READER = """
@@ -203,3 +205,17 @@ def test_the_benchmark_pins_its_shards_to_an_address(machines, capsys):
     assert "on 10.7.0.3" in capsys.readouterr().out and sum(map(len, packets)) > 100_000
     assert main([*flags, "10.7.0.9"]) == 2
     assert "no node '10.7.0.9'" in capsys.readouterr().err
+
+
+def test_sigterm_to_ray_start_is_a_notice_that_costs_no_step(machines, tmp_path, public):
+    """It comes last, since it takes a node away."""
+    run, leaving = tmp_path / "run", machines.others[0]
+    with fitting(toy.trainer(public, (1, 2), gates={3: "noticed"}, run={"storage_path": tmp_path})) as future:
+        wait_for(lambda: status(run)["step"] == 4, "the gate")
+        leaving.ray.terminate()
+        wait_for(lambda: events(run, "worker_draining"), "the notice")
+        (public / "noticed").touch()
+        future.result(200)
+    assert sorted(note["index"] for note in toy.notes(public, "step")) == sorted([*range(5), *range(toy.STEPS)])
+    assert not events(run, "worker_lost")
+    leaving.ray.wait(100)

@@ -1,6 +1,7 @@
 """What only Ray has: tasks, the autoscaler's view, runtime environments, and nodes that differ."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -14,7 +15,7 @@ from shoal import __version__
 from shoal.cluster import RayCluster
 from shoal.errors import ClusterError
 from shoal.train import report
-from tests.support import events, is_alive, read_lines, status, wait_for
+from tests.support import ROOT, events, is_alive, read_lines, status, wait_for
 from tests.train import toy
 
 pytestmark = pytest.mark.isolated
@@ -167,3 +168,16 @@ def test_a_node_with_other_versions_or_no_such_interface_is_named(on_ray, tmp_pa
     with pytest.raises(ClusterError, match=r"no network interface that matches 'ib0', only lo \(127.0.0.1\)"):
         RayCluster(interface="ib0")
     assert not toy.notes(tmp_path, "entered")
+
+
+def test_the_scripts_of_the_porting_guide_learn(on_ray, tmp_path):
+    on_ray.add(cpus=2)
+    scripts = re.findall("```python\n(.*?)```", (ROOT / "docs/migrating.md").read_text(), re.DOTALL)
+    environment = os.environ | {"RAY_ADDRESS": on_ray.head.address}
+    for script, name in zip(scripts, ("ported", "elastic"), strict=True):
+        (tmp_path / "script.py").write_text(script)
+        subprocess.run([sys.executable, "script.py"], cwd=tmp_path, env=environment, check=True)
+        assert read_lines(tmp_path / "runs" / name / "metrics.jsonl")[-1]["loss"] < 1e-3
+        assert {event["node"] for event in events(tmp_path / "runs" / name, "worker_started")} == {
+            node.id for node in on_ray.cluster.nodes if node.cpus
+        }

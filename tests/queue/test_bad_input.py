@@ -141,7 +141,7 @@ def test_broken_peers_are_dropped_while_others_are_served(queue, client, listene
 
         with pytest.raises(ConnectionError):
             Stream.connect(endpoint, "0" * 32)
-        assert_dropped(peer(frame(p.Request(1, p.Drop("p"))).ljust(64), greets=False))
+        assert_dropped(peer(frame(p.Request(1, p.Drop("p"))).ljust(128), greets=False))
         stalled = [peer(b"half", greets=False), peer(b"\1"), peer(struct.pack("<I", 100) + b"half")]
         for data in (
             struct.pack("<I", 2**32 - 1),
