@@ -17,6 +17,7 @@ from shoal import errors
 from shoal.queue import _pages
 from shoal.queue import _protocol as p
 from shoal.queue._async import on_cancel
+from shoal.queue._outbox import Outbox
 from shoal.wire import Stream, frame
 
 _MESSAGES: msgspec.msgpack.Decoder[p.ToClient] = msgspec.msgpack.Decoder(p.ToClient)
@@ -55,15 +56,12 @@ class Link:
         self._changed = threading.Condition()
         self._numbers = itertools.count(1)
         self._waiting: dict[int, queue.SimpleQueue[_Answer]] = {}
-        # One thread sends, so that neither a finalizer nor Ctrl-C can come in the middle of a message.
-        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._sender = threading.Thread(target=self._send, name="shoal-queue-send", daemon=True)
-        self._sender.start()
+        self._outbox = Outbox(self._stream, frame(p.Request(0, p.Beat())), min(self.settings.lease_timeout_s / 4, 1))
         threading.Thread(target=self._listen, name="shoal-queue-listen", daemon=True).start()
 
-    def post(self, body: p.Body) -> None:
+    def post(self, body: p.Body, *, urgent: bool = True) -> None:
         if self._ended is None:
-            self._outbox.put(frame(p.Request(0, body)))
+            (self._outbox.post if urgent else self._outbox.post_with_next)(frame(p.Request(0, body)))
 
     def call(self, body: p.Body, kind: Any = None, waiting_for: str = "the queue") -> Any:
         """The answer, decoded as `kind`. If the wait for it is broken off, the request is undone."""
@@ -87,7 +85,7 @@ class Link:
             on_cancel(lambda: box.put(asyncio.CancelledError()))
             # Once a put is cancelled, its caller may write over the tensors that it was still copying.
             if box.empty() or not isinstance(body, p.Commit):
-                self._outbox.put(message)
+                self._outbox.send(message)
             if isinstance(body, p.Take | p.Claim):  # its caller may be cancelled just after it has returned
                 on_cancel(lambda: self.post(p.Cancel(number)))
             answer = _await(box, waiting_for)
@@ -113,16 +111,6 @@ class Link:
         if shard not in self.lost:
             where = f"{self.shards[shard].host}:{self.shards[shard].port}"
             raise errors.QueueClosedError(f"Shard {shard} is alive, but cannot be used at {where}: {error}") from error
-
-    def _send(self) -> None:
-        beat, interval = frame(p.Request(0, p.Beat())), min(self.settings.lease_timeout_s / 4, 1)
-        with contextlib.suppress(OSError):  # the listener finds out too
-            while self._ended is None:
-                try:
-                    message = self._outbox.get(timeout=interval)
-                except queue.Empty:
-                    message = beat
-                self._stream.send_frame(message)
 
     def _listen(self) -> None:
         timeout, silent_s = self.settings.heartbeat_timeout_s, 0
@@ -155,10 +143,7 @@ class Link:
         for box in self._waiting.copy().values():
             box.put(errors.QueueClosedError(reason))
         self.on_loss(None)
-        self._stream.interrupt()
-        self._outbox.put(b"")
-        self._sender.join()
-        self._stream.close()
+        self._outbox.close()
 
 
 def _await(box: queue.SimpleQueue[_Answer], waiting_for: str) -> p.Reply | p.Refusal:

@@ -16,6 +16,7 @@ from shoal.queue._samplers import Chooser
 from shoal.queue._transport import ShardGone, Transport
 
 _WINDOW_ROWS, _WINDOW_BATCHES = 256, 4
+_IDLE_PIN_BYTES = 2 << 20  # less stays pinned until the next message, which saves a tenth of its get
 _log = logging.getLogger("shoal")
 
 
@@ -39,9 +40,10 @@ class Session:
         link = self.link
         while True:
             number, located = link.request(request, p.Located, "the queue")
+            large = sum(run.size for runs in located.runs for run in runs) >= _IDLE_PIN_BYTES
 
-            def unpin(columns: list[int], number: int = number) -> None:
-                link.post(p.Unpin(number, columns))
+            def unpin(columns: list[int], number: int = number, large: bool = large) -> None:
+                link.post(p.Unpin(number, columns), urgent=large)
 
             try:
                 return located, self.transport.read(located, unpin)

@@ -50,7 +50,10 @@ def encode(data: Any) -> tuple[int, list[Column], list[Bytes]]:
 def decode(rows: int, fields: list[Field], runs: list[list[Run]], buffers: list[Bytes]) -> TensorDict:
     result, offsets = TensorDict(batch_size=[rows]), Offsets()
     for name, column, buffer in zip(fields, runs, buffers, strict=True):
-        result.set(name, _decode_column(column, buffer, offsets))
+        if isinstance(value := _decode_column(column, buffer, offsets), NestedTensor) and len(name) == 1:
+            result._set_str(name[0], value, inplace=False, validated=True)  # asking for its shape is slow
+        else:
+            result.set(name, value)
     return result
 
 

@@ -61,6 +61,10 @@ class Stream:
         _tune(connection)
         _open.add(connection)
 
+    @property
+    def encrypted(self) -> bool:
+        return self._cipher is not None
+
     @classmethod
     def connect(cls, endpoint: Endpoint, secret: str, *, encrypt_bulk: bool = True) -> Self:
         stream = cls.dial(endpoint)
@@ -108,7 +112,7 @@ class Stream:
             self.send_bytes([frame(message), *buffers])
 
     def send_frame(self, data: bytes) -> None:
-        """Send what `frame` returned."""
+        """Send what one or more calls of `frame` returned."""
         self._send([data], self._cipher)
 
     def receive(self, decoder: msgspec.msgpack.Decoder[_Message]) -> _Message:
