@@ -3,6 +3,7 @@ import functools
 import pytest
 from hypothesis import HealthCheck, settings
 
+from shoal.cluster import LocalCluster
 from tests.support import wait_for, worker_processes
 
 pytest_plugins = ["tests.isolation"]
@@ -36,7 +37,7 @@ def calm(tmp_path_factory):
     @functools.cache
     def outcome(exact):
         folder = tmp_path_factory.mktemp("calm")
-        toy.trainer(folder, 1, loop={"deterministic": exact}).fit()
+        toy.trainer(folder, 1, cluster=LocalCluster(), loop={"deterministic": exact}).fit()
         return toy.Outcome.of(folder)
 
     return outcome

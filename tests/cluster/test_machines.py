@@ -166,7 +166,8 @@ def shard_and_die(config):
 def test_checkpoints_cross_machines_and_a_path_that_a_node_lacks_is_named(machines, tmp_path):
     (file := tmp_path / "data.txt").touch()
     trainer = toy.trainer(tmp_path, 2, function=shard_and_die, kind=TorchTrainer, drivers_file=str(file))
-    with pytest.raises(TrainingFailedError, match=rf"It ran on node \w+ at 10.7.0.[23], which cannot see {file}"):
+    unseen = rf"{file}'\nIt ran on node \w+ at 10.7.0.[23], which cannot see {tmp_path.parent} "
+    with pytest.raises(TrainingFailedError, match=unseen):
         trainer.fit()
     assert read_lines(tmp_path / "run/metrics.jsonl")[-1] == {"found": ["shard 0", "shard 1"]}
 

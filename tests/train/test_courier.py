@@ -77,3 +77,17 @@ def test_a_staged_folder_arrives_whole_or_leaves_nothing(driver, tmp_path, monke
     with pytest.raises(CheckpointError, match=r"driver's machine.*Free some space"), driver.courier().stage() as stage:
         stage.copy(tmp_path / "model")
     assert set(driver.staging.iterdir()) == before
+
+
+def test_a_dropped_connection_is_tried_again(driver, tmp_path, monkeypatch):
+    obey, drops = server.FileServer._obey, {"List", "Put"}
+
+    def dropping(files, stream, request):
+        if (kind := type(request).__name__) in drops:
+            drops.remove(kind)
+            raise ConnectionError
+        obey(files, stream, request)
+
+    monkeypatch.setattr(server.FileServer, "_obey", dropping)
+    staged = driver.courier().send(driver.courier().fetch(tmp_path / "model", lambda: None))
+    assert not drops and (driver.staging / staged.folder / "weights").read_bytes() == WEIGHTS

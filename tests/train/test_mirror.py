@@ -5,10 +5,12 @@ import shutil
 import uuid
 
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from shoal.errors import StorageError
 from shoal.train._checkpoint import MANIFEST
 from shoal.train._files import files_in
+from shoal.train._stored import bucket as buckets
 from shoal.train._stored.bucket import Bucket
 from shoal.train._stored.mirror import Mirror
 
@@ -38,6 +40,7 @@ def test_a_crash_at_any_write_leaves_a_whole_checkpoint(tmp_path, second):
         mirror = Mirror(bucket, old, lambda: None)
         publish(old, "first", 1)
         mirror.push(lambda folder: None)
+        mirror.discard("checkpoints/first")
         publish(old, second, 2)
         bucket.writes_left = itertools.repeat(True, writes)
         try:
@@ -61,3 +64,21 @@ def test_a_crash_at_any_write_leaves_a_whole_checkpoint(tmp_path, second):
         if not crashed:
             break
     assert newest == sorted(newest) and (newest[0], versions) == (1, ["2"])
+
+
+def test_a_listing_that_fails_is_not_taken_for_an_empty_one(monkeypatch):
+    monkeypatch.delattr(MemoryFileSystem, "find", raising=False)  # most file systems walk, as fsspec's base class does
+    monkeypatch.setattr(buckets, "_PAUSES_S", (0,))
+    (bucket := Bucket(f"memory://{uuid.uuid4().hex}")).write("a/b", b"1")
+    listing, failures = MemoryFileSystem.ls, [3]
+
+    def flaky(*arguments, **options):
+        failures[0] -= 1
+        if failures[0] >= 0:
+            raise ConnectionResetError
+        return listing(*arguments, **options)
+
+    monkeypatch.setattr(MemoryFileSystem, "ls", flaky)
+    with pytest.raises(StorageError):
+        bucket.sizes()
+    assert bucket.sizes() == {"a/b": 1}

@@ -11,9 +11,10 @@ import pytest
 import torch
 
 from shoal.cli import main
-from shoal.errors import CheckpointError, ConfigError, RunDirectoryError, StorageError
+from shoal.errors import CheckpointError, ConfigError, RunDirectoryError, StorageError, TrainingFailedError
 from shoal.train import Callback, Checkpoint, CheckpointConfig, Result, get_checkpoint, report
 from shoal.train._stored import lease, uploader
+from tests.cli.conftest import tiny_folder, write_sums
 from tests.support import ROOT, fitting, wait_for
 from tests.train import toy
 
@@ -52,6 +53,10 @@ def count(config):
             report({"count": number, "start": start}, Checkpoint.from_directory(folder), config.get("name"))
         if gate := config.get("gates", {}).get(number):
             wait_for(Path(config["folder"], gate).exists, "the gate")
+    if config.get("reread"):
+        report({"reread": Path(get_checkpoint().path, "inner", "count").read_text()})
+    if config.get("fail"):
+        raise ValueError("my bug")
 
 
 def counter(folder, url, run=None, **config):
@@ -133,8 +138,38 @@ def test_what_an_outage_at_the_end_holds_back_is_uploaded_by_the_next_run(s3, tm
         counter(tmp_path, s3.url, to=2).fit()
     s3.refuses = lambda method, path: False
     assert not sealed(s3)
-    assert counter(tmp_path, s3.url, to=3).fit().metrics == {"count": 3, "start": 2}
-    assert len(sealed(s3)) == 3
+    assert counter(tmp_path, s3.url, to=5, reread=True).fit().metrics == {"reread": "2"}
+    assert len(sealed(s3)) == 5
+
+
+def test_a_copy_left_by_a_failure_never_costs_what_is_stored(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(uploader, "PATIENCE_S", 0.1)
+    keep = {"checkpoint_config": CheckpointConfig(1)}
+    s3.refuses = lambda method, path: method == "PUT" and path.endswith("events.jsonl")
+    with pytest.raises(TrainingFailedError, match="my bug"):
+        counter(tmp_path, s3.url, keep, to=1, fail=True).fit()
+    s3.refuses = lambda method, path: False
+    (manifest,) = tmp_path.glob(f"cache/shoal/runs/*/checkpoints/*/{SEAL}")
+    manifest.write_text("")
+
+    with fitting(counter(tmp_path, s3.url, keep, to=3, gates={2: "gate"})) as future:
+        wait_for(lambda: sealed(s3) == ["checkpoint-000002"], "the run to go on from the stored checkpoint")
+        wait_for(lambda: lines(s3, "metrics.jsonl")[-1] == {"count": 2, "start": 1}, "its metrics")
+        (tmp_path / "cache").rename(tmp_path / "cleared")
+        with pytest.raises(RunDirectoryError, match="has been deleted"):
+            future.result(100)
+    assert sealed(s3) == ["checkpoint-000002"]
+
+
+def test_sft_exports_again_a_model_that_has_lost_a_file(s3, tmp_path, capsys):
+    model, data = tiny_folder(tmp_path / "model"), write_sums(tmp_path / "sums.jsonl", 8)
+    command = ["sft", "--model", str(model), "--data", str(data), "--out", f"{s3.url}/run", "--steps", "2"]
+    assert main(command) == 0
+    weights = s3.read("run/model/model.safetensors")
+    assert main(command) == 0 and f"already finished. The model is in {s3.url}/run/model" in capsys.readouterr().out
+    s3.fs.rm_file(f"{s3.url}/run/model/model.safetensors")
+    assert main(command) == 0
+    assert s3.read("run/model/model.safetensors") == weights
 
 
 def test_a_checkpoint_damaged_in_the_bucket_is_set_aside_there(s3, tmp_path):

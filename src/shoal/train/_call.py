@@ -90,9 +90,8 @@ class Call:
                 raise Interrupted
             report = m.Report(metrics, self.step, None, name)
             if checkpoint is not None:
-                with checkpoint.as_directory() as folder, self.courier.stage() as stage:
-                    stage.copy(Path(folder))
-                report.files = stage.staged
+                with checkpoint.as_directory() as folder:
+                    report.files = self.courier.send(Path(folder))
             self.session.send(report)
             if report.waits:
                 self.session.expect(m.Proceed)

@@ -12,7 +12,7 @@ from typing import Literal, Self
 
 import msgspec
 
-from shoal.errors import RunDirectoryError
+from shoal.errors import RunDirectoryError, ShoalError
 from shoal.train._checkpoint import Checkpoint
 from shoal.train._files import write_atomically
 
@@ -124,7 +124,7 @@ class RunDirectory:
             stack.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         with self._lock:
             self._clean()
             if (status := self._stored_status()) and status.state == "starting":
@@ -132,6 +132,11 @@ class RunDirectory:
                     self.write_status(self.before)
             try:
                 self._close()
+            except ShoalError as problem:
+                if error is None:
+                    raise
+                if str(problem) != str(error):  # what ended the run comes first
+                    self.tell_now("storage_failed", str(problem), True)
             finally:
                 fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough if this process has forked
 
@@ -166,8 +171,12 @@ class RunDirectory:
     def fetch(self, folder: Path) -> None:
         """Make sure that a folder's files are here."""
 
-    def release(self, checkpoint: Path) -> None:
-        """Its files are not needed here for now."""
+    def release(self, checkpoint: Path) -> bool:
+        """Its files are not needed here for now. Returns whether they have been let go."""
+        return False
+
+    def discard(self, folder: Path) -> None:
+        """It is about to be removed here on purpose."""
 
     def _open(self) -> None:
         """The lock is held, and nothing has been read."""

@@ -94,6 +94,7 @@ class CheckpointStore:
         self._chores = ThreadPoolExecutor(1, "shoal-checkpoints")
         self.in_use: Stored | None = None
         """What the function was entered with. A slow rank may still be reading it, so it is not deleted."""
+        self._handed_out: set[Stored] = set()
         finish_interrupted_moves(self._folder)
         self.stored, unreadable = scan(self._folder)
         for path in unreadable:
@@ -108,7 +109,11 @@ class CheckpointStore:
         """The newest checkpoint whose files match their checksums. Those that do not are set aside."""
         while stored := self.latest(of_loop=of_loop):
             self._directory.fetch(stored.path)
-            if (damage := stored.damage()) is None:
+            if (damage := stored.damage()) is not None and self._directory.release(stored.path):
+                self._directory.fetch(stored.path)  # only the local copy may be at fault
+                damage = stored.damage()
+            if damage is None:
+                self._handed_out.add(stored)
                 break
             self.reject(stored, damage)
         return stored
@@ -156,6 +161,7 @@ class CheckpointStore:
         if stored not in self.stored:
             return False
         self._directory.fetch(stored.path)
+        self._directory.discard(stored.path)
         stored.path.rename(self._staging / part.folder)
         self.stored.remove(stored)
         return True
@@ -178,7 +184,7 @@ class CheckpointStore:
     def prune(self) -> None:
         needed = (self.latest(of_loop=True), self.latest(of_loop=False), self.in_use)
         for stored in self.stored:
-            if stored not in needed:
+            if stored not in needed and stored not in self._handed_out:
                 self._directory.release(stored.path)
         if self._config.num_to_keep is None:
             return
@@ -187,6 +193,7 @@ class CheckpointStore:
             for stored in kind[: -self._config.num_to_keep]:
                 if stored not in needed:
                     self.stored.remove(stored)
+                    self._directory.discard(stored.path)
                     self._delete(stored.path)
 
     def close(self) -> None:
@@ -207,6 +214,7 @@ class CheckpointStore:
     def _set_aside(self, path: Path, damage: str) -> None:
         aside = self._directory.path / "damaged" / f"{path.name}-{uuid.uuid4().hex[:6]}"
         self._directory.fetch(path)
+        self._directory.discard(path)
         with contextlib.suppress(OSError):
             aside.parent.mkdir(exist_ok=True)
             path.rename(aside)

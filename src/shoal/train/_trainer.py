@@ -79,8 +79,8 @@ class DataParallelTrainer:
                     result = controller.run()
             finally:
                 self._controller, self._stopping = None, False
-        if result.error is not None:
-            raise result.error
+            if result.error is not None:
+                raise result.error
         return result
 
     def stop(self) -> None:

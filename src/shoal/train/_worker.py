@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import traceback
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -75,9 +76,15 @@ def _describe(error: BaseException) -> m.Raised:
         words in message for words in ("can't allocate memory", "Cannot allocate memory", "CUDA error: out of memory")
     )
     trace = _clipped("".join(traceback.format_exception(error)))
-    missing = error.filename if isinstance(error, FileNotFoundError) else None
-    missing_path = _clipped(str(missing)) if isinstance(missing, str | os.PathLike) else None
-    return m.Raised(type(error).__name__, message, trace, out_of_memory, missing_path)
+    return m.Raised(type(error).__name__, message, trace, out_of_memory, _first_missing(error))
+
+
+def _first_missing(error: BaseException) -> str | None:
+    """The shortest part of a path that was not found which is missing here too."""
+    if not (isinstance(error, FileNotFoundError) and isinstance(error.filename, str | Path)):
+        return None
+    path = Path(error.filename)
+    return next((_clipped(str(part)) for part in (*reversed(path.parents), path) if not os.path.lexists(part)), None)
 
 
 def _clipped(text: str) -> str:

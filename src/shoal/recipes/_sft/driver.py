@@ -76,6 +76,8 @@ def run_sft(given: SFTConfig, watcher: Watcher) -> None:
         resume.check_same_run(directory, job, weights)
         # Not sooner: a template that writes the date cannot make the run's own tokens again.
         for accepted in filter(None, (rows, held_out)):
+            for entry in accepted.folder.parent.glob("*/"):
+                directory.discard(entry)  # which affects only those that now go
             accepted.evict_others()
         if holds_step(directory.model, job.steps):
             if directory.before.state == "finished" or not is_occupied(directory.checkpoints):

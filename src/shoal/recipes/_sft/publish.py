@@ -1,5 +1,6 @@
 """A run's `model/`. A record in it tells it from a user's folder, and says which step it holds."""
 
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ class Published(msgspec.Struct):
     format: int
     step: int
     files: list[str]
+    export: str = ""
+    """It tells two exports of one step apart."""
 
 
 def read_published(folder: Path) -> Published | None:
@@ -47,16 +50,16 @@ class Publisher(Callback):
         exported = self._job.export_to
         if exported is not None and exported.exists():
             self._publish(exported)
-        self._directory.store()
+        if result.error is None:
+            self._directory.store()
         if holds_step(self._target, self._job.steps):
             self._announce(self._directory.locate(self._target))
 
     def _publish(self, exported: Path) -> None:
         try:
             self._tokenizer.save_pretrained(exported)
-            (exported / _RECORD).write_bytes(
-                msgspec.json.encode(Published(_FORMAT, self._job.steps, files_in(exported)))
-            )
+            record = Published(_FORMAT, self._job.steps, files_in(exported), uuid.uuid4().hex)
+            (exported / _RECORD).write_bytes(msgspec.json.encode(record))
             move_into_place(exported, self._target)
         except OSError as error:
             raise RunDirectoryError(

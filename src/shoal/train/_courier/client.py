@@ -6,9 +6,11 @@ import functools
 import shutil
 import socket
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import xxhash
 
@@ -16,8 +18,13 @@ from shoal.errors import ClusterError
 from shoal.train._courier import protocol as p
 from shoal.train._courier.copies import held_copy
 from shoal.train._files import cache_folder
-from shoal.train._staging import Sink, Stage
+from shoal.train._staging import Sink, Stage, Staged
 from shoal.wire import Stream
+
+_PAUSES_S = (0.1, 1.0, 5.0)
+_UNREACHABLE = (errno.EHOSTUNREACH, errno.ENETUNREACH)
+
+_Result = TypeVar("_Result")
 
 
 class Courier:
@@ -36,8 +43,8 @@ class Courier:
             self._on_progress()
             check()
 
-        try:
-            with contextlib.closing(_connect(self._depot)) as stream:
+        def attempt(depot: p.Depot) -> Path:
+            with contextlib.closing(_connect(depot)) as stream:
                 stream.send(p.List(str(folder)))
                 files = p.answer_from(stream)
                 if files and all(_is_here(folder / name, version) for name, version in files.items()):
@@ -45,13 +52,27 @@ class Courier:
                 key = xxhash.xxh3_128_hexdigest(repr((str(folder), sorted(files.items()))).encode())
                 fill = functools.partial(_download, stream, str(folder), files, progressed)
                 return self._held.enter_context(held_copy(key, fill, progressed))
+
+        try:
+            return _persistently(functools.partial(attempt, self._depot))
         except OSError as error:
             if error.errno == errno.ENOENT and error.filename is None:  # it is gone from the driver too
                 return folder
+            fix = "Make room there, or set XDG_CACHE_HOME on that node."
             raise ClusterError(
                 f"The node {socket.gethostname()} cannot see {folder}, and cannot copy it from the driver into "
-                f"{cache_folder()}: {error}. Make room there, or set XDG_CACHE_HOME on that node."
+                f"{cache_folder()}: {error}. {'Check the network between them.' if _is_the_networks(error) else fix}"
             ) from error
+
+    def send(self, folder: Path, rename: str | None = None) -> Staged:
+        """Copy a folder into the staging area."""
+
+        def attempt() -> Staged:
+            with self.stage(rename) as stage:
+                stage.copy(folder)
+            return stage.staged
+
+        return _persistently(attempt)
 
     def stage(self, rename: str | None = None) -> Stage:
         if self._shares_disk:
@@ -69,8 +90,7 @@ class Courier:
             return
         with held_copy(uuid.uuid4().hex, lambda folder: None, lambda: None) as scratch:
             yield (partial := Path(tempfile.mkdtemp(dir=scratch)))
-            with self.stage(name) as stage:
-                stage.copy(partial)
+            self.send(partial, name)
             shutil.rmtree(partial)
 
     def close(self) -> None:
@@ -133,6 +153,21 @@ class _SentStage(Stage):
             stream.close()
 
 
+def _persistently(attempt: Callable[[], _Result]) -> _Result:
+    for pause in _PAUSES_S:
+        try:
+            return attempt()
+        except OSError as error:
+            if not _is_the_networks(error.__cause__ or error):
+                raise
+        time.sleep(pause)
+    return attempt()
+
+
+def _is_the_networks(error: BaseException) -> bool:
+    return isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None) in _UNREACHABLE
+
+
 def _connect(depot: p.Depot) -> Stream:
     return Stream.connect((depot.host, depot.port), depot.secret, encrypt_bulk=depot.encrypt_bulk)
 
@@ -152,7 +187,7 @@ def _download(
     for name, version in files.items():
         stream.send(p.Get(folder, name))
         if p.answer_from(stream) != {name: version}:
-            raise OSError(f"{name} changed meanwhile")
+            raise ConnectionError(f"{name} changed meanwhile")
         (into / name).parent.mkdir(parents=True, exist_ok=True)
         with (into / name).open("wb") as file:
             for start in range(0, version[0], p.CHUNK):

@@ -1,17 +1,21 @@
 """The files under one fsspec URL, by their names within it. Every failure is a `StorageError`."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from shoal.errors import ConfigError, StorageError
 
 _AT_ONCE = 4
-# The mirror tries again by itself, and says so. The client's own attempts would hide an outage for minutes.
-_OPTIONS = {"s3": {"config_kwargs": {"retries": {"total_max_attempts": 1}}}}
+_PAUSES_S = (0.2, 1.0)  # before each further attempt. More would hide an outage, which callers report.
+# botocore makes the attempts itself, since it can repeat one part of a large file.
+_OPTIONS = {"s3": {"config_kwargs": {"retries": {"total_max_attempts": len(_PAUSES_S) + 1, "mode": "standard"}}}}
+
+_Result = TypeVar("_Result")
 
 
 def url_of(location: str | os.PathLike[str]) -> str | None:
@@ -33,6 +37,7 @@ def url_of(location: str | os.PathLike[str]) -> str | None:
 class Bucket:
     def __init__(self, url: str) -> None:
         import fsspec
+        from fsspec.asyn import AsyncFileSystem
 
         self.url, protocol = url, url.partition("://")[0]
         options = {} if protocol in fsspec.config.conf else _OPTIONS.get(protocol, {})
@@ -45,44 +50,43 @@ class Bucket:
             raise ConfigError(f"Cannot open {url}: {error}.") from error
         self._root = root.rstrip("/")
         self._flat = bool(self._fs.async_impl)  # an object store, which has no folders to make
+        self._pauses = () if protocol in _OPTIONS else _PAUSES_S
+        name, generic = ("_find", AsyncFileSystem) if self._flat else ("find", fsspec.AbstractFileSystem)
+        # fsspec's own walk takes a folder that it could not list for an empty one.
+        walks = getattr(type(self._fs), name, None) is getattr(generic, name)
+        self._listing: dict[str, Any] = {"on_error": _raise_unless_missing} if walks else {}
 
     def sizes(self, folder: str = "") -> dict[str, int]:
         """Every file in a folder and below it."""
-        with self._translated(), contextlib.suppress(FileNotFoundError):
-            found = self._fs.find(self._path(folder), detail=True)
-            names = {path[len(self._root) + 1 :]: info["size"] for path, info in found.items()}
-            # Consoles make folders as empty files. Nor may a key lead out of the local copy.
-            return {name: size for name, size in names.items() if {"", ".", ".."}.isdisjoint(name.split("/"))}
-        return {}
+        found = self._unless_missing(lambda: self._fs.find(self._path(folder), detail=True, **self._listing)) or {}
+        names = {path[len(self._root) + 1 :]: info["size"] for path, info in found.items()}
+        # Consoles make folders as empty files. Nor may a key lead out of the local copy.
+        return {name: size for name, size in names.items() if {"", ".", ".."}.isdisjoint(name.split("/"))}
 
     def read(self, name: str) -> bytes | None:
-        with self._translated(), contextlib.suppress(FileNotFoundError):
-            return bytes(self._fs.cat_file(self._path(name)))
-        return None
+        return self._unless_missing(lambda: bytes(self._fs.cat_file(self._path(name))))
 
     def write(self, name: str, data: bytes) -> None:
-        with self._translated():
-            self._fs.pipe_file(self._target(name), data)
+        self._do(lambda: self._fs.pipe_file(self._target(name), data))
 
     def upload(self, source: Path, name: str) -> None:
-        with self._translated():
-            self._fs.put_file(str(source), self._target(name))
+        self._do(lambda: self._fs.put_file(str(source), self._target(name)))
 
     def download(self, name: str, target: Path) -> bool:
         """False if there is no such file."""
-        with self._translated(), contextlib.suppress(FileNotFoundError):
+
+        def get() -> bool:
             target.parent.mkdir(parents=True, exist_ok=True)
             self._fs.get_file(self._path(name), str(target))
             return True
-        return False
+
+        return bool(self._unless_missing(get))
 
     def copy(self, source: str, name: str) -> None:
-        with self._translated():
-            self._fs.cp_file(self._path(source), self._target(name))
+        self._do(lambda: self._fs.cp_file(self._path(source), self._target(name)))
 
     def remove(self, name: str) -> None:
-        with self._translated(), contextlib.suppress(FileNotFoundError):
-            self._fs.rm_file(self._path(name))
+        self._unless_missing(lambda: self._fs.rm_file(self._path(name)))
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}" if name else self._root
@@ -92,15 +96,48 @@ class Bucket:
             self._fs.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
         return self._path(name)
 
-    @contextlib.contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _unless_missing(self, call: Callable[[], _Result]) -> _Result | None:
         try:
-            yield
-        except Exception as error:  # the clients behind fsspec share no narrower base
-            raise StorageError(" ".join(str(error).split()).rstrip(".") or type(error).__name__) from error
+            return self._do(call)
+        except StorageError as error:
+            if isinstance(error.__cause__, FileNotFoundError):
+                return None
+            raise
+
+    def _do(self, call: Callable[[], _Result]) -> _Result:
+        pauses = list(self._pauses)
+        while True:
+            try:
+                return call()
+            except Exception as error:  # the clients behind fsspec share no narrower base
+                if not pauses or isinstance(error, FileNotFoundError | PermissionError):
+                    raise StorageError(" ".join(str(error).split()).rstrip(".") or type(error).__name__) from error
+                time.sleep(pauses.pop(0))
 
 
 def each(work: Callable[[str], object], names: Sequence[str]) -> None:
-    """Several at a time, since an object store is slow to answer and quick to transfer."""
-    with ThreadPoolExecutor(_AT_ONCE, "shoal-storage") as pool:
-        list(pool.map(work, names))
+    """Several at a time, since an object store is slow to answer. Unlike a pool's, the threads hold up no exit."""
+    left, errors = iter(names), list[BaseException]()
+
+    def work_through() -> None:
+        try:
+            while not errors and (name := next(left, None)) is not None:
+                work(name)
+        except Exception as error:
+            errors.append(error)
+
+    threads = [threading.Thread(target=work_through, name="shoal-storage", daemon=True) for _ in names[:_AT_ONCE]]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    except BaseException as interruption:
+        errors.insert(0, interruption)
+    if errors:
+        raise errors[0]
+
+
+def _raise_unless_missing(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error

@@ -14,10 +14,13 @@ from shoal.errors import RunDirectoryError, StorageError
 from shoal.train._checkpoint import MANIFEST, STUB, Checkpoint
 from shoal.train._directory import RunDirectory, parse_status
 from shoal.train._files import cache_folder, files_in
+from shoal.train._store import scan
 from shoal.train._stored import uploader
 from shoal.train._stored.bucket import Bucket, url_of
 from shoal.train._stored.lease import Lease
 from shoal.train._stored.mirror import Mirror
+
+_UNSENT = ".unsent"
 
 
 def directory_at(location: str | os.PathLike[str]) -> RunDirectory:
@@ -74,8 +77,10 @@ class StoredDirectory(_AtUrl):
         return self._uploader is not None and self._uploader.busy
 
     def check(self) -> None:
-        if self._uploader is not None and self._uploader.ousted is not None:
-            raise self._uploader.ousted
+        if self._uploader is not None:
+            if self._uploader.ousted is not None:
+                raise self._uploader.ousted
+            self._uploader.look()
 
     def store_soon(self) -> None:
         if self._uploader is not None:
@@ -83,6 +88,8 @@ class StoredDirectory(_AtUrl):
 
     def store(self) -> None:
         if self._uploader is not None and (problem := self._uploader.flush()) is not None:
+            with contextlib.suppress(OSError):
+                (self.path / _UNSENT).touch()
             raise StorageError(
                 f"Cannot write {self.location}: {problem}. What it lacks is kept in {self.path}, and the same run "
                 "on this machine uploads it."
@@ -107,7 +114,7 @@ class StoredDirectory(_AtUrl):
                     raise StorageError(f"{text} Run again when it is back.") from error
                 time.sleep(1)
 
-    def release(self, checkpoint: Path) -> None:
+    def release(self, checkpoint: Path) -> bool:
         name = str(checkpoint.relative_to(self.path))
         with contextlib.suppress(OSError):
             if (
@@ -115,17 +122,29 @@ class StoredDirectory(_AtUrl):
                 and self._mirror.stored.get(name) == (checkpoint / MANIFEST).read_bytes()
             ):
                 self._mirror.folders.make_stub(name, b"", files_in(checkpoint))
+                return True
+        return False
+
+    def discard(self, folder: Path) -> None:
+        self._mirror.discard(str(folder.relative_to(self.path)))
 
     def _open(self) -> None:
         self._lease = Lease(self._bucket, self.path / ".lease")
         try:
+            is_run = parse_status(self.location, self._bucket.read("status.json") or b"") is not None
             if ours := self._lease.was_ours():
                 self._lease.write()
-            else:
-                if ours is None:
-                    self._check_url_is_ours()
-                self._lease.take_over()
-                self._pull()
+                self._mirror.pull(repair=True, is_sound=self._is_sound)
+                (self.path / _UNSENT).unlink(missing_ok=True)
+                return
+            if ours is None and not is_run:
+                present = {name.partition("/")[0] for name in self._bucket.sizes()}
+                self._refuse_to_overwrite(lambda path: path.name in present)
+            self._lease.take_over()
+            self._rescue_unsent()
+            self._empty()
+            self._mirror.pull(repair=True)
+            self._lease.remember()
         except StorageError as error:
             self._remove_copy(unless_remembered=True)
             raise RunDirectoryError(
@@ -146,18 +165,21 @@ class StoredDirectory(_AtUrl):
             self._uploader.close(release=stored)
         self._remove_copy()
 
-    def _pull(self) -> None:
-        self._empty()
-        self._mirror.pull(repair=True)
-        self._lease.remember()
+    def _is_sound(self, folder: str) -> bool:
+        if not folder.startswith("checkpoints/"):
+            return False  # a model or tokens are quickly made again
+        return any(one.path == self.path / folder and not one.damage() for one in scan(self.checkpoints)[0])
+
+    def _rescue_unsent(self) -> None:
+        if (self.path / _UNSENT).exists():
+            kept = Path(tempfile.mkdtemp(prefix="unsent-", dir=self.path.parent))
+            for path in filter(Path.exists, (self.checkpoints, self.model, self.metrics, self.events)):
+                path.rename(kept / path.name)
+            text = f"{self.location} has had another writer since an upload from here failed. That is now in {kept}."
+            self.tell_now("storage_failed", text, True)
 
     def _fence(self) -> None:
         self._lease.check() if self._uploader is None else self._uploader.fence()
-
-    def _check_url_is_ours(self) -> None:
-        if parse_status(self.location, self._bucket.read("status.json") or b"") is None:
-            present = {name.partition("/")[0] for name in self._bucket.sizes()}
-            self._refuse_to_overwrite(lambda path: path.name in present)
 
     def _empty(self) -> None:
         (self.path / ".lease").unlink(missing_ok=True)  # first, so that what is left is never taken for the run

@@ -65,6 +65,11 @@ class Folders:
                 seals[folder] = b"" if (path / STUB).exists() and not seal.exists() else seal.read_bytes()
         return seals
 
+    def differs(self, folder: str, seal: bytes) -> bool:
+        """Whether the local copy has the files of another version of it."""
+        ours = self._root / folder / _seal(folder)
+        return ours.exists() and ours.read_bytes() != seal and not (self._root / folder / STUB).exists()
+
     def upload(self, source: Path, folder: str, *, replacing: bool) -> None:
         target = _INCOMING + folder if replacing else folder
         names = [name for name in files_in(source) if name != _seal(folder)]

@@ -59,6 +59,13 @@ class Lease:
         """The local copy is now all that the URL holds, or more."""
         self._remembered.write_text(self._token or "")
 
+    def check_copy(self) -> None:
+        if not self._remembered.exists():
+            raise RunDirectoryError(
+                f"{self._remembered.parent}, the working copy of {self._bucket.url}, has been deleted. Run again, to "
+                "resume from what is stored."
+            )
+
     def check(self) -> None:
         record = self._read()
         if record is not None and record.token != self._token:

@@ -24,21 +24,33 @@ class Mirror:
         self.folders = Folders(bucket, root, fence)
         self.stored: Seals = {}
         """What the URL is known to hold."""
+        self._unwanted: set[str] = set()
         self._surveyed = False
         self._sent: dict[str, object] = {}
 
-    def pull(self, *, repair: bool) -> None:
-        """Make an empty local copy stand for the URL: its small files, and a stub of each folder."""
+    def pull(self, *, repair: bool, is_sound: Callable[[str], bool] | None = None) -> None:
+        """Make the local copy stand for the URL: its small files, and a stub of each folder.
+
+        With `is_sound`, the copy is ahead of the URL. It keeps its small files, and those of its folders that are
+        sound and that the URL lacks.
+        """
         sizes = self._survey() if repair else self._bucket.sizes()
         folders = {name: files for name, files in by_folder(sizes).items() if not is_abandoned(name, files)}
         seals = self.stored if repair else self.folders.read_seals(folders)
         for folder, names in folders.items():
-            self.folders.make_stub(folder, seals[folder], names)
-        each(lambda name: self._bucket.download(name, self._root / name), [*_BEFORE, *_AFTER])
+            if not (is_sound and self.folders.differs(folder, seals[folder]) and is_sound(folder)):
+                shutil.rmtree(self._root / folder, ignore_errors=True)
+                self.folders.make_stub(folder, seals[folder], names)
+        wanted = [name for name in (*_BEFORE, *_AFTER) if name in sizes and not (self._root / name).exists()]
+        each(lambda name: self._bucket.download(name, self._root / name), wanted)
         (self._root / "logs").mkdir(exist_ok=True)
         for name in sizes:
             if name.rpartition("/")[0] == "logs":
                 (self._root / name).touch()  # so that new workers take new numbers
+
+    def discard(self, folder: str) -> None:
+        """Let it be removed at the URL, once it has gone here. Its mere absence here might be an accident."""
+        self._unwanted.add(folder)
 
     def push(self, on_stored: Callable[[str], None]) -> None:
         if not self._surveyed:
@@ -54,7 +66,7 @@ class Mirror:
                     self.stored[folder] = seal
                     on_stored(folder)
             self._send_grown("damaged")  # before the checkpoints that they were are removed
-            for folder in self.stored.keys() - seals.keys():
+            for folder in (self.stored.keys() - seals.keys()) & self._unwanted.copy():
                 self.folders.remove(folder)
                 del self.stored[folder]
             self._send(after)

@@ -14,6 +14,7 @@ PATIENCE_S = 300.0
 """How long an outage may last once nothing else can go on without the storage."""
 _EVERY_S = 2.0
 _RETRY_S = (0.25, 8.0)
+_UNANSWERED_S = 20.0  # a transfer may rightly take longer, but not the lease's renewal
 _REMINDER_S = 60.0
 
 
@@ -24,7 +25,10 @@ class Uploader:
         self._asked = self._done = 0
         self._failure: Exception | None = None
         self._ended = False
-        self._give_up_at: float | None = None
+        self._given_up = False
+        self._failed_at = self._told_at = -math.inf
+        self._answered_at = time.monotonic()
+        self._waiting_since: float | None = None
         self.ousted: RunDirectoryError | None = None
         self._renewing = threading.Lock()
         for work in (self._push, self._renew):
@@ -33,7 +37,7 @@ class Uploader:
     @property
     def busy(self) -> bool:
         """Whether it has been asked for something that it can be expected to finish."""
-        return self._done < self._asked and self._failure is None
+        return self._done < self._asked and self._trouble is None
 
     def ask(self) -> None:
         with self._changed:
@@ -42,22 +46,23 @@ class Uploader:
 
     def give_up(self) -> None:
         """Safe in a signal handler."""
-        self._give_up_at = -math.inf
+        self._given_up = True
 
     def flush(self) -> str | None:
         """Wait until the URL has all that is here now. Returns why it has not."""
         self.ask()
         with self._changed:
             while self._done < self._asked and self.ousted is None:
-                if self._give_up_at == -math.inf:
-                    return str(self._failure or "the upload was stopped")
-                if self._failure is None:
-                    self._give_up_at = None
-                elif self._give_up_at is None:
-                    self._give_up_at = time.monotonic() + PATIENCE_S
+                trouble, now = self._trouble, time.monotonic()
+                if self._given_up:
+                    return trouble or "the upload was stopped"
+                if trouble is None:
+                    self._waiting_since = None
+                elif self._waiting_since is None:
+                    self._waiting_since = now
                     self._tell("waiting", f"Waiting up to {PATIENCE_S:g} s for {self._url} to come back.", True)
-                elif time.monotonic() >= self._give_up_at:
-                    return str(self._failure)
+                elif (now if self._is_silent else self._failed_at) - self._waiting_since >= PATIENCE_S:
+                    return trouble  # never in the middle of an attempt that is getting somewhere
                 self._changed.wait(0.1)
         if self.ousted is not None:
             raise self.ousted
@@ -67,35 +72,51 @@ class Uploader:
         with self._changed:
             self._ended = True
             self._changed.notify_all()
-        if release:
+        if release and not self._is_silent:
             with self._renewing, contextlib.suppress(StorageError):  # it then expires
                 self._lease.write(live=False)
 
     def fence(self) -> None:
         if self._ended:
             raise RunDirectoryError(f"This process no longer writes {self._url}.")
+        self._lease.check_copy()
         self._lease.check()
 
+    def look(self) -> None:
+        """Warn of an outage, now and then. It is called from outside, since both threads may be stuck in it."""
+        now, trouble = time.monotonic(), self._trouble
+        if trouble is None and self._told_at > -math.inf:
+            self._told_at = -math.inf
+            self._tell("storage_back", f"{self._url} can be written again.", False)
+        elif trouble is not None and self.ousted is None and now - self._told_at >= _REMINDER_S:
+            self._told_at = now
+            text = f"Cannot write {self._url}: {trouble}. Its checkpoints are whole. New ones wait on this disk."
+            self._tell("storage_failed", text, True)
+
+    @property
+    def _is_silent(self) -> bool:
+        return time.monotonic() - self._answered_at > _UNANSWERED_S
+
+    @property
+    def _trouble(self) -> str | None:
+        failure = self._failure
+        return str(failure) if failure is not None else "it does not answer" if self._is_silent else None
+
     def _push(self) -> None:
-        pause, told_at = 0.0, -math.inf
+        pause = 0.0
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._ended or self.busy, pause)
+                self._changed.wait_for(lambda: self._ended or (self._done < self._asked and not self._failure), pause)
                 if self._ended or self.ousted is not None:
                     return
                 asked, started = self._asked, time.monotonic()
             failure = self._try_push()
             if failure is None:
-                if self._failure is not None:
-                    self._tell("storage_back", f"{self._url} can be written again, and has caught up.", False)
                 # Growing files are sent whole, so a long run sends them less often.
-                pause, told_at = min(max(_EVERY_S, 10 * (time.monotonic() - started)), 60), -math.inf
+                pause = min(max(_EVERY_S, 10 * (time.monotonic() - started)), 60)
             else:
                 pause = _RETRY_S[0] if self._failure is None else min(2 * pause, _RETRY_S[1])
-                if self.ousted is None and time.monotonic() - told_at >= _REMINDER_S:
-                    told_at = time.monotonic()
-                    text = f"Cannot write {self._url}: {failure}. Trying again. The checkpoints that it has are whole."
-                    self._tell("storage_failed", text, True)
+                self._failed_at = time.monotonic()
             with self._changed:
                 self._failure, self._done = failure, asked if failure is None else self._done
                 self._changed.notify_all()
@@ -123,5 +144,6 @@ class Uploader:
                 with self._renewing, contextlib.suppress(StorageError):
                     self.fence()
                     self._lease.write()
+                    self._answered_at = time.monotonic()
             except RunDirectoryError as error:
                 self.ousted = error
