@@ -14,6 +14,7 @@ import pytest
 from shoal import __version__
 from shoal.cluster import RayCluster
 from shoal.errors import ClusterError
+from shoal.queue import SampleQueue, connect
 from shoal.train import report
 from tests.support import ROOT, events, is_alive, read_lines, status, wait_for
 from tests.train import toy
@@ -41,6 +42,14 @@ def test_no_ray_at_the_address_is_said_at_once_and_none_is_started():
     assert not ray.is_initialized()
     without = run_python("import sys, shoal.cluster; sys.modules['ray'] = None; shoal.cluster.RayCluster()")
     assert "Install Shoal with its `ray` extra" in without.stderr
+
+
+def test_a_ray_that_shoal_was_asked_to_start_is_the_default_and_ends_with_its_block():
+    import ray
+
+    with RayCluster("local") as cluster, SampleQueue.start(1) as queue, connect(queue.address) as client:
+        assert [shard.node for shard in client.stats().shards] == [node.id for node in cluster.nodes]
+    assert not ray.is_initialized()
 
 
 def demand(head):
@@ -149,6 +158,21 @@ def test_a_run_below_its_minimum_holds_nothing_but_is_seen_until_its_driver_dies
     wait_for(lambda: not groups(), "the group to go")
 
 
+def test_a_runtime_env_in_which_nothing_starts_ends_the_run_with_its_error(on_ray, tmp_path):
+    on_ray.add(cpus=1)
+    done = run_python(f"""
+import pathlib, ray
+from shoal.train import DataParallelTrainer, RunConfig
+def hook():
+    raise RuntimeError("the hook is broken")
+ray.init({on_ray.head.address!r}, runtime_env={{"worker_process_setup_hook": hook}})
+DataParallelTrainer(lambda: None, run_config=RunConfig(storage_path={str(tmp_path)!r})).fit()
+""")
+    assert re.search("ClusterError: Ray cannot reserve 1 CPU: .*the hook is broken", done.stderr, re.DOTALL), (
+        done.stderr
+    )
+
+
 def test_a_node_with_other_versions_or_no_such_interface_is_named(on_ray, tmp_path):
     for name, text in [
         ("a/shoal/__init__.py", "__version__ = '0.0.1'"),
@@ -164,7 +188,8 @@ def test_a_node_with_other_versions_or_no_such_interface_is_named(on_ray, tmp_pa
     old = on_ray.add(a=1, env_vars={"PYTHONPATH": str(tmp_path / "a")})
     refused(on_ray.cluster, f"node {old[:8]} at .* It has Shoal 0.0.1, and the driver has Shoal {__version__}", a=1)
     on_ray.add(cpus=1, b=1, env_vars={"PYTHONPATH": str(tmp_path / "b")})
-    refused(on_ray.cluster, "It has torch 2.0, and the driver has torch 2", b=1)
+    for _ in range(2):
+        refused(on_ray.cluster, "It has torch 2.0, and the driver has torch 2", b=1)
     with pytest.raises(ClusterError, match=r"no network interface that matches 'ib0', only lo \(127.0.0.1\)"):
         RayCluster(interface="ib0")
     assert not toy.notes(tmp_path, "entered")

@@ -16,6 +16,11 @@ def default_cluster() -> Cluster:
     """Ray if this process has joined it, else this machine. Runs in one process share it, and its warm servers."""
     ray = sys.modules.get("ray")
     joined = ray is not None and ray.is_initialized()
+    if joined:
+        from shoal.cluster._ray.joining import joiner
+
+        if (open_cluster := joiner()) is not None:
+            return open_cluster
     with _lock:
         key = (os.getpid(), ray.get_runtime_context().get_worker_id() if ray and joined else None)
         if key not in _made:

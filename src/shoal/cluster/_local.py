@@ -20,6 +20,7 @@ from shoal.cluster._runtime import (
     Resources,
     Slot,
     Started,
+    misfit,
 )
 from shoal.cluster._spawner import spawner_for
 from shoal.errors import ClusterError, ConfigError
@@ -94,6 +95,9 @@ class _LocalClaim:
 
     def arriving(self) -> bool:
         return False
+
+    def obstacle(self) -> str | None:
+        return misfit(self._resources, self._runtime.nodes())
 
     def close(self) -> None:
         pass

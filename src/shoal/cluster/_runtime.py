@@ -91,6 +91,9 @@ class Claim(Protocol):
     def arriving(self) -> bool:
         """Whether slots that were free when they were wanted are still being made ready."""
 
+    def obstacle(self) -> str | None:
+        """Why waiting for others to finish would not help, if that is so."""
+
     def close(self) -> None:
         """Want nothing more. Slots in use stay reserved until their processes end."""
 

@@ -90,7 +90,8 @@ class Spawner:
         return lambda: self._outbox.put(server.Kill(key))
 
     def close(self) -> None:
-        self._process.kill()
+        if self.alive:
+            server.kill_group(self._process.pid)  # with its shell, if it has one
         self._reader.join()
 
     def _write(self) -> None:

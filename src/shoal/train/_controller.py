@@ -257,7 +257,7 @@ class Controller:
         hired = self._crew.hire(at_least, at_most)
         for name, node in hired.items():
             self._coordinator.added(name, node)
-        if not hired and (self._crew.misfit() or not self._crew.claim.arriving()):
+        if not hired and (self._crew.claim.obstacle() or not self._crew.claim.arriving()):
             self._coordinator.refused()
         if not self._coordinator.starved:
             self._reminded_at = None
@@ -315,10 +315,13 @@ class Controller:
 
     def _waiting_for(self) -> str:
         have, need = len(self._roster.staying()), self._roster.minimum
-        supply = f". {self._crew.misfit()}" if self._crew.misfit() else ""
+        obstacle = self._crew.claim.obstacle()
+        supply = (
+            f". {obstacle.rstrip('.')}" if obstacle else f", and the cluster has room for {self._crew.claim.room()}"
+        )
         return (
             f"{_span(need - have, need - have)} with {spelled(self._resources)} each: the run has {have} and needs "
-            f"{need}{supply or f', and the cluster has room for {self._crew.claim.room()}'}"
+            f"{need}{supply}"
         )
 
     def _show_status(self, *, urgent: bool) -> None:

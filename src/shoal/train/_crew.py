@@ -6,14 +6,13 @@ import itertools
 import queue
 import signal
 import sys
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from shoal.cluster._runtime import Exited, Node, ProcessEvent, ProcessSpec, Resources, Runtime, Slot, Started, misfit
+from shoal.cluster._runtime import Exited, Node, ProcessEvent, ProcessSpec, Resources, Runtime, Slot, Started
 from shoal.errors import ClusterError
 from shoal.train._budget import Failure
 from shoal.train._messages import Boot
@@ -49,17 +48,9 @@ class Crew:
         self._events: queue.SimpleQueue[tuple[str, ProcessEvent]] = queue.SimpleQueue()
         earlier = (path.stem.removeprefix("worker-") for path in logs.glob("worker-*.log"))
         self._numbers = itertools.count(max((int(n) + 1 for n in earlier if n.isdecimal()), default=0))
-        self._misfit: str | None = None
-        self._misfit_until = 0.0
         self.nodes: dict[str, Node] = {}
         """Of every worker that there has been."""
         self.processes: dict[str, Process] = {}
-
-    def misfit(self) -> str | None:
-        """Why no present node could ever hold a worker, if that is so."""
-        if time.monotonic() >= self._misfit_until:
-            self._misfit, self._misfit_until = misfit(self._resources, self._runtime.nodes()), time.monotonic() + 1
-        return self._misfit
 
     def threads(self, name: str) -> int:
         return self._runtime.threads(self.processes[name].slot)

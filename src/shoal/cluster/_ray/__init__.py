@@ -4,6 +4,7 @@ Ray reserves: each slot is an idle actor that holds its resources. Shoal starts:
 forks the processes from a warm server. Both are owned by the driver, so Ray ends them if it dies.
 """
 
+import functools
 import os
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,7 @@ class RayCluster(Cluster):
 
     Args:
         address: Its head, as "HOST:PORT". "auto" is the cluster that this process has joined, else the one at
-            `RAY_ADDRESS`, else the one that this machine is a node of. Only "local" starts a new one.
+            `RAY_ADDRESS`, else the one that this machine is a node of. Only "local" starts a new one, on loopback.
         interface: The network interface for control, collectives, state hand-over and the queue: a name such as
             "eth0", or a network such as "10.0.0.0/16". By default `SHOAL_INTERFACE`, else the one that Ray uses.
         encrypt_bulk: Whether the queue's values, and files on their way to and from workers, are encrypted
@@ -35,15 +36,17 @@ class RayCluster(Cluster):
         if not isinstance(encrypt_bulk, bool):
             raise ConfigError(f"encrypt_bulk must be True or False, not {encrypt_bulk!r}.")
         try:
-            from shoal.cluster._ray.joining import join
+            from shoal.cluster._ray.joining import join, leave
             from shoal.cluster._ray.runtime import RayRuntime
         except ModuleNotFoundError as error:
             if error.name != "ray":
                 raise
             raise ClusterError("Ray is not installed. Install Shoal with its `ray` extra: 'shoal[ray]'.") from None
-        self._leave = join(address)
+        interface = interface or os.environ.get("SHOAL_INTERFACE") or ("lo" if address == "local" else None)
+        join(address, self)
+        self._leave = functools.partial(leave, self)
         try:
-            self._runtime = RayRuntime(interface or os.environ.get("SHOAL_INTERFACE") or None, encrypt_bulk)
+            self._runtime = RayRuntime(interface, encrypt_bulk)
         except BaseException:
             self._leave()
             raise

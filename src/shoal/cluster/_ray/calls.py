@@ -1,6 +1,5 @@
 """Every call that a running cluster makes on Ray. One thread makes them, since any may block."""
 
-import contextlib
 import importlib.metadata
 import logging
 import math
@@ -9,11 +8,11 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import ray
 from ray._private.state import state as ray_state
-from ray.exceptions import RayTaskError, RuntimeEnvSetupError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError, RuntimeEnvSetupError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import shoal
@@ -21,11 +20,21 @@ from shoal.cluster._ray.actors import actor_classes
 from shoal.cluster._runtime import Node, Resources
 from shoal.errors import ClusterError
 
+DEATHS = 3
+"""An actor that has died this often before it was of any use is not expected to do better."""
 _FLUSH_S = 10.0
+_TEXT_LIMIT = 2000
 _log = logging.getLogger("shoal")
 
-Ended = Callable[[str | None], None]
-"""Called once an actor is gone, with the reason if trying again would be of no use."""
+
+class Ending(NamedTuple):
+    """Why an actor has gone. After "unfit", another would fare no better."""
+
+    cause: Literal["done", "died", "out_of_memory", "unfit"]
+    text: str = ""
+
+
+Ended = Callable[[Ending], None]
 
 
 class Actor:
@@ -119,7 +128,7 @@ class RayCalls:
 
         def answered(is_free: bool) -> None:
             if is_free:
-                self._end(actor, None)
+                self._end(actor, Ending("done"))
             else:
                 self._call(actor, "is_free", then=answered)
 
@@ -147,7 +156,10 @@ class RayCalls:
 
         def finish(future: Future[Any]) -> None:
             value = future.result()
-            self._end(actor, None) if then is None else then(value)
+            if then is None:
+                self._end(actor, Ending("done"))
+            else:
+                then(value)
 
         def call() -> None:
             future = getattr(actor.handle, method).remote(*arguments).future()
@@ -162,30 +174,27 @@ class RayCalls:
                     step()
             except RayTaskError as error:
                 cause = error.cause
-                self._end(actor, str(cause) if isinstance(cause, ClusterError) else f"{type(cause).__name__}: {cause}")
+                text = str(cause) if isinstance(cause, ClusterError) else f"{type(cause).__name__}: {cause}"
+                self._end(actor, Ending("unfit", text))
             except (ClusterError, RuntimeEnvSetupError, ValueError) as error:
-                self._end(actor, str(error))
-            except ray.exceptions.RayError:  # its process or its node has died
-                self._end(actor, None)
+                self._end(actor, Ending("unfit", str(error)))
+            except OutOfMemoryError:
+                self._end(actor, Ending("out_of_memory", "Ray killed it, since its node was low on memory."))
+            except RayError as error:  # its process or its node has died
+                self._end(actor, Ending("died", str(error)[-_TEXT_LIMIT:]))
 
         self.later(job)
 
-    def _end(self, actor: Actor, reason: str | None) -> None:
+    def _end(self, actor: Actor, ending: Ending) -> None:
         self.kill(actor)
-        actor.ended(reason)
+        actor.ended(ending)
 
     def _work(self) -> None:
         while (job := self._jobs.get()) is not None:
-            with _logged():
+            try:
                 job()
-
-
-@contextlib.contextmanager
-def _logged() -> Any:
-    try:
-        yield
-    except Exception as error:  # Ray's head may be restarting, and later calls must still be made
-        _log.warning("A call on Ray failed: %s: %s", type(error).__name__, error)
+            except Exception as error:  # Ray's head may be restarting, and later calls must still be made
+                _log.warning("A call on Ray failed: %s: %s", type(error).__name__, error)
 
 
 def _node(entry: dict[str, Any]) -> Node:

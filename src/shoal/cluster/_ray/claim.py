@@ -5,9 +5,9 @@ import logging
 import random
 from typing import TYPE_CHECKING
 
-from shoal.cluster._ray.calls import Actor
-from shoal.cluster._ray.demand import Demand, Reservation
-from shoal.cluster._runtime import Node, Resources, Slot, spelled
+from shoal.cluster._ray.calls import DEATHS, Actor, Ending
+from shoal.cluster._ray.demand import MOST_ASKED, Demand, Reservation
+from shoal.cluster._runtime import Node, Resources, Slot, misfit, spelled
 from shoal.errors import ClusterError
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ class RayClaim:
         self._group: Actor | None = None
         self._avoided: frozenset[str] = frozenset()
         self._problem: str | None = None
+        self._deaths: set[int] = set()  # the seconds in which slots have died before any was granted
         self._begun = self._closed = False
 
     def want(self, at_least: int, at_most: int) -> None:
@@ -46,12 +47,16 @@ class RayClaim:
             for one in self._demand.take(at_least, at_most):
                 assert one.node is not None
                 slots.append(slot := self._runtime.occupy(one.node, self._resources, one.devices, self._freed))
-                self._in_use[slot], self._begun = one, True
+                self._in_use[slot], self._begun, self._problem = one, True, None
             return slots
 
     def arriving(self) -> bool:
         with self._runtime.changed:
             return self._demand.arriving
+
+    def obstacle(self) -> str | None:
+        with self._runtime.changed:
+            return self._problem or misfit(self._resources, self._runtime.recent_nodes)
 
     def close(self) -> None:
         with self._runtime.changed:
@@ -84,7 +89,7 @@ class RayClaim:
         if changes.forget_group and self._group is not None:
             self._calls.kill(self._group)
         if changes.await_group:
-            wanted = demand.at_least, demand.at_most
+            wanted = demand.at_least, min(demand.at_most, demand.at_least + MOST_ASKED)
             self._group = self._calls.await_group(self._resources, *wanted, avoid, self._on_group)
         for one in changes.ask:
             granted, ended = functools.partial(self._on_grant, one), functools.partial(self._on_end, one)
@@ -100,19 +105,25 @@ class RayClaim:
     def _on_grant(self, reservation: Reservation, node: Node, devices: list[str]) -> None:
         with self._runtime.changed:
             self._demand.granted(reservation, node, tuple(devices))
+            self._deaths.clear()
         self._runtime.wake()
 
-    def _on_end(self, reservation: Reservation, reason: str | None) -> None:
+    def _on_end(self, reservation: Reservation, ending: Ending) -> None:
         with self._runtime.changed:
             self._give_back(reservation)
             for slot in [slot for slot, one in self._in_use.items() if one is reservation]:
-                self._runtime.stop(slot)  # Ray may now give its resources to another
-            if reason is not None:
-                self._fail(f"Ray cannot reserve {spelled(self._resources)}: {reason}")
+                # Ray may now give its resources to another.
+                self._runtime.stop(slot, out_of_memory=ending.cause == "out_of_memory")
+            if reservation.node is None:
+                self._deaths.add(int(self._demand.now))
+            if ending.cause == "unfit" or len(self._deaths) >= DEATHS:
+                self._fail(f"Ray cannot reserve {spelled(self._resources)}: {ending.text}")
 
-    def _on_group(self, reason: str | None) -> None:
+    def _on_group(self, ending: Ending) -> None:
         with self._runtime.changed:
             self._forget_group()
+            if ending.cause == "unfit":
+                self._fail(f"Ray cannot reserve a group of {spelled(self._resources)} each: {ending.text}")
 
     def _freed(self, slot: Slot) -> None:
         reservation = self._in_use.pop(slot)
@@ -134,7 +145,7 @@ class RayClaim:
 
     def _fail(self, problem: str) -> None:
         """It ends a run that has not begun. One that has goes on without the node."""
-        if self._begun and problem != self._problem:
+        if self._begun and self._problem is None:
             _log.warning("%s", problem)
         self._problem = problem
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from shoal.cluster._runtime import Node
 
-_MOST_ASKED = 1024
+MOST_ASKED = 1024
 _SETTLE_S = 2.0  # slots that were free together arrive within this of each other
 _ANSWER_S = 10.0  # and the first within this
 _LINGER_S = 1.0  # a lost worker's slot is wanted again in a moment
@@ -97,7 +97,7 @@ class Demand:
             if self._group is None:
                 self._group, changes.await_group = (self.at_least, self.at_most), True
         if self._group is None and self.now - self._failed_at >= _RETRY_S:
-            count = min(self.at_most, _MOST_ASKED + len(held)) - len(self.reservations)
+            count = min(self.at_most, MOST_ASKED + len(held)) - len(self.reservations)
             changes.ask = [Reservation() for _ in range(count)]
             self.reservations += changes.ask
             if changes.ask and self._asked_at is None:

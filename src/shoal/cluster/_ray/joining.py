@@ -4,11 +4,12 @@ import contextlib
 import logging
 import os
 import socket
-from collections.abc import Callable
+import threading
 
 import ray
 from ray._private.services import canonicalize_bootstrap_address
 
+from shoal.cluster._runtime import Cluster
 from shoal.errors import ClusterError
 
 _ANSWER_S = 5.0
@@ -20,27 +21,34 @@ _NO_CLIENT = (
     "Use `ray job submit`, or call fit() inside a Ray task."
 )
 
-_users: set[object] = set()  # those that share a connection which Shoal made
+_lock = threading.Lock()
+_users: list[Cluster] = []  # those that share a connection which Shoal made
 
 
-def join(address: str) -> Callable[[], None]:
-    """Returns the function that undoes it."""
-    if ray.is_initialized():
+def join(address: str, user: Cluster) -> None:
+    with _lock:
+        if not ray.is_initialized():
+            _users.clear()
+            _connect(address)
+            _users.append(user)
+            return
         _check_joined(address)
-        if not _users:
-            return lambda: None
-    else:
-        _users.clear()
-        _connect(address)
-    _users.add(user := object())
+        if _users:
+            _users.append(user)
 
-    def leave() -> None:
+
+def leave(user: Cluster) -> None:
+    with _lock:
         if user in _users:
             _users.remove(user)
             if not _users:
                 ray.shutdown()
 
-    return leave
+
+def joiner() -> Cluster | None:
+    """The open cluster through which this process is in Ray, if it did not join by itself."""
+    with _lock:
+        return _users[0] if _users else None
 
 
 def _check_joined(address: str) -> None:

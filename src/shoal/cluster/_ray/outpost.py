@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import signal
 import time
 import uuid
 from collections.abc import Callable
@@ -22,6 +23,7 @@ class _Process:
     """None once its end has been told."""
     started: bool = False
     stopped: bool = False
+    out_of_memory: bool = False
 
 
 class Outpost:
@@ -67,11 +69,12 @@ class Outpost:
             notify(Draining(self.leaves_at - time.monotonic()))
         self.send(m.Start(key, spec.entry, spec.payload, spec.preload, devices))
 
-    def stop(self, slot: Slot) -> bool:
+    def stop(self, slot: Slot, *, out_of_memory: bool) -> bool:
         """False if the slot has no process."""
         for key, process in self._processes.items():
             if process.slot is slot:
                 process.stopped = True
+                process.out_of_memory |= out_of_memory
                 self.send(m.Kill(key))
                 self.wait(0)
                 return True
@@ -109,9 +112,10 @@ class Outpost:
                 if process.notify is not None:
                     process.notify(Draining(seconds))
 
-    def lose(self, why: str) -> None:
+    def lose(self, why: str, *, out_of_memory: bool = False) -> None:
         self.gone = why
-        for key in list(self._processes):
+        for key, process in list(self._processes.items()):
+            process.out_of_memory |= out_of_memory
             self._end(key, Exited("node_lost", detail=why))
 
     def _end(self, key: int, event: Exited) -> None:
@@ -119,4 +123,4 @@ class Outpost:
         process.log.close()
         self._free(process.slot)
         if process.notify is not None:
-            process.notify(event)
+            process.notify(Exited("out_of_memory", -signal.SIGKILL) if process.out_of_memory else event)

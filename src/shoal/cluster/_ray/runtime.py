@@ -3,17 +3,19 @@
 import atexit
 import functools
 import logging
+import math
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 import msgspec
 
 from shoal.cluster._network import find_interface
 from shoal.cluster._ray import messages as m
-from shoal.cluster._ray.calls import Actor, RayCalls
+from shoal.cluster._ray.calls import DEATHS, Actor, Ending, RayCalls
 from shoal.cluster._ray.claim import RayClaim
 from shoal.cluster._ray.outpost import Outpost
 from shoal.cluster._runtime import CLOSED, Exited, Node, ProcessEvent, ProcessSpec, Resources, Slot
@@ -23,10 +25,11 @@ from shoal.wire import Listener
 _TICK_S = 0.1
 _LONGEST_TICK_S = 0.5  # a longer one is this process's own delay, and is not held against nodes
 _POLL_S = 0.5
+_NODES_S = 2.0
 _FIRST_BEAT_S = 20.0
 _LOST_S = 60.0
 _IDLE_S = 60.0  # an agent stays warm for this long. Until it goes, the autoscaler keeps its node.
-_REFUSED_S = 300.0
+_UNFIT_S, _UNREACHABLE_S = 300.0, 10.0  # until such a node is tried again
 _PLACE_S = 600.0
 _REMINDER_S = 30.0
 _log = logging.getLogger("shoal")
@@ -48,6 +51,9 @@ class RayRuntime:
         self.encrypts_bulk = encrypts_bulk
         self.changed = threading.Condition()
         self.claims: set[RayClaim] = set()
+        self.recent_nodes: list[Node] = []
+        self._listed_at = -math.inf
+        self._deaths: Counter[str] = Counter()
         self._interface, self._pid = interface, os.getpid()
         self._listener: Listener[m.ToDriver] = Listener(m.ToDriver, self.host)
         self._outposts: dict[str, Outpost] = {}  # by node
@@ -63,13 +69,17 @@ class RayRuntime:
 
     def nodes(self) -> list[Node]:
         self.check_open()
-        draining = self.calls.draining()
+        return self._open_nodes(self.calls.draining())
+
+    def _open_nodes(self, draining: Container[str]) -> list[Node]:
         nodes = [node for node in self.calls.nodes().values() if node.id not in draining]
         return sorted(nodes, key=lambda node: (node.id != self.calls.own_node, node.address, node.id))
 
     def claim(self, resources: Resources) -> RayClaim:
         with self.changed:
             self.check_open()
+            self._refused.clear()  # the user may have put it right, or else must hear of it again
+            self.recent_nodes, self._listed_at = [], -math.inf
             self.claims.add(claim := RayClaim(self, resources))
             return claim
 
@@ -100,9 +110,9 @@ class RayRuntime:
             else:
                 tenancy.outpost.start(slot, spec, tenancy.devices, notify)
 
-    def stop(self, slot: Slot) -> None:
+    def stop(self, slot: Slot, *, out_of_memory: bool = False) -> None:
         with self.changed:
-            if slot in self._slots and not self._slots[slot].outpost.stop(slot):
+            if slot in self._slots and not self._slots[slot].outpost.stop(slot, out_of_memory=out_of_memory):
                 self._free(slot)
 
     def threads(self, slot: Slot) -> int:
@@ -199,8 +209,11 @@ class RayRuntime:
             outpost.wait(seconds)
             outpost.idle_s = 0 if outpost in busy or outpost.silent else outpost.idle_s + seconds
             if outpost.beat is None and outpost.silent_s > _FIRST_BEAT_S:
-                reason = f"It cannot reach the driver at {self._listener.address.endpoint}. Open the firewall between "
-                self._on_agent_end(outpost, reason + "nodes, or set interface= (--interface) to one that they share.")
+                reason = (
+                    f"It cannot reach the driver at {self._listener.address.endpoint}. Open the firewall between "
+                    "nodes, or set interface= (--interface) to one that they share."
+                )
+                self._refuse(outpost, reason, _UNREACHABLE_S)
             elif outpost.silent_s > _LOST_S:
                 self._dismiss(outpost, f"{outpost.node} was silent for {_LOST_S:g} s")
             elif outpost.idle_s > (_IDLE_S if outpost.leaves_at is None else 0):
@@ -214,6 +227,8 @@ class RayRuntime:
     def _poll(self) -> None:
         try:
             draining = self.calls.draining()
+            if self.claims and self._now - self._listed_at >= _NODES_S:
+                self.recent_nodes, self._listed_at = self._open_nodes(draining), self._now
         finally:
             self._polling = False
         with self.changed:
@@ -229,13 +244,21 @@ class RayRuntime:
             self._agents[outpost.name] = outpost, actor
         return self._outposts[node.id]
 
-    def _on_agent_end(self, outpost: Outpost, reason: str | None) -> None:
+    def _on_agent_end(self, outpost: Outpost, ending: Ending) -> None:
         with self.changed:
-            if reason is not None and outpost.beat is None:
-                self._refused[outpost.node.id] = f"Shoal cannot run on {outpost.node}. {reason}", self._now + _REFUSED_S
-            self._dismiss(outpost, f"{outpost.node} has gone" if reason is None else f"its agent failed: {reason}")
+            node = outpost.node
+            self._deaths[node.id] = 0 if outpost.beat else self._deaths[node.id] + 1
+            if outpost.beat is None and (ending.cause == "unfit" or self._deaths[node.id] >= DEATHS):
+                self._refuse(outpost, ending.text, _UNFIT_S)
+            why = f"its agent failed: {ending.text}" if ending.cause == "unfit" else f"{node}, or its agent, has gone"
+            self._dismiss(outpost, why, out_of_memory=ending.cause == "out_of_memory")
 
-    def _dismiss(self, outpost: Outpost, why: str) -> None:
+    def _refuse(self, outpost: Outpost, reason: str, seconds: float) -> None:
+        text = f"Shoal cannot run on {outpost.node}. {reason}"
+        self._refused[outpost.node.id] = text, self._now + seconds
+        self._dismiss(outpost, text)
+
+    def _dismiss(self, outpost: Outpost, why: str, *, out_of_memory: bool = False) -> None:
         if outpost.name not in self._agents:
             return
         _, actor = self._agents.pop(outpost.name)
@@ -245,7 +268,7 @@ class RayRuntime:
             outpost.send(m.Quit())  # not through Ray: an idle driver may be leaving that at any moment
         else:
             self.calls.kill(actor)
-        outpost.lose(why)
+        outpost.lose(why, out_of_memory=out_of_memory)
         for claim in self.claims:
             claim.forget(outpost.node)
         self.changed.notify_all()
