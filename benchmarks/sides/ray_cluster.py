@@ -1,5 +1,6 @@
 """A Ray head with no CPUs, and two nodes of one each. It prints its address, and runs until it is killed."""
 
+import os
 import signal
 from pathlib import Path
 
@@ -8,10 +9,11 @@ from benchmarks.isolation import require_isolation
 
 def main() -> None:
     require_isolation()
+    os.environ["RAY_TMPDIR"] = str(Path.cwd())
     from ray.cluster_utils import Cluster
 
-    head = {"num_cpus": 0, "include_dashboard": False, "temp_dir": str(Path("ray").absolute())}
-    cluster = Cluster(initialize_head=True, head_node_args={**head, "object_store_memory": 200 << 20})
+    head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 200 << 20}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
     for _ in range(2):
         cluster.add_node(num_cpus=1, object_store_memory=200 << 20)
     print(cluster.address, flush=True)
