@@ -1,12 +1,13 @@
 import json
 import queue
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from shoal.cluster import LocalCluster, _local
-from shoal.cluster._runtime import Exited, ProcessSpec, runtime_of
+from shoal.cluster._runtime import Draining, Exited, ProcessSpec, runtime_of
 from shoal.errors import ClusterError, ConfigError
 from tests.cluster import processes
 from tests.cluster.processes import Process
@@ -23,6 +24,38 @@ def test_processes_fork_from_one_server_with_the_present_environment(tmp_path, m
         third = Process(cluster, "describe", tmp_path / "c.log").output()
     assert (second["payload"], second["FLAVOUR"], second["GLOO_SOCKET_IFNAME"]) == ("hello", "lemon", "lo")
     assert first.output()["parent"] == second["parent"] != third["parent"]
+
+
+def test_an_exception_is_in_the_log_and_the_slot_is_freed(tmp_path):
+    with LocalCluster(nodes=[{"cpus": 1}]) as cluster:
+        process = Process(cluster, "crash", tmp_path / "a.log")
+        assert process.next() == Exited("exit", 1)
+        assert "KeyError: 'no such thing'" in process.log.read_text()
+        assert runtime_of(cluster).room({"CPU": 1}) == 1
+
+
+def test_removing_a_node_kills_its_processes_and_their_children(tmp_path):
+    with LocalCluster(nodes=[]) as cluster:
+        node = cluster.add_node(cpus=1)
+        doomed = Process(cluster, "linger", tmp_path / "a.log")
+        cluster.add_node(cpus=1)
+        spared = Process(cluster, "linger", tmp_path / "b.log")
+        grandchild = doomed.output()
+        cluster.remove_node(node)
+        assert doomed.next().cause == "node_lost"
+        assert not is_alive(doomed.pid) and is_alive(spared.pid)
+        wait_for(lambda: not is_alive(grandchild), "the grandchild to die")
+        assert runtime_of(cluster).room({"CPU": 1}) == 0
+    assert not is_alive(spared.pid)
+
+
+def test_a_drain_gives_notice_takes_no_new_work_and_kills_at_its_deadline(tmp_path):
+    with LocalCluster(nodes=[{"cpus": 2}]) as cluster:
+        process = Process(cluster, "linger", tmp_path / "a.log")
+        cluster.drain_node(cluster.nodes[0], timeout=0.2)
+        assert cluster.nodes == [] and runtime_of(cluster).reserve({"CPU": 1}, 1, 1) == []
+        assert process.next() == Draining(0.2)
+        assert process.next().cause == "node_lost"
 
 
 def test_a_dead_fork_server_loses_its_processes_and_is_replaced(tmp_path):
@@ -57,6 +90,13 @@ def test_cores_are_divided_by_what_slots_reserve(monkeypatch):
     assert (runtime.threads(small), runtime.threads(large)) == (4, 12)
     runtime.reserve({"CPU": 1}, 40, 40)
     assert runtime.threads(small) == 1
+
+
+def test_racing_groups_never_hold_half_of_what_they_need():
+    runtime = runtime_of(LocalCluster(nodes=[{"gpus": 4}, {"gpus": 4}]))
+    with ThreadPoolExecutor(8) as pool:
+        groups = list(pool.map(lambda _: runtime.reserve({"GPU": 1}, 3, 3), range(8)))
+    assert sorted(map(len, groups)) == [0] * 6 + [3, 3]
 
 
 def test_mistakes_are_named():
