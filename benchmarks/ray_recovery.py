@@ -10,13 +10,11 @@ from contextlib import contextmanager
 
 from benchmarks.experiment import Comparison, Experiment, Setup, Side, Target
 from benchmarks.processes import service
-from benchmarks.recovery import measure
+from benchmarks.recovery import RAY, RAY_TUNED, measure
 
 ELASTIC = "Shoal on Ray, `ElasticLoop`, 1 to 2 workers"
 FIXED = "Shoal on Ray, `ElasticLoop`, 2 workers"
 PLAIN = "Shoal on Ray, plain function"
-RAY = "Ray Train, defaults"
-RAY_TUNED = "Ray Train, tuned"
 
 
 def experiment(setup: Setup) -> Experiment:
