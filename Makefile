@@ -34,7 +34,7 @@ constraints:
 	touch $@
 
 .venv/.dev: .venv/.core
-	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[dev,ray,s3]'
+	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[dev,ray,s3,megatron,cuda]'
 	touch $@
 
 .venv-bench/.peers: benchmarks/requirements.txt

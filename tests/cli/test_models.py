@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from shoal.engine._lm.source import describe_model
 from shoal.errors import ConfigError
-from shoal.recipes._source import describe_model
-from tests.recipes.models import FAMILIES, save_tiny_model, tiny_model
+from tests.engine.models import FAMILIES, save_tiny_model, tiny_model
 
 
 def configured(**changes):

@@ -14,9 +14,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from shoal.cluster import LocalCluster
+from shoal.engine._split import balance, split_by_tokens
 from shoal.errors import ConfigError, NonFiniteLossError, TrainingFailedError, UsageError
 from shoal.train import ElasticLoop, get_context, report
-from shoal.train._batches import balance, split_by_tokens
 from shoal.train._group import ProcessGroup
 from tests.support import events, first_time, fitting, status, wait_for
 from tests.train import toy

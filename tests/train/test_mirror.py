@@ -7,9 +7,9 @@ import uuid
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
+from shoal._base.files import files_in
 from shoal.errors import StorageError
 from shoal.train._checkpoint import MANIFEST
-from shoal.train._files import files_in
 from shoal.train._stored import bucket as buckets
 from shoal.train._stored.bucket import Bucket
 from shoal.train._stored.mirror import Mirror

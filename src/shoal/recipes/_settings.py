@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 import tomli_w
 
+from shoal._base.paths import expand
 from shoal.errors import ConfigError
-from shoal.recipes._paths import expand
 
 _FORMAT = 1
 _MAX_FILE_BYTES = 1 << 20

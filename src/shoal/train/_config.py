@@ -1,27 +1,16 @@
 """The trainer's settings. Each checks itself when it is made."""
 
-import math
-import numbers
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from shoal._base.checks import check_count, check_positive
 from shoal.cluster._pool import check_resources
 from shoal.errors import ConfigError
 from shoal.train._callback import Callback
 from shoal.train._stored.bucket import url_of
-
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-
-
-def check_positive(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) <= math.inf:
-        raise ConfigError(f"{name} must be a number above 0, not {value!r}.")
 
 
 def check_folder_name(name: str, value: object) -> None:

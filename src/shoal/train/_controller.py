@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from shoal._base.files import write_atomically
 from shoal.cluster._runtime import Draining, Exited, Runtime, Started, spelled
 from shoal.train import _messages as m
 from shoal.train._actions import Acquire, Action, Close, End, Kill, Launch, Log, Regroup, Reject, Send
@@ -18,7 +19,6 @@ from shoal.train._courier.server import FileServer, Inputs
 from shoal.train._crew import Crew, failure_of
 from shoal.train._directory import ErrorStatus, RunDirectory, RunState, Status, WorkerStatus
 from shoal.train._ending import describe
-from shoal.train._files import write_atomically
 from shoal.train._recorder import Recorder
 from shoal.train._recovery import RecoveryTimer
 from shoal.train._rendezvous import Rendezvous

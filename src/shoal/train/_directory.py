@@ -12,9 +12,9 @@ from typing import Literal, Self
 
 import msgspec
 
+from shoal._base.files import write_atomically
 from shoal.errors import RunDirectoryError, ShoalError
 from shoal.train._checkpoint import Checkpoint
-from shoal.train._files import write_atomically
 
 _FORMAT = 1
 _LOCK_PATIENCE_S = 0.5  # `shoal status` holds the lock for an instant, to see whether anyone else does

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal._base.checks import check_count, check_positive
 from shoal.engine._protocol import Alone, Engine, Gradients, Group, GroupBroken, Share
 from shoal.engine._replicated import ReplicatedEngine, Scheduler
+from shoal.engine._split import balance
 from shoal.errors import ConfigError, NonFiniteLossError, UsageError
 from shoal.train import _context
-from shoal.train._batches import MicroBatcher, Order, balance
-from shoal.train._config import check_count, check_positive
+from shoal.train._batches import MicroBatcher, Order
 from shoal.train._membership import LoopEnded, Member, Solo
 from shoal.train._messages import Schedule
 from shoal.train._randomness import derive_seed, deterministic_kernels, preserved_randomness, seed_everything

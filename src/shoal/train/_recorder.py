@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from shoal._base.files import JsonLines
 from shoal.train._callback import Callback
 from shoal.train._config import CheckpointConfig
 from shoal.train._directory import RunDirectory
-from shoal.train._files import JsonLines
 from shoal.train._messages import Saved
 from shoal.train._reports import Announce, Discard, Doubt, Outcome, Publish, Record, Retract, Round
 from shoal.train._store import CheckpointStore, Stored

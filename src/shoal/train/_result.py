@@ -5,10 +5,10 @@ import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from shoal._base.files import JsonLines
 from shoal.errors import TrainingFailedError
 from shoal.train._checkpoint import Checkpoint
 from shoal.train._directory import RunDirectory, Status
-from shoal.train._files import JsonLines
 from shoal.train._store import scan
 from shoal.train._stored.directory import reading
 

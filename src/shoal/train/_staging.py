@@ -12,9 +12,9 @@ from typing import Protocol
 import msgspec
 import xxhash
 
+from shoal._base.files import flush_to_disk
 from shoal.errors import CheckpointError
 from shoal.train._checkpoint import MANIFEST
-from shoal.train._files import flush_to_disk
 
 _CHUNK = 4 << 20
 

@@ -13,10 +13,10 @@ from typing import Any
 import msgspec
 import xxhash
 
+from shoal._base.files import finish_interrupted_moves, flush_to_disk, move_into_place
 from shoal.train._checkpoint import MANIFEST
 from shoal.train._config import CheckpointConfig
 from shoal.train._directory import RunDirectory, check_format
-from shoal.train._files import finish_interrupted_moves, flush_to_disk, move_into_place
 from shoal.train._staging import FileSum, Staged, owner_of, sum_file
 
 _FORMAT = 1

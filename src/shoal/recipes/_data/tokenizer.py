@@ -6,8 +6,8 @@ from typing import Any
 
 import xxhash
 
+from shoal._base.paths import model_folder
 from shoal.errors import ConfigError
-from shoal.recipes._paths import model_folder
 
 _VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model")
 _NO_FILES = "--model {} has no tokenizer files. Save the tokenizer beside the model."

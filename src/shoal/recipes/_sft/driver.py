@@ -8,21 +8,21 @@ import os
 from pathlib import Path
 from typing import Any, Protocol
 
+from shoal._base.files import files_in
+from shoal._base.paths import absolute, model_folder
 from shoal.cluster import Cluster, LocalCluster, RayCluster
 from shoal.cluster._runtime import runtime_of
+from shoal.engine._lm.source import ModelSource, describe_model, fetch_weights, files_to_load
 from shoal.errors import ConfigError
 from shoal.recipes._data import DataOptions, TokenizedRows, load_tokenizer, prepare
-from shoal.recipes._paths import absolute, model_folder
 from shoal.recipes._settings import flag, parse_workers
 from shoal.recipes._sft import resume
 from shoal.recipes._sft.config import DataConfig, SFTConfig, derived_settings
 from shoal.recipes._sft.job import Job
 from shoal.recipes._sft.publish import Publisher, holds_step
-from shoal.recipes._source import ModelSource, describe_model, fetch_weights, files_to_load
 from shoal.train import Callback, CheckpointConfig, DataParallelTrainer, FailureConfig, RunConfig, ScalingConfig
 from shoal.train._controller import Work
 from shoal.train._directory import RunDirectory, is_occupied
-from shoal.train._files import files_in
 from shoal.train._stored.bucket import url_of
 from shoal.train._stored.directory import directory_at
 from shoal.train._trainer import PRELOAD
@@ -49,7 +49,7 @@ class Watcher(Protocol):
 def run_sft(given: SFTConfig, watcher: Watcher) -> None:
     config = _locate(given)  # before the slow imports
     with _cluster(config) as cluster, directory_at(config.out) as directory:
-        from shoal.recipes._lm import preload_modules
+        from shoal.engine._lm import preload_modules
 
         resume.check_ours(directory)
         warm_up = runtime_of(cluster).warm_up

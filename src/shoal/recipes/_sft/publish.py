@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
+from shoal._base.files import files_in, move_into_place
 from shoal.errors import RunDirectoryError
 from shoal.recipes._sft.job import Job
 from shoal.train import Callback, Result
 from shoal.train._directory import RunDirectory, check_format
-from shoal.train._files import files_in, move_into_place
 
 _FORMAT = 1
 _RECORD = ".shoal-model.json"

@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
+from shoal._base.files import write_atomically
 from shoal.errors import ConfigError, RunDirectoryError
 from shoal.recipes._settings import flag, to_toml
 from shoal.recipes._sft.job import Job
 from shoal.recipes._sft.publish import read_published
 from shoal.train._directory import RunDirectory, check_format, is_occupied
-from shoal.train._files import write_atomically
 from shoal.train._store import scan
 
 _FORMAT = 1

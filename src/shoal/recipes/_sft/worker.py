@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from shoal.engine._lm import TargetLoss, export_model, load_model, pack
+from shoal.engine._schedule import WarmupDecay
 from shoal.errors import ClusterError
 from shoal.recipes._data import TokenizedRows
-from shoal.recipes._lm import TargetLoss, export_model, load_model, pack
-from shoal.recipes._schedule import WarmupDecay
 from shoal.recipes._sft.job import Job
 from shoal.train import ElasticLoop, Step, get_context, get_device, report
 from shoal.train._context import delivery, fetched

@@ -14,10 +14,10 @@ from typing import TypeVar
 
 import xxhash
 
+from shoal._base.files import cache_folder
 from shoal.errors import ClusterError
 from shoal.train._courier import protocol as p
 from shoal.train._courier.copies import held_copy
-from shoal.train._files import cache_folder
 from shoal.train._staging import Sink, Stage, Staged
 from shoal.wire import Stream
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from shoal.train._files import cache_folder
+from shoal._base.files import cache_folder
 
 
 @contextlib.contextmanager

@@ -10,9 +10,9 @@ import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from shoal._base.files import files_in, flush_to_disk
 from shoal.train._courier import protocol as p
 from shoal.train._directory import RunDirectory
-from shoal.train._files import files_in, flush_to_disk
 from shoal.wire import Stream
 
 Inputs = Mapping[str, Sequence[str]]

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import xxhash
 
+from shoal._base.files import cache_folder, files_in
 from shoal.errors import RunDirectoryError, StorageError
 from shoal.train._checkpoint import MANIFEST, STUB, Checkpoint
 from shoal.train._directory import RunDirectory, parse_status
-from shoal.train._files import cache_folder, files_in
 from shoal.train._store import scan
 from shoal.train._stored import uploader
 from shoal.train._stored.bucket import Bucket, url_of

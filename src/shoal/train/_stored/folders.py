@@ -14,8 +14,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from shoal._base.files import files_in
 from shoal.train._checkpoint import MANIFEST, STUB, UNFINISHED
-from shoal.train._files import files_in
 from shoal.train._stored.bucket import Bucket, each
 
 _SEALS = {

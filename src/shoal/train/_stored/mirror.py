@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from shoal._base.files import files_in
 from shoal.train._checkpoint import STUB
-from shoal.train._files import files_in
 from shoal.train._stored.bucket import Bucket, each
 from shoal.train._stored.folders import Folders, Seals, by_folder, is_abandoned, pin
 

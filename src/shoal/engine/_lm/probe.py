@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shoal.recipes._lm.attention import disable_row_attention, enable_row_attention
-from shoal.recipes._lm.forward import head_inputs
-from shoal.recipes._lm.head import LogitTransform
-from shoal.recipes._lm.packing import PackedRows, pack
+from shoal.engine._lm.attention import disable_row_attention, enable_row_attention
+from shoal.engine._lm.forward import head_inputs
+from shoal.engine._lm.head import LogitTransform
+from shoal.engine._lm.packing import PackedRows, pack
 
 logger = logging.getLogger(__name__)
 

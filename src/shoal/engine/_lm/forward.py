@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.recipes._lm.attention import RowLayout
-from shoal.recipes._lm.packing import PackedRows
+from shoal.engine._lm.attention import RowLayout
+from shoal.engine._lm.packing import PackedRows
 
 
 def all_logits(model: nn.Module, batch: PackedRows) -> Tensor:

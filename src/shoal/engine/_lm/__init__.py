@@ -1,4 +1,4 @@
-"""Causal language models for the recipes: loading, packing, the loss and export.
+"""Causal language models: loading, packing, the loss and export.
 
 The names load on first use, so that a driver can ask for `preload_modules` without importing torch.
 """
@@ -6,12 +6,12 @@ The names load on first use, so that a driver can ask for `preload_modules` with
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from shoal.recipes._lm.preload import preload_modules
+from shoal.engine._lm.preload import preload_modules
 
 if TYPE_CHECKING:
-    from shoal.recipes._lm.loss import TargetLoss
-    from shoal.recipes._lm.model import export_model, load_model
-    from shoal.recipes._lm.packing import PackedRows, pack
+    from shoal.engine._lm.loss import TargetLoss
+    from shoal.engine._lm.model import export_model, load_model
+    from shoal.engine._lm.packing import PackedRows, pack
 else:
     _MODULES = {
         "PackedRows": "packing",

@@ -11,7 +11,7 @@ def preload_modules(model_type: str | None = None, *, lora: bool = False) -> tup
         model_type: The `model_type` in the model's `config.json`, if it is known.
         lora: Whether the model will have a LoRA adapter.
     """
-    modules = ["shoal.recipes._lm.loss"]
+    modules = ["shoal.engine._lm.loss"]
     if model_type is not None:
         family = model_type.replace("-", "_").removesuffix("_text")
         if _in_transformers(f"models/{family}/modeling_{family}.py"):

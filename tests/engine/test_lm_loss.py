@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from shoal.recipes._lm import PackedRows, TargetLoss, attention, head, load_model, pack
-from shoal.recipes._lm.recompute import recompute_elementwise
-from tests.recipes.models import FAMILIES, VOCABULARY, save_tiny_model, tiny_model
+from shoal.engine._lm import PackedRows, TargetLoss, attention, head, load_model, pack
+from shoal.engine._lm.recompute import recompute_elementwise
+from tests.engine.models import FAMILIES, VOCABULARY, save_tiny_model, tiny_model
 
 CPU = torch.device("cpu")
 ROW_AT_A_TIME = {"bloom", "mamba", "lfm2", "roberta"}

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 import xxhash
 
+from shoal._base.paths import model_folder
 from shoal.errors import ConfigError
-from shoal.recipes._paths import model_folder
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SAMPLES, _SAMPLE_BYTES = 256, 1 << 14
@@ -33,12 +33,12 @@ class _Index(msgspec.Struct):
     metadata: dict[str, Any]
 
 
-def describe_model(name: str, revision: str | None = None) -> ModelSource:
+def describe_model(name: str, revision: str | None = None, setting: str = "--model") -> ModelSource:
     """Read a model's config, and refuse what is not a causal language model that can be trained."""
-    local = model_folder(name)
-    folder = _hub_folder(name, revision) if local is None else _whole_model(name, local)
-    config = _read_config(name, folder)
-    _check_trainable(name, config)
+    local = model_folder(name, setting)
+    folder = _hub_folder(setting, name, revision) if local is None else _whole_model(setting, name, local)
+    config = _read_config(setting, name, folder)
+    _check_trainable(setting, name, config)
     text = config.get_text_config()
     return ModelSource(
         folder=folder,
@@ -49,16 +49,16 @@ def describe_model(name: str, revision: str | None = None) -> ModelSource:
     )
 
 
-def fetch_weights(name: str, source: ModelSource) -> str:
+def fetch_weights(name: str, source: ModelSource, setting: str = "--model") -> str:
     """Put the weights in `source.folder`. Returns a fingerprint, from evenly spaced samples of their bytes."""
-    first = next((path for file in _WEIGHTS if (path := _fetch(name, source, file))), None)
+    first = next((path for file in _WEIGHTS if (path := _fetch(setting, name, source, file))), None)
     if first is None:
-        raise ConfigError(f"--model {name} has no weights: none of {', '.join(_WEIGHTS)}.")
-    _fetch(name, source, "generation_config.json", optional=True)
+        raise ConfigError(f"{setting} {name} has no weights: none of {', '.join(_WEIGHTS)}.")
+    _fetch(setting, name, source, "generation_config.json", optional=True)
     digest = xxhash.xxh3_128((source.folder / "config.json").read_bytes())
     for file in _shards(first) if first.suffix == ".json" else [first.name]:
-        if (path := _fetch(name, source, file)) is None:
-            raise ConfigError(f"--model {name} lacks {file}, which its index names. {_AGAIN}")
+        if (path := _fetch(setting, name, source, file)) is None:
+            raise ConfigError(f"{setting} {name} lacks {file}, which its index names. {_AGAIN}")
         _check_weights(path)
         size = path.stat().st_size
         with path.open("rb") as weights:
@@ -75,32 +75,32 @@ def files_to_load(folder: Path) -> list[str]:
     return [*configs, first.name, *(_shards(first) if first.suffix == ".json" else ())]
 
 
-def _whole_model(name: str, folder: Path) -> Path:
+def _whole_model(setting: str, name: str, folder: Path) -> Path:
     if (folder / "config.json").is_file():
         return folder.absolute()
     fix = "Give a folder that `save_pretrained` wrote."
     if (folder / "model" / "config.json").is_file():
-        fix = f"Give --model {folder / 'model'}."
+        fix = f"Give {setting} {folder / 'model'}."
     elif (folder / "adapter_config.json").is_file():
         merged = folder.absolute().parent
-        whole = f"--model {merged}, which has it merged" if (merged / "config.json").is_file() else "a whole model"
+        whole = f"{setting} {merged}, which has it merged" if (merged / "config.json").is_file() else "a whole model"
         fix = f"It is an adapter. Give {whole}."
-    raise ConfigError(f"--model {name} has no config.json. {fix}")
+    raise ConfigError(f"{setting} {name} has no config.json. {fix}")
 
 
-def _hub_folder(name: str, revision: str | None) -> Path:
+def _hub_folder(setting: str, name: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
         return Path(hf_hub_download(name, "config.json", revision=revision)).parent
     except Exception as error:  # The hub client and its HTTP library share no narrower base.
         raise ConfigError(
-            f"--model {name} is not a folder, and its config.json cannot be fetched from the Hub. Check the name, "
+            f"{setting} {name} is not a folder, and its config.json cannot be fetched from the Hub. Check the name, "
             f"the network, and for a gated model `hf auth login`. The cause: {_cause(error)}"
         ) from error
 
 
-def _read_config(name: str, folder: Path) -> Any:
+def _read_config(setting: str, name: str, folder: Path) -> Any:
     from transformers import AutoConfig
 
     try:
@@ -108,18 +108,18 @@ def _read_config(name: str, folder: Path) -> Any:
     except Exception as error:  # Each family checks its own fields, and raises what it likes.
         if "trust_remote_code" in str(error):
             raise ConfigError(
-                f"--model {name} needs code of its own to load, which Shoal never runs. "
+                f"{setting} {name} needs code of its own to load, which Shoal never runs. "
                 "Use a model that transformers supports."
             ) from error
-        raise ConfigError(f"transformers cannot load the config.json of --model {name}: {_cause(error)}") from error
+        raise ConfigError(f"transformers cannot load the config.json of {setting} {name}: {_cause(error)}") from error
 
 
-def _check_trainable(name: str, config: Any) -> None:
+def _check_trainable(setting: str, name: str, config: Any) -> None:
     from transformers.models.auto import modeling_auto as auto
 
     family, text = config.model_type, config.get_text_config()
     if family not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or getattr(config, "is_encoder_decoder", False):
-        raise ConfigError(f"--model {name} is a {family} model, which is not a causal language model.")
+        raise ConfigError(f"{setting} {name} is a {family} model, which is not a causal language model.")
     # Only the families that can be encoders heed `is_decoder`. GPT-NeoX is causal, and has it False.
     can_encode = family in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or family == "bert-generation"
     if (
@@ -128,16 +128,16 @@ def _check_trainable(name: str, config: Any) -> None:
         or getattr(text, "attn_type", None) == "bi"
     ):
         raise ConfigError(
-            f"--model {name} is an encoder, whose tokens see those that follow them. Give a causal language model."
+            f"{setting} {name} is an encoder, whose tokens see those that follow them. Give a causal language model."
         )
     if getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None):
         raise ConfigError(
-            f"--model {name} is quantized (its config.json has a quantization_config), which Shoal cannot train. "
+            f"{setting} {name} is quantized (its config.json has a quantization_config), which Shoal cannot train. "
             "Give the model that it was made from."
         )
 
 
-def _fetch(name: str, source: ModelSource, file: str, *, optional: bool = False) -> Path | None:
+def _fetch(setting: str, name: str, source: ModelSource, file: str, *, optional: bool = False) -> Path | None:
     """The local path of one of the model's files, or None if it has no such file."""
     if source.revision is None:
         return source.folder / file if (source.folder / file).is_file() else None
@@ -150,7 +150,7 @@ def _fetch(name: str, source: ModelSource, file: str, *, optional: bool = False)
     except (OSError, ValueError) as error:
         if optional:
             return None
-        raise ConfigError(f"Cannot fetch {file} of --model {name}: {error}") from error
+        raise ConfigError(f"Cannot fetch {file} of {setting} {name}: {error}") from error
 
 
 def _shards(index: Path) -> list[str]:

@@ -8,9 +8,9 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from shoal.engine._lm import TargetLoss, export_model, load_model, pack, preload_modules
 from shoal.errors import ConfigError
-from shoal.recipes._lm import TargetLoss, export_model, load_model, pack, preload_modules
-from tests.recipes.models import save_tiny_model, tiny_model
+from tests.engine.models import save_tiny_model, tiny_model
 
 CPU = torch.device("cpu")
 IDS = torch.arange(3, 20)[None]
@@ -125,7 +125,7 @@ def test_preload_names_only_modules_that_exist():
 def test_preloading_is_safe_to_fork_and_leaves_little_to_import(tmp_path):
     script = """
 import importlib, sys, threading
-from shoal.recipes import _lm
+from shoal.engine import _lm
 modules = _lm.preload_modules("llama", lora=True)
 assert "torch" not in sys.modules
 for module in modules:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.recipes._lm.forward import all_logits, head_inputs
-from shoal.recipes._lm.head import head_cross_entropy
-from shoal.recipes._lm.model import Precision, unwrap
-from shoal.recipes._lm.packing import PackedRows, unpack
-from shoal.recipes._lm.probe import find_shortcuts
-from shoal.recipes._lm.recompute import recompute_elementwise
+from shoal.engine._lm.forward import all_logits, head_inputs
+from shoal.engine._lm.head import head_cross_entropy
+from shoal.engine._lm.model import Precision, unwrap
+from shoal.engine._lm.packing import PackedRows, unpack
+from shoal.engine._lm.probe import find_shortcuts
+from shoal.engine._lm.recompute import recompute_elementwise
 
 
 class TargetLoss:

@@ -21,13 +21,13 @@ def absolute(path: str) -> str:
     return whole
 
 
-def model_folder(name: str) -> Path | None:
-    """The folder that `--model` names, or None if it can only be a name on the Hub."""
+def model_folder(name: str, setting: str = "--model") -> Path | None:
+    """The folder that a setting names, or None if it can only be a name on the Hub."""
     folder = expand(name)
     if folder.is_dir():
         return folder
     if folder.is_file():
-        raise ConfigError(f"--model {name} is a file. Give the folder that holds the model.")
+        raise ConfigError(f"{setting} {name} is a file. Give the folder that holds the model.")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise ConfigError(f"--model {name} does not exist. Give a model's folder or its Hugging Face name.")
+        raise ConfigError(f"{setting} {name} does not exist. Give a model's folder or its Hugging Face name.")
     return None

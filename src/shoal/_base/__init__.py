@@ -1,0 +1,1 @@
+"""What every layer needs: checks of settings, paths, and safe ways to write files."""
