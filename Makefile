@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --disable-pip-version-check --quiet
 
-.PHONY: demo install test lint bench constraints
+.PHONY: demo install test test-gpu lint bench constraints
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,19 @@ install: .venv/.dev
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+# It installs nothing, for a GPU machine with an environment of its own: .venv if that is there, else PYTHON's.
+test-gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu: RUN := $(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON))
+test-gpu:
+	@$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU here.")'
+	failed=0; \
+	$(RUN) -m pytest -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests) $(ARGS) || failed=1; \
+	for engine in fsdp megatron; do for mode in '' --memory-saver; do \
+	  $(RUN) -m shoal bench offload --engine $$engine $$mode || failed=1; \
+	done; done; \
+	$(RUN) -m benchmarks.sides.fsdp_turns 135M || failed=1; \
+	exit $$failed
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

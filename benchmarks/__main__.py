@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import isolation, queue, ray_recovery, recovery, sft, table, throughput
+from benchmarks import fsdp, isolation, queue, ray_recovery, recovery, sft, table, throughput
 from benchmarks.experiment import Experiment, Figures, Setup
 from benchmarks.processes import ROOT, TrialError
 
@@ -20,6 +20,7 @@ EXPERIMENTS = {
     "throughput": throughput.experiment,
     "sft": sft.experiment,
     "queue": queue.experiment,
+    "fsdp": fsdp.experiment,
 }
 
 

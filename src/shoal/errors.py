@@ -12,6 +12,7 @@ __all__ = [
     "DataError",
     "EndOfPartition",
     "NonFiniteLossError",
+    "OffloadError",
     "QueueClosedError",
     "QueueTimeoutError",
     "RowsLostError",
@@ -54,6 +55,10 @@ class CheckpointError(ShoalError, OSError):
 
 class StorageError(ShoalError, OSError):
     """The storage behind a URL cannot be reached, read or written."""
+
+
+class OffloadError(ShoalError, MemoryError):
+    """An engine's offload or onload found no room. Its state is whole, and the call can be tried again."""
 
 
 class NonFiniteLossError(ShoalError, FloatingPointError):

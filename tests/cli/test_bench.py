@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from shoal.cli import _bench_queue, _bench_rounds, _bench_sizes
+from shoal._base import memory
+from shoal._base.memory import available_memory
+from shoal.cli import _bench_queue, _bench_rounds
 from shoal.cli._bench_rounds import make_payload, run_rounds
-from shoal.cli._bench_sizes import SIZES, Size, available_memory
+from shoal.cli._bench_sizes import SIZES, Size
 from shoal.errors import DataError
 from shoal.queue import QueueClient
 from tests.support import wait_for
@@ -86,8 +88,8 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, line, folder, limit, u
         (group / usage).write_text("3000\n")
         (group / "memory.stat").write_text(f"anon 2500\n{cache} 500\n")
     (tmp_path / "own").write_text(f"1:cpu:/\n{line}\n")
-    monkeypatch.setattr(_bench_sizes, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(_bench_sizes, "_GROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
     assert available_memory() == 2500
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from shoal._base.files import sum_file
 from shoal.errors import CheckpointError, ClusterError
 from shoal.train._courier import client, server
 from shoal.train._courier.copies import remove_unheld
 from shoal.train._directory import RunDirectory
-from shoal.train._staging import sum_file
 
 WEIGHTS = os.urandom(1 << 10) * 5000
 

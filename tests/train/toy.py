@@ -107,18 +107,20 @@ def hang_for_ever():
     time.sleep(1000)
 
 
+def after(owner, name, point):
+    """Make the end of each call a point at which faults can strike."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args, **kwargs):
+        result = original(*args, **kwargs)
+        Saboteur.current.reach(point(*args) if callable(point) else point)
+        return result
+
+    setattr(owner, name, wrapper)
+
+
 def _install_points():
-    def after(owner, name, point):
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def wrapper(*args, **kwargs):
-            result = original(*args, **kwargs)
-            Saboteur.current.reach(point(*args) if callable(point) else point)
-            return result
-
-        setattr(owner, name, wrapper)
-
     def sent(session, message):
         names = {_messages.Vote: "voted", _messages.Ready: "ready", _messages.Report: "reported"}
         return names.get(type(message))

@@ -8,9 +8,23 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import xxhash
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _REPLACED = ".replaced-"
+
+
+class FileSum(msgspec.Struct, frozen=True):
+    size: int
+    xxh3: str
+
+
+def sum_file(path: Path) -> FileSum:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(4 << 20):
+            digest.update(chunk)
+        return FileSum(file.tell(), digest.hexdigest())
 
 
 def cache_folder() -> Path:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.cli._bench_sizes import SIZES
+from shoal.errors import ConfigError
 from shoal.recipes._settings import nearest
 
 
@@ -23,10 +24,32 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     benchmarks = parser.add_subparsers(dest="benchmark", required=True, metavar="BENCHMARK", parser_class=_Parser)
     summary = "Time the sample queue's put and get, in Gbit/s."
     _add_queue_flags(benchmarks.add_parser("queue", help=summary, description=summary, allow_abbrev=False))
+    summary = "Measure the memory that an engine's offload frees, and its GB/s."
+    _add_offload_flags(benchmarks.add_parser("offload", help=summary, description=summary, allow_abbrev=False))
 
 
 def run(benchmark: str, **flags: Any) -> None:
     importlib.import_module(f"shoal.cli._bench_{benchmark}").run(**flags)
+
+
+def write_output(path: Path, text: str, mode: str = "w") -> None:
+    try:
+        with path.open(mode) as file:
+            file.write(text)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}. Use a folder that can be written in.") from error
+
+
+def _add_offload_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--engine", choices=("fsdp", "megatron"), default="fsdp", help="(default: fsdp)")
+    add(
+        "--model", metavar="NAME_OR_DIR", help="(default: a random Qwen3, of 0.6B parameters on a GPU and 64M on a CPU)"
+    )
+    add("--memory-saver", action="store_true", help="on a GPU, offload through torch-memory-saver")
+    add("--cycles", type=int, default=5, metavar="N", help="how many are timed, after three to warm up (default: 5)")
+    add("--offload-dir", type=Path, metavar="DIR", help="on a CPU, where the state goes (default: in ~/.cache/shoal)")
+    add("--output", type=Path, metavar="F.json", help="also write the results here")
 
 
 def _add_queue_flags(parser: argparse.ArgumentParser) -> None:

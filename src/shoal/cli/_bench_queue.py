@@ -11,7 +11,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shoal.cli._bench_sizes import SIZES, Size, available_memory
+from shoal._base.memory import available_memory
+from shoal.cli._bench import write_output
+from shoal.cli._bench_sizes import SIZES, Size
 from shoal.cli._text import counted
 from shoal.cluster import LocalCluster, RayCluster
 from shoal.errors import ConfigError
@@ -42,7 +44,7 @@ def run(
             raise ConfigError(f"{flag} must be 1 or more, not {count}.")
     names = _sizes_that_fit([config] if config else list(SIZES), shards, transport)
     if output is not None:
-        _write(output, "", "a")  # so that a bad path fails before the work
+        write_output(output, "", "a")  # so that a bad path fails before the work
     scenario = f"shoal.queue, {counted(shards, 'shard')}, transport {transport}"
     on_ray = cluster == "ray" or (cluster is None and ip is not None)
     if on_ray:
@@ -66,7 +68,7 @@ def _report(
             figures = (f"{rate:.2f}" for rate in (rates[0], *record["stats_gbps"].values()))
             print(_COLUMNS.format(name, record["data_volume"], operation, *figures), flush=True)
         if output is not None:
-            _write(output, json.dumps(records, indent=2) + "\n")
+            write_output(output, json.dumps(records, indent=2) + "\n")
 
 
 def _sizes_that_fit(names: list[str], shards: int, transport: Transport) -> list[str]:
@@ -102,7 +104,7 @@ def _measure(
 def _wait_for_profiler(stage: str) -> None:
     """The answer is removed, so that the next size waits for one of its own."""
     ours, answer = Path(f"{stage}.flag"), Path(f"{_ANSWERS[stage]}.flag")
-    _write(ours, "")
+    write_output(ours, "")
     print(f"Wrote {ours}. Waiting for {answer} in {Path.cwd()}.", file=sys.stderr, flush=True)
     while not answer.exists():
         time.sleep(0.02)
@@ -123,11 +125,3 @@ def _record(scenario: str, name: str, operation: str, rates: list[float]) -> Rec
 
 def _volume(size: int) -> str:
     return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.2f} MB"
-
-
-def _write(path: Path, text: str, mode: str = "w") -> None:
-    try:
-        with path.open(mode) as file:
-            file.write(text)
-    except OSError as error:
-        raise ConfigError(f"Cannot write {path}: {error.strerror}. Use a folder that can be written in.") from error

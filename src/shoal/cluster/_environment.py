@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from shoal._base.memory_saver import worker_variables
 from shoal.errors import ClusterError
 
 # By default malloc maps each large tensor afresh and unmaps it when freed, and the page faults cost a third
@@ -45,7 +46,7 @@ def worker_environment(interface: str = "lo", *, override: bool = False) -> dict
     """With `override`, collectives use `interface` even if this process's environment names another."""
     # Without the "=", NCCL would take the name for a prefix.
     collectives = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-    return {**_DEFAULTS, **collectives, **os.environ, **(collectives if override else {})}
+    return {**_DEFAULTS, **collectives, **os.environ, **worker_variables(), **(collectives if override else {})}
 
 
 def read_early(environment: dict[str, str]) -> frozenset[tuple[str, str]]:

@@ -1,11 +1,14 @@
 """The seam between the training loop and whatever holds the parameters."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from shoal.errors import UsageError
 
 
 class GroupBroken(Exception):
@@ -34,6 +37,14 @@ class Group(Protocol):
         """Raise if the group has been aborted, so that a doomed step ends early."""
 
 
+class Place(NamedTuple):
+    """Micro-batches are dealt to `lanes` data-parallel ranks, which `workers` make up. This one is in `lane`."""
+
+    lane: int
+    lanes: int
+    workers: int
+
+
 @dataclass(frozen=True)
 class Share:
     """This worker's part of a step."""
@@ -42,8 +53,9 @@ class Share:
     """The number of micro-batches in the whole step."""
     mine: Sequence[int]
     """Which of them this worker computes."""
-    forward: Callable[[nn.Module, int], tuple[Tensor, float]]
-    """Gives the summed loss and the weight of one micro-batch."""
+    begin: Callable[[int], None]
+    """Seeds the random draws of a micro-batch."""
+    load: Callable[[int], Any]
 
 
 @dataclass(frozen=True)
@@ -54,12 +66,18 @@ class Gradients:
     weight: float
     norm: float
 
+    @property
+    def usable(self) -> bool:
+        return bool(self.weight) and math.isfinite(self.loss) and math.isfinite(self.norm)
 
-class Engine(Protocol):
+
+class Stepper(Protocol):
     """A step has two halves, so that it can be committed between them."""
 
     @property
     def device(self) -> torch.device: ...
+
+    def place(self, group: Group) -> Place: ...
 
     def compute_gradients(self, share: Share, group: Group) -> Gradients:
         """Leave the gradient of the step's mean loss ready to apply. If this raises, nothing has changed."""
@@ -75,11 +93,6 @@ class Engine(Protocol):
 
     def evaluate(self, share: Share, group: Group) -> float:
         """The mean loss of the micro-batches, in evaluation mode."""
-
-    def state_dict(self) -> dict[str, Any]:
-        """All that another process needs to carry on. Its tensors are live, not copies."""
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 class Alone:
@@ -99,3 +112,17 @@ class Alone:
 
     def check(self) -> None:
         pass
+
+
+def checked_loss(result: Any) -> tuple[Tensor, float]:
+    if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], Tensor):
+        loss, weight = result
+        if loss.numel() != 1:
+            raise UsageError(f"loss_fn returned a loss of shape {tuple(loss.shape)}. Return its sum.")
+        if not float(weight) >= 0:
+            raise UsageError(f"loss_fn returned a weight of {float(weight)}. It counts samples or tokens.")
+        return loss, float(weight)
+    raise UsageError(
+        f"loss_fn must return (summed_loss, weight), not a {type(result).__name__}. "
+        "For a mean over a batch of n, return (loss * n, n)."
+    )

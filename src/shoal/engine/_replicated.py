@@ -4,13 +4,14 @@ import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from shoal.engine._protocol import Gradients, Group, Share
+from shoal.engine._optimizer import gradient_scale
+from shoal.engine._protocol import Gradients, Group, Place, Share, checked_loss
 from shoal.engine._reducers import ExactReducer, Reducer
 from shoal.errors import ConfigError
 
@@ -29,6 +30,7 @@ class ReplicatedEngine:
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
         scheduler: Scheduler | None,
+        loss: Callable[[nn.Module, Any], Any],
         *,
         max_grad_norm: float | None,
         exact: bool,
@@ -43,7 +45,7 @@ class ReplicatedEngine:
                 f"ElasticLoop steps with one dense gradient, which {type(optimizer).__name__} cannot use. Use AdamW."
             )
         self._model, self._optimizer, self._scheduler = model, optimizer, scheduler
-        self._max_grad_norm = max_grad_norm
+        self._loss, self._max_grad_norm = loss, max_grad_norm
         self._exact = exact
         self._include_frozen = include_frozen
         in_model = list(model.parameters())
@@ -64,6 +66,9 @@ class ReplicatedEngine:
     @property
     def device(self) -> torch.device:
         return self._parameters[0].device
+
+    def place(self, group: Group) -> Place:
+        return Place(group.rank, group.size, group.size)
 
     def compute_gradients(self, share: Share, group: Group) -> Gradients:
         reducer = self._current_reducer()
@@ -86,8 +91,7 @@ class ReplicatedEngine:
         if not weight:
             return Gradients(math.nan, 0.0, 0.0)
         norm = float(nn.utils.get_total_norm(self._gradients())) / weight
-        clip = 1.0 if self._max_grad_norm is None else min(self._max_grad_norm / (norm + 1e-6), 1.0)
-        self._scale = clip / weight
+        self._scale = gradient_scale(weight, norm, self._max_grad_norm)
         return Gradients(loss / weight, weight, norm)
 
     def apply_gradients(self) -> None:
@@ -116,7 +120,7 @@ class ReplicatedEngine:
         with torch.no_grad(), _evaluation_mode(self._model):
             for index in share.mine:
                 group.check()
-                loss, weight = share.forward(self._model, index)
+                loss, weight = self._forward(share, index)
                 figures[0, index], figures[1, index] = float(loss), weight
         group.all_reduce(figures)
         group.wait()
@@ -151,6 +155,10 @@ class ReplicatedEngine:
             self._scheduler.load_state_dict(state["scheduler"])
         self._reducer, self._trainable, self._limits = None, state["trainable"], state["gradient_limits"]
 
+    def _forward(self, share: Share, index: int) -> tuple[Tensor, float]:
+        share.begin(index)
+        return checked_loss(self._loss(self._model, share.load(index)))
+
     def _reduce(self, share: Share, group: Group, reducer: Reducer) -> list[list[float]]:
         """Run this worker's micro-batches. Returns all the losses and weights, and who has a gradient."""
         count = share.count
@@ -166,7 +174,7 @@ class ReplicatedEngine:
             for index in share.mine:
                 group.check()
                 with torch.enable_grad():
-                    loss, figures[count + index] = share.forward(self._model, index)
+                    loss, figures[count + index] = self._forward(share, index)
                 if index == share.mine[-1]:
                     reducer.expect_last_backward()
                 if loss.requires_grad:

@@ -21,7 +21,6 @@ class Call:
         self.courier = Courier(job.depot, Path(job.staging), session.name, session.mark_progress)
         self._checkpoint = enter.checkpoint
         self.has_loop = False
-        self.looping = False
         self.step: int | None = None
         """The loop step whose body is running."""
         self.saved_at_break: m.Saved | None = None
@@ -97,8 +96,5 @@ class Call:
                 self.session.expect(m.Proceed)
 
     def _on_abort(self) -> None:
-        session = self.session
-        if session.loop_ended and not self.looping and not session.interrupted:
-            return  # this worker has left the loop by itself, and may be using the group
-        if session.aborted and (group := self._group) is not None:
+        if self.session.aborted and (group := self._group) is not None:
             group.abort()

@@ -136,9 +136,10 @@ class Controller:
 
     def _on_message(self, peer: str, message: m.ToController) -> None:
         if isinstance(message, m.Scale):
-            self._coordinator.rescale(message.minimum, message.maximum)
-            self._recorder.log("rescaled", f"Now asking for {_span(message.minimum, message.maximum)}.")
-            self._listener.send(peer, m.Proceed())
+            if not (refusal := self._roster.refusal(message.minimum, message.maximum)):
+                self._coordinator.rescale(message.minimum, message.maximum)
+                self._recorder.log("rescaled", f"Now asking for {_span(self._roster.minimum, self._roster.maximum)}.")
+            self._listener.send(peer, m.Proceed(refusal))
             return
         if not self._roster.listens_to(peer):
             return
@@ -240,7 +241,7 @@ class Controller:
                 self._recorder.carry_out(outcomes := self._ledger.close(lost))
                 if any(isinstance(outcome, Doubt) for outcome in outcomes):
                     self._coordinator.doubt_checkpoint()
-                self._store.sweep(self._crew.processes)
+                self._store.sweep(self._crew.processes, self._recorder.awaiting_pieces())
             case Reject():
                 self._recorder.reject_doubted()
             case Log(event, text, warning, fields):
@@ -280,7 +281,10 @@ class Controller:
             source = "the start" if stored is None else stored.path.name
             self._recorder.rewind(stored)
             self._coordinator.restored((stored and stored.manifest.step) or 0)
-        self._begin(regroup.generation, "regrouped", f"Training from {source} at step {self._step}")
+        if any(plan.parks for plan in regroup.messages.values()):
+            self._begin(regroup.generation, "handing_over", f"Moving shards to those that stay at step {self._step}")
+        else:
+            self._begin(regroup.generation, "regrouped", f"Training from {source} at step {self._step}")
         self._dispatch(regroup.messages, None if stored is None else str(stored.path))
 
     def _begin(self, generation: int, event: str, text: str) -> None:

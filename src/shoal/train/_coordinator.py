@@ -10,6 +10,7 @@ from shoal.train._actions import Acquire, Action, End, Launch, Regroup, Send
 from shoal.train._assembly import GRACE_S, Assembly, Phase
 from shoal.train._budget import Failure
 from shoal.train._config import FailureConfig
+from shoal.train._pieces import holders_of, parking, sources
 from shoal.train._roster import Roster, State, Worker
 from shoal.train._supervisor import Supervisor
 
@@ -78,8 +79,8 @@ class Coordinator:
                 group.steady |= self.schedule is None
             case m.Ready() if worker.state is State.RUNNING:
                 self._on_ready(worker, message)
-            case m.Joined() if member:
-                worker.joined = True
+            case m.Joined(pieces) if member:
+                worker.joined, worker.holds, worker.pieces = True, self.step, pieces
                 self._joining.discard(name)
                 group.steady, group.progress_at = not self._joining, group.now
             case m.Vote(step) if member and group.phase is Phase.STEPPING:
@@ -163,9 +164,12 @@ class Coordinator:
 
     def _on_ready(self, worker: Worker, ready: m.Ready) -> None:
         worker.state, worker.holds, worker.answer_by = State.READY, ready.holds, math.inf
+        worker.pieces = ready.pieces
         first, self.schedule = self.schedule is None, ready.schedule
         if first:
             self.group.phase = Phase.REGROUPING
+            if refusal := self.roster.require_multiples(ready.schedule.unit or 1):
+                self.group.end(End("failed", "Training failed.", Failure("crashed", refusal)))
             for member in list(self.roster.members.values()):
                 if member.returned:
                     self._skipped_loop(member)
@@ -207,13 +211,18 @@ class Coordinator:
             or (minutes is not None and group.now - self._saved_at >= minutes * 60)
         )
         members = list(self.roster.members.values())
-        regroup = any(worker.leave_by is not None for worker in members) or bool(self.roster.having(State.READY))
-        group.actions += [Send(worker.name, m.Commit(save and worker.rank == 0, regroup)) for worker in members]
-        if save:
-            members[0].saves += 1
-            self._saved_at, group.save_owed = group.now, False
+        grows = len(self.roster.having(State.READY)) >= self.roster.unit
+        regroup = grows or any(worker.leave_by is not None for worker in members)
+        writers = self._order_save(sources(members)) if save else {}
+        group.actions += [Send(worker.name, m.Commit(worker in writers, regroup)) for worker in members]
         if regroup:
             group.phase = Phase.REGROUPING
+
+    def _order_save(self, writers: dict[Worker, list[int]]) -> dict[Worker, list[int]]:
+        for writer in writers:
+            writer.saves += 1
+        self._saved_at, self.group.save_owed = self.group.now, False
+        return writers
 
     def _leave_loop(self) -> None:
         group = self.group
@@ -242,7 +251,7 @@ class Coordinator:
         nothing_to_save = group.phase is Phase.GATHERING or (group.in_loop and not joined)
         if nothing_to_save or (group.now >= group.stop_by and not saving):
             group.end(End("stopped"))
-        elif group.phase is Phase.STEPPING:
+        elif group.phase is Phase.STEPPING and not (self._sharded and self._joining):  # in two layouts at once
             group.give_up()
 
     # Putting groups together.
@@ -273,6 +282,10 @@ class Coordinator:
     def _hires(self) -> bool:
         after_loop = self.group.phase is Phase.TOGETHER and self.schedule is not None
         return not (after_loop or self.stopping)
+
+    @property
+    def _sharded(self) -> bool:
+        return self.schedule is not None and self.schedule.unit is not None
 
     @property
     def _is_eager(self) -> bool:
@@ -314,37 +327,55 @@ class Coordinator:
             return
         group.close()
         ready = roster.having(State.READY)
-        holders = [worker for worker in ready if worker.holds is not None and worker.name in roster.members]
+        members = list(roster.members.values())
         staying = [worker for worker in ready if worker.leave_by is None]
-        if holders and (self.stopping or self.starved or set(holders).isdisjoint(staying)):
+        enough = len(seated := roster.seatable(staying)) >= roster.minimum
+        whole = sources(members)
+        kept = sources([worker for worker in members if worker in (seated if enough else staying)])
+        parks = bool(whole) and not kept and enough and self._sharded
+        if whole and (self.stopping or self.starved or not (kept or parks)):
             if any(worker.saves for worker in ready):
                 return
-            if self._saved_step != self.step:
-                holders[0].saves += 1
-                group.actions.append(Send(holders[0].name, m.Save()))
+            if self._saved_step != self.step or group.save_owed:
+                group.actions += [Send(one.name, m.Save(pieces)) for one, pieces in self._order_save(whole).items()]
                 return
+        if self._sharded and not whole and any(worker.saves for worker in ready):
+            return  # the checkpoint that they are writing may yet be whole
         if self.stopping:
             group.end(End("stopped"))
-            return
-        for worker in ready:
-            if worker.leave_by is not None:
-                roster.members.pop(worker.name, None)
-                if not worker.saves:
-                    group.dismiss(worker)
-        if len(staying) >= roster.minimum:
-            self._plan(staying, [worker for worker in holders if worker in staying])
+        elif parks:
+            self._park(whole, seated)
+        else:
+            for worker in ready:
+                if worker.leave_by is not None:
+                    roster.members.pop(worker.name, None)
+                    if not worker.saves:
+                        group.dismiss(worker)
+            if enough:
+                self._plan(seated, kept)
 
-    def _plan(self, workers: list[Worker], holders: list[Worker]) -> None:
-        group = self.group
+    def _park(self, whole: dict[Worker, list[int]], seated: list[Worker]) -> None:
+        """Pieces that only those without a seat have move to those with one, in a generation of its own."""
+        takes, layout = parking(whole, seated), next(iter(whole)).pieces.layout
+        placements = self.roster.seat(dict.fromkeys([*seated, *whole]), fill_gaps=False)
+        self.group.begin(Phase.REGROUPING)
+        plans = {}
+        for worker in self.roster.members.values():
+            worker.state, parks = State.RUNNING, takes.get(worker, [])
+            plans[worker.name] = m.Plan(self.group.generation, placements[worker.name], layout=layout, parks=parks)
+        self.group.actions.append(Regroup(plans, self.group.generation, restore=False))
+
+    def _plan(self, workers: list[Worker], kept: dict[Worker, list[int]]) -> None:
+        group, first = self.group, next(iter(kept), None)
+        layout = None if first is None else first.pieces.layout
+        holders = [] if layout is None else holders_of(layout, [w for w in workers if w.name in self.roster.members])
         placements = self.roster.seat(workers, fill_gaps=False)
         group.begin(Phase.STEPPING)
         self._votes, self._joining = set(), set(placements)
-        donor = holders[0].rank if holders else 0
-        if len(holders) == len(workers):
-            donor = None
+        donor = None if len(holders) == len(workers) else 0 if first is None else first.rank
         plans = {}
         for worker in self.roster.members.values():
             worker.state = State.RUNNING
             receives = worker not in holders and worker.rank != donor
-            plans[worker.name] = m.Plan(group.generation, placements[worker.name], donor, receives)
-        group.actions.append(Regroup(plans, group.generation, restore=not holders))
+            plans[worker.name] = m.Plan(group.generation, placements[worker.name], donor, receives, layout=layout)
+        group.actions.append(Regroup(plans, group.generation, restore=not kept))

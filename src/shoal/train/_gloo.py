@@ -72,6 +72,31 @@ def wait(work: dist.Work, check: Callable[[], None]) -> None:
     work.wait()
 
 
+@contextlib.contextmanager
+def abortable_waits(check: Callable[[], None]) -> Iterator[None]:
+    """For collectives that other libraries wait for: a thread does the waiting, and is left behind if `check` raises.
+
+    They cannot be polled as in `wait`, since a send or a receive closes its connections when a wait times out.
+    """
+    original: Any = dist.Work.wait
+    waiter, caller = futures.ThreadPoolExecutor(1, "shoal-wait"), threading.get_ident()
+
+    def abortable(work: dist.Work, *timeout: Any) -> Any:
+        if timeout or threading.get_ident() != caller or work.is_completed():
+            return original(work, *timeout)
+        waited = waiter.submit(original, work)
+        while not futures.wait([waited], _POLL.total_seconds()).done:
+            check()
+        return waited.result()
+
+    dist.Work.wait = abortable  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        dist.Work.wait = original  # type: ignore[method-assign]
+        waiter.shutdown(wait=False)
+
+
 def reap(groups: list[Any]) -> None:
     """Empty `groups` in the background. One with a stuck collective goes when that times out."""
     threading.Thread(target=groups.clear, name="shoal-reaper", daemon=True).start()

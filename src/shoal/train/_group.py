@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import HashStore, Store
 
 from shoal.engine._protocol import GroupBroken
-from shoal.errors import UsageError
+from shoal.errors import ShoalError, UsageError
 from shoal.train import _gloo
 from shoal.train._session import Session
 
@@ -60,12 +60,15 @@ class _ControllerStore(Store):
 class ProcessGroup:
     """CPU tensors go over gloo. CUDA tensors go over NCCL if `nccl`, else over gloo as well."""
 
+    host = None
+
     def __init__(self, session: Session, rank: int, size: int, device: torch.device, *, nccl: bool) -> None:
         self.rank, self.size = rank, size
         self._session, self._device, self._nccl = session, device, nccl
         self._store = HashStore() if size == 1 else _ControllerStore(session, session.generation)
         self._lock = threading.Lock()
         self._pending: list[tuple[dist.Work, bool]] = []
+        self._subgroups: dict[tuple[int, ...], dist.ProcessGroup] = {}
         self._connected = self._aborted = False
         self._closing = threading.Event()
         self._abort_thread: threading.Thread | None = None
@@ -115,6 +118,38 @@ class ProcessGroup:
             torch.cuda.current_stream(self._device).synchronize()
         self.check()
 
+    def subgroup(self, ranks: Sequence[int]) -> dist.ProcessGroup:
+        if (key := tuple(ranks)) not in self._subgroups:
+            self.check()
+            with self._failing(), _gloo.abortable_connect(self.check):
+                self._subgroups[key] = dist.new_group(list(ranks), _TIMEOUT, **self._backend())
+            if self._aborted and self.rank in ranks:  # too soon for this one
+                _gloo.close_connections(self._subgroups[key])
+            self.check()
+        return self._subgroups[key]
+
+    def finish(self, work: Any) -> None:
+        with self._failing():
+            _gloo.wait(work, self.check)
+        self.check()
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        on_cpu = self._device.type == "cpu" and self.size > 1
+        try:
+            with _gloo.abortable_waits(self.check) if on_cpu else contextlib.nullcontext():
+                yield
+        except RuntimeError as error:
+            # gloo's errors have no class of their own.
+            if isinstance(error, dist.DistError) or "/gloo/" in str(error):
+                with self._failing():
+                    raise
+            if not isinstance(error, ShoalError):
+                self.check()  # an aborted NCCL collective leaves garbage, which may make anything fail
+            raise
+        if self._nccl:
+            self.wait()
+
     def check(self) -> None:
         if self._aborted or self._session.aborted:
             self.abort()
@@ -135,6 +170,7 @@ class ProcessGroup:
         if self._abort_thread is not None:
             self._abort_thread.join()
         self._pending.clear()
+        self._subgroups.clear()
         if self._connected and dist.is_initialized():
             groups = _all_groups()
             dist.destroy_process_group()

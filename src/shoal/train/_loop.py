@@ -5,23 +5,28 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from shoal._base.checks import check_count, check_positive
-from shoal.engine._protocol import Alone, Engine, Gradients, Group, GroupBroken, Share
+from shoal.engine._protocol import Alone, Gradients, Group, GroupBroken, Place, Share, Stepper
 from shoal.engine._replicated import ReplicatedEngine, Scheduler
+from shoal.engine._rows import collate_rows
 from shoal.engine._split import balance
-from shoal.errors import ConfigError, NonFiniteLossError, UsageError
+from shoal.errors import ConfigError, NonFiniteLossError
 from shoal.train import _context
 from shoal.train._batches import MicroBatcher, Order
-from shoal.train._membership import LoopEnded, Member, Solo
+from shoal.train._members import ShardedMember, WholeMember
+from shoal.train._membership import LoopEnded, Solo
 from shoal.train._messages import Schedule
 from shoal.train._randomness import derive_seed, deterministic_kernels, preserved_randomness, seed_everything
-from shoal.train._state import State, map_tensors
+from shoal.train._state import State
 from shoal.train._torch import to_device
+
+if TYPE_CHECKING:
+    from shoal.engine import Engine
 
 _NON_FINITE_LIMIT = 3
 _DEFAULT_MICRO_BATCHES = 8
@@ -65,7 +70,9 @@ class ElasticLoop:
     loop runs in the calling process, and saves nothing.
 
     Args:
-        model: Already on its device, and not wrapped in DDP. Batches are moved to that device.
+        model: Already on its device, and not wrapped in DDP. Batches are moved to that device. An engine may
+            stand for the model and the optimizer, as in `ElasticLoop(engine, dataset, global_batch_size=8)`. Then
+            items are dicts of one row's columns, and `loss_fn` is the engine's, and optional.
         dataset: Has a length, and is indexed by whole numbers.
         loss_fn: `loss_fn(model, batch)` returns a micro-batch's summed loss, and its weight: the number of
             samples or tokens in that sum.
@@ -86,10 +93,10 @@ class ElasticLoop:
 
     def __init__(
         self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        dataset: Any,
-        loss_fn: Callable[[Any, Any], tuple[Tensor, float | Tensor]],
+        model: "nn.Module | Engine",
+        optimizer: Any = None,
+        dataset: Any = None,
+        loss_fn: Callable[[Any, Any], tuple[Tensor, float | Tensor]] | None = None,
         *,
         global_batch_size: int,
         micro_batch_size: int | None = None,
@@ -114,6 +121,14 @@ class ElasticLoop:
         _check_one_of(epochs=epochs, steps=steps)
         _check_given(check_count, checkpoint_every=checkpoint_every, eval_every=eval_every)
         _check_given(check_positive, max_grad_norm=max_grad_norm, checkpoint_minutes=checkpoint_minutes)
+        if sharded := _is_engine(model):
+            dataset, loss_fn = _after_engine(optimizer, dataset, loss_fn)
+            _refuse_for_engine(scheduler=scheduler, max_grad_norm=max_grad_norm, deterministic=deterministic)
+            collate_fn = collate_fn or collate_rows
+        elif optimizer is None or dataset is None or loss_fn is None:
+            raise ConfigError(
+                "ElasticLoop takes a model, an optimizer, a dataset and a loss_fn; or an engine and a dataset."
+            )
         size = micro_batch_size or math.ceil(global_batch_size / _DEFAULT_MICRO_BATCHES)
         self._data = MicroBatcher("dataset", dataset, collate_fn, size, micro_batch_tokens)
         self._held_out = None
@@ -121,24 +136,34 @@ class ElasticLoop:
             self._held_out = MicroBatcher("eval_dataset", eval_dataset, collate_fn, size, micro_batch_tokens)
         self._order = Order(len(dataset), int(global_batch_size), int(seed), shuffle=bool(shuffle))
         self._total = int(steps or (epochs or 1) * self._order.steps_per_epoch)
-        self._loss_fn, self._eval_every, self._deterministic = loss_fn, eval_every, deterministic
-        self._engine: Engine = ReplicatedEngine(
-            model,
-            optimizer,
-            scheduler,
-            max_grad_norm=max_grad_norm,
-            exact=deterministic,
-            include_frozen=include_frozen,
-        )
+        self._eval_every, self._deterministic = eval_every, deterministic
         self._position = 0
         self._non_finite = 0  # steps in a row
         self._ended = False
-        self._peers = Solo()
-        if (call := _context.current) is not None:
-            map_tensors(self._state(), lambda tensor: tensor)  # refuse now what could not be saved later
-            minutes = checkpoint_minutes and float(checkpoint_minutes)
-            schedule = Schedule(self._total, checkpoint_every and int(checkpoint_every), minutes)
-            self._peers = Member(call, schedule, self._engine.device, self._state, self._load)
+        self._sharded, self._peers = sharded, Solo()
+        minutes, call = checkpoint_minutes and float(checkpoint_minutes), _context.current
+        schedule = Schedule(self._total, checkpoint_every and int(checkpoint_every), minutes)
+        self._engine: Stepper
+        if isinstance(model, nn.Module):
+            assert loss_fn is not None
+            self._engine = whole = ReplicatedEngine(
+                model,
+                optimizer,
+                scheduler,
+                lambda model, batch: loss_fn(model, to_device(batch, self._engine.device)),
+                max_grad_norm=max_grad_norm,
+                exact=deterministic,
+                include_frozen=include_frozen,
+            )
+            if call is not None:
+                self._peers = WholeMember(call, schedule, whole, self._get_position, self._set_position)
+        else:
+            from shoal.engine._elastic import ShardedStepper
+
+            self._engine = stepper = ShardedStepper(model, loss_fn, self._total)
+            schedule.unit = stepper.unit
+            if call is not None:
+                self._peers = ShardedMember(call, schedule, stepper, self._get_position, self._set_position)
 
     def __len__(self) -> int:
         """The number of steps in the whole run."""
@@ -165,7 +190,7 @@ class ElasticLoop:
                     yield step
 
     def _step(self, index: int, group: Group) -> Step:
-        engine, samples = self._engine, self._order.samples(index)
+        engine, samples, place = self._engine, self._order.samples(index), self._engine.place(group)
         initial_eval_loss = self._evaluate(group) if index == 0 else None
         started = time.perf_counter()
         share = self._share(self._data, self._data.split(samples), index, group)
@@ -184,13 +209,13 @@ class ElasticLoop:
         else:
             engine.skip_gradients()
         self._position, seconds = index + 1, time.perf_counter() - started
-        self._note(gradients, index, usable, share.count)
+        self._note(gradients, index, usable, share.count, place)
         eval_loss = None
         if self._position == self._total or (self._eval_every and self._position % self._eval_every == 0):
             try:
                 eval_loss = self._evaluate(group)
             except GroupBroken:
-                eval_loss = self._evaluate(Alone())
+                eval_loss = None if self._sharded else self._evaluate(Alone())
         return Step(
             index=index,
             epoch=index // self._order.steps_per_epoch,
@@ -198,7 +223,7 @@ class ElasticLoop:
             weight=gradients.weight,
             grad_norm=gradients.norm,
             sample_ids=samples,
-            world_size=group.size,
+            world_size=place.workers,
             seconds=seconds,
             skipped=not usable,
             eval_loss=eval_loss,
@@ -206,14 +231,13 @@ class ElasticLoop:
         )
 
     def _share(self, data: MicroBatcher, parts: list[list[int]], label: object, group: Group) -> Share:
-        device = self._engine.device
-
-        def forward(model: nn.Module, index: int) -> tuple[Tensor, float]:
+        def begin(index: int) -> None:
             self._peers.mark_progress()
-            seed_everything(derive_seed(self._order.seed, label, index), device)
-            return _checked_loss(self._loss_fn(model, to_device(data.load(parts[index]), device)))
+            seed_everything(derive_seed(self._order.seed, label, index), self._engine.device)
 
-        return Share(len(parts), balance([data.cost(part) for part in parts], group.size)[group.rank], forward)
+        lane, lanes, _ = self._engine.place(group)
+        mine = balance([data.cost(part) for part in parts], lanes)[lane]
+        return Share(len(parts), mine, begin, lambda index: data.load(parts[index]))
 
     def _evaluate(self, group: Group) -> float | None:
         if (data := self._held_out) is None:
@@ -224,10 +248,8 @@ class ElasticLoop:
 
     def _judge(self, gradients: Gradients, index: int) -> bool:
         """Whether the step may reach the weights. Every worker has the same figures, so all agree."""
-        if not gradients.weight:
-            return False
-        if math.isfinite(gradients.loss) and math.isfinite(gradients.norm):
-            return True
+        if gradients.usable or not gradients.weight:
+            return gradients.usable
         if self._non_finite + 1 >= _NON_FINITE_LIMIT:
             raise NonFiniteLossError(
                 f"The loss or its gradient has not been finite for {self._non_finite + 1} steps in a row (now loss "
@@ -236,17 +258,17 @@ class ElasticLoop:
             )
         return False
 
-    def _note(self, gradients: Gradients, index: int, usable: bool, micro_batches: int) -> None:
+    def _note(self, gradients: Gradients, index: int, usable: bool, micro_batches: int, place: Place) -> None:
         if usable:
             self._non_finite = 0
         else:
             self._non_finite += bool(gradients.weight)
             why = f"loss {gradients.loss}, gradient norm {gradients.norm}" if gradients.weight else "its weight is 0"
             self._peers.warn("step_skipped", f"Step index {index} was skipped, leaving the weights alone: {why}.")
-        if index == 0 and micro_batches < self._peers.group.size:
+        if index == 0 and micro_batches < place.lanes:
             self._peers.warn(
                 "workers_idle",
-                f"The first step has {micro_batches} micro-batches for {self._peers.group.size} workers, so some "
+                f"The first step has {micro_batches} micro-batches for {place.workers} workers, so some "
                 "sit idle. Use smaller micro-batches or a larger batch.",
             )
 
@@ -255,11 +277,10 @@ class ElasticLoop:
         with self._peers.pinned_threads(), deterministic_kernels(self._engine.device):
             yield
 
-    def _state(self) -> State:
-        progress = {"step": self._position, "non_finite": self._non_finite, "order": self._order.identity()}
-        return {**progress, **self._engine.state_dict()}
+    def _get_position(self) -> State:
+        return {"step": self._position, "non_finite": self._non_finite, "order": self._order.identity()}
 
-    def _load(self, state: State) -> None:
+    def _set_position(self, state: State) -> None:
         ours = self._order.identity()
         changes = [f"{name} was {was} and is {ours[name]}" for name, was in state["order"].items() if was != ours[name]]
         if state["step"] > self._total:
@@ -269,22 +290,35 @@ class ElasticLoop:
                 f"This run was started with other settings: {'; '.join(changes)}. "
                 "Restore them, or start a run under another name."
             )
-        self._engine.load_state_dict(state)
         self._position, self._non_finite = state["step"], state["non_finite"]
 
 
-def _checked_loss(result: Any) -> tuple[Tensor, float]:
-    if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], Tensor):
-        loss, weight = result
-        if loss.numel() != 1:
-            raise UsageError(f"loss_fn returned a loss of shape {tuple(loss.shape)}. Return its sum.")
-        if not float(weight) >= 0:
-            raise UsageError(f"loss_fn returned a weight of {float(weight)}. It counts samples or tokens.")
-        return loss, float(weight)
-    raise UsageError(
-        f"loss_fn must return (summed_loss, weight), not a {type(result).__name__}. "
-        "For a mean over a batch of n, return (loss * n, n)."
-    )
+def _is_engine(model: object) -> bool:
+    if isinstance(model, nn.Module):
+        return False
+    from shoal.engine import Engine  # only now, since it imports transformers
+
+    if not isinstance(model, Engine):
+        raise ConfigError(f"ElasticLoop trains a torch.nn.Module or an engine, not a {type(model).__name__}.")
+    return True
+
+
+def _after_engine(*arguments: Any) -> tuple[Any, Any]:
+    """The dataset and the loss, whether or not the optimizer's place was left empty."""
+    given = [argument for argument in arguments if argument is not None]
+    if not 1 <= len(given) <= 2 or isinstance(given[0], torch.optim.Optimizer):
+        raise ConfigError("An engine has its own optimizer. Write ElasticLoop(engine, dataset, global_batch_size=...).")
+    return given[0], given[1] if len(given) == 2 else None
+
+
+def _refuse_for_engine(*, deterministic: bool, **settings: object) -> None:
+    if deterministic:
+        raise ConfigError("deterministic=True needs every worker to hold the whole model. Leave it off with an engine.")
+    for name, value in settings.items():
+        if value is not None:
+            raise ConfigError(
+                f"With an engine, leave out {name}. Its OptimizerConfig has the schedule and the clipping."
+            )
 
 
 def _check_given(check: Callable[[str, object], None], **values: object) -> None:

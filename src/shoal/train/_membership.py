@@ -5,17 +5,16 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from typing import Any
 
+import msgspec
 import torch
 
 from shoal.engine._protocol import Alone, Group, GroupBroken
 from shoal.errors import CheckpointError, UsageError
 from shoal.train import _messages as m
-from shoal.train import _snapshot, _state
 from shoal.train._call import Call
 from shoal.train._snapshot import Snapshot
-from shoal.train._state import State
 
 
 class LoopEnded(Exception):
@@ -65,14 +64,9 @@ class Solo:
 
 
 class Member(Solo):
-    def __init__(
-        self,
-        call: Call,
-        schedule: m.Schedule,
-        device: torch.device,
-        get_state: Callable[[], State],
-        set_state: Callable[[State], None],
-    ) -> None:
+    """A worker in a trainer. Its subclasses know what the state is."""
+
+    def __init__(self, call: Call, schedule: m.Schedule) -> None:
         if call.has_loop:
             raise UsageError(
                 "A training function can run one ElasticLoop, since a newcomer could not skip an earlier one. "
@@ -81,25 +75,25 @@ class Member(Solo):
         super().__init__()
         call.has_loop = True
         self.cpus = call.job.cpus
-        self._call, self._session, self._schedule, self._device = call, call.session, schedule, device
-        self._get_state, self._set_state = get_state, set_state
+        self._call, self._session, self._schedule = call, call.session, schedule
         self._holds: int | None = None
+        self._pieces = m.Pieces()
         self._orders = m.Commit(regroup=True)
         self._error: str | None = None
         self._writer: threading.Thread | None = None
-        self._snapshot: Snapshot | None = None
+        self._snapshot: Snapshot[Any] | None = None
         self._saved: int | None = None
 
     @contextlib.contextmanager
     def looping(self) -> Iterator[None]:
-        self._call.looping = True
+        self._session.looping = True
         try:
             yield
         except (GeneratorExit, LoopEnded):
             self._leave_early()
             raise
         finally:
-            self._call.looping, self._call.step = False, None
+            self._session.looping, self._call.step = False, None
             if not self._session.interrupted:
                 self._await_writer()
             self._secure_snapshot()
@@ -114,7 +108,7 @@ class Member(Solo):
         self._call.step = None
         orders, self._orders = self._orders, m.Commit()
         if orders.save:
-            self._save(background=True)
+            self._save(self._pieces.held, background=True)
         if orders.regroup:
             self._regroup()
         elif self._session.aborted:
@@ -129,11 +123,10 @@ class Member(Solo):
         self._holds, self._call.step = step + 1, step
 
     def finish(self, steps: int) -> None:
-        if self.group.rank == 0 and self._saved != steps:
-            self._save(background=False)
+        if self._saves_unasked() and self._saved != steps:
+            self._save(self._pieces.held, background=False)
         self._vote(steps)
-        if not self._call.job.process_group:
-            self._call.leave_group()  # libraries that see a process group expect every rank to call them
+        self._leave_group()
 
     def mark_progress(self) -> None:
         self._session.mark_progress()
@@ -149,26 +142,30 @@ class Member(Solo):
         return commit
 
     def _regroup(self) -> None:
-        self._session.send(m.Ready(self._holds, self._schedule, self._error))
-        self._error = None
-        while not isinstance(plan := self._next_order(), m.Plan):
-            self._save(background=False)
-        self._call.move(plan)
-        alone = plan.placement.world_size == 1 and not self._call.job.process_group
-        self.group = Alone() if alone else self._call.group()
-        if plan.donor == self.group.rank:
-            if plan.checkpoint is not None:
-                self._adopt(_snapshot.read(self._call.fetch(Path(plan.checkpoint))))
-                self._saved = self._holds
-            state = self._get_state()
-            self._holds = state["step"]
-            if self.group.size > 1:
-                _state.send(state, self.group)
-        elif plan.donor is not None:
-            received = _state.receive(self.group, plan.donor, self._device, keep=plan.receives)
-            if received is not None:
-                self._adopt(received)
-        self._session.send(m.Joined())
+        while True:
+            self._session.send(m.Ready(self._holds, self._schedule, self._error, self._pieces))
+            self._error = None
+            while not isinstance(plan := self._next_order(), m.Plan):
+                self._save(plan.pieces, background=False)
+            self._join(plan)
+            if plan.parks is None:
+                self._session.send(m.Joined(self._pieces))
+                return
+
+    def _join(self, plan: m.Plan) -> None:
+        """Move to the plan's group, and get the state."""
+        raise NotImplementedError
+
+    def _saves_unasked(self) -> bool:
+        """Whether this worker writes what it holds at the loop's end."""
+        raise NotImplementedError
+
+    def _take_snapshot(self, pieces: list[int], *, training_goes_on: bool) -> Snapshot[Any]:
+        raise NotImplementedError
+
+    def _leave_group(self) -> None:
+        if not self._call.job.process_group:
+            self._call.leave_group()  # libraries that see a process group expect every rank to call them
 
     def _next_order(self) -> m.Plan | m.Save:
         order = self._session.expect(m.Plan, m.Save, unless=lambda: self._session.loop_ended)
@@ -176,36 +173,39 @@ class Member(Solo):
             raise LoopEnded
         return order
 
-    def _adopt(self, state: State) -> None:
-        self._set_state(state)
-        self._holds = state["step"]
-
-    def _save(self, *, background: bool) -> None:
+    def _save(self, pieces: list[int], *, background: bool) -> None:
         self._await_writer()  # one snapshot at a time bounds the memory
-        snapshot = Snapshot(self._get_state(), training_goes_on=background)
-        self._saved = snapshot.step
+        write = self._prepare(pieces, background=background)
         if background:
-            self._snapshot = snapshot
-            self._writer = threading.Thread(target=lambda: self._session.send(self._write(snapshot)), daemon=True)
+            self._writer = threading.Thread(target=lambda: self._session.send(write()), daemon=True)
             self._writer.start()
         else:
-            self._session.send(self._write(snapshot))
+            self._session.send(write())
 
     def _leave_early(self) -> None:
-        self._call.looping = False
+        self._session.looping = False
         if not self._session.interrupted:
             self._session.send(m.Left())
-            if self._call.placement.rank == 0 and self._holds not in (None, self._saved):
+            if self._saves_unasked() and self._holds not in (None, self._saved):
                 self._await_writer()
-                self._call.saved_at_break = self._write(Snapshot(self._get_state(), training_goes_on=False))
+                self._call.saved_at_break = self._prepare(self._pieces.held, background=False)()
 
-    def _write(self, snapshot: Snapshot) -> m.Saved:
-        try:
-            with self._call.courier.stage() as stage:
-                snapshot.write(stage)
-        except (CheckpointError, MemoryError, RuntimeError) as error:
-            return m.Saved(snapshot.step, None, str(error))
-        return m.Saved(snapshot.step, stage.staged)
+    def _prepare(self, pieces: list[int], *, background: bool) -> Callable[[], m.Saved]:
+        """Take a snapshot, and return what writes it."""
+        assert self._holds is not None
+        step, part = self._holds, msgspec.structs.replace(self._pieces, held=pieces)
+        snapshot = self._take_snapshot(pieces, training_goes_on=background)
+        self._saved, self._snapshot = step, snapshot if background else None
+
+        def write() -> m.Saved:
+            try:
+                with self._call.courier.stage() as stage:
+                    snapshot.write(stage)
+            except (CheckpointError, MemoryError, RuntimeError) as error:
+                return m.Saved(step, None, str(error), part)
+            return m.Saved(step, stage.staged, None, part)
+
+        return write
 
     def _secure_snapshot(self) -> None:
         snapshot, self._snapshot = self._snapshot, None

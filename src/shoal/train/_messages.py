@@ -38,6 +38,17 @@ class Schedule(msgspec.Struct):
     total_steps: int
     checkpoint_every: int | None
     checkpoint_minutes: float | None
+    unit: int | None = None
+    """If the state is sharded, what the number of workers must be a multiple of."""
+
+
+class Pieces(msgspec.Struct):
+    """A part of a loop's state. By default, all of it."""
+
+    layout: int = 0
+    """The generation that cut it up."""
+    held: list[int] = msgspec.field(default_factory=lambda: [0])
+    of: int = 1
 
 
 class Raised(msgspec.Struct):
@@ -92,10 +103,13 @@ class Ready(Message):
     schedule: Schedule
     error: str | None = None
     """How its group broke, if it did."""
+    pieces: Pieces = msgspec.field(default_factory=Pieces)
 
 
 class Joined(Message):
     """The worker has the state that its `Plan` called for."""
+
+    pieces: Pieces = msgspec.field(default_factory=Pieces)
 
 
 class Vote(Message):
@@ -112,6 +126,7 @@ class Saved(Message):
     step: int
     files: Staged | None
     error: str | None = None
+    pieces: Pieces = msgspec.field(default_factory=Pieces)
 
 
 class Warn(Message):
@@ -171,12 +186,16 @@ class Plan(Message):
 
     generation: int
     placement: Placement
-    donor: int | None
+    donor: int | None = None
     """The rank whose state is sent; None if every member has it."""
-    receives: bool
+    receives: bool = False
     threads: int = 1
     checkpoint: str | None = None
-    """What the donor loads first, if nobody has live state."""
+    """What the donor loads first, if nobody has live state. Of sharded state, every member loads its own piece."""
+    layout: int | None = None
+    """Which live pieces of sharded state count."""
+    parks: list[int] | None = None
+    """If set, the group does not step. This worker takes these pieces from others, and says `Ready` again."""
 
 
 class Commit(Message):
@@ -187,7 +206,9 @@ class Commit(Message):
 
 
 class Save(Message):
-    """To a worker that is `Ready`: write a checkpoint now."""
+    """To a worker that is `Ready`: write these pieces of a checkpoint now."""
+
+    pieces: list[int]
 
 
 class Abort(Message):
@@ -217,6 +238,9 @@ class Probe(Message):
 
 class Proceed(Message):
     """The report or the request was taken."""
+
+    refusal: str = ""
+    """Why a `Scale` was not."""
 
 
 class StoreReply(Message):

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ class Recorder:
         self._published: dict[Round, Stored] = {}
         self._gone: set[Round] = set()
         self._doubted: list[Stored] = []
+        self._parts: dict[tuple[int, int], list[Saved]] = {}  # by step and layout
         self.store = CheckpointStore(directory, config, self._on_damage)
 
     def tell(self, call: Callable[[Callback], None]) -> None:
@@ -76,17 +78,26 @@ class Recorder:
             self.store.reject(stored, "the function missed a file, which a lost rank may have been about to add")
 
     def save_loop(self, saved: Saved) -> None:
-        error, latest = saved.error, self.store.latest(of_loop=True)
-        if saved.files is not None and latest is not None and saved.step < (latest.manifest.step or 0):
-            self.store.discard([saved.files])  # a leaving worker's slow save has been overtaken
-        elif saved.files is not None:
+        """Publish the checkpoint, once all its pieces have come."""
+        parts = self._parts.setdefault(key := (saved.step, saved.pieces.layout), [])
+        parts.append(saved)
+        if len({piece for part in parts for piece in part.pieces.held}) < saved.pieces.of:
+            return
+        del self._parts[key]
+        self._drop_parts(before=saved.step)
+        files = [part.files for part in parts if part.files is not None]
+        error, latest = next((part.error for part in parts if part.error), None), self.store.latest(of_loop=True)
+        # A leaving worker's slow save may have been overtaken.
+        if len(files) < len(parts) or (latest is not None and saved.step < (latest.manifest.step or 0)):
+            self.store.discard(files)
+        else:
             rows = len(self._steps)
             while rows and self._steps[rows - 1] >= saved.step:  # the run has gone on meanwhile
                 rows -= 1
             metrics = self.history.rows[rows - 1] if rows else {}
             try:
                 stored = self.store.publish(
-                    [saved.files], f"step-{saved.step:08d}", metrics, step=saved.step, history_rows=rows
+                    files, f"step-{saved.step:08d}", metrics, step=saved.step, history_rows=rows
                 )
             except OSError as problem:
                 error = str(problem)
@@ -96,6 +107,10 @@ class Recorder:
         if error is not None:
             self.log("checkpoint_failed", f"Step {saved.step} was not saved. {error}", True, step=saved.step)
 
+    def awaiting_pieces(self) -> set[str]:
+        """The staged folders of checkpoints that are not whole yet."""
+        return {part.files.folder for parts in self._parts.values() for part in parts if part.files is not None}
+
     def entered(self) -> None:
         """The whole group is about to call the function."""
         self._entered_at = len(self._steps)
@@ -103,6 +118,7 @@ class Recorder:
 
     def rewind(self, stored: Stored | None) -> None:
         """Forget what a replay from this checkpoint, or from the start, is about to report again."""
+        self._drop_parts()
         if stored is not None:
             kept = self.history.rows[: stored.manifest.history_rows]
         else:
@@ -113,9 +129,15 @@ class Recorder:
         self._steps, self._entered_at = [-1] * len(kept), 0
 
     def close(self) -> None:
+        self._drop_parts()
         self.store.close()
         self.history.flush()
         self._events.flush()
+
+    def _drop_parts(self, before: float = math.inf) -> None:
+        """Their other pieces were lost with a worker."""
+        for key in [key for key in self._parts if key[0] < before]:
+            self.store.discard([part.files for part in self._parts.pop(key) if part.files is not None])
 
     def _publish(self, one: Round) -> bool:
         try:

@@ -4,7 +4,7 @@ import time
 
 import msgspec
 
-from shoal.errors import RunDirectoryError
+from shoal.errors import ConfigError, RunDirectoryError
 from shoal.train._messages import Proceed, Scale
 from shoal.train._stored.directory import directory_at, reading
 from shoal.wire import Address, Connection
@@ -27,12 +27,15 @@ def rescale(location: str, minimum: int, maximum: int) -> None:
     except PermissionError:
         raise RunDirectoryError(f"Only the user who started the run in {directory.location} can resize it.") from None
     connection: Connection[Proceed]
+    answers: list[Proceed]
     with Connection(address, Proceed) as connection:
         connection.send(Scale(minimum, maximum))
         deadline = time.monotonic() + _TIMEOUT_S
-        while not connection.receive(deadline - time.monotonic()):
+        while not (answers := connection.receive(deadline - time.monotonic())):
             if time.monotonic() >= deadline:
                 raise RunDirectoryError(
                     f"The run in {directory.location} did not answer in {_TIMEOUT_S:g} s. "
                     "Run this on its driver's machine, and check that the driver is not suspended."
                 )
+    if answers[0].refusal:
+        raise ConfigError(answers[0].refusal)

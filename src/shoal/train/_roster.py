@@ -5,9 +5,9 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from shoal.train._messages import Placement
+from shoal.train._messages import Pieces, Placement
 
 
 class State(enum.Enum):
@@ -38,6 +38,7 @@ class Worker:
     stack: str = ""
     # These describe its present call of the function.
     holds: int | None = None
+    pieces: Pieces = field(default_factory=Pieces)
     joined: bool = False
     returned: bool = False
     saves: int = 0
@@ -50,6 +51,8 @@ class Worker:
 class Roster:
     def __init__(self, minimum: int, maximum: int, resize_interval_s: float) -> None:
         self.minimum, self.maximum = minimum, maximum
+        self.unit = 1
+        """A group's size must be a multiple of this. Workers beyond the last multiple wait as spares."""
         self.workers: dict[str, Worker] = {}
         self.members: dict[str, Worker] = {}
         """The workers of the present generation, by rank."""
@@ -75,9 +78,35 @@ class Roster:
         """Spares and newcomers."""
         return [w for w in self.workers.values() if w.state is not State.LEAVING and w.name not in self.members]
 
+    def refusal(self, minimum: int, maximum: int) -> str:
+        """Why that range cannot be had, if it cannot."""
+        if maximum - maximum % self.unit >= minimum:
+            return ""
+        count = minimum if minimum == maximum else f"{minimum} to {maximum}"
+        return (
+            f"The engine's layout needs a multiple of {self.unit} workers, and {count} were asked for. "
+            f"Ask for {minimum + -minimum % self.unit}."
+        )
+
     def rescale(self, minimum: int, maximum: int) -> None:
-        self.minimum, self.maximum, self._entitled = minimum, maximum, maximum
-        for surplus in sorted(self.staying(), key=_seniority)[maximum:]:
+        self._limit(minimum, maximum)
+        self._entitled = self.maximum
+
+    def require_multiples(self, unit: int) -> str:
+        """Returns a refusal if the range has none."""
+        self.unit = unit
+        if not (refusal := self.refusal(self.minimum, self.maximum)):
+            self._limit(self.minimum, self.maximum)
+            self._entitled = min(self._entitled, self.maximum)
+        return refusal
+
+    def seatable(self, workers: list[Worker]) -> list[Worker]:
+        """As many as make a group, the most senior first."""
+        return sorted(workers, key=_seniority)[: len(workers) - len(workers) % self.unit]
+
+    def _limit(self, minimum: int, maximum: int) -> None:
+        self.minimum, self.maximum = minimum + -minimum % self.unit, maximum - maximum % self.unit
+        for surplus in sorted(self.staying(), key=_seniority)[self.maximum :]:
             surplus.leave_by = math.inf
 
     def back_off(self) -> None:
@@ -120,6 +149,9 @@ class Roster:
             for local_rank, (rank, worker) in enumerate(neighbours):
                 worker.rank = rank
                 placements[worker.name] = Placement(rank, len(ordered), local_rank, sizes[node], node_ranks[node])
+        for unseated in self.members.values():
+            if unseated.name not in placements:
+                unseated.rank = None
         self.members = {worker.name: worker for worker in ordered}
         return placements
 

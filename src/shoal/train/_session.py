@@ -30,7 +30,7 @@ class Session:
         """Called in the link's thread, once `aborted` is true."""
         self.interrupted = False
         self.exiting = False
-        self.loop_ended = False
+        self.looping = self.loop_ended = False
         self._interval = boot.beat_interval_s
         self._connection: Connection[m.ToWorker] = Connection(boot.address, m.ToWorker, boot.name)
         self._changed = threading.Condition()
@@ -48,7 +48,8 @@ class Session:
     @property
     def aborted(self) -> bool:
         """Whether the present generation is over."""
-        return self.interrupted or self.loop_ended or 0 < (self.generation or 0) <= self._aborted_through
+        ended = self.loop_ended and self.looping  # one that has left the loop by itself may be using the group
+        return self.interrupted or ended or 0 < (self.generation or 0) <= self._aborted_through
 
     def send(self, message: m.Message) -> None:
         self._connection.send(message)

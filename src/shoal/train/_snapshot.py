@@ -1,14 +1,17 @@
 """A loop's state as checkpoint files, which load without running code.
 
-`state.pt` holds all but the optimizer's state for each parameter, which is in `optimizer-N.pt`.
+Of replicated state, `state.pt` holds all but the optimizer's state for each parameter, which is in `optimizer-N.pt`.
+Sharded state is in the engines' own format.
 """
 
 import contextlib
+import itertools
 import mmap
 import threading
 from collections import deque
+from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import TYPE_CHECKING, BinaryIO, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,62 +20,99 @@ from shoal.train._directory import check_format
 from shoal.train._staging import Stage
 from shoal.train._state import State, map_tensors
 
+if TYPE_CHECKING:
+    from shoal.engine._blocks import Block
+    from shoal.engine._checkpoint import Header
+
 _FORMAT = 1
 _MAIN = "state.pt"
 _PART_BYTES = 128 << 20
 _OWN_PAGES_BYTES = 1 << 18
 
 
-class Snapshot:
+_Part = TypeVar("_Part")
+
+
+class Snapshot(Generic[_Part]):
     """The state of one moment, for a thread to write while training goes on.
 
-    The optimizer's state, two thirds of the whole under Adam, stays as it is until the next update. So it is
-    not copied at once: the writer takes it a part at a time, and `secure` copies only what is left by then.
+    What stays as it is until the next update is not copied at once: the writer takes it a part at a time, and
+    `secure` copies only what is left by then.
     """
 
-    def __init__(self, state: State, *, training_goes_on: bool) -> None:
-        self.step: int = state["step"]
-        self._copy = training_goes_on
+    def __init__(self, live: Iterable[_Part], *, training_goes_on: bool) -> None:
+        self._to_host = _copy_to_host if training_goes_on else Tensor.cpu
         self._lock = threading.Lock()
-        state = map_tensors(state, lambda tensor: tensor)  # new containers around the live tensors
-        parts = _divide(state["optimizer"].get("state", {}))
-        if parts:
-            state["optimizer"]["state"] = {}
-        self._live = deque((f"optimizer-{number:05d}.pt", part) for number, part in enumerate(parts))
-        self._taken = deque([(_MAIN, self._on_host({"format": _FORMAT, **state}))])
+        self._live, self._taken = deque(live), deque[_Part]()
 
     def secure(self) -> None:
-        """Call this before anything changes the optimizer's state."""
+        """Call this before anything changes the state."""
         with self._lock:
             while self._live:
-                self._take()
+                self._taken.append(self._on_host(self._live.popleft()))
 
     def write(self, stage: Stage) -> None:
         try:
-            while self._write_one(stage):
-                pass
+            self._write(stage)
         finally:
             with self._lock:
                 self._live.clear()
                 self._taken.clear()
 
-    def _write_one(self, stage: Stage) -> bool:
+    def _next(self) -> _Part | None:
         with self._lock:
-            if self._live and not self._taken:
-                self._take()
-            if not self._taken:
-                return False
-            name, part = self._taken.popleft()
-        with stage.create(name) as file:
-            torch.save(part, cast(BinaryIO, file))
-        return True
+            if self._taken:
+                return self._taken.popleft()
+            return self._on_host(self._live.popleft()) if self._live else None
 
-    def _take(self) -> None:
-        name, part = self._live.popleft()
-        self._taken.append((name, self._on_host(part)))
+    def _on_host(self, part: _Part) -> _Part:
+        raise NotImplementedError
 
-    def _on_host(self, state: State) -> State:
-        return map_tensors(state, _copy_to_host if self._copy else Tensor.cpu)
+    def _write(self, stage: Stage) -> None:
+        raise NotImplementedError
+
+
+class WholeSnapshot(Snapshot[tuple[str, State]]):
+    """The model is copied at once, since a forward pass may change it. The optimizer's larger state is not."""
+
+    def __init__(self, state: State, *, training_goes_on: bool) -> None:
+        state = map_tensors(state, lambda tensor: tensor)  # new containers around the live tensors
+        parts = _divide(state["optimizer"].get("state", {}))
+        if parts:
+            state["optimizer"]["state"] = {}
+        named = [(f"optimizer-{number:05d}.pt", part) for number, part in enumerate(parts)]
+        super().__init__(named, training_goes_on=training_goes_on)
+        self._taken.append(self._on_host((_MAIN, {"format": _FORMAT, **state})))
+
+    def _on_host(self, part: tuple[str, State]) -> tuple[str, State]:
+        return part[0], map_tensors(part[1], self._to_host)
+
+    def _write(self, stage: Stage) -> None:
+        while part := self._next():
+            with stage.create(part[0]) as file:
+                torch.save(part[1], cast(BinaryIO, file))
+            del part
+
+
+class PiecesSnapshot(Snapshot["Block"]):
+    def __init__(self, header: "Header", pieces: dict[int, list["Block"]], *, training_goes_on: bool) -> None:
+        super().__init__(itertools.chain.from_iterable(pieces.values()), training_goes_on=training_goes_on)
+        self._header, self._counts = header, {piece: len(blocks) for piece, blocks in pieces.items()}
+
+    def _on_host(self, part: "Block") -> "Block":
+        return part._replace(tensor=self._to_host(part.tensor))
+
+    def _write(self, stage: Stage) -> None:
+        from shoal.engine._checkpoint import write_header, write_piece
+
+        for piece, count in self._counts.items():
+            write_piece(stage.create, piece, itertools.islice(iter(self._next, None), count))
+        if 0 in self._counts:
+            write_header(stage.create, self._header)
+
+
+def is_whole(checkpoint: Path) -> bool:
+    return (checkpoint / _MAIN).exists()
 
 
 def read(checkpoint: Path) -> State:

@@ -12,16 +12,11 @@ from typing import Protocol
 import msgspec
 import xxhash
 
-from shoal._base.files import flush_to_disk
+from shoal._base.files import FileSum, flush_to_disk
 from shoal.errors import CheckpointError
 from shoal.train._checkpoint import MANIFEST
 
 _CHUNK = 4 << 20
-
-
-class FileSum(msgspec.Struct, frozen=True):
-    size: int
-    xxh3: str
 
 
 class Staged(msgspec.Struct):
@@ -29,14 +24,6 @@ class Staged(msgspec.Struct):
 
     folder: str
     files: dict[str, FileSum]
-
-
-def sum_file(path: Path) -> FileSum:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK):
-            digest.update(chunk)
-        return FileSum(file.tell(), digest.hexdigest())
 
 
 def owner_of(folder: str) -> str:

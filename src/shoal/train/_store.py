@@ -13,11 +13,11 @@ from typing import Any
 import msgspec
 import xxhash
 
-from shoal._base.files import finish_interrupted_moves, flush_to_disk, move_into_place
+from shoal._base.files import FileSum, finish_interrupted_moves, flush_to_disk, move_into_place, sum_file
 from shoal.train._checkpoint import MANIFEST
 from shoal.train._config import CheckpointConfig
 from shoal.train._directory import RunDirectory, check_format
-from shoal.train._staging import FileSum, Staged, owner_of, sum_file
+from shoal.train._staging import Staged, owner_of
 
 _FORMAT = 1
 
@@ -170,10 +170,10 @@ class CheckpointStore:
         for part in parts:
             self._delete(self._staging / part.folder)
 
-    def sweep(self, living: Collection[str]) -> None:
-        """Delete what workers that have gone left half written."""
+    def sweep(self, living: Collection[str], needed: Collection[str] = ()) -> None:
+        """Delete what workers that have gone left half written, but for the `needed` folders."""
         for path in self._staging.glob("*.*"):
-            if owner_of(path.name) not in living:
+            if owner_of(path.name) not in living and path.name not in needed:
                 self._delete(path)
 
     def ranked(self) -> list[Stored]:

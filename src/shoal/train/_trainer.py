@@ -26,7 +26,8 @@ from shoal.train._stored.directory import directory_at
 from shoal.wire import MAX_MESSAGE_BYTES
 
 # Slow to import and safe to fork after: what the driver has loaded of these, workers get ready-made.
-_WARM_PACKAGES = ("transformers", "peft", "torchvision")
+_WARM_PACKAGES = ("transformers.", "peft.", "torchvision.", "shoal.engine._fsdp.")
+_MEGATRON = ("shoal.engine._megatron.",)
 # Optimizers import dynamo at their first step, which takes over a second.
 PRELOAD = (ENTRY_MODULE, "shoal.train._loop", "shoal.train._torch", "torch._dynamo")
 
@@ -107,7 +108,9 @@ class DataParallelTrainer:
                 f"The training function and its config take {len(function):,} bytes, over the limit of "
                 f"{MAX_MESSAGE_BYTES:,}. Load data and models inside the function."
             )
-        warm = [name for name in list(sys.modules) if name.partition(".")[0] in _WARM_PACKAGES]
+        # Megatron imports TransformerEngine if it can, which starts CUDA.
+        packages = _WARM_PACKAGES if "transformer_engine" in sys.modules else (*_WARM_PACKAGES, *_MEGATRON)
+        warm = [name for name in list(sys.modules) if f"{name}.".startswith(packages)]
         return Work(function, self._process_group, (*PRELOAD, *warm), self._memory_advice)
 
     def _runtime(self) -> Runtime:

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 import torch
 
+from shoal.engine import _link
 from shoal.train import _context
 from shoal.train import _messages as m
 from shoal.train._call import Call
@@ -35,7 +36,7 @@ def main(payload: bytes) -> None:
             gc.collect()  # the last call's model, and any DDP wrapper that holds on to its group
             call.leave_group()  # not sooner: slower ranks may still have been using it
             call.courier.close()
-        call = _context.current = Call(session, job, message)
+        call = _context.current = _link.trainer = Call(session, job, message)
         error = _run(call)
         if error is None and call.saved_at_break is not None and not session.interrupted:
             session.send(call.saved_at_break)

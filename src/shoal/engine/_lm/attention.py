@@ -101,12 +101,14 @@ def _attend(
 
     if (
         kernel is sdpa_attention_forward
-        and _has_flash_kernel(query, value)
+        and torch.is_autocast_enabled("cuda")
+        and has_flash_kernel(query, value)
         and attention_mask.is_plain_causal(max(row_layout.row_lengths))
         and not options.get("dropout")
         and options.get("position_bias") is None
     ):
-        rows = _flash_attention(query, key, value, row_layout, options.get("scaling"))
+        states = (one.to(torch.get_autocast_dtype(query.device.type)) for one in (query, key, value))
+        rows = flash_attention(*states, layout=row_layout, scale=options.get("scaling"))
     else:
         rows = [
             kernel(module, q, k, v, attention_mask.for_row(q.shape[_SEQUENCE]), **options)[0]
@@ -115,11 +117,10 @@ def _attend(
     return row_layout.join(rows), None
 
 
-def _has_flash_kernel(query: Tensor, value: Tensor) -> bool:
+def has_flash_kernel(query: Tensor, value: Tensor) -> bool:
     width = query.shape[-1]
     return (
         query.is_cuda
-        and torch.is_autocast_enabled("cuda")
         and torch.backends.cuda.is_flash_attention_available()
         and torch.cuda.get_device_capability(query.device) >= (8, 0)
         # Wider heads have no backward kernel on some cards.
@@ -129,10 +130,9 @@ def _has_flash_kernel(query: Tensor, value: Tensor) -> bool:
     )
 
 
-def _flash_attention(query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, scale: float | None) -> list[Tensor]:
-    """All rows in one kernel launch."""
-    dtype = torch.get_autocast_dtype(query.device.type)
-    q, k, v = (layout.expand(states.to(dtype)) for states in (query, key, value))
+def flash_attention(*states: Tensor, layout: RowLayout, scale: float | None) -> list[Tensor]:
+    """All rows in one kernel launch, given 16-bit queries, keys and values."""
+    q, k, v = map(layout.expand, states)
     if (groups := q.shape[1] // k.shape[1]) > 1:
         k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
     bounds, longest = layout.boundaries, max(layout.row_lengths)

@@ -1,9 +1,11 @@
-"""The output head and its cross-entropy, a chunk of tokens at a time."""
+"""The output head and the log-probabilities of labels, a chunk of tokens at a time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
@@ -31,56 +33,45 @@ class LogitTransform:
         return transformed.square().mul_(-self.scale / self.cap**2).add_(self.scale)
 
 
-def head_cross_entropy(
-    hidden: Tensor, labels: Tensor, head: nn.Linear, transform: LogitTransform, dtype: torch.dtype
-) -> Tensor:
-    """The summed cross-entropy of `transform(head(hidden))`, with matrix products in `dtype`."""
-    loss: Tensor = _HeadCrossEntropy.apply(
-        hidden, head.weight, head.bias, labels, transform, dtype, torch.is_grad_enabled()
-    )
-    return loss
+@dataclass(frozen=True)
+class VocabularySlice:
+    """The rows of the head that this worker holds, `width` from `first` on. The rest of `group` hold the others."""
+
+    first: int
+    width: int
+    group: dist.ProcessGroup
 
 
-class _HeadCrossEntropy(torch.autograd.Function):
+@dataclass(frozen=True)
+class Head:
+    """`transform(hidden @ weight.T + bias)`, with matrix products in `dtype`."""
+
+    weight: Tensor
+    bias: Tensor | None
+    transform: LogitTransform
+    dtype: torch.dtype
+    slice: VocabularySlice | None = None
+
+    def cross_entropy(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        """Summed over the labels."""
+        loss: Tensor = _CrossEntropy.apply(hidden, self.weight, self.bias, labels, self, torch.is_grad_enabled())
+        return loss
+
+    def log_probabilities(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        scores: Tensor = _LogProbabilities.apply(hidden, self.weight, self.bias, labels, self)
+        return scores
+
+
+class _CrossEntropy(torch.autograd.Function):
     """Takes each chunk's gradients while its logits exist, so they are neither kept nor computed twice."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        labels: Tensor,
-        transform: LogitTransform,
-        dtype: torch.dtype,
-        differentiate: bool,
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head, differentiate: bool
     ) -> Tensor:
-        ctx.gradients = hidden_grad, weight_grad, bias_grad = [
-            torch.zeros_like(tensor) if differentiate and tensor is not None and needed else None
-            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        ]
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-        bias = None if bias is None else bias.to(dtype)
-        loss = hidden.new_zeros((), dtype=torch.float32)
-
-        for chunk in _chunks(len(labels), len(weight), hidden.device):
-            states, label = hidden[chunk], labels[chunk, None]
-            logits = transform.apply_(nn.functional.linear(states, weight, bias).float())
-            slope = transform.slope(logits)
-            chosen = logits.sub_(logits.amax(1, keepdim=True)).gather(1, label)
-            total = logits.exp_().sum(1, keepdim=True)
-            loss += (total.log() - chosen).sum()
-            if differentiate:
-                grad = logits.scatter_(1, label, chosen.exp() - total).mul_(slope / total).to(dtype)
-                if hidden_grad is not None:
-                    hidden_grad[chunk] = grad @ weight
-                if weight_grad is not None:
-                    _add_product_(weight_grad, grad.T, states)
-                if bias_grad is not None:
-                    bias_grad += grad.sum(0, dtype=torch.float32)
-                del grad
-            del logits, slope  # Or two chunks would be alive at once.
-        return loss
+        needed = ctx.needs_input_grad if differentiate else ()
+        scores, ctx.gradients = _sweep(head, hidden, labels, needed, -1.0)
+        return -scores.sum()
 
     @staticmethod
     @once_differentiable
@@ -89,7 +80,64 @@ class _HeadCrossEntropy(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None
         if gradients is None:
             raise RuntimeError("This loss can be differentiated only once. Compute it again.")
-        return *(None if grad is None else grad.mul_(scale) for grad in gradients), None, None, None, None
+        return *(None if grad is None else grad.mul_(scale) for grad in gradients), None, None, None
+
+
+class _LogProbabilities(torch.autograd.Function):
+    """Each token's gradient is unknown until the backward pass, which therefore computes the logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head) -> Tensor:
+        ctx.save_for_backward(hidden, labels)
+        ctx.head = head
+        return _sweep(head, hidden, labels, (), 0.0)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, labels = ctx.saved_tensors
+        return *_sweep(ctx.head, hidden, labels, ctx.needs_input_grad, upstream[:, None])[1], None, None
+
+
+def _sweep(
+    head: Head, hidden: Tensor, labels: Tensor, needed: Sequence[bool], upstream: Tensor | float
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The labels' log-probabilities and, given the gradient of those, that of the hidden states, weight and bias."""
+    gradients = hidden_grad, weight_grad, bias_grad = [
+        torch.zeros_like(tensor) if tensor is not None and any(needed[index : index + 1]) else None
+        for index, tensor in enumerate((hidden, head.weight, head.bias))
+    ]
+    dtype, part = head.dtype, head.slice
+    hidden, weight = hidden.to(dtype), head.weight.to(dtype)
+    bias = None if head.bias is None else head.bias.to(dtype)
+    scores = hidden.new_empty(len(labels), dtype=torch.float32)
+
+    for chunk in _chunks(len(labels), len(weight) if part is None else part.width, hidden.device):
+        states, label = hidden[chunk], labels[chunk, None] - (0 if part is None else part.first)
+        here, label = (label >= 0) & (label < len(weight)), label.clamp(0, len(weight) - 1)
+        logits = head.transform.apply_(nn.functional.linear(states, weight, bias).float())
+        slope = head.transform.slope(logits)
+        peak = logits.amax(1, keepdim=True)
+        if part is not None:
+            dist.all_reduce(peak, dist.ReduceOp.MAX, part.group)
+        chosen = logits.sub_(peak).gather(1, label).where(here, 0)
+        total, chosen = sums = torch.stack([logits.exp_().sum(1, keepdim=True), chosen])
+        if part is not None:
+            dist.all_reduce(sums, group=part.group)
+        scores[chunk] = (chosen - total.log())[:, 0]
+        if any(needed):
+            factor = -(upstream[chunk] if isinstance(upstream, Tensor) else upstream) / total
+            logits.scatter_(1, label, logits.gather(1, label) - total * here)
+            grad = logits.mul_(slope * factor).to(dtype)
+            if hidden_grad is not None:
+                hidden_grad[chunk] = grad @ weight
+            if weight_grad is not None:
+                _add_product_(weight_grad, grad.T, states)
+            if bias_grad is not None:
+                bias_grad += grad.sum(0, dtype=torch.float32)
+            del grad
+        del logits, slope  # Or two chunks would be alive at once.
+    return scores, gradients
 
 
 def _chunks(tokens: int, vocabulary: int, device: torch.device) -> list[slice]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.engine._lm.forward import all_logits, head_inputs
-from shoal.engine._lm.head import head_cross_entropy
+from shoal.engine._lm.head import Head
 from shoal.engine._lm.model import Precision, unwrap
 from shoal.engine._lm.packing import PackedRows, unpack
 from shoal.engine._lm.probe import find_shortcuts
@@ -22,31 +22,35 @@ class TargetLoss:
     dropout, the rows of a pack share their prefix's mask. A mixture of experts' balancing loss is left out.
     """
 
-    def __init__(self, model: nn.Module, dtype: Precision = "float32") -> None:
+    def __init__(self, model: nn.Module, dtype: Precision = "float32", *, recompute: bool = True) -> None:
         self._dtype: torch.dtype = getattr(torch, dtype)
         self.shortcuts = find_shortcuts(unwrap(model))
         # A checkpointed layer gives up each saved tensor only once, and leaves little to recompute anyway.
         checkpointed = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
-        self._saving = nullcontext if checkpointed else recompute_elementwise
+        self._saving = recompute_elementwise if recompute and not checkpointed else nullcontext
 
     def __call__(self, model: nn.Module, batch: PackedRows) -> tuple[Tensor, int]:
         """Returns the summed loss and the number of targets."""
+        return self.score(model, batch, summed=True), len(batch.labels)
+
+    def score(self, model: nn.Module, batch: PackedRows, *, summed: bool) -> Tensor:
+        """The summed loss, or else each target's log-probability."""
         packs = [batch] if len(batch.input_ids) <= self.shortcuts.pack_limit else list(unpack(batch))
         device = batch.input_ids.device.type
         autocast = torch.autocast(device, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
 
         if self.shortcuts.transform is None:
             with autocast, self._saving():
-                losses = [_own_cross_entropy(model, row) for row in packs]
-            return torch.stack(losses).sum(), len(batch.labels)
+                losses = torch.cat([_own_cross_entropy(model, row) for row in packs])
+            return losses.sum() if summed else -losses
 
-        head: Any = unwrap(model).get_output_embeddings()
+        linear: Any = unwrap(model).get_output_embeddings()
         with autocast, self._saving():
-            hidden = torch.cat([head_inputs(model, head, rows)[rows.predictors] for rows in packs])
-        loss = head_cross_entropy(hidden, batch.labels, head, self.shortcuts.transform, self._dtype)
-        return loss, len(batch.labels)
+            hidden = torch.cat([head_inputs(model, linear, rows)[rows.predictors] for rows in packs])
+        head = Head(linear.weight, linear.bias, self.shortcuts.transform, self._dtype)
+        return (head.cross_entropy if summed else head.log_probabilities)(hidden, batch.labels)
 
 
 def _own_cross_entropy(model: nn.Module, row: PackedRows) -> Tensor:
     logits = all_logits(model, row)[row.predictors]
-    return nn.functional.cross_entropy(logits.float(), row.labels, reduction="sum")
+    return nn.functional.cross_entropy(logits.float(), row.labels, reduction="none")

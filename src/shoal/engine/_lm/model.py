@@ -31,26 +31,37 @@ def load_model(
     Trainable weights are always float32: `dtype` decides only how a frozen LoRA base is stored.
     `lora_alpha` defaults to twice the rank. New weights depend on `seed` alone.
     """
-    with torch.random.fork_rng(devices=[]), _no_progress_bars():
-        torch.default_generator.manual_seed(seed)
+    model = read_model(name, getattr(torch, dtype) if lora_rank else torch.float32)
+    model = adapt_model(model, lora_rank, lora_alpha, activation_checkpointing, seed)
+    loaded: nn.Module = model.to(device).train()
+    return loaded
+
+
+def read_model(name: str, dtype: torch.dtype) -> Any:
+    with torch.random.fork_rng(devices=[]), no_progress_bars():
         model, loading = AutoModelForCausalLM.from_pretrained(
             name,
-            dtype=getattr(torch, dtype) if lora_rank else torch.float32,
+            dtype=dtype,
             trust_remote_code=False,
             # Hub kernels are downloaded code too, and a worker that failed to get one would round otherwise.
             use_kernels=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are listed, and refused below by name
         )
-        _check_complete(name, loading)
-        if activation_checkpointing:
-            if not model.supports_gradient_checkpointing:
-                raise ConfigError(f"{type(model).__name__} has no activation checkpointing. Turn it off.")
-            model.activation_checkpointing_enable({"use_reentrant": False})
-        if lora_rank:
-            model = _add_lora(model, lora_rank, 2 * lora_rank if lora_alpha is None else lora_alpha)
-    loaded: nn.Module = model.to(device).train()
-    return loaded
+    _check_complete(name, loading)
+    return model
+
+
+def adapt_model(model: Any, lora_rank: int, lora_alpha: float | None, activation_checkpointing: bool, seed: int) -> Any:
+    if activation_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise ConfigError(f"{type(model).__name__} has no activation checkpointing. Turn it off.")
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    if not lora_rank:
+        return model
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return _add_lora(model, lora_rank, 2 * lora_rank if lora_alpha is None else lora_alpha)
 
 
 def export_model(model: nn.Module, directory: Path, stop_ids: Sequence[int], *, base_name: str | None = None) -> None:
@@ -61,24 +72,34 @@ def export_model(model: nn.Module, directory: Path, stop_ids: Sequence[int], *, 
     the caller's to save.
     """
     exported: Any = model
-    with _no_progress_bars():
+    with no_progress_bars():
         if not isinstance(model, PreTrainedModel):
-            if base_name is not None:
-                exported.active_peft_config.base_model_name_or_path = base_name
-                exported.config.name_or_path = unwrap(model).name_or_path = base_name
-            # Left to decide for itself, peft would ask the Hub whether the vocabulary has changed.
-            exported.save_pretrained(directory / "adapter", save_embedding_layers=False)
+            save_adapter(exported, directory, base_name)
             # bfloat16 would round away most of the update, and a GPU may have no room for float32.
             exported = exported.cpu().float().merge_and_unload()
-        # Transformers loads generation defaults that it refuses to save, such as a temperature without
-        # sampling. They are the model's own, so they are written as they came.
         generation, exported.generation_config = exported.generation_config, GenerationConfig()
         exported.save_pretrained(directory)
+    exported.generation_config = generation
+    save_generation_config(generation, directory, stop_ids)
+
+
+def save_adapter(model: Any, directory: Path, base_name: str | None) -> None:
+    if base_name is not None:
+        model.active_peft_config.base_model_name_or_path = base_name
+        model.config.name_or_path = unwrap(model).name_or_path = base_name
+    # Left to decide for itself, peft would ask the Hub whether the vocabulary has changed.
+    model.save_pretrained(directory / "adapter", save_embedding_layers=False)
+
+
+def save_generation_config(generation: Any, directory: Path, stop_ids: Sequence[int]) -> None:
+    """Transformers loads defaults that it refuses to save, such as a temperature without sampling.
+
+    They are the model's own, so they are written as they came.
+    """
     declared = generation.eos_token_id
     declared = [declared] if isinstance(declared, int) else declared or []
     generation.eos_token_id = list(dict.fromkeys([*declared, *map(int, stop_ids)])) or None
     generation.to_json_file(directory / "generation_config.json")
-    exported.generation_config = generation
 
 
 def unwrap(model: nn.Module) -> Any:
@@ -132,7 +153,7 @@ def _unadaptable(model: nn.Module) -> Iterator[str]:
 
 
 @contextmanager
-def _no_progress_bars() -> Iterator[None]:
+def no_progress_bars() -> Iterator[None]:
     enabled = transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()
     try:

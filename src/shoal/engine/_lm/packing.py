@@ -1,7 +1,7 @@
 """Rows of tokens, laid end to end with no padding."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,10 @@ class PackedRows(NamedTuple):
     prefix: int
     lengths: list[int]
     counts: list[int]
+
+    def to(self, device: torch.device) -> "PackedRows":
+        moved: list[Any] = [one.to(device, non_blocking=True) if isinstance(one, Tensor) else one for one in self]
+        return PackedRows(*moved)
 
 
 def pack(examples: Sequence[tuple[np.ndarray, np.ndarray]]) -> PackedRows:

@@ -99,8 +99,7 @@ def _probe_packing(model: nn.Module, head: nn.Linear, alone: Tensor) -> None:
 def _probe_rows(head: nn.Linear, copies: int) -> PackedRows:
     # Special tokens lie at either end of a vocabulary.
     ids = head.out_features // 4 + np.arange(6)
-    rows = pack([(ids, np.arange(6) > 2)] * copies)
-    return PackedRows(*(v.to(head.weight.device) if isinstance(v, Tensor) else v for v in rows))  # type: ignore[arg-type]
+    return pack([(ids, np.arange(6) > 2)] * copies).to(head.weight.device)
 
 
 def _mixes_outside_attention(model: Any) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
+from shoal.engine import ModelAllocation
 from shoal.errors import ConfigError
 from shoal.recipes._settings import About, build, parse_workers, read_toml
 
@@ -63,6 +64,9 @@ class SFTConfig(DataConfig):
         int | None, About("tokens computed at once; lower it to save memory (default: by device and batch)", least=1)
     ] = None
     activation_checkpointing: Annotated[bool, About("recompute activations: less memory, slower steps")] = False
+    engine: Annotated[
+        str | None, About("shard the model, as in fsdp:d4t2 or megatron:p2t2 (default: whole on each worker)", "LAYOUT")
+    ] = None
     deterministic: Annotated[bool, About("the same bits under any number of workers")] = False
 
     checkpoint_every: Annotated[int | None, About("also save after every N steps", least=1)] = None
@@ -87,6 +91,19 @@ class SFTConfig(DataConfig):
             raise ConfigError("--eval-every needs --eval-data: no rows are held out unless you give them.")
         if self.lora_alpha is not None and not self.lora:
             raise ConfigError("--lora-alpha needs --lora RANK.")
+        if self.engine is not None:
+            self._check_engine(ModelAllocation.from_str(self.engine))
+
+    def _check_engine(self, allocation: ModelAllocation) -> None:
+        if self.deterministic:
+            raise ConfigError("--deterministic needs the whole model on every worker. Leave it or --engine out.")
+        unit = allocation.parallel.model_parallel_size
+        least, most = (unit, unit) if self.workers is None else parse_workers(self.workers, "--workers")
+        if most - most % unit < least:
+            raise ConfigError(
+                f"--engine {self.engine} needs a multiple of {unit} workers, and --workers is {self.workers}. "
+                f"Use --workers {least + -least % unit}."
+            )
 
 
 # What other tools call these settings.

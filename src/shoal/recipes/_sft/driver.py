@@ -12,11 +12,12 @@ from shoal._base.files import files_in
 from shoal._base.paths import absolute, model_folder
 from shoal.cluster import Cluster, LocalCluster, RayCluster
 from shoal.cluster._runtime import runtime_of
+from shoal.engine import OptimizerConfig
 from shoal.engine._lm.source import ModelSource, describe_model, fetch_weights, files_to_load
 from shoal.errors import ConfigError
 from shoal.recipes._data import DataOptions, TokenizedRows, load_tokenizer, prepare
 from shoal.recipes._settings import flag, parse_workers
-from shoal.recipes._sft import resume
+from shoal.recipes._sft import resume, sharding
 from shoal.recipes._sft.config import DataConfig, SFTConfig, derived_settings
 from shoal.recipes._sft.job import Job
 from shoal.recipes._sft.publish import Publisher, holds_step
@@ -53,10 +54,13 @@ def run_sft(given: SFTConfig, watcher: Watcher) -> None:
 
         resume.check_ours(directory)
         warm_up = runtime_of(cluster).warm_up
-        warm_up((*PRELOAD, _WORKER))  # the fork server imports while this process does
+        warm_up(
+            (*PRELOAD, _WORKER, *sharding.preload_modules(config))
+        )  # the fork server imports while this process does
         revision = resume.pinned_revision(directory, config.model)
         source, tokenizer = describe_model(config.model, revision), load_tokenizer(config.model, revision)
         warm_up(preload_modules(source.model_type, lora=bool(config.lora)))
+        sharding.check_model(config, source.folder)
         config = _resolve(config, source, gpus := sum(node.gpus for node in cluster.nodes))
 
         def tokenize(file: str, cache: str) -> TokenizedRows:
@@ -126,7 +130,7 @@ def _locate(config: SFTConfig) -> SFTConfig:
 def _resolve(config: SFTConfig, source: ModelSource, gpus: int) -> SFTConfig:
     """Fill in what depends on the machine and the model."""
     on_gpus = config.device == "cuda" or (config.device == "auto" and gpus > 0)
-    workers = config.workers or (f"1:{gpus}" if on_gpus and gpus > 1 else "1")
+    workers = config.workers or sharding.default_workers(config) or (f"1:{gpus}" if on_gpus and gpus > 1 else "1")
     if on_gpus and config.cluster == "local":  # a Ray cluster may yet grow
         if not gpus:
             raise ConfigError("--device cuda was asked for, but torch sees no GPU here. Use --device cpu.")
@@ -170,8 +174,13 @@ def _plan(
         rows=rows,
         held_out=held_out,
         steps=steps,
-        warmup_steps=warmup,
-        lr=config.lr,
+        optimizer=OptimizerConfig(
+            config.lr,
+            weight_decay=config.weight_decay,
+            max_grad_norm=config.max_grad_norm or None,
+            schedule=config.schedule,
+            warmup_steps=warmup,
+        ),
         dtype="bfloat16" if config.dtype == "bfloat16" else "float32",
         export_to=export_to,
     )
@@ -187,10 +196,10 @@ def _check_vocabulary(model: str, source: ModelSource, tokenizer: Any, rows: Tok
 
 
 def _warn_of_settings(job: Job) -> None:
-    if job.warmup_steps >= job.steps:
+    if job.optimizer.warmup_steps >= job.steps:
         _log.warning(
             "--warmup-steps %d covers the whole run, so the learning rate never reaches --lr. Lower it below %d.",
-            job.warmup_steps,
+            job.optimizer.warmup_steps,
             job.steps,
         )
     if job.config.device == "cpu" and job.dtype == "bfloat16" and not _cpu_has_bfloat16():
@@ -213,7 +222,7 @@ def _fine_tune(job: Job) -> None:
 class _Trainer(DataParallelTrainer):
     _memory_advice = (
         "Lower --micro-batch-tokens or --max-length, add --activation-checkpointing or --lora 16, "
-        "or on a CPU lower --workers."
+        "or on a CPU lower --workers. --engine fsdp shards the model over the workers."
     )
 
     def __init__(self, job: Job, cluster: Cluster, directory: RunDirectory, callbacks: list[Callback]) -> None:

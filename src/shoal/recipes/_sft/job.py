@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from shoal.engine import OptimizerConfig
 from shoal.recipes._data import TokenizedRows
 from shoal.recipes._sft.config import SFTConfig
 
@@ -16,8 +17,7 @@ class Job:
     rows: TokenizedRows
     held_out: TokenizedRows | None
     steps: int
-    warmup_steps: int
-    lr: float
+    optimizer: OptimizerConfig
     dtype: Literal["float32", "bfloat16"]
     export_to: Path | None
     """Where the finished model waits for the driver to publish it. None if that has been done."""

@@ -55,7 +55,7 @@ def check_same_run(directory: RunDirectory, job: Job, weights: str) -> None:
     facts = _facts(job, weights)
     changes = [
         f"  {flag(name)} was {was.shown}, and is now {facts[name].shown}"
-        for name, was in _read(directory).facts.items()
+        for name, was in {"engine": _sharding(None), **_read(directory).facts}.items()
         if was.value != facts[name].value
     ]
     published = read_published(directory.model)
@@ -94,8 +94,14 @@ def _facts(job: Job, weights: str) -> dict[str, _Fact]:
             f"{config.data} ({summary.rows:,} rows, {summary.tokens:,} tokens at --max-length {summary.max_length}, "
             f"content {job.rows.digest[:8]})",
         ),
+        "engine": _sharding(config.engine),
         **{name: _Fact(value, str(value)) for name, value in dataclasses.asdict(config).items() if name in _FIXED},
     }
+
+
+def _sharding(engine: str | None) -> _Fact:
+    """Any engine loads another's checkpoints, but not those of a run without one."""
+    return _Fact(engine is not None, engine or "not given")
 
 
 def _read(directory: RunDirectory) -> _Identity:

@@ -1,0 +1,128 @@
+"""The engines' settings. Each checks itself when it is made."""
+
+import math
+import os
+from dataclasses import KW_ONLY, dataclass, field
+
+from shoal._base.checks import check_choice, check_count, check_kind, check_positive, check_range
+from shoal.engine._allocation import ModelAllocation
+from shoal.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    """AdamW, with clipping and a schedule.
+
+    Attributes:
+        lr: The peak learning rate.
+        weight_decay: It applies to matrices only.
+        max_grad_norm: Clip the gradient of the step's mean loss to this norm. None does not clip.
+        schedule: The decay after warm-up: "constant", "linear" or "cosine". The last two need the run's length.
+    """
+
+    lr: float = 2e-5
+    _: KW_ONLY
+    weight_decay: float = 0.0
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    max_grad_norm: float | None = 1.0
+    schedule: str = "constant"
+    warmup_steps: int = 0
+
+    def __post_init__(self) -> None:
+        check_range("lr", self.lr)
+        check_range("weight_decay", self.weight_decay)
+        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
+            raise ConfigError(f"betas must be a pair, such as (0.9, 0.999), not {self.betas!r}.")
+        for beta in self.betas:
+            check_range("Each of betas", beta, below=1)
+        check_positive("eps", self.eps)
+        if self.max_grad_norm is not None:
+            check_positive("max_grad_norm", self.max_grad_norm)
+        check_choice("schedule", self.schedule, "constant", "linear", "cosine")
+        check_count("warmup_steps", self.warmup_steps, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MegatronEngineConfig:
+    """
+    Attributes:
+        transformer_engine: Use TransformerEngine's layers on a GPU, if it is installed.
+    """
+
+    transformer_engine: bool = True
+
+
+@dataclass(frozen=True)
+class TrainEngineConfig:
+    """
+    Attributes:
+        path: A Hugging Face causal language model, by folder or name.
+        backend: An allocation string. It gives the sizes, unless `create_process_group` is given others.
+        dtype: The precision of compute: "float32", "bfloat16", or "auto" for bfloat16 on a GPU. Trained weights
+            and the optimizer's state are always float32.
+        device: "cpu", "cuda", or "auto" for a GPU if there is one.
+        optimizer: None makes an engine that only computes log-probabilities, such as a reference model.
+        micro_batch_tokens: The most tokens computed at once. By default 1,024 on a CPU and 8,192 on a GPU.
+        lora_rank: Train LoRA adapters of this rank on every linear layer. FSDP only.
+        lora_alpha: Their scale; by default twice the rank.
+        seed: Fixes how the adapters start.
+        reshard_after_forward: Whether FSDP frees a layer's gathered weights until its backward pass. False saves
+            a third of the traffic, and holds every layer whole in between.
+        offload_dir: Where `offload` writes on a CPU. By default under ~/.cache/shoal.
+        memory_saver: Offload through torch-memory-saver, so that the state keeps its addresses on the GPU.
+        experiment_name: With `trial_name`, a label that is stored in checkpoints.
+    """
+
+    path: str | os.PathLike[str]
+    _: KW_ONLY
+    backend: str = "fsdp:d1"
+    dtype: str = "auto"
+    device: str = "auto"
+    optimizer: OptimizerConfig | None = field(default_factory=OptimizerConfig)
+    micro_batch_tokens: int | None = None
+    activation_checkpointing: bool = False
+    lora_rank: int = 0
+    lora_alpha: float | None = None
+    seed: int = 0
+    reshard_after_forward: bool = True
+    offload_dir: str | os.PathLike[str] | None = None
+    memory_saver: bool = False
+    megatron: MegatronEngineConfig = field(default_factory=MegatronEngineConfig)
+    experiment_name: str = ""
+    trial_name: str = ""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.path, str | os.PathLike) or not os.fspath(self.path):
+            raise ConfigError(f"path must be a model's folder or its Hugging Face name, not {self.path!r}.")
+        ModelAllocation.from_str(self.backend)
+        check_choice("dtype", self.dtype, "auto", "float32", "bfloat16")
+        check_choice("device", self.device, "auto", "cpu", "cuda")
+        check_kind("optimizer", self.optimizer, OptimizerConfig)
+        check_kind("megatron", self.megatron, MegatronEngineConfig)
+        check_count("lora_rank", self.lora_rank, 0)
+        check_count("seed", self.seed, 0)
+        if self.micro_batch_tokens is not None:
+            check_count("micro_batch_tokens", self.micro_batch_tokens)
+        if self.lora_alpha is not None:
+            check_positive("lora_alpha", self.lora_alpha)
+            if not self.lora_rank:
+                raise ConfigError("lora_alpha needs lora_rank.")
+
+
+@dataclass(frozen=True)
+class FinetuneSpec:
+    """The length of a run, for its schedule."""
+
+    total_train_epochs: int
+    dataset_size: int
+    train_batch_size: int
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            check_count(name, value)
+
+    @property
+    def total_train_steps(self) -> int:
+        """An epoch's last batch may be short."""
+        return self.total_train_epochs * math.ceil(self.dataset_size / self.train_batch_size)

@@ -1,0 +1,140 @@
+"""An engine as `ElasticLoop` drives it. Its state outlives any one group of workers, as pieces in host memory."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from shoal.engine._blocks import Block, Region
+from shoal.engine._checkpoint import Header
+from shoal.engine._engine import Engine
+from shoal.engine._exchange import exchange
+from shoal.engine._link import Link, gather
+from shoal.engine._passes import LossFn, MicroBatch, training_pass
+from shoal.engine._protocol import Gradients, Group, GroupBroken, Place, Share
+from shoal.engine._sharded import ShardedModel
+from shoal.errors import UsageError
+
+
+class ShardedStepper:
+    def __init__(self, engine: Engine, loss_fn: LossFn | None, total_steps: int) -> None:
+        self._engine, self._loss_fn = engine, loss_fn
+        if engine._pretrained is None:
+            engine.initialize()
+        engine._total_steps = engine._total_steps or total_steps
+        engine._rate()  # which refuses an engine that cannot train
+        self.unit = engine._layout.model_parallel_size
+        """The number of workers must be a multiple of this."""
+        self.pieces = 0
+        """How many pieces the state that this worker holds a part of is in."""
+        self._loose: dict[int, list[Block]] = {}
+
+    @property
+    def device(self) -> torch.device:
+        return self._engine.device
+
+    def place(self, group: Group) -> Place:
+        mesh = self._engine._placed().mesh
+        return Place(mesh.data_rank, mesh.layout.data_parallel_size, mesh.link.size)
+
+    def compute_gradients(self, share: Share, group: Group) -> Gradients:
+        return self._engine._compute(_micro_batches(share), self._loss_fn)
+
+    def apply_gradients(self) -> None:
+        # What can break is Megatron's gathering of weights, after the shards have been stepped.
+        with contextlib.suppress(GroupBroken):
+            self._engine.apply_gradients()
+
+    def skip_gradients(self) -> None:
+        self.apply_gradients()  # the engine skips the same steps as the loop
+
+    def discard_gradients(self) -> None:
+        self._engine.discard_gradients()
+
+    def evaluate(self, share: Share, group: Group) -> float:
+        model = self._engine._onloaded()
+        with model.mesh.link.guarded():
+            return model.evaluate(self._engine._plan(_micro_batches(share), training_pass(self._loss_fn)))
+
+    # In a trainer.
+
+    def take_over(self) -> None:
+        engine = self._engine
+        if engine._trained_alone:
+            raise UsageError(
+                "This engine has been trained before its ElasticLoop, which a newcomer could not repeat. "
+                "Train it in a run of its own, and `load` that here."
+            )
+        engine._drop_model()
+        engine._driven = True
+
+    def hand_back(self) -> None:
+        self._engine._driven = False
+
+    @property
+    def is_first_replica(self) -> bool:
+        return self._engine._model is not None and self._engine._model.mesh.replica == 0
+
+    def held(self) -> dict[int, list[Block]]:
+        model = self._engine._model
+        return self._loose if model is None else {model.mesh.piece: model.blocks(trained=True)}
+
+    def header(self, loop: dict[str, Any]) -> Header:
+        return msgspec.structs.replace(self._engine._progress, loop=loop)
+
+    def release(self, *, keep: bool) -> None:
+        """Let go of the group, and of the device. Without `keep`, of the state too."""
+        held = self.held() if keep else {}
+        self._loose = {
+            piece: [Block(region, tensor.cpu()) for region, tensor in blocks] for piece, blocks in held.items()
+        }
+        self._engine._drop_model()
+
+    def park(self, link: Link, pieces: Sequence[int], loop: dict[str, Any]) -> dict[str, Any]:
+        """Take these pieces from whoever has them. Returns the loop's position that they belong to."""
+        table = self.pieces, {piece: [block.region for block in blocks] for piece, blocks in self._loose.items()}
+        tables = gather(link, table, tuple[int, dict[int, list[Region]]])
+        regions = {piece: regions for _, held in tables for piece, regions in held.items()}
+        taken = {piece: [Block.empty(region) for region in regions[piece]] for piece in pieces}
+        loop = self._agree(link, loop)
+        exchange(link, self._loose, (block for blocks in taken.values() for block in blocks))
+        self._loose |= taken
+        self.pieces = next(count for count, held in tables if held)
+        return loop
+
+    def reshard(self, link: Link, loop: dict[str, Any]) -> dict[str, Any]:
+        """Build the model on a new group, from the pieces that its workers hold."""
+        loop = self._agree(link, loop)
+        self._settle(link, lambda model: exchange(link, self._loose, model.blocks(trained=True, duplicates=True)))
+        return loop
+
+    def restore(self, link: Link, folder: Path | None) -> None:
+        """Build it from a checkpoint, or as the run began."""
+        engine = self._engine
+        self._settle(link, engine._fill_from_start if folder is None else lambda model: engine._restore(model, folder))
+
+    def _agree(self, link: Link, loop: dict[str, Any]) -> dict[str, Any]:
+        headers = gather(link, self.header(loop) if self._loose else None, Header | None)
+        header, progress = next(filter(None, headers)), self._engine._progress
+        progress.step, progress.updates = header.step, header.updates
+        assert header.loop is not None
+        return header.loop
+
+    def _settle(self, link: Link, fill: Callable[[ShardedModel], object]) -> None:
+        """The old pieces are kept until every worker has its new one."""
+        self._engine._place(link, fill)
+        model = self._engine._placed()
+        try:
+            gather(link, None, None)
+        except BaseException:
+            self._engine._drop_model()
+            raise
+        self._loose, self.pieces = {}, model.mesh.pieces
+
+
+def _micro_batches(share: Share) -> list[MicroBatch]:
+    return [MicroBatch(partial(share.load, index), partial(share.begin, index)) for index in share.mine]

@@ -1,0 +1,372 @@
+"""What an engine offers. FSDP and Megatron differ only in the backend that they build."""
+
+import gc
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from shoal._base.checks import check_kind
+from shoal._base.paths import expand
+from shoal.engine import _checkpoint, _export, _link, _saving
+from shoal.engine._allocation import ModelAllocation, ParallelStrategy, check_supported, resized
+from shoal.engine._blocks import GRADIENTS, WEIGHTS, Block, Region
+from shoal.engine._config import FinetuneSpec, TrainEngineConfig
+from shoal.engine._exchange import exchange
+from shoal.engine._link import DefaultLink, Link
+from shoal.engine._lm.source import describe_model, fetch_weights
+from shoal.engine._mesh import Mesh
+from shoal.engine._offload import Transfer, memory_saver
+from shoal.engine._optimizer import learning_rate
+from shoal.engine._passes import LossFn, MakePass, MicroBatch, Pass, ScoringPass, plan_passes, training_pass
+from shoal.engine._platform import current_platform
+from shoal.engine._pretrained import Pretrained, read_config
+from shoal.engine._protocol import Gradients
+from shoal.engine._rows import Batch
+from shoal.engine._sharded import Backend, ShardedModel
+from shoal.errors import ConfigError, UsageError
+
+PathLike = str | os.PathLike[str]
+_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+
+
+class Engine:
+    """A causal language model and its optimizer, sharded over workers. Build an `FSDPEngine` or a `MegatronEngine`.
+
+    Every worker makes the same calls in the same order, but for `offload`, `onload` and `destroy`, which are its own
+    affair. A batch is a dict of columns with an entry for each row: "input_ids", "loss_mask" (1 where the token is a
+    target; by default all but the first are), and any that a `loss_fn` reads. Each data-parallel rank gives its own
+    rows, any number of them. Workers of one data-parallel rank give the same rows.
+    """
+
+    _kind: ClassVar[str]
+
+    def __init__(self, config: TrainEngineConfig) -> None:
+        if not isinstance(config, TrainEngineConfig):
+            raise ConfigError(f"{type(self).__name__} takes TrainEngineConfig(path=...), not {config!r}.")
+        self.config, self.device = config, _choose_device(config)
+        self._layout = ModelAllocation.from_str(config.backend).parallel
+        self._own_link: DefaultLink | None = None
+        self._pretrained: Pretrained | None = None
+        self._model: ShardedModel | None = None
+        self._progress = _checkpoint.Header(experiment_name=config.experiment_name, trial_name=config.trial_name)
+        self._total_steps: int | None = None
+        self._start_from: Path | None = None
+        self._driven = self._trained_alone = self._destroyed = False
+
+    def create_process_group(self, parallel: ParallelStrategy | None = None) -> None:
+        """Meet the other workers, by RANK, WORLD_SIZE and MASTER_*, unless torch's default group exists.
+
+        In a trainer the group is the trainer's, and the data-parallel size follows its number of workers.
+
+        Args:
+            parallel: The layout, in place of the config's.
+        """
+        check_kind("parallel", parallel, ParallelStrategy)
+        self._check_usable()
+        if self._pretrained is not None and parallel not in (None, self._layout):
+            raise UsageError("The layout is fixed once the engine is initialized. Save, and load into a new engine.")
+        layout = parallel or self._layout
+        check_supported(self._kind, layout)
+        if _link.trainer is None and self._own_link is None:
+            if (size := _link.launched_size()) != layout.world_size:
+                raise ConfigError(
+                    f"The layout {layout} takes {layout.world_size} processes, and WORLD_SIZE is {size}. Start that "
+                    f"many with torchrun or a Shoal trainer, or use {self._kind}:{_nearest_layout(layout, size)}."
+                )
+            self._own_link = DefaultLink.join(self.device)
+        self._layout = layout
+
+    def initialize(self, addr: None = None, ft_spec: FinetuneSpec | None = None) -> None:
+        """Check the model against the layout, and load it. In a trainer, the weights load at their first use.
+
+        Args:
+            addr: Must be None: the engine runs in this process.
+            ft_spec: The run's length, for a schedule that decays. An `ElasticLoop` gives its own if this does not.
+        """
+        if addr is not None:
+            raise ConfigError(f"addr must be None, not {addr!r}. Pass the run's length by name: ft_spec=...")
+        check_kind("ft_spec", ft_spec, FinetuneSpec)
+        self._check_usable()
+        if self._pretrained is not None:
+            raise UsageError("The engine is already initialized.")
+        check_supported(self._kind, self._layout)
+        source = describe_model(name := os.fspath(self.config.path), setting="path")
+        self._check_model(read_config(source.folder), self._layout, self.config)
+        self.create_process_group()
+        fetch_weights(name, source, "path")
+        auto = "bfloat16" if self.device.type == "cuda" else "float32"
+        dtype = getattr(torch, auto if self.config.dtype == "auto" else self.config.dtype)
+        self._pretrained = Pretrained(source.folder, self.config, dtype)
+        self._total_steps = None if ft_spec is None else ft_spec.total_train_steps
+        if _link.trainer is None:
+            self._placed()
+
+    @property
+    def data_parallel_rank(self) -> int:
+        return self._placed().mesh.data_rank
+
+    @property
+    def data_parallel_size(self) -> int:
+        return self._placed().mesh.layout.data_parallel_size
+
+    @property
+    def is_offloaded(self) -> bool:
+        return self._model is not None and self._model.stash.offloaded
+
+    def train_batch(self, batch: Batch, loss_fn: LossFn | None = None) -> dict[str, Any]:
+        """One optimizer step: `compute_gradients`, then `apply_gradients`."""
+        figures = self.compute_gradients(batch, loss_fn)
+        self.apply_gradients()
+        return figures
+
+    def compute_gradients(self, batch: Batch, loss_fn: LossFn | None = None) -> dict[str, Any]:
+        """The first half of a step, which changes nothing.
+
+        Args:
+            loss_fn: Replaces cross-entropy. `loss_fn(logprobs, rows)` gets some of the rows: for each, the
+                log-probabilities of its tokens 1..n-1, with 0 for those that are no targets, and their columns.
+                It returns their summed loss and its weight. The step's loss is sum(losses) / sum(weights).
+
+        Returns:
+            The "loss", its "weight", the "grad_norm" before clipping and the "lr", the same on every worker.
+            "skipped" says that applying will leave the weights alone: the weight is 0, or a figure is not finite.
+        """
+        self._check_not_driven("train")
+        self._trained_alone = True
+        lr, gradients = self._rate(), self._compute([MicroBatch(lambda: batch)], loss_fn)
+        figures = {"loss": gradients.loss, "weight": gradients.weight, "grad_norm": gradients.norm}
+        return {**figures, "lr": lr, "skipped": not gradients.usable}
+
+    def apply_gradients(self) -> None:
+        """The second half: clip, step the optimizer, and advance the schedule."""
+        model = self._onloaded()
+        if model.pending is None:
+            raise UsageError("There are no gradients to apply. Call compute_gradients first.")
+        lr, usable = self._rate(), model.pending.usable
+        self._progress.step += 1
+        self._progress.updates += usable
+        with model.mesh.link.guarded():
+            if usable:
+                model.apply_gradients(lr)
+            else:
+                model.discard_gradients()
+
+    def discard_gradients(self) -> None:
+        """Forget the gradients, as if they had not been computed."""
+        if self._model is not None:
+            self._model.discard_gradients()
+
+    def forward_batch(self, batch: Batch) -> list[Tensor]:
+        """For each row, the log-probabilities of its tokens 1..n-1, without dropout: float32, on the CPU."""
+        model = self._onloaded()
+        with model.mesh.link.guarded(), torch.no_grad():
+            planned = self._plan([MicroBatch(lambda: batch, masked=False)], ScoringPass)
+            model.backend.run(planned, train=False)
+            rows: dict[int, Tensor] = {}
+            for one in planned:
+                if isinstance(one, ScoringPass):
+                    scores = torch.empty(len(one.pack.labels), device=self.device) if one.scores is None else one.scores
+                    rows.update(
+                        zip(one.places, model.from_last_stage(scores).cpu().split(one.pack.counts), strict=True)
+                    )
+        return [rows[place] for place in range(len(rows))]
+
+    def offload(self) -> Transfer:
+        """Free the weights, gradients, optimizer state and buffers: from a GPU to pinned memory, from a CPU to disk.
+
+        Raises:
+            OffloadError: There is no room below. The engine is as it was.
+        """
+        model = self._placed()
+        return Transfer() if model.stash.offloaded else _timed(model.offload)
+
+    def onload(self) -> Transfer:
+        """Bring them back.
+
+        Raises:
+            OffloadError: There is no room. The engine is still offloaded.
+        """
+        model = self._placed()
+        return _timed(model.stash.onload) if model.stash.offloaded else Transfer()
+
+    def save(self, path: PathLike) -> None:
+        """Write the trained weights and the optimizer's state. Any layout of either engine can load them.
+
+        All workers must see the folder. It appears whole, and replaces an earlier checkpoint there.
+        """
+        model = self._placed()
+        with model.mesh.link.guarded():
+            _saving.save(model, self._progress, expand(os.fspath(path)))
+
+    def load(self, path: PathLike) -> None:
+        """Go on from what `save` wrote, or from a checkpoint of an `ElasticLoop` that drove an engine."""
+        self._check_not_driven("load")
+        folder = expand(os.fspath(path))
+        if self._model is None and _link.trainer is not None:
+            _checkpoint.read_header(folder)
+            self._start_from = folder
+            return
+        model = self._onloaded()
+        with model.mesh.link.guarded():
+            self._restore(model, folder)
+            model.loaded(self._progress.updates)
+        self._start_from, self._trained_alone = folder, False
+
+    def export(self, path: PathLike, *, stop_ids: Sequence[int] = ()) -> None:
+        """Have rank 0 write the model for `from_pretrained`, in float32, with the tokenizer if it came with one.
+
+        LoRA adapters are merged, and also saved in `adapter/`. Generation will also stop at `stop_ids`.
+        """
+        self._export(expand(os.fspath(path)), stop_ids, os.fspath(self.config.path), tokenizer=True)
+
+    def destroy(self) -> None:
+        """Free everything, and the process group if this engine made it. It may be called in any state, and twice."""
+        self._destroyed, self._pretrained = True, None
+        self._drop_model()
+        if self._own_link is not None:
+            link, self._own_link = self._own_link, None
+            link.leave()
+
+    # What the two engines provide.
+
+    @classmethod
+    def _check_model(cls, model_config: Any, layout: ParallelStrategy, config: TrainEngineConfig) -> None:
+        raise NotImplementedError("Build an FSDPEngine or a MegatronEngine.")
+
+    def _backend(self, pretrained: Pretrained, mesh: Mesh) -> Backend:
+        raise NotImplementedError
+
+    # The rest is shared with the adapter through which an `ElasticLoop` drives an engine.
+
+    def _placed(self) -> ShardedModel:
+        self._check_usable()
+        if self._model is None:
+            self._initialized()
+            if self._driven:
+                raise UsageError("An ElasticLoop places this engine as it starts. Use it in or after the loop.")
+            link = self._own_link if _link.trainer is None else _link.trainer.group()
+            assert link is not None
+            self._place(link, self._fill_from_start)
+        assert self._model is not None
+        return self._model
+
+    def _place(self, link: Link, fill: Callable[[ShardedModel], object]) -> None:
+        """Build the model on a group of workers. `fill` writes its trained weights and the optimizer's state."""
+        pretrained = self._initialized()
+        with link.guarded():
+            mesh = Mesh(link, resized(self._layout, link.size), self.device)
+            model = ShardedModel(self._backend(pretrained, mesh), mesh, self.config)
+            try:
+                pretrained.stream(model.blocks(trained=False, duplicates=True))
+                fill(model)
+                model.loaded(self._progress.updates)
+            except BaseException:
+                model.close()
+                raise
+        self._model = model
+
+    def _fill_from_start(self, model: ShardedModel) -> None:
+        if self._start_from is not None:
+            self._restore(model, self._start_from)
+            return
+        blocks = model.blocks(trained=True, duplicates=True)
+        self._initialized().stream(block for block in blocks if block.region.name.startswith(WEIGHTS))
+        self._progress.step = self._progress.updates = 0
+
+    def _restore(self, model: ShardedModel, folder: Path) -> _checkpoint.Header:
+        pretrained = self._initialized()
+        header = _saving.load(model, {name: pretrained.shapes[name] for name in sorted(pretrained.trained)}, folder)
+        self._progress.step, self._progress.updates = header.step, header.updates
+        return header
+
+    def _drop_model(self) -> None:
+        if self._model is not None:
+            self._model.close()
+            self._model = None
+            gc.collect()  # both backends are full of reference cycles
+            current_platform.empty_cache(self.device)
+
+    def _plan(self, micro_batches: Sequence[MicroBatch], make: MakePass) -> list[Pass]:
+        model = self._onloaded()
+        budget = self.config.micro_batch_tokens or _MICRO_BATCH_TOKENS[self.device.type]
+        return plan_passes(
+            model.mesh, self._initialized().config, micro_batches, budget, model.backend.pack_limit, make
+        )
+
+    def _compute(self, micro_batches: Sequence[MicroBatch], loss_fn: LossFn | None) -> Gradients:
+        model = self._onloaded()
+        if model.pending is not None:
+            raise UsageError("Gradients are waiting. Call apply_gradients or discard_gradients first.")
+        with model.mesh.link.guarded(), torch.enable_grad():
+            return model.compute_gradients(self._plan(micro_batches, training_pass(loss_fn)))
+
+    def _collect(self, names: Sequence[str], kind: str = WEIGHTS) -> dict[str, Tensor]:
+        """Whole weights, or gradients of the summed loss. Only rank 0 gets them."""
+        model, pretrained = self._placed(), self._initialized()
+        regions = {name: Region.all_of(f"{kind}.{name}", pretrained.shapes[name]) for name in names}
+        chosen = {region.name for region in regions.values()}
+        blocks = model.gradient_blocks() if kind == GRADIENTS else model.blocks()
+        receiving = names if model.mesh.link.rank == 0 else ()
+        wanted = {name: Block.empty(regions[name], pretrained.dtypes[name]) for name in receiving}
+        exchange(model.mesh.link, {model.mesh.piece: [b for b in blocks if b.region.name in chosen]}, wanted.values())
+        return {name: block.tensor for name, block in wanted.items()}
+
+    def _export(self, folder: Path, stop_ids: Sequence[int], base_name: str, *, tokenizer: bool) -> None:
+        link = self._placed().mesh.link
+        with link.guarded():
+            _export.export(link, self._initialized(), self._collect, folder, stop_ids, base_name, tokenizer=tokenizer)
+
+    def _rate(self) -> float:
+        if (settings := self.config.optimizer) is None:
+            raise UsageError("This engine cannot train, since its config has optimizer=None. Give an OptimizerConfig.")
+        if settings.schedule != "constant" and self._total_steps is None:
+            raise ConfigError(f"A {settings.schedule} schedule needs the run's length. Give initialize an ft_spec.")
+        return learning_rate(settings, self._progress.step, self._total_steps or 0)
+
+    def _initialized(self) -> Pretrained:
+        if self._pretrained is None:
+            raise UsageError("The engine has no model yet. Call initialize first.")
+        return self._pretrained
+
+    def _onloaded(self) -> ShardedModel:
+        if (model := self._placed()).stash.offloaded:
+            raise UsageError("The engine is offloaded. Call onload() first.")
+        return model
+
+    def _check_usable(self) -> None:
+        if self._destroyed:
+            raise UsageError("The engine has been destroyed. Build a new one.")
+
+    def _check_not_driven(self, verb: str) -> None:
+        self._check_usable()
+        if self._driven:
+            raise UsageError(f"An ElasticLoop owns this engine's state, so nothing else may {verb} it.")
+
+
+def _choose_device(config: TrainEngineConfig) -> torch.device:
+    offered = _link.trainer.device.type if _link.trainer else current_platform.device_type
+    if config.device == "cuda" and offered != "cuda":
+        raise ConfigError('device="cuda" was asked for, and this process has no GPU. In a trainer, set use_gpu=True.')
+    if config.device == "cpu" or offered == "cpu":
+        if config.memory_saver:
+            raise ConfigError("memory_saver=True needs a GPU. Leave it off: on a CPU, offload goes to disk.")
+        return torch.device("cpu")
+    if config.memory_saver:
+        memory_saver()
+    if _link.trainer is None and os.environ.get("LOCAL_RANK", "").isdecimal():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    return current_platform.current_device()
+
+
+def _nearest_layout(layout: ParallelStrategy, workers: int) -> ParallelStrategy:
+    return ParallelStrategy(workers) if workers % layout.model_parallel_size else resized(layout, workers)
+
+
+def _timed(move: Callable[[], int]) -> Transfer:
+    started = time.perf_counter()
+    return Transfer(move(), time.perf_counter() - started)

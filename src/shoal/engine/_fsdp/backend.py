@@ -1,0 +1,169 @@
+"""A transformers model under `fully_shard`."""
+
+import collections
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from shoal.engine._blocks import Region, Shard
+from shoal.engine._config import TrainEngineConfig
+from shoal.engine._fsdp.tensor_parallel import Splits, parallelize
+from shoal.engine._lm.loss import TargetLoss
+from shoal.engine._lm.model import unwrap
+from shoal.engine._mesh import REPLICA, SHARD, TENSOR, Mesh
+from shoal.engine._passes import Pass
+from shoal.engine._pretrained import Pretrained, named_parameters, replace_parameters
+
+
+class _Root(nn.Module):
+    """FSDP gathers the embeddings and the head for the length of this call, so the loss can be taken inside it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, compute: Callable[[nn.Module], Any]) -> Any:
+        return compute(self.model)
+
+
+class FSDPBackend:
+    def __init__(self, pretrained: Pretrained, mesh: Mesh, config: TrainEngineConfig) -> None:
+        self._mesh, self._dtype = mesh, pretrained.dtype
+        model = unwrap(pretrained.skeleton())
+        for buffer in model.buffers():
+            buffer.data = buffer.to(mesh.device, copy=True)
+        splits = parallelize(model, mesh.group(TENSOR)) if mesh.tensor_size > 1 else Splits()
+        ids = {name: id(parameter) for name, parameter in named_parameters(model).items()}
+        regions = {name: Region.all_of(name, shape) for name, shape in pretrained.shapes.items()}
+        for name, region in regions.items():
+            if ids[name] in splits.dimensions:
+                regions[name] = region.chunk(splits.dimensions[ids[name]], mesh.tensor_rank, mesh.tensor_size)
+        self._root: Any = _Root(model).train()
+        self._units = self._shard(model, regions, config)
+
+        self._parameters: list[Any] = list(named_parameters(model).values())
+        self.shards = [
+            Shard(
+                master=parameter._local_tensor.detach(),
+                regions=[regions[name].chunk(0, mesh.shard, mesh.shards)],
+                trained=name in pretrained.trained,
+                duplicate=mesh.tensor_rank > 0 and ids[name] not in splits.dimensions,
+                is_matrix=parameter.ndim > 1,
+            )
+            for name, parameter in zip(ids, self._parameters, strict=True)
+        ]
+        self._partial = [shard for shard, key in zip(self.shards, ids.values(), strict=True) if key in splits.partial]
+        self._loss: TargetLoss | None = None
+
+    @property
+    def pack_limit(self) -> int:
+        assert self._loss is not None
+        return self._loss.shortcuts.pack_limit
+
+    def loaded(self) -> None:
+        if self._loss is None:
+            precision: Any = str(self._dtype).removeprefix("torch.")
+            # Nothing is recomputed from saved tensors, since FSDP may have freed the weights among them.
+            with torch.no_grad():
+                self._loss = self._root(lambda model: TargetLoss(model, precision, recompute=False))
+            self._reshard()
+
+    def run(self, passes: Sequence[Pass], *, train: bool) -> None:
+        if self._root.training != train:
+            self._root.train(train)
+        try:
+            for one in passes:
+                if train and self._mesh.replicas > 1:
+                    self._root.set_requires_all_reduce(one is passes[-1])
+                loss = one.finish(self._score(one))
+                if train:
+                    loss.backward()
+            if train:
+                self._take_gradients()
+        except BaseException:
+            self._recover()
+            raise
+        finally:
+            self._reshard()
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.step()
+
+    def tensors(self) -> tuple[list[Tensor], list[Tensor]]:
+        return list(self._root.buffers()), []
+
+    def close(self) -> None:
+        pass
+
+    def _shard(self, model: Any, regions: dict[str, Region], config: TrainEngineConfig) -> list[Any]:
+        """A layer at a time takes memory and is cut, so that the whole model never exists."""
+        mesh = self._mesh
+        ranks, axes = mesh.ranks[mesh.stage, :, :, mesh.tensor_rank], {"replica": REPLICA, "shard": SHARD}
+        if mesh.replicas > 1:
+            groups = [mesh.group(axis) for axis in axes.values()]
+            devices = DeviceMesh.from_group(groups, mesh.device.type, ranks, mesh_dim_names=tuple(axes))
+        else:
+            devices = DeviceMesh.from_group(mesh.group(SHARD), mesh.device.type)
+        policy = MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+
+        def allocate(name: str, hollow: nn.Parameter) -> Tensor | None:
+            return torch.empty(regions[name].size, dtype=hollow.dtype, device=mesh.device) if hollow.is_meta else None
+
+        units = [*_layers(model), self._root]
+        for unit in units:
+            replace_parameters(model, allocate, within=unit)
+            reshard = config.reshard_after_forward and unit is not self._root
+            fully_shard(unit, mesh=devices, mp_policy=policy, reshard_after_forward=reshard)
+            assert isinstance(unit, FSDPModule)
+            unit.set_gradient_divide_factor(1.0)  # the step divides once, by its whole weight
+            unit.set_force_sum_reduction_for_comms(True)
+        return units
+
+    def _score(self, one: Pass) -> Tensor:
+        loss, pack = self._loss, one.begin(self._mesh.device)
+        assert loss is not None
+        output: Tensor = self._root(lambda model: loss.score(model, pack, summed=one.summed))
+        return output
+
+    def _take_gradients(self) -> None:
+        for shard, parameter in zip(self.shards, self._parameters, strict=True):
+            if parameter.grad is not None:
+                shard.master.grad, parameter.grad = parameter.grad._local_tensor, None
+        if parts := [shard.master.grad for shard in self._partial if shard.master.grad is not None]:
+            total = torch.cat([part.view(-1) for part in parts])
+            dist.all_reduce(total, group=self._mesh.group(TENSOR))
+            for part, values in zip(parts, total.split([part.numel() for part in parts]), strict=True):
+                part.view(-1).copy_(values)
+
+    def _reshard(self) -> None:
+        """Without a backward pass, FSDP would keep gathered weights, and use them after the shards have changed."""
+        for unit in self._units:
+            unit.reshard()
+
+    def _recover(self) -> None:
+        """After an exception in mid-step, such as one from a loss, the next step must start clean."""
+        for parameter in self._parameters:
+            parameter.grad = None
+        if hasattr(self._root, "reset_iter_state") and self._loss is not None:  # from torch 2.13
+            self._root.reset_iter_state()
+
+
+def _layers(model: Any) -> Iterator[nn.Module]:
+    """The repeated blocks, which are gathered one at a time. One that shares a weight stays with the root."""
+    uses = collections.Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    kinds = {kind for module in model.modules() for kind in getattr(module, "_no_split_modules", None) or ()}
+
+    def visit(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            is_layer = isinstance(module, nn.ModuleList) and (not kinds or type(child).__name__ in kinds)
+            if not is_layer or isinstance(child, nn.ModuleList | nn.ModuleDict):
+                yield from visit(child)
+            elif {uses[id(parameter)] for parameter in child.parameters()} == {1}:
+                yield child
+
+    return iter(list(visit(model)))

@@ -1,0 +1,174 @@
+"""Tensor parallelism for a transformers model, by the plan that its config declares.
+
+Parameters stay plain tensors, of which each worker has a slice, and two autograd functions join the slices' results.
+So FSDP, LoRA and packed attention need to know nothing of it, and no operation pays for DTensor's dispatch.
+"""
+
+import copy
+import fnmatch
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from shoal.engine._allocation import ParallelStrategy, check_divides
+from shoal.errors import ConfigError
+
+# The dimension of a linear layer's weight that each of transformers' styles splits.
+_DIMENSIONS = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
+_PER_HEAD = "replicated_with_grad_allreduce"
+
+
+@dataclass
+class Splits:
+    """By the id of each parameter."""
+
+    dimensions: dict[int, int] = field(default_factory=dict)
+    partial: set[int] = field(default_factory=set)
+    """Those that are whole on every worker, but get only a part of their gradient there."""
+
+
+def check_splittable(config: Any, layout: ParallelStrategy) -> None:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+    blocks = list(_blocks(model))
+    if not blocks:
+        raise ConfigError(
+            f"transformers has no tensor-parallel plan for {config.model_type} that Shoal can follow. "
+            f"Use fsdp:d{layout.world_size}, which shards any model."
+        )
+    text = config.get_text_config()
+    heads = text.num_attention_heads
+    sizes = {"attention heads": heads, "key-value heads": getattr(text, "num_key_value_heads", None) or heads}
+    widths = [
+        layer.weight.shape[_DIMENSIONS[style]]
+        for _, styles in blocks
+        for layer, style in styles.items()
+        if style in _DIMENSIONS
+    ]
+    if math.gcd(*sizes.values(), *widths) != math.gcd(*sizes.values()):
+        sizes["features in a layer"] = math.gcd(*widths)
+    check_divides("t", layout.tensor_parallel_size, sizes)
+
+
+def parallelize(model: nn.Module, group: dist.ProcessGroup) -> Splits:
+    """Hook the layers for slices of their weights, and say which slices. The caller makes those."""
+    splits = Splits()
+    for block, styles in list(_blocks(model)):
+        entrance = _Entrance(group)
+        block.register_forward_hook(entrance.forget, always_call=True)
+        for layer, style in styles.items():
+            splits.partial |= set(map(id, layer.parameters()))
+            if style == _PER_HEAD:
+                continue
+            dimension, base = _DIMENSIONS[style], getattr(layer, "base_layer", layer)
+            adapter = getattr(layer, "lora_A" if dimension else "lora_B", nn.Identity())
+            sliced = [base.weight] if dimension else base.parameters()
+            for parameter in [*sliced, *adapter.parameters()]:
+                splits.dimensions[id(parameter)] = dimension
+            if dimension and base.bias is not None:
+                base.forward = functools.partial(_linear_with_one_bias, base, group.rank() == 0)
+            _hook(layer, style, entrance, group)
+    splits.partial -= splits.dimensions.keys()
+    return splits
+
+
+def _blocks(model: nn.Module) -> Iterator[tuple[nn.Module, dict[Any, str]]]:
+    """The attention blocks and MLPs that the plan covers whole, with their layers' styles. The rest is not split."""
+    plan = {
+        f"{prefix}.{pattern}": style
+        for prefix, module in model.named_modules()
+        if isinstance(module, PreTrainedModel)
+        for pattern, style in (module.config.base_model_tp_plan or {}).items()
+    }
+
+    @functools.cache
+    def style_of(name: str) -> str | None:
+        return next((style for pattern, style in plan.items() if fnmatch.fnmatchcase(name, pattern)), None)
+
+    for prefix, block in model.named_modules():
+        styles = {
+            layer: style
+            for name, layer in block.named_children()
+            if (style := style_of(f"{prefix}.{name}")) == _PER_HEAD
+            or (style in _DIMENSIONS and type(getattr(layer, "base_layer", layer)) is nn.Linear)
+        }
+        covered = {id(parameter) for layer in styles for parameter in layer.parameters()}
+        kinds = set(styles.values())
+        # Within a block of plain splits, every tensor is a slice. The other styles give and take whole ones.
+        sliced = {"colwise", "rowwise"} <= kinds <= {"colwise", "rowwise", _PER_HEAD}
+        gathered = bool(kinds) and kinds <= {"colwise_gather_output", "rowwise_split_input"}
+        if gathered or (sliced and covered == set(map(id, block.parameters()))):
+            yield block, styles
+
+
+def _hook(layer: nn.Module, style: str, entrance: "_Entrance", group: dist.ProcessGroup) -> None:
+    rank, size = group.rank(), group.size()
+
+    def before(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        whole = entrance(args[0])
+        return whole.chunk(size, -1)[rank] if style == "rowwise_split_input" else whole
+
+    def after(_: nn.Module, __: Any, output: Tensor) -> Any:
+        if style == "colwise_gather_output":
+            output = nn.functional.pad(output, (rank * output.shape[-1], (size - 1 - rank) * output.shape[-1]))
+        return _SumOutputs.apply(output, group)
+
+    if style != "rowwise":
+        layer.register_forward_pre_hook(before)
+    if style != "colwise":
+        layer.register_forward_hook(after)
+
+
+class _Entrance:
+    """Where a whole tensor enters a block's slices. Layers that take the same one share one all-reduce."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+        self._last: tuple[Tensor, Tensor] | None = None
+
+    def __call__(self, whole: Tensor) -> Tensor:
+        if self._last is None or self._last[0] is not whole:
+            self._last = whole, _SumGradients.apply(whole, self._group)
+        return self._last[1]
+
+    def forget(self, *_: object) -> None:
+        self._last = None
+
+
+class _SumGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return whole.view_as(whole)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _summed(gradient, ctx.group), None
+
+
+class _SumOutputs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: dist.ProcessGroup) -> Tensor:
+        return _summed(part, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def _summed(part: Tensor, group: dist.ProcessGroup) -> Tensor:
+    total = part.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+def _linear_with_one_bias(layer: nn.Linear, adds_bias: bool, inputs: Tensor) -> Tensor:
+    """The workers' outputs are summed, so only one may add the bias. The others still give it a gradient, of 0."""
+    return nn.functional.linear(inputs, layer.weight, layer.bias * adds_bias)

@@ -1,0 +1,153 @@
+"""Megatron's `GPTModel`, set up to compute what a transformers model does, on packs of rows."""
+
+import copy
+import functools
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_layer_local_spec,
+    get_gpt_layer_with_transformer_engine_spec,
+)
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from shoal.engine._config import TrainEngineConfig
+from shoal.engine._lm.attention import RowLayout, flash_attention, has_flash_kernel
+from shoal.engine._lm.head import Head, LogitTransform, VocabularySlice
+from shoal.engine._lm.packing import PackedRows
+from shoal.engine._mesh import Mesh
+from shoal.engine._pretrained import Pretrained
+
+
+class PackedGPT(GPTModel):  # type: ignore[misc]
+    """Each token has its own position, and logits are made only for targets, a chunk at a time."""
+
+    def __init__(self, pretrained: Pretrained, mesh: Mesh, config: TrainEngineConfig) -> None:
+        theirs, rotary = pretrained.config, pretrained.skeleton().model.rotary_emb
+        ours = _transformer_config(theirs, mesh, pretrained.dtype, rotary.attention_scaling)
+        width = -(-theirs.vocab_size // mesh.tensor_size)
+        super().__init__(
+            ours,
+            _block_spec(ours, mesh, config),
+            vocab_size=width * mesh.tensor_size,
+            max_sequence_length=theirs.max_position_embeddings,
+            pre_process=mesh.stage == 0,
+            post_process=mesh.stage == mesh.stages - 1,
+            share_embeddings_and_output_weights="lm_head.weight" not in pretrained.shapes,
+            position_embedding_type="none",
+        )
+        self.to(pretrained.dtype)  # torch's norms are made in float32
+        self.register_buffer("frequencies", rotary.inv_freq.float(), persistent=False)
+        self._vocabulary = VocabularySlice(mesh.tensor_rank * width, width, self.pg_collection.tp)
+        self._real_rows = min(width, theirs.vocab_size - self._vocabulary.first)
+        self._padding_id = theirs.pad_token_id
+        if config.activation_checkpointing:
+            for layer in self.decoder.layers:
+                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def forward(self, pack: PackedRows, summed: bool) -> Tensor:
+        """On the last stage, the summed cross-entropy or the targets' log-probabilities. Else the hidden states."""
+        angles = pack.position_ids[:, None].float() * self.frequencies
+        hidden: Tensor = self.decoder(
+            hidden_states=self._embed(pack) if self.pre_process else None,
+            attention_mask=RowLayout(pack.prefix, pack.lengths, pack.input_ids.device),
+            rotary_pos_emb=torch.cat([angles, angles], -1)[:, None, None],
+        )
+        if not self.post_process:
+            return hidden
+        tied = self.share_embeddings_and_output_weights
+        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+        if self._real_rows < len(weight):
+            weight = weight[: self._real_rows]
+        split = self._vocabulary if self._vocabulary.group.size() > 1 else None
+        head = Head(weight, None, LogitTransform(), weight.dtype, split)
+        hidden = tensor_parallel.copy_to_tensor_model_parallel_region(
+            hidden[pack.predictors, 0], self._vocabulary.group
+        )
+        return (head.cross_entropy if summed else head.log_probabilities)(hidden, pack.labels)
+
+    def _embed(self, pack: PackedRows) -> Tensor:
+        embedded: Tensor = self.embedding(pack.input_ids[None], None)
+        if self._padding_id is None:
+            return embedded
+        # In transformers, looking up the padding token gives its embedding no gradient.
+        padding = (pack.input_ids == self._padding_id % self.vocab_size)[:, None, None]
+        return embedded.detach().where(padding, embedded)
+
+
+class _RowAttention(nn.Module):
+    """Takes the place of Megatron's core attention, whose local kind cannot keep packed rows apart."""
+
+    def __init__(self, config: Any, **_: Any) -> None:
+        super().__init__()
+        self._scale, self._dropout = config.softmax_scale, config.attention_dropout
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, **_: Any) -> Tensor:
+        states = [one.permute(1, 2, 0, 3) for one in (query, key, value)]  # from (tokens, 1, heads, width)
+        dropout = self._dropout if self.training else 0.0
+        if query.dtype == torch.bfloat16 and not dropout and has_flash_kernel(query, value):
+            rows = flash_attention(*states, layout=layout, scale=self._scale)
+        else:
+            attend = functools.partial(
+                nn.functional.scaled_dot_product_attention,
+                dropout_p=dropout,
+                is_causal=True,
+                scale=self._scale,
+                enable_gqa=True,
+            )
+            rows = [attend(q, k, v).transpose(1, 2) for q, k, v in zip(*map(layout.split, states), strict=True)]
+        return layout.join(rows).reshape(len(query), 1, -1)
+
+
+def _transformer_config(config: Any, mesh: Mesh, dtype: torch.dtype, rotary_scale: float) -> Any:
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return TransformerConfig(
+        num_layers=config.num_hidden_layers,
+        hidden_size=config.hidden_size,
+        ffn_hidden_size=config.intermediate_size,
+        num_attention_heads=config.num_attention_heads,
+        num_query_groups=config.num_key_value_heads,
+        kv_channels=head_width,
+        softmax_scale=rotary_scale**2 * head_width**-0.5,  # YaRN scales queries and keys alike
+        normalization="RMSNorm",
+        layernorm_epsilon=config.rms_norm_eps,
+        qk_layernorm=config.model_type == "qwen3",
+        gated_linear_unit=True,
+        activation_func=nn.functional.silu,
+        add_bias_linear=False,
+        add_qkv_bias=config.model_type == "qwen2",
+        attention_dropout=config.attention_dropout,
+        hidden_dropout=0.0,
+        tensor_model_parallel_size=mesh.tensor_size,
+        pipeline_model_parallel_size=mesh.stages,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        perform_initialization=False,
+        use_cpu_initialization=mesh.device.type == "cpu",
+        calculate_per_token_loss=True,  # so that Megatron averages nothing
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even with no experts
+    )
+
+
+def _block_spec(ours: Any, mesh: Mesh, config: TrainEngineConfig) -> Any:
+    if mesh.device.type == "cuda" and config.megatron.transformer_engine and find_spec("transformer_engine"):
+        from megatron.core.extensions.transformer_engine import TENorm
+
+        layer, norm = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=ours.qk_layernorm), TENorm
+    else:
+        layer, norm = (
+            get_gpt_layer_local_spec(qk_layernorm=ours.qk_layernorm, normalization="RMSNorm"),
+            WrappedTorchNorm,
+        )
+    layer = copy.deepcopy(layer)
+    layer.submodules.self_attention.submodules.core_attention = _RowAttention
+    return TransformerBlockSubmodules([layer] * (ours.num_layers // mesh.stages), norm)

@@ -1,0 +1,48 @@
+"""The few things that differ between a GPU and a CPU."""
+
+import ctypes
+
+import psutil
+import torch
+
+Device = torch.device | str | int | None
+
+
+class Platform:
+    """This process's GPU if it has one, else its CPU. A method that takes a device serves either."""
+
+    @property
+    def device_type(self) -> str:
+        return "cuda" if torch.cuda.is_available() else "cpu"
+
+    def current_device(self) -> torch.device:
+        return self._resolve(None)
+
+    def synchronize(self, device: Device = None) -> None:
+        if (device := self._resolve(device)).type == "cuda":
+            torch.cuda.synchronize(device)
+
+    def device_memory_used(self, device: Device = None) -> int:
+        """Bytes: for a GPU the driver's figure, over all its processes; for the CPU, this process's resident size."""
+        if (device := self._resolve(device)).type == "cuda":
+            free, total = torch.cuda.mem_get_info(device)
+            return total - free
+        return int(psutil.Process().memory_info().rss)
+
+    def empty_cache(self, device: Device = None) -> None:
+        """Give memory that is free, but that the allocator keeps, back to the driver or the system."""
+        if self._resolve(device).type == "cuda":
+            torch._C._cuda_clearCublasWorkspaces()  # each would keep alive the whole segment that it lies in
+            torch.cuda.empty_cache()
+        elif (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
+            trim(0)
+
+    def _resolve(self, device: Device) -> torch.device:
+        if device is not None and not isinstance(device, int):
+            return torch.device(device)
+        if self.device_type == "cpu":
+            return torch.device("cpu")
+        return torch.device("cuda", torch.cuda.current_device() if device is None else device)
+
+
+current_platform = Platform()

@@ -1,0 +1,37 @@
+"""Who has which part of a loop's state. Replicated state is the case of one piece."""
+
+import collections
+from collections.abc import Sequence
+
+from shoal.train._roster import Worker
+
+
+def sources(workers: Sequence[Worker]) -> dict[Worker, list[int]]:
+    """The pieces that each must give to make one whole state. Earlier workers give first. Empty if they cannot."""
+    for layout in dict.fromkeys(worker.pieces.layout for worker in workers if worker.holds is not None):
+        given: dict[Worker, list[int]] = {}
+        covered: set[int] = set()
+        for worker in holders_of(layout, workers):
+            if fresh := sorted(set(worker.pieces.held) - covered):
+                given[worker] = fresh
+                covered.update(fresh)
+            if len(covered) == worker.pieces.of:
+                return given
+    return {}
+
+
+def holders_of(layout: int, workers: Sequence[Worker]) -> list[Worker]:
+    return [worker for worker in workers if worker.holds is not None and worker.pieces.layout == layout]
+
+
+def parking(whole: dict[Worker, list[int]], seated: Sequence[Worker]) -> dict[Worker, list[int]]:
+    """Which of the seated workers takes each piece that none of them has, so that their loads are even."""
+    first = next(iter(whole)).pieces
+    holders = holders_of(first.layout, seated)
+    loads = collections.Counter({worker: len(worker.pieces.held) for worker in holders})
+    takes: dict[Worker, list[int]] = {}
+    for piece in sorted(set(range(first.of)).difference(*(worker.pieces.held for worker in holders))):
+        taker = min(seated, key=loads.__getitem__)
+        takes.setdefault(taker, []).append(piece)
+        loads[taker] += 1
+    return takes

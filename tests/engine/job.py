@@ -1,0 +1,78 @@
+"""A small sharded run under `ElasticLoop`, which can be sabotaged as `tests.train.toy` is."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from shoal.engine import _checkpoint, _elastic, _exchange
+from shoal.engine._sharded import ShardedModel
+from shoal.train import ElasticLoop, get_context, report
+from tests.engine import reference, support
+from tests.support import read_lines, wait_for
+from tests.train import toy
+
+STEPS = 9
+
+
+def dataset():
+    batch = reference.make_batch(0, rows=20)
+    return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+
+
+def train(config):
+    folder = Path(config["folder"])
+    if toy.Saboteur.current is None:
+        _install_points()
+    saboteur = toy.Saboteur(folder, config.get("faults", ()))
+    toy.note(folder, "entered")
+    engine = support.new_engine(config["model"], config["allocation"], **config.get("engine", {}))
+    if "start_from" in config:
+        engine.load(config["start_from"])
+
+    def loss_fn(logprobs, rows):
+        saboteur.step = loop._position
+        saboteur.reach("forward" if torch.is_grad_enabled() else "evaluating")
+        if logprobs[0].requires_grad:
+            logprobs[0].register_hook(lambda _: saboteur.reach("backward"))
+        return reference.cross_entropy(logprobs, rows)
+
+    options = {"global_batch_size": 6, "micro_batch_size": 2, "steps": STEPS, "checkpoint_every": 4}
+    options |= {"eval_dataset": dataset()[:4], **config.get("loop", {})}
+    loop = ElasticLoop(engine, dataset(), loss_fn, **options)
+    toy.note(folder, "looping")
+    for step in loop:
+        saboteur.step = step.index
+        process = psutil.Process()
+        toy.note(folder, "step", index=step.index, world=step.world_size, files=process.num_fds())
+        report({"index": step.index, "loss": step.loss, "ids": step.sample_ids, "eval": step.eval_loss})
+        saboteur.reach("body")
+        if gate := config.get("gates", {}).get(step.index):
+            wait_for((folder / gate).exists, f"the gate {gate}")
+        if step.index == config.get("break_at"):
+            break
+        saboteur.step = step.index + 1
+    saboteur.reach("after")
+    weights = support.weights(engine)
+    if get_context().get_world_rank() == 0:
+        torch.save(weights, folder / "weights.pt")
+
+
+def trainer(folder, workers, model, allocation, **config):
+    return toy.trainer(folder, workers, function=train, model=model, allocation=allocation, **config)
+
+
+def worlds(folder):
+    """The number of workers at each step that was computed, replays included."""
+    seen = {}
+    for note in read_lines(folder / "notes.jsonl"):
+        if note["what"] == "step":
+            seen.setdefault(note["index"], []).append(note["world"])
+    return seen
+
+
+def _install_points():
+    toy.after(ShardedModel, "compute_gradients", "reduced")
+    toy.after(_exchange, "_parcels", "resharding")
+    toy.after(_elastic.ShardedStepper, "park", "parked")
+    toy.after(_checkpoint.Reader, "read", "restoring")

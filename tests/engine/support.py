@@ -1,0 +1,62 @@
+"""Engines on real worker processes."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+import shoal.engine._megatron.backend  # noqa: F401  so that workers fork with it loaded
+from shoal.engine import FSDPEngine, MegatronEngine, ModelAllocation, OptimizerConfig, TrainEngineConfig
+from shoal.train import DataParallelTrainer, RunConfig, ScalingConfig, get_context
+from tests.engine import reference
+
+OPTIMIZER = OptimizerConfig(
+    reference.LR, weight_decay=reference.WEIGHT_DECAY, eps=reference.EPS, max_grad_norm=reference.MAX_NORM
+)
+
+
+def new_engine(folder, allocation, **settings):
+    kind = FSDPEngine if allocation.startswith("fsdp") else MegatronEngine
+    defaults = {"dtype": "float32", "device": "cpu", "optimizer": OPTIMIZER, "micro_batch_tokens": 32}
+    return kind(TrainEngineConfig(folder, backend=allocation, **{**defaults, **settings}))
+
+
+def build(folder, allocation, **settings):
+    engine = new_engine(folder, allocation, **settings)
+    engine.initialize()
+    return engine
+
+
+def on_workers(workers, function, **scaling):
+    """What `function` returns on each rank of a trainer. `workers` is a count, or an allocation."""
+    count = workers if isinstance(workers, int) else ModelAllocation.from_str(workers).parallel.world_size
+    with tempfile.TemporaryDirectory() as folder:
+
+        def run():
+            torch.save(function(), Path(folder, f"{get_context().get_world_rank()}.pt"))
+
+        config = RunConfig(storage_path=folder)
+        DataParallelTrainer(run, scaling_config=ScalingConfig(count, **scaling), run_config=config).fit()
+        return [torch.load(Path(folder, f"{rank}.pt"), weights_only=False) for rank in range(count)]
+
+
+def own_rows(engine, batch):
+    """The first data rank gets most, so that the ranks differ in their numbers of micro-batches."""
+    rank, size = engine.data_parallel_rank, engine.data_parallel_size
+    return {name: column[size - 1 :] if rank == 0 else column[rank - 1 : rank] for name, column in batch.items()}
+
+
+def gradients(engine, batch, loss_fn=None):
+    """On rank 0, those of the mean loss."""
+    weight = engine.compute_gradients(own_rows(engine, batch), loss_fn)["weight"]
+    whole = engine._collect(sorted(engine._pretrained.trained), "gradients")
+    engine.discard_gradients()
+    return {name: gradient / weight for name, gradient in whole.items()}
+
+
+def weights(engine):
+    return engine._collect(sorted(engine._pretrained.trained))
+
+
+def assert_close(ours, theirs, tolerance=1e-5):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)

@@ -1,0 +1,180 @@
+"""`ElasticLoop` with sharded state: real workers, real signals, and a calm run to compare with."""
+
+import functools
+import signal
+
+import pytest
+
+from shoal.cluster import LocalCluster
+from shoal.errors import ConfigError, TrainingFailedError
+from shoal.train import ElasticLoop
+from shoal.train._remote import rescale
+from tests.engine import job, reference, support
+from tests.support import events, fitting, status, wait_for
+from tests.train import toy
+from tests.train.toy import Fault, Outcome
+
+
+@pytest.fixture(scope="module")
+def calm(saved, tmp_path_factory):
+    @functools.cache
+    def outcome(dropout=0.0, **engine):
+        folder = tmp_path_factory.mktemp("calm")
+        job.trainer(folder, 1, saved(attention_dropout=dropout), "fsdp", engine=engine).fit()
+        return Outcome.of(folder)
+
+    return outcome
+
+
+def sources(folder):
+    return [event["message"].split(" at step")[0] for event in events(folder / "run", "regrouped")]
+
+
+def assert_no_step_was_redone(folder):
+    assert all(len(worlds) == worlds[0] for worlds in job.worlds(folder).values())
+
+
+def test_a_calm_run_matches_plain_pytorch_and_runs_outside_a_trainer_too(calm, saved):
+    rows, model = job.dataset(), reference.load(saved())
+    batches = [{name: [rows[i][name] for i in row["ids"]] for name in rows[0]} for row in calm().history]
+    losses = [loss for loss, _ in reference.train(model, batches)]
+    assert [row["loss"] for row in calm().history] == pytest.approx(losses, abs=1e-5)
+    support.assert_close(calm().weights, dict(model.named_parameters()))
+
+    engine = support.new_engine(saved(), "megatron")
+    steps = list(ElasticLoop(engine, rows, global_batch_size=6, steps=job.STEPS))
+    assert [step.loss for step in steps] == pytest.approx(losses, abs=1e-5)
+    engine.destroy()
+
+
+@pytest.mark.parametrize(
+    ("allocation", "sizes", "dropout", "engine"),
+    [
+        ("fsdp", (2, 4, 1), 0.2, {}),
+        ("megatron", (2, 4, 1), 0.0, {}),
+        ("megatron:p2", (4, 2), 0.0, {}),
+        ("fsdp:t2", (2, 4), 0.0, {"lora_rank": 2}),
+    ],
+)
+def test_resizing_hands_over_live_state_and_redoes_no_step(tmp_path, calm, saved, allocation, sizes, dropout, engine):
+    run, gates = tmp_path / "run", {1 + 3 * turn: f"gate-{turn}" for turn in range(len(sizes) - 1)}
+    options = {"gates": gates, "engine": engine, "loop": {"checkpoint_every": None}, "failure": {"max_failures": 0}}
+    trainer = job.trainer(tmp_path, sizes[0], saved(attention_dropout=dropout), allocation, **options)
+    with fitting(trainer) as fit:
+        for (step, gate), before, size in zip(gates.items(), sizes, sizes[1:], strict=False):
+            wait_for(lambda step=step: status(run)["step"] > step or fit.done(), "the gate to be reached")
+            ready = len(toy.notes(tmp_path, "looping")) + max(size - before, 0)
+            rescale(str(run), size, size)
+            wait_for(lambda ready=ready: len(toy.notes(tmp_path, "looping")) == ready, "the newcomers")
+            (tmp_path / gate).touch()
+        fit.result(120)
+    assert tuple(dict.fromkeys(worlds[0] for worlds in job.worlds(tmp_path).values())) == sizes
+    assert_no_step_was_redone(tmp_path)
+    assert set(sources(tmp_path)[1:]) == {"Training from live state"}
+    assert len(toy.notes(tmp_path, "entered")) == max(sizes)
+    Outcome.of(tmp_path).assert_matches(calm(dropout, **engine), exact=False)
+
+
+@pytest.mark.parametrize(
+    ("allocation", "faults", "source"),
+    [
+        ("fsdp:d2", [Fault("backward", 6, 0)], "step-00000004"),
+        ("fsdp:d2", [Fault("forward", 2, 1, signal.SIGSTOP)], "the start"),
+        ("fsdp:d2", [Fault("saving", rank=1), Fault("restoring", rank=0, after=0)], None),
+        ("fsdp:d2", [Fault("after", rank=0)], "step-00000009"),
+        ("megatron:p2", [Fault("forward", 6, 1)], "step-00000004"),
+        ("megatron:p2", [Fault("backward", 2, 1, signal.SIGSTOP)], "the start"),
+        ("megatron:d2", [Fault("voted", 6, 1)], "step-00000004"),
+    ],
+    ids=lambda value: "-".join(f"{f.point}-{f.signal.name}" for f in value) if isinstance(value, list) else None,
+)
+def test_a_lost_shard_comes_from_a_checkpoint(tmp_path, calm, saved, allocation, faults, source):
+    if faults[0].point == "saving":  # the second save, so that there is something to restore
+        faults = [Fault("saving", 8, 1), faults[1]]
+    failure = {"heartbeat_timeout_s": 2} if faults[0].signal == signal.SIGSTOP else {}
+    job.trainer(tmp_path, 2, saved(), allocation, faults=faults, failure=failure).fit()
+    assert len(list(tmp_path.glob("fault-*"))) == len(faults)
+    assert source is None or sources(tmp_path)[-1] == f"Training from {source}"
+    if faults[0].point != "after":  # survivors stay in the function
+        assert len(toy.notes(tmp_path, "entered")) == 2 + len(faults)
+    assert not list((tmp_path / "run" / ".staging").glob("*"))
+    Outcome.of(tmp_path).assert_matches(calm(), exact=False)
+
+
+@pytest.mark.parametrize(("allocation", "workers"), [("fsdp:d4r2", 4), ("fsdp:d2r2t2", (2, 4))])
+def test_a_lost_shard_comes_from_a_live_replica(tmp_path, calm, saved, allocation, workers):
+    with LocalCluster(nodes=[]) as cluster:
+        nodes = [cluster.add_node(cpus=1) for _ in range(4)]
+        trainer = job.trainer(tmp_path, workers, saved(), allocation, cluster=cluster, gates={2: "gate"})
+        with fitting(trainer) as fit:
+            wait_for(lambda: status(tmp_path / "run")["step"] == 3 or fit.done(), "the gate to be reached")
+            cluster.remove_node(nodes[1])
+            if workers == 4:
+                cluster.add_node(cpus=1)
+            (tmp_path / "gate").touch()
+            fit.result(120)
+    assert set(sources(tmp_path)[1:]) == {"Training from live state"}
+    assert job.worlds(tmp_path)[job.STEPS - 1][0] == (4 if workers == 4 else 2)  # of three, one is a spare
+    Outcome.of(tmp_path).assert_matches(calm(), exact=False)
+
+
+@pytest.mark.parametrize(
+    ("workers", "faults"),
+    [
+        (2, [Fault("forward", 5, 0, signal.SIGTERM)]),
+        ((1, 2), [Fault("forward", 5, 0, signal.SIGTERM), Fault("resharding", after=0)]),
+    ],
+    ids=["notice", "and a kill in the hand-over"],
+)
+def test_a_worker_with_notice_leaves_its_shard_behind(tmp_path, calm, saved, workers, faults):
+    with LocalCluster(nodes=[]) as cluster:
+        cluster.add_node(cpus=2)
+        job.trainer(tmp_path, workers, saved(), "fsdp", faults=faults, cluster=cluster).fit()
+    assert len(list(tmp_path.glob("fault-*"))) == len(faults)
+    if len(faults) == 1:
+        assert_no_step_was_redone(tmp_path)
+    Outcome.of(tmp_path).assert_matches(calm(), exact=False)
+
+
+def test_a_stop_and_a_break_save_and_the_other_engine_goes_on(tmp_path, calm, saved):
+    trainer = job.trainer(tmp_path, 2, saved(), "megatron:t2", gates={1: "gate"})
+    with fitting(trainer) as fit:
+        wait_for(lambda: status(tmp_path / "run")["step"] == 2 or fit.done(), "the gate to be reached")
+        trainer.stop()
+        wait_for(lambda: status(tmp_path / "run")["state"] == "stopping", "the stop")
+        (tmp_path / "gate").touch()
+        assert fit.result(60).checkpoint.path.endswith("step-00000002")
+    assert job.trainer(tmp_path, 2, saved(), "fsdp", break_at=5).fit().checkpoint.path.endswith("step-00000006")
+    checkpoint = job.trainer(tmp_path, 1, saved(), "megatron").fit().checkpoint
+    assert_no_step_was_redone(tmp_path)
+    Outcome.of(tmp_path).assert_matches(calm(), exact=False)
+
+    engine = support.build(saved(), "fsdp")
+    engine.load(checkpoint.path)
+    support.assert_close(support.weights(engine), Outcome.of(tmp_path).weights, 0)
+    engine.destroy()
+    job.trainer(tmp_path / "next", 1, saved(), "fsdp", start_from=checkpoint.path, loop={"steps": 1}).fit()
+    assert Outcome.of(tmp_path / "next").history[0]["loss"] < calm().history[0]["loss"] - 0.1
+
+    with pytest.raises(TrainingFailedError, match="started with a sharded engine"):
+        toy.trainer(tmp_path, 1).fit()
+
+
+def test_worker_counts_that_the_layout_does_not_divide_are_refused(tmp_path, saved):
+    with pytest.raises(TrainingFailedError, match=r"multiple of 2 workers, and 1 .* Ask for 2"):
+        job.trainer(tmp_path / "odd", 1, saved(), "fsdp:t2").fit()
+    with fitting(job.trainer(tmp_path, 2, saved(), "fsdp:t2", gates={0: "gate"}, loop={"steps": 1})) as fit:
+        wait_for(lambda: status(tmp_path / "run")["step"] or fit.done(), "the first step")
+        with pytest.raises(ConfigError, match=r"multiple of 2 workers, and 3 .* Ask for 4"):
+            rescale(str(tmp_path / "run"), 3, 3)
+        (tmp_path / "gate").touch()
+        fit.result(60)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [({"deterministic": True}, "whole model"), ({"max_grad_norm": 1.0}, "OptimizerConfig"), ({"dataset": None}, "own")],
+)
+def test_settings_that_are_the_engines_are_refused(saved, arguments, words):
+    with pytest.raises(ConfigError, match=words):
+        ElasticLoop(support.new_engine(saved(), "fsdp"), **{"dataset": job.dataset(), **arguments}, global_batch_size=4)
