@@ -38,9 +38,8 @@ class MegatronBackend:
 
     def __init__(self, pretrained: Pretrained, mesh: Mesh, config: TrainEngineConfig) -> None:
         self._mesh = mesh
-        self._platform = cuda_as_cpu if mesh.device.type == "cpu" else contextlib.nullcontext
         self._optimizer: Any = None
-        with self._platform():
+        with self._calling():
             self._join()
             self._model: Any = PackedGPT(pretrained, mesh, config).to(mesh.device)
             parameters = dict(self._model.named_parameters())
@@ -68,7 +67,7 @@ class MegatronBackend:
 
     def loaded(self) -> None:
         if self._optimizer is not None:
-            with self._platform(), torch.no_grad():
+            with self._calling(), torch.no_grad():
                 self._optimizer._copy_main_params_to_model_params()
                 self._model.start_param_sync()
 
@@ -79,7 +78,7 @@ class MegatronBackend:
 
         if self._model.training != train:
             self._model.train(train)
-        with self._platform():
+        with self._calling():
             if train:
                 self._model.zero_grad_buffer()
             get_forward_backward_func()(
@@ -99,7 +98,7 @@ class MegatronBackend:
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer.optimizer = optimizer  # the same AdamW as under FSDP, whatever Megatron found installed
-        with self._platform():
+        with self._calling():
             self._optimizer.step_with_ready_grads()
 
     def tensors(self) -> tuple[list[Tensor], list[Tensor]]:
@@ -111,6 +110,12 @@ class MegatronBackend:
         _backends.discard(self)
         if not _backends:
             parallel_state.destroy_model_parallel()
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[None]:
+        with cuda_as_cpu() if self._mesh.device.type == "cpu" else contextlib.nullcontext(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # Megatron's affair, not the user's
+            yield
 
     def _join(self) -> None:
         mesh = self._mesh

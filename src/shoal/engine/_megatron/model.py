@@ -133,6 +133,7 @@ def _transformer_config(config: Any, mesh: Mesh, dtype: torch.dtype, rotary_scal
         perform_initialization=False,
         use_cpu_initialization=mesh.device.type == "cpu",
         calculate_per_token_loss=True,  # so that Megatron averages nothing
+        cuda_graph_scope=[],  # the default is deprecated
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even with no experts
     )
