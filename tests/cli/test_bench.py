@@ -180,3 +180,15 @@ def test_a_gets_time_has_the_read_and_nothing_else(monkeypatch):
     rounds = run_rounds(Shelf(lambda batches: batches[-1]), make_payload(SIZES["tiny"]), 3, lambda stage: spend(100))
     assert list(rounds) == [(0, 4)] * 3
     assert [read(torch.ones(count, 2, dtype=torch.int64)) for count in (4, 1 << 20)] == [8, 2 << 20]
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "megatron"])
+def test_the_offload_benchmark_reports_memory_and_rates(shoal, model, tmp_path, engine):
+    flags = ["--engine", engine, "--model", model, "--cycles", 1, "--offload-dir", tmp_path / "state"]
+    done = shoal("bench", "offload", *flags, "--output", tmp_path / "figures.json")
+    record = json.loads((tmp_path / "figures.json").read_text())
+    assert list(record["memory_gb"]) == ["before", "offloaded", "restored"] and record["state_gb"] > 0
+    assert len(record["gb_per_s"]) >= 2
+    for side, (down, up) in record["gb_per_s"].items():
+        assert down > 0 and up > 0 and f"{side:<24}{down:>8.2f}{up:>8.2f}" in done.out
+    assert "--cycles must be 1 or more" in shoal("bench", "offload", "--cycles", 0, expect=2).err

@@ -14,6 +14,8 @@ from tests.cli.conftest import metrics, write_sums
 from tests.recipes.tokenizers import GPT2, SMOLLM
 from tests.support import GSM8K, events, status
 
+ENGINES = [["--engine", "fsdp:d2", "--micro-batch-tokens", 100], ["--engine", "megatron:t2"]]
+
 
 def weights(run):
     return reference.load(run / "model").state_dict()
@@ -21,8 +23,8 @@ def weights(run):
 
 @pytest.mark.parametrize(
     "flags",
-    [[], ["--workers", 3, "--micro-batch-tokens", 100], ["--activation-checkpointing"], ["--deterministic"]],
-    ids=["plain", "workers", "checkpointing", "deterministic"],
+    [[], ["--workers", 3, "--micro-batch-tokens", 100], ["--activation-checkpointing"], ["--deterministic"], *ENGINES],
+    ids=["plain", "workers", "checkpointing", "deterministic", "fsdp", "megatron"],
 )
 def test_losses_and_weights_match_a_plain_loop(sft, model, data, tmp_path, flags):
     held_out = write_sums(tmp_path / "held-out.jsonl", 5, seed=1)
@@ -63,8 +65,36 @@ def test_kills_change_nothing_with_dropout_on(sft, dropout_model, tmp_path, at_s
     torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "calm"), rtol=0, atol=tolerance)
 
 
-def test_lora_is_exported_merged_with_its_adapter_beside_it(sft, model, data, tmp_path):
-    sft("--lora", 4, "--lr", 1e-2, "--epochs", 3, "--eval-data", data)
+def test_a_sharded_run_survives_a_kill_and_goes_on_under_another_engine(sft, tmp_path, at_step):
+    flags = ["--lr", 1e-3, "--schedule", "constant", "--checkpoint-every", 2, "--micro-batch-tokens", 150]
+    sft(*flags, "--steps", 7, "--out", tmp_path / "calm")
+    at_step[3] = lambda: os.kill(status(tmp_path / "run")["workers"][0]["pid"], signal.SIGKILL)
+    assert "was killed by SIGKILL" in sft(*flags, "--steps", 5, "--engine", "fsdp:d2").err
+    assert "--engine was fsdp:d2, and is now not given" in sft(*flags, "--steps", 7, expect=2).err
+    sft(*flags, "--steps", 7, "--engine", "megatron:p2")
+    assert metrics(tmp_path / "run", "loss") == pytest.approx(metrics(tmp_path / "calm", "loss"), abs=1e-5)
+    torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "calm"), rtol=0, atol=1e-5)
+    assert AutoTokenizer.from_pretrained(tmp_path / "run" / "model").chat_template
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["fsdp:x2"], "no size of Shoal's"),
+        (["fsdp:t4"], "Use t1 or t2"),
+        (["megatron:t2", "--workers", 3], "Use --workers 4"),
+        (["megatron", "--lora", 2], "use the FSDP engine"),
+        (["fsdp", "--deterministic"], "Leave it or --engine out"),
+    ],
+)
+def test_an_engine_that_cannot_work_is_refused_before_any_worker_starts(sft, tmp_path, flags, words):
+    assert words in sft("--engine", *flags, expect=2).err
+    assert not events(tmp_path / "run")
+
+
+@pytest.mark.parametrize("engine", [[], ["--engine", "fsdp:t2"]], ids=["whole", "sharded"])
+def test_lora_is_exported_merged_with_its_adapter_beside_it(sft, model, data, tmp_path, engine):
+    sft("--lora", 4, "--lr", 1e-2, "--epochs", 3, "--eval-data", data, *engine)
     run, rows = tmp_path / "run", reference.encode(model, data)
     (before,), (after,) = metrics(run, "initial_eval_loss"), metrics(run, "eval_loss")
     adapted = PeftModel.from_pretrained(reference.load(model), run / "model" / "adapter")

@@ -1,14 +1,25 @@
 """Engines on real worker processes."""
 
+import contextlib
 import tempfile
 from pathlib import Path
 
 import torch
 
-import shoal.engine._megatron.backend  # noqa: F401  so that workers fork with it loaded
-from shoal.engine import FSDPEngine, MegatronEngine, ModelAllocation, OptimizerConfig, TrainEngineConfig
+from shoal.engine import (
+    FSDPEngine,
+    MegatronEngine,
+    ModelAllocation,
+    OptimizerConfig,
+    TrainEngineConfig,
+    current_platform,
+)
 from shoal.train import DataParallelTrainer, RunConfig, ScalingConfig, get_context
 from tests.engine import reference
+
+# Workers fork with what this process has loaded.
+with contextlib.suppress(ModuleNotFoundError):
+    import shoal.engine._megatron.backend  # noqa: F401
 
 OPTIMIZER = OptimizerConfig(
     reference.LR, weight_decay=reference.WEIGHT_DECAY, eps=reference.EPS, max_grad_norm=reference.MAX_NORM
@@ -56,6 +67,21 @@ def gradients(engine, batch, loss_fn=None):
 
 def weights(engine):
     return engine._collect(sorted(engine._pretrained.trained))
+
+
+def offload_figures(folder, allocation, **settings):
+    """The memory in use before, between and after an offload and an onload, and what each returned."""
+    engine, used = build(folder, allocation, **settings), current_platform.device_memory_used
+    engine.train_batch(batch := reference.make_batch(0))
+    scores, addresses = engine.forward_batch(batch), [block.tensor.data_ptr() for block in engine._model.blocks()]
+    current_platform.empty_cache(engine.device)
+    figures = used(engine.device), engine.offload(), used(engine.device), engine.onload(), used(engine.device)
+    assert_close(engine.forward_batch(batch), scores, 0)
+    assert not engine.config.memory_saver or addresses == [block.tensor.data_ptr() for block in engine._model.blocks()]
+    engine.train_batch(batch)
+    engine.offload()
+    engine.destroy()
+    return figures
 
 
 def assert_close(ours, theirs, tolerance=1e-5):

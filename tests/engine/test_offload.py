@@ -27,15 +27,8 @@ def resident():
 @pytest.mark.parametrize("allocation", ENGINES)
 def test_resident_memory_falls_by_the_states_size_and_returns(saved, tmp_path, allocation):
     folder = saved("qwen3", **WIDE)
-
-    def measure():
-        engine = build(folder, allocation, offload_dir=tmp_path)
-        engine.train_batch(BATCHES[0])
-        before, freed = resident(), engine.offload()
-        offloaded, taken = current_platform.device_memory_used("cpu"), engine.onload()
-        return before, offloaded, current_platform.device_memory_used("cpu"), freed, taken
-
-    ((before, offloaded, restored, freed, taken),) = on_workers(1, measure)
+    (figures,) = on_workers(1, lambda: support.offload_figures(folder, allocation, offload_dir=tmp_path))
+    before, freed, offloaded, taken, restored = figures
     # Weights and two moments. Megatron also keeps a buffer for gradients.
     state = reference.load(folder).num_parameters() * 4 * (4 if allocation == "megatron" else 3)
     assert freed.bytes == taken.bytes == pytest.approx(state, rel=0.001) and freed.seconds > 0

@@ -16,7 +16,6 @@ from shoal.train._coordinator import Coordinator
 from shoal.train._roster import Roster
 
 STEPS = 8
-SCHEDULE = m.Schedule(STEPS, 3, None)
 KILLED = Failure("killed", "was killed")
 
 
@@ -32,6 +31,7 @@ class FakeWorker:
         self.inbox, self.outbox, self.received = deque(), deque([m.Hello()]), deque()
         self.aborted, self.interrupted, self.frozen = 0, False, False
         self.generation = self.state = None
+        self.pieces = m.Pieces()
         self.program = self.live()
 
     def deliver(self):
@@ -75,44 +75,92 @@ class FakeWorker:
             yield from self.expect(m.Proceed)
 
     def loop(self):
-        self.state = None
+        self.state, self.pieces = None, m.Pieces()
         while True:
-            self.outbox.append(m.Ready(None if self.state is None else len(self.state), SCHEDULE))
+            holds = None if self.state is None else len(self.state)
+            self.outbox.append(m.Ready(holds, self.world.schedule, None, self.pieces))
             while isinstance(plan := (yield from self.expect(m.Plan, m.Save)), m.Save):
-                self.outbox.append(m.Saved(len(self.state), None))
+                self.save(plan.pieces)
             self.generation = plan.generation
-            if plan.donor == plan.placement.rank:
-                if self.state is None:
-                    self.state = list(range(int(plan.checkpoint)))
-                self.world.handed[plan.generation] = list(self.state)
-            while plan.receives and plan.generation not in self.world.handed and self.aborted < plan.generation:
-                yield
-                if self.interrupted:
-                    raise Unwind
-            if plan.receives:
-                if self.aborted >= plan.generation:
-                    continue
-                self.state = list(self.world.handed[plan.generation])
-            self.outbox.append(m.Joined())
-            while True:
-                self.outbox.append(m.Vote(len(self.state)))
-                commit = yield from self.expect(m.Commit, abortable=True)
-                if commit is None:
-                    break
-                if len(self.state) == STEPS:
-                    self.world.finished_with.append(self.state)
-                    yield
+            if (yield from self.join(plan)):
+                self.outbox.append(m.Joined(self.pieces))
+                if (yield from self.steps()):
                     return
-                self.state.append(len(self.state))
+
+    def save(self, pieces):
+        assert set(pieces) <= set(self.pieces.held)
+        self.outbox.append(m.Saved(len(self.state), None, None, m.Pieces(self.pieces.layout, pieces, self.pieces.of)))
+
+    def wait_until(self, condition):
+        """Whether it came true before the generation was aborted."""
+        while not condition() and self.aborted < self.generation:
+            yield
+            if self.interrupted:
+                raise Unwind
+        return self.aborted < self.generation
+
+    def join(self, plan):
+        if plan.donor == plan.placement.rank:
+            if self.state is None:
+                self.state = list(range(int(plan.checkpoint)))
+            self.world.handed[plan.generation] = list(self.state)
+        if plan.receives:
+            if not (yield from self.wait_until(lambda: plan.generation in self.world.handed)):
+                return False
+            self.state = list(self.world.handed[plan.generation])
+        return True
+
+    def steps(self):
+        """Whether it reached the end."""
+        while True:
+            self.outbox.append(m.Vote(len(self.state)))
+            commit = yield from self.expect(m.Commit, abortable=True)
+            if commit is None:
+                return False
+            if len(self.state) == STEPS:
+                self.world.finished_with.append(self.state)
                 yield
-                if commit.save:
-                    self.outbox.append(m.Saved(len(self.state), None))
-                if commit.regroup:
-                    break
+                return True
+            self.state.append(len(self.state))
+            yield
+            if commit.save:
+                self.save(self.pieces.held)
+            if commit.regroup:
+                return False
+
+
+class ShardedWorker(FakeWorker):
+    """Its state counts only with the pieces of its peers, which must make a whole and be of one step."""
+
+    def join(self, plan):
+        size, rank = plan.placement.world_size, plan.placement.rank
+        if plan.layout != self.pieces.layout:
+            self.state = None
+        offers = self.world.handed.setdefault(plan.generation, {})
+        offers[rank] = self.state and list(self.state), self.pieces
+        if not (yield from self.wait_until(lambda: len(offers) == size)):
+            return False
+        if plan.layout is None:
+            state = list(range(int(plan.checkpoint)))
+        else:
+            given = [(state, pieces) for state, pieces in offers.values() if state is not None]
+            state, of = list(given[0][0]), given[0][1].of
+            assert all(theirs == state for theirs, _ in given)
+            assert {piece for _, pieces in given for piece in pieces.held} == set(range(of))
+        if plan.parks is not None:
+            if held := [*(self.pieces.held if self.state is not None else ()), *plan.parks]:
+                self.state, self.pieces = state, m.Pieces(plan.layout, held, of)
+            return False
+        unit = self.world.schedule.unit
+        assert size % unit == 0
+        of = size // 2 if self.world.replicated and size % (2 * unit) == 0 else size
+        self.state, self.pieces = state, m.Pieces(plan.generation, [rank % of], of)
+        return True
 
 
 class World:
-    def __init__(self, seed, minimum, maximum, *, elastic, max_failures=-1):
+    def __init__(self, seed, minimum, maximum, *, elastic, max_failures=-1, unit=None):
+        self.schedule, self.replicated, self.parts = m.Schedule(STEPS, 3, None, unit), seed % 2, {}
         self.random, self.elastic = random.Random(seed), elastic
         self.coordinator = Coordinator(Roster(minimum, maximum, 0.5), FailureConfig(max_failures, 3))
         self.workers, self.deaths, self.handed, self.finished_with = {}, deque(), {}, []
@@ -129,7 +177,9 @@ class World:
             self.capacity = self.random.randint(0, 6)
         elif kind == "scale":
             least = self.random.randint(1, 4)
-            self.coordinator.rescale(least, self.random.randint(least, 5))
+            most = self.random.randint(least, 5)
+            if least + -least % (self.schedule.unit or 1) <= most:
+                self.coordinator.rescale(least, most)
         elif kind == "stop":
             self.coordinator.stop()
         elif victim is None:
@@ -167,8 +217,10 @@ class World:
         match message:
             case m.Vote(step):
                 self.votes[worker.name] = step
-            case m.Saved(step):
-                self.saved = step
+            case m.Saved(step, pieces=pieces):
+                self.parts.setdefault((step, pieces.layout), set()).update(pieces.held)
+                if len(self.parts[step, pieces.layout]) == pieces.of:
+                    self.saved = step
             case m.Report(metrics):
                 worker.inbox.append(m.Proceed())
                 if worker.name == next(iter(self.coordinator.roster.members), None):
@@ -193,7 +245,7 @@ class World:
                 for _ in range(min(most, self.room)):
                     self.hired += 1
                     name = f"w{self.hired}"
-                    self.workers[name] = FakeWorker(self, name)
+                    self.workers[name] = (ShardedWorker if self.schedule.unit else FakeWorker)(self, name)
                     self.coordinator.added(name, f"node-{self.hired % 2}")
                     self.coordinator.started(name)
             case a.Acquire():
@@ -201,7 +253,8 @@ class World:
             case a.Launch(messages, generation) | a.Regroup(messages, generation):
                 if generation is not None:
                     roster, self.members, self.votes = self.coordinator.roster, list(messages), {}
-                    assert roster.minimum <= len(messages) <= roster.maximum
+                    parks = any(getattr(one, "parks", None) for one in messages.values())
+                    assert parks or roster.minimum <= len(messages) <= roster.maximum
                     assert [one.placement.rank for one in messages.values()] == list(range(len(messages)))
                 if isinstance(action, a.Regroup) and action.restore:
                     self.coordinator.restored(self.saved)
@@ -230,29 +283,34 @@ def scripts(*kinds):
 
 
 sizes = st.tuples(st.integers(1, 3), st.integers(0, 2)).map(lambda pair: (pair[0], sum(pair)))
+# A range, and what a sharded group's size must be a multiple of.
+layouts = st.tuples(sizes, st.sampled_from([None, None, 1, 2])).filter(
+    lambda pair: pair not in [((1, 1), 2), ((3, 3), 2)]
+)
 
 
-@settings(max_examples=1500)
-@given(st.integers(), sizes, st.booleans(), scripts("kill", "kill", "freeze", "notice", "capacity", "scale"))
-def test_every_run_finishes_with_each_step_applied_once(seed, size, elastic, script):
-    world = World(seed, *size, elastic=elastic)
+@settings(max_examples=2000)
+@given(st.integers(), layouts, st.booleans(), scripts("kill", "kill", "freeze", "notice", "capacity", "scale"))
+def test_every_run_finishes_with_each_step_applied_once(seed, layout, elastic, script):
+    (size, unit), elastic = layout, elastic or layout[1] is not None
+    world = World(seed, *size, elastic=elastic, unit=unit)
     assert world.play(script).state == "finished"
     if elastic:
         assert world.finished_with and all(state == list(range(STEPS)) for state in world.finished_with)
 
 
-@settings(max_examples=700)
-@given(st.integers(), sizes, scripts("notice", "capacity", "scale"))
-def test_changes_with_notice_redo_no_step_and_spend_no_budget(seed, size, script):
-    world = World(seed, *size, elastic=True, max_failures=0)
+@settings(max_examples=1200)
+@given(st.integers(), layouts, scripts("notice", "capacity", "scale"))
+def test_changes_with_notice_redo_no_step_and_spend_no_budget(seed, layout, script):
+    world = World(seed, *layout[0], elastic=True, max_failures=0, unit=layout[1])
     assert world.play(script).state == "finished"
     assert world.commits == dict.fromkeys(range(STEPS + 1), 1)
 
 
-@settings(max_examples=700)
-@given(st.integers(), sizes, scripts("notice", "capacity", "scale", "stop"))
-def test_a_stop_saves_every_committed_step(seed, size, script):
-    world = World(seed, *size, elastic=True)
+@settings(max_examples=1200)
+@given(st.integers(), layouts, scripts("notice", "capacity", "scale", "stop"))
+def test_a_stop_saves_every_committed_step(seed, layout, script):
+    world = World(seed, *layout[0], elastic=True, unit=layout[1])
     if world.play(script).state == "stopped":
         assert world.saved == min(len(world.commits), STEPS)
 
