@@ -96,6 +96,17 @@ def test_sft_runs_as_a_ray_job_into_s3_and_gives_one_machines_model(machines, tm
     assert not any(machine.python(COPIES) for machine in machines.others)
 
 
+def test_shards_are_saved_and_restored_on_machines_that_share_no_disk(machines, tmp_path):
+    model, data = tiny_folder(tmp_path / "model"), write_sums(tmp_path / "sums.jsonl", 20)
+    flags = ["sft", *map(str, ["--model", model, "--data", data, "--lr", 1e-3, "--schedule", "constant"])]
+    for steps, engine in (("2", "fsdp:d2"), ("4", "fsdp:t2")):
+        assert main([*flags, "--steps", steps, "--engine", engine, "--cluster", "ray", "--out", f"{tmp_path}/run"]) == 0
+    assert main([*flags, "--steps", "4", "--out", f"{tmp_path}/local"]) == 0
+    ours, theirs = (load_file(tmp_path / run / "model/model.safetensors") for run in ("run", "local"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
+    assert "from step-00000002" in events(tmp_path / "run", "regrouped")[-1]["message"]
+
+
 COPIES = """
 import glob, os
 print(len(glob.glob(os.environ["XDG_CACHE_HOME"] + "/shoal/copies/*")))

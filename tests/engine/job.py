@@ -30,6 +30,8 @@ def train(config):
     if "start_from" in config:
         engine.load(config["start_from"])
 
+    frozen = config.get("reference") and support.build(config["model"], config["allocation"], optimizer=None)
+
     def loss_fn(logprobs, rows):
         saboteur.step = loop._position
         saboteur.reach("forward" if torch.is_grad_enabled() else "evaluating")
@@ -49,6 +51,8 @@ def train(config):
         saboteur.reach("body")
         if gate := config.get("gates", {}).get(step.index):
             wait_for((folder / gate).exists, f"the gate {gate}")
+        if config.get("scoring"):
+            toy.note(folder, "scored", score=float((frozen or engine).forward_batch({"input_ids": [[1, 2]]})[0]))
         if step.index == config.get("break_at"):
             break
         saboteur.step = step.index + 1

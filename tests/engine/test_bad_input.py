@@ -18,6 +18,7 @@ from shoal.engine import (
     ParallelStrategy,
     TrainEngineConfig,
 )
+from shoal.engine._lm.attention import RowLayout
 from shoal.errors import ConfigError, DataError, UsageError
 from shoal.train import get_context
 from tests.engine import reference, support
@@ -118,6 +119,20 @@ def test_a_missing_extra_is_named(saved, monkeypatch):
         new_engine(saved(), "megatron").initialize()
 
 
+def failing_in_the_first_layers_backward(join):
+    outputs = []
+
+    def fail(_):
+        raise torch.OutOfMemoryError
+
+    def joined(layout, rows):
+        outputs.append(join(layout, rows))
+        outputs[0].register_hook(fail)
+        return outputs[-1]
+
+    return joined
+
+
 @pytest.mark.parametrize("kind", [FSDPEngine, MegatronEngine])
 def test_bad_batches_and_calls_out_of_order_leave_the_engine_good(saved, kind):
     engine = kind(TrainEngineConfig(saved(), device="cpu", optimizer=support.OPTIMIZER, micro_batch_tokens=32))
@@ -142,6 +157,9 @@ def test_bad_batches_and_calls_out_of_order_leave_the_engine_good(saved, kind):
     calls = iter([reference.cross_entropy, lambda logprobs, rows: logprobs[0].mean()])
     with pytest.raises(UsageError, match="summed_loss, weight"):  # in the second micro-batch
         engine.train_batch(BATCH, lambda logprobs, rows: next(calls)(logprobs, rows))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(RowLayout, "join", failing_in_the_first_layers_backward(RowLayout.join))
+        engine.train_batch(BATCH)
     with pytest.raises(UsageError, match="no gradients"):
         engine.apply_gradients()
     engine.compute_gradients(reference.make_batch(1))
@@ -156,7 +174,7 @@ def test_bad_batches_and_calls_out_of_order_leave_the_engine_good(saved, kind):
     engine.destroy()
 
 
-def test_one_workers_bad_rows_fail_on_all_and_hang_none(saved):
+def test_one_workers_bad_rows_fail_on_all_and_hang_none(saved, tmp_path):
     folder = saved()
 
     def train():
@@ -165,6 +183,8 @@ def test_one_workers_bad_rows_fail_on_all_and_hang_none(saved):
             with pytest.raises(DataError) as caught:
                 engine.train_batch({"input_ids": rows})
             texts.append(str(caught.value))
+        with pytest.raises(UsageError, match="different calls"):
+            engine.forward_batch(BATCH) if rank else engine.save(tmp_path / "saved")
         return *texts, engine.train_batch(BATCH)["loss"]
 
     (stray, different, loss), _ = on_workers(2, train)

@@ -61,7 +61,15 @@ def test_an_engine_with_no_optimizer_loads_the_weights_alone(engine, saved, tmp_
     frozen.load(tmp_path / "saved")
     assert_close(frozen.forward_batch(BATCHES[1]), engine.forward_batch(BATCHES[1]))
     assert frozen.offload().bytes < engine.offload().bytes / 2
+    frozen.save(tmp_path / "weights")
     frozen.destroy()
+
+    engine.onload()
+    engine.export(tmp_path / "model")
+    engine.load(tmp_path / "weights")  # its optimizer starts afresh
+    engine.train_batch(BATCHES[1])
+    reference.train(model := reference.load(tmp_path / "model"), BATCHES[1:2])
+    assert_close(support.weights(engine), dict(model.named_parameters()))
 
 
 class Explosive:
@@ -83,7 +91,7 @@ class Explosive:
             "would call posix.mkdir",
         ),
         (lambda path: (path / "__0_0.distcp").unlink(), "No such file"),
-        (lambda path: os.truncate(path / "__0_0.distcp", 5000), "cut short"),
+        (lambda path: os.truncate(path / "__0_0.distcp", 5000), "does not match its checksum"),
         (lambda path: (path / "engine.json").write_text("{"), "Cannot read"),
         (lambda path: (path / "engine.json").write_text(json.dumps({"format": 2, "step": []})), "Upgrade Shoal"),
     ],
@@ -117,6 +125,15 @@ def test_another_models_checkpoint_is_refused(engine, saved, tmp_path, overrides
     with pytest.raises(ConfigError, match=words):
         other.load(tmp_path / "saved")
     other.destroy()
+
+
+def test_adapters_of_another_scale_are_refused(saved, tmp_path):
+    first, second = (build(saved(), "fsdp", lora_rank=2, lora_alpha=alpha) for alpha in (None, 1))
+    first.save(tmp_path / "saved")
+    with pytest.raises(ConfigError, match="lora_alpha=4"):
+        second.load(tmp_path / "saved")
+    first.destroy()
+    second.destroy()
 
 
 def test_a_save_replaces_no_files_of_the_users(engine, saved, tmp_path):

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from shoal.cluster import LocalCluster
+from shoal.engine import OptimizerConfig
 from shoal.errors import ConfigError, TrainingFailedError
 from shoal.train import ElasticLoop
 from shoal.train._remote import rescale
@@ -59,6 +60,7 @@ def test_a_calm_run_matches_plain_pytorch_and_runs_outside_a_trainer_too(calm, s
 def test_resizing_hands_over_live_state_and_redoes_no_step(tmp_path, calm, saved, allocation, sizes, dropout, engine):
     run, gates = tmp_path / "run", {1 + 3 * turn: f"gate-{turn}" for turn in range(len(sizes) - 1)}
     options = {"gates": gates, "engine": engine, "loop": {"checkpoint_every": None}, "failure": {"max_failures": 0}}
+    options |= dict.fromkeys(("reference", "scoring"), allocation == "megatron")  # a second engine, used in the body
     trainer = job.trainer(tmp_path, sizes[0], saved(attention_dropout=dropout), allocation, **options)
     with fitting(trainer) as fit:
         for (step, gate), before, size in zip(gates.items(), sizes, sizes[1:], strict=False):
@@ -72,6 +74,7 @@ def test_resizing_hands_over_live_state_and_redoes_no_step(tmp_path, calm, saved
     assert_no_step_was_redone(tmp_path)
     assert set(sources(tmp_path)[1:]) == {"Training from live state"}
     assert len(toy.notes(tmp_path, "entered")) == max(sizes)
+    assert len({note["score"] for note in toy.notes(tmp_path, "scored")}) == options["scoring"]
     Outcome.of(tmp_path).assert_matches(calm(dropout, **engine), exact=False)
 
 
@@ -137,13 +140,13 @@ def test_a_worker_with_notice_leaves_its_shard_behind(tmp_path, calm, saved, wor
 
 
 def test_a_stop_and_a_break_save_and_the_other_engine_goes_on(tmp_path, calm, saved):
-    trainer = job.trainer(tmp_path, 2, saved(), "megatron:t2", gates={1: "gate"})
+    trainer = job.trainer(tmp_path, 2, saved(), "megatron:t2", gates={1: "gate"}, scoring=True)
     with fitting(trainer) as fit:
         wait_for(lambda: status(tmp_path / "run")["step"] == 2 or fit.done(), "the gate to be reached")
         trainer.stop()
         wait_for(lambda: status(tmp_path / "run")["state"] == "stopping", "the stop")
         (tmp_path / "gate").touch()
-        assert fit.result(60).checkpoint.path.endswith("step-00000002")
+        assert fit.result(60).checkpoint.path.endswith("step-00000003")
     assert job.trainer(tmp_path, 2, saved(), "fsdp", break_at=5).fit().checkpoint.path.endswith("step-00000006")
     checkpoint = job.trainer(tmp_path, 1, saved(), "megatron").fit().checkpoint
     assert_no_step_was_redone(tmp_path)
@@ -153,8 +156,12 @@ def test_a_stop_and_a_break_save_and_the_other_engine_goes_on(tmp_path, calm, sa
     engine.load(checkpoint.path)
     support.assert_close(support.weights(engine), Outcome.of(tmp_path).weights, 0)
     engine.destroy()
-    job.trainer(tmp_path / "next", 1, saved(), "fsdp", start_from=checkpoint.path, loop={"steps": 1}).fit()
+    decaying = {"optimizer": OptimizerConfig(1e-3, schedule="cosine")}  # which must begin anew
+    job.trainer(
+        tmp_path / "next", 1, saved(), "fsdp", start_from=checkpoint.path, loop={"steps": 1}, engine=decaying
+    ).fit()
     assert Outcome.of(tmp_path / "next").history[0]["loss"] < calm().history[0]["loss"] - 0.1
+    assert Outcome.of(tmp_path / "next").history[0]["eval"] != Outcome.of(tmp_path).history[-1]["eval"]
 
     with pytest.raises(TrainingFailedError, match="started with a sharded engine"):
         toy.trainer(tmp_path, 1).fit()

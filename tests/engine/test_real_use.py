@@ -45,7 +45,7 @@ def test_smollm2_trains_and_exports(tmp_path, allocation):
 
 @pytest.mark.parametrize(("allocation", "family"), [("fsdp:d4", "mixtral"), ("megatron:t2p2", "qwen3")])
 def test_no_worker_holds_the_whole_model_while_it_loads(tmp_path, allocation, family):
-    sizes = {"num_hidden_layers": 16, "hidden_size": 256, "intermediate_size": 768 if family == "mixtral" else 3072}
+    sizes = {"num_hidden_layers": 32, "hidden_size": 256, "intermediate_size": 384 if family == "mixtral" else 1536}
     model = tiny_model(family, **sizes)
     model.bfloat16().save_pretrained(tmp_path)
     whole = 4 * model.num_parameters()  # about 150 MB
@@ -62,12 +62,13 @@ def test_no_worker_holds_the_whole_model_while_it_loads(tmp_path, allocation, fa
 
         threading.Thread(target=watch).start()
         try:
-            build(tmp_path, allocation, optimizer=None).forward_batch({"input_ids": [[1, 2]]})
+            assert build(tmp_path, allocation, optimizer=None).data_parallel_size  # which loads it
         finally:
             done.set()
         return max(samples) - samples[0]
 
-    assert all(0.2 * whole < growth < 0.75 * whole for growth in on_workers(allocation, load))
+    shares = [growth / whole for growth in on_workers(allocation, load)]
+    assert 0.2 < min(shares) <= max(shares) < 0.85  # a quarter, and the layers on their way
 
 
 @pytest.mark.isolated

@@ -13,7 +13,7 @@ from shoal.train import _actions as a
 from shoal.train import _messages as m
 from shoal.train._budget import Failure, FailureBudget
 from shoal.train._coordinator import Coordinator
-from shoal.train._roster import Roster
+from shoal.train._roster import Roster, State
 
 STEPS = 8
 KILLED = Failure("killed", "was killed")
@@ -313,6 +313,21 @@ def test_a_stop_saves_every_committed_step(seed, layout, script):
     world = World(seed, *layout[0], elastic=True, unit=layout[1])
     if world.play(script).state == "stopped":
         assert world.saved == min(len(world.commits), STEPS)
+
+
+def test_a_stop_saves_shards_that_only_newcomers_hold():
+    for seed in range(20):
+        world = World(seed, 1, 1, elastic=True, unit=1)
+        world.capacity, roster = 2, world.coordinator.roster
+        while not world.commits:
+            world.turn()
+        world.coordinator.rescale(1, 2)
+        while world.end is None and "w1" in roster.members:
+            if roster.having(State.READY):
+                world.coordinator.noticed("w1", 1000)
+            world.turn()
+        if world.play([(0, "stop")]).state == "stopped":
+            assert world.saved == min(len(world.commits), STEPS)
 
 
 def test_three_failures_in_a_row_end_a_run_and_progress_forgives():

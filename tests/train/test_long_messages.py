@@ -6,11 +6,13 @@ import threading
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
-from shoal.train import ElasticLoop, get_context, report
+from shoal.engine._protocol import GroupBroken
+from shoal.train import ElasticLoop, _context, get_context, report
 from shoal.train._group import ProcessGroup
-from tests.support import first_time, status
+from tests.support import events, first_time, status, wait_for
 from tests.train import toy
 
 SIZE, STEPS = 1 << 24, 8
@@ -74,3 +76,31 @@ def test_survivors_go_on_at_once(tmp_path, sabotage):
     result = toy.trainer(tmp_path, 3, function=train, sabotage=sabotage, failure={"max_failures": -1}).fit()
     assert list(tmp_path.glob("struck*"))
     assert result.metrics["weights"] == [0.0]
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("operation", ["broadcast", "send"])
+def test_a_collective_that_an_engines_library_waits_for_ends_too(tmp_path, operation):
+    def function():
+        group, tensor = _context.current.group(), torch.full([4 * SIZE], float(get_context().get_world_rank()))
+        if group.rank == 1 and first_time(tmp_path / "struck"):
+            threading.Thread(target=die_once_it_arrives, args=[tensor]).start()
+        try:
+            with group.guarded():
+                if operation == "broadcast":
+                    dist.broadcast(tensor, 0)
+                else:
+                    dist.recv(tensor, 0) if group.rank else dist.send(tensor, 1)
+                dist.barrier()
+                wait_for(lambda: group.check() or len(toy.notes(tmp_path, "broken")), "the kill")
+        except GroupBroken:
+            toy.note(tmp_path, "broken")
+            raise
+
+    def die_once_it_arrives(tensor):
+        while tensor[0]:
+            pass
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    toy.trainer(tmp_path, 2, function=function).fit()
+    assert toy.notes(tmp_path, "broken") and not events(tmp_path / "run", "worker_evicted")

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 import torch
+import xxhash
 from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
@@ -20,12 +21,13 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader, _StorageIn
 from torch.distributed.checkpoint.planner import LoadPlan
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from shoal._base.files import FileSum
+from shoal._base.files import sum_file
 from shoal.engine._blocks import WEIGHTS, Block, by_name
 from shoal.errors import CheckpointError, ConfigError
 
 HEADER, INDEX = "engine.json", ".metadata"
 _FORMAT = 1
+_CHECKSUMS = "xxh3"
 
 Create = Callable[[str], AbstractContextManager[Any]]
 """Opens a new file of that name for writing."""
@@ -37,12 +39,11 @@ class Header(msgspec.Struct):
     """The schedule's position."""
     updates: int = 0
     """The steps that were not skipped, which is AdamW's count."""
+    lora_alpha: float | None = None
     experiment_name: str = ""
     trial_name: str = ""
     loop: dict[str, Any] | None = None
     """The position of the `ElasticLoop` that saved it."""
-    files: dict[str, FileSum] = {}
-    """Empty in a loop's checkpoint, whose manifest has the checksums."""
 
 
 class _Versioned(msgspec.Struct):
@@ -50,17 +51,17 @@ class _Versioned(msgspec.Struct):
 
 
 def write_piece(create: Create, piece: int, blocks: Iterable[Block]) -> None:
-    index, name, offset = dcp.Metadata({}, storage_data={}), f"__{piece}_0.distcp", 0
+    index, name = dcp.Metadata({}, storage_data={}), f"__{piece}_0.distcp"
     with create(name) as file:
+        writer = _Writer(file)
         for region, tensor in blocks:
             if not tensor.is_cpu or tensor.untyped_storage().nbytes() != tensor.nbytes:
                 tensor = tensor.to("cpu", copy=True)  # of a view, torch would save all that lies behind it
-            size = _Counter(file).save(tensor)
             chunk = dcp.ChunkStorageMetadata(torch.Size(region.start), torch.Size(region.size))
             stored = dcp.TensorStorageMetadata(dcp.TensorProperties(tensor.dtype), torch.Size(region.whole), [chunk])
             _add(index, region.name, stored)
-            index.storage_data[dcp.MetadataIndex(region.name, region.start)] = _StorageInfo(name, offset, size)
-            offset += size
+            index.storage_data[dcp.MetadataIndex(region.name, region.start)] = _StorageInfo(name, *writer.save(tensor))
+    index.planner_data = {_CHECKSUMS: {name: writer.digest.hexdigest()}}
     with create(f"__{piece}{INDEX}") as file:
         file.write(pickle.dumps(index))
 
@@ -104,15 +105,32 @@ class Reader:
         self._folder, self._index, self._blocks = folder, _read_index(folder), by_name(blocks)
         stored: dict[str, Any] = self._index.state_dict_metadata
         self._check_model(stored, shapes)
+        self.has_optimizer = not all(name.startswith(WEIGHTS) for name in stored)
+        """If not, as when an engine without one saved it, the moments start at 0."""
         self._items = []
         for name, named in self._blocks.items():
+            if not (self.has_optimizer or name.startswith(WEIGHTS)):
+                continue
             chunks = [dcp.ChunkStorageMetadata(torch.Size(r.start), torch.Size(r.size)) for r, _ in named]
             items = create_read_items_for_chunk_list(name, stored[name], chunks) if name in stored else []
             if sum(item.lengths.numel() for item in items) != sum(block.region.numel for block in named):
                 raise CheckpointError(f"The checkpoint {folder} lacks {name}, or a part of it. Copy all its files.")
             self._items += items
 
+    def verify(self, rank: int, size: int) -> None:
+        """Check this worker's share of the files against their checksums."""
+        for name, digest in sorted(self._index.planner_data[_CHECKSUMS].items())[rank::size]:
+            try:
+                fault = None if sum_file(self._folder / name).xxh3 == digest else "does not match its checksum"
+            except OSError as error:
+                fault = f"cannot be read: {error.strerror}"
+            if fault:
+                raise CheckpointError(f"The checkpoint {self._folder} is damaged: {name} {fault}. Load another.")
+
     def read(self) -> None:
+        for name, blocks in self._blocks.items():
+            if name not in self._index.state_dict_metadata:
+                torch._foreach_zero_([block.tensor for block in blocks])
         reader = FileSystemReader(self._folder)
         reader.set_up_storage_reader(self._index, True)
         try:
@@ -147,24 +165,27 @@ class _Planner(DefaultLoadPlanner):
         return self._blocks[index.fqn][index.index or 0].tensor
 
 
-class _Counter:
-    """Counts what `torch.save` writes, and raises the failure that it would disguise."""
+class _Writer:
+    """Checksums what `torch.save` writes, and raises the failure that it would disguise."""
 
     def __init__(self, file: Any) -> None:
-        self._file, self._size = file, 0
+        self._file, self._size, self.digest = file, 0, xxhash.xxh3_128()
         self._error: OSError | None = None
 
-    def save(self, tensor: Tensor) -> int:
+    def save(self, tensor: Tensor) -> tuple[int, int]:
+        """Returns its offset in the file, and its length."""
+        offset = self._size
         torch.save(tensor, self)  # type: ignore[arg-type]
         if self._error is not None:
             raise self._error
-        return self._size
+        return offset, self._size - offset
 
     def write(self, data: bytes) -> int:
         try:
             self._file.write(data)
         except OSError as error:
             self._error = error
+        self.digest.update(data)
         self._size += len(data)
         return len(data)
 
@@ -195,19 +216,19 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 def _read_index(folder: Path) -> dcp.Metadata:
-    merged = dcp.Metadata({}, storage_data={})
+    merged = dcp.Metadata({}, planner_data={_CHECKSUMS: {}}, storage_data={})
     for path in sorted(folder.glob(f"*{INDEX}")):
         try:
             index = _IndexUnpickler(io.BytesIO(path.read_bytes())).load()
             for name, stored in index.state_dict_metadata.items():
                 _add(merged, name, stored)
             merged.storage_data.update(index.storage_data)
-            ends: dict[str, int] = {}
-            for at in index.storage_data.values():
-                ends[at.relative_path] = max(ends.get(at.relative_path, 0), at.offset + at.length)
-            for name, end in ends.items():
-                if "/" in name or (folder / name).stat().st_size < end:
-                    raise ValueError(f"{name} is cut short")
+            merged.planner_data[_CHECKSUMS].update(checksums := index.planner_data[_CHECKSUMS])
+            if (
+                any("/" in name for name in checksums)
+                or {at.relative_path for at in index.storage_data.values()} - checksums.keys()
+            ):
+                raise ValueError("it names files that are not the checkpoint's")
         except Exception as error:  # a damaged pickle may raise anything
             raise CheckpointError(f"The checkpoint {folder} is damaged, by its {path.name}: {error}.") from error
     if not merged.storage_data:

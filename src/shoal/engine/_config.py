@@ -47,7 +47,7 @@ class OptimizerConfig:
 class MegatronEngineConfig:
     """
     Attributes:
-        transformer_engine: Use TransformerEngine's layers on a GPU, if it is installed.
+        transformer_engine: Use TransformerEngine's layers for bfloat16 on a GPU, if it is installed.
     """
 
     transformer_engine: bool = True

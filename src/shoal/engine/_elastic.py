@@ -25,7 +25,9 @@ class ShardedStepper:
         self._engine, self._loss_fn = engine, loss_fn
         if engine._pretrained is None:
             engine.initialize()
-        engine._total_steps = engine._total_steps or total_steps
+        if engine._spec is None:
+            engine._total_steps = total_steps
+        self._begin_schedule()
         engine._rate()  # which refuses an engine that cannot train
         self.unit = engine._layout.model_parallel_size
         """The number of workers must be a multiple of this."""
@@ -64,13 +66,13 @@ class ShardedStepper:
 
     def take_over(self) -> None:
         engine = self._engine
-        if engine._trained_alone:
+        if engine._trained:
             raise UsageError(
                 "This engine has been trained before its ElasticLoop, which a newcomer could not repeat. "
                 "Train it in a run of its own, and `load` that here."
             )
         engine._drop_model()
-        engine._driven = True
+        engine._driven = engine._trained = True
 
     def hand_back(self) -> None:
         self._engine._driven = False
@@ -116,6 +118,13 @@ class ShardedStepper:
         """Build it from a checkpoint, or as the run began."""
         engine = self._engine
         self._settle(link, engine._fill_from_start if folder is None else lambda model: engine._restore(model, folder))
+        if folder is None:
+            self._begin_schedule()
+
+    def _begin_schedule(self) -> None:
+        """One that is as long as the loop begins with the loop, whatever checkpoint the engine has loaded."""
+        if self._engine._spec is None:
+            self._engine._progress.step = 0
 
     def _agree(self, link: Link, loop: dict[str, Any]) -> dict[str, Any]:
         headers = gather(link, self.header(loop) if self._loose else None, Header | None)

@@ -1,6 +1,7 @@
 """What an engine offers. FSDP and Megatron differ only in the backend that they build."""
 
 import gc
+import logging
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -31,6 +32,7 @@ from shoal.engine._sharded import Backend, ShardedModel
 from shoal.errors import ConfigError, UsageError
 
 PathLike = str | os.PathLike[str]
+_log = logging.getLogger("shoal")
 _MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 
 
@@ -53,10 +55,17 @@ class Engine:
         self._own_link: DefaultLink | None = None
         self._pretrained: Pretrained | None = None
         self._model: ShardedModel | None = None
-        self._progress = _checkpoint.Header(experiment_name=config.experiment_name, trial_name=config.trial_name)
+        self._progress = _checkpoint.Header(
+            lora_alpha=float(config.lora_alpha or 2 * config.lora_rank) or None,
+            experiment_name=str(config.experiment_name),
+            trial_name=str(config.trial_name),
+        )
+        self._spec: FinetuneSpec | None = None
         self._total_steps: int | None = None
         self._start_from: Path | None = None
-        self._driven = self._trained_alone = self._destroyed = False
+        self._trained = False
+        """Whether its state is no longer what the model's files, or `_start_from`, hold."""
+        self._driven = self._destroyed = False
 
     def create_process_group(self, parallel: ParallelStrategy | None = None) -> None:
         """Meet the other workers, by RANK, WORLD_SIZE and MASTER_*, unless torch's default group exists.
@@ -102,7 +111,8 @@ class Engine:
         auto = "bfloat16" if self.device.type == "cuda" else "float32"
         dtype = getattr(torch, auto if self.config.dtype == "auto" else self.config.dtype)
         self._pretrained = Pretrained(source.folder, self.config, dtype)
-        self._total_steps = None if ft_spec is None else ft_spec.total_train_steps
+        if ft_spec is not None:
+            self._spec, self._total_steps = ft_spec, ft_spec.total_train_steps
         if _link.trainer is None:
             self._placed()
 
@@ -137,7 +147,6 @@ class Engine:
             "skipped" says that applying will leave the weights alone: the weight is 0, or a figure is not finite.
         """
         self._check_not_driven("train")
-        self._trained_alone = True
         lr, gradients = self._rate(), self._compute([MicroBatch(lambda: batch)], loss_fn)
         figures = {"loss": gradients.loss, "weight": gradients.weight, "grad_norm": gradients.norm}
         return {**figures, "lr": lr, "skipped": not gradients.usable}
@@ -148,6 +157,9 @@ class Engine:
         if model.pending is None:
             raise UsageError("There are no gradients to apply. Call compute_gradients first.")
         lr, usable = self._rate(), model.pending.usable
+        if self._progress.step == self._total_steps and not lr:
+            _log.warning("The schedule's %d steps are over, so the learning rate is 0 from now on.", self._total_steps)
+        self._trained = True
         self._progress.step += 1
         self._progress.updates += usable
         with model.mesh.link.guarded():
@@ -182,7 +194,7 @@ class Engine:
         Raises:
             OffloadError: There is no room below. The engine is as it was.
         """
-        model = self._placed()
+        model = self._model or self._placed()
         return Transfer() if model.stash.offloaded else _timed(model.offload)
 
     def onload(self) -> Transfer:
@@ -191,7 +203,7 @@ class Engine:
         Raises:
             OffloadError: There is no room. The engine is still offloaded.
         """
-        model = self._placed()
+        model = self._model or self._placed()
         return _timed(model.stash.onload) if model.stash.offloaded else Transfer()
 
     def save(self, path: PathLike) -> None:
@@ -209,13 +221,13 @@ class Engine:
         folder = expand(os.fspath(path))
         if self._model is None and _link.trainer is not None:
             _checkpoint.read_header(folder)
-            self._start_from = folder
+            self._start_from, self._trained = folder, False
             return
         model = self._onloaded()
         with model.mesh.link.guarded():
             self._restore(model, folder)
             model.loaded(self._progress.updates)
-        self._start_from, self._trained_alone = folder, False
+        self._start_from, self._trained = folder, False
 
     def export(self, path: PathLike, *, stop_ids: Sequence[int] = ()) -> None:
         """Have rank 0 write the model for `from_pretrained`, in float32, with the tokenizer if it came with one.
@@ -245,12 +257,20 @@ class Engine:
 
     def _placed(self) -> ShardedModel:
         self._check_usable()
-        if self._model is None:
-            self._initialized()
-            if self._driven:
+        self._initialized()
+        if self._driven:
+            if self._model is None:
                 raise UsageError("An ElasticLoop places this engine as it starts. Use it in or after the loop.")
-            link = self._own_link if _link.trainer is None else _link.trainer.group()
-            assert link is not None
+            return self._model
+        link = self._own_link if _link.trainer is None else _link.trainer.group()
+        assert link is not None
+        if self._model is None or self._model.mesh.link is not link:
+            if self._trained:
+                raise UsageError(
+                    "The workers have changed, and this engine's trained state went with them. "
+                    "Only the engine that the ElasticLoop drives is handed over."
+                )
+            self._drop_model()
             self._place(link, self._fill_from_start)
         assert self._model is not None
         return self._model
@@ -278,11 +298,11 @@ class Engine:
         self._initialized().stream(block for block in blocks if block.region.name.startswith(WEIGHTS))
         self._progress.step = self._progress.updates = 0
 
-    def _restore(self, model: ShardedModel, folder: Path) -> _checkpoint.Header:
+    def _restore(self, model: ShardedModel, folder: Path) -> None:
         pretrained = self._initialized()
-        header = _saving.load(model, {name: pretrained.shapes[name] for name in sorted(pretrained.trained)}, folder)
-        self._progress.step, self._progress.updates = header.step, header.updates
-        return header
+        _saving.load(
+            model, {name: pretrained.shapes[name] for name in sorted(pretrained.trained)}, self._progress, folder
+        )
 
     def _drop_model(self) -> None:
         if self._model is not None:

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import threading
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import GenericAlias
@@ -16,7 +17,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
 
 from shoal import errors
-from shoal.errors import ConfigError, ShoalError
+from shoal.errors import ConfigError, ShoalError, UsageError
 
 _Value = TypeVar("_Value")
 _REMINDER_S = 30.0
@@ -112,9 +113,14 @@ def gather(link: Link, value: _Value, kind: Any) -> list[_Value]:
     if link.size == 1:
         return [value]
     encoded = torch.frombuffer(bytearray(msgspec.msgpack.encode(value)), dtype=torch.uint8)
-    sizes = torch.zeros(link.size, dtype=torch.int64)
-    sizes[link.rank] = len(encoded)
-    link.finish(dist.all_reduce(sizes, group=link.host, async_op=True))
+    sizes, kinds = told = torch.zeros(2, link.size, dtype=torch.int64)
+    sizes[link.rank], kinds[link.rank] = len(encoded), zlib.crc32(repr(kind).encode())
+    link.finish(dist.all_reduce(told, group=link.host, async_op=True))
+    if (kinds != kinds[0]).any():
+        raise UsageError(
+            "The workers are in different calls of the engine. Every one must make the same calls in the same order, "
+            "and leave a loop at the same step."
+        )
     rows = torch.zeros(link.size + 1, int(sizes.max()), dtype=torch.uint8)
     rows[-1, : len(encoded)] = encoded
     link.finish(dist.all_gather(list(rows[:-1]), rows[-1], link.host, async_op=True))

@@ -241,10 +241,10 @@ class MemorySaverStash(PinnedStash):
         """Moves them into the region, by way of the host, so that they are never on the device twice."""
         storages = _storages(tensors := list(tensors))
         self.offload(tensors, ())
-        free = torch.cuda.mem_get_info(self._device)[0]
+        reserved = torch.cuda.memory_reserved(self._device)
         with self._saver.region(self._tag):
             self.onload()
-        self._mapped_bytes, self._adopted = free - torch.cuda.mem_get_info(self._device)[0], storages
+        self._mapped_bytes, self._adopted = torch.cuda.memory_reserved(self._device) - reserved, storages
 
     def close(self) -> None:
         self._pause()  # for good, since the region's pool never gives memory back

@@ -23,6 +23,7 @@ from shoal.engine._blocks import WEIGHTS, Block, Region, by_name
 from shoal.engine._config import TrainEngineConfig
 from shoal.engine._lm.model import adapt_model, read_model, unwrap
 from shoal.engine._lm.source import files_to_load
+from shoal.engine._platform import HeapWatch
 
 _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 
@@ -100,6 +101,7 @@ def _read(folder: Path, take: Callable[[str, Tensor], None]) -> Any:
     """Load the model, showing `take` each whole weight. What stays has its shape, and takes no memory."""
     root: list[Any] = []
     names: dict[nn.Module, list[str]] = {}
+    watch = HeapWatch()
 
     def on_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if isinstance(parent, PreTrainedModel) and not (root and parent in root[0].modules()):
@@ -108,6 +110,7 @@ def _read(folder: Path, take: Callable[[str, Tensor], None]) -> Any:
     def on_parameter(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
         if weight.is_meta:  # the model is still being built
             return None
+        watch()
         if not names:
             for prefix, one in root[0].named_modules(remove_duplicate=False):
                 names.setdefault(one, []).append(prefix)

@@ -7,14 +7,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-import msgspec
-
-from shoal._base.files import FileSum, flush_to_disk, move_into_place, sum_file
+from shoal._base.files import flush_to_disk, move_into_place
 from shoal.engine import _checkpoint
 from shoal.engine._checkpoint import HEADER, INDEX, Header
 from shoal.engine._link import gather, together
 from shoal.engine._sharded import ShardedModel
-from shoal.errors import CheckpointError
+from shoal.errors import CheckpointError, ConfigError
 
 
 def save(model: ShardedModel, header: Header, folder: Path) -> None:
@@ -22,56 +20,56 @@ def save(model: ShardedModel, header: Header, folder: Path) -> None:
     together(link, lambda: _check_replaceable(folder))
     token = gather(link, uuid.uuid4().hex[:8], str)[0]
     partial = folder.with_name(f".{folder.name}.partial-{token}")
-    written: list[str] = []
 
     @contextlib.contextmanager
     def create(name: str) -> Iterator[BinaryIO]:
         with (partial / name).open("wb") as file:
             yield file
         flush_to_disk([partial / name])
-        written.append(name)
 
     @_explained(folder)
-    def write() -> dict[str, FileSum]:
+    def write() -> None:
         if mesh.replica == 0:
             partial.mkdir(parents=True, exist_ok=True)
             _checkpoint.write_piece(create, mesh.piece, model.blocks(trained=True))
-        return {name: sum_file(partial / name) for name in written if not name.endswith(INDEX)}
 
     @_explained(folder)
-    def publish(files: dict[str, FileSum]) -> None:
+    def publish() -> None:
         if link.rank == 0:
             if len(list(partial.glob(f"*{INDEX}"))) != mesh.pieces:
                 raise CheckpointError(f"The workers do not all see the same {folder.parent}. Save on a shared disk.")
             _checkpoint.merge_indexes(partial, create)
-            files[INDEX] = sum_file(partial / INDEX)
-            _checkpoint.write_header(create, msgspec.structs.replace(header, files=files))
+            _checkpoint.write_header(create, header)
             move_into_place(partial, folder)
             flush_to_disk([folder, folder.parent])
 
     try:
-        sums = together(link, write, dict[str, FileSum])
-        together(link, lambda: publish({name: one for of_rank in sums for name, one in of_rank.items()}))
-    finally:
+        together(link, write)
+        together(link, publish)
+    except CheckpointError:  # which every worker has raised, so none is still at work there
         shutil.rmtree(partial, ignore_errors=True)
+        raise
+    finally:
+        if link.rank == 0:
+            shutil.rmtree(partial, ignore_errors=True)  # by now, the checkpoint that was replaced
 
 
-def load(model: ShardedModel, shapes: Mapping[str, tuple[int, ...]], folder: Path) -> Header:
-    """No worker's state changes until all have found the checkpoint to fit."""
+def load(model: ShardedModel, shapes: Mapping[str, tuple[int, ...]], progress: Header, folder: Path) -> None:
+    """No worker's state changes, nor its `progress`, until all have found the checkpoint sound and fitting."""
     link, readers = model.mesh.link, []
 
     def check() -> Header:
         header = _checkpoint.read_header(folder)
         readers.append(_checkpoint.Reader(folder, shapes, model.blocks(trained=True, duplicates=True)))
-        for name in sorted(header.files)[link.rank :: link.size]:
-            if not (folder / name).is_file() or sum_file(folder / name) != header.files[name]:
-                raise CheckpointError(f"The checkpoint {folder} is damaged: {name} does not match its checksum.")
+        if header.lora_alpha != progress.lora_alpha:
+            raise ConfigError(f"The checkpoint {folder} was trained with lora_alpha={header.lora_alpha}. Use the same.")
+        readers[0].verify(link.rank, link.size)
         return header
 
     header = together(link, check, Header)[0]
     model.discard_gradients()
     together(link, readers[0].read)
-    return header
+    progress.step, progress.updates = header.step, header.updates if readers[0].has_optimizer else 0
 
 
 def _check_replaceable(folder: Path) -> None:

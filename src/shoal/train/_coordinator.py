@@ -212,7 +212,7 @@ class Coordinator:
         )
         members = list(self.roster.members.values())
         grows = len(self.roster.having(State.READY)) >= self.roster.unit
-        regroup = grows or any(worker.leave_by is not None for worker in members)
+        regroup = grows or self.stopping or any(worker.leave_by is not None for worker in members)
         writers = self._order_save(sources(members)) if save else {}
         group.actions += [Send(worker.name, m.Commit(worker in writers, regroup)) for worker in members]
         if regroup:
@@ -247,12 +247,20 @@ class Coordinator:
         if group.stop_by is None:
             return
         saving = any(worker.saves for worker in self.roster.having(State.RUNNING, State.READY))
-        joined = any(worker.joined for worker in self.roster.members.values())
-        nothing_to_save = group.phase is Phase.GATHERING or (group.in_loop and not joined)
+        has_state = any(worker.joined or worker.holds is not None for worker in self.roster.members.values())
+        nothing_to_save = group.phase is Phase.GATHERING or (group.in_loop and not has_state)
+        # An abort would lose shards that are on the move, or in use in the loop's body.
+        awaits_commit = self._sharded and (self._joining or group.now < group.stop_by - NOTICE_S / 2)
         if nothing_to_save or (group.now >= group.stop_by and not saving):
-            group.end(End("stopped"))
-        elif group.phase is Phase.STEPPING and not (self._sharded and self._joining):  # in two layouts at once
+            self._end_stopped()
+        elif group.phase is Phase.STEPPING and not awaits_commit:
             group.give_up()
+
+    def _end_stopped(self) -> None:
+        if self.schedule is not None and self._saved_step < self.step:
+            text = f"The steps after {self._saved_step} could not be saved, and a resume will replay them."
+            self.group.log("checkpoint_failed", text, warning=True)
+        self.group.end(End("stopped"))
 
     # Putting groups together.
 
@@ -342,7 +350,7 @@ class Coordinator:
         if self._sharded and not whole and any(worker.saves for worker in ready):
             return  # the checkpoint that they are writing may yet be whole
         if self.stopping:
-            group.end(End("stopped"))
+            self._end_stopped()
         elif parks:
             self._park(whole, seated)
         else:

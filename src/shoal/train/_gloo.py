@@ -73,7 +73,7 @@ def wait(work: dist.Work, check: Callable[[], None]) -> None:
 
 
 @contextlib.contextmanager
-def abortable_waits(check: Callable[[], None]) -> Iterator[None]:
+def abortable_waits(check: Callable[[], None], *, on_gpu: bool) -> Iterator[None]:
     """For collectives that other libraries wait for: a thread does the waiting, and is left behind if `check` raises.
 
     They cannot be polled as in `wait`, since a send or a receive closes its connections when a wait times out.
@@ -87,7 +87,8 @@ def abortable_waits(check: Callable[[], None]) -> Iterator[None]:
         waited = waiter.submit(original, work)
         while not futures.wait([waited], _POLL.total_seconds()).done:
             check()
-        return waited.result()
+        result = waited.result()
+        return original(work) if on_gpu else result  # which makes this thread's stream wait for the copies
 
     dist.Work.wait = abortable  # type: ignore[method-assign, assignment]
     try:

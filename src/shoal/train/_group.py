@@ -135,9 +135,9 @@ class ProcessGroup:
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
-        on_cpu = self._device.type == "cpu" and self.size > 1
+        waits = _gloo.abortable_waits(self.check, on_gpu=self._device.type == "cuda")
         try:
-            with _gloo.abortable_waits(self.check) if on_cpu else contextlib.nullcontext():
+            with contextlib.nullcontext() if self._nccl or self.size == 1 else waits:
                 yield
         except RuntimeError as error:
             # gloo's errors have no class of their own.

@@ -1,6 +1,7 @@
 """A transformers model under `fully_shard`."""
 
 import collections
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,15 +9,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from shoal.engine._blocks import Region, Shard
 from shoal.engine._config import TrainEngineConfig
+from shoal.engine._fsdp.recovery import forget_step
 from shoal.engine._fsdp.tensor_parallel import Splits, parallelize
 from shoal.engine._lm.loss import TargetLoss
 from shoal.engine._lm.model import unwrap
 from shoal.engine._mesh import REPLICA, SHARD, TENSOR, Mesh
 from shoal.engine._passes import Pass
+from shoal.engine._platform import HeapWatch
 from shoal.engine._pretrained import Pretrained, named_parameters, replace_parameters
 
 
@@ -86,7 +89,7 @@ class FSDPBackend:
             if train:
                 self._take_gradients()
         except BaseException:
-            self._recover()
+            forget_step(self._units)
             raise
         finally:
             self._reshard()
@@ -114,14 +117,18 @@ class FSDPBackend:
         def allocate(name: str, hollow: nn.Parameter) -> Tensor | None:
             return torch.empty(regions[name].size, dtype=hollow.dtype, device=mesh.device) if hollow.is_meta else None
 
-        units = [*_layers(model), self._root]
+        units: list[Any] = [*_layers(model), self._root]
+        watch = HeapWatch()
         for unit in units:
             replace_parameters(model, allocate, within=unit)
             reshard = config.reshard_after_forward and unit is not self._root
             fully_shard(unit, mesh=devices, mp_policy=policy, reshard_after_forward=reshard)
-            assert isinstance(unit, FSDPModule)
             unit.set_gradient_divide_factor(1.0)  # the step divides once, by its whole weight
             unit.set_force_sum_reduction_for_comms(True)
+            if mesh.device.type == "cpu":
+                unit.register_forward_hook(watch)
+                for parameter in itertools.islice((one for one in unit.parameters() if one.requires_grad), 1):
+                    parameter.register_post_accumulate_grad_hook(watch)
         return units
 
     def _score(self, one: Pass) -> Tensor:
@@ -144,13 +151,6 @@ class FSDPBackend:
         """Without a backward pass, FSDP would keep gathered weights, and use them after the shards have changed."""
         for unit in self._units:
             unit.reshard()
-
-    def _recover(self) -> None:
-        """After an exception in mid-step, such as one from a loss, the next step must start clean."""
-        for parameter in self._parameters:
-            parameter.grad = None
-        if hasattr(self._root, "reset_iter_state") and self._loss is not None:  # from torch 2.13
-            self._root.reset_iter_state()
 
 
 def _layers(model: Any) -> Iterator[nn.Module]:

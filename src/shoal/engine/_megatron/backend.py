@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from shoal.engine._blocks import Shard
@@ -18,7 +19,7 @@ from shoal.engine._megatron.names import Names, flat_range
 from shoal.engine._mesh import Mesh
 from shoal.engine._passes import Pass
 from shoal.engine._pretrained import Pretrained
-from shoal.errors import UsageError
+from shoal.errors import ConfigError, UsageError
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "(Transformer Engine and )?Apex (is|are) not installed")
@@ -119,6 +120,8 @@ class MegatronBackend:
 
     def _join(self) -> None:
         mesh = self._mesh
+        if mesh.stages > 1 and mesh.device.type == "cuda" and "nccl" not in dist.get_backend_config():
+            raise ConfigError("Pipeline stages on GPUs need NCCL, which needs a whole GPU for each worker. Use t or d.")
         for other in [other for other in _backends if other._mesh.link is not mesh.link]:
             _backends.discard(other)  # it is left over from a group that has gone
         if any(other._mesh.layout != mesh.layout for other in _backends):
@@ -142,9 +145,14 @@ class MegatronBackend:
         settings = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         config = self._model.config
         self._model = DistributedDataParallel(config, settings, self._model)
-        chain = get_megatron_optimizer(
-            OptimizerConfig(lr=0.0, bf16=config.bf16, params_dtype=config.params_dtype, use_distributed_optimizer=True),
-            [self._model],
-            use_gloo_process_groups=False,
+        optimizer = OptimizerConfig(
+            lr=0.0, bf16=config.bf16, params_dtype=config.params_dtype, use_distributed_optimizer=True
         )
+        # It would unpickle what other workers send, to line up parameter groups that `step` replaces anyway.
+        with mock.patch.object(dist, "all_gather_object", _gather_own):
+            chain = get_megatron_optimizer(optimizer, [self._model], use_gloo_process_groups=False)
         (self._optimizer,) = chain.chained_optimizers
+
+
+def _gather_own(gathered: list[Any], own: Any) -> None:
+    gathered[:] = [own] * len(gathered)

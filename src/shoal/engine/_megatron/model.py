@@ -140,7 +140,13 @@ def _transformer_config(config: Any, mesh: Mesh, dtype: torch.dtype, rotary_scal
 
 
 def _block_spec(ours: Any, mesh: Mesh, config: TrainEngineConfig) -> Any:
-    if mesh.device.type == "cuda" and config.megatron.transformer_engine and find_spec("transformer_engine"):
+    # In float32, TransformerEngine would multiply in TF32.
+    if (
+        mesh.device.type == "cuda"
+        and ours.bf16
+        and config.megatron.transformer_engine
+        and find_spec("transformer_engine")
+    ):
         from megatron.core.extensions.transformer_engine import TENorm
 
         layer, norm = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=ours.qk_layernorm), TENorm
