@@ -1,8 +1,8 @@
 """Hugging Face language models sharded over workers, on FSDP2 or megatron-core."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from shoal._base.lazy import lazy_names
 from shoal._base.memory_saver import get_tms_env_vars
 from shoal.engine._allocation import ModelAllocation, ParallelStrategy
 from shoal.engine._config import FinetuneSpec, MegatronEngineConfig, OptimizerConfig, TrainEngineConfig
@@ -39,8 +39,4 @@ _LAZY = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _LAZY:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    __getattr__ = lazy_names(__name__, _LAZY)

@@ -1,8 +1,8 @@
 """The sample queue: a table whose rows are samples, and whose columns are filled in by different stages."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from shoal._base.lazy import lazy_names
 from shoal.errors import EndOfPartition, QueueClosedError, QueueTimeoutError, RowsLostError, StaleMetaError
 
 if TYPE_CHECKING:
@@ -43,9 +43,4 @@ _LAZY = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        for module, names in _LAZY.items():
-            if name in names:
-                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    __getattr__ = lazy_names(__name__, {name: module for module, names in _LAZY.items() for name in names})

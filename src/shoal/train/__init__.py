@@ -1,8 +1,8 @@
 """The elastic trainer: run one function on workers that come and go."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from shoal._base.lazy import lazy_names
 from shoal.errors import TrainingFailedError
 from shoal.train._callback import Callback
 from shoal.train._checkpoint import Checkpoint
@@ -47,8 +47,4 @@ _LAZY = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _LAZY:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    __getattr__ = lazy_names(__name__, _LAZY)

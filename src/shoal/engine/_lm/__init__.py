@@ -3,9 +3,9 @@
 The names load on first use, so that a driver can ask for `preload_modules` without importing torch.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
+from shoal._base.lazy import lazy_names
 from shoal.engine._lm.preload import preload_modules
 
 if TYPE_CHECKING:
@@ -20,11 +20,7 @@ else:
         "load_model": "model",
         "pack": "packing",
     }
-
-    def __getattr__(name: str) -> object:
-        if name not in _MODULES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    __getattr__ = lazy_names(__name__, _MODULES)
 
 
 __all__ = ["PackedRows", "TargetLoss", "export_model", "load_model", "pack", "preload_modules"]
