@@ -6,7 +6,7 @@ import psutil
 import torch
 
 Device = torch.device | str | int | None
-_LEAST_SLACK = 32 << 20
+_SLACK = 32 << 20
 
 
 class Platform:
@@ -53,14 +53,15 @@ class HeapWatch:
     """Call it between layers, to keep the resident size near the most that has been in use at once.
 
     glibc cannot put an aligned block where one of the same size was. So a buffer that is made and freed for each
-    layer leaves a hole each time, and the holes come to as much as the whole model.
+    layer leaves a hole each time, and the holes come to as much as the whole model. It is for loading: in training,
+    touching those pages again would cost a tenth of each step.
     """
 
     def __init__(self) -> None:
         self._process = psutil.Process()
-        self._start = self._peak = self._process.memory_info().rss
+        self._peak = self._process.memory_info().rss
 
     def __call__(self, *_: object) -> None:
-        if self._process.memory_info().rss > self._peak + max((self._peak - self._start) // 4, _LEAST_SLACK):
+        if self._process.memory_info().rss > self._peak + _SLACK:
             current_platform.empty_cache("cpu")
             self._peak = max(self._peak, self._process.memory_info().rss)

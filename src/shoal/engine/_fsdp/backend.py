@@ -1,7 +1,7 @@
 """A transformers model under `fully_shard`."""
 
 import collections
-import itertools
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -71,8 +71,11 @@ class FSDPBackend:
     def loaded(self) -> None:
         if self._loss is None:
             precision: Any = str(self._dtype).removeprefix("torch.")
-            # Nothing is recomputed from saved tensors, since FSDP may have freed the weights among them.
-            with torch.no_grad():
+            with torch.no_grad(), contextlib.ExitStack() as hooks:
+                watch = HeapWatch()
+                for unit in self._units:
+                    hooks.enter_context(unit.register_forward_hook(watch))
+                # Nothing is recomputed from saved tensors, since FSDP may have freed the weights among them.
                 self._loss = self._root(lambda model: TargetLoss(model, precision, recompute=False))
             self._reshard()
 
@@ -118,17 +121,12 @@ class FSDPBackend:
             return torch.empty(regions[name].size, dtype=hollow.dtype, device=mesh.device) if hollow.is_meta else None
 
         units: list[Any] = [*_layers(model), self._root]
-        watch = HeapWatch()
         for unit in units:
             replace_parameters(model, allocate, within=unit)
             reshard = config.reshard_after_forward and unit is not self._root
             fully_shard(unit, mesh=devices, mp_policy=policy, reshard_after_forward=reshard)
             unit.set_gradient_divide_factor(1.0)  # the step divides once, by its whole weight
             unit.set_force_sum_reduction_for_comms(True)
-            if mesh.device.type == "cpu":
-                unit.register_forward_hook(watch)
-                for parameter in itertools.islice((one for one in unit.parameters() if one.requires_grad), 1):
-                    parameter.register_post_accumulate_grad_hook(watch)
         return units
 
     def _score(self, one: Pass) -> Tensor:
