@@ -15,6 +15,7 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shoal._base import files
 from shoal.errors import RunDirectoryError, TrainingFailedError
 from shoal.train import (
     Checkpoint,
@@ -22,7 +23,6 @@ from shoal.train import (
     ElasticLoop,
     Result,
     TorchTrainer,
-    _files,
     _snapshot,
     get_checkpoint,
     get_context,
@@ -194,7 +194,7 @@ def test_a_repeated_name_is_replaced_and_never_missing(tmp_path):
 
 def test_a_replacement_that_a_crash_cut_short_is_undone(tmp_path):
     (tmp_path / ".replaced-latest").mkdir()
-    _files.finish_interrupted_moves(tmp_path)
+    files.finish_interrupted_moves(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["latest"]
 
 
