@@ -232,7 +232,7 @@ def test_the_arguments_given_to_the_flash_kernel(family, calls, monkeypatch):
         return torch.cat(outputs, 1).transpose(0, 1)
 
     monkeypatch.setattr(attention, "varlen_attn", varlen_attn)
-    monkeypatch.setattr(attention, "_has_flash_kernel", lambda *_: torch.is_autocast_enabled("cpu"))
+    monkeypatch.setattr(attention, "has_flash_kernel", lambda *_: torch.is_autocast_enabled("cpu"))
 
     assert_matches_plain(tiny_model(family), make_rows(), "bfloat16")
     assert len(lengths) == calls

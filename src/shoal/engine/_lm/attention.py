@@ -101,7 +101,6 @@ def _attend(
 
     if (
         kernel is sdpa_attention_forward
-        and torch.is_autocast_enabled("cuda")
         and has_flash_kernel(query, value)
         and attention_mask.is_plain_causal(max(row_layout.row_lengths))
         and not options.get("dropout")
@@ -121,6 +120,7 @@ def has_flash_kernel(query: Tensor, value: Tensor) -> bool:
     width = query.shape[-1]
     return (
         query.is_cuda
+        and (query.dtype == torch.bfloat16 or torch.is_autocast_enabled("cuda"))
         and torch.backends.cuda.is_flash_attention_available()
         and torch.cuda.get_device_capability(query.device) >= (8, 0)
         # Wider heads have no backward kernel on some cards.

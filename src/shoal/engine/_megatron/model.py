@@ -92,7 +92,7 @@ class _RowAttention(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, **_: Any) -> Tensor:
         states = [one.permute(1, 2, 0, 3) for one in (query, key, value)]  # from (tokens, 1, heads, width)
         dropout = self._dropout if self.training else 0.0
-        if query.dtype == torch.bfloat16 and not dropout and has_flash_kernel(query, value):
+        if not dropout and has_flash_kernel(query, value):
             rows = flash_attention(*states, layout=layout, scale=self._scale)
         else:
             attend = functools.partial(
