@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --disable-pip-version-check --quiet
 
-.PHONY: demo install test test-gpu lint bench constraints
+.PHONY: demo install test test-all test-gpu lint bench constraints
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -11,6 +11,9 @@ demo: .venv/.core
 install: .venv/.dev
 
 test: lint
+	$(BIN)/pytest -m 'not slow' $(ARGS)
+
+test-all: lint
 	$(BIN)/pytest $(ARGS)
 
 # It installs nothing, for a GPU machine with an environment of its own: .venv if that is there, else PYTHON's.

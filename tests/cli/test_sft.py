@@ -128,6 +128,7 @@ def test_a_model_without_a_chat_template_exports_the_one_it_was_trained_with(sft
 
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not (GSM8K / "train.jsonl").exists(), reason=f"needs GSM8K in {GSM8K}")
+@pytest.mark.slow
 def test_smollm2_on_gsm8k_matches_a_plain_loop_and_its_held_out_loss_falls(sft, tmp_path):
     run, held_out = tmp_path / "run", tmp_path / "held-out.jsonl"
     with (GSM8K / "test.jsonl").open() as lines:
