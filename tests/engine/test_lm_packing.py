@@ -22,9 +22,17 @@ def test_a_shared_prefix_is_stored_once():
     assert batch.labels.tolist() == [8, 9, 4]
 
 
-@given(st.lists(rows, min_size=1, max_size=4))
+def test_each_prompt_of_several_groups_is_stored_once():
+    batch = pack([example([*prompt, last], [0, 0, 0, 1]) for prompt in ([1, 2, 3], [4, 5, 6]) for last in (7, 8)])
+
+    assert batch.input_ids.tolist() == [1, 2, 3, 3, 4, 5, 6, 6]
+    assert batch.position_ids.tolist() == [0, 1, 2, 2, 0, 1, 2, 2]
+    assert batch.predictors.tolist() == [2, 3, 6, 7]
+
+
+@given(st.lists(st.tuples(rows, st.integers(1, 3)), min_size=1, max_size=4))
 def test_every_target_keeps_its_own_context(drawn):
-    examples = [example(*zip(*row, strict=True)) for row in drawn]
+    examples = [example(*zip(*row, strict=True)) for row, copies in drawn for _ in range(copies)]
     batch = pack(examples)
 
     for (ids, targets), row in zip(examples, unpack(batch), strict=True):

@@ -67,6 +67,8 @@ class TrainEngineConfig:
         lora_rank: Train LoRA adapters of this rank on every linear layer. FSDP only.
         lora_alpha: Their scale; by default twice the rank.
         seed: Fixes how the adapters start.
+        temperature: Logits are divided by it, in every loss and log-probability.
+        dropout: False turns the model's dropout off, so that training scores tokens as a sampler does.
         reshard_after_forward: Whether FSDP frees a layer's gathered weights until its backward pass. False saves
             a third of the traffic, and holds every layer whole in between.
         offload_dir: Where `offload` writes on a CPU. By default under ~/.cache/shoal.
@@ -85,6 +87,8 @@ class TrainEngineConfig:
     lora_rank: int = 0
     lora_alpha: float | None = None
     seed: int = 0
+    temperature: float = 1.0
+    dropout: bool = True
     reshard_after_forward: bool = True
     offload_dir: str | os.PathLike[str] | None = None
     memory_saver: bool = False
@@ -102,6 +106,7 @@ class TrainEngineConfig:
         check_kind("megatron", self.megatron, MegatronEngineConfig)
         check_count("lora_rank", self.lora_rank, 0)
         check_count("seed", self.seed, 0)
+        check_positive("temperature", self.temperature)
         if self.micro_batch_tokens is not None:
             check_count("micro_batch_tokens", self.micro_batch_tokens)
         if self.lora_alpha is not None:

@@ -15,7 +15,7 @@ from shoal.engine._engine import Engine
 from shoal.engine._exchange import exchange
 from shoal.engine._link import Link, gather
 from shoal.engine._passes import LossFn, MicroBatch, training_pass
-from shoal.engine._protocol import Gradients, Group, GroupBroken, Place, Share
+from shoal.engine._protocol import NOTHING, Gradients, Group, GroupBroken, Place, Share
 from shoal.engine._sharded import ShardedModel
 from shoal.errors import UsageError
 
@@ -52,7 +52,8 @@ class ShardedStepper:
             self._engine.apply_gradients()
 
     def skip_gradients(self) -> None:
-        self.apply_gradients()  # the engine skips the same steps as the loop
+        self._engine._onloaded().pending = NOTHING
+        self.apply_gradients()
 
     def discard_gradients(self) -> None:
         self._engine.discard_gradients()

@@ -325,13 +325,13 @@ class Engine:
         with model.mesh.link.guarded(), torch.enable_grad():
             return model.compute_gradients(self._plan(micro_batches, training_pass(loss_fn)))
 
-    def _collect(self, names: Sequence[str], kind: str = WEIGHTS) -> dict[str, Tensor]:
-        """Whole weights, or gradients of the summed loss. Only rank 0 gets them."""
+    def _collect(self, names: Sequence[str], kind: str = WEIGHTS, *, everywhere: bool = False) -> dict[str, Tensor]:
+        """Whole weights, or gradients of the summed loss. Only rank 0 gets them, unless all are to."""
         model, pretrained = self._placed(), self._initialized()
         regions = {name: Region.all_of(f"{kind}.{name}", pretrained.shapes[name]) for name in names}
         chosen = {region.name for region in regions.values()}
         blocks = model.gradient_blocks() if kind == GRADIENTS else model.blocks()
-        receiving = names if model.mesh.link.rank == 0 else ()
+        receiving = names if everywhere or model.mesh.link.rank == 0 else ()
         wanted = {name: Block.empty(regions[name], pretrained.dtypes[name]) for name in receiving}
         exchange(model.mesh.link, {model.mesh.piece: [b for b in blocks if b.region.name in chosen]}, wanted.values())
         return {name: block.tensor for name, block in wanted.items()}

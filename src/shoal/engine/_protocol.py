@@ -71,6 +71,10 @@ class Gradients:
         return bool(self.weight) and math.isfinite(self.loss) and math.isfinite(self.norm)
 
 
+NOTHING = Gradients(math.nan, 0.0, 0.0)
+"""Those of a step with no weight."""
+
+
 class Stepper(Protocol):
     """A step has two halves, so that it can be committed between them."""
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.engine._optimizer import gradient_scale
-from shoal.engine._protocol import Gradients, Group, Place, Share, checked_loss
+from shoal.engine._protocol import NOTHING, Gradients, Group, Place, Share, checked_loss
 from shoal.engine._reducers import ExactReducer, Reducer
 from shoal.errors import ConfigError
 
@@ -89,7 +89,7 @@ class ReplicatedEngine:
             parameter.grad = reducer.result(index) if used[index] else None
         loss, weight = sum(losses), sum(weights)
         if not weight:
-            return Gradients(math.nan, 0.0, 0.0)
+            return NOTHING
         norm = float(nn.utils.get_total_norm(self._gradients())) / weight
         self._scale = gradient_scale(weight, norm, self._max_grad_norm)
         return Gradients(loss / weight, weight, norm)

@@ -16,7 +16,7 @@ from shoal.engine._offload import stash_for
 from shoal.engine._optimizer import adamw, gradient_scale
 from shoal.engine._passes import Pass
 from shoal.engine._platform import current_platform
-from shoal.engine._protocol import Gradients
+from shoal.engine._protocol import NOTHING, Gradients
 
 
 class Backend(Protocol):
@@ -89,7 +89,7 @@ class ShardedModel:
         except BaseException:
             self.discard_gradients()
             raise
-        self.pending = Gradients(loss / weight, weight, squares**0.5 / weight) if weight else Gradients(math.nan, 0, 0)
+        self.pending = Gradients(loss / weight, weight, squares**0.5 / weight) if weight else NOTHING
         return self.pending
 
     def apply_gradients(self, lr: float) -> None:

@@ -9,6 +9,7 @@ from shoal.train._checkpoint import Checkpoint
 from shoal.train._config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
 from shoal.train._context import TrainContext, get_checkpoint, get_context, report
 from shoal.train._result import Result
+from shoal.train._source import BatchSource, Turn
 from shoal.train._trainer import DataParallelTrainer, TorchTrainer
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from shoal.train._torch import get_device, prepare_data_loader, prepare_model
 
 __all__ = [
+    "BatchSource",
     "Callback",
     "Checkpoint",
     "CheckpointConfig",
@@ -29,6 +31,7 @@ __all__ = [
     "TorchTrainer",
     "TrainContext",
     "TrainingFailedError",
+    "Turn",
     "get_checkpoint",
     "get_context",
     "get_device",

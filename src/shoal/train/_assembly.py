@@ -67,7 +67,7 @@ class Assembly:
         if self.phase is Phase.TOGETHER:
             self.interrupt_all()
         elif self.in_loop and not self.broken:
-            self.tell_members(m.Abort(self.generation))
+            self.tell_members(m.Abort(self.generation, self.stop_by is not None))
             self.phase = Phase.REGROUPING
         self.broken = True
 

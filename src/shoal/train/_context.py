@@ -10,7 +10,7 @@ import msgspec
 from shoal.errors import UsageError
 from shoal.train._checkpoint import Checkpoint
 from shoal.train._config import check_folder_name
-from shoal.train._messages import Placement
+from shoal.train._messages import Message, Placement
 
 if TYPE_CHECKING:
     from shoal.train._call import Call
@@ -81,6 +81,17 @@ def delivery(name: str) -> AbstractContextManager[Path]:
     """For recipes: a path to make a folder at, which then reaches the driver's staging area under that name."""
     assert current is not None
     return current.courier.delivery(name)
+
+
+def tell(message: Message) -> None:
+    """For recipes: send the controller a `Warn` or `Samples`."""
+    if current is not None:
+        current.session.send(message)
+
+
+def headcount() -> int:
+    """For recipes: how many processes this one's stage has."""
+    return 1 if current is None else current.session.headcount
 
 
 def _placement() -> Placement:

@@ -1,6 +1,7 @@
 """The driver's event loop. It feeds the coordinator and the report ledger, and does what they decide."""
 
 import contextlib
+import functools
 import queue
 import time
 from collections.abc import Mapping
@@ -9,10 +10,11 @@ from dataclasses import dataclass, field
 import msgspec
 
 from shoal._base.files import write_atomically
-from shoal.cluster._runtime import Draining, Exited, Runtime, Started, spelled
+from shoal.cluster._runtime import Draining, Exited, Resources, Runtime, Started, spelled
 from shoal.train import _messages as m
 from shoal.train._actions import Acquire, Action, Close, End, Kill, Launch, Log, Regroup, Reject, Send
 from shoal.train._assembly import EXIT_GRACE_S, Phase
+from shoal.train._budget import Failure
 from shoal.train._config import RunConfig, ScalingConfig, resources_of, worker_range
 from shoal.train._coordinator import Coordinator
 from shoal.train._courier.server import FileServer, Inputs
@@ -25,6 +27,7 @@ from shoal.train._rendezvous import Rendezvous
 from shoal.train._reports import Doubt, Outcome, ReportLedger
 from shoal.train._result import Result, result_of
 from shoal.train._roster import Roster
+from shoal.train._stages import Stage, StageWork
 from shoal.wire import Listener
 
 _TICK_S = 0.1
@@ -44,13 +47,14 @@ class Work:
     preload: tuple[str, ...]
     memory_advice: str
     inputs: Inputs = field(default_factory=dict)
+    stages: tuple[StageWork, ...] = ()
 
 
 class Controller:
     def __init__(
         self, work: Work, runtime: Runtime, directory: RunDirectory, scaling: ScalingConfig, config: RunConfig
     ) -> None:
-        self._work, self._directory = work, directory
+        self._work, self._directory, self._memory_advice = work, directory, work.memory_advice
         self._resources = resources_of(scaling)
         self._recorder = Recorder(directory, config.checkpoint_config, config.callbacks or ())
         self._store = self._recorder.store
@@ -66,18 +70,27 @@ class Controller:
         self._listener: Listener[m.ToController] = Listener(m.ToController, runtime.host)
         timeouts = (failures.heartbeat_timeout_s, failures.step_timeout_s or failures.heartbeat_timeout_s)
         boot = m.Boot(self._listener.address, "", min(failures.health_check_interval_s, min(timeouts) / 4))
-        self._crew = Crew(
-            runtime,
-            self._resources,
-            boot,
-            work.preload,
-            directory.logs,
-            echo=config.echo_logs,
-            wake=self._listener.wake,
+        crew = functools.partial(
+            Crew, boot=boot, preload=work.preload, logs=directory.logs, echo=config.echo_logs, wake=self._listener.wake
         )
+        self._crew = crew(runtime, self._resources)
         self._files = None
         if runtime.spans_machines:
             self._files = FileServer(directory, work.inputs, runtime.host, encrypt_bulk=runtime.encrypts_bulk)
+        self._stages = [
+            Stage(
+                one,
+                crew(runtime, one.resources, role=one.role),
+                failures,
+                self._recorder,
+                self._job(one.function, one.resources),
+                self._listener.send,
+            )
+            for one in work.stages
+        ]
+        self._crews = [self._crew, *(stage.crew for stage in self._stages)]
+        self._halted: End | None = None
+        """How the run is to end, once it has saved."""
         self._news: queue.SimpleQueue[tuple[str, str, bool]] = queue.SimpleQueue()
         self._recovery = RecoveryTimer(time.monotonic)
         self._now = 0.0
@@ -123,6 +136,7 @@ class Controller:
             for peer, message in messages:
                 self._on_message(peer, message)
             self._on_process_events()
+            self._advance_stages()
             self._check_storage()
             self._check_stop()
             self._settle(self._ledger.advance(self._now))
@@ -136,11 +150,12 @@ class Controller:
 
     def _on_message(self, peer: str, message: m.ToController) -> None:
         if isinstance(message, m.Scale):
-            if not (refusal := self._roster.refusal(message.minimum, message.maximum)):
-                self._coordinator.rescale(message.minimum, message.maximum)
-                self._recorder.log("rescaled", f"Now asking for {_span(self._roster.minimum, self._roster.maximum)}.")
-            self._listener.send(peer, m.Proceed(refusal))
+            self._listener.send(peer, m.Proceed(self._rescale(message) or ""))
             return
+        for stage in self._stages:
+            if peer in stage.crew.processes:
+                stage.heard(peer, message)
+                return
         if not self._roster.listens_to(peer):
             return
         self._coordinator.heard(peer, message)
@@ -148,7 +163,7 @@ class Controller:
         rank = self._roster.members[peer].rank if peer in self._roster.members else None
         match message:
             case m.Hello():
-                self._listener.send(peer, self._job())
+                self._listener.send(peer, self._job(self._work.function, self._resources))
             case m.StoreRequest():
                 for name, reply in self._rendezvous.handle(peer, message):
                     self._listener.send(name, reply)
@@ -160,8 +175,38 @@ class Controller:
                 self._recorder.save_loop(message)
             case m.Warn(event, text):
                 self._recorder.log(event, text, True)
+            case m.Samples(name, data):
+                self._recorder.save_samples(name, data)
+            case m.Halt(error):
+                self._halt("Training failed.", Failure("raised", f"{error.type}: {error.message}", error))
             case m.Ended() if rank is not None and self._roster.members[peer].returned:
                 self._ledger.returned(rank)
+
+    def _rescale(self, asked: m.Scale) -> str | None:
+        """Returns why not, if it is refused."""
+        if asked.role:
+            if not (stage := next((one for one in self._stages if one.work.role == asked.role), None)):
+                return f"This run has no {asked.role} processes. Stop it, and resume it with some."
+            stage.count = asked.maximum
+            self._recorder.log("rescaled", f"The number of {asked.role} processes is now to be {stage.count}.")
+        elif refusal := self._roster.refusal(asked.minimum, asked.maximum):
+            return refusal
+        else:
+            self._coordinator.rescale(asked.minimum, asked.maximum)
+            self._recorder.log("rescaled", f"Now asking for {_span(self._roster.minimum, self._roster.maximum)}.")
+        return None
+
+    def _advance_stages(self) -> None:
+        for stage in self._stages:
+            stage.advance(self._now, hiring=not self._coordinator.stopping)
+            if stage.failure is not None:
+                self._halt(*stage.failure, stage.work.memory_advice)
+
+    def _halt(self, reason: str, failure: Failure, memory_advice: str = "") -> None:
+        if not self._coordinator.stopping:
+            self._halted = End("failed", reason, failure)
+            self._memory_advice = memory_advice or self._memory_advice
+            self._coordinator.stop()
 
     def _on_report(self, peer: str, rank: int | None, report: m.Report) -> None:
         if rank is not None:
@@ -247,8 +292,8 @@ class Controller:
             case Log(event, text, warning, fields):
                 self._recorder.log(event, text, warning, step=self._step, **fields)
                 self._recovery.logged(event, fields.get("worker"))
-            case End():
-                self._end = action
+            case End(state):
+                self._end = self._halted if self._halted and state == "stopped" else action
 
     def _progressed(self) -> None:
         if (recovery := self._recovery.progressed()) is not None:
@@ -300,14 +345,14 @@ class Controller:
             message.threads, message.checkpoint = self._crew.threads(name), checkpoint
             self._listener.send(name, message)
 
-    def _job(self) -> m.Job:
+    def _job(self, function: bytes, resources: Resources) -> m.Job:
         return m.Job(
-            function=self._work.function,
+            function=function,
             run_name=self._directory.location.rpartition("/")[2],
             staging=str(self._directory.staging),
             process_group=self._work.process_group,
-            cpus=self._resources.get("CPU", 0),
-            gpus=self._resources.get("GPU", 0),
+            cpus=resources.get("CPU", 0),
+            gpus=resources.get("GPU", 0),
             depot=None if self._files is None else self._files.depot,
         )
 
@@ -355,6 +400,7 @@ class Controller:
             step=self._step,
             total_steps=None if schedule is None else schedule.total_steps,
             workers=workers,
+            stages=[one for stage in self._stages for one in stage.status()],
             min_workers=self._roster.minimum,
             max_workers=self._roster.maximum,
             waiting_for=self._waiting_for() if state == "waiting" else None,
@@ -369,6 +415,8 @@ class Controller:
     def _shut_down(self) -> None:
         assert self._end is not None
         self._crew.claim.want(0, 0)
+        for stage in self._stages:
+            stage.close()
         with self._listener:
             for name in self._crew.processes:
                 self._listener.send(name, m.Exit())
@@ -378,11 +426,12 @@ class Controller:
             for name in self._crew.processes:
                 self._crew.kill(name)
             self._await_exits(_REAP_S)
-        self._crew.claim.close()
+        for crew in self._crews:
+            crew.claim.close()
         if self._files is not None:
             self._files.close()
         self._directory.tell = self._directory.tell_now
-        error = describe(self._end, self._work.memory_advice, self._crew.nodes if self._files else {})
+        error = describe(self._end, self._memory_advice, self._crew.nodes if self._files else {})
         text = f"The run {self._end.state} at step {self._step}." if error is None else error.text
         self._recorder.log(f"run_{self._end.state}", text, step=self._step)
         self._recorder.close()
@@ -390,11 +439,11 @@ class Controller:
 
     def _await_exits(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while self._crew.processes and time.monotonic() < deadline:
+        while any(crew.processes for crew in self._crews) and time.monotonic() < deadline:
             for peer, message in self._listener.receive(_TICK_S):
                 if isinstance(message, m.Hello):
                     self._listener.send(peer, m.Exit())
-            for _ in self._crew.events():
+            for _ in (event for crew in self._crews for event in crew.events()):
                 pass
 
 

@@ -38,15 +38,16 @@ class Crew:
         preload: tuple[str, ...],
         logs: Path,
         *,
+        role: str = "worker",
         echo: bool,
         wake: Callable[[], None],
     ) -> None:
         self._runtime, self._resources, self._boot, self._preload = runtime, resources, boot, preload
         self.claim = runtime.claim(resources)
         runtime.warm_up(preload)
-        self._logs, self._echo, self._wake = logs, echo, wake
+        self._logs, self._role, self._echo, self._wake = logs, role, echo, wake
         self._events: queue.SimpleQueue[tuple[str, ProcessEvent]] = queue.SimpleQueue()
-        earlier = (path.stem.removeprefix("worker-") for path in logs.glob("worker-*.log"))
+        earlier = (path.stem.removeprefix(f"{role}-") for path in logs.glob(f"{role}-*.log"))
         self._numbers = itertools.count(max((int(n) + 1 for n in earlier if n.isdecimal()), default=0))
         self.nodes: dict[str, Node] = {}
         """Of every worker that there has been."""
@@ -58,7 +59,7 @@ class Crew:
     def hire(self, at_least: int, at_most: int) -> dict[str, str]:
         """Reserve and start workers, all or nothing. Returns their nodes by name."""
         slots = self.claim.reserve(at_least, at_most)
-        hired = {f"worker-{next(self._numbers)}": slot for slot in slots}
+        hired = {f"{self._role}-{next(self._numbers)}": slot for slot in slots}
         try:
             for name, slot in hired.items():
                 log = self._logs / f"{name}.log"

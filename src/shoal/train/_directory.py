@@ -30,6 +30,14 @@ class WorkerStatus(msgspec.Struct):
     host: str = "127.0.0.1"
 
 
+class StageStatus(msgspec.Struct):
+    role: str
+    pid: int
+    node: str
+    name: str
+    host: str
+
+
 class ErrorStatus(msgspec.Struct):
     text: str
     type: str | None
@@ -44,6 +52,7 @@ class Status(msgspec.Struct, kw_only=True):
     step: int = 0
     total_steps: int | None = None
     workers: list[WorkerStatus] = []
+    stages: list[StageStatus] = []
     min_workers: int | None = None
     max_workers: int | None = None
     waiting_for: str | None = None
@@ -93,6 +102,7 @@ class RunDirectory:
         self.config = self.path / "config.toml"
         self.identity = self.path / "identity.json"
         self.model = self.path / "model"
+        self.samples = self.path / "samples"
         self.staging = self.path / ".staging"
         self.control = self.path / ".control"
         self._status = self.path / "status.json"
@@ -202,7 +212,7 @@ class RunDirectory:
         if (status := self._stored_status()) is None:
             raise RunDirectoryError(f"{self.location} is not a run directory: it has no readable status.json.")
         if status.state not in ("finished", "stopped", "failed") and not (was_live or self.is_live()):
-            return msgspec.structs.replace(status, state="killed", workers=[], waiting_for=None)
+            return msgspec.structs.replace(status, state="killed", workers=[], stages=[], waiting_for=None)
         return status
 
     def write_status(self, status: Status) -> None:

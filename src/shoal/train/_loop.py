@@ -5,23 +5,24 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from shoal._base.checks import check_count, check_positive
-from shoal.engine._protocol import Alone, Gradients, Group, GroupBroken, Place, Share, Stepper
+from shoal.engine._protocol import NOTHING, Alone, Gradients, Group, GroupBroken, Place, Share, Stepper
 from shoal.engine._replicated import ReplicatedEngine, Scheduler
 from shoal.engine._rows import collate_rows
 from shoal.engine._split import balance
-from shoal.errors import ConfigError, NonFiniteLossError
+from shoal.errors import ConfigError, NonFiniteLossError, ShoalError
 from shoal.train import _context
 from shoal.train._batches import MicroBatcher, Order
 from shoal.train._members import ShardedMember, WholeMember
 from shoal.train._membership import LoopEnded, Solo
 from shoal.train._messages import Schedule
 from shoal.train._randomness import derive_seed, deterministic_kernels, preserved_randomness, seed_everything
+from shoal.train._source import BatchSource, Turn
 from shoal.train._state import State
 from shoal.train._torch import to_device
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 _NON_FINITE_LIMIT = 3
 _DEFAULT_MICRO_BATCHES = 8
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Step:
         loss: The sum of the micro-batches' losses over the sum of their weights, before the update.
         weight: The sum of the weights.
         grad_norm: The gradient's norm before clipping.
-        sample_ids: The dataset indices of the whole global batch.
+        sample_ids: The dataset indices of the whole global batch; with a source, places in its batch.
         world_size: How many workers computed it.
         seconds: How long it took on this worker, without evaluation.
         skipped: The weights were left alone, since the loss or gradient was not finite or the weight was 0.
@@ -73,7 +75,8 @@ class ElasticLoop:
         model: Already on its device, and not wrapped in DDP. Batches are moved to that device. An engine may
             stand for the model and the optimizer, as in `ElasticLoop(engine, dataset, global_batch_size=8)`. Then
             items are dicts of one row's columns, and `loss_fn` is the engine's, and optional.
-        dataset: Has a length, and is indexed by whole numbers.
+        dataset: Has a length, and is indexed by whole numbers. A `BatchSource` may stand for it, with `steps` and
+            no `global_batch_size`. Each of its batches is then cut up as a dataset's would be.
         loss_fn: `loss_fn(model, batch)` returns a micro-batch's summed loss, and its weight: the number of
             samples or tokens in that sum.
         micro_batch_size: Samples in a micro-batch, the unit of work that is dealt to workers. By default an
@@ -98,7 +101,7 @@ class ElasticLoop:
         dataset: Any = None,
         loss_fn: Callable[[Any, Any], tuple[Tensor, float | Tensor]] | None = None,
         *,
-        global_batch_size: int,
+        global_batch_size: int | None = None,
         micro_batch_size: int | None = None,
         micro_batch_tokens: int | None = None,
         epochs: int | None = None,
@@ -115,7 +118,6 @@ class ElasticLoop:
         eval_every: int | None = None,
         include_frozen: bool = True,
     ) -> None:
-        check_count("global_batch_size", global_batch_size)
         check_count("seed", seed, 0)
         _check_one_of(micro_batch_size=micro_batch_size, micro_batch_tokens=micro_batch_tokens)
         _check_one_of(epochs=epochs, steps=steps)
@@ -129,13 +131,21 @@ class ElasticLoop:
             raise ConfigError(
                 "ElasticLoop takes a model, an optimizer, a dataset and a loss_fn; or an engine and a dataset."
             )
-        size = micro_batch_size or math.ceil(global_batch_size / _DEFAULT_MICRO_BATCHES)
-        self._data = MicroBatcher("dataset", dataset, collate_fn, size, micro_batch_tokens)
-        self._held_out = None
-        if eval_dataset is not None:
-            self._held_out = MicroBatcher("eval_dataset", eval_dataset, collate_fn, size, micro_batch_tokens)
-        self._order = Order(len(dataset), int(global_batch_size), int(seed), shuffle=bool(shuffle))
-        self._total = int(steps or (epochs or 1) * self._order.steps_per_epoch)
+
+        def batcher(name: str, samples: Any) -> MicroBatcher:
+            size = micro_batch_size or math.ceil((global_batch_size or len(samples)) / _DEFAULT_MICRO_BATCHES)
+            return MicroBatcher(name, samples, collate_fn, size, micro_batch_tokens)
+
+        self._batcher = batcher
+        self._source = dataset if isinstance(dataset, BatchSource) else None
+        if self._source is None:
+            check_count("global_batch_size", global_batch_size)
+            self._data = batcher("dataset", dataset)
+            self._order = Order(len(dataset), int(global_batch_size or 0), int(seed), shuffle=bool(shuffle))
+        elif steps is None or global_batch_size is not None or eval_dataset is not None:
+            raise ConfigError("With a BatchSource, give steps, and neither global_batch_size nor eval_dataset.")
+        self._held_out = None if eval_dataset is None else batcher("eval_dataset", eval_dataset)
+        self._seed, self._total = int(seed), int(steps or (epochs or 1) * self._order.steps_per_epoch)
         self._eval_every, self._deterministic = eval_every, deterministic
         self._position = 0
         self._non_finite = 0  # steps in a row
@@ -190,35 +200,36 @@ class ElasticLoop:
                     yield step
 
     def _step(self, index: int, group: Group) -> Step:
-        engine, samples, place = self._engine, self._order.samples(index), self._engine.place(group)
+        engine, source, place = self._engine, self._source, self._engine.place(group)
         initial_eval_loss = self._evaluate(group) if index == 0 else None
         started = time.perf_counter()
-        share = self._share(self._data, self._data.split(samples), index, group)
-        gradients = engine.compute_gradients(share, group)
+        data, samples = self._batch(index, group)
+        share = None if data is None else self._share(data, data.split(samples), index, group)
+        gradients = NOTHING if share is None else engine.compute_gradients(share, group)
         try:
             usable = self._judge(gradients, index)
+            if source is not None:
+                self._ask(source.computed, group)
             self._peers.commit(index)
         except BaseException:
             engine.discard_gradients()
             raise
 
         # Committed: every member does the rest, whatever becomes of the others.
-        seed_everything(derive_seed(self._order.seed, index, "update"), engine.device)
+        seed_everything(derive_seed(self._seed, index, "update"), engine.device)
         if usable:
             engine.apply_gradients()
         else:
             engine.skip_gradients()
         self._position, seconds = index + 1, time.perf_counter() - started
-        self._note(gradients, index, usable, share.count, place)
+        if share is not None:
+            self._note(gradients, index, usable, share.count, place)
         eval_loss = None
         if self._position == self._total or (self._eval_every and self._position % self._eval_every == 0):
-            try:
-                eval_loss = self._evaluate(group)
-            except GroupBroken:
-                eval_loss = None if self._sharded else self._evaluate(Alone())
+            eval_loss = self._evaluate_committed(group)
         return Step(
             index=index,
-            epoch=index // self._order.steps_per_epoch,
+            epoch=0 if source is not None else index // self._order.steps_per_epoch,
             loss=gradients.loss,
             weight=gradients.weight,
             grad_norm=gradients.norm,
@@ -230,16 +241,38 @@ class ElasticLoop:
             initial_eval_loss=initial_eval_loss,
         )
 
+    def _batch(self, index: int, group: Group) -> tuple[MicroBatcher | None, list[int]]:
+        if self._source is None:
+            return self._data, self._order.samples(index)
+        batch = self._ask(self._source.batch, group)
+        return self._batcher("batch", batch) if len(batch) else None, list(range(len(batch)))
+
+    def _ask(self, method: Callable[[Turn], _Result], group: Group, *, orphaned: bool = False) -> _Result:
+        try:
+            return method(Turn(self._position, group, self._peers, orphaned=orphaned))
+        except ShoalError as error:
+            self._peers.halt(error)
+
     def _share(self, data: MicroBatcher, parts: list[list[int]], label: object, group: Group) -> Share:
         def begin(index: int) -> None:
             self._peers.mark_progress()
-            seed_everything(derive_seed(self._order.seed, label, index), self._engine.device)
+            seed_everything(derive_seed(self._seed, label, index), self._engine.device)
 
         lane, lanes, _ = self._engine.place(group)
         mine = balance([data.cost(part) for part in parts], lanes)[lane]
         return Share(len(parts), mine, begin, lambda index: data.load(parts[index]))
 
-    def _evaluate(self, group: Group) -> float | None:
+    def _evaluate_committed(self, group: Group) -> float | None:
+        """The step is yielded whatever becomes of the group."""
+        with contextlib.suppress(GroupBroken):
+            return self._evaluate(group)
+        with contextlib.suppress(GroupBroken):
+            return None if self._sharded else self._evaluate(Alone(), orphaned=True)
+        return None
+
+    def _evaluate(self, group: Group, *, orphaned: bool = False) -> float | None:
+        if self._source is not None:
+            self._ask(self._source.evaluate, group, orphaned=orphaned)
         if (data := self._held_out) is None:
             return None
         order = Order(len(data), self._order.batch_size, 0, shuffle=False)
@@ -265,7 +298,7 @@ class ElasticLoop:
             self._non_finite += bool(gradients.weight)
             why = f"loss {gradients.loss}, gradient norm {gradients.norm}" if gradients.weight else "its weight is 0"
             self._peers.warn("step_skipped", f"Step index {index} was skipped, leaving the weights alone: {why}.")
-        if index == 0 and micro_batches < place.lanes:
+        if index == 0 and micro_batches < place.lanes and self._source is None:
             self._peers.warn(
                 "workers_idle",
                 f"The first step has {micro_batches} micro-batches for {place.workers} workers, so some "
@@ -277,12 +310,15 @@ class ElasticLoop:
         with self._peers.pinned_threads(), deterministic_kernels(self._engine.device):
             yield
 
+    def _identity(self) -> dict[str, int]:
+        return self._order.identity() if self._source is None else {"source": True, "seed": self._seed}
+
     def _get_position(self) -> State:
-        return {"step": self._position, "non_finite": self._non_finite, "order": self._order.identity()}
+        return {"step": self._position, "non_finite": self._non_finite, "order": self._identity()}
 
     def _set_position(self, state: State) -> None:
-        ours = self._order.identity()
-        changes = [f"{name} was {was} and is {ours[name]}" for name, was in state["order"].items() if was != ours[name]]
+        ours, theirs = self._identity(), state["order"]
+        changes = [f"{name} was {was} and is {ours.get(name)}" for name, was in theirs.items() if was != ours.get(name)]
         if state["step"] > self._total:
             changes.append(f"it has done {state['step']} steps and is to do {self._total}")
         if changes:

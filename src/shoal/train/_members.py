@@ -87,7 +87,7 @@ class ShardedMember(Member):
         engine, live = self._engine, plan.layout is not None
         if not live or plan.layout != self._pieces.layout:
             self._holds = None
-        self._secure_snapshot()
+        self.secure_snapshot()
         engine.release(keep=self._holds is not None)
         self._call.move(plan)
         self.group = link = self._call.group()

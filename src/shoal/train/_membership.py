@@ -5,15 +5,16 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 import torch
 
 from shoal.engine._protocol import Alone, Group, GroupBroken
-from shoal.errors import CheckpointError, UsageError
+from shoal.errors import CheckpointError, ShoalError, UsageError
 from shoal.train import _messages as m
 from shoal.train._call import Call
+from shoal.train._raised import describe_error
 from shoal.train._snapshot import Snapshot
 
 
@@ -56,6 +57,16 @@ class Solo:
     def finish(self, steps: int) -> None:
         """Save the final state, and agree that the loop is over."""
 
+    def check(self, *, orphaned: bool) -> None:
+        """Raise if the step is off. One that is `orphaned` works on without its group, unless the run stops."""
+
+    def halt(self, error: ShoalError) -> NoReturn:
+        """Have the run save, and then fail."""
+        raise error
+
+    def secure_snapshot(self) -> None:
+        """After this, a checkpoint that is being written no longer reads the live state."""
+
     def mark_progress(self) -> None:
         pass
 
@@ -96,7 +107,7 @@ class Member(Solo):
             self._session.looping, self._call.step = False, None
             if not self._session.interrupted:
                 self._await_writer()
-            self._secure_snapshot()
+            self.secure_snapshot()
 
     @contextlib.contextmanager
     def pinned_threads(self) -> Iterator[None]:
@@ -118,7 +129,7 @@ class Member(Solo):
         self._orders, self._error = m.Commit(regroup=True), str(error)
 
     def commit(self, step: int) -> None:
-        self._secure_snapshot()
+        self.secure_snapshot()
         self._orders = self._vote(step)
         self._holds, self._call.step = step + 1, step
 
@@ -127,6 +138,15 @@ class Member(Solo):
             self._save(self._pieces.held, background=False)
         self._vote(steps)
         self._leave_group()
+
+    def check(self, *, orphaned: bool) -> None:
+        session = self._session
+        if (session.stopping or session.interrupted) if orphaned else session.aborted:
+            raise GroupBroken("the group was aborted")
+
+    def halt(self, error: ShoalError) -> NoReturn:
+        self._session.send(m.Halt(describe_error(error)))
+        raise GroupBroken("the run is halted") from error
 
     def mark_progress(self) -> None:
         self._session.mark_progress()
@@ -207,7 +227,7 @@ class Member(Solo):
 
         return write
 
-    def _secure_snapshot(self) -> None:
+    def secure_snapshot(self) -> None:
         snapshot, self._snapshot = self._snapshot, None
         if snapshot is not None:
             snapshot.secure()

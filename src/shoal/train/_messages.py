@@ -134,6 +134,19 @@ class Warn(Message):
     text: str
 
 
+class Samples(Message):
+    """A file for the run's `samples/`."""
+
+    name: str
+    data: bytes
+
+
+class Halt(Message):
+    """The state is sound, but the run cannot go on: save, and then fail with this."""
+
+    error: Raised
+
+
 class Ended(Message):
     """The function has returned, raised or unwound."""
 
@@ -155,6 +168,8 @@ class Scale(Message):
 
     minimum: int
     maximum: int
+    role: str = ""
+    """Of a stage, if it is not the workers that are meant."""
 
 
 # From the controller.
@@ -215,6 +230,13 @@ class Abort(Message):
     """Drop the step in flight and the group, and say `Ready`."""
 
     generation: int
+    stopping: bool = False
+
+
+class Headcount(Message):
+    """To a stage: how many processes share its work."""
+
+    count: int
 
 
 class EndLoop(Message):
@@ -260,8 +282,12 @@ ToController = (
     | Left
     | Saved
     | Warn
+    | Samples
+    | Halt
     | Ended
     | StoreRequest
     | Scale
 )
-ToWorker = Job | Enter | Plan | Commit | Save | Abort | EndLoop | Interrupt | Exit | Probe | Proceed | StoreReply
+ToWorker = (
+    Job | Enter | Plan | Commit | Save | Abort | Headcount | EndLoop | Interrupt | Exit | Probe | Proceed | StoreReply
+)

@@ -1,13 +1,15 @@
 """Writes what a run produces (history, events, checkpoints) into its directory, and tells the callbacks."""
 
+import contextlib
 import copy
 import logging
 import math
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-from shoal._base.files import JsonLines
+from shoal._base.files import JsonLines, write_atomically
 from shoal.train._callback import Callback
 from shoal.train._config import CheckpointConfig
 from shoal.train._directory import RunDirectory
@@ -106,6 +108,11 @@ class Recorder:
                 self.log("checkpoint", self._saved(stored), name=stored.path.name, step=saved.step)
         if error is not None:
             self.log("checkpoint_failed", f"Step {saved.step} was not saved. {error}", True, step=saved.step)
+
+    def save_samples(self, name: str, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not end the run
+            self._directory.samples.mkdir(exist_ok=True)
+            write_atomically(self._directory.samples / Path(name).name, data)
 
     def awaiting_pieces(self) -> set[str]:
         """The staged folders of checkpoints that are not whole yet."""

@@ -12,8 +12,8 @@ from shoal.wire import Address, Connection
 _TIMEOUT_S = 20.0
 
 
-def rescale(location: str, minimum: int, maximum: int) -> None:
-    """Change a live run's worker range. Returns once the run has taken the request."""
+def rescale(location: str, minimum: int, maximum: int, role: str = "") -> None:
+    """Change a live run's worker range, or a stage's count. Returns once the run has taken the request."""
     directory = directory_at(location)
     if not directory.is_live():
         with reading(location) as found:
@@ -29,7 +29,7 @@ def rescale(location: str, minimum: int, maximum: int) -> None:
     connection: Connection[Proceed]
     answers: list[Proceed]
     with Connection(address, Proceed) as connection:
-        connection.send(Scale(minimum, maximum))
+        connection.send(Scale(minimum, maximum, role))
         deadline = time.monotonic() + _TIMEOUT_S
         while not (answers := connection.receive(deadline - time.monotonic())):
             if time.monotonic() >= deadline:

@@ -29,7 +29,8 @@ class Session:
         self.on_abort: Callable[[], None] = lambda: None
         """Called in the link's thread, once `aborted` is true."""
         self.interrupted = False
-        self.exiting = False
+        self.exiting = self.stopping = False
+        self.headcount = 1
         self.looping = self.loop_ended = False
         self._interval = boot.beat_interval_s
         self._connection: Connection[m.ToWorker] = Connection(boot.address, m.ToWorker, boot.name)
@@ -116,8 +117,10 @@ class Session:
             return
         with self._changed:
             match message:
-                case m.Abort(generation):
-                    self._aborted_through = generation
+                case m.Abort(generation, stopping):
+                    self._aborted_through, self.stopping = generation, stopping
+                case m.Headcount(count):
+                    self.headcount = count
                 case m.Interrupt():
                     self.interrupted = True
                 case m.Exit():

@@ -1,11 +1,9 @@
 """A worker process: it calls the training function as often as the controller says."""
 
 import gc
-import os
 import pickle
 import sys
 import traceback
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -16,9 +14,8 @@ from shoal.train import _context
 from shoal.train import _messages as m
 from shoal.train._call import Call
 from shoal.train._courier.copies import remove_unheld
+from shoal.train._raised import describe_error
 from shoal.train._session import Interrupted, Session
-
-_TEXT_LIMIT = 20_000
 
 
 def main(payload: bytes) -> None:
@@ -67,28 +64,5 @@ def _run(call: Call) -> m.Raised | None:
             print(f"Interrupted: {type(error).__name__}: {error}", file=sys.stderr)
         else:
             traceback.print_exc()
-        return _describe(error)
+        return describe_error(error)
     return None
-
-
-def _describe(error: BaseException) -> m.Raised:
-    message = _clipped(str(error))
-    out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        words in message for words in ("can't allocate memory", "Cannot allocate memory", "CUDA error: out of memory")
-    )
-    trace = _clipped("".join(traceback.format_exception(error)))
-    return m.Raised(type(error).__name__, message, trace, out_of_memory, _first_missing(error))
-
-
-def _first_missing(error: BaseException) -> str | None:
-    """The shortest part of a path that was not found which is missing here too."""
-    if not (isinstance(error, FileNotFoundError) and isinstance(error.filename, str | Path)):
-        return None
-    path = Path(error.filename)
-    return next((_clipped(str(part)) for part in (*reversed(path.parents), path) if not os.path.lexists(part)), None)
-
-
-def _clipped(text: str) -> str:
-    text = text.encode(errors="backslashreplace").decode()
-    half = _TEXT_LIMIT // 2
-    return text if len(text) <= _TEXT_LIMIT else f"{text[:half]}\n[...]\n{text[-half:]}"

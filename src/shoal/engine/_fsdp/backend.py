@@ -16,7 +16,7 @@ from shoal.engine._config import TrainEngineConfig
 from shoal.engine._fsdp.recovery import forget_step
 from shoal.engine._fsdp.tensor_parallel import Splits, parallelize
 from shoal.engine._lm.loss import TargetLoss
-from shoal.engine._lm.model import unwrap
+from shoal.engine._lm.model import unwrap, without_dropout
 from shoal.engine._mesh import REPLICA, SHARD, TENSOR, Mesh
 from shoal.engine._passes import Pass
 from shoal.engine._platform import HeapWatch
@@ -36,7 +36,7 @@ class _Root(nn.Module):
 
 class FSDPBackend:
     def __init__(self, pretrained: Pretrained, mesh: Mesh, config: TrainEngineConfig) -> None:
-        self._mesh, self._dtype = mesh, pretrained.dtype
+        self._mesh, self._dtype, self._config = mesh, pretrained.dtype, config
         model = unwrap(pretrained.skeleton())
         for buffer in model.buffers():
             buffer.data = buffer.to(mesh.device, copy=True)
@@ -47,6 +47,8 @@ class FSDPBackend:
             if ids[name] in splits.dimensions:
                 regions[name] = region.chunk(splits.dimensions[ids[name]], mesh.tensor_rank, mesh.tensor_size)
         self._root: Any = _Root(model).train()
+        if not config.dropout:
+            without_dropout(self._root)
         self._units = self._shard(model, regions, config)
 
         self._parameters: list[Any] = list(named_parameters(model).values())
@@ -76,11 +78,13 @@ class FSDPBackend:
                 for unit in self._units:
                     hooks.enter_context(unit.register_forward_hook(watch))
                 # Nothing is recomputed from saved tensors, since FSDP may have freed the weights among them.
-                self._loss = self._root(lambda model: TargetLoss(model, precision, recompute=False))
+                self._loss = self._root(
+                    lambda model: TargetLoss(model, precision, temperature=self._config.temperature, recompute=False)
+                )
             self._reshard()
 
     def run(self, passes: Sequence[Pass], *, train: bool) -> None:
-        if self._root.training != train:
+        if self._config.dropout and self._root.training != train:
             self._root.train(train)
         try:
             for one in passes:

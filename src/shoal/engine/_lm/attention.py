@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,47 +17,77 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
 
+from shoal.engine._lm.packing import Family, row_parts
+
 _SEQUENCE = 2  # The token dimension of queries, keys and values. In attention's output it is 1.
+
+Kernel = Callable[..., tuple[Tensor, Tensor | None]]
+States = tuple[Tensor, Tensor, Tensor]
+"""Queries, keys and values, each (1, heads, tokens, width)."""
+
+
+class Layout(Protocol):
+    """Knows which tokens of a sequence belong together, and takes the place of a layer's attention."""
+
+    def attend(
+        self, kernel: Kernel, module: nn.Module, states: States, mask: "LazyMask", options: dict[str, Any]
+    ) -> Tensor: ...
 
 
 class RowLayout:
     """Where the rows of one pack lie."""
 
-    def __init__(self, prefix: int, lengths: list[int], device: torch.device) -> None:
-        self.prefix = prefix
-        self.lengths = lengths
-        self.row_lengths = [prefix + length for length in lengths]
-        self._device = device
+    def __init__(self, families: list[Family], device: torch.device) -> None:
+        self._families, self._device = families, device
+        self.row_lengths = [prefix + tail for prefix, tails in families for tail in tails]
 
     @cached_property
     def boundaries(self) -> Tensor:
         return torch.tensor([0, *accumulate(self.row_lengths)], dtype=torch.int32, device=self._device)
 
+    def attend(
+        self, kernel: Kernel, module: nn.Module, states: States, mask: "LazyMask", options: dict[str, Any]
+    ) -> Tensor:
+        query, _, value = states
+        if (
+            kernel is sdpa_attention_forward
+            and has_flash_kernel(query, value)
+            and mask.is_plain_causal(max(self.row_lengths))
+            and not options.get("dropout")
+            and options.get("position_bias") is None
+        ):
+            narrow = (one.to(torch.get_autocast_dtype(query.device.type)) for one in states)
+            return self.join(flash_attention(*narrow, layout=self, scale=options.get("scaling")))
+        rows = zip(*map(self.split, states), strict=True)
+        return self.join([kernel(module, q, k, v, mask.for_row(q.shape[_SEQUENCE]), **options)[0] for q, k, v in rows])
+
     # Both directions split and concatenate, because the gradient of a gather is not deterministic on CUDA.
 
     def split(self, states: Tensor) -> list[Tensor]:
-        """Cuts queries, keys or values into whole rows, each with the prefix."""
-        head, *tails = states.split([self.prefix, *self.lengths], _SEQUENCE)
-        return [torch.cat([head, tail], _SEQUENCE) for tail in tails] if self.prefix else tails
+        """Cuts queries, keys or values into whole rows, each with its prefix."""
+        rows = row_parts(states, self._families, _SEQUENCE)
+        return [torch.cat([head, tail], _SEQUENCE) if head.numel() else tail for head, tail in rows]
 
     def expand(self, states: Tensor) -> Tensor:
         """Lays the whole rows end to end, as (tokens, heads, width)."""
-        head, *tails = states[0].transpose(0, 1).split([self.prefix, *self.lengths])
-        return torch.cat([part for tail in tails for part in (head, tail)])
+        return torch.cat([part for row in row_parts(states[0].transpose(0, 1), self._families, 0) for part in row])
 
     def join(self, rows: list[Tensor]) -> Tensor:
         """Packs the attention outputs of whole rows."""
-        first, *others = rows
-        return torch.cat([first, *(row[:, self.prefix :] for row in others)], 1) if others else first
+        starts = (prefix if number else 0 for prefix, tails in self._families for number in range(len(tails)))
+        parts = [row[:, start:] if start else row for row, start in zip(rows, starts, strict=True)]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
 
-class _LazyMask:
+class LazyMask:
     """A mask that is built for one row at a time, since one for the pack would be quadratic in it."""
 
     def __init__(self, build: Callable[..., Tensor | None], **arguments: Any) -> None:
         self._build = partial(build, **arguments)
         self._rows: dict[int, Tensor | None] = {}
-        self._causal = arguments["mask_function"] is causal_mask_function
+        self.rule: Callable[..., Tensor] = arguments["mask_function"]
+        """Given indices of the batch, the head, queries and keys, it says which queries see which keys."""
+        self._causal = self.rule is causal_mask_function
         self._local_size = None if arguments.get("use_vmap") else arguments.get("local_size")
 
     @cached_property
@@ -86,34 +116,19 @@ def disable_row_attention(model: Any) -> None:
 
 
 def _attend(
-    kernel: Callable[..., tuple[Tensor, Tensor | None]],
+    kernel: Kernel,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Any,
-    row_layout: RowLayout | None = None,
+    row_layout: Layout | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     if row_layout is None:
-        mask = attention_mask.whole if isinstance(attention_mask, _LazyMask) else attention_mask
+        mask = attention_mask.whole if isinstance(attention_mask, LazyMask) else attention_mask
         return kernel(module, query, key, value, mask, **options)
-
-    if (
-        kernel is sdpa_attention_forward
-        and has_flash_kernel(query, value)
-        and attention_mask.is_plain_causal(max(row_layout.row_lengths))
-        and not options.get("dropout")
-        and options.get("position_bias") is None
-    ):
-        states = (one.to(torch.get_autocast_dtype(query.device.type)) for one in (query, key, value))
-        rows = flash_attention(*states, layout=row_layout, scale=options.get("scaling"))
-    else:
-        rows = [
-            kernel(module, q, k, v, attention_mask.for_row(q.shape[_SEQUENCE]), **options)[0]
-            for q, k, v in zip(*map(row_layout.split, (query, key, value)), strict=True)
-        ]
-    return row_layout.join(rows), None
+    return row_layout.attend(kernel, module, (query, key, value), attention_mask, options), None
 
 
 def has_flash_kernel(query: Tensor, value: Tensor) -> bool:
@@ -150,4 +165,4 @@ _KERNELS = {"sdpa": (sdpa_attention_forward, sdpa_mask), "eager": (_eager_attent
 
 for _name, (_kernel, _mask) in _KERNELS.items():
     AttentionInterface.register(f"shoal_{_name}", partial(_attend, _kernel))
-    AttentionMaskInterface.register(f"shoal_{_name}", partial(_LazyMask, _mask))
+    AttentionMaskInterface.register(f"shoal_{_name}", partial(LazyMask, _mask))

@@ -1,23 +1,30 @@
 """Runs a transformers model on a pack, with or without its head."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from shoal.engine._lm.attention import RowLayout
+from shoal.engine._lm.attention import Layout, RowLayout
 from shoal.engine._lm.packing import PackedRows
 
 
 def all_logits(model: nn.Module, batch: PackedRows) -> Tensor:
     """Returns (tokens, vocabulary). A pack of several rows needs `enable_row_attention`."""
-    inputs: dict[str, Any] = {"input_ids": batch.input_ids[None], "use_cache": False, "return_dict": True}
-    if len(batch.lengths) > 1:
-        inputs["position_ids"] = batch.position_ids[None]
-        inputs["row_layout"] = RowLayout(batch.prefix, batch.lengths, batch.input_ids.device)
+    if len(batch.counts) > 1:
+        return logits_under(model, batch.input_ids, batch.position_ids, RowLayout(batch.families, batch.labels.device))
+    logits: Tensor = model(input_ids=batch.input_ids[None], use_cache=False, return_dict=True).logits[0]
+    return logits
+
+
+def logits_under(model: nn.Module, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+    logits: Tensor = model(
+        input_ids=tokens[None],
+        position_ids=positions[None],
         # Without a mask, transformers looks for rows in the positions and rewrites the mask's rule to suit.
-        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"], dtype=torch.bool)
-    logits: Tensor = model(**inputs).logits[0]
+        attention_mask=torch.ones_like(tokens[None], dtype=torch.bool),
+        row_layout=layout,
+        use_cache=False,
+        return_dict=True,
+    ).logits[0]
     return logits
 
 

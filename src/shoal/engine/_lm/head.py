@@ -22,6 +22,10 @@ class LogitTransform:
     scale: float = 1.0
     cap: float | None = None
 
+    def at(self, temperature: float) -> "LogitTransform":
+        """This, and then a division by the temperature."""
+        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+
     def apply_(self, logits: Tensor) -> Tensor:
         if self.cap is not None:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)

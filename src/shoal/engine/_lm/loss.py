@@ -22,7 +22,10 @@ class TargetLoss:
     dropout, the rows of a pack share their prefix's mask. A mixture of experts' balancing loss is left out.
     """
 
-    def __init__(self, model: nn.Module, dtype: Precision = "float32", *, recompute: bool = True) -> None:
+    def __init__(
+        self, model: nn.Module, dtype: Precision = "float32", *, temperature: float = 1.0, recompute: bool = True
+    ) -> None:
+        self._temperature = temperature
         self._dtype: torch.dtype = getattr(torch, dtype)
         self.shortcuts = find_shortcuts(unwrap(model))
         # A checkpointed layer gives up each saved tensor only once, and leaves little to recompute anyway.
@@ -41,16 +44,16 @@ class TargetLoss:
 
         if self.shortcuts.transform is None:
             with autocast, self._saving():
-                losses = torch.cat([_own_cross_entropy(model, row) for row in packs])
+                losses = torch.cat([_own_cross_entropy(model, row, self._temperature) for row in packs])
             return losses.sum() if summed else -losses
 
         linear: Any = unwrap(model).get_output_embeddings()
         with autocast, self._saving():
             hidden = torch.cat([head_inputs(model, linear, rows)[rows.predictors] for rows in packs])
-        head = Head(linear.weight, linear.bias, self.shortcuts.transform, self._dtype)
+        head = Head(linear.weight, linear.bias, self.shortcuts.transform.at(self._temperature), self._dtype)
         return (head.cross_entropy if summed else head.log_probabilities)(hidden, batch.labels)
 
 
-def _own_cross_entropy(model: nn.Module, row: PackedRows) -> Tensor:
+def _own_cross_entropy(model: nn.Module, row: PackedRows, temperature: float) -> Tensor:
     logits = all_logits(model, row)[row.predictors]
-    return nn.functional.cross_entropy(logits.float(), row.labels, reduction="none")
+    return nn.functional.cross_entropy(logits.float() / temperature, row.labels, reduction="none")

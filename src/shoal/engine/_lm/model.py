@@ -64,6 +64,14 @@ def adapt_model(model: Any, lora_rank: int, lora_alpha: float | None, activation
         return _add_lora(model, lora_rank, 2 * lora_rank if lora_alpha is None else lora_alpha)
 
 
+def without_dropout(model: nn.Module) -> None:
+    """Evaluation mode, but for the layers that checkpoint their activations only in training mode."""
+    for module in model.eval().modules():
+        if getattr(module, "gradient_checkpointing", False):
+            module.training = True
+            vars(module).update({k: 0.0 for k, v in vars(module).items() if "drop" in k and isinstance(v, float)})
+
+
 def export_model(model: nn.Module, directory: Path, stop_ids: Sequence[int], *, base_name: str | None = None) -> None:
     """Writes a folder for `from_pretrained`, whose generation also stops at `stop_ids`.
 

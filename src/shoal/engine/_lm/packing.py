@@ -1,5 +1,6 @@
 """Rows of tokens, laid end to end with no padding."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,16 +9,21 @@ import torch
 from torch import Tensor
 
 
+class Family(NamedTuple):
+    """Rows that begin alike: the length of the prefix, which holds no predictor, and of each row after it."""
+
+    prefix: int
+    tails: list[int]
+
+
 class PackedRows(NamedTuple):
-    """A micro-batch as one sequence: the prefix that all rows share, then the rest of each row.
+    """A micro-batch as one sequence. Each family has its prefix, and then the rest of each of its rows.
 
     Attributes:
         input_ids: The tokens of the sequence.
         position_ids: Each token's position within its own row.
         predictors: The indices, ascending, of the tokens whose successor is a target.
         labels: The target of each predictor.
-        prefix: The length of the shared prefix. It holds no predictor.
-        lengths: The length of each row after the prefix.
         counts: The number of targets in each row.
     """
 
@@ -25,8 +31,7 @@ class PackedRows(NamedTuple):
     position_ids: Tensor
     predictors: Tensor
     labels: Tensor
-    prefix: int
-    lengths: list[int]
+    families: list[Family]
     counts: list[int]
 
     def to(self, device: torch.device) -> "PackedRows":
@@ -39,31 +44,48 @@ def pack(examples: Sequence[tuple[np.ndarray, np.ndarray]]) -> PackedRows:
     predictors = [np.flatnonzero(targets[1:]) for _, targets in examples]
     # Tokens after the last predictor cannot affect the loss.
     rows = [ids[: at.max(initial=0) + 1] for (ids, _), at in zip(examples, predictors, strict=True)]
-    prefix = _shared_prefix(rows, limit=min(at[0] if len(at) else 0 for at in predictors))
-    lengths = [len(row) - prefix for row in rows]
-    offsets = np.cumsum([0, *lengths[:-1]])
-    return PackedRows(
-        input_ids=_join([rows[0][:prefix], *(row[prefix:] for row in rows)]),
-        position_ids=_join([np.arange(prefix), *(np.arange(prefix, len(row)) for row in rows)]),
-        predictors=_join([at + offset for at, offset in zip(predictors, offsets, strict=True)]),
-        labels=_join([ids[at + 1] for (ids, _), at in zip(examples, predictors, strict=True)]),
-        prefix=prefix,
-        lengths=lengths,
-        counts=[len(at) for at in predictors],
-    )
+    families = _families(rows, [int(at[0]) if len(at) else 0 for at in predictors])
+    parts, positions, places, end = [], [], [], 0
+    upcoming = zip(rows, predictors, strict=True)
+    for prefix, tails in families:
+        for number, (row, at) in enumerate(itertools.islice(upcoming, len(tails))):
+            start = prefix if number else 0
+            parts.append(row[start:])
+            positions.append(np.arange(start, len(row)))
+            places.append(at + end - start)
+            end += len(row) - start
+    labels = [ids[at + 1] for (ids, _), at in zip(examples, predictors, strict=True)]
+    return PackedRows(_join(parts), _join(positions), _join(places), _join(labels), families, [*map(len, predictors)])
 
 
 def unpack(batch: PackedRows) -> Iterator[PackedRows]:
     """Yields each row as a pack of its own."""
-    head, *tails = batch.input_ids.split([batch.prefix, *batch.lengths])
-    offset = 0
-    for tail, predictors, labels in zip(
-        tails, batch.predictors.split(batch.counts), batch.labels.split(batch.counts), strict=True
+    rows = (torch.cat(parts) for parts in row_parts(batch.input_ids, batch.families, 0))
+    for ids, predictors, labels in zip(
+        rows, batch.predictors.split(batch.counts), batch.labels.split(batch.counts), strict=True
     ):
-        ids = torch.cat([head, tail])
         positions = torch.arange(len(ids), device=ids.device)
-        yield PackedRows(ids, positions, predictors - offset, labels, 0, [len(ids)], [len(labels)])
-        offset += len(tail)
+        yield PackedRows(ids, positions, batch.position_ids[predictors], labels, [Family(0, [len(ids)])], [len(labels)])
+
+
+def row_parts(values: Tensor, families: Sequence[Family], dimension: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each row's prefix and tail, of a tensor with a pack's tokens along `dimension`."""
+    parts = iter(values.split([size for prefix, tails in families for size in (prefix, *tails)], dimension))
+    for family in families:
+        head = next(parts)
+        yield from ((head, next(parts)) for _ in family.tails)
+
+
+def _families(rows: list[np.ndarray], limits: list[int]) -> list[Family]:
+    """One family for all the rows, or one for each run of rows with the same prompt, whichever saves more."""
+
+    def family(members: Sequence[int]) -> Family:
+        prefix = _shared_prefix([rows[member] for member in members], min(limits[member] for member in members))
+        return Family(prefix, [len(rows[member]) - prefix for member in members])
+
+    runs = itertools.groupby(range(len(rows)), lambda row: rows[row][: limits[row]].tobytes())
+    choices = [family(range(len(rows)))], [family(list(members)) for _, members in runs]
+    return min(choices, key=lambda families: sum(prefix + sum(tails) for prefix, tails in families))
 
 
 def _shared_prefix(rows: Sequence[np.ndarray], limit: int) -> int:

@@ -23,7 +23,7 @@ from shoal.engine._lm.packing import PackedRows, pack
 logger = logging.getLogger(__name__)
 
 # What model code raises when it is called in a way that it does not provide for.
-_UNSUPPORTED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+UNSUPPORTED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _TINY, _HUGE = 2.0**-20, 2.0**40
 
 
@@ -44,17 +44,17 @@ def find_shortcuts(model: Any) -> Shortcuts:
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear:
         return Shortcuts()
-    with _evaluating(model):
+    with evaluating(model):
         try:
             transform, hidden = _probe_head(model, head)
-        except _UNSUPPORTED as error:
+        except UNSUPPORTED as error:
             logger.info("%s computes its own logits: %s", type(model).__name__, error)
             return Shortcuts()
         if _mixes_outside_attention(model) or not enable_row_attention(model):
             return Shortcuts(transform)
         try:
             _probe_packing(model, head, hidden)
-        except _UNSUPPORTED as error:
+        except UNSUPPORTED as error:
             logger.info("%s runs one row at a time: %s", type(model).__name__, error)
             disable_row_attention(model)
             return Shortcuts(transform)
@@ -89,7 +89,7 @@ def _probe_head(model: nn.Module, head: nn.Linear) -> tuple[LogitTransform, Tens
 def _probe_packing(model: nn.Module, head: nn.Linear, alone: Tensor) -> None:
     """Checks that two copies of a row, packed behind a shared prefix, each come out as the row does alone."""
     twins = _probe_rows(head, copies=2)
-    expected = torch.cat([alone, alone[twins.prefix :]]).float()
+    expected = torch.cat([alone, alone[twins.families[0].prefix :]]).float()
     difference = head_inputs(model, head, twins).float() - expected
     error = (difference.norm(dim=1) / expected.norm(dim=1)).max().item()
     if not error < (1e-4 if head.weight.dtype == torch.float32 else 5e-2):
@@ -123,7 +123,7 @@ def _length_invariant_up_to(config: Any) -> int:
 
 
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

@@ -32,6 +32,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
     def __init__(self, pretrained: Pretrained, mesh: Mesh, config: TrainEngineConfig) -> None:
         theirs, rotary = pretrained.config, pretrained.skeleton().model.rotary_emb
         ours = _transformer_config(theirs, mesh, pretrained.dtype, rotary.attention_scaling)
+        ours.attention_dropout *= config.dropout
         width = -(-theirs.vocab_size // mesh.tensor_size)
         super().__init__(
             ours,
@@ -47,7 +48,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         self.register_buffer("frequencies", rotary.inv_freq.float(), persistent=False)
         self._vocabulary = VocabularySlice(mesh.tensor_rank * width, width, self.pg_collection.tp)
         self._real_rows = min(width, theirs.vocab_size - self._vocabulary.first)
-        self._padding_id = theirs.pad_token_id
+        self._padding_id, self._transform = theirs.pad_token_id, LogitTransform().at(config.temperature)
         if config.activation_checkpointing:
             for layer in self.decoder.layers:
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
@@ -57,7 +58,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         angles = pack.position_ids[:, None].float() * self.frequencies
         hidden: Tensor = self.decoder(
             hidden_states=self._embed(pack) if self.pre_process else None,
-            attention_mask=RowLayout(pack.prefix, pack.lengths, pack.input_ids.device),
+            attention_mask=RowLayout(pack.families, pack.input_ids.device),
             rotary_pos_emb=torch.cat([angles, angles], -1)[:, None, None],
         )
         if not self.post_process:
@@ -67,7 +68,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         if self._real_rows < len(weight):
             weight = weight[: self._real_rows]
         split = self._vocabulary if self._vocabulary.group.size() > 1 else None
-        head = Head(weight, None, LogitTransform(), weight.dtype, split)
+        head = Head(weight, None, self._transform, weight.dtype, split)
         hidden = tensor_parallel.copy_to_tensor_model_parallel_region(
             hidden[pack.predictors, 0], self._vocabulary.group
         )

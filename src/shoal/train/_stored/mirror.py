@@ -71,6 +71,7 @@ class Mirror:
                 del self.stored[folder]
             self._send(after)
             self._send_grown("logs")
+            self._send_grown("samples")
         finally:
             shutil.rmtree(outgoing, ignore_errors=True)
         self._surveyed = True

@@ -1,0 +1,34 @@
+"""An exception, as a worker tells the controller of it."""
+
+import os
+import traceback
+from pathlib import Path
+
+import torch
+
+from shoal.train import _messages as m
+
+_TEXT_LIMIT = 20_000
+
+
+def describe_error(error: BaseException) -> m.Raised:
+    message = _clipped(str(error))
+    out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        words in message for words in ("can't allocate memory", "Cannot allocate memory", "CUDA error: out of memory")
+    )
+    trace = _clipped("".join(traceback.format_exception(error)))
+    return m.Raised(type(error).__name__, message, trace, out_of_memory, _first_missing(error))
+
+
+def _first_missing(error: BaseException) -> str | None:
+    """The shortest part of a path that was not found which is missing here too."""
+    if not (isinstance(error, FileNotFoundError) and isinstance(error.filename, str | Path)):
+        return None
+    path = Path(error.filename)
+    return next((_clipped(str(part)) for part in (*reversed(path.parents), path) if not os.path.lexists(part)), None)
+
+
+def _clipped(text: str) -> str:
+    text = text.encode(errors="backslashreplace").decode()
+    half = _TEXT_LIMIT // 2
+    return text if len(text) <= _TEXT_LIMIT else f"{text[:half]}\n[...]\n{text[-half:]}"
