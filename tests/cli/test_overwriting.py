@@ -10,8 +10,8 @@ import huggingface_hub
 import pytest
 
 from shoal.recipes._data import load_tokenizer
-from shoal.recipes._sft import driver
-from shoal.recipes._sft.publish import Publisher
+from shoal.recipes._run import driver
+from shoal.recipes._run.publish import Publisher
 from tests.cli.conftest import metrics, tiny_folder, write_sums
 from tests.support import status
 
@@ -85,7 +85,7 @@ def test_a_signal_before_training_leaves_the_status_as_it_was(sft, tmp_path, mon
 
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "status.json").write_text('{"format": 1, "state": "finished"}')
-    monkeypatch.setattr(driver, "prepare", signalled)
+    monkeypatch.setattr(driver, "fetch_weights", signalled)
     before = signal.signal(number, signal.SIG_DFL)
     try:
         sft(expect=128 + number)

@@ -183,7 +183,7 @@ def test_a_foreseen_failure_keeps_its_memory_advice_and_loses_its_traceback(sft,
         error = describe(End("failed", "Training failed.", Failure("raised", "It raised.", raised)), "Lower it.", {})
         raise TrainingFailedError(error.text, error.type, error.message)
 
-    monkeypatch.setattr("shoal.cli._sft.run_sft", fail)
+    monkeypatch.setattr("shoal.recipes._run.driver.Driver.run", fail)
     assert sft(expect=1).err == "error: Cannot allocate memory.\nThe worker ran out of memory. Lower it.\n"
 
 

@@ -8,8 +8,8 @@ import tomllib
 import pytest
 
 from shoal.errors import ConfigError
+from shoal.recipes._run.config import TrainConfig, load_config
 from shoal.recipes._settings import settings_of
-from shoal.recipes._sft.config import SFTConfig, load_config
 from tests.cli.conftest import metrics, write_sums
 from tests.support import ROOT
 
@@ -18,7 +18,7 @@ REQUIRED = {"model": "m", "data": "d", "out": "o"}
 
 def from_toml(folder, text, encoding="utf-8", **flags):
     (folder / "run.toml").write_bytes(text.encode(encoding))
-    return load_config(SFTConfig, folder / "run.toml", {**REQUIRED, **flags})
+    return load_config(TrainConfig, folder / "run.toml", {**REQUIRED, **flags})
 
 
 def test_flags_override_the_file_and_the_file_the_defaults(tmp_path):
@@ -93,7 +93,7 @@ def test_turning_lora_off_drops_the_files_alpha(tmp_path):
 
 
 def test_settings_that_waste_a_run_are_warned_of(sft, tmp_path, monkeypatch):
-    monkeypatch.setattr("shoal.recipes._sft.driver._cpu_has_bfloat16", lambda: False)
+    monkeypatch.setattr("shoal.recipes._run.driver._cpu_has_bfloat16", lambda: False)
     done = sft("--data", write_sums(tmp_path / "one.jsonl", 1), "--steps", 2, "--warmup-steps", 2, "--dtype", "bf16")
     assert "never reaches --lr" in done.err and "far slower than float32" in done.err
     assert "2 steps of 1 row," in done.out
@@ -106,7 +106,7 @@ def test_the_manuals_config_is_valid(tmp_path):
 
 def test_the_manual_names_every_flag():
     manual = (ROOT / "docs" / "command.md").read_text()
-    assert [setting.flag for setting in settings_of(SFTConfig).values() if f"`{setting.flag}" not in manual] == []
+    assert [setting.flag for setting in settings_of(TrainConfig).values() if f"`{setting.flag}" not in manual] == []
 
 
 @pytest.mark.parametrize("words", [["--help"], ["sft", "--help"], ["status", "."]], ids=" ".join)

@@ -13,8 +13,8 @@ from shoal.cli._text import counted, visible
 from shoal.engine._lm.source import describe_model
 from shoal.errors import ConfigError
 from shoal.recipes._data import RowView, inspect, load_tokenizer
-from shoal.recipes._sft.config import DataConfig, load_config
-from shoal.recipes._sft.driver import data_options
+from shoal.recipes._run.config import DataConfig, load_config
+from shoal.recipes._run.driver import data_options
 
 
 def run(file: str | None, config: Path | None, rows: int, as_json: bool, **flags: Any) -> None:

@@ -17,8 +17,9 @@ from shoal import __version__, errors
 from shoal.cli._bench import add_benchmarks
 from shoal.cli._text import visible
 from shoal.errors import ConfigError, DataError, ShoalError, TrainingFailedError
+from shoal.recipes._grpo.config import GRPOConfig
+from shoal.recipes._run.config import ALIASES, DataConfig, TrainConfig
 from shoal.recipes._settings import flag, nearest, settings_of
-from shoal.recipes._sft.config import ALIASES, DataConfig, SFTConfig
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -84,7 +85,10 @@ def _parse(argv: Sequence[str] | None) -> dict[str, object]:
     sft = command(
         "sft", "Fine-tune a causal language model.", "shoal sft --model NAME_OR_DIR --data FILE --out DIR ..."
     )
-    _add_settings(sft, SFTConfig)
+    _add_settings(sft, TrainConfig)
+
+    usage = "shoal grpo --model NAME_OR_DIR --data FILE --reward REWARD --out DIR ..."
+    _add_settings(command("grpo", "Train a causal language model on rewards for what it writes.", usage), GRPOConfig)
 
     data = command("data", "Show rows as the model sees them, and what is trained.", "shoal data FILE --model NAME ...")
     data.add_argument("file", metavar="FILE", nargs="?", help="the data file")
@@ -98,7 +102,9 @@ def _parse(argv: Sequence[str] | None) -> dict[str, object]:
 
     scale = command("scale", "Resize a live run.")
     scale.add_argument("directory", metavar="DIR", help="the run directory, or its URL")
-    scale.add_argument("workers", metavar="N|MIN:MAX", help="how many workers it should have")
+    scale.add_argument("workers", nargs="?", metavar="N|MIN:MAX", help="how many workers it should have")
+    scale.add_argument("--samplers", type=int, metavar="N", help="for shoal grpo with samplers, how many")
+    scale.add_argument("--reward-workers", type=int, metavar="N", help="for shoal grpo, how many")
 
     add_benchmarks(command("bench", "Measure a part of Shoal on this machine."))
 
@@ -118,12 +124,14 @@ def _add_settings(parser: argparse.ArgumentParser, config: type) -> None:
     parser.add_argument("--config", type=Path, metavar="F.toml", help="settings, named as these flags; flags win")
     for setting in settings_of(config).values():
         about, default = setting.about, setting.default
-        shown = "" if default is None or default is dataclasses.MISSING else f" (default: {str(default).lower()})"
+        shown = "" if default in (None, (), dataclasses.MISSING) else f" (default: {str(default).lower()})"
         text = about.help.replace("%", "%%") + shown
         if setting.type is bool:
             parser.add_argument(
                 setting.flag, action=argparse.BooleanOptionalAction, default=argparse.SUPPRESS, help=text
             )
         else:
-            metavar = "|".join(about.choices) or about.metavar
-            parser.add_argument(setting.flag, type=setting.type, default=argparse.SUPPRESS, metavar=metavar, help=text)
+            metavar, action = "|".join(about.choices) or about.metavar, "append" if setting.repeats else "store"
+            parser.add_argument(
+                setting.flag, action=action, type=setting.type, default=argparse.SUPPRESS, metavar=metavar, help=text
+            )

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from shoal.cli._text import counted, duration, visible
-from shoal.recipes._sft.job import Job
+from shoal.recipes._run.job import AnyJob
 from shoal.train import Callback, Checkpoint, Result
 
 _SHOWN_EVENTS = {"regrouped", "checkpoint", "checkpoint_stored", "storage_back", "rescaled", "worker_draining"}
@@ -45,13 +45,11 @@ class Display(Callback):
             self.say(f"Reading {path.name}: {rows:,} rows so far.")
 
     @contextlib.contextmanager
-    def training(self, job: Job) -> Iterator[Callback]:
-        self._job, config, summary = job, job.config, job.rows.summary
-        batch = min(config.batch_size, summary.rows)
+    def training(self, job: AnyJob) -> Iterator[Callback]:
+        self._job, config = job, job.config
         self.say(
             f"Fine-tuning {config.model}{f' with LoRA of rank {config.lora}' if config.lora else ''} on "
-            f"{counted(summary.rows, 'row')} ({summary.target_tokens:,} of {summary.tokens:,} tokens trained): "
-            f"{counted(job.steps, 'step')} of {counted(batch, 'row')}, {config.device}, {job.dtype}."
+            f"{self._plan(job)}, {config.device}, {job.dtype}."
         )
         if not self._out.is_interactive:
             yield self
@@ -80,18 +78,18 @@ class Display(Callback):
         step, total = metrics["step"], self._job.steps
         seconds = max(sum(row["seconds"] for row in self._recent), 1e-9)
         line = (
-            f"step {step}/{total}  loss {metrics['loss']:.4f}  "
+            f"step {step}/{total}  {self._figures(metrics)}  "
             f"{sum(row['tokens'] for row in self._recent) / seconds:,.0f} tokens/s  "
             f"{counted(metrics['workers'], 'worker')}  {duration(seconds / len(self._recent) * (total - step))} left"
         )
-        if "initial_eval_loss" in metrics:
-            self.say(f"Held-out loss before training: {metrics['initial_eval_loss']:.4f}")
+        if before := self._held_out(metrics, "initial_eval_"):
+            self.say(f"Held-out {before[0]} before training: {before[1]}")
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=line)
         elif self._is_due(_LINE_EVERY_S) or len(self._recent) == 1 or step == total:
             self.say(line)
-        if "eval_loss" in metrics:
-            self.say(f"Held-out loss after step {step}: {metrics['eval_loss']:.4f}")
+        if after := self._held_out(metrics, "eval_"):
+            self.say(f"Held-out {after[0]} after step {step}: {after[1]}")
 
     def on_end(self, result: Result) -> None:
         if self._bar is not None:
@@ -101,6 +99,20 @@ class Display(Callback):
         elif result.error is None:
             saved = "before the first checkpoint" if result.checkpoint is None else f"at {result.checkpoint.path}"
             self.say(f"Stopped {saved}. The same command resumes.")
+
+    def _plan(self, job: AnyJob) -> str:
+        summary = job.rows.summary
+        return (
+            f"{counted(summary.rows, 'row')} ({summary.target_tokens:,} of {summary.tokens:,} tokens trained): "
+            f"{counted(job.steps, 'step')} of {counted(min(job.config.batch_size, summary.rows), 'row')}"
+        )
+
+    def _figures(self, metrics: dict[str, Any]) -> str:
+        return f"loss {metrics['loss']:.4f}"
+
+    def _held_out(self, metrics: dict[str, Any], prefix: str) -> tuple[str, str] | None:
+        """What was measured, and how it came out."""
+        return ("loss", f"{metrics[f'{prefix}loss']:.4f}") if f"{prefix}loss" in metrics else None
 
     def _is_due(self, interval: float) -> bool:
         if due := time.monotonic() - self._printed_at >= interval:

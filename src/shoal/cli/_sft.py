@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from shoal.cli._progress import Display
-from shoal.recipes._sft.config import SFTConfig, load_config
-from shoal.recipes._sft.driver import run_sft
+from shoal.recipes._run.config import TrainConfig, load_config
+from shoal.recipes._sft.driver import SFTDriver
 
 
 def run(config: Path | None, **flags: Any) -> None:
-    settings = load_config(SFTConfig, config, flags)
+    settings = load_config(TrainConfig, config, flags)
     with Display() as display:
-        run_sft(settings, display)
+        SFTDriver().run(settings, display)

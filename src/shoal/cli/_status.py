@@ -19,6 +19,8 @@ def run(directory: str, as_json: bool) -> None:
     for worker in status.workers:
         node = Node(worker.node, 0, 0, address=worker.host)
         lines.append(f"rank {worker.rank}  pid {worker.pid}  {node}  {worker.name}")
+    for stage in status.stages:
+        lines.append(f"{stage.role}  pid {stage.pid}  {Node(stage.node, 0, 0, address=stage.host)}  {stage.name}")
     if status.checkpoints:
         lines.append(f"checkpoints: {', '.join(status.checkpoints)}")
     if status.error:

@@ -1,7 +1,7 @@
 """An engine as `ElasticLoop` drives it. Its state outlives any one group of workers, as pieces in host memory."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,14 @@ class ShardedStepper:
         model = self._engine._onloaded()
         with model.mesh.link.guarded():
             return model.evaluate(self._engine._plan(_micro_batches(share), training_pass(self._loss_fn)))
+
+    @contextlib.contextmanager
+    def offloaded(self) -> Iterator[None]:
+        self._engine.offload()
+        try:
+            yield
+        finally:
+            self._engine.onload()
 
     # In a trainer.
 

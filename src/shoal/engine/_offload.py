@@ -280,9 +280,13 @@ class MemorySaverStash(PinnedStash):
 
 
 def stash_for(config: TrainEngineConfig, device: torch.device) -> Stash:
+    return MemorySaverStash(device) if config.memory_saver else default_stash(device, config.offload_dir)
+
+
+def default_stash(device: torch.device, folder: str | os.PathLike[str] | None = None) -> Stash:
     if device.type == "cuda":
-        return MemorySaverStash(device) if config.memory_saver else PinnedStash(device)
-    return DiskStash(device, Path(config.offload_dir or cache_folder() / "offload").expanduser())
+        return PinnedStash(device)
+    return DiskStash(device, Path(folder or cache_folder() / "offload").expanduser())
 
 
 def memory_saver() -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -97,6 +98,9 @@ class Stepper(Protocol):
 
     def evaluate(self, share: Share, group: Group) -> float:
         """The mean loss of the micro-batches, in evaluation mode."""
+
+    def offloaded(self) -> AbstractContextManager[None]:
+        """Between steps: free what only training needs, for the length of the block."""
 
 
 class Alone:

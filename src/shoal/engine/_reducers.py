@@ -57,6 +57,9 @@ class Reducer:
         self._sums = {index: view for bucket in self._buckets for index, view in bucket.views.items()}
         self._bucket_of = {index: at for at, bucket in enumerate(self._buckets) for index in bucket.members}
 
+    def buffers(self) -> list[Tensor]:
+        return [bucket.flat for bucket in self._buckets]
+
     def begin(self, group: Group, micro_batches: int) -> None:
         self._group = group
         self.used = [False] * len(self.parameters)

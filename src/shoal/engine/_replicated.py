@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from shoal.engine._offload import Stash, default_stash
 from shoal.engine._optimizer import gradient_scale
 from shoal.engine._protocol import NOTHING, Gradients, Group, Place, Share, checked_loss
 from shoal.engine._reducers import ExactReducer, Reducer
@@ -126,6 +127,20 @@ class ReplicatedEngine:
         group.wait()
         total, weight = map(sum, figures.tolist())
         return total / weight if weight else math.nan
+
+    @contextlib.contextmanager
+    def offloaded(self) -> Iterator[None]:
+        values = (value for state in self._optimizer.state.values() for value in state.values())
+        moments = [value for value in values if isinstance(value, Tensor) and value.device == self.device]
+        self._stash.offload(moments, [] if self._reducer is None else self._reducer.buffers())
+        try:
+            yield
+        finally:
+            self._stash.onload()
+
+    @functools.cached_property
+    def _stash(self) -> Stash:
+        return default_stash(self.device)
 
     def state_dict(self) -> dict[str, Any]:
         model = self._model.state_dict()

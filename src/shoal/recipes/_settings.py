@@ -43,12 +43,17 @@ class Setting:
     type: Any
     default: Any
     about: About
+    repeats: bool = False
+    """Whether it is a tuple of `type`, from a flag that is given several times."""
 
     @property
     def flag(self) -> str:
         return flag(self.name)
 
     def check(self, value: Any, where: str) -> Any:
+        if self.repeats:
+            values = value if isinstance(value, list | tuple) else [value]
+            return tuple(dataclasses.replace(self, repeats=False).check(one, where) for one in values)
         about = self.about
         if type(value) is int and self.type in (float, str):
             value = self.type(value)
@@ -78,8 +83,9 @@ def settings_of(config: type) -> dict[str, Setting]:
     settings = {}
     for field in dataclasses.fields(config):
         kind, about = typing.get_args(field.type)
-        kind = typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
-        settings[field.name] = Setting(field.name, kind, field.default, about)
+        repeats = typing.get_origin(kind) is tuple
+        kind = typing.get_args(kind)[0] if repeats or isinstance(kind, types.UnionType) else kind
+        settings[field.name] = Setting(field.name, kind, field.default, about, repeats)
     return settings
 
 
@@ -103,7 +109,7 @@ def read_toml(path: Path, config: type, aliases: Mapping[str, str]) -> dict[str,
         if isinstance(value, dict):
             raise ConfigError(f"{path}: [{key}] is a table. Put every setting at the top level, named as its flag.")
         if name not in settings:
-            guess = nearest(name, [*settings, *aliases])
+            guess = nearest(name, [*settings, *(theirs for theirs, ours in aliases.items() if ours in settings)])
             raise ConfigError(f"{path}: there is no setting {key!r}. The nearest is {aliases.get(guess, guess)!r}.")
         if name in values:
             raise ConfigError(f"{path} sets {name} twice. Keep one.")

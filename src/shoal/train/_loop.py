@@ -249,7 +249,7 @@ class ElasticLoop:
 
     def _ask(self, method: Callable[[Turn], _Result], group: Group, *, orphaned: bool = False) -> _Result:
         try:
-            return method(Turn(self._position, group, self._peers, orphaned=orphaned))
+            return method(Turn(self._position, group, self._peers, self._engine, orphaned=orphaned))
         except ShoalError as error:
             self._peers.halt(error)
 

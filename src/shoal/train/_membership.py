@@ -2,19 +2,18 @@
 
 import contextlib
 import logging
-import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import msgspec
-import torch
 
 from shoal.engine._protocol import Alone, Group, GroupBroken
 from shoal.errors import CheckpointError, ShoalError, UsageError
 from shoal.train import _messages as m
 from shoal.train._call import Call
 from shoal.train._raised import describe_error
+from shoal.train._randomness import fixed_threads
 from shoal.train._snapshot import Snapshot
 
 
@@ -37,13 +36,8 @@ class Solo:
     @contextlib.contextmanager
     def pinned_threads(self) -> Iterator[None]:
         """Use a number of threads that does not depend on how many workers share the machine."""
-        before = torch.get_num_threads()
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(int(self.cpus), 1))
-        try:
+        with fixed_threads(max(int(self.cpus), 1)):
             yield
-        finally:
-            torch.set_num_threads(before)
 
     def between_steps(self) -> None:
         """Do what the last commit asked for. After this, the worker is in a group and has its state."""

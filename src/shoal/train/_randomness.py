@@ -35,6 +35,18 @@ def preserved_randomness(device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def fixed_threads(count: int) -> Iterator[None]:
+    """Compute on this many, unless the environment says how many."""
+    before = torch.get_num_threads()
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
 def deterministic_kernels(device: torch.device) -> Iterator[None]:
     """Have torch avoid kernels whose sums race, and refuse an operation that has no other."""
     if device.type == "cuda":

@@ -1,10 +1,11 @@
 """Batches that are made as the run goes, in place of a dataset."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
-    from shoal.engine._protocol import Group
+    from shoal.engine._protocol import Group, Stepper
     from shoal.train._membership import Solo
 
 _Value = TypeVar("_Value")
@@ -17,9 +18,11 @@ class Turn:
         index: The steps committed, which is also the index of the next.
     """
 
-    def __init__(self, index: int, group: "Group", peers: "Solo", *, orphaned: bool = False) -> None:
+    def __init__(
+        self, index: int, group: "Group", peers: "Solo", stepper: "Stepper", *, orphaned: bool = False
+    ) -> None:
         self.index, self.rank, self.world_size = index, group.rank, group.size
-        self._group, self._peers, self._orphaned = group, peers, orphaned
+        self._group, self._peers, self._stepper, self._orphaned = group, peers, stepper, orphaned
 
     def check(self) -> None:
         """Call this at least every few seconds while waiting or working, so that the run can regroup or stop."""
@@ -37,6 +40,11 @@ class Turn:
         self.check()
         with link.guarded():
             return gather(link, value, kind)
+
+    def offloaded(self) -> AbstractContextManager[None]:
+        """Free the device for the block: of a whole model's optimizer state and gradients, or of all of an engine."""
+        self._peers.secure_snapshot()
+        return self._stepper.offloaded()
 
     def warn(self, event: str, text: str) -> None:
         """Have rank 0 add a warning to the run's events."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -22,6 +22,9 @@ Prompt = tuple[Sequence[int], int]
 
 class Decoder(Protocol):
     """A batch of unfinished rows. Logits are those of each row's next token."""
+
+    packs: ClassVar[bool]
+    """Whether it can start several prompts in one call."""
 
     def room(self) -> int:
         """How many more rows it takes now."""
@@ -54,6 +57,8 @@ class Decoders:
 
 class Slots:
     """Keys and values lie in one block a layer, which is made once. The rows in use are always its first slots."""
+
+    packs: ClassVar[bool] = True
 
     def __init__(self, model: nn.Module, rows: int, length: int) -> None:
         self._model, self._rows, self._length = model, rows, length
@@ -140,6 +145,8 @@ class _Step:
 
 class OwnCache:
     """For models that mix tokens in ways of their own: one prompt at a time, with transformers' cache or none."""
+
+    packs: ClassVar[bool] = False
 
     def __init__(self, model: nn.Module, copies: int, *, cached: bool) -> None:
         self._model, self._copies, self._cached = model, copies, cached

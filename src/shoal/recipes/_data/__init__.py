@@ -8,6 +8,8 @@ Each stage streams into the next:
     encode    text and spans -> token ids and targets
     store     token ids and targets -> memory-mapped files
 
+`prompts` takes the same way for rows that need only a prompt.
+
 Importing this package loads neither torch nor transformers.
 """
 
@@ -16,7 +18,7 @@ from shoal.recipes._data.options import ROW_FORMATS, DataOptions
 from shoal.recipes._data.pipeline import RowView, inspect, prepare
 from shoal.recipes._data.readers import read_records
 from shoal.recipes._data.record import MAX_ROW_SIZE, Record
-from shoal.recipes._data.store import TokenizedRows
+from shoal.recipes._data.store import StoredRows, TokenizedRows
 from shoal.recipes._data.summary import DataSummary
 from shoal.recipes._data.tokenizer import load_tokenizer
 
@@ -28,6 +30,7 @@ __all__ = [
     "Example",
     "Record",
     "RowView",
+    "StoredRows",
     "TokenizedRows",
     "inspect",
     "load_tokenizer",

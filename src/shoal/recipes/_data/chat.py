@@ -80,6 +80,10 @@ class ChatRenderer:
                 return Rendering(text, content_ends, marked)
         raise RowError(f"the assistant's turns cannot be found in the rendered text. {_UNFOUND}")
 
+    def prompt(self, conversation: Conversation) -> str:
+        """The text from which the model goes on to write the assistant's next turn."""
+        return self._apply(conversation, add_generation_prompt=True)
+
     def spans(self, rendering: Rendering) -> Iterator[Span]:
         """The trained turns in order. Each costs a rendering, so they are found only on demand."""
         for index, message in enumerate(rendering.marked.messages):

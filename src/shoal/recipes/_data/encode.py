@@ -82,13 +82,13 @@ class Encoder:
     def _render(self, record: Record) -> _Rendered:
         row = parse_row(record, self._shape)
         if isinstance(row, str):
-            return _Rendered(record.place, _well_formed(row) if row.strip() else "")
+            return _Rendered(record.place, well_formed(row) if row.strip() else "")
         if not any(map(is_trained, row.messages)):
             return _Rendered(record.place, "")
         if is_trained(row.messages[0]):
             row = _with_untrained_opening(row)
         chat = self._chat.render(row)
-        return _Rendered(record.place, _well_formed(chat.text), chat, row.messages)
+        return _Rendered(record.place, well_formed(chat.text), chat, row.messages)
 
     def _encode_batch(self, batch: list[_Rendered]) -> Iterator[EncodedRow]:
         encoded = self._tokenize([row.text for row in batch])
@@ -172,7 +172,7 @@ def _with_untrained_opening(conversation: Conversation) -> Conversation:
     return Conversation([{**opening, "weight": 0}, *rest], conversation.tools)
 
 
-def _well_formed(text: str) -> str:
+def well_formed(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:

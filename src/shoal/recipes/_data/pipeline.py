@@ -1,10 +1,10 @@
 """The two ways through a file: `prepare` stores its rows for training, and `inspect` shows them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain, groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 
@@ -13,11 +13,12 @@ from shoal.recipes._data.encode import Encoder, Example
 from shoal.recipes._data.options import DataOptions
 from shoal.recipes._data.readers import read_records, require_file, unreadable
 from shoal.recipes._data.rows import detect_shape, expected_columns
-from shoal.recipes._data.store import FORMAT_VERSION, TokenizedRows, hash_file, load_or_write
+from shoal.recipes._data.store import FORMAT_VERSION, StoredRows, TokenizedRows, hash_file, load_or_write
 from shoal.recipes._data.summary import DataSummary, Tally
 from shoal.recipes._data.tokenizer import fingerprint, uses_fallback
 
 _PROGRESS_ROWS = 256
+_Rows = TypeVar("_Rows", bound=StoredRows[Any])
 
 
 @dataclass(frozen=True)
@@ -49,16 +50,29 @@ def prepare(
         DataError: The file cannot be read, a row is broken, or no row has anything to train.
         RunDirectoryError: The cache cannot be written.
     """
-    content = _content_hash(path)
-    key = xxhash.xxh3_128_hexdigest(repr((FORMAT_VERSION, content, fingerprint(tokenizer), options)).encode())
     scan = _Scan(path, tokenizer, options, on_progress)
+    rows = ((ids, targets, len(ids)) for _, (ids, targets) in scan)
+    return store_file(TokenizedRows, path, (fingerprint(tokenizer), options), cache_dir, rows, lambda: scan.summary)
 
-    def summarize() -> DataSummary:
+
+def store_file(
+    kind: type[_Rows],
+    path: Path,
+    settings: tuple[object, ...],
+    cache_dir: Path,
+    rows: Iterable[Sequence[Any]],
+    summary: Callable[[], object],
+) -> _Rows:
+    """Store the `rows` that a file gives under these `settings`, unless they are stored already."""
+    content = _content_hash(path)
+    key = xxhash.xxh3_128_hexdigest(repr((FORMAT_VERSION, content, *settings)).encode())
+
+    def summarize() -> object:
         if _content_hash(path) != content:
             raise DataError(f"{path} changed while it was being read. Run again once it is complete.")
-        return scan.summary
+        return summary()
 
-    return load_or_write(cache_dir, key, (example for _, example in scan), summarize)
+    return load_or_write(kind, cache_dir, key, rows, summarize)
 
 
 def inspect(path: Path, tokenizer: Any, options: DataOptions, limit: int) -> tuple[DataSummary, list[RowView]]:

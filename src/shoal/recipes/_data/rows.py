@@ -1,6 +1,7 @@
 """Decide which columns hold a file's training data, and turn each record into a conversation or a text."""
 
 import difflib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,9 +54,9 @@ def expected_columns(options: DataOptions) -> set[str]:
     return {column for shape in _candidates(options) for column in shape.columns}
 
 
-def detect_shape(first: Record, options: DataOptions) -> Shape:
+def detect_shape(first: Record, options: DataOptions, candidates: list[Shape] | None = None) -> Shape:
     """The shape of a file's first row. It holds for all rows, so that a broken one cannot pass as another."""
-    candidates = _candidates(options)
+    candidates = candidates or _candidates(options)
     for shape in candidates:
         if all(column in first.fields for column in shape.columns):
             return shape
@@ -63,40 +64,82 @@ def detect_shape(first: Record, options: DataOptions) -> Shape:
 
 
 def parse_row(record: Record, shape: Shape) -> Conversation | str:
-    for column in shape.columns:
-        if column not in record.fields:
-            raise RowError(
-                f"the row has no {column!r}, only {_listed(record)}. "
-                f"Every row needs the columns of the first: {' and '.join(map(repr, shape.columns))}."
-            )
+    _require(record, shape, shape.columns)
     if shape.format == "text":
         return _text(record, shape.columns[0])
     if len(shape.columns) == 1:
         messages = as_messages(record.get(shape.columns[0]), repr(shape.columns[0]))
     else:
         messages = _pair(record, shape)
+    return _conversation(record, shape, messages)
 
+
+def prompt_shapes(options: DataOptions) -> list[Shape]:
+    """Where only prompts are needed: the usual shapes, and then those of pairs without their second column."""
+    shapes = _candidates(options)
+    pairs = [shape for shape in shapes if len(shape.columns) == 2]
+    if options.prompt_column is None and pairs:
+        answers = (column_key(options.completion_column),) if options.completion_column else ()
+        pairs += [Shape("prompt-completion", (name, *answers)) for name in ("problem", "query")]
+    alone = pairs if options.completion_column else [Shape(shape.format, shape.columns[:1]) for shape in pairs]
+    return sorted(dict.fromkeys([*shapes, *alone]), key=lambda shape: shape.format == "text")
+
+
+def parse_prompt(record: Record, shape: Shape) -> tuple[Conversation, str | None, Any]:
+    """The turns before the answer, their text if the row gives a bare one, and the answer if it has one."""
+    column, *others = shape.columns
+    _require(record, shape, [column])
+    answer = record.get(others[0]) if others else None
+    if shape.format in ("messages", "sharegpt"):
+        messages, text = as_messages(record.get(column), repr(column)), None
+    else:
+        messages = _question(record, shape)
+        text = None if looks_like_messages(decode_cell(record.get(column))) else messages[0]["content"]
+    if looks_like_messages(turns := decode_cell(answer)):
+        answer = as_messages(turns, repr(others[0]))[-1]["content"]
+    if messages and messages[-1]["role"] == "assistant":
+        last = messages.pop()["content"]
+        answer = last if answer is None else answer
+    return _conversation(record, shape, messages), text, answer
+
+
+def _require(record: Record, shape: Shape, columns: Iterable[str]) -> None:
+    for column in columns:
+        if column not in record.fields:
+            raise RowError(
+                f"the row has no {column!r}, only {_listed(record)}. "
+                f"Every row needs the columns of the first: {' and '.join(map(repr, shape.columns))}."
+            )
+
+
+def _conversation(record: Record, shape: Shape, messages: list[Message]) -> Conversation:
     system = _optional_text(record, "system", shape)
     if system and not any(message["role"] == "system" for message in messages):
         messages.insert(0, {"role": "system", "content": system})
     # Beside a pair of plain strings, a column of this name is more likely a label than a list of schemas.
-    has_turns = len(shape.columns) == 1 or looks_like_messages(decode_cell(record.get(shape.columns[0])))
+    has_turns = shape.format in ("messages", "sharegpt") or looks_like_messages(
+        decode_cell(record.get(shape.columns[0]))
+    )
     tools = record.get("tools") if has_turns else None
     return Conversation(messages, (as_dicts(tools, "'tools'") or None) if tools else None)
 
 
+def _question(record: Record, shape: Shape) -> list[Message]:
+    column = shape.columns[0]
+    if looks_like_messages(prompt := decode_cell(record.get(column))):
+        return as_messages(prompt, repr(column))
+    parts = [_text(record, column)]
+    if shape.format == "alpaca":
+        parts.append(_optional_text(record, "input", shape) or _optional_text(record, "context", shape))
+    return [{"role": "user", "content": "\n\n".join(part for part in parts if part)}]
+
+
 def _pair(record: Record, shape: Shape) -> list[Message]:
     prompt_column, completion_column = shape.columns
-    prompt, completion = decode_cell(record.get(prompt_column)), record.get(completion_column)
-    if looks_like_messages(prompt):
-        messages = as_messages(prompt, repr(prompt_column))
+    messages, completion = _question(record, shape), record.get(completion_column)
+    if looks_like_messages(decode_cell(record.get(prompt_column))):
         # Only here: the answer to a plain prompt may well be JSON that is meant literally.
         completion = decode_cell(completion)
-    else:
-        parts = [_text(record, prompt_column)]
-        if shape.format == "alpaca":
-            parts.append(_optional_text(record, "input", shape) or _optional_text(record, "context", shape))
-        messages = [{"role": "user", "content": "\n\n".join(part for part in parts if part)}]
     if looks_like_messages(completion):
         return messages + as_messages(completion, repr(completion_column))
     return [*messages, {"role": "assistant", "content": _text(record, completion_column)}]

@@ -5,12 +5,12 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import msgspec
 import numpy as np
@@ -24,51 +24,49 @@ from shoal.recipes._data.summary import DataSummary
 # Raise it when the layout changes, or when the same file and options would give other tokens or targets.
 FORMAT_VERSION = 1
 
-_DTYPES = {"tokens.bin": "<u4", "targets.bin": "?", "lengths.bin": "<u4"}
 _MANIFEST = "manifest.json"
 _PARTIAL = "rows-partial"
 _ENTRY = re.compile(r"rows-[0-9a-f]{32}")
+
+
+_Summary = TypeVar("_Summary")
+_Rows = TypeVar("_Rows", bound="StoredRows[Any]")
 
 
 @dataclass(frozen=True)
 class _Manifest:
     version: int
     digest: str
-    summary: DataSummary
+    summary: Any
 
 
-class TokenizedRows:
+class StoredRows(Generic[_Summary]):
     """The kept rows of a file, in order. It pickles as a path, and maps its files on first use.
 
     Attributes:
         folder: Where its files are.
         summary: What became of the file's rows.
-        digest: A hash of the tokens and targets alone, whatever file they came from.
+        digest: A hash of the rows alone, whatever file they came from.
     """
 
-    def __init__(self, folder: Path, summary: DataSummary, digest: str) -> None:
+    files: ClassVar[dict[str, str]]
+    """Their dtypes by name. Among them are tokens.bin and lengths.bin."""
+    summary_type: ClassVar[type]
+
+    def __init__(self, folder: Path, summary: _Summary, digest: str) -> None:
         self.folder = folder.absolute()
         self.summary = summary
         self.digest = digest
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TokenizedRows, (self.folder, self.summary, self.digest)
+        return type(self), (self.folder, self.summary, self.digest)
 
     def __len__(self) -> int:
-        return self.summary.rows
+        return int(self.summary.rows)  # type: ignore[attr-defined]
 
-    def __getitem__(self, index: int) -> Example:
-        index = range(len(self))[index]
-        end = int(self._ends[index])
-        row = slice(end - int(self.lengths[index]), end)
-        return Example(self._tokens[row].astype(np.int64), self._targets[row].copy())
-
-    def __iter__(self) -> Iterator[Example]:
-        return (self[index] for index in range(len(self)))
-
-    def at(self, folder: Path) -> "TokenizedRows":
+    def at(self, folder: Path) -> Self:
         """The same rows, read from a copy of their folder."""
-        return TokenizedRows(folder, self.summary, self.digest)
+        return type(self)(folder, self.summary, self.digest)
 
     def largest_id(self) -> int:
         return int(self._tokens.max())
@@ -92,13 +90,13 @@ class TokenizedRows:
     def _tokens(self) -> NDArray[np.uint32]:
         return self._map("tokens.bin")
 
-    @cached_property
-    def _targets(self) -> NDArray[np.bool_]:
-        return self._map("targets.bin")
+    def _span(self, index: int) -> slice:
+        end = int(self._ends[index := range(len(self))[index]])
+        return slice(end - int(self.lengths[index]), end)
 
     def _map(self, name: str) -> NDArray[Any]:
         try:
-            return np.asarray(np.memmap(self.folder / name, _DTYPES[name], mode="r"))
+            return np.asarray(np.memmap(self.folder / name, self.files[name], mode="r"))
         except OSError as error:
             raise RunDirectoryError(
                 f"The tokenized rows in {self.folder} cannot be read: {error.strerror}. "
@@ -106,22 +104,38 @@ class TokenizedRows:
             ) from error
 
 
+class TokenizedRows(StoredRows[DataSummary]):
+    files: ClassVar[dict[str, str]] = {"tokens.bin": "<u4", "targets.bin": "?", "lengths.bin": "<u4"}
+    summary_type = DataSummary
+
+    def __getitem__(self, index: int) -> Example:
+        row = self._span(index)
+        return Example(self._tokens[row].astype(np.int64), self._targets[row].copy())
+
+    def __iter__(self) -> Iterator[Example]:
+        return (self[index] for index in range(len(self)))
+
+    @cached_property
+    def _targets(self) -> NDArray[np.bool_]:
+        return self._map("targets.bin")
+
+
 def load_or_write(
-    cache_dir: Path, key: str, examples: Iterable[Example], summarize: Callable[[], DataSummary]
-) -> TokenizedRows:
-    """The entry for `key`. `examples` is consumed only if it is not there yet."""
+    kind: type[_Rows], cache_dir: Path, key: str, rows: Iterable[Sequence[Any]], summarize: Callable[[], Any]
+) -> _Rows:
+    """The entry for `key`. `rows` have values for each of `kind.files`, and are consumed only if it is not there."""
     folder = cache_dir / f"rows-{key}"
     try:
         with _locked(cache_dir):
             shutil.rmtree(cache_dir / _PARTIAL, ignore_errors=True)
-            manifest = _verified_manifest(folder) or _write(folder, examples, summarize)
+            manifest = _verified_manifest(kind, folder) or _write(kind.files, folder, rows, summarize)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         cause = "the disk is full. Free 5 bytes for each token" if full else f"{error.strerror}. Fix that"
         raise RunDirectoryError(
             f"The tokenized rows cannot be written to {cache_dir}: {cause}, or give --out another place."
         ) from error
-    return TokenizedRows(folder, manifest.summary, manifest.digest)
+    return kind(folder, manifest.summary, manifest.digest)
 
 
 def hash_file(path: Path) -> str:
@@ -140,32 +154,36 @@ def _locked(cache_dir: Path) -> Iterator[None]:
         yield
 
 
-def _digest(folder: Path) -> str:
-    return xxhash.xxh3_128_hexdigest("".join(hash_file(folder / name) for name in _DTYPES).encode())
+def _digest(folder: Path, names: Iterable[str]) -> str:
+    return xxhash.xxh3_128_hexdigest("".join(hash_file(folder / name) for name in names).encode())
 
 
-def _verified_manifest(folder: Path) -> _Manifest | None:
+def _verified_manifest(kind: type[StoredRows[Any]], folder: Path) -> _Manifest | None:
     try:
-        manifest = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=_Manifest)
-        return manifest if (manifest.version, manifest.digest) == (FORMAT_VERSION, _digest(folder)) else None
+        found = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=_Manifest)
+        if (found.version, found.digest) != (FORMAT_VERSION, _digest(folder, kind.files)):
+            return None
+        return _Manifest(found.version, found.digest, msgspec.convert(found.summary, kind.summary_type))
     except (FileNotFoundError, msgspec.DecodeError, UnicodeError):
         return None
 
 
-def _write(folder: Path, examples: Iterable[Example], summarize: Callable[[], DataSummary]) -> _Manifest:
+def _write(
+    dtypes: dict[str, str], folder: Path, rows: Iterable[Sequence[Any]], summarize: Callable[[], Any]
+) -> _Manifest:
     partial = folder.with_name(_PARTIAL)
     partial.mkdir()
     try:
         with ExitStack() as stack:
-            files = {name: stack.enter_context((partial / name).open("wb")) for name in _DTYPES}
-            for input_ids, targets in examples:
-                for name, values in zip(_DTYPES, (input_ids, targets, len(input_ids)), strict=True):
-                    files[name].write(np.asarray(values, _DTYPES[name]).tobytes())
+            files = {name: stack.enter_context((partial / name).open("wb")) for name in dtypes}
+            for row in rows:
+                for name, values in zip(dtypes, row, strict=True):
+                    files[name].write(np.asarray(values, dtypes[name]).tobytes())
             # A network file system may report a full disk no sooner than this.
             for file in files.values():
                 file.flush()
                 os.fsync(file.fileno())
-        manifest = _Manifest(FORMAT_VERSION, _digest(partial), summarize())
+        manifest = _Manifest(FORMAT_VERSION, _digest(partial, dtypes), summarize())
         (partial / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
         shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)

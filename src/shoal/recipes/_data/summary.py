@@ -1,10 +1,15 @@
 """What became of a file's rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal.recipes._data.encode import EncodedRow
 
-_LINES_KEPT = 5
+LINES_KEPT = 5
+FALLBACK_WARNING = (
+    "The model has no chat template, so turns are written as 'User: ...' and 'Assistant: ...', "
+    "and the end-of-sequence token ends each answer. The exported model carries this template."
+)
 
 
 @dataclass(frozen=True)
@@ -57,35 +62,33 @@ class DataSummary:
         """What the user should know before training, in sentences."""
         found = []
         if self.fallback_template:
-            found.append(
-                "The model has no chat template, so turns are written as 'User: ...' and 'Assistant: ...', "
-                "and the end-of-sequence token ends each answer. The exported model carries this template."
-            )
+            found.append(FALLBACK_WARNING)
         if self.dropped:
             found.append(
-                f"Dropped {_rows(self.dropped)} with nothing to train "
-                f"({self._places(self.dropped_lines, self.dropped)}): {self.why_dropped()}."
+                f"Dropped {count_rows(self.dropped)} with nothing to train "
+                f"({list_places(self.line_unit, self.dropped_lines, self.dropped)}): {self.why_dropped()}."
             )
         if self.truncated:
             found.append(
-                f"Truncated {_rows(self.truncated)} at --max-length {self.max_length}, so their ends are not "
+                f"Truncated {count_rows(self.truncated)} at --max-length {self.max_length}, so their ends are not "
                 f"trained. The longest row has {self.longest:,} tokens."
             )
         if self.unclosed:
             found.append(
-                f"In {_rows(self.unclosed)} no end-of-turn token follows an answer, so the model does not "
+                f"In {count_rows(self.unclosed)} no end-of-turn token follows an answer, so the model does not "
                 "learn to stop there. Check the model's chat template."
             )
         if self.special_token_rows:
             found.append(
-                f"The text of {_rows(self.special_token_rows)} spells a special token of the model "
-                f"({self._places(self.special_token_lines, self.special_token_rows)}), and is trained with "
-                "that token in it. Remove any that the chat template already adds."
+                f"The text of {count_rows(self.special_token_rows)} spells a special token of the model "
+                f"({list_places(self.line_unit, self.special_token_lines, self.special_token_rows)}), and is "
+                "trained with that token in it. Remove any that the chat template already adds."
             )
         if self.empty_prompts:
             found.append(
-                f"A prompt is empty in {_rows(self.empty_prompts)} "
-                f"({self._places(self.empty_prompt_lines, self.empty_prompts)}). Its answer is still trained."
+                f"A prompt is empty in {count_rows(self.empty_prompts)} "
+                f"({list_places(self.line_unit, self.empty_prompt_lines, self.empty_prompts)}). "
+                "Its answer is still trained."
             )
         return found
 
@@ -99,10 +102,6 @@ class DataSummary:
                 f"(the longest row has {self.longest:,} tokens)"
             )
         return " and ".join(causes)
-
-    def _places(self, lines: tuple[int, ...], count: int) -> str:
-        more = ", ..." if count > len(lines) else ""
-        return f"{self.line_unit}{'s' if count > 1 else ''} {', '.join(map(str, lines))}{more}"
 
 
 @dataclass
@@ -129,7 +128,7 @@ class Tally:
         if row.example is None:
             self.dropped += 1
             self.dropped_by_length += row.truncated
-            self.dropped_lines = (*self.dropped_lines, row.place.line)[:_LINES_KEPT]
+            self.dropped_lines = (*self.dropped_lines, row.place.line)[:LINES_KEPT]
             return
         self.rows += 1
         self.tokens += len(row.example.input_ids)
@@ -139,11 +138,16 @@ class Tally:
         self.stop_ids = tuple(sorted(row.stop_ids.union(self.stop_ids)))
         if row.empty_prompt:
             self.empty_prompts += 1
-            self.empty_prompt_lines = (*self.empty_prompt_lines, row.place.line)[:_LINES_KEPT]
+            self.empty_prompt_lines = (*self.empty_prompt_lines, row.place.line)[:LINES_KEPT]
         if row.spells_special_token:
             self.special_token_rows += 1
-            self.special_token_lines = (*self.special_token_lines, row.place.line)[:_LINES_KEPT]
+            self.special_token_lines = (*self.special_token_lines, row.place.line)[:LINES_KEPT]
 
 
-def _rows(count: int) -> str:
+def list_places(unit: str, lines: Sequence[int], count: int) -> str:
+    more = ", ..." if count > len(lines) else ""
+    return f"{unit}{'s' if count > 1 else ''} {', '.join(map(str, lines))}{more}"
+
+
+def count_rows(count: int) -> str:
     return f"{count:,} row{'' if count == 1 else 's'}"

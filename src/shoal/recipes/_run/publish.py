@@ -9,7 +9,7 @@ import msgspec
 
 from shoal._base.files import files_in, move_into_place
 from shoal.errors import RunDirectoryError
-from shoal.recipes._sft.job import Job
+from shoal.recipes._run.job import AnyJob
 from shoal.train import Callback, Result
 from shoal.train._directory import RunDirectory, check_format
 
@@ -42,7 +42,7 @@ def holds_step(folder: Path, step: int) -> bool:
 class Publisher(Callback):
     """Moves the exported model into place. As a callback, it runs before a pending Ctrl-C takes effect."""
 
-    def __init__(self, job: Job, directory: RunDirectory, tokenizer: Any, announce: Callable[[str], None]) -> None:
+    def __init__(self, job: AnyJob, directory: RunDirectory, tokenizer: Any, announce: Callable[[str], None]) -> None:
         self._job, self._directory, self._target = job, directory, directory.model
         self._tokenizer, self._announce = tokenizer, announce
 

@@ -2,25 +2,25 @@
 
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from shoal import engine
 from shoal.engine import ModelAllocation, TrainEngineConfig
-from shoal.recipes._sft.config import SFTConfig
-from shoal.recipes._sft.job import Job
+from shoal.recipes._run.config import TrainConfig
+from shoal.recipes._run.job import AnyJob
 
 if TYPE_CHECKING:
     from shoal.engine import Engine
 
 
-def default_workers(config: SFTConfig) -> str | None:
+def default_workers(config: TrainConfig) -> str | None:
     """An engine's name alone leaves the choice open."""
     if config.engine is None or ":" not in config.engine:
         return None
     return str(ModelAllocation.from_str(config.engine).parallel.world_size)
 
 
-def preload_modules(config: SFTConfig) -> tuple[str, ...]:
+def preload_modules(config: TrainConfig) -> tuple[str, ...]:
     if config.engine is None:
         return ()
     kind = ModelAllocation.from_str(config.engine).backend
@@ -29,7 +29,7 @@ def preload_modules(config: SFTConfig) -> tuple[str, ...]:
     return "shoal.engine._elastic", *backend
 
 
-def check_model(config: SFTConfig, folder: Path) -> None:
+def check_model(config: TrainConfig, folder: Path) -> None:
     """Refuse a model or a layout that the engine would, before any weights are fetched."""
     if config.engine is not None:
         from shoal.engine._pretrained import read_config
@@ -39,7 +39,7 @@ def check_model(config: SFTConfig, folder: Path) -> None:
         _class_of(allocation)._check_model(read_config(folder), allocation.parallel, settings)
 
 
-def build_engine(job: Job, folder: Path) -> "Engine":
+def build_engine(job: AnyJob, folder: Path, **options: Any) -> "Engine":
     config = job.config
     assert config.engine is not None
     settings = TrainEngineConfig(
@@ -48,11 +48,11 @@ def build_engine(job: Job, folder: Path) -> "Engine":
         dtype=job.dtype,
         device=config.device,
         optimizer=job.optimizer,
-        micro_batch_tokens=config.micro_batch_tokens,
         activation_checkpointing=config.activation_checkpointing,
         lora_rank=config.lora,
         lora_alpha=config.lora_alpha,
         seed=config.seed,
+        **options,
     )
     return _class_of(ModelAllocation.from_str(config.engine))(settings)
 

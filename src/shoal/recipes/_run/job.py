@@ -2,22 +2,29 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Generic, Literal, TypeVar
 
 from shoal.engine import OptimizerConfig
-from shoal.recipes._data import TokenizedRows
-from shoal.recipes._sft.config import SFTConfig
+from shoal.recipes._data import StoredRows
+from shoal.recipes._run.config import TrainConfig
+
+Config = TypeVar("Config", bound=TrainConfig)
+Rows = TypeVar("Rows", bound=StoredRows[Any])
 
 
 @dataclass(frozen=True)
-class Job:
-    config: SFTConfig
+class Job(Generic[Config, Rows]):
+    recipe: str
+    config: Config
     """With its defaults resolved."""
     model_folder: Path
-    rows: TokenizedRows
-    held_out: TokenizedRows | None
+    rows: Rows
+    held_out: Rows | None
     steps: int
     optimizer: OptimizerConfig
     dtype: Literal["float32", "bfloat16"]
     export_to: Path | None
     """Where the finished model waits for the driver to publish it. None if that has been done."""
+
+
+AnyJob = Job[Any, Any]

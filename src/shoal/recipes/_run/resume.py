@@ -1,21 +1,18 @@
 """A run's record of what it was started with, so that it is never resumed as another run."""
 
-import dataclasses
 from typing import Any
 
 import msgspec
 
 from shoal._base.files import write_atomically
 from shoal.errors import ConfigError, RunDirectoryError
+from shoal.recipes._run.job import AnyJob
+from shoal.recipes._run.publish import read_published
 from shoal.recipes._settings import flag, to_toml
-from shoal.recipes._sft.job import Job
-from shoal.recipes._sft.publish import read_published
 from shoal.train._directory import RunDirectory, check_format, is_occupied
 from shoal.train._store import scan
 
 _FORMAT = 1
-# The rest may change: how long the run is, how it is spread over workers, and how it is watched and saved.
-_FIXED = ("batch_size", "seed", "shuffle", "lr", "schedule", "weight_decay", "max_grad_norm", "lora", "lora_alpha")
 
 
 class _Fact(msgspec.Struct):
@@ -31,7 +28,7 @@ class _Identity(msgspec.Struct):
 
 
 def check_ours(directory: RunDirectory) -> None:
-    """Refuse files that `shoal sft` did not write. A start that failed leaves a run directory open to them."""
+    """Refuse files that no recipe wrote. A start that failed leaves a run directory open to them."""
     started = directory.identity.exists()
     if started:
         _read(directory)
@@ -48,14 +45,19 @@ def pinned_revision(directory: RunDirectory, model: str) -> str | None:
     return _read(directory).revisions.get(model) if _has_results(directory) else None
 
 
-def check_same_run(directory: RunDirectory, job: Job, weights: str) -> None:
+def check_same_run(directory: RunDirectory, job: AnyJob, weights: str) -> None:
     """Refuse to go on from checkpoints or a model that came from other data, weights or settings."""
     if not _has_results(directory):
         return
-    facts = _facts(job, weights)
+    facts, stored = _facts(job, weights), {"engine": _sharding(None), **_read(directory).facts}
+    if (recipe := stored.pop("recipe", _Fact("sft", "")).value) != job.recipe:
+        raise ConfigError(
+            f"{directory.location} holds a run of `shoal {recipe}`. Choose a new --out. "
+            f"To train its model further, give --model {directory.locate(directory.model)}."
+        )
     changes = [
         f"  {flag(name)} was {was.shown}, and is now {facts[name].shown}"
-        for name, was in {"engine": _sharding(None), **_read(directory).facts}.items()
+        for name, was in stored.items()
         if was.value != facts[name].value
     ]
     published = read_published(directory.model)
@@ -71,7 +73,7 @@ def check_same_run(directory: RunDirectory, job: Job, weights: str) -> None:
         raise ConfigError("\n".join(lines))
 
 
-def record(directory: RunDirectory, job: Job, weights: str, revision: str | None, derived: list[str]) -> None:
+def record(directory: RunDirectory, job: AnyJob, weights: str, revision: str | None, derived: list[str]) -> None:
     """Write the run's identity, and then its config, which is the user's if it stands alone."""
     identity = _Identity(_FORMAT, _facts(job, weights), {job.config.model: revision} if revision else {})
     try:
@@ -85,9 +87,10 @@ def _has_results(directory: RunDirectory) -> bool:
     return is_occupied(directory.checkpoints) or is_occupied(directory.model)
 
 
-def _facts(job: Job, weights: str) -> dict[str, _Fact]:
+def _facts(job: AnyJob, weights: str) -> dict[str, _Fact]:
     config, summary = job.config, job.rows.summary
     return {
+        "recipe": _Fact(job.recipe, job.recipe),
         "model": _Fact(weights, f"{config.model} (weights {weights[:8]})"),
         "data": _Fact(
             job.rows.digest,
@@ -95,7 +98,7 @@ def _facts(job: Job, weights: str) -> dict[str, _Fact]:
             f"content {job.rows.digest[:8]})",
         ),
         "engine": _sharding(config.engine),
-        **{name: _Fact(value, str(value)) for name, value in dataclasses.asdict(config).items() if name in _FIXED},
+        **{name: _Fact(value, str(value)) for name, value in config.identity().items()},
     }
 
 
@@ -109,7 +112,7 @@ def _read(directory: RunDirectory) -> _Identity:
         identity = msgspec.json.decode(directory.identity.read_bytes(), type=_Identity)
     except (OSError, ValueError, msgspec.DecodeError):
         raise RunDirectoryError(
-            f"{directory.location} has no readable {directory.identity.name}, so `shoal sft` cannot tell what run its "
+            f"{directory.location} has no readable {directory.identity.name}, so Shoal cannot tell what run its "
             "files belong to. Choose a new --out."
         ) from None
     check_format(directory.identity, identity.format, _FORMAT)

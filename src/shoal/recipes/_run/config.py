@@ -1,4 +1,4 @@
-"""The settings of `shoal sft`. Each is a flag and a TOML key. None means that the run works it out."""
+"""The settings that all recipes have. Each is a flag and a TOML key. None means that the run works it out."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class DataConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SFTConfig(DataConfig):
+class TrainConfig(DataConfig):
     out: Annotated[str, About("the run directory, or a URL such as s3://...; the same command resumes it", "DIR")]
     workers: Annotated[str | None, About("how many (default: 1 on a CPU, else 1 to every GPU)", "N|MIN:MAX")] = None
     cluster: Annotated[
@@ -94,6 +94,11 @@ class SFTConfig(DataConfig):
         if self.engine is not None:
             self._check_engine(ModelAllocation.from_str(self.engine))
 
+    def identity(self) -> dict[str, Any]:
+        """What may not change on a resume. The rest may: how long the run is, and how it is spread and watched."""
+        names = ("batch_size", "seed", "shuffle", "lr", "schedule", "weight_decay", "max_grad_norm", "lora")
+        return {name: getattr(self, name) for name in (*names, "lora_alpha")}
+
     def _check_engine(self, allocation: ModelAllocation) -> None:
         if self.deterministic:
             raise ConfigError("--deterministic needs the whole model on every worker. Leave it or --engine out.")
@@ -125,6 +130,13 @@ ALIASES = {
     "lora_rank": "lora",
     "bf16": "dtype",
     "fp16": "dtype",
+    "num_generations": "group_size",
+    "max_completion_length": "max_new_tokens",
+    "reward_funcs": "reward",
+    "beta": "kl",
+    "epsilon": "clip_low",
+    "epsilon_high": "clip_high",
+    "num_iterations": "iterations",
 }
 
 _Config = TypeVar("_Config", bound=DataConfig)
@@ -132,7 +144,7 @@ _Config = TypeVar("_Config", bound=DataConfig)
 
 def load_config(kind: type[_Config], file: Path | None, flags: Mapping[str, Any]) -> _Config:
     """Defaults, then the file, then flags. A `DataConfig` takes its part of a whole run's file."""
-    stored = {} if file is None else read_toml(file, SFTConfig, ALIASES)
+    stored = {} if file is None else read_toml(file, kind if issubclass(kind, TrainConfig) else TrainConfig, ALIASES)
     overridden = {"steps", "epochs"} if {"steps", "epochs"} & flags.keys() else set()
     if flags.get("lora") == 0:
         overridden.add("lora_alpha")
@@ -140,7 +152,7 @@ def load_config(kind: type[_Config], file: Path | None, flags: Mapping[str, Any]
     return build(kind, {name: value for name, value in stored.items() if name in wanted}, flags)
 
 
-def derived_settings(given: SFTConfig, resolved: SFTConfig) -> list[str]:
+def derived_settings(given: TrainConfig, resolved: TrainConfig) -> list[str]:
     """Those that the run worked out from the rest. The device is not one: it comes from the machine alone."""
     before, after = vars(given), vars(resolved)
     return [name for name, was in before.items() if was in (None, "auto") and after[name] != was and name != "device"]

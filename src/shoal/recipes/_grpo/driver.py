@@ -1,0 +1,145 @@
+"""`shoal grpo`, as its driver sees it: the settings that follow from others, the queue, and the stages."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from shoal.cluster import Cluster
+from shoal.cluster._runtime import runtime_of
+from shoal.engine._lm.source import files_to_load
+from shoal.errors import ConfigError, DataError
+from shoal.queue import SampleQueue
+from shoal.recipes._data.prompts import ANSWER_COLUMNS, Prompts, prepare_prompts
+from shoal.recipes._data.summary import count_rows
+from shoal.recipes._grpo.config import REWARD, SAMPLER, GRPOConfig
+from shoal.recipes._grpo.job import GRPOJob, Shared
+from shoal.recipes._run import sharding
+from shoal.recipes._run.driver import Driver, Entry, data_options, uses_gpus
+from shoal.recipes._settings import parse_workers
+from shoal.train._controller import Work
+from shoal.train._stages import StageWork
+
+_SAMPLING, _SCORING = "shoal.recipes._grpo.sampling", "shoal.recipes._grpo.scoring"
+_NEW_TOKENS, _PROMPT_TOKENS = 256, 2048
+_ROOM_FOR_SAMPLES = 16 << 30  # the queue takes memory only as it is needed
+_MAX_GROUPS = 1 << 18
+_SAMPLER_ADVICE = "For sampling, lower --sampler-rows or --max-new-tokens."
+
+_log = logging.getLogger("shoal")
+
+
+class GRPODriver(Driver[GRPOConfig, Prompts]):
+    name = "grpo"
+    worker = "shoal.recipes._grpo.algorithm:train"
+    rates = (1e-6, 1e-5)
+
+    def preload(self) -> tuple[str, ...]:
+        return *super().preload(), _SCORING, "shoal.queue._values"
+
+    def locate(self, config: GRPOConfig) -> GRPOConfig:
+        return dataclasses.replace(super().locate(config), reward=tuple(str(one.located()) for one in config.rewards))
+
+    def resolve(self, config: GRPOConfig) -> GRPOConfig:
+        context = config.max_length or self.source.context or math.inf
+        new_tokens = config.max_new_tokens or int(min(_NEW_TOKENS, context / 2))
+        if new_tokens >= context:
+            limit = f"--max-length {context}" if config.max_length else f"the model's {context} positions"
+            raise ConfigError(f"--max-new-tokens {new_tokens} leaves no room for a prompt within {limit}. Lower it.")
+        samplers = int(bool(config.max_staleness)) if config.samplers is None else config.samplers
+        staleness = int(bool(samplers) and not config.deterministic)
+        on_gpus, workers = uses_gpus(config, self.gpus), config.workers or sharding.default_workers(config)
+        if on_gpus and samplers:
+            workers = workers or f"1:{max(self.gpus - samplers, 1)}"
+            if config.cluster == "local" and 0 < self.gpus < (
+                needed := samplers + parse_workers(workers, "--workers")[0]
+            ):
+                raise ConfigError(
+                    f"The samplers and the workers need a GPU each, {needed} in all, and there are {self.gpus}. "
+                    "Lower --samplers or --workers. With --samplers 0, the workers sample too."
+                )
+        resolved = dataclasses.replace(
+            config,
+            max_new_tokens=new_tokens,
+            max_length=config.max_length or int(min(context, _PROMPT_TOKENS + new_tokens)),
+            workers=workers,
+            samplers=samplers,
+            max_staleness=staleness if config.max_staleness is None else config.max_staleness,
+            offload=on_gpus if config.offload is None else config.offload,
+        )
+        return super().resolve(resolved)
+
+    def read(self, config: GRPOConfig, path: Path, cache: Path, on_progress: Callable[[int], None]) -> Prompts:
+        options = data_options(config, self.source)
+        room = max(options.max_length - (config.max_new_tokens or 0), 2)
+        prompts = prepare_prompts(
+            path, self.tokenizer, dataclasses.replace(options, max_length=room), cache, on_progress
+        )
+        at_once = len(prompts) if str(path) == config.eval_data else min(config.batch_size, len(prompts))
+        if at_once > _MAX_GROUPS:
+            raise DataError(f"{at_once:,} prompts of {path} would be sampled at once. The limit is {_MAX_GROUPS:,}.")
+        spec, unanswered = next((one for one in config.rewards if one.needs_answer), None), prompts.summary.unanswered
+        if spec is not None and unanswered == len(prompts):
+            raise DataError(
+                f"--reward {spec.name} needs answers, and {path} has none. Name their column with "
+                f"--completion-column, or call it one of: {', '.join(ANSWER_COLUMNS)}."
+            )
+        if spec is not None and unanswered:
+            _log.warning(
+                "%s: --reward %s does not apply to %s with no answer.", path.name, spec.name, count_rows(unanswered)
+            )
+        return prompts
+
+    def steps_per_epoch(self, config: GRPOConfig, rows: Prompts) -> int:
+        return super().steps_per_epoch(config, rows) * config.iterations
+
+    def tokens(self, config: GRPOConfig, rows: Prompts) -> tuple[float, int]:
+        completions = config.group_size * (config.max_new_tokens or 0)
+        prompts, _ = super().tokens(config, rows)
+        return prompts + min(config.batch_size, len(rows)) * completions, int(rows.lengths.max()) + completions
+
+    @contextlib.contextmanager
+    def plan_work(self, job: GRPOJob, cluster: Cluster) -> Iterator[tuple[tuple[Any, ...], Callable[[Work], Work]]]:
+        config, folder = job.config, job.model_folder
+        # Two versions of the weights at a time, in float32 even if they are stored in half that.
+        capacity = _ROOM_FOR_SAMPLES + 4 * sum((folder / name).stat().st_size for name in files_to_load(folder))
+        # Beside the driver, whose loss ends the run anyway. The trainer notices a frozen process, and kills it.
+        (slot,) = runtime_of(cluster).place([None])
+        runtime_of(cluster).stop(slot)
+        with SampleQueue.start(
+            1, min(capacity, 1 << 40), cluster, node=slot.node, lease_timeout_s=None, max_attempts=None
+        ) as queue:
+            shared = Shared(queue.address, self._stop_ids(job))
+            scoring = Entry(f"{_SCORING}:serve", job, shared, self.tokenizer)
+            stages = [StageWork(REWARD, _pickled(scoring), config.reward_workers, {}, "Lower --reward-workers.")]
+            if config.samplers:
+                sampling, device = Entry(f"{_SAMPLING}:serve", job, shared), "GPU" if config.device == "cuda" else "CPU"
+                stages.insert(0, StageWork(SAMPLER, _pickled(sampling), config.samplers, {device: 1}, _SAMPLER_ADVICE))
+
+            def amend(work: Work) -> Work:
+                inputs = dict(work.inputs)
+                for code in {Path(spec.file).parent for spec in config.rewards if spec.file}:
+                    beside = [path.name for path in sorted(code.glob("*.py")) if path.is_file()]
+                    inputs[str(code)] = [*inputs.get(str(code), ()), *beside]
+                advice = f"{work.memory_advice} {_SAMPLER_ADVICE}"
+                return dataclasses.replace(work, inputs=inputs, stages=tuple(stages), memory_advice=advice)
+
+            yield (shared,), amend
+
+    def _stop_ids(self, job: GRPOJob) -> list[int]:
+        declared = [self.tokenizer.eos_token_id, *job.rows.summary.stop_ids]
+        for name in ("config.json", "generation_config.json"):
+            with contextlib.suppress(OSError, ValueError):
+                ids = json.loads((job.model_folder / name).read_bytes()).get("eos_token_id")
+                declared += ids if isinstance(ids, list) else [ids]
+        return sorted({one for one in declared if isinstance(one, int)})
+
+
+def _pickled(entry: Entry) -> bytes:
+    return bytes(cloudpickle.dumps((entry, ())))

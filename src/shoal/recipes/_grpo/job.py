@@ -1,0 +1,16 @@
+"""What the driver tells every process of the run."""
+
+from dataclasses import dataclass, field
+
+from shoal.recipes._data.prompts import Prompts
+from shoal.recipes._grpo.config import GRPOConfig
+from shoal.recipes._run.job import Job
+
+GRPOJob = Job[GRPOConfig, Prompts]
+
+
+@dataclass(frozen=True)
+class Shared:
+    queue: str = field(repr=False)
+    stop_ids: list[int]
+    """All that the model, its tokenizer and its chat template declare."""

@@ -1,0 +1,114 @@
+"""Calls rewards in a child process, which is the only thing that a hang or a crash in them can cost."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import psutil
+
+from shoal.errors import ConfigError
+from shoal.recipes._data.prompts import PromptRow
+from shoal.recipes._grpo.reward_calls import CallFailed, Verdict, load_rewards
+from shoal.recipes._grpo.reward_specs import RewardSpec
+
+_LOOK_S = 0.5
+_REMINDER_S = 60.0
+
+
+class Judge:
+    def __init__(
+        self, specs: Sequence[RewardSpec], columns: Sequence[str], timeout: float, warn: Callable[[str], None]
+    ) -> None:
+        self._specs, self._columns, self._timeout, self._warn = specs, columns, timeout, warn
+        self._start()
+
+    def verdicts(self, reward: int, completions: list[str], row: PromptRow) -> list[Verdict]:
+        """If the call on all of them fails, each is tried alone, so that only those at fault are left out."""
+        try:
+            return self._call(reward, completions, row)
+        except CallFailed:
+            return [self._alone(reward, completion, row) for completion in completions]
+
+    def close(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in psutil.Process(self._child.pid).children(recursive=True) if self._child.is_alive() else ():
+                process.kill()
+        self._child.kill()
+        self._child.join()
+        self._pipe.close()
+
+    def _alone(self, reward: int, completion: str, row: PromptRow) -> Verdict:
+        try:
+            return self._call(reward, [completion], row)[0]
+        except CallFailed as failure:
+            return str(failure)
+
+    def _call(self, reward: int, completions: list[str], row: PromptRow) -> list[Verdict]:
+        with contextlib.suppress(OSError):  # it has died, which the wait finds
+            self._pipe.send((reward, completions, row))
+        try:
+            answer = self._receive(self._timeout)
+        except (TimeoutError, EOFError) as error:
+            self.close()
+            late = f"took over --reward-timeout {self._timeout:g}"
+            answer = CallFailed(late if isinstance(error, TimeoutError) else f"ended its process ({self._fate()})")
+            self._start()
+        if isinstance(answer, Exception):
+            raise answer
+        return list(answer)
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("fork")
+        self._pipe, theirs = context.Pipe()
+        self._child = context.Process(target=_serve, args=(theirs, self._specs, self._columns))
+        self._child.start()
+        theirs.close()
+        files = ", ".join(dict.fromkeys(spec.file for spec in self._specs if spec.file))
+        while True:
+            try:
+                refusal = self._receive(_REMINDER_S)
+                break
+            except TimeoutError:
+                self._warn(f"Waiting for {files} to be imported.")
+            except EOFError:
+                self.close()
+                if self._child.exitcode == -signal.SIGKILL:  # not its own doing, so this counts as a lost worker
+                    os.kill(os.getpid(), signal.SIGKILL)
+                raise ConfigError(f"Importing {files} ended the process ({self._fate()}).") from None
+        if refusal is not None:
+            raise refusal
+
+    def _receive(self, timeout: float) -> Any:
+        # In short waits: a process that the reward has forked may hold the pipe open after its death.
+        while not wait([self._pipe], min(timeout, _LOOK_S)):
+            if not self._child.is_alive() and not self._pipe.poll():
+                raise EOFError
+            if (timeout := timeout - _LOOK_S) <= 0:
+                raise TimeoutError
+        try:
+            return self._pipe.recv()
+        except OSError:
+            raise EOFError from None
+
+    def _fate(self) -> str:
+        code = self._child.exitcode or 0
+        return f"status {code}" if code >= 0 else signal.strsignal(-code) or f"signal {-code}"
+
+
+def _serve(pipe: Connection, specs: Sequence[RewardSpec], columns: Sequence[str]) -> None:
+    try:
+        rewards = load_rewards(specs, columns)
+    except ConfigError as error:
+        pipe.send(error)
+        return
+    pipe.send(None)
+    while True:
+        reward, completions, row = pipe.recv()
+        try:
+            pipe.send(rewards[reward](completions, row))
+        except (CallFailed, ConfigError) as error:
+            pipe.send(error)

@@ -1,0 +1,1 @@
+"""What every recipe does: settings, checks, the run directory, the model and its export."""

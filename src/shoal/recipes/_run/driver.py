@@ -1,0 +1,303 @@
+"""Sets up a recipe's run, runs it, and publishes its model."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import os
+import pkgutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Protocol
+
+from shoal._base.files import files_in
+from shoal._base.paths import absolute, model_folder
+from shoal.cluster import Cluster, LocalCluster, RayCluster
+from shoal.cluster._runtime import runtime_of
+from shoal.engine import OptimizerConfig
+from shoal.engine._lm import preload_modules
+from shoal.engine._lm.source import ModelSource, describe_model, fetch_weights, files_to_load
+from shoal.errors import ConfigError
+from shoal.recipes._data import DataOptions, StoredRows, load_tokenizer
+from shoal.recipes._run import resume, sharding
+from shoal.recipes._run.config import DataConfig, TrainConfig, derived_settings
+from shoal.recipes._run.job import AnyJob, Config, Job, Rows
+from shoal.recipes._run.publish import Publisher, holds_step
+from shoal.recipes._settings import flag, parse_workers
+from shoal.train import Callback, CheckpointConfig, DataParallelTrainer, FailureConfig, RunConfig, ScalingConfig
+from shoal.train._controller import Work
+from shoal.train._directory import RunDirectory, is_occupied
+from shoal.train._stored.bucket import url_of
+from shoal.train._stored.directory import directory_at
+from shoal.train._trainer import PRELOAD
+
+_DEFAULT_MAX_LENGTH = 2048
+# Below the first, a device is not kept busy. Above the second, memory grows and speed does not.
+_MICRO_BATCH_TOKENS = {"cpu": (256, 1024), "cuda": (1024, 8192)}
+_GPUS_ON_RAY = 8  # that a step is cut for, since the true number changes from one resume to the next
+
+_log = logging.getLogger("shoal")
+
+
+class Watcher(Protocol):
+    def reading(self, path: Path, rows: int) -> None: ...
+
+    def training(self, job: AnyJob) -> contextlib.AbstractContextManager[Callback]: ...
+
+    def published(self, model: str) -> None: ...
+
+    def already_finished(self, model: str) -> None: ...
+
+
+class Driver(Generic[Config, Rows]):
+    """A recipe says how its files are read, how large its steps are, and what its processes run."""
+
+    name: ClassVar[str]
+    worker: ClassVar[str]
+    """`module:function`. The function takes the job. Only workers import its module."""
+    rates: ClassVar[tuple[float, float]]
+    """The default learning rate, without and with LoRA."""
+
+    source: ModelSource
+    tokenizer: Any
+    gpus: int
+
+    def read(self, config: Config, path: Path, cache: Path, on_progress: Callable[[int], None]) -> Rows:
+        raise NotImplementedError
+
+    def locate(self, config: Config) -> Config:
+        """Check what can be checked before the slow imports."""
+        return _locate(config)
+
+    def resolve(self, config: Config) -> Config:
+        """Fill in what depends on the machine and the model."""
+        return _resolve(config, self.source, self.gpus, self.rates[bool(config.lora)])
+
+    def steps_per_epoch(self, config: Config, rows: Rows) -> int:
+        return math.ceil(len(rows) / config.batch_size)
+
+    def tokens(self, config: Config, rows: Rows) -> tuple[float, int]:
+        """How many a step computes, and how many should not be split over micro-batches."""
+        return min(config.batch_size, len(rows)) * rows.summary.tokens / len(rows), 0
+
+    def plan_work(
+        self, job: Job[Config, Rows], cluster: Cluster
+    ) -> contextlib.AbstractContextManager[tuple[tuple[Any, ...], Callable[[Work], Work]]]:
+        """While the run lasts: the worker's arguments after the job, and what the recipe adds to its work."""
+        return contextlib.nullcontext(((), lambda work: work))
+
+    def preload(self) -> tuple[str, ...]:
+        return (self.worker.partition(":")[0],)
+
+    def run(self, given: Config, watcher: Watcher) -> None:
+        config = self.locate(given)
+        with _cluster(config) as cluster, directory_at(config.out) as directory:
+            resume.check_ours(directory)
+            config = self._open_model(config, cluster, directory)
+            rows = self._tokenize(config, config.data, directory, "train", watcher)
+            held_out = (
+                self._tokenize(config, config.eval_data, directory, "eval", watcher) if config.eval_data else None
+            )
+            job = self._plan(config, rows, held_out, directory.staging / "model")
+            weights = fetch_weights(config.model, self.source)
+            resume.check_same_run(directory, job, weights)
+            # Not sooner: a template that writes the date cannot make the run's own tokens again.
+            for accepted in filter(None, (rows, held_out)):
+                for entry in accepted.folder.parent.glob("*/"):
+                    directory.discard(entry)  # which affects only those that now go
+                accepted.evict_others()
+            if holds_step(directory.model, job.steps):
+                if directory.before.state == "finished" or not is_occupied(directory.checkpoints):
+                    watcher.already_finished(directory.locate(directory.model))
+                    return
+                job = dataclasses.replace(job, export_to=None)
+            resume.record(directory, job, weights, self.source.revision, derived_settings(given, job.config))
+            _warn_of_settings(job)
+            with watcher.training(job) as progress, self.plan_work(job, cluster) as (arguments, amend):
+                callbacks = [Publisher(job, directory, self.tokenizer, watcher.published), progress]
+                _Trainer(Entry(self.worker, job, *arguments), job, amend, cluster, directory, callbacks).fit()
+
+    def _open_model(self, config: Config, cluster: Cluster, directory: RunDirectory) -> Config:
+        warm_up = runtime_of(cluster).warm_up  # the fork server imports while this process does
+        warm_up((*PRELOAD, *self.preload(), *sharding.preload_modules(config)))
+        revision = resume.pinned_revision(directory, config.model)
+        self.source, self.tokenizer = describe_model(config.model, revision), load_tokenizer(config.model, revision)
+        warm_up(preload_modules(self.source.model_type, lora=bool(config.lora)))
+        sharding.check_model(config, self.source.folder)
+        self.gpus = sum(node.gpus for node in cluster.nodes)
+        return self.resolve(config)
+
+    def _tokenize(self, config: Config, file: str, directory: RunDirectory, cache: str, watcher: Watcher) -> Rows:
+        path = Path(file)
+        for entry in (entries := directory.path / ".tokens" / cache).glob("*/"):
+            directory.fetch(entry)
+        rows = self.read(config, path, entries, lambda count: watcher.reading(path, count))
+        _check_vocabulary(config.model, self.source, self.tokenizer, rows)
+        for warning in rows.summary.warnings():
+            _log.warning("%s: %s", path.name, warning)
+        return rows
+
+    def _plan(self, config: Config, rows: Rows, held_out: Rows | None, export_to: Path) -> Job[Config, Rows]:
+        """Fill in what depends on the data. None of it may depend on the workers, or the result would."""
+        steps = config.steps or (config.epochs or 1) * self.steps_per_epoch(config, rows)
+        warmup = int(0.03 * steps) if config.warmup_steps is None else config.warmup_steps
+        step_tokens, together = self.tokens(config, rows)
+        least, most = _MICRO_BATCH_TOKENS[config.device]
+        gpus = self.gpus if config.cluster == "local" else _GPUS_ON_RAY
+        parts = max(gpus - 1 if config.device == "cuda" else 0, 3)  # and a remainder makes one more
+        budget = config.micro_batch_tokens or int(min(max(step_tokens / parts, together, least), most))
+        assert config.lr is not None
+        return Job(
+            recipe=self.name,
+            config=dataclasses.replace(config, warmup_steps=warmup, micro_batch_tokens=budget),
+            model_folder=self.source.folder,
+            rows=rows,
+            held_out=held_out,
+            steps=steps,
+            optimizer=OptimizerConfig(
+                config.lr,
+                weight_decay=config.weight_decay,
+                max_grad_norm=config.max_grad_norm or None,
+                schedule=config.schedule,
+                warmup_steps=warmup,
+            ),
+            dtype="bfloat16" if config.dtype == "bfloat16" else "float32",
+            export_to=export_to,
+        )
+
+
+class Entry:
+    """A call of `module:function` that pickles without importing the module, so that the driver does without it."""
+
+    def __init__(self, function: str, *arguments: Any) -> None:
+        self._function, self._arguments = function, arguments
+
+    def __call__(self) -> None:
+        pkgutil.resolve_name(self._function)(*self._arguments)
+
+
+def data_options(config: DataConfig, source: ModelSource) -> DataOptions:
+    context = source.context or math.inf
+    if config.max_length is not None and config.max_length > context:
+        raise ConfigError(f"--max-length {config.max_length} is more than the model's {context} positions. Lower it.")
+    return DataOptions(
+        format=config.format,
+        prompt_column=config.prompt_column,
+        completion_column=config.completion_column,
+        messages_column=config.messages_column,
+        text_column=config.text_column,
+        max_length=config.max_length or int(min(_DEFAULT_MAX_LENGTH, context)),
+    )
+
+
+def uses_gpus(config: TrainConfig, gpus: int) -> bool:
+    return config.device == "cuda" or (config.device == "auto" and gpus > 0)
+
+
+def _cluster(config: TrainConfig) -> Cluster:
+    if config.cluster == "ray":
+        return RayCluster(interface=config.interface, encrypt_bulk=config.encrypt_bulk)
+    return LocalCluster()
+
+
+def _locate(config: Config) -> Config:
+    """Make paths absolute, and refuse inputs that are missing or that the run would replace."""
+    inputs = {"data": config.data, "eval_data": config.eval_data, "model": model_folder(config.model) and config.model}
+    paths: dict[str, Any] = {name: absolute(path) for name, path in inputs.items() if path}
+    out = url_of(config.out) or absolute(config.out.removeprefix("file://"))
+    for name, path in paths.items():
+        if not Path(path).exists():
+            raise ConfigError(f"The data file {inputs[name]} does not exist.")
+        if Path(path).resolve().is_relative_to(os.path.realpath(Path(out, "model"))):
+            raise ConfigError(f"{flag(name)} {path} is where the run would put its own model. Choose another --out.")
+    return dataclasses.replace(config, out=out, **paths)
+
+
+def _resolve(config: Config, source: ModelSource, gpus: int, rate: float) -> Config:
+    on_gpus = uses_gpus(config, gpus)
+    workers = config.workers or sharding.default_workers(config) or (f"1:{gpus}" if on_gpus and gpus > 1 else "1")
+    if on_gpus and config.cluster == "local":  # a Ray cluster may yet grow
+        if not gpus:
+            raise ConfigError("--device cuda was asked for, but torch sees no GPU here. Use --device cpu.")
+        if gpus < parse_workers(workers, "--workers")[0]:
+            raise ConfigError(
+                f"--workers {workers} needs a GPU each, and there are {gpus}. Lower it, or use --device cpu."
+            )
+    dtypes = {"auto": "bfloat16" if on_gpus else "float32", "fp32": "float32", "bf16": "bfloat16"}
+    return dataclasses.replace(
+        config,
+        max_length=data_options(config, source).max_length,
+        workers=workers,
+        device="cuda" if on_gpus else "cpu",
+        dtype=dtypes.get(config.dtype, config.dtype),
+        epochs=None if config.steps else config.epochs or 1,
+        lr=rate if config.lr is None else config.lr,
+        lora_alpha=config.lora_alpha or 2.0 * config.lora or None,
+    )
+
+
+def _check_vocabulary(model: str, source: ModelSource, tokenizer: Any, rows: StoredRows[Any]) -> None:
+    if source.vocabulary is not None and (largest := rows.largest_id()) >= source.vocabulary:
+        raise ConfigError(
+            f"The tokenizer of --model {model} gives the id {largest} ({tokenizer.decode([largest])!r}), and the model "
+            f"has embeddings for only {source.vocabulary} tokens. Use its own tokenizer, or save it again after "
+            "`resize_token_embeddings`."
+        )
+
+
+def _warn_of_settings(job: AnyJob) -> None:
+    if job.optimizer.warmup_steps >= job.steps:
+        _log.warning(
+            "--warmup-steps %d covers the whole run, so the learning rate never reaches --lr. Lower it below %d.",
+            job.optimizer.warmup_steps,
+            job.steps,
+        )
+    if job.config.device == "cpu" and job.dtype == "bfloat16" and not _cpu_has_bfloat16():
+        _log.warning("This CPU has no bfloat16 instructions, so --dtype bfloat16 is far slower than float32.")
+
+
+def _cpu_has_bfloat16() -> bool:
+    try:
+        return "bf16" in Path("/proc/cpuinfo").read_text()  # avx512_bf16 or amx_bf16; on Arm, bf16
+    except OSError:
+        return False
+
+
+class _Trainer(DataParallelTrainer):
+    _memory_advice = (
+        "Lower --micro-batch-tokens or --max-length, add --activation-checkpointing or --lora 16, "
+        "or on a CPU lower --workers. --engine fsdp shards the model over the workers."
+    )
+
+    def __init__(
+        self,
+        entry: Entry,
+        job: AnyJob,
+        amend: Callable[[Work], Work],
+        cluster: Cluster,
+        directory: RunDirectory,
+        callbacks: list[Callback],
+    ) -> None:
+        config, self._job, self._amend, self._open = job.config, job, amend, directory
+        super().__init__(
+            entry,
+            cluster=cluster,
+            scaling_config=ScalingConfig(parse_workers(config.workers or "1", "--workers"), config.device == "cuda"),
+            run_config=RunConfig(
+                callbacks=callbacks,
+                checkpoint_config=CheckpointConfig(config.keep_checkpoints),
+                failure_config=FailureConfig(
+                    config.max_failures, config.heartbeat_timeout, step_timeout_s=config.step_timeout
+                ),
+                echo_logs=False,
+            ),
+        )
+
+    def _directory(self) -> contextlib.AbstractContextManager[RunDirectory]:
+        return contextlib.nullcontext(self._open)
+
+    def _work(self) -> Work:
+        job = self._job
+        inputs = {str(rows.folder): files_in(rows.folder) for rows in filter(None, (job.rows, job.held_out))}
+        inputs[str(job.model_folder)] = files_to_load(job.model_folder)
+        return self._amend(dataclasses.replace(super()._work(), inputs=inputs))
