@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import fsdp, isolation, queue, ray_recovery, recovery, sft, table, throughput
+from benchmarks import fsdp, grpo, isolation, queue, ray_recovery, recovery, sft, table, throughput
 from benchmarks.experiment import Experiment, Figures, Setup
 from benchmarks.processes import ROOT, TrialError
 
@@ -19,15 +19,17 @@ EXPERIMENTS = {
     "ray": ray_recovery.experiment,
     "throughput": throughput.experiment,
     "sft": sft.experiment,
+    "grpo": grpo.experiment,
     "queue": queue.experiment,
     "fsdp": fsdp.experiment,
 }
+ON_GSM8K = {"sft", "grpo"}
 
 
 def main() -> int:
     arguments = _parse_arguments()
     if not isolation.is_isolated():
-        if "sft" in arguments.names:
+        if ON_GSM8K & {*arguments.names}:
             sft.download_model()
         isolation.restart_isolated()
     # Unwinding kills the trial in progress.
@@ -87,7 +89,7 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error("--repeats must be 1 or more.")
     if not arguments.peer_python.exists():
         parser.error(f"{arguments.peer_python} does not exist. `make bench` installs the peers there.")
-    if "sft" in arguments.names and not (arguments.gsm8k / "train.jsonl").exists():
+    if ON_GSM8K & {*arguments.names} and not (arguments.gsm8k / "train.jsonl").exists():
         parser.error(f"{arguments.gsm8k} has no train.jsonl. Give --gsm8k the folder that holds GSM8K.")
     return arguments
 
