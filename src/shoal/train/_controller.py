@@ -5,7 +5,6 @@ import functools
 import queue
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 import msgspec
 
@@ -17,7 +16,7 @@ from shoal.train._assembly import EXIT_GRACE_S, Phase
 from shoal.train._budget import Failure
 from shoal.train._config import RunConfig, ScalingConfig, resources_of, worker_range
 from shoal.train._coordinator import Coordinator
-from shoal.train._courier.server import FileServer, Inputs
+from shoal.train._courier.server import FileServer
 from shoal.train._crew import Crew, failure_of
 from shoal.train._directory import ErrorStatus, RunDirectory, RunState, Status, WorkerStatus
 from shoal.train._ending import describe
@@ -27,7 +26,8 @@ from shoal.train._rendezvous import Rendezvous
 from shoal.train._reports import Doubt, Outcome, ReportLedger
 from shoal.train._result import Result, result_of
 from shoal.train._roster import Roster
-from shoal.train._stages import Stage, StageWork
+from shoal.train._stages import Stage
+from shoal.train._work import Work
 from shoal.wire import Listener
 
 _TICK_S = 0.1
@@ -36,18 +36,6 @@ _LONGEST_TURN_S = 0.5
 _HOLD_S = 5.0  # how long a rank waits in `report` for the others, at the most
 _REMINDER_S = 30.0
 _REAP_S = 30.0
-
-
-@dataclass(frozen=True)
-class Work:
-    """What the workers are to run."""
-
-    function: bytes
-    process_group: bool
-    preload: tuple[str, ...]
-    memory_advice: str
-    inputs: Inputs = field(default_factory=dict)
-    stages: tuple[StageWork, ...] = ()
 
 
 class Controller:

@@ -7,25 +7,17 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from shoal.cluster._runtime import Draining, Exited, Resources, Started, spelled
+from shoal.cluster._runtime import Draining, Exited, Started, spelled
 from shoal.train import _messages as m
 from shoal.train._budget import Failure, FailureBudget
 from shoal.train._config import FailureConfig
 from shoal.train._crew import Crew, failure_of
 from shoal.train._directory import StageStatus
 from shoal.train._recorder import Recorder
+from shoal.train._work import StageWork
 
 _FIRST_BEAT_S = 30.0
 _PATIENCE_S, _REMINDER_S = 5.0, 30.0
-
-
-@dataclass(frozen=True)
-class StageWork:
-    role: str
-    function: bytes
-    count: int
-    resources: Resources
-    memory_advice: str
 
 
 @dataclass

@@ -18,11 +18,12 @@ from shoal.cluster._default import default_cluster
 from shoal.cluster._runtime import Runtime, runtime_of
 from shoal.errors import ClusterError, ConfigError
 from shoal.train._config import RunConfig, ScalingConfig, resources_of, worker_range
-from shoal.train._controller import Controller, Work
+from shoal.train._controller import Controller
 from shoal.train._crew import ENTRY_MODULE
 from shoal.train._directory import RunDirectory
 from shoal.train._result import Result
 from shoal.train._stored.directory import directory_at
+from shoal.train._work import Work
 from shoal.wire import MAX_MESSAGE_BYTES
 
 # Slow to import and safe to fork after: what the driver has loaded of these, workers get ready-made.

@@ -178,7 +178,7 @@ class OwnCache:
         unseen = self._tokens[:, -1:] if self._cache else self._tokens
         output = self._model(input_ids=unseen, use_cache=self._cached, return_dict=True, **self._cache)
         if self._cached:
-            self._cache = {name: output[name] for name in ("past_key_values", "cache_params") if name in output}
+            self._cache = {"cache": output["cache"]} if "cache" in output else {}
         logits: Tensor = output.logits[:, -1]
         return logits
 

@@ -23,8 +23,7 @@ from shoal.recipes._grpo.job import GRPOJob, Shared
 from shoal.recipes._run import sharding
 from shoal.recipes._run.driver import Driver, Entry, data_options, uses_gpus
 from shoal.recipes._settings import parse_workers
-from shoal.train._controller import Work
-from shoal.train._stages import StageWork
+from shoal.train._work import StageWork, Work
 
 _SAMPLING, _SCORING = "shoal.recipes._grpo.sampling", "shoal.recipes._grpo.scoring"
 _NEW_TOKENS, _PROMPT_TOKENS = 256, 2048

@@ -25,11 +25,11 @@ from shoal.recipes._run.job import AnyJob, Config, Job, Rows
 from shoal.recipes._run.publish import Publisher, holds_step
 from shoal.recipes._settings import flag, parse_workers
 from shoal.train import Callback, CheckpointConfig, DataParallelTrainer, FailureConfig, RunConfig, ScalingConfig
-from shoal.train._controller import Work
 from shoal.train._directory import RunDirectory, is_occupied
 from shoal.train._stored.bucket import url_of
 from shoal.train._stored.directory import directory_at
 from shoal.train._trainer import PRELOAD
+from shoal.train._work import Work
 
 _DEFAULT_MAX_LENGTH = 2048
 # Below the first, a device is not kept busy. Above the second, memory grows and speed does not.

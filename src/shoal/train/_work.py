@@ -1,0 +1,27 @@
+"""What a trainer gives its controller to run."""
+
+from dataclasses import dataclass, field
+
+from shoal.cluster._runtime import Resources
+from shoal.train._courier.server import Inputs
+
+
+@dataclass(frozen=True)
+class StageWork:
+    """For processes beside the group."""
+
+    role: str
+    function: bytes
+    count: int
+    resources: Resources
+    memory_advice: str
+
+
+@dataclass(frozen=True)
+class Work:
+    function: bytes
+    process_group: bool
+    preload: tuple[str, ...]
+    memory_advice: str
+    inputs: Inputs = field(default_factory=dict)
+    stages: tuple[StageWork, ...] = ()

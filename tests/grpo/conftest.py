@@ -1,0 +1,50 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.cli.conftest import at_step, data, shoal, tiny_folder  # noqa: F401
+from tests.support import ROOT, read_lines
+
+VARIETY = f"{ROOT}/benchmarks/sides/variety.py:variety"
+STOPS = list(range(20, 50))
+SMALL = ["--batch-size", 4, "--group-size", 4, "--max-new-tokens", 8, "--temperature", 0.7, "--lr", 1e-3]
+
+
+def policy_folder(folder, family="llama", **overrides):
+    """A tiny model with many stop tokens, so that its completions differ in length."""
+    tiny_folder(folder, family, **overrides)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": STOPS, "top_k": 1, "do_sample": True}))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def policy(tmp_path_factory):
+    return policy_folder(tmp_path_factory.mktemp("policy"))
+
+
+@pytest.fixture
+def flags(policy, data, tmp_path):  # noqa: F811
+    return ["grpo", "--model", policy, "--data", data, "--out", tmp_path / "run", "--device", "cpu", *SMALL]
+
+
+@pytest.fixture
+def grpo(shoal, flags):  # noqa: F811
+    """`shoal grpo` on the tiny model, into `tmp_path / "run"`. Later flags override these."""
+
+    def run(*words, expect=0):
+        return shoal(*flags, *([] if "--reward" in words else ["--reward", VARIETY]), *words, expect=expect)
+
+    return run
+
+
+def samples(run):
+    """By step."""
+    return [read_lines(path) for path in sorted(Path(run, "samples").glob("step-*.jsonl"))]
+
+
+def assert_same_weights(run, other, atol):
+    ours, theirs = (load_file(Path(one, "model/model.safetensors")) for one in (run, other))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=atol)

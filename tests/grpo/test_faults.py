@@ -1,0 +1,212 @@
+"""Real signals to every kind of process in a run."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.cli.conftest import metrics
+from tests.cluster.worlds import RayWorld, ray_head
+from tests.grpo.conftest import assert_same_weights, samples
+from tests.support import events, is_alive, status, wait_for
+
+STEPS = 10
+GATED = """
+import pathlib, time
+
+def f(completions, step, gates):
+    while (gate := pathlib.Path(gates[0], str(step[0]))).exists():
+        gate.with_suffix(".held").touch()
+        time.sleep(0.01)
+    return [len(set(one)) for one in completions]
+"""
+
+
+class Gates:
+    """The reward holds the samples of a step, counted from 0, while its gate is shut."""
+
+    def __init__(self, folder):
+        self._folder, data, code = folder, folder / "gated.jsonl", folder / "code"
+        code.mkdir()
+        (code / "gated.py").write_text(GATED)
+        rows = (
+            {"prompt": f"{row} + {7**row % 999}", "step": row // 4, "gates": str(folder)} for row in range(4 * STEPS)
+        )
+        data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        self.flags = ["--data", data, "--no-shuffle", "--reward", f"{code}/gated.py:f", "--reward-timeout", 600]
+        self.flags += ["--sampler-rows", 8, "--micro-batch-tokens", 40]
+
+    def shut(self, *steps):
+        for step in steps:
+            (self._folder / str(step)).touch()
+
+    @contextlib.contextmanager
+    def at(self, step):
+        try:
+            wait_for((self._folder / f"{step}.held").exists, f"the gate of step {step}", 240)
+            wait_for(lambda: status(self._folder / "run")["step"] == step, f"step {step}")
+            yield
+        finally:
+            (self._folder / str(step)).unlink()
+
+
+@pytest.fixture
+def gates(tmp_path):
+    return Gates(tmp_path)
+
+
+def pids(run, role):
+    found = status(run)
+    chosen = found["workers"] if role == "worker" else [one for one in found.get("stages", ()) if one["role"] == role]
+    return [one["pid"] for one in chosen]
+
+
+def send(number, victims):
+    for pid in victims:
+        os.kill(pid, number)
+    return victims
+
+
+def assert_each_prompt_once(run):
+    assert [row["row"] for step in samples(run) for row in step[::4]] == list(range(4 * STEPS))
+    assert metrics(run, "step") == list(range(1, STEPS + 1))
+
+
+def assert_calm(run, calm, atol):
+    assert metrics(run, "reward") == metrics(calm, "reward") and samples(run) == samples(calm)
+    assert_same_weights(run, calm, atol)
+
+
+@contextlib.contextmanager
+def beside(action):
+    """For what a test does to a run that has its main thread."""
+    with ThreadPoolExecutor(1) as pool:
+        done = pool.submit(action)
+        yield
+        done.result()
+
+
+def test_killing_a_sampler_a_reward_worker_a_worker_and_the_driver_changes_no_bit(grpo, flags, gates, tmp_path):
+    run, common = tmp_path / "run", [*gates.flags, "--deterministic", "--checkpoint-every", 4]
+    gates.shut(1, 2, 3, 7)
+    words = [*flags, *common, "--workers", 2, "--samplers", 2]
+    with subprocess.Popen([sys.executable, "-m", "shoal", *map(str, words)]) as driver:
+        try:
+            with gates.at(1):
+                frozen = send(signal.SIGSTOP, pids(run, "sampler"))
+            wait_for(lambda: status(run)["step"] == 2, "work for the samplers")
+            send(signal.SIGKILL, frozen)
+            with gates.at(2):
+                send(signal.SIGKILL, pids(run, "reward"))
+            with gates.at(3):
+                send(signal.SIGKILL, pids(run, "worker")[:1])
+            with gates.at(7):
+                wait_for(lambda: status(run)["checkpoints"], "a checkpoint")
+                family = psutil.Process(driver.pid).children(recursive=True)
+                driver.kill()
+                wait_for(lambda: not any(is_alive(one.pid) for one in family), "the run's processes to end")
+        finally:
+            driver.kill()
+    assert len(events(run, "stage_lost")) == 4 and len(events(run, "worker_lost")) == 1
+
+    grpo(*common, "--samplers", 1)
+    assert events(run, "regrouped")[-1]["step"] == 4
+    grpo(*common, "--out", tmp_path / "calm")
+    assert_each_prompt_once(run)
+    assert_calm(run, tmp_path / "calm", 0)
+
+
+def test_after_a_replay_no_sample_is_from_weights_that_are_gone_or_too_old(grpo, gates, tmp_path):
+    run = tmp_path / "run"
+
+    def lose_the_only_worker():
+        with gates.at(7):
+            wait_for(lambda: status(run)["checkpoints"], "a checkpoint")
+            send(signal.SIGKILL, pids(run, "worker"))
+            wait_for(lambda: events(run, "worker_lost"), "the loss")
+
+    gates.shut(7)
+    with beside(lose_the_only_worker):
+        grpo(*gates.flags, "--max-staleness", 3, "--checkpoint-every", 4, "--steps", 8)
+    assert events(run, "regrouped")[-1]["step"] == 4
+    grpo(*gates.flags, "--max-staleness", 1)
+    versions = [{row["version"] for row in step} for step in samples(run)]
+    assert versions[4] == {4} and versions[8] == {8} and versions[9] <= {8, 9}
+    assert all(step - 3 <= version <= step for step, some in enumerate(versions) for version in some)
+    assert metrics(run, "logprob_gap_max")[4] < 1e-4
+    assert_each_prompt_once(run)
+
+
+def test_stages_are_resized_and_a_frozen_one_is_replaced(grpo, gates, tmp_path):
+    run = tmp_path / "run"
+
+    def resize():
+        with gates.at(2):
+            subprocess.run(
+                [sys.executable, "-m", "shoal", "scale", run, "--samplers=2", "--reward-workers=1"], check=True
+            )
+            wait_for(lambda: (len(pids(run, "sampler")), len(pids(run, "reward"))) == (2, 1), "the new sizes")
+        with gates.at(4):
+            send(signal.SIGSTOP, pids(run, "reward"))
+
+    gates.shut(2, 4)
+    with beside(resize):
+        grpo(*gates.flags, "--samplers", 1, "--heartbeat-timeout", 4)
+    assert any("without a heartbeat" in event["message"] for event in events(run, "stage_lost"))
+    assert_each_prompt_once(run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "atol"),
+    [
+        (["--deterministic", "--workers", 2, "--iterations", 2, "--kl", 0.1], 0),
+        (["--deterministic", "--workers", 3, "--samplers", 2, "--lora", 2], 0),
+        (["--engine", "fsdp:d2", "--offload", "--lr", 1e-5], 1e-5),
+        (["--engine", "megatron:p2", "--samplers", 1, "--max-staleness", 0, "--lr", 1e-5], 1e-5),
+    ],
+    ids=str,
+)
+def test_kills_at_any_moment_leave_a_calm_runs_result(grpo, data, tmp_path, words, atol):
+    run, chance = tmp_path / "run", random.Random(0)
+    common = ["--steps", 60, "--checkpoint-every", 4, "--micro-batch-tokens", 40, "--max-failures", -1, *words]
+    common += ["--eval-data", data, "--eval-every", 5]
+
+    def harass():
+        for step in range(2, 56, 3):
+            wait_for(lambda step=step: status(run)["step"] >= step or status(run)["state"] == "failed", f"step {step}")
+            with contextlib.suppress(ProcessLookupError, IndexError):
+                everyone = [pid for role in ("worker", "worker", "sampler", "reward") for pid in pids(run, role)]
+                os.kill(chance.choice(everyone), signal.SIGKILL)
+
+    with beside(harass):
+        grpo(*common)
+    grpo(*common, "--out", tmp_path / "calm")
+    assert events(run, "worker_lost") and events(run, "stage_lost")
+    assert_calm(run, tmp_path / "calm", atol)
+
+
+@pytest.mark.isolated
+def test_on_ray_a_lost_node_takes_its_processes_and_changes_no_bit(grpo, gates, tmp_path):
+    run, common = tmp_path / "run", [*gates.flags, "--deterministic"]
+    with ray_head() as head, contextlib.closing(RayWorld(head)) as world:
+        world.add(cpus=2), world.add(cpus=2)
+
+        def lose_a_samplers_node():
+            with gates.at(3):
+                world.remove(next(one["node"] for one in status(run)["stages"] if one["role"] == "sampler"))
+
+        gates.shut(3)
+        with beside(lose_a_samplers_node):
+            grpo(*common, "--cluster", "ray", "--workers", "1", "--samplers", 1, "--checkpoint-every", 2)
+    grpo(*common, "--out", tmp_path / "calm")
+    assert events(run, "stage_lost")
+    assert_each_prompt_once(run)
+    assert_calm(run, tmp_path / "calm", 0)

@@ -1,0 +1,126 @@
+import collections
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shoal.engine._lm import TargetLoss, load_model, pack
+from shoal.engine._lm.model import without_dropout
+from shoal.recipes._grpo.groups import Request
+from shoal.recipes._grpo.rows import example
+from shoal.recipes._grpo.sampler import ModelSampler, draw
+from tests.engine.models import FAMILIES, VOCABULARY, tiny_model
+from tests.grpo import reference
+from tests.recipes.tokenizers import SMOLLM
+
+STOPS = range(3, 15)
+
+
+def requests(lengths=(5, 9, 1, 3), count=3, temperature=0.7, new_tokens=9):
+    prompts = [np.random.RandomState(length).randint(15, VOCABULARY, length).tolist() for length in lengths]
+    return [Request(n, b"", prompt, count, [7, n], temperature, new_tokens) for n, prompt in enumerate(prompts)]
+
+
+def sample(sampler, asked):
+    delivered = []
+    sampler.sample(asked, lambda place, completions: delivered.append((place, completions)), lambda: None)
+    assert sorted(place for place, _ in delivered) == list(range(len(asked)))
+    return [completions for _, completions in sorted(delivered, key=lambda pair: pair[0])]
+
+
+def tokens_of(groups):
+    return [[one.tokens for one in group] for group in groups]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model().eval()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_log_probabilities_are_the_plain_models_and_the_trainers_at_the_temperature(family):
+    ours, plain, asked = tiny_model(family).eval(), tiny_model(family).eval(), requests(new_tokens=7)
+    groups = sample(ModelSampler(ours, "float32", STOPS, 7, 12), asked)
+    scorer = TargetLoss(ours, temperature=0.7)
+    for request, group in zip(asked, groups, strict=True):
+        batch = pack([example(request.prompt, one.tokens) for one in group])
+        for one, trainers in zip(group, scorer.score(ours, batch, summed=False).split(batch.counts), strict=True):
+            expected = reference.distributions(plain, request.prompt, one.tokens, 0.7)
+            assert one.logprobs == pytest.approx(expected[range(len(one.tokens)), one.tokens].tolist(), abs=1e-4)
+            assert one.logprobs == pytest.approx(trainers.tolist(), abs=1e-4)
+            assert one.entropy == pytest.approx(-(expected.exp() * expected).sum().item(), abs=1e-3)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+@torch.no_grad()
+def test_a_real_models_sampler_and_trainer_agree(temperature):
+    model = load_model(SMOLLM, device=torch.device("cpu"), dtype="float32")
+    without_dropout(model)
+    request = Request(0, b"", [1, 4093, 198, 1780, 314, 216, 35, 47, 2, 198, 1, 520, 9531, 198], 3, [0], temperature, 6)
+    (group,) = sample(ModelSampler(model, "float32", [2], 8, 64), [request])
+    batch = pack([example(request.prompt, one.tokens) for one in group])
+    trainers = TargetLoss(model, temperature=temperature).score(model, batch, summed=False)
+    assert [value for one in group for value in one.logprobs] == pytest.approx(trainers.tolist(), abs=1e-4)
+
+
+@settings(max_examples=12)
+@given(rows=st.integers(1, 13), prompt_tokens=st.integers(1, 20), order=st.permutations(range(4)))
+def test_a_rows_tokens_do_not_depend_on_what_is_sampled_beside_it(model, rows, prompt_tokens, order):
+    asked = [requests()[place] for place in order]
+    sampler = ModelSampler(model, "float32", STOPS, rows, prompt_tokens)
+    assert tokens_of(sample(sampler, asked)) == [tokens_of(sample(sampler, [one]))[0] for one in asked]
+
+
+def test_every_stop_token_ends_a_row_and_is_kept_and_the_rest_are_marked_truncated(model):
+    rows = [one for group in sample(ModelSampler(model, "float32", STOPS, 64, 64), requests(count=16)) for one in group]
+    assert not any(token in STOPS for one in rows for token in one.tokens[:-1])
+    assert len({one.tokens[-1] for one in rows if not one.truncated}) > 3
+    assert {(len(one.tokens), one.tokens[-1] in STOPS) for one in rows if one.truncated} == {(9, False)}
+
+
+def test_a_prompt_is_computed_once_and_finished_rows_give_their_places_to_others(model):
+    sampler, asked = ModelSampler(model, "float32", STOPS, 8, 64), requests((11, 12, 13, 14, 15, 16), 2, new_tokens=20)
+    inputs, logits = [], []
+    with (
+        model.model.norm.register_forward_hook(lambda _, __, output: inputs.append(output.shape[1])),
+        model.lm_head.register_forward_hook(lambda _, __, output: logits.append(output.shape[1])),
+    ):
+        lengths = [len(one.tokens) for group in sample(sampler, asked) for one in group]
+    assert sum(inputs) <= sum(len(one.prompt) + 1 for one in asked) + sum(lengths) - len(lengths)
+    assert sum(logits) == len(asked) + sum(lengths) - len(lengths) and max(logits) <= 8
+    in_turn = max(lengths[:8]) + max(lengths[8:])
+    assert len(inputs) < in_turn
+
+
+def test_the_models_own_generation_defaults_change_nothing(model):
+    opinionated = tiny_model().eval()
+    opinionated.generation_config.update(do_sample=True, top_k=1, temperature=0.1, repetition_penalty=5.0)
+    ours, theirs = (sample(ModelSampler(one, "float32", STOPS, 8, 64), requests()) for one in (model, opinionated))
+    assert ours == theirs and len({tuple(one.tokens) for one in ours[0]}) == 3
+
+
+def test_temperature_0_is_transformers_greedy_search(model):
+    asked = requests(count=1, temperature=0)
+    for request, (ours,) in zip(asked, sample(ModelSampler(model, "float32", STOPS, 8, 64), asked), strict=True):
+        theirs = tiny_model().generate(torch.tensor([request.prompt]), max_new_tokens=9, eos_token_id=list(STOPS))
+        assert ours.tokens == theirs[0, len(request.prompt) :].tolist()
+
+
+def test_tokens_are_drawn_in_proportion_and_never_without_a_chance():
+    chances, draws = torch.tensor([0.0, 0.5, 0.02, 0.0, 0.18, 0.0, 0.25, 0.0, 0.0, 0.05, 0.0]), 20_000
+    counts = collections.Counter(draw(chances.expand(draws, -1), [np.random.RandomState(0)] * draws)[:, 0].tolist())
+    assert set(counts) == {1, 2, 4, 6, 9}
+    assert [counts[token] / draws for token in range(11)] == pytest.approx(chances.tolist(), abs=0.01)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@torch.no_grad()
+def test_bfloat16_stays_near_float32(device):
+    ours, plain, asked = tiny_model().eval().to(device), tiny_model().eval(), requests()
+    for request, group in zip(asked, sample(ModelSampler(ours, "bfloat16", STOPS, 7, 12), asked), strict=True):
+        for one in group:
+            expected = reference.logprobs(plain, request.prompt, one.tokens, 0.7)
+            assert one.logprobs == pytest.approx(expected.tolist(), abs=0.1)
