@@ -46,9 +46,8 @@ def train_plainly(folder, data, batches, iterations=1, kl=0.0):
             rewards += variety(texts)
             for tokens, advantage in zip(group, reference.advantages(rewards[-4:]), strict=True):
                 proximal, initial = (reference.logprobs(one, prompt, tokens, 0.7).tolist() for one in (model, first))
-                rows.append(
-                    dict(prompt=prompt, tokens=tokens, advantage=advantage, proximal=proximal, reference=initial)
-                )
+                row = {"prompt": prompt, "tokens": tokens, "advantage": advantage}
+                rows.append({**row, "proximal": proximal, "reference": initial})
         for _ in range(iterations):
             figures.append((statistics.fmean(rewards), reference.backward(model, rows, 0.7, kl)))
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -71,7 +70,7 @@ def train_plainly(folder, data, batches, iterations=1, kl=0.0):
     ids=lambda value: " ".join(map(str, value)) if isinstance(value, list) else None,
 )
 def test_every_layout_trains_as_plain_pytorch_does(grpo, policy, data, tmp_path, words, iterations, kl):
-    """A random model's text seldom encodes to the tokens that it was decoded from, and this model's embeddings are tied."""
+    """A random model's text seldom encodes to the tokens that it came from, and this one's embeddings are tied."""
     run = tmp_path / "run"
     grpo("--steps", 2 * iterations, "--no-shuffle", "--iterations", iterations, "--kl", kl, *words)
     weights, rewards, losses = train_plainly(policy, data, 2, iterations, kl)
@@ -102,7 +101,9 @@ def test_the_reward_rises_with_samplers_that_run_ahead_and_everything_is_recorde
     lines, saved = read_lines(run / "metrics.jsonl"), samples(run)
     assert statistics.fmean(metrics(run, "reward")[-3:]) > statistics.fmean(metrics(run, "reward")[:3]) + 0.8
     assert [line["step"] for line in lines if "eval_reward" in line] == [8, 16, 20]
-    assert lines[-1]["eval_reward/regex"] > lines[0]["initial_eval_reward/regex"] and "held-out reward" in done.out
+    assert (
+        lines[-1]["eval_reward/regex"] > lines[0]["initial_eval_reward/regex"] and "held-out reward" in done.out.lower()
+    )
     assert 0 < max(metrics(run, "staleness")) <= 2 and max(filter(None, metrics(run, "logprob_gap"))) > 1e-3
     for line, rows in zip(lines, saved, strict=True):
         assert line["reward"] == pytest.approx(2 * line["reward/regex"] + 0.1 * line["reward/variety"])

@@ -13,22 +13,34 @@ from shoal.cli._text import counted, visible
 from shoal.engine._lm.source import describe_model
 from shoal.errors import ConfigError
 from shoal.recipes._data import RowView, inspect, load_tokenizer
-from shoal.recipes._run.config import DataConfig, load_config
+from shoal.recipes._data.prompts import inspect_prompts
+from shoal.recipes._grpo.config import GRPOConfig, PromptConfig
+from shoal.recipes._grpo.driver import prompt_options
+from shoal.recipes._run.config import DataConfig, TrainConfig, load_config
 from shoal.recipes._run.driver import data_options
 
 
-def run(file: str | None, config: Path | None, rows: int, as_json: bool, **flags: Any) -> None:
+def run(file: str | None, config: Path | None, rows: int, as_json: bool, prompts: bool, **flags: Any) -> None:
     if rows < 0:
         raise ConfigError(f"--rows must be 0 or more, not {rows}.")
-    settings = load_config(DataConfig, config, flags if file is None else {**flags, "data": file})
-    options = data_options(settings, describe_model(settings.model))
-    tokenizer = load_tokenizer(settings.model)
-    summary, views = inspect(expand(settings.data), tokenizer, options, rows)
+    if "max_new_tokens" in flags and not prompts:
+        raise ConfigError("--max-new-tokens needs --prompts.")
+    flags = flags if file is None else {**flags, "data": file}
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=as_json)
+    summary: Any
+    if prompts:
+        summary, examples = _show_prompts(load_config(PromptConfig, config, flags, GRPOConfig), rows, console)
+    else:
+        summary, examples = _show_rows(load_config(DataConfig, config, flags, TrainConfig), rows, console)
+    for warning in summary.warnings():
+        console.print(f"warning: {visible(warning)}", style="yellow")
     if as_json:
-        shown = [_row_as_json(view) for view in views]
-        print(json.dumps({**dataclasses.asdict(summary), "warnings": summary.warnings(), "examples": shown}))
-        return
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        print(json.dumps({**dataclasses.asdict(summary), "warnings": summary.warnings(), "examples": examples}))
+
+
+def _show_rows(settings: DataConfig, count: int, console: Console) -> tuple[object, list[dict[str, Any]]]:
+    options = data_options(settings, describe_model(settings.model))
+    summary, views = inspect(expand(settings.data), load_tokenizer(settings.model), options, count)
     for view in views:
         console.print(f"--- {summary.line_unit} {view.line}, {counted(len(view.input_ids), 'token')}", style="bold")
         parts = [(f"[[{visible(text)}]]", "green") if trained else visible(text) for text, trained in view.segments]
@@ -39,10 +51,30 @@ def run(file: str | None, config: Path | None, rows: int, as_json: bool, **flags
         f"{summary.target_tokens:,} of {summary.tokens:,} tokens are trained, those between [[ and ]]. "
         f"The longest row has {summary.longest:,}."
     )
-    for warning in summary.warnings():
-        console.print(f"warning: {visible(warning)}", style="yellow")
+    return summary, [_row_as_json(view) for view in views]
 
 
 def _row_as_json(view: RowView) -> dict[str, Any]:
     segments = [{"text": text, "trained": trained} for text, trained in view.segments]
     return {"line": view.line, "input_ids": view.input_ids, "segments": segments}
+
+
+def _show_prompts(settings: PromptConfig, count: int, console: Console) -> tuple[object, list[dict[str, Any]]]:
+    options, tokenizer = prompt_options(settings, describe_model(settings.model)), load_tokenizer(settings.model)
+    summary, rows = inspect_prompts(expand(settings.data), tokenizer, options, count)
+    examples = []
+    for index, (ids, row) in enumerate(rows):
+        text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        examples.append({"input_ids": ids, "text": text, "answer": row.answer})
+        console.print(f"--- prompt {index}, {counted(len(ids), 'token')}", style="bold")
+        console.print(visible(text))
+        console.print(
+            "No answer." if row.answer is None else f"Answer: {visible(row.answer)}", style="green", end="\n\n"
+        )
+    prompt, *others = map(visible, summary.columns)
+    console.print(
+        f"{counted(summary.rows, 'prompt')} from {prompt}, {summary.rows - summary.unanswered:,} with an answer. "
+        f"The longest has {counted(summary.longest, 'token')}."
+    )
+    console.print(f"Rewards can take: {', '.join(['completions', 'prompts', *others])}.")
+    return summary, examples

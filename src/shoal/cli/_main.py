@@ -17,8 +17,8 @@ from shoal import __version__, errors
 from shoal.cli._bench import add_benchmarks
 from shoal.cli._text import visible
 from shoal.errors import ConfigError, DataError, ShoalError, TrainingFailedError
-from shoal.recipes._grpo.config import GRPOConfig
-from shoal.recipes._run.config import ALIASES, DataConfig, TrainConfig
+from shoal.recipes._grpo.config import GRPOConfig, PromptConfig
+from shoal.recipes._run.config import ALIASES, TrainConfig
 from shoal.recipes._settings import flag, nearest, settings_of
 
 
@@ -92,7 +92,8 @@ def _parse(argv: Sequence[str] | None) -> dict[str, object]:
 
     data = command("data", "Show rows as the model sees them, and what is trained.", "shoal data FILE --model NAME ...")
     data.add_argument("file", metavar="FILE", nargs="?", help="the data file")
-    _add_settings(data, DataConfig)
+    data.add_argument("--prompts", action="store_true", help="read it as shoal grpo does: rows need only a prompt")
+    _add_settings(data, PromptConfig)
     data.add_argument("--rows", type=int, default=3, metavar="N", help="how many rows to show (default: 3)")
     data.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object")
 

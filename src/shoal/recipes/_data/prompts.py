@@ -110,6 +110,15 @@ def prepare_prompts(
     return store_file(Prompts, path, ("prompts", fingerprint(tokenizer), options), cache_dir, rows, lambda: summary)
 
 
+def inspect_prompts(
+    path: Path, tokenizer: Any, options: DataOptions, limit: int
+) -> tuple[PromptSummary, list[tuple[list[int], PromptRow]]]:
+    """Check a whole file as `prepare_prompts` does, store nothing, and give its first `limit` kept rows."""
+    summary = PromptSummary(options.max_length, uses_fallback(tokenizer))
+    rows = enumerate(_scan(path, tokenizer, options, summary, lambda _: None))
+    return summary, [(ids, PromptRow.decode(data.tobytes())) for index, (ids, _, data, _) in rows if index < limit]
+
+
 def _scan(
     path: Path, tokenizer: Any, options: DataOptions, summary: PromptSummary, on_progress: Callable[[int], None]
 ) -> Iterator[tuple[Any, ...]]:

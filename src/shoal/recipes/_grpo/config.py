@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from shoal.errors import ConfigError
 from shoal.recipes._grpo.reward_specs import RewardSpec, parse_rewards
-from shoal.recipes._run.config import TrainConfig
+from shoal.recipes._run.config import DataConfig, TrainConfig
 from shoal.recipes._settings import About
 
 SAMPLER, REWARD = "sampler", "reward"
@@ -15,7 +15,14 @@ _FIXED = ("group_size", "temperature", "iterations", "clip_low", "clip_high", "m
 
 
 @dataclass(frozen=True, kw_only=True)
-class GRPOConfig(TrainConfig):
+class PromptConfig(DataConfig):
+    """What decides which prompts are kept. `shoal data --prompts` takes these too."""
+
+    max_new_tokens: Annotated[int | None, About("tokens of a completion (default: 256)", least=1)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GRPOConfig(PromptConfig, TrainConfig):
     max_length: Annotated[
         int | None, About("tokens of a prompt and its completion (default: 2048 of prompt, if they fit)", least=2)
     ] = None
@@ -28,7 +35,6 @@ class GRPOConfig(TrainConfig):
         About("exact, number, regex:PATTERN or FILE.py:FUNCTION; repeat it to sum several", "REWARD[@WEIGHT]"),
     ] = ()
     group_size: Annotated[int, About("completions of each prompt", least=2, below=1 << 16)] = 8
-    max_new_tokens: Annotated[int | None, About("tokens of a completion (default: 256)", least=1)] = None
     temperature: Annotated[float, About("of sampling, and so of the loss", "X", least=0.01)] = 1.0
     eval_temperature: Annotated[float, About("for held-out prompts; 0 is greedy", "X", least=0)] = 0.0
 

@@ -13,12 +13,13 @@ import cloudpickle
 
 from shoal.cluster import Cluster
 from shoal.cluster._runtime import runtime_of
-from shoal.engine._lm.source import files_to_load
+from shoal.engine._lm.source import ModelSource, files_to_load
 from shoal.errors import ConfigError, DataError
 from shoal.queue import SampleQueue
+from shoal.recipes._data import DataOptions
 from shoal.recipes._data.prompts import ANSWER_COLUMNS, Prompts, prepare_prompts
 from shoal.recipes._data.summary import count_rows
-from shoal.recipes._grpo.config import REWARD, SAMPLER, GRPOConfig
+from shoal.recipes._grpo.config import REWARD, SAMPLER, GRPOConfig, PromptConfig
 from shoal.recipes._grpo.job import GRPOJob, Shared
 from shoal.recipes._run import sharding
 from shoal.recipes._run.driver import Driver, Entry, data_options, uses_gpus
@@ -46,11 +47,7 @@ class GRPODriver(Driver[GRPOConfig, Prompts]):
         return dataclasses.replace(super().locate(config), reward=tuple(str(one.located()) for one in config.rewards))
 
     def resolve(self, config: GRPOConfig) -> GRPOConfig:
-        context = config.max_length or self.source.context or math.inf
-        new_tokens = config.max_new_tokens or int(min(_NEW_TOKENS, context / 2))
-        if new_tokens >= context:
-            limit = f"--max-length {context}" if config.max_length else f"the model's {context} positions"
-            raise ConfigError(f"--max-new-tokens {new_tokens} leaves no room for a prompt within {limit}. Lower it.")
+        max_length, new_tokens = _lengths(config, self.source)
         samplers = int(bool(config.max_staleness)) if config.samplers is None else config.samplers
         staleness = int(bool(samplers) and not config.deterministic)
         on_gpus, workers = uses_gpus(config, self.gpus), config.workers or sharding.default_workers(config)
@@ -66,7 +63,7 @@ class GRPODriver(Driver[GRPOConfig, Prompts]):
         resolved = dataclasses.replace(
             config,
             max_new_tokens=new_tokens,
-            max_length=config.max_length or int(min(context, _PROMPT_TOKENS + new_tokens)),
+            max_length=max_length,
             workers=workers,
             samplers=samplers,
             max_staleness=staleness if config.max_staleness is None else config.max_staleness,
@@ -75,11 +72,7 @@ class GRPODriver(Driver[GRPOConfig, Prompts]):
         return super().resolve(resolved)
 
     def read(self, config: GRPOConfig, path: Path, cache: Path, on_progress: Callable[[int], None]) -> Prompts:
-        options = data_options(config, self.source)
-        room = max(options.max_length - (config.max_new_tokens or 0), 2)
-        prompts = prepare_prompts(
-            path, self.tokenizer, dataclasses.replace(options, max_length=room), cache, on_progress
-        )
+        prompts = prepare_prompts(path, self.tokenizer, prompt_options(config, self.source), cache, on_progress)
         at_once = len(prompts) if str(path) == config.eval_data else min(config.batch_size, len(prompts))
         if at_once > _MAX_GROUPS:
             raise DataError(f"{at_once:,} prompts of {path} would be sampled at once. The limit is {_MAX_GROUPS:,}.")
@@ -138,6 +131,21 @@ class GRPODriver(Driver[GRPOConfig, Prompts]):
                 ids = json.loads((job.model_folder / name).read_bytes()).get("eos_token_id")
                 declared += ids if isinstance(ids, list) else [ids]
         return sorted({one for one in declared if isinstance(one, int)})
+
+
+def prompt_options(config: PromptConfig, source: ModelSource) -> DataOptions:
+    max_length, new_tokens = _lengths(config, source)
+    return dataclasses.replace(data_options(config, source), max_length=max(max_length - new_tokens, 2))
+
+
+def _lengths(config: PromptConfig, source: ModelSource) -> tuple[int, int]:
+    """The most tokens of a prompt with its completion, and of the completion."""
+    context = config.max_length or source.context or math.inf
+    new_tokens = config.max_new_tokens or int(min(_NEW_TOKENS, context / 2))
+    if new_tokens >= context:
+        limit = f"--max-length {context}" if config.max_length else f"the model's {context} positions"
+        raise ConfigError(f"--max-new-tokens {new_tokens} leaves no room for a prompt within {limit}. Lower it.")
+    return config.max_length or int(min(context, _PROMPT_TOKENS + new_tokens)), new_tokens
 
 
 def _pickled(entry: Entry) -> bytes:

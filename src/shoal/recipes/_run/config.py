@@ -142,9 +142,11 @@ ALIASES = {
 _Config = TypeVar("_Config", bound=DataConfig)
 
 
-def load_config(kind: type[_Config], file: Path | None, flags: Mapping[str, Any]) -> _Config:
-    """Defaults, then the file, then flags. A `DataConfig` takes its part of a whole run's file."""
-    stored = {} if file is None else read_toml(file, kind if issubclass(kind, TrainConfig) else TrainConfig, ALIASES)
+def load_config(
+    kind: type[_Config], file: Path | None, flags: Mapping[str, Any], part_of: type[TrainConfig] | None = None
+) -> _Config:
+    """Defaults, then the file, then flags. The file may have all the settings of `part_of`."""
+    stored = {} if file is None else read_toml(file, part_of or kind, ALIASES)
     overridden = {"steps", "epochs"} if {"steps", "epochs"} & flags.keys() else set()
     if flags.get("lora") == 0:
         overridden.add("lora_alpha")

@@ -1,0 +1,56 @@
+"""The examples, the manual, and `shoal data --prompts`."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from shoal.recipes._grpo.config import GRPOConfig
+from shoal.recipes._run.config import TrainConfig, load_config
+from shoal.recipes._settings import settings_of
+from tests.support import ROOT, read_lines
+
+MANUAL = (ROOT / "docs" / "grpo.md").read_text()
+
+
+def test_the_manual_names_every_flag_that_sft_lacks_or_has_otherwise():
+    shared = settings_of(TrainConfig)
+    own = [setting.flag for name, setting in settings_of(GRPOConfig).items() if shared.get(name) != setting]
+    assert own and [flag for flag in own if f"`{flag}" not in MANUAL] == []
+
+
+def test_the_manuals_reward_runs_and_the_manual_names_what_is_recorded(grpo, tmp_path):
+    (code,) = re.findall("```python(.*?)```", MANUAL, re.S)
+    (tmp_path / "rewards.py").write_text(code)
+    grpo("--reward", "number", "--reward", f"{tmp_path}/rewards.py:brief@0.1", "--steps", 1, "--kl", 0.1)
+    (line,), (sample, *_) = (read_lines(tmp_path / "run" / n) for n in ("metrics.jsonl", "samples/step-00000001.jsonl"))
+    assert sample["rewards"]["brief"] == -len(sample["completion"]) / 1000
+    manuals = MANUAL + (ROOT / "docs" / "run-directory.md").read_text()
+    assert [key for key in [*line, *sample] if f"`{key.partition('/')[0]}`" not in manuals] == []
+
+
+def test_the_shipped_config_is_valid():
+    assert load_config(GRPOConfig, ROOT / "examples" / "gsm8k.toml", {}).rewards[0].name == "number"
+
+
+def test_data_shows_prompts_as_a_run_would_read_them(shoal, policy, tmp_path):
+    rows = [{"problem": "1+1?", "Level": 2, "solution": "2"}, {"problem": "?" * 99}, {"problem": "Why?"}]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "run.toml").write_text("reward = ['exact']\nmax_length = 50\nmax_new_tokens = 10")
+    words = ["data", tmp_path / "rows.jsonl", "--model", policy, "--config", tmp_path / "run.toml", "--prompts"]
+    out = shoal(*words).out
+    assert "2 prompts from problem, 1 with an answer" in out and "completions, prompts, level, solution." in out
+    assert re.search(r"Dropped 1 row \(line 2\).* leaves 40 tokens", out)
+    first, second = json.loads(shoal(*words, "--json").out)["examples"]
+    assert "1+1?" in first["text"] and (first["answer"], second["answer"]) == ("2", None)
+    assert "needs --prompts" in shoal("data", "--max-new-tokens", 3, expect=2).err
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_example_learns(tmp_path):
+    subprocess.run([sys.executable, ROOT / "examples" / "arithmetic.py", "--folder", tmp_path], check=True)
+    steps = read_lines(tmp_path / "sums-run" / "metrics.jsonl")
+    assert steps[-1]["eval_reward/exact"] >= steps[0]["initial_eval_reward/exact"] + 0.4
