@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from shoal.engine._lm import TargetLoss, load_model, pack
 from shoal.engine._lm.model import without_dropout
+from shoal.engine._lm.products import streaming_weights
 from shoal.recipes._grpo.groups import Request
 from shoal.recipes._grpo.rows import example
 from shoal.recipes._grpo.sampler import ModelSampler, draw
@@ -64,6 +65,18 @@ def test_a_real_models_sampler_and_trainer_agree(temperature):
     batch = pack([example(request.prompt, one.tokens) for one in group])
     trainers = TargetLoss(model, temperature=temperature).score(model, batch, summed=False)
     assert [value for one in group for value in one.logprobs] == pytest.approx(trainers.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@torch.no_grad()
+def test_streamed_weights_give_the_plain_product_and_leave_the_layer_as_it_was(bias):
+    layer = torch.nn.Linear(256, 300, bias=bias)
+    for inputs in (torch.randn(1, 3, 256), torch.randn(2, 9, 256), torch.randn(256, 16).T, torch.randn(1, 0, 256)):
+        layer.weight.mul_(1.1)
+        with streaming_weights(layer):
+            streamed = layer(inputs)
+        torch.testing.assert_close(streamed, layer(inputs), rtol=0, atol=1e-5)
+    assert "forward" not in vars(layer)
 
 
 @settings(max_examples=12)

@@ -40,6 +40,8 @@ class RowLayout:
     def __init__(self, families: list[Family], device: torch.device) -> None:
         self._families, self._device = families, device
         self.row_lengths = [prefix + tail for prefix, tails in families for tail in tails]
+        # A family's first row owns its prefix.
+        self._own_lengths = [tail + prefix * (not n) for prefix, tails in families for n, tail in enumerate(tails)]
 
     @cached_property
     def boundaries(self) -> Tensor:
@@ -48,7 +50,7 @@ class RowLayout:
     def attend(
         self, kernel: Kernel, module: nn.Module, states: States, mask: "LazyMask", options: dict[str, Any]
     ) -> Tensor:
-        query, _, value = states
+        query, key, value = states
         if (
             kernel is sdpa_attention_forward
             and has_flash_kernel(query, value)
@@ -58,8 +60,24 @@ class RowLayout:
         ):
             narrow = (one.to(torch.get_autocast_dtype(query.device.type)) for one in states)
             return self.join(flash_attention(*narrow, layout=self, scale=options.get("scaling")))
-        rows = zip(*map(self.split, states), strict=True)
-        return self.join([kernel(module, q, k, v, mask.for_row(q.shape[_SEQUENCE]), **options)[0] for q, k, v in rows])
+        rows = zip(self._queries(query), self.split(key), self.split(value), strict=True)
+        return self.join(
+            [
+                kernel(module, q, k, v, mask.for_row(q.shape[_SEQUENCE], k.shape[_SEQUENCE]), **options)[0]
+                for q, k, v in rows
+            ]
+        )
+
+    def _queries(self, query: Tensor) -> list[Tensor]:
+        """Whole rows, but for those that are mostly a prefix which another has asked about.
+
+        The rest of such a row needs a mask, under which a kernel cannot skip the half that is hidden.
+        """
+        rows = zip(row_parts(query, self._families, _SEQUENCE), self._own_lengths, self.row_lengths, strict=True)
+        return [
+            tail if 2 * own <= length or not head.numel() else torch.cat([head, tail], _SEQUENCE)
+            for (head, tail), own, length in rows
+        ]
 
     # Both directions split and concatenate, because the gradient of a gather is not deterministic on CUDA.
 
@@ -73,8 +91,8 @@ class RowLayout:
         return torch.cat([part for row in row_parts(states[0].transpose(0, 1), self._families, 0) for part in row])
 
     def join(self, rows: list[Tensor]) -> Tensor:
-        """Packs the attention outputs of whole rows."""
-        starts = (prefix if number else 0 for prefix, tails in self._families for number in range(len(tails)))
+        """Packs the attention outputs of whole rows, or of their ends."""
+        starts = (row.shape[1] - own for row, own in zip(rows, self._own_lengths, strict=True))
         parts = [row[:, start:] if start else row for row, start in zip(rows, starts, strict=True)]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
@@ -84,7 +102,7 @@ class LazyMask:
 
     def __init__(self, build: Callable[..., Tensor | None], **arguments: Any) -> None:
         self._build = partial(build, **arguments)
-        self._rows: dict[int, Tensor | None] = {}
+        self._rows: dict[tuple[int, int], Tensor | None] = {}
         self.rule: Callable[..., Tensor] = arguments["mask_function"]
         """Given indices of the batch, the head, queries and keys, it says which queries see which keys."""
         self._causal = self.rule is causal_mask_function
@@ -94,10 +112,13 @@ class LazyMask:
     def whole(self) -> Tensor | None:
         return self._build()
 
-    def for_row(self, length: int) -> Tensor | None:
-        if length not in self._rows:
-            self._rows[length] = self._build(q_length=length, kv_length=length, attention_mask=None)
-        return self._rows[length]
+    def for_row(self, queries: int, length: int) -> Tensor | None:
+        """For the last `queries` tokens of a row."""
+        if (queries, length) not in self._rows:
+            self._rows[queries, length] = self._build(
+                q_length=queries, q_offset=length - queries, kv_length=length, attention_mask=None
+            )
+        return self._rows[queries, length]
 
     def is_plain_causal(self, length: int) -> bool:
         return self._causal or (self._local_size is not None and length <= self._local_size)

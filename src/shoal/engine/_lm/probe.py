@@ -99,7 +99,7 @@ def _probe_packing(model: nn.Module, head: nn.Linear, alone: Tensor) -> None:
 def _probe_rows(head: nn.Linear, copies: int) -> PackedRows:
     # Special tokens lie at either end of a vocabulary.
     ids = head.out_features // 4 + np.arange(6)
-    return pack([(ids, np.arange(6) > 2)] * copies).to(head.weight.device)
+    return pack([(ids, np.arange(6) > 3)] * copies).to(head.weight.device)
 
 
 def _mixes_outside_attention(model: Any) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from shoal.engine._lm.decoding import Decoder, Decoders
 from shoal.engine._lm.model import Precision, unwrap
 from shoal.engine._lm.probe import find_shortcuts
+from shoal.engine._lm.products import streaming_weights
 from shoal.engine._pretrained import named_parameters
 from shoal.recipes._grpo.groups import Completion, Request
 from shoal.recipes._grpo.weights import Weights
@@ -72,7 +73,8 @@ class ModelSampler:
         unfinished = [request.count for request in requests]
         waiting, rows = collections.deque(enumerate(requests)), list[_Row]()
         # One block, so that autocast narrows each weight once.
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._dtype == "bfloat16"):
+        autocast = torch.autocast(self._device.type, torch.bfloat16, enabled=self._dtype == "bfloat16")
+        with autocast, streaming_weights(self._model):
             while rows or waiting:
                 check()
                 logits = [decoder.advance([row.completion.tokens[-1] for row in rows])] if rows else []

@@ -1,0 +1,52 @@
+"""Faster linear layers for decoding on a CPU, where a few rows meet a large matrix."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Below these, torch's own product is as fast.
+_MIN_ROWS, _MIN_WEIGHTS = 8, 1 << 16
+
+
+@contextmanager
+def streaming_weights(model: nn.Module) -> Iterator[None]:
+    """For a block that takes no gradients. Only the rounding of float32 sums changes.
+
+    A BLAS rearranges the right side of a product at every call, and for a few rows that costs more than the product
+    does. With the weights on the left, they are read once, as they lie.
+    """
+    layers = [layer for layer in model.modules() if _gains(layer)] if _has_kernel() else []
+    for layer in layers:
+        vars(layer)["forward"] = partial(_forward, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]
+
+
+def _has_kernel() -> bool:
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def _gains(layer: nn.Module) -> bool:
+    return (
+        type(layer) is nn.Linear
+        and "forward" not in vars(layer)
+        and layer.weight.is_cpu
+        and layer.weight.dtype == torch.float32
+        and layer.weight.numel() >= _MIN_WEIGHTS
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
+    weight, bias, rows = layer.weight, layer.bias, inputs.reshape(-1, inputs.shape[-1])
+    if len(rows) < _MIN_ROWS:
+        return nn.functional.linear(inputs, weight, bias)
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(weight, rows, None, "none", [], "").T.contiguous()
+    return (product if bias is None else product.add_(bias)).view(*inputs.shape[:-1], -1)
