@@ -2,7 +2,7 @@
 
 A step samples 8 completions of up to 32 tokens for each of 2 prompts, at temperature 1, and makes one update with fused
 AdamW and no KL penalty. Each side is one worker with every core, and takes the file's first prompts, in order. The
-reward differs within every group, so Shoal skips none. The first two steps are a warm-up.
+reward differs within every group, so Shoal skips none. The first step is a warm-up.
 
 - Steps/min: from the measured steps' whole time, with sampling, rewards and the update.
 - Memory: the peak proportional set size of the whole process tree, from launch to exit, in units of 10^9 bytes. For
@@ -21,7 +21,7 @@ from benchmarks.processes import ROOT, TrialError, run_trial
 from benchmarks.sft import MODEL
 from shoal.cluster._environment import MALLOC_TUNABLES
 
-STEPS, WARM_UP_STEPS = 5, 2
+STEPS, WARM_UP_STEPS = 4, 1
 
 SHOAL = "`shoal grpo`"
 TRL_ROWS = {"TRL, 1 row at a time": 1, "TRL, 2 rows at a time": 2, "TRL, 4 rows at a time": 4}

@@ -192,6 +192,9 @@ def _agrees(model: Any, decoder: Decoder) -> bool:
     """Whether a row that has shared a prompt, moved and grown has the logits that it has alone."""
     weight = model.get_input_embeddings().weight
     *prompt, first, second, other = (len(weight) // 4 + np.arange(7)).tolist()
+    # It can be drawn like any other, and some models number their positions around it.
+    if (pad := getattr(model.config, "pad_token_id", None)) is not None and 0 <= pad < len(weight):
+        prompt[1] = pad
     try:
         decoder.start([(prompt, 3)])
         decoder.advance([other, other, first])
