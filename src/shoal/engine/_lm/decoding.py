@@ -92,7 +92,9 @@ class Slots:
     def advance(self, tokens: Sequence[int]) -> Tensor:
         ids, positions = torch.tensor([list(tokens), self._lengths], device=self._device)
         self._lengths = [length + 1 for length in self._lengths]
-        return logits_under(self._model, ids, positions, _Step(self._blocks, positions, max(self._lengths)))
+        # Inference mode makes each small operation cheaper, but autocast would then narrow the weights every time.
+        with torch.no_grad() if torch.is_autocast_enabled(self._device.type) else torch.inference_mode():
+            return logits_under(self._model, ids, positions, _Step(self._blocks, positions, max(self._lengths)))
 
 
 class _Prefill:

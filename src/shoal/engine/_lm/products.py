@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# Below these, torch's own product is as fast.
-_MIN_ROWS, _MIN_WEIGHTS = 8, 1 << 16
+# Outside these, the usual order is as fast.
+_ROWS, _MIN_WEIGHTS = range(8, 49), 1 << 16
 
 
 @contextmanager
@@ -19,7 +19,7 @@ def streaming_weights(model: nn.Module) -> Iterator[None]:
     A BLAS rearranges the right side of a product at every call, and for a few rows that costs more than the product
     does. With the weights on the left, they are read once, as they lie.
     """
-    layers = [layer for layer in model.modules() if _gains(layer)] if _has_kernel() else []
+    layers = [layer for layer in model.modules() if _gains(layer)]
     for layer in layers:
         vars(layer)["forward"] = partial(_forward, layer)
     try:
@@ -27,10 +27,6 @@ def streaming_weights(model: nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             del vars(layer)["forward"]
-
-
-def _has_kernel() -> bool:
-    return torch.backends.cpu.get_cpu_capability().startswith("AVX") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def _gains(layer: nn.Module) -> bool:
@@ -46,7 +42,7 @@ def _gains(layer: nn.Module) -> bool:
 
 def _forward(layer: Any, inputs: Tensor) -> Tensor:
     weight, bias, rows = layer.weight, layer.bias, inputs.reshape(-1, inputs.shape[-1])
-    if len(rows) < _MIN_ROWS:
+    if len(rows) not in _ROWS:
         return nn.functional.linear(inputs, weight, bias)
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(weight, rows, None, "none", [], "").T.contiguous()
+    product = torch.mm(weight, rows.T).T.contiguous()
     return (product if bias is None else product.add_(bias)).view(*inputs.shape[:-1], -1)
