@@ -15,9 +15,15 @@ import sys
 from pathlib import Path
 
 HELD_OUT_PAIRS = 15
-SETTINGS = "--steps 24 --batch-size 4 --group-size 8 --max-new-tokens 5 --lr 2e-5 --eval-every 8"
-# Right answers are rare at first. A little credit for any bare number leads the way to them.
-REWARDS = ["--reward", "exact", "--reward", r"regex:^\s*\d+\s*$@0.2"]
+SETTINGS = "--steps 24 --batch-size 8 --group-size 8 --max-new-tokens 5 --lr 2e-5 --schedule linear --eval-every 8"
+
+
+def near(completions: list[str], answer: list[str]) -> list[float]:
+    """Right answers are rare at first. Some credit for a bare number, more for a nearer one, leads the way to them."""
+    return [
+        max(1 - abs(int(text) - int(right)) / 8, 0) if text.strip().isdecimal() else 0
+        for text, right in zip(completions, answer, strict=True)
+    ]
 
 
 def main() -> None:
@@ -36,7 +42,8 @@ def main() -> None:
     write_sums(train, pairs[HELD_OUT_PAIRS:])
 
     files = ["--model", arguments.model, "--data", str(train), "--eval-data", str(held_out), "--out", str(out)]
-    command = ["shoal", "grpo", *files, *REWARDS, *SETTINGS.split(), "--seed", str(arguments.seed), *more]
+    rewards = ["--reward", "exact", "--reward", f"{__file__}:near@0.5"]
+    command = ["shoal", "grpo", *files, *rewards, *SETTINGS.split(), "--seed", str(arguments.seed), *more]
     print("$", shlex.join(command), flush=True)
     if code := subprocess.run([sys.executable, "-m", *command]).returncode:
         sys.exit(code)

@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -236,6 +237,20 @@ def test_the_arguments_given_to_the_flash_kernel(family, calls, monkeypatch):
 
     assert_matches_plain(tiny_model(family), make_rows(), "bfloat16")
     assert len(lengths) == calls
+
+
+def test_a_model_stored_in_bfloat16_still_packs_where_autocast_defaults_to_float16(monkeypatch):
+    """As on CUDA. Probes run outside autocast."""
+
+    def flash_attention(query, key, value, layout, scale):
+        rows = zip(*map(layout.split, (query, key, value)), strict=True)
+        attend = partial(functional.scaled_dot_product_attention, is_causal=True, scale=scale, enable_gqa=True)
+        return [attend(*row).transpose(1, 2) for row in rows]
+
+    monkeypatch.setattr(attention, "flash_attention", flash_attention)
+    monkeypatch.setattr(attention, "has_flash_kernel", lambda *_: True)
+    monkeypatch.setattr(torch, "get_autocast_dtype", lambda _: torch.float16)
+    assert TargetLoss(tiny_model().bfloat16()).shortcuts.pack_limit
 
 
 @pytest.mark.gpu

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from shoal.cluster import LocalCluster
 from tests.cli.conftest import metrics
 from tests.cluster.worlds import RayWorld, ray_head
 from tests.grpo.conftest import assert_same_weights, samples
@@ -70,7 +71,8 @@ def pids(run, role):
 
 def send(number, victims):
     for pid in victims:
-        os.kill(pid, number)
+        with contextlib.suppress(ProcessLookupError):  # a frozen one may have been evicted
+            os.kill(pid, number)
     return victims
 
 
@@ -163,6 +165,24 @@ def test_stages_are_resized_and_a_frozen_one_is_replaced(grpo, gates, tmp_path):
     assert_each_prompt_once(run)
 
 
+def test_a_worker_above_the_minimum_makes_room_for_the_only_sampler(grpo, gates, tmp_path, monkeypatch):
+    run, cluster = tmp_path / "run", LocalCluster(nodes=[])
+    monkeypatch.setattr("shoal.recipes._run.driver._cluster", lambda _: cluster)
+    for cpus in (0, 1, 1, 1):  # the first is the queue's
+        cluster.add_node(cpus=cpus)
+
+    def lose_the_samplers_node():
+        with gates.at(2):
+            wait_for(lambda: len(pids(run, "worker")) == 2, "both workers")
+            cluster.remove_node(next(one["node"] for one in status(run)["stages"] if one["role"] == "sampler"))
+
+    gates.shut(2)
+    with beside(lose_the_samplers_node):
+        grpo(*gates.flags, "--workers", "1:2", "--samplers", 1, "--max-failures", 1)
+    assert metrics(run, "workers")[-1] == 1
+    assert_each_prompt_once(run)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "atol"),
@@ -193,6 +213,7 @@ def test_kills_at_any_moment_leave_a_calm_runs_result(grpo, data, tmp_path, word
     assert_calm(run, tmp_path / "calm", atol)
 
 
+@pytest.mark.slow
 @pytest.mark.isolated
 def test_on_ray_a_lost_node_takes_its_processes_and_changes_no_bit(grpo, gates, tmp_path):
     run, common = tmp_path / "run", [*gates.flags, "--deterministic"]

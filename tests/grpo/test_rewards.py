@@ -37,6 +37,16 @@ ROW = PromptRow("1 + 1?", "2", {"question": "1 + 1?", "answer": 2, "tests": [1, 
         ("1,2,3", 3),
         ("It is .5", 0.5),
         (r"\boxed{none} of 3", None),
+        (r"\boxed{2\frac{1}{2}}", 2.5),
+        (r"-1 \frac{1}{4}", -1.25),
+        ("1e-05", Fraction(1, 100_000)),
+        ("#### 1. Add them\nSo \\boxed{x = 42}", 42),
+        ("#### Answer: 42\nChecked in 2 ways", 42),
+        ("#### 18.\nThat is 3 more.", 18),
+        (r"\boxed{90^\circ}", 90),
+        (r"\boxed{2^{10}}", None),
+        (r"\boxed{\sqrt{3}}", None),
+        (r"2\sqrt{3}", None),
         ("no digits", None),
         ("1/0", None),
         ("9" * 5000, None),
@@ -130,6 +140,22 @@ def test_a_fault_costs_only_its_own_sample(scored, fault, error):
     scores = scored(source, ["good", "bad", "fine"])
     assert [one.parts for one in scores] == [[1], [None], [1]]
     assert re.match(error, scores[1].error) and scores[0].error is scores[2].error is None
+
+
+def test_a_call_that_is_killed_is_repeated_on_the_whole_group(scored, tmp_path):
+    source = f"""
+        import os, pathlib
+        def f(completions):
+            if not (mark := pathlib.Path("{tmp_path}/called")).exists():
+                mark.touch()
+                os.kill(os.getpid(), 9)
+            return [sorted(completions).index(one) for one in completions]
+    """
+    assert [one.parts for one in scored(source, ["c", "a", "b"])] == [[2], [0], [1]]
+
+
+def test_one_completions_reward_may_be_squeezed(scored):
+    assert scored("import numpy\ndef f(completions): return numpy.ones(1).squeeze()", ["a"])[0].parts == [1]
 
 
 def test_a_hang_is_ended_with_the_processes_that_it_started(scored, tmp_path):

@@ -152,8 +152,28 @@ def test_failed_samples_are_counted_and_when_most_fail_the_run_stops_until_the_r
     [("return 1", "mine.py, line 1: f returned 1 for 4"), ("...\nimport absent", "mine.py, line 3: .* not import")],
 )
 def test_a_reward_that_cannot_work_fails_before_training(grpo, tmp_path, body, message):
-    done = grpo(*reward(tmp_path, body), expect=2)
+    done = grpo(*reward(tmp_path, body), "--max-failures", -1, expect=2)
     assert re.search(message, done.err) and "Traceback" not in done.err and not metrics(tmp_path / "run", "step")
+
+
+def test_a_reward_that_fails_on_every_held_out_prompt_stops_the_first_evaluation(grpo, data, tmp_path):
+    done = grpo(*reward(tmp_path, "return 1 / 0"), "--eval-data", data, "--reward-workers", 1, expect=2)
+    assert re.search("each of the first 8 prompts of --eval-data: f raised ZeroDivisionError", done.err)
+
+
+def test_one_bad_row_does_not_stop_a_run_that_resumes_at_it(grpo, data, tmp_path):
+    bad = read_lines(data)[1]["question"]
+    words = [*reward(tmp_path, f"return [len(c) / (prompts[0] != {bad!r}) for c in completions]"), "--no-shuffle"]
+    for steps in (1, 3):
+        grpo(*words, "--batch-size", 1, "--steps", steps)
+    assert metrics(tmp_path / "run", "failed") == [0, 4, 0]
+
+
+def test_answers_may_be_named_beside_messages_and_must_suit_the_reward(grpo, data, tmp_path):
+    data.write_text(json.dumps({"messages": [{"role": "user", "content": "Well?"}], "gold": "yes"}))
+    assert "finds no number in any answer" in grpo("--reward", "number", "--completion-column", "gold", expect=2).err
+    grpo("--reward", "exact", "--completion-column", "gold")
+    assert samples(tmp_path / "run")[0][0]["answer"] == "yes"
 
 
 def test_prompts_alone_will_do_and_long_ones_are_counted(grpo, data, tmp_path):

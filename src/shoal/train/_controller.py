@@ -189,6 +189,12 @@ class Controller:
             stage.advance(self._now, hiring=not self._coordinator.stopping)
             if stage.failure is not None:
                 self._halt(*stage.failure, stage.work.memory_advice)
+            elif stage.waiting_for and stage.work.resources.keys() & self._resources.keys():
+                for worker in self._roster.dispensable():  # at once, since no step can end without the stage
+                    self._coordinator.noticed(worker.name, 0)
+                    self._crew.kill(worker.name)
+                    self._roster.back_off()
+                    stage.expect_room()
 
     def _halt(self, reason: str, failure: Failure, memory_advice: str = "") -> None:
         if not self._coordinator.stopping:
@@ -351,6 +357,8 @@ class Controller:
         return self._coordinator.step if of_loop else len(self._recorder.history.rows)
 
     def _waiting_for(self) -> str:
+        if not self._coordinator.starved:
+            return "; ".join(stage.waiting_for for stage in self._stages if stage.waiting_for)
         have, need = len(self._roster.staying()), self._roster.minimum
         obstacle = self._crew.claim.obstacle()
         supply = (
@@ -370,7 +378,7 @@ class Controller:
         state: RunState = "running"
         if coordinator.stopping:
             state = "stopping"
-        elif coordinator.starved:
+        elif coordinator.starved or any(stage.waiting_for for stage in self._stages):
             state = "waiting"
         elif not coordinator.group.generation:
             state = "starting"

@@ -78,6 +78,12 @@ class Roster:
         """Spares and newcomers."""
         return [w for w in self.workers.values() if w.state is not State.LEAVING and w.name not in self.members]
 
+    def dispensable(self) -> list[Worker]:
+        """The fewest that could go and leave a group, the most junior. None while others are on their way out."""
+        staying = sorted(self.staying(), key=_seniority)
+        left = (len(staying) - 1) // self.unit * self.unit
+        return staying[left:] if left >= self.minimum and len(staying) == len(self.workers) else []
+
     def refusal(self, minimum: int, maximum: int) -> str:
         """Why that range cannot be had, if it cannot."""
         if maximum - maximum % self.unit >= minimum:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from shoal.cluster._runtime import Draining, Exited, Started, spelled
+from shoal.errors import ConfigError, DataError
 from shoal.train import _messages as m
 from shoal.train._budget import Failure, FailureBudget
 from shoal.train._config import FailureConfig
@@ -42,6 +43,8 @@ class Stage:
         self.work, self.crew, self.count = work, crew, work.count
         self.failure: tuple[str, Failure] | None = None
         """Why the run must end, if it must."""
+        self.waiting_for: str | None = None
+        """Set while it has no process, and none is on its way."""
         self._timeout, self._budget = config.heartbeat_timeout_s, FailureBudget(config.max_failures)
         self._log, self._job, self._send = recorder.log, job, send
         self._hands: dict[str, _Hand] = {}
@@ -88,6 +91,9 @@ class Stage:
             self._let_go(name)
         self._hire(self.count - len(self._staying()) if hiring else 0)
 
+    def expect_room(self) -> None:
+        self._remind_at, self.waiting_for = self._now + _REMINDER_S, None
+
     def status(self) -> list[StageStatus]:
         processes = ((name, self.crew.processes[name]) for name in self._staying())
         return [StageStatus(self.work.role, p.pid, p.slot.node.id, name, p.slot.host) for name, p in processes if p.pid]
@@ -106,12 +112,13 @@ class Stage:
             wanted -= len(hired)
         self.crew.claim.want(min(wanted, 1), wanted)
         if not wanted or self._staying() or self.crew.claim.arriving():
-            self._remind_at = self._now + _PATIENCE_S
+            self._remind_at, self.waiting_for = self._now + _PATIENCE_S, None
         elif self._now >= self._remind_at or self._remind_at == math.inf:
             self._remind_at = self._now + _REMINDER_S
             why = (self.crew.claim.obstacle() or "The cluster has no room for one").rstrip(".")
             needs = spelled(self.work.resources) or "a node"
-            self._log("waiting", f"Waiting for a {self.work.role} process, which needs {needs}. {why}.", True)
+            self.waiting_for = f"a {self.work.role} process, which needs {needs}. {why}"
+            self._log("waiting", f"Waiting for {self.waiting_for}.", True)
 
     def _let_go(self, name: str) -> None:
         if self._dismiss(name):
@@ -121,7 +128,9 @@ class Stage:
         if not self._dismiss(name):
             return
         failure = replace(failure, text=f"{name} {failure.text.rstrip('.')}.")
-        if not self._budget.belongs_to_last(failure, self._now, self._hands[name].born) and (
+        if failure.raised is not None and failure.raised.type in (ConfigError.__name__, DataError.__name__):
+            self.failure = self.failure or ("Training failed.", failure)  # another would meet the same input
+        elif not self._budget.belongs_to_last(failure, self._now, self._hands[name].born) and (
             reason := self._budget.charge(failure, self._now)
         ):
             self.failure = self.failure or (reason, failure)

@@ -58,7 +58,9 @@ class RowLayout:
             and not options.get("dropout")
             and options.get("position_bias") is None
         ):
-            narrow = (one.to(torch.get_autocast_dtype(query.device.type)) for one in states)
+            device = query.device.type
+            dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+            narrow = (one.to(dtype) for one in states)
             return self.join(flash_attention(*narrow, layout=self, scale=options.get("scaling")))
         rows = zip(self._queries(query), self.split(key), self.split(value), strict=True)
         return self.join(

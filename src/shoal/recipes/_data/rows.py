@@ -80,7 +80,8 @@ def prompt_shapes(options: DataOptions) -> list[Shape]:
     pairs = [shape for shape in shapes if len(shape.columns) == 2]
     if options.prompt_column is None and pairs:
         answers = (column_key(options.completion_column),) if options.completion_column else ()
-        pairs += [Shape("prompt-completion", (name, *answers)) for name in ("problem", "query")]
+        others = ("problem", "query", *(shape.columns[0] for shape in _SHAPES if answers and len(shape.columns) == 1))
+        pairs += [Shape("prompt-completion", (name, *answers)) for name in others]
     alone = pairs if options.completion_column else [Shape(shape.format, shape.columns[:1]) for shape in pairs]
     return sorted(dict.fromkeys([*shapes, *alone]), key=lambda shape: shape.format == "text")
 

@@ -5,6 +5,7 @@ A row stays until the step that trains it has committed, so the death of any pro
 
 import contextlib
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from shoal.recipes._grpo.groups import Group, Proximal, Request, Samples, Score
 _GROUPS, _TIME = "groups", "time"
 _TYPES = {"request": Request, "samples": Samples, "scores": list[Score], "proximal": Proximal}
 _EVERY_ROW = 1 << 18
+_ROWS_A_PAUSE, _PAUSE_S = 512, 0.1
 
 Tags = Mapping[str, Any]
 Choose = Callable[[list[Tags]], Sequence[int] | None]
@@ -30,6 +32,10 @@ class Batch:
     size: int
     last_step: int
     """Once this step has committed, nobody needs it."""
+
+
+def held_out_name(step: int) -> str:
+    return f"eval-{step:08d}"
 
 
 class Lease:
@@ -93,11 +99,11 @@ class Board:
     def lacking(self, batch: Batch, column: str) -> int:
         return batch.size - len(self._client.kv_list(_GROUPS, {"batch": batch.name, column: 1}))
 
-    def lease(self, task: str, column: str, choose: Choose, timeout: float) -> Lease | None:
-        """Rows that have `column`, or None if `choose` wants none of them in time."""
+    def lease(self, task: str, column: str, choose: Choose, timeout: float, most: int = _EVERY_ROW) -> Lease | None:
+        """Rows that have `column`, or None if `choose` wants none in time. It is first shown a few times `most`."""
         try:
             meta = self._client.get_meta(
-                [column], _EVERY_ROW, _GROUPS, task, timeout, sampler=lambda ready, _: choose(ready.tags)
+                [column], most, _GROUPS, task, timeout, sampler=lambda ready, _: choose(ready.tags)
             )
         except QueueTimeoutError:
             return None
@@ -125,6 +131,14 @@ class Board:
     def _delete(self, doomed: Callable[[Tags], bool]) -> None:
         if keys := [key for key, tags in self._client.kv_list(_GROUPS).items() if doomed(tags)]:
             self._client.kv_delete(keys, _GROUPS)
+
+
+def pause(batch: Batch, check: Callable[[], None]) -> None:
+    """Between looks at a whole batch, which cost the queue in proportion to its size."""
+    check()
+    for _ in range(batch.size // _ROWS_A_PAUSE):
+        time.sleep(_PAUSE_S)
+        check()
 
 
 def decode(column: str, data: bytes) -> Any:

@@ -14,13 +14,14 @@ import cloudpickle
 from shoal.cluster import Cluster
 from shoal.cluster._runtime import runtime_of
 from shoal.engine._lm.source import ModelSource, files_to_load
-from shoal.errors import ConfigError, DataError
+from shoal.errors import ConfigError, DataError, QueueClosedError, TrainingFailedError
 from shoal.queue import SampleQueue
 from shoal.recipes._data import DataOptions
-from shoal.recipes._data.prompts import ANSWER_COLUMNS, Prompts, prepare_prompts
+from shoal.recipes._data.prompts import ANSWER_COLUMNS, PromptRow, Prompts, prepare_prompts
 from shoal.recipes._data.summary import count_rows
 from shoal.recipes._grpo.config import REWARD, SAMPLER, GRPOConfig, PromptConfig
 from shoal.recipes._grpo.job import GRPOJob, Shared
+from shoal.recipes._grpo.verifiers import final_number
 from shoal.recipes._run import sharding
 from shoal.recipes._run.driver import Driver, Entry, data_options, uses_gpus
 from shoal.recipes._settings import parse_workers
@@ -82,6 +83,8 @@ class GRPODriver(Driver[GRPOConfig, Prompts]):
                 f"--reward {spec.name} needs answers, and {path} has none. Name their column with "
                 f"--completion-column, or call it one of: {', '.join(ANSWER_COLUMNS)}."
             )
+        if any(one.needs_answer and one.function == "number" for one in config.rewards):
+            _check_numbers(prompts, path)
         if spec is not None and unanswered:
             _log.warning(
                 "%s: --reward %s does not apply to %s with no answer.", path.name, spec.name, count_rows(unanswered)
@@ -122,7 +125,14 @@ class GRPODriver(Driver[GRPOConfig, Prompts]):
                 advice = f"{work.memory_advice} {_SAMPLER_ADVICE}"
                 return dataclasses.replace(work, inputs=inputs, stages=tuple(stages), memory_advice=advice)
 
-            yield (shared,), amend
+            try:
+                yield (shared,), amend
+            except TrainingFailedError as error:
+                if (
+                    error.error_type == QueueClosedError.__name__
+                ):  # whose advice is for those who run a queue themselves
+                    error.error_message = "The run's sample queue was lost. The same command resumes the run."
+                raise
 
     def _stop_ids(self, job: GRPOJob) -> list[int]:
         declared = [self.tokenizer.eos_token_id, *job.rows.summary.stop_ids]
@@ -146,6 +156,12 @@ def _lengths(config: PromptConfig, source: ModelSource) -> tuple[int, int]:
         limit = f"--max-length {context}" if config.max_length else f"the model's {context} positions"
         raise ConfigError(f"--max-new-tokens {new_tokens} leaves no room for a prompt within {limit}. Lower it.")
     return config.max_length or int(min(context, _PROMPT_TOKENS + new_tokens)), new_tokens
+
+
+def _check_numbers(prompts: Prompts, path: Path) -> None:
+    answers = (PromptRow.decode(prompts.row(index)).answer for index in range(len(prompts)))
+    if all(answer is None or final_number(answer) is None for answer in answers):
+        raise DataError(f"--reward number finds no number in any answer of {path}. For words, use --reward exact.")
 
 
 def _pickled(entry: Entry) -> bytes:

@@ -17,7 +17,7 @@ from shoal.train import Step, Turn
 from shoal.train._context import tell
 from shoal.train._messages import Samples
 
-_RECENT_STEPS = 5
+_RECENT_STEPS, _ENOUGH_GROUPS = 5, 8
 _FAILURES_TOLD = 5
 
 Values = Sequence[Sequence[float | None]]
@@ -47,7 +47,7 @@ class Journal:
             "tokens": tokens + sum(len(group.request.prompt) for group in groups),
             "sample_seconds": round(seconds, 6),
         }
-        if turn.index % self._config.iterations == 0:
+        if turn.index % self._config.iterations == 0 or any(one.samples.version == turn.index for one in groups):
             self._save(turn, f"step-{turn.index + 1:08d}", groups, rewards, advantages)
         self._check_failures(turn, groups)
         if self._figures["idle_groups"] == 1:
@@ -123,7 +123,11 @@ class Journal:
         self._recent = {step: one for step, one in self._recent.items() if 0 < turn.index - step < _RECENT_STEPS}
         self._recent[turn.index] = self._figures["failed"], sum(len(group.scores) for group in groups)
         failed, total = map(sum, zip(*self._recent.values(), strict=True))
-        if 2 * failed > total and (errors := _errors(groups)):
+        # A new process has seen little, and one bad row must not be most of that.
+        enough = total >= _ENOUGH_GROUPS * self._config.group_size or len(self._recent) >= min(
+            _RECENT_STEPS, self._job.steps
+        )
+        if enough and 2 * failed > total and (errors := _errors(groups)):
             raise DataError(
                 f"Rewards failed on most samples: {failed:,} of the last {total:,}. Most often, "
                 f"{errors.most_common(1)[0][0]}. Mend that, and the same command resumes the run."

@@ -19,6 +19,10 @@ _LOOK_S = 0.5
 _REMINDER_S = 60.0
 
 
+class _Late(CallFailed):
+    pass
+
+
 class Judge:
     def __init__(
         self, specs: Sequence[RewardSpec], columns: Sequence[str], timeout: float, warn: Callable[[str], None]
@@ -27,11 +31,15 @@ class Judge:
         self._start()
 
     def verdicts(self, reward: int, completions: list[str], row: PromptRow) -> list[Verdict]:
-        """If the call on all of them fails, each is tried alone, so that only those at fault are left out."""
-        try:
-            return self._call(reward, completions, row)
-        except CallFailed:
-            return [self._alone(reward, completion, row) for completion in completions]
+        """A call that fails is repeated, unless it was late. Then each is tried alone, to find those at fault."""
+        for _ in range(2):
+            try:
+                return self._call(reward, completions, row)
+            except CallFailed as error:
+                why = str(error)
+                if isinstance(error, _Late):
+                    break
+        return [why] if len(completions) == 1 else [self._alone(reward, one, row) for one in completions]
 
     def close(self) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -54,8 +62,8 @@ class Judge:
             answer = self._receive(self._timeout)
         except (TimeoutError, EOFError) as error:
             self.close()
-            late = f"took over --reward-timeout {self._timeout:g}"
-            answer = CallFailed(late if isinstance(error, TimeoutError) else f"ended its process ({self._fate()})")
+            late = _Late(f"took over --reward-timeout {self._timeout:g}")
+            answer = late if isinstance(error, TimeoutError) else CallFailed(f"ended its process ({self._fate()})")
             self._start()
         if isinstance(answer, Exception):
             raise answer

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shoal.engine._offload import default_stash
 from shoal.queue import QueueClient
-from shoal.recipes._grpo.board import Batch, Board
+from shoal.recipes._grpo.board import Batch, Board, pause
 from shoal.recipes._grpo.job import GRPOJob, Shared
 from shoal.recipes._grpo.policy import Policy, WholePolicy
 from shoal.recipes._grpo.sampling import SamplingStage, load_copy
@@ -45,6 +45,8 @@ class Colocated:
                 turn.check()
                 if lease := self._stage.take(lambda: turn.world_size, _WAIT_S, batch):
                     self._stage.work(lease, turn.index, turn.check)
+                else:
+                    pause(batch, turn.check)
 
     @contextlib.contextmanager
     def _awake(self) -> Iterator[None]:

@@ -81,6 +81,8 @@ class _UsersReward:
             result = self._function(**arguments)
             if inspect.isawaitable(result):
                 result = self._runner.run(_awaited(result))
+            if len(completions) == 1 and getattr(result, "ndim", None) == 0:  # as after `squeeze`
+                result = [result]
             result = list(result) if isinstance(result, Iterator) else _plain(result)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             raise CallFailed(f"raised {_described(error)} ({_where(error, self._file)})") from error

@@ -5,11 +5,11 @@ Rank 0 speaks to the queue for all. Whatever it does may be done again, by it or
 
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from shoal.queue import QueueClient
 from shoal.recipes._data.prompts import Prompts
-from shoal.recipes._grpo.board import Batch, Board, Lease, all_of, pack_groups, unpack_groups
+from shoal.recipes._grpo.board import Batch, Board, Lease, all_of, held_out_name, pack_groups, pause, unpack_groups
 from shoal.recipes._grpo.groups import Group, Proximal, Request
 from shoal.recipes._grpo.job import GRPOJob, Shared
 from shoal.recipes._grpo.layouts import Colocated, Separate
@@ -57,7 +57,7 @@ class Rollouts:
         def request(place: int) -> Request:
             return self._request(prompts, place, 1, [1, 0, place], self._config.eval_temperature)
 
-        batch = Batch(f"eval-{turn.index:08d}", len(prompts), turn.index)
+        batch = Batch(held_out_name(turn.index), len(prompts), turn.index)
         lease, groups = self._fulfil(turn, [(batch, request)], self._own_task)
         if lease is not None:
             lease.release()
@@ -75,10 +75,8 @@ class Rollouts:
             self._lease.write_all("proximal", groups)
 
     def acknowledge(self, step: int) -> None:
-        """The step has committed."""
+        """The step has committed. Rows are deleted and never marked, so that a replay can ask for them again."""
         if self._lease is not None:
-            if (step + 1) % self._config.iterations == 0:
-                self._lease.ack()
             self._board.committed(step)
         self._let_go()
 
@@ -102,19 +100,25 @@ class Rollouts:
         for order in orders if leads else ():
             self._board.request(*order)
         self._layout.sample(turn, batch)
-        lease = self._await(turn, batch, task) if leads else None
+        lease = None
         try:
-            return lease, unpack_groups(turn.gather(pack_groups(lease) if lease else [], list[list[bytes]])[0])
+            for _ in self._looks(turn, batch):
+                lease = self._board.lease(task, "scores", all_of(batch), _WAIT_S) if leads else None
+                # At every look, since a collective that waited for the whole of it might time out.
+                if columns := turn.gather(pack_groups(lease) if lease else [], list[list[bytes]])[0]:
+                    break
+            return lease, unpack_groups(columns)
         except BaseException:
             if lease is not None:
                 lease.release()
             raise
 
-    def _await(self, turn: Turn, batch: Batch, task: str) -> Lease:
+    def _looks(self, turn: Turn, batch: Batch) -> Iterator[None]:
         since, patience = time.monotonic(), _REMINDER_S
-        while (lease := self._board.lease(task, "scores", all_of(batch), _WAIT_S)) is None:
-            turn.check()
-            if time.monotonic() - since >= patience:
+        while True:
+            yield
+            pause(batch, turn.check)
+            if turn.rank == 0 and time.monotonic() - since >= patience:
                 unsampled, unscored = (self._board.lacking(batch, column) for column in ("samples", "scores"))
                 turn.warn(
                     "waiting",
@@ -122,7 +126,6 @@ class Rollouts:
                     f"{unscored - unsampled} with the reward workers.",
                 )
                 patience *= 2
-        return lease
 
     def _let_go(self) -> None:
         lease, self._lease = self._lease, None

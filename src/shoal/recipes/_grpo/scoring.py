@@ -5,9 +5,10 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from shoal.errors import DataError
 from shoal.queue import connect
 from shoal.recipes._data.prompts import PromptRow
-from shoal.recipes._grpo.board import Board, most_urgent
+from shoal.recipes._grpo.board import Board, held_out_name, most_urgent
 from shoal.recipes._grpo.groups import Completion, Score
 from shoal.recipes._grpo.job import GRPOJob, Shared
 from shoal.recipes._grpo.judge import Judge
@@ -17,23 +18,34 @@ from shoal.train._context import fetched, tell
 from shoal.train._messages import Warn
 
 _WAIT_S = 10.0
+_TRIAL = 8
 
 
 def serve(job: GRPOJob, shared: Shared, tokenizer: Any) -> None:
-    specs, summaries = job.config.rewards, [rows.summary for rows in filter(None, (job.rows, job.held_out))]
-    columns = list(dict.fromkeys(name for summary in summaries for name in summary.columns))
+    specs, columns = job.config.rewards, job.rows.summary.columns
     judge = Judge([*map(_here, specs)], columns, job.config.reward_timeout, lambda text: tell(Warn("waiting", text)))
     with contextlib.closing(judge), connect(shared.queue) as client:
-        board, known = Board(client), len(tokenizer)
+        board, known, first = Board(client), len(tokenizer), list[Score]()
         while True:
-            if (lease := board.lease("score", "samples", most_urgent(lambda _: 1), _WAIT_S)) is None:
+            if (lease := board.lease("score", "samples", most_urgent(lambda _: 1), _WAIT_S, most=1)) is None:
                 continue
             with board.working(lease):
                 if not lease.has(0, "scores"):
                     (request,), (samples,) = lease.read("request"), lease.read("samples")
                     texts = [_text(tokenizer, completion, known) for completion in samples.completions]
-                    lease.write(0, "scores", score(judge, specs, texts, PromptRow.decode(request.row)))
+                    lease.write(0, "scores", scores := score(judge, specs, texts, PromptRow.decode(request.row)))
+                    if lease.tags[0]["batch"] == held_out_name(0) and len(first) < _TRIAL:
+                        _check_trial(first := first + scores)
             report({})
+
+
+def _check_trial(first: list[Score]) -> None:
+    """The trainer would notice only after the whole of the first evaluation, which may be hours of timeouts."""
+    if len(first) == _TRIAL and all(one.error for one in first):
+        raise DataError(
+            f"Rewards failed on each of the first {_TRIAL} prompts of --eval-data: {first[-1].error}. "
+            "Mend that, and give the same command."
+        )
 
 
 def score(judge: Judge, specs: list[RewardSpec], texts: list[str], row: PromptRow) -> list[Score]:

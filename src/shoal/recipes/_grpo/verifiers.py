@@ -3,10 +3,13 @@
 import re
 from fractions import Fraction
 
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
 # A minus that follows a term is a subtraction or a range.
 _NUMBER = re.compile(rf"((?<![\w)])-\$?)?({_DIGITS})(?:/(\d+))?")
-_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_FRACTION = re.compile(r"(?:(?<![\d.])(\d{1,99}) ?)?\\[dt]?frac\{(-?\d{1,99})\}\{(\d{1,99})\}")
+_LABEL = re.compile(r"[\s$*]*(?:(?:final )?answer[\s$*:]*)?", re.IGNORECASE)
+_HEADING = re.compile(r"[.):][ *]+\w")
+_ALGEBRA = re.compile(r"\^(?!\{?\\circ)|\\(?:sqrt|pi|[dt]?frac)")
 _SPELLINGS = {"\N{MINUS SIGN}": "-", "{,}": ",", "\\,": "", "\\!": "", "\\$": "$"}
 
 
@@ -24,17 +27,26 @@ def regex(completion: str, pattern: str) -> float:
 
 
 def final_number(text: str) -> Fraction | None:
-    """The first number after the last `####` that has one, else in the last `\\boxed{}`, else the last of all."""
+    """The number after the last `####` that has one, else the one in the last `\\boxed{}`, else the last of all."""
     for theirs, ours in _SPELLINGS.items():
         text = text.replace(theirs, ours)
-    text = _FRACTION.sub(r"\1/\2", text)
-    # A Markdown heading also begins with ####, and has words after it.
-    marked = [found for part in text.split("####")[1:] if (found := _NUMBER.match(part.lstrip(" \t\n$*")))]
-    if marked:
-        return _value(marked[-1])
+    text = _FRACTION.sub(_with_a_slash, text)
+    for part in reversed(text.split("####")[1:]):
+        # A Markdown heading also begins with ####, and may be numbered.
+        part = _LABEL.sub("", part, count=1)
+        if (found := _NUMBER.match(part)) and not _HEADING.match(part, found.end()):
+            return _value(found)
     if "\\boxed{" in text:
-        return _value(_NUMBER.search(_in_braces(text.rpartition("\\boxed{")[2])))
-    return _value([None, *_NUMBER.finditer(text)][-1])
+        result = _in_braces(text.rpartition("\\boxed{")[2]).rpartition("=")[2]
+        numbers = list(_NUMBER.finditer(result))
+        return _value(numbers[0]) if len(numbers) == 1 and not _ALGEBRA.search(result) else None
+    last = [None, *_NUMBER.finditer(text)][-1]
+    return None if last is None or text[: last.start()].rstrip("{").endswith(("^", "\\sqrt")) else _value(last)
+
+
+def _with_a_slash(fraction: re.Match[str]) -> str:
+    whole, over, under = (int(part or 0) for part in fraction.groups())
+    return f"{whole * under + over}/{under}"
 
 
 def _in_braces(text: str) -> str:
@@ -45,9 +57,7 @@ def _in_braces(text: str) -> str:
     return text
 
 
-def _value(found: re.Match[str] | None) -> Fraction | None:
-    if found is None:
-        return None
+def _value(found: re.Match[str]) -> Fraction | None:
     sign, digits, denominator = found.groups()
     try:
         return Fraction(digits.replace(",", "")) / int(denominator or 1) * (-1 if sign else 1)
