@@ -51,6 +51,6 @@ def test_data_shows_prompts_as_a_run_would_read_them(shoal, policy, tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_example_learns(tmp_path):
-    subprocess.run([sys.executable, ROOT / "examples" / "arithmetic.py", "--folder", tmp_path], check=True)
-    steps = read_lines(tmp_path / "sums-run" / "metrics.jsonl")
+    subprocess.run([sys.executable, ROOT / "examples" / "digits.py", "--folder", tmp_path], check=True)
+    steps = read_lines(tmp_path / "digits-run" / "metrics.jsonl")
     assert steps[-1]["eval_reward/exact"] >= steps[0]["initial_eval_reward/exact"] + 0.4
