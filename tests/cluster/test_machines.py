@@ -24,7 +24,7 @@ from tests.cluster.machines import Machines
 from tests.support import events, fitting, is_alive, read_lines, status, wait_for
 from tests.train import toy
 
-pytestmark = pytest.mark.isolated
+pytestmark = [pytest.mark.isolated, pytest.mark.slow]
 HEAD = "10.7.0.1:6379"
 
 
@@ -76,7 +76,6 @@ def tapping(interface):
             thread.join()
 
 
-@pytest.mark.slow
 def test_sft_runs_as_a_ray_job_into_s3_and_gives_one_machines_model(machines, tmp_path, s3):
     model, data = tiny_folder(tmp_path / "model"), write_sums(tmp_path / "sums.jsonl", 20)
     flags = ["--model", model, "--data", data, "--eval-data", data, "--steps", 6, "--lr", 0.01, "--deterministic"]
@@ -97,7 +96,6 @@ def test_sft_runs_as_a_ray_job_into_s3_and_gives_one_machines_model(machines, tm
     assert not any(machine.python(COPIES) for machine in machines.others)
 
 
-@pytest.mark.slow
 def test_shards_are_saved_and_restored_on_machines_that_share_no_disk(machines, tmp_path):
     model, data = tiny_folder(tmp_path / "model"), write_sums(tmp_path / "sums.jsonl", 20)
     flags = ["sft", *map(str, ["--model", model, "--data", data, "--lr", 1e-3, "--schedule", "constant"])]
@@ -176,7 +174,6 @@ def shard_and_die(config):
     torch.distributed.barrier()
 
 
-@pytest.mark.slow
 def test_checkpoints_cross_machines_and_a_path_that_a_node_lacks_is_named(machines, tmp_path):
     (file := tmp_path / "data.txt").touch()
     trainer = toy.trainer(tmp_path, 2, function=shard_and_die, kind=TorchTrainer, drivers_file=str(file))
@@ -213,7 +210,6 @@ def test_the_queue_maps_local_shards_and_encrypts_what_leaves_the_host(machines,
         assert machines.others[0].python(READER, queue.address) == ["a secret", 1, ["10.8.0.1", "10.8.0.3"]]
 
 
-@pytest.mark.slow
 def test_the_benchmark_pins_its_shards_to_an_address(machines, capsys):
     flags = ["bench", "queue", "--config", "tiny", "--rounds", "2", "--shards", "2", "--ip"]
     with tapping("slow-port3") as packets:

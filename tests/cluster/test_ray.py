@@ -19,7 +19,7 @@ from shoal.train import report
 from tests.support import ROOT, events, is_alive, read_lines, status, wait_for
 from tests.train import toy
 
-pytestmark = pytest.mark.isolated
+pytestmark = [pytest.mark.isolated, pytest.mark.slow]
 
 
 def run_python(script, **environment):
@@ -44,7 +44,6 @@ def test_no_ray_at_the_address_is_said_at_once_and_none_is_started():
     assert "Install Shoal with its `ray` extra" in without.stderr
 
 
-@pytest.mark.slow
 def test_a_ray_that_shoal_was_asked_to_start_is_the_default_and_ends_with_its_block():
     import ray
 
@@ -159,7 +158,6 @@ def test_a_run_below_its_minimum_holds_nothing_but_is_seen_until_its_driver_dies
     wait_for(lambda: not groups(), "the group to go")
 
 
-@pytest.mark.slow
 def test_a_runtime_env_in_which_nothing_starts_ends_the_run_with_its_error(on_ray, tmp_path):
     on_ray.add(cpus=1)
     done = run_python(f"""
@@ -175,7 +173,6 @@ DataParallelTrainer(lambda: None, run_config=RunConfig(storage_path={str(tmp_pat
     )
 
 
-@pytest.mark.slow
 def test_a_node_with_other_versions_or_no_such_interface_is_named(on_ray, tmp_path):
     for name, text in [
         ("a/shoal/__init__.py", "__version__ = '0.0.1'"),
@@ -198,7 +195,6 @@ def test_a_node_with_other_versions_or_no_such_interface_is_named(on_ray, tmp_pa
     assert not toy.notes(tmp_path, "entered")
 
 
-@pytest.mark.slow
 def test_the_scripts_of_the_porting_guide_learn(on_ray, tmp_path):
     on_ray.add(cpus=2)
     scripts = re.findall("```python\n(.*?)```", (ROOT / "docs/migrating.md").read_text(), re.DOTALL)

@@ -22,6 +22,7 @@ OWN_LOOP, POLICY_LOSS, ELASTIC = re.findall("```python\n(.*?)```", (ROOT / "docs
 
 
 @pytest.mark.parametrize("allocation", ["fsdp:d2", "megatron:p2"])
+@pytest.mark.slow
 def test_smollm2_trains_and_exports(tmp_path, allocation):
     fetch_weights(SMOLLM, describe_model(SMOLLM))
     texts = ["A shoal of herring turns as one.", "Twelve sardines swam past the pier at dawn."]

@@ -55,7 +55,7 @@ def test_log_probabilities_are_the_plain_models_and_the_trainers_at_the_temperat
             assert one.entropy == pytest.approx(-(expected.exp() * expected).sum().item(), abs=1e-3)
 
 
-@pytest.mark.parametrize("temperature", [1.0, 0.7])
+@pytest.mark.parametrize("temperature", [pytest.param(1.0, marks=pytest.mark.slow), 0.7])
 @torch.no_grad()
 def test_a_real_models_sampler_and_trainer_agree(temperature):
     model = load_model(SMOLLM, device=torch.device("cpu"), dtype="float32")

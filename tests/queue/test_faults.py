@@ -251,6 +251,7 @@ with SampleQueue.start() as queue, connect(queue.address) as client:
 """
 
 
+@pytest.mark.slow
 def test_a_tiny_dev_shm_is_no_limit(tmp_path):
     result = run_with_own_mounts(SMALL_SHM, tmp_path)
     assert result.returncode == 0, result.stderr
