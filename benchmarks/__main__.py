@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import fsdp, grpo, isolation, queue, ray_recovery, recovery, sft, table, throughput
+from benchmarks import fsdp, grpo, isolation, queue, ray_recovery, recovery, sft, table, throughput, tuning
 from benchmarks.experiment import Experiment, Figures, Setup
 from benchmarks.processes import ROOT, TrialError
 
@@ -22,6 +22,9 @@ EXPERIMENTS = {
     "grpo": grpo.experiment,
     "queue": queue.experiment,
     "fsdp": fsdp.experiment,
+    "tune": tuning.against_ray,
+    "tune-elastic": tuning.elastic,
+    "tune-scale": tuning.scale,
 }
 ON_GSM8K = {"sft", "grpo"}
 

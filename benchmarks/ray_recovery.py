@@ -17,14 +17,15 @@ FIXED = "Shoal on Ray, `ElasticLoop`, 2 workers"
 PLAIN = "Shoal on Ray, plain function"
 
 
-def experiment(setup: Setup) -> Experiment:
-    addresses = []
+@contextmanager
+def running_ray(setup: Setup, addresses: list[str]) -> Iterator[None]:
+    with service([setup.peer_python, "-m", "benchmarks.sides.ray_cluster"]) as address:
+        addresses.append(address)
+        yield
 
-    @contextmanager
-    def cluster() -> Iterator[None]:
-        with service([setup.peer_python, "-m", "benchmarks.sides.ray_cluster"]) as address:
-            addresses.append(address)
-            yield
+
+def experiment(setup: Setup) -> Experiment:
+    addresses: list[str] = []
 
     def side(name: str, *arguments: str, once: bool = False) -> Side:
         return Side(name, lambda: measure(setup.peer_python, *arguments, f"--address={addresses[-1]}"), once)
@@ -41,4 +42,4 @@ def experiment(setup: Setup) -> Experiment:
         Comparison("Pause on Ray (s)", "pause", names, [RAY_TUNED], dict.fromkeys(names[:3], Target(1 / 20))),
         Comparison("Launch on a running Ray (s)", "launch", names, [RAY_TUNED]),
     ]
-    return Experiment(sides, comparisons, repeats=3, around=cluster)
+    return Experiment(sides, comparisons, repeats=3, around=lambda: running_ray(setup, addresses))

@@ -13,6 +13,7 @@ def main() -> None:
     from ray.cluster_utils import Cluster
 
     head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 200 << 20}
+    head["resources"] = {"driver": 1}  # for a sweep's trials
     cluster = Cluster(initialize_head=True, head_node_args=head)
     for _ in range(2):
         cluster.add_node(num_cpus=1, object_store_memory=200 << 20)

@@ -37,6 +37,10 @@ class DataError(ShoalError, ValueError):
     """A data file cannot be read, or rows cannot be trained on or put in a queue."""
 
 
+_BAD_INPUT = (ConfigError.__name__, DataError.__name__)
+"""What trying again cannot mend, by name, as it comes from another process."""
+
+
 class UsageError(ShoalError, RuntimeError):
     """A call was made where it cannot work."""
 

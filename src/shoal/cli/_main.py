@@ -16,7 +16,7 @@ from pathlib import Path
 from shoal import __version__, errors
 from shoal.cli._bench import add_benchmarks
 from shoal.cli._text import visible
-from shoal.errors import ConfigError, DataError, ShoalError, TrainingFailedError
+from shoal.errors import ShoalError, TrainingFailedError
 from shoal.recipes._grpo.config import GRPOConfig, PromptConfig
 from shoal.recipes._run.config import ALIASES, TrainConfig
 from shoal.recipes._settings import flag, nearest, settings_of
@@ -55,7 +55,7 @@ def _explain(error: ShoalError) -> tuple[str, int]:
     if error.error_type not in errors.__all__:
         return str(error), 1
     advice = re.findall("^The worker ran out of memory.*", str(error), re.MULTILINE)
-    bad_input = error.error_type in (ConfigError.__name__, DataError.__name__)
+    bad_input = error.error_type in errors._BAD_INPUT
     return "\n".join([error.error_message, *advice]), 2 if bad_input else 1
 
 
@@ -90,6 +90,11 @@ def _parse(argv: Sequence[str] | None) -> dict[str, object]:
     usage = "shoal grpo --model NAME_OR_DIR --data FILE --reward REWARD --out DIR ..."
     _add_settings(command("grpo", "Train a causal language model on rewards for what it writes.", usage), GRPOConfig)
 
+    tune = command("tune", "Sweep the settings of sft or grpo, and find the best model.")
+    tune.add_argument("file", type=Path, metavar="SWEEP.toml", help="a --config file whose values may be searches")
+    tune.add_argument("--out", metavar="DIR", help="the sweep's directory, in place of the file's")
+    tune.add_argument("--retry-failed", action="store_true", help="also resume the trials that failed")
+
     data = command("data", "Show rows as the model sees them, and what is trained.", "shoal data FILE --model NAME ...")
     data.add_argument("file", metavar="FILE", nargs="?", help="the data file")
     data.add_argument("--prompts", action="store_true", help="read it as shoal grpo does: rows need only a prompt")
@@ -97,8 +102,8 @@ def _parse(argv: Sequence[str] | None) -> dict[str, object]:
     data.add_argument("--rows", type=int, default=3, metavar="N", help="how many rows to show (default: 3)")
     data.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object")
 
-    status = command("status", "Show a run's state, step and workers.")
-    status.add_argument("directory", metavar="DIR", help="the run directory, or its URL")
+    status = command("status", "Show a run's state, step and workers, or a sweep's trials.")
+    status.add_argument("directory", metavar="DIR", help="the run's or the sweep's directory, or a run's URL")
     status.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object")
 
     scale = command("scale", "Resize a live run.")

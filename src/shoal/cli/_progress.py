@@ -21,17 +21,13 @@ _LINE_EVERY_S = 1.0
 _READING_EVERY_S = 10.0
 
 
-class Display(Callback):
+class Screen(Callback):
     """Progress goes to standard output, and the warnings of the "shoal" logger to standard error."""
 
     def __init__(self) -> None:
         self._out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
         self._handler = _Warnings(self._err)
-        self._bar: Progress | None = None
-        self._recent: deque[dict[str, Any]] = deque(maxlen=_WINDOW_STEPS)
-        self._printed_at = time.monotonic()
-        self._model: str | None = None
 
     def __enter__(self) -> Self:
         logging.getLogger("shoal").addHandler(self._handler)
@@ -39,6 +35,23 @@ class Display(Callback):
 
     def __exit__(self, *_: object) -> None:
         logging.getLogger("shoal").removeHandler(self._handler)
+
+    def say(self, text: str) -> None:
+        _print(self._out, text)
+
+    def _warn_above(self) -> None:
+        """For while something live is shown."""
+        if self._err.is_terminal:
+            self._handler.console = self._out
+
+
+class Display(Screen):
+    def __init__(self) -> None:
+        super().__init__()
+        self._bar: Progress | None = None
+        self._recent: deque[dict[str, Any]] = deque(maxlen=_WINDOW_STEPS)
+        self._printed_at = time.monotonic()
+        self._model: str | None = None
 
     def reading(self, path: Path, rows: int) -> None:
         if self._is_due(_READING_EVERY_S):
@@ -58,8 +71,7 @@ class Display(Callback):
             BarColumn(bar_width=None), TextColumn("{task.description}"), console=self._out, expand=True
         )
         self._task = self._bar.add_task("starting workers", total=job.steps)
-        if self._err.is_terminal:
-            self._handler.console = self._out  # which prints above the bar
+        self._warn_above()
         with self._bar:
             yield self
 
@@ -118,9 +130,6 @@ class Display(Callback):
         if due := time.monotonic() - self._printed_at >= interval:
             self._printed_at = time.monotonic()
         return due
-
-    def say(self, text: str) -> None:
-        _print(self._out, text)
 
 
 class _Warnings(logging.Handler):

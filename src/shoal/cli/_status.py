@@ -2,12 +2,16 @@
 
 import msgspec
 
+from shoal._base.paths import expand
 from shoal.cli._text import visible
 from shoal.cluster import Node
 from shoal.train._stored.directory import reading
 
 
 def run(directory: str, as_json: bool) -> None:
+    if (expand(directory) / "sweep.json").is_file():
+        _show_sweep(directory, as_json)
+        return
     with reading(directory) as found:
         status = found.read_status()
     if as_json:
@@ -26,3 +30,15 @@ def run(directory: str, as_json: bool) -> None:
     if status.error:
         lines.append(status.error.text)
     print(visible("\n".join(lines)))
+
+
+def _show_sweep(directory: str, as_json: bool) -> None:
+    from shoal.cli._trials import print_table
+    from shoal.tune import ResultGrid
+    from shoal.tune._values import plain
+
+    grid = ResultGrid.from_path(directory)
+    if as_json:
+        print(msgspec.json.encode({"trials": grid._rows()}, enc_hook=plain).decode())
+    else:
+        print_table(grid)

@@ -84,7 +84,7 @@ class _LocalClaim:
     def __init__(self, runtime: "_LocalRuntime", resources: Resources) -> None:
         self._runtime, self._resources = runtime, resources
 
-    def want(self, at_least: int, at_most: int) -> None:
+    def want(self, at_least: int, at_most: int, *, minimum: int = 0, unit: int = 1) -> None:
         pass
 
     def room(self) -> int:
@@ -105,7 +105,8 @@ class _LocalClaim:
 
 class _LocalRuntime:
     host = "127.0.0.1"
-    spans_machines = encrypts_bulk = False
+    spans_machines = encrypts_bulk = shares_cpus = False
+    lag_s = 0.0
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -129,6 +130,7 @@ class _LocalRuntime:
             unclaimed = [device for device in visible_gpus() if device not in claimed] if gpus else []
             self._devices[node.id] = unclaimed[:gpus] if gpus <= len(unclaimed) else []
             self._pool.add(node, shares_cpus=shares_cpus)
+            self.shares_cpus |= shares_cpus
             return node
 
     def drain(self, node: str, timeout: float) -> None:
@@ -141,12 +143,11 @@ class _LocalRuntime:
             timer.start()
             self._drains[node] = (time.monotonic() + timeout, timer)
             for slot in slots:
-                if slot in self._processes:
-                    self._processes[slot].notify(Draining(timeout))
+                self._processes[slot].notify(Draining(timeout))
 
     def remove(self, nodes: list[str]) -> None:
         with self._changed:
-            doomed = [slot for node in nodes for slot in self._close_node(node) if slot in self._processes]
+            doomed = [slot for node in nodes for slot in self._close_node(node)]
             self._removed.update(nodes)
             for node in self._drains.keys() & nodes:
                 self._drains.pop(node)[1].cancel()
@@ -202,6 +203,13 @@ class _LocalRuntime:
             else:
                 self._pool.release(slot)
 
+    def autoscales(self) -> bool:
+        return False
+
+    def unreserve(self, slot: Slot) -> None:
+        with self._changed:
+            self._pool.release(slot)
+
     def threads(self, slot: Slot) -> int:
         with self._changed:
             total = sum(_weight(other) for other in self._pool.slots | {slot})
@@ -222,9 +230,11 @@ class _LocalRuntime:
             process.notify(event)
 
     def _close_node(self, node: str) -> list[Slot]:
+        """Returns those of its slots that have a process."""
         if node not in self._pool:
             raise ClusterError(f"This cluster has no node {node!r}. Pass what add_node() returned.")
-        return self._pool.close(node)
+        self._pool.close(node)
+        return [slot for slot in self._processes if slot.node.id == node]
 
     def _check_open(self) -> None:
         if self._closed:

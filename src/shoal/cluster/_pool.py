@@ -76,10 +76,9 @@ class Pool:
         """Add a node. One that shares its CPUs grants any request's minimum, however busy they are."""
         self._accounts[node.id] = _Account(node, shares_cpus)
 
-    def close(self, node: str) -> list[Slot]:
-        """Grant nothing more on a node. Returns the slots that it still holds."""
+    def close(self, node: str) -> None:
+        """Grant nothing more on a node."""
         self._accounts[node].open = False
-        return [slot for slot in self.slots if slot.node.id == node]
 
     def room(self, resources: Resources, *, overbook: bool = False) -> int:
         return sum(account.room(resources, overbook=overbook) for account in self._accounts.values())

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol, Self
+from typing import Literal, Protocol, Self, runtime_checkable
 
 Resources = Mapping[str, float]
 """Amounts by name: "CPU", "GPU" and the user's own."""
@@ -79,8 +79,12 @@ ProcessEvent = Started | Draining | Exited
 class Claim(Protocol):
     """One user's standing request for slots of one size. No call waits for another machine."""
 
-    def want(self, at_least: int, at_most: int) -> None:
-        """Say how many more slots would be of use, and the fewest that would."""
+    def want(self, at_least: int, at_most: int, *, minimum: int = 0, unit: int = 1) -> None:
+        """Say how many more slots would be of use, and the fewest that would.
+
+        `minimum` is the fewest, in all, with which its user can work. A sweep may give notice to those beyond it,
+        `unit` at a time. With 0, the user is about to free them all.
+        """
 
     def room(self) -> int:
         """How many more slots could be reserved now."""
@@ -126,6 +130,22 @@ class Runtime(Protocol):
 
     def warm_up(self, modules: tuple[str, ...]) -> None:
         """A hint that processes will soon need these modules."""
+
+
+@runtime_checkable
+class Divisible(Runtime, Protocol):
+    """A whole cluster, which a sweep can share out. A trial's share is not one."""
+
+    shares_cpus: bool
+    """Whether a request's minimum is granted however busy the CPUs are."""
+    lag_s: float
+    """How long it may take for free room to show in a claim that wants it."""
+
+    def autoscales(self) -> bool:
+        """Whether nodes come when they are wanted."""
+
+    def unreserve(self, slot: Slot) -> None:
+        """Let others have a slot's resources. Its process runs on."""
 
 
 class Cluster:

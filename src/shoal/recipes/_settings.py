@@ -9,7 +9,7 @@ import re
 import tomllib
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -55,6 +55,8 @@ class Setting:
             values = value if isinstance(value, list | tuple) else [value]
             return tuple(dataclasses.replace(self, repeats=False).check(one, where) for one in values)
         about = self.about
+        if self.name == "workers" and isinstance(value, list):
+            value = ":".join(map(str, value))
         if type(value) is int and self.type in (float, str):
             value = self.type(value)
         problem = None
@@ -94,28 +96,37 @@ def nearest(word: str, valid: Iterable[str]) -> str:
 
 
 def read_toml(path: Path, config: type, aliases: Mapping[str, str]) -> dict[str, Any]:
-    """The checked settings in a file. `aliases` are other tools' names for them, to suggest the right one.
+    """The checked settings in a file. `aliases` are other tools' names for them, to suggest the right one."""
+    return check_table(str(path), parse_toml(path, "--config"), config, aliases)
 
-    A setting that still has its value in `derived` is left out, so that it follows what it was derived from.
+
+def check_table(
+    source: str,
+    table: dict[str, Any],
+    config: type,
+    aliases: Mapping[str, str],
+    read_table: Callable[[Setting, dict[str, Any], str], Any] | None = None,
+) -> dict[str, Any]:
+    """A setting that still has its value in `derived` is left out, so that it follows what it was derived from.
+
+    `read_table` makes a value of a setting that is a table. Without it, that is refused.
     """
     settings, values = settings_of(config), {}
-    table = _parse(path)
     if isinstance(version := table.pop("format_version", _FORMAT), int) and version > _FORMAT:
-        raise ConfigError(f"{path} has format {version}, and this Shoal reads up to {_FORMAT}. Upgrade Shoal.")
+        raise ConfigError(f"{source} has format {version}, and this Shoal reads up to {_FORMAT}. Upgrade Shoal.")
     if not isinstance(derived := table.pop("derived", {}), dict):
-        raise ConfigError(f"{path}: derived must be a table, as a run writes it. Remove that line.")
+        raise ConfigError(f"{source}: derived must be a table, as a run writes it. Remove that line.")
     for key, value in table.items():
         name = key.lower().replace("-", "_")
-        if isinstance(value, dict):
-            raise ConfigError(f"{path}: [{key}] is a table. Put every setting at the top level, named as its flag.")
+        if isinstance(value, dict) and read_table is None:
+            raise ConfigError(f"{source}: [{key}] is a table. Put every setting at the top level, named as its flag.")
         if name not in settings:
             guess = nearest(name, [*settings, *(theirs for theirs, ours in aliases.items() if ours in settings)])
-            raise ConfigError(f"{path}: there is no setting {key!r}. The nearest is {aliases.get(guess, guess)!r}.")
+            raise ConfigError(f"{source}: there is no setting {key!r}. The nearest is {aliases.get(guess, guess)!r}.")
         if name in values:
-            raise ConfigError(f"{path} sets {name} twice. Keep one.")
-        if name == "workers" and isinstance(value, list):
-            value = ":".join(map(str, value))
-        values[name] = settings[name].check(value, f"{path}: {key}")
+            raise ConfigError(f"{source} sets {name} twice. Keep one.")
+        check = read_table if read_table and isinstance(value, dict) else Setting.check
+        values[name] = check(settings[name], value, f"{source}: {key}")
     return {name: value for name, value in values.items() if derived.get(name) != value}
 
 
@@ -145,18 +156,18 @@ def parse_workers(text: str, where: str) -> tuple[int, int]:
     return minimum, maximum
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def parse_toml(path: Path, what: str) -> dict[str, Any]:
     try:
         with expand(path).open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"Cannot read --config {path}: {error.strerror}.") from None
+        raise ConfigError(f"Cannot read {what} {path}: {error.strerror}.") from None
     if len(data) > _MAX_FILE_BYTES:
-        raise ConfigError(f"--config {path} is over the limit of 1 MiB. Is it the data file?")
+        raise ConfigError(f"{what} {path} is over the limit of 1 MiB. Is it the data file?")
     try:
         utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return tomllib.loads(re.sub("\r\n?", "\n", data.decode("utf-16" if utf16 else "utf-8-sig")))
     except UnicodeDecodeError:
-        raise ConfigError(f"--config {path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise ConfigError(f"{what} {path} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f'--config {path} is not valid TOML: {error}. Write lines such as: model = "name"') from None
+        raise ConfigError(f'{what} {path} is not valid TOML: {error}. Write lines such as: model = "name"') from None

@@ -1,9 +1,9 @@
 """What the training function can ask and say. Outside a trainer, it is the only worker."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
@@ -17,6 +17,25 @@ if TYPE_CHECKING:
 
 current: "Call | None" = None
 """The call of the training function that this process is in. The worker sets it."""
+
+
+class Trial(Protocol):
+    """A sweep's trial, as the code that runs in its process sees it."""
+
+    @property
+    def checkpoint(self) -> Checkpoint | None: ...
+
+    def report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None, name: str | None) -> object: ...
+
+    def locate_run(self, storage_path: str | None) -> str:
+        """Where the next trainer without a name keeps its run. It is the same when the trial starts again."""
+
+    def deferring(self, stop: Callable[[], None]) -> AbstractContextManager[None]:
+        """If the trial is stopped within the block, call `stop`, and unwind the function after the block."""
+
+
+trial: Trial | None = None
+"""Set in a trial's process."""
 
 
 class TrainContext:
@@ -48,13 +67,13 @@ def get_context() -> TrainContext:
 
 def get_checkpoint() -> Checkpoint | None:
     """The latest reported checkpoint at the time that the function was called, if there was one."""
-    return None if current is None else current.checkpoint
+    return None if (caller := current or trial) is None else caller.checkpoint
 
 
 def report(
     metrics: Mapping[str, Any], checkpoint: Checkpoint | None = None, checkpoint_dir_name: str | None = None
 ) -> None:
-    """Record metrics and, if given, a checkpoint. Any ranks may call this, any number of times.
+    """Record metrics and, if given, a checkpoint. Any ranks, or a trial, may call this any number of times.
 
     Args:
         metrics: JSON-like values; tensors and arrays become numbers or lists. Rank 0's make the history.
@@ -68,8 +87,8 @@ def report(
     if checkpoint_dir_name is not None:
         check_folder_name("checkpoint_dir_name", checkpoint_dir_name)
     plain = {str(name): _plain(name, value) for name, value in metrics.items()}
-    if current is not None:
-        current.report(plain, checkpoint, checkpoint_dir_name)
+    if (caller := current or trial) is not None:
+        caller.report(plain, checkpoint, checkpoint_dir_name)
 
 
 def fetched(folder: Path) -> Path:

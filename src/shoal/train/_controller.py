@@ -100,7 +100,7 @@ class Controller:
         try:
             self._directory.tell = self._on_news
             write_atomically(self._directory.control, msgspec.json.encode(self._listener.address), 0o600)
-            self._recorder.tell(lambda callback: callback.on_start(self._directory.location))
+            self._recorder.begin()
             self._recorder.log("run_started", f"The run is in {self._directory.location}.")
             self._loop()
         except BaseException as error:
@@ -128,10 +128,10 @@ class Controller:
             self._check_storage()
             self._check_stop()
             self._settle(self._ledger.advance(self._now))
+            self._crew.claim.want(*self._coordinator.wanted, minimum=self._coordinator.needed, unit=self._roster.unit)
             actions = self._coordinator.advance(self._crew.claim.room())
             for action in actions:
                 self._act(action)
-            self._crew.claim.want(*self._coordinator.wanted)
             self._release_reporters()
             self._show_status(urgent=not all(isinstance(action, Send | Acquire) for action in actions))
             wait = 0.0 if any(isinstance(action, Close) for action in actions) else _TICK_S

@@ -142,6 +142,11 @@ class Coordinator:
         )
 
     @property
+    def needed(self) -> int:
+        """The fewest workers, in all, with which the run can go on. 0 once it is ending."""
+        return self.roster.minimum if self._hires else 0
+
+    @property
     def wanted(self) -> tuple[int, int]:
         """The fewest more workers that would be of use, and the most."""
         if not self._hires:

@@ -1,11 +1,9 @@
 """A run's worker processes, as the cluster sees them: their slots, logs, numbers and ends."""
 
-import dataclasses
 import functools
 import itertools
 import queue
 import signal
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,18 +13,17 @@ import msgspec
 from shoal.cluster._runtime import Exited, Node, ProcessEvent, ProcessSpec, Resources, Runtime, Slot, Started
 from shoal.errors import ClusterError
 from shoal.train._budget import Failure
+from shoal.train._log import Log, next_number
 from shoal.train._messages import Boot
 
 ENTRY_MODULE = "shoal.train._worker"
-_ECHO_BYTES = 1 << 16  # of each log, at each look
 
 
 @dataclass
 class Process:
     slot: Slot
-    log: Path
+    log: Log
     pid: int = 0
-    echoed: int = 0
 
 
 class Crew:
@@ -47,8 +44,7 @@ class Crew:
         runtime.warm_up(preload)
         self._logs, self._role, self._echo, self._wake = logs, role, echo, wake
         self._events: queue.SimpleQueue[tuple[str, ProcessEvent]] = queue.SimpleQueue()
-        earlier = (path.stem.removeprefix(f"{role}-") for path in logs.glob(f"{role}-*.log"))
-        self._numbers = itertools.count(max((int(n) + 1 for n in earlier if n.isdecimal()), default=0))
+        self._numbers = itertools.count(next_number(logs, role))
         self.nodes: dict[str, Node] = {}
         """Of every worker that there has been."""
         self.processes: dict[str, Process] = {}
@@ -66,7 +62,7 @@ class Crew:
                 boot = msgspec.msgpack.encode(msgspec.structs.replace(self._boot, name=name))
                 spec = ProcessSpec(f"{ENTRY_MODULE}:main", boot, log, self._preload)
                 self._runtime.start(slot, spec, functools.partial(self._notify, name))
-                self.processes[name] = Process(slot, log)
+                self.processes[name] = Process(slot, Log(log, name, echo=self._echo))
                 self.nodes[name] = slot.node
         finally:
             for name in hired.keys() - self.processes.keys():
@@ -83,45 +79,16 @@ class Crew:
             if isinstance(event, Started):
                 self.processes[name].pid = event.pid
             elif isinstance(event, Exited):
-                process = self.processes.pop(name)
-                while self._echo_log(name, process, whole_lines=False):
-                    pass
-                if event.cause == "exit" and event.code != -signal.SIGKILL:
-                    event = dataclasses.replace(event, detail=_last_words(process.log))
+                event = self.processes.pop(name).log.ended(event)
             yield name, event
 
     def echo(self) -> None:
-        for name, process in self.processes.items():
-            self._echo_log(name, process, whole_lines=True)
-
-    def _echo_log(self, name: str, process: Process, *, whole_lines: bool) -> bool:
-        if not self._echo:
-            return False
-        try:
-            with process.log.open("rb") as file:
-                file.seek(process.echoed)
-                data = file.read(_ECHO_BYTES)
-            if whole_lines and len(data) < _ECHO_BYTES:
-                data = data[: data.rfind(b"\n") + 1]
-            process.echoed += len(data)
-            sys.stderr.writelines(f"[{name}] {line}\n" for line in data.decode(errors="replace").splitlines())
-        except OSError:  # no log yet, or no terminal any more
-            return False
-        return bool(data)
+        for process in self.processes.values():
+            process.log.echo()
 
     def _notify(self, name: str, event: ProcessEvent) -> None:
         self._events.put((name, event))
         self._wake()
-
-
-def _last_words(log: Path) -> str:
-    try:
-        with log.open("rb") as file:
-            file.seek(max(log.stat().st_size - 2000, 0))
-            tail = file.read().decode(errors="replace").strip()
-    except OSError:
-        return ""
-    return f". {log} ends with:\n{tail}" if tail else ""
 
 
 def failure_of(exited: Exited, memory_advice: str) -> Failure | None:

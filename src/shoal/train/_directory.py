@@ -1,11 +1,11 @@
 """The run directory: its layout, its lock, and the small files in which a run describes itself."""
 
 import contextlib
-import fcntl
 import logging
 import os
 import shutil
 import time
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, Self
@@ -13,11 +13,11 @@ from typing import Literal, Self
 import msgspec
 
 from shoal._base.files import write_atomically
+from shoal._base.locks import is_locked, release_lock, take_lock
 from shoal.errors import RunDirectoryError, ShoalError
 from shoal.train._checkpoint import Checkpoint
 
 _FORMAT = 1
-_LOCK_PATIENCE_S = 0.5  # `shoal status` holds the lock for an instant, to see whether anyone else does
 
 RunState = Literal["starting", "running", "waiting", "stopping", "finished", "stopped", "failed", "killed"]
 
@@ -61,7 +61,7 @@ class Status(msgspec.Struct, kw_only=True):
     """Their names, from the worst to the best."""
 
 
-class _Versioned(msgspec.Struct):
+class Versioned(msgspec.Struct):
     format: int
 
 
@@ -72,10 +72,14 @@ def check_format(path: Path | str, found: int, known: int) -> None:
 
 def parse_status(location: str, data: bytes) -> Status | None:
     try:
-        check_format(location, msgspec.json.decode(data, type=_Versioned).format, _FORMAT)
+        check_format(location, msgspec.json.decode(data, type=Versioned).format, _FORMAT)
         return msgspec.json.decode(data, type=Status)
     except (UnicodeDecodeError, msgspec.DecodeError):
         return None
+
+
+def new_name(kind: str) -> str:
+    return f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
 
 
 def is_occupied(path: Path) -> bool:
@@ -118,7 +122,7 @@ class RunDirectory:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._check_ours()
                 self._lock = stack.enter_context(self._lock_path.open("a"))
-                self._acquire()
+                take_lock(self._lock, "run", self.location)
                 self._open()
                 status = self._stored_status()
                 self._clean()
@@ -148,7 +152,7 @@ class RunDirectory:
                 if str(problem) != str(error):  # what ended the run comes first
                     self.tell_now("storage_failed", str(problem), True)
             finally:
-                fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough if this process has forked
+                release_lock(self._lock)
 
     def locate(self, path: Path) -> str:
         return f"{self.location}/{path.relative_to(self.path)}"
@@ -198,14 +202,7 @@ class RunDirectory:
         """The last thing to be done under the lock."""
 
     def is_live(self) -> bool:
-        try:
-            with self._lock_path.open() as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except (FileNotFoundError, NotADirectoryError):
-            pass
-        return False
+        return is_locked(self._lock_path)
 
     def read_status(self) -> Status:
         was_live = self.is_live()
@@ -236,22 +233,6 @@ class RunDirectory:
                     f"{self.location} is not a run directory, and a run there would overwrite its {path.name}. "
                     "Choose a new or empty folder."
                 )
-
-    def _acquire(self) -> None:
-        deadline = time.monotonic() + _LOCK_PATIENCE_S
-        while True:
-            try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise RunDirectoryError(
-                        f"A run is already live in {self.location} (process {self._lock_path.read_text() or '?'}). "
-                        "Stop it first, or use another directory."
-                    ) from None
-                time.sleep(0.02)
-        self._lock.truncate(0)
-        os.write(self._lock.fileno(), str(os.getpid()).encode())
 
     def _clean(self) -> None:
         self.control.unlink(missing_ok=True)

@@ -1,10 +1,9 @@
 """An exception, as a worker tells the controller of it."""
 
 import os
+import sys
 import traceback
 from pathlib import Path
-
-import torch
 
 from shoal.train import _messages as m
 
@@ -13,7 +12,8 @@ _TEXT_LIMIT = 20_000
 
 def describe_error(error: BaseException) -> m.Raised:
     message = _clipped(str(error))
-    out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+    of_torch = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)  # a trial may do without torch
+    out_of_memory = isinstance(error, (MemoryError, of_torch)) or any(
         words in message for words in ("can't allocate memory", "Cannot allocate memory", "CUDA error: out of memory")
     )
     trace = _clipped("".join(traceback.format_exception(error)))

@@ -2,30 +2,25 @@
 
 import contextlib
 import copy
-import logging
 import math
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from shoal._base.files import JsonLines, write_atomically
 from shoal.train._callback import Callback
 from shoal.train._config import CheckpointConfig
 from shoal.train._directory import RunDirectory
+from shoal.train._events import EventLog
 from shoal.train._messages import Saved
 from shoal.train._reports import Announce, Discard, Doubt, Outcome, Publish, Record, Retract, Round
 from shoal.train._store import CheckpointStore, Stored
 
-_log = logging.getLogger("shoal")
 
-
-class Recorder:
+class Recorder(EventLog):
     def __init__(self, directory: RunDirectory, config: CheckpointConfig, callbacks: Sequence[Callback]) -> None:
-        self.callback_error: Exception | None = None
-        self._directory, self._callbacks = directory, callbacks
+        super().__init__(directory.events, callbacks)
+        self._directory = directory
         self._score = config.checkpoint_score_attribute
-        self._events = JsonLines(directory.events)
         self.history = JsonLines(directory.metrics)
         # For each row of the history, the loop step that reported it; -1 outside a loop and before a resume.
         self._steps = [-1] * len(self.history.rows)
@@ -36,18 +31,9 @@ class Recorder:
         self._parts: dict[tuple[int, int], list[Saved]] = {}  # by step and layout
         self.store = CheckpointStore(directory, config, self._on_damage)
 
-    def tell(self, call: Callable[[Callback], None]) -> None:
-        for callback in self._callbacks:
-            try:
-                call(callback)
-            except Exception as error:  # `fit()` raises it, once the run has saved
-                self.callback_error = self.callback_error or error
-
-    def log(self, event: str, text: str, warning: bool = False, **fields: Any) -> None:
-        row = {"time": round(time.time(), 3), "event": event, "message": text, **fields}
-        self._events.append(row)
-        _log.log(logging.WARNING if warning else logging.INFO, "%s", text, extra={"event": event})
-        self.tell(lambda callback: callback.on_event(dict(row)))
+    def begin(self) -> None:
+        self.tell(lambda callback: callback.on_start(self._directory.location))
+        self._tell_history()
 
     def carry_out(self, outcomes: Sequence[Outcome]) -> bool:
         """Returns whether a checkpoint was published."""
@@ -133,13 +119,19 @@ class Recorder:
             kept = [row for row, step in since_entry if step < 0]
         if len(kept) != len(self.history.rows):
             self.history.replace(kept)
+            self._tell_history()
         self._steps, self._entered_at = [-1] * len(kept), 0
 
     def close(self) -> None:
         self._drop_parts()
         self.store.close()
         self.history.flush()
-        self._events.flush()
+        self.flush()
+
+    def _tell_history(self) -> None:
+        reported = [stored for stored in self.store.stored if not stored.of_loop]
+        kept = [(self._directory.checkpoint_at(stored.path), stored.manifest.metrics) for stored in reported]
+        self.tell(lambda callback: callback._on_history(self.history.rows, kept))
 
     def _drop_parts(self, before: float = math.inf) -> None:
         """Their other pieces were lost with a worker."""

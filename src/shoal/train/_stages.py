@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from shoal.cluster._runtime import Draining, Exited, Started, spelled
-from shoal.errors import ConfigError, DataError
+from shoal.errors import _BAD_INPUT
 from shoal.train import _messages as m
 from shoal.train._budget import Failure, FailureBudget
 from shoal.train._config import FailureConfig
@@ -110,7 +110,7 @@ class Stage:
         while wanted and (hired := self.crew.hire(1, wanted)):
             self._hands |= {name: _Hand(self._now) for name in hired}
             wanted -= len(hired)
-        self.crew.claim.want(min(wanted, 1), wanted)
+        self.crew.claim.want(min(wanted, 1), wanted, minimum=min(wanted + len(self._staying()), 1))
         if not wanted or self._staying() or self.crew.claim.arriving():
             self._remind_at, self.waiting_for = self._now + _PATIENCE_S, None
         elif self._now >= self._remind_at or self._remind_at == math.inf:
@@ -128,7 +128,7 @@ class Stage:
         if not self._dismiss(name):
             return
         failure = replace(failure, text=f"{name} {failure.text.rstrip('.')}.")
-        if failure.raised is not None and failure.raised.type in (ConfigError.__name__, DataError.__name__):
+        if failure.raised is not None and failure.raised.type in _BAD_INPUT:
             self.failure = self.failure or ("Training failed.", failure)  # another would meet the same input
         elif not self._budget.belongs_to_last(failure, self._now, self._hands[name].born) and (
             reason := self._budget.charge(failure, self._now)

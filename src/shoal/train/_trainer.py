@@ -1,34 +1,26 @@
 """The trainers: what users construct, and how `fit()` meets signals."""
 
 import contextlib
-import inspect
 import os
-import signal
-import sys
-import threading
-import time
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
-
+from shoal._base.checks import check_kind
+from shoal._base.signals import deferred_signals
 from shoal.cluster import Cluster
 from shoal.cluster._default import default_cluster
 from shoal.cluster._runtime import Runtime, runtime_of
-from shoal.errors import ClusterError, ConfigError
+from shoal.errors import ClusterError
+from shoal.train import _context
 from shoal.train._config import RunConfig, ScalingConfig, resources_of, worker_range
 from shoal.train._controller import Controller
 from shoal.train._crew import ENTRY_MODULE
-from shoal.train._directory import RunDirectory
+from shoal.train._directory import RunDirectory, new_name
+from shoal.train._function import pickled, takes_config, warm_modules
 from shoal.train._result import Result
 from shoal.train._stored.directory import directory_at
 from shoal.train._work import Work
-from shoal.wire import MAX_MESSAGE_BYTES
 
-# Slow to import and safe to fork after: what the driver has loaded of these, workers get ready-made.
-_WARM_PACKAGES = ("transformers.", "peft.", "torchvision.", "shoal.engine._fsdp.")
-_MEGATRON = ("shoal.engine._megatron.",)
 # Optimizers import dynamo at their first step, which takes over a second.
 PRELOAD = (ENTRY_MODULE, "shoal.train._loop", "shoal.train._torch", "torch._dynamo")
 
@@ -39,7 +31,8 @@ class DataParallelTrainer:
     Args:
         train_loop_per_worker: The function. It takes the config, or nothing.
         train_loop_config: Its argument.
-        cluster: Where workers run. By default Ray if this process has joined it, else this machine.
+        cluster: Where workers run. By default the enclosing trial's, else Ray if this process has joined it, else
+            this machine.
     """
 
     _process_group = False
@@ -55,10 +48,13 @@ class DataParallelTrainer:
         cluster: Cluster | None = None,
     ) -> None:
         self._function = train_loop_per_worker
-        self._arguments = _arguments(train_loop_per_worker, {} if train_loop_config is None else train_loop_config)
-        self._scaling = _checked("scaling_config", scaling_config, ScalingConfig) or ScalingConfig()
-        self._config = _checked("run_config", run_config, RunConfig) or RunConfig()
-        self._cluster = _checked("cluster", cluster, Cluster)
+        config = {} if train_loop_config is None else train_loop_config
+        self._arguments = (config,) if takes_config("train_loop_per_worker", train_loop_per_worker) else ()
+        check_kind("scaling_config", scaling_config, ScalingConfig)
+        check_kind("run_config", run_config, RunConfig)
+        check_kind("cluster", cluster, Cluster)
+        self._scaling, self._config = scaling_config or ScalingConfig(), run_config or RunConfig()
+        self._cluster = cluster
         self._controller: Controller | None = None
         self._stopping = False
 
@@ -72,12 +68,13 @@ class DataParallelTrainer:
             TrainingFailedError: The failure budget ran out.
         """
         work, runtime = self._work(), self._runtime()
+        deferring = deferred_signals if _context.trial is None else _context.trial.deferring
         with self._directory() as directory:
             controller = self._controller = Controller(work, runtime, directory, self._scaling, self._config)
             try:
                 if self._stopping:
                     controller.request_stop()
-                with _deferred_signals(controller.request_stop):
+                with deferring(controller.request_stop):
                     result = controller.run()
             finally:
                 self._controller, self._stopping = None, False
@@ -93,32 +90,20 @@ class DataParallelTrainer:
                 controller.request_stop()
 
     def _directory(self) -> contextlib.AbstractContextManager[RunDirectory]:
-        name = self._config.name or f"run-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
-        return directory_at(f"{os.fspath(self._config.storage_path or 'runs').rstrip('/')}/{name}")
+        name, storage = self._config.name, os.fspath(self._config.storage_path or "")
+        if name is None and _context.trial is not None:
+            return directory_at(_context.trial.locate_run(storage or None))
+        return directory_at(f"{(storage or 'runs').rstrip('/')}/{name or new_name('run')}")
 
     def _work(self) -> Work:
-        try:
-            function = cloudpickle.dumps((self._function, self._arguments))
-        except Exception as error:  # pickling runs the objects' own code, which may raise anything
-            raise ConfigError(
-                f"The training function or its config cannot be sent to workers: {error}. "
-                "Create locks, open files and connections inside the function."
-            ) from error
-        if len(function) > MAX_MESSAGE_BYTES - (1 << 16):
-            raise ConfigError(
-                f"The training function and its config take {len(function):,} bytes, over the limit of "
-                f"{MAX_MESSAGE_BYTES:,}. Load data and models inside the function."
-            )
-        # Megatron imports TransformerEngine if it can, which starts CUDA.
-        packages = _WARM_PACKAGES if "transformer_engine" in sys.modules else (*_WARM_PACKAGES, *_MEGATRON)
-        warm = [name for name in list(sys.modules) if f"{name}.".startswith(packages)]
-        return Work(function, self._process_group, (*PRELOAD, *warm), self._memory_advice)
+        function = pickled("training function", (self._function, self._arguments))
+        return Work(function, self._process_group, (*PRELOAD, *warm_modules()), self._memory_advice)
 
     def _runtime(self) -> Runtime:
         if self._cluster is not None:
             return runtime_of(self._cluster)
         cluster = default_cluster()
-        if runtime_of(cluster).spans_machines:
+        if runtime_of(cluster).spans_machines or _context.trial is not None:
             return runtime_of(cluster)
         # Nobody can add a node to this one, so waiting for what it lacks would be for ever.
         minimum, _ = worker_range("num_workers", self._scaling.num_workers)
@@ -136,48 +121,3 @@ class TorchTrainer(DataParallelTrainer):
     """A `DataParallelTrainer` whose function finds torch's default process group ready."""
 
     _process_group = True
-
-
-def _checked(name: str, value: Any, kind: type) -> Any:
-    if value is not None and not isinstance(value, kind):
-        raise ConfigError(f"{name} must be a {kind.__name__}, not {value!r}.")
-    return value
-
-
-def _arguments(function: Callable[..., object], config: Any) -> tuple[Any, ...]:
-    if not callable(function) or inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
-        raise ConfigError(f"train_loop_per_worker must be an ordinary function, not {function!r}.")
-    signature = inspect.signature(function)
-    for arguments in ((config,), ()):
-        with contextlib.suppress(TypeError):
-            signature.bind(*arguments)
-            return arguments
-    raise ConfigError(f"train_loop_per_worker must take the config or nothing, but it takes {signature}.")
-
-
-@contextlib.contextmanager
-def _deferred_signals(on_signal: Callable[[], None]) -> Iterator[None]:
-    """Call `on_signal` for SIGINT, SIGTERM and SIGHUP, and give the first its usual effect after the block."""
-    received: list[int] = []
-
-    def handle(number: int, _: object) -> None:
-        if not (received and number == signal.SIGHUP):  # a closing terminal sends it twice
-            received.append(number)
-            on_signal()
-
-    before = {}
-    if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            usual = signal.getsignal(number)  # None if it was set outside Python, and so is beyond restoring
-            if usual is not None and (number, usual) != (signal.SIGHUP, signal.SIG_IGN):  # nohup
-                before[int(number)] = signal.signal(number, handle)
-    try:
-        yield
-    finally:
-        for saved, handler in before.items():
-            signal.signal(saved, handler)
-    if received:
-        if callable(usual := before[received[0]]):
-            usual(received[0], None)
-        else:
-            raise SystemExit(128 + received[0])

@@ -1,7 +1,6 @@
 """A worker process: it calls the training function as often as the controller says."""
 
 import gc
-import pickle
 import sys
 import traceback
 
@@ -14,6 +13,7 @@ from shoal.train import _context
 from shoal.train import _messages as m
 from shoal.train._call import Call
 from shoal.train._courier.copies import remove_unheld
+from shoal.train._function import unpickled
 from shoal.train._raised import describe_error
 from shoal.train._session import Interrupted, Session
 
@@ -49,9 +49,7 @@ def _run(call: Call) -> m.Raised | None:
     try:
         if call.session.interrupted:
             return None
-        function, arguments = pickle.loads(call.job.function)  # anew, so that no call sees another's changes
-        if getattr(function, "__module__", None) == "__main__":  # where pickle, and so a Pool, looks for its helpers
-            vars(sys.modules["__main__"]).update(getattr(function, "__globals__", {}))
+        function, arguments = unpickled(call.job.function)  # anew, so that no call sees another's changes
         if call.job.process_group:
             call.group()
         function(*arguments)

@@ -31,9 +31,12 @@ class RayClaim:
         self._deaths: set[int] = set()  # the seconds in which slots have died before any was granted
         self._begun = self._closed = False
 
-    def want(self, at_least: int, at_most: int) -> None:
+    def want(self, at_least: int, at_most: int, *, minimum: int = 0, unit: int = 1) -> None:
         with self._runtime.changed:
+            changed = (at_least, at_most) != (self._demand.at_least, self._demand.at_most)
             self._demand.want(at_least, at_most)
+        if changed:
+            self._runtime.wake()
 
     def room(self) -> int:
         with self._runtime.changed:

@@ -44,6 +44,8 @@ class _Tenancy:
 
 class RayRuntime:
     spans_machines = True
+    shares_cpus = False
+    lag_s = 10.0
 
     def __init__(self, interface: str | None, encrypts_bulk: bool) -> None:
         self.calls = RayCalls()
@@ -114,6 +116,15 @@ class RayRuntime:
         with self.changed:
             if slot in self._slots and not self._slots[slot].outpost.stop(slot, out_of_memory=out_of_memory):
                 self._free(slot)
+
+    def autoscales(self) -> bool:
+        return self.calls.autoscales()
+
+    def unreserve(self, slot: Slot) -> None:
+        with self.changed:
+            if (tenancy := self._slots.get(slot)) is not None:
+                on_free, tenancy.on_free = tenancy.on_free, lambda slot: None
+                on_free(slot)
 
     def threads(self, slot: Slot) -> int:
         """Others share the node, so this is what the slot reserves: its CPUs, or else its GPUs' part of them."""

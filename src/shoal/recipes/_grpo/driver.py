@@ -128,9 +128,8 @@ class GRPODriver(Driver[GRPOConfig, Prompts]):
             try:
                 yield (shared,), amend
             except TrainingFailedError as error:
-                if (
-                    error.error_type == QueueClosedError.__name__
-                ):  # whose advice is for those who run a queue themselves
+                # The queue's own advice is for those who run one themselves.
+                if error.error_type == QueueClosedError.__name__:
                     error.error_message = "The run's sample queue was lost. The same command resumes the run."
                 raise
 

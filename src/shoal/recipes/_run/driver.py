@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Generic, Protocol
 
 from shoal._base.files import files_in
 from shoal._base.paths import absolute, model_folder
-from shoal.cluster import Cluster, LocalCluster, RayCluster
+from shoal.cluster import Cluster, LocalCluster, RayCluster, _default
 from shoal.cluster._runtime import runtime_of
 from shoal.engine import OptimizerConfig
 from shoal.engine._lm import preload_modules
@@ -91,7 +91,7 @@ class Driver(Generic[Config, Rows]):
 
     def run(self, given: Config, watcher: Watcher) -> None:
         config = self.locate(given)
-        with _cluster(config) as cluster, directory_at(config.out) as directory:
+        with cluster_for(config) as cluster, directory_at(config.out) as directory:
             resume.check_ours(directory)
             config = self._open_model(config, cluster, directory)
             rows = self._tokenize(config, config.data, directory, "train", watcher)
@@ -194,7 +194,9 @@ def uses_gpus(config: TrainConfig, gpus: int) -> bool:
     return config.device == "cuda" or (config.device == "auto" and gpus > 0)
 
 
-def _cluster(config: TrainConfig) -> Cluster:
+def cluster_for(config: TrainConfig) -> Cluster:
+    if _default.trial_cluster is not None:
+        return _default.trial_cluster()
     if config.cluster == "ray":
         return RayCluster(interface=config.interface, encrypt_bulk=config.encrypt_bulk)
     return LocalCluster()

@@ -75,7 +75,7 @@ class Courier:
         return _persistently(attempt)
 
     def stage(self, rename: str | None = None) -> Stage:
-        if self._shares_disk:
+        if self.shares_disk:
             return Stage(self._staging, self._owner, self._on_progress)
         assert self._depot is not None
         return _SentStage(self._staging, self._owner, self._on_progress, self._depot, rename)
@@ -83,7 +83,7 @@ class Courier:
     @contextlib.contextmanager
     def delivery(self, name: str) -> Iterator[Path]:
         """A path to make a folder at. It then appears in the staging area as `name`, unless that is there."""
-        if self._shares_disk:
+        if self.shares_disk:
             yield (partial := self._staging / f"delivery-{uuid.uuid4().hex}")
             if not (self._staging / name).exists():
                 partial.rename(self._staging / name)
@@ -97,7 +97,7 @@ class Courier:
         self._held.close()
 
     @functools.cached_property
-    def _shares_disk(self) -> bool:
+    def shares_disk(self) -> bool:
         try:
             return self._depot is None or Path(self._depot.beacon).exists()
         except OSError:  # a folder of that name is here, and is another user's

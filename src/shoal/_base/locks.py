@@ -1,0 +1,45 @@
+"""The lock that a directory's one writer holds. It goes with its process."""
+
+import fcntl
+import os
+import time
+from pathlib import Path
+from typing import IO
+
+from shoal.errors import RunDirectoryError
+
+_PATIENCE_S = 0.5  # `is_locked` holds the lock for an instant
+
+
+def take_lock(file: IO[str], what: str, location: str) -> None:
+    """`file` is open for appending. `what` is the kind of writer, for the error."""
+    deadline = time.monotonic() + _PATIENCE_S
+    while True:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise RunDirectoryError(
+                    f"A {what} is already live in {location} (process {Path(file.name).read_text() or '?'}). "
+                    "Stop it first, or use another directory."
+                ) from None
+            time.sleep(0.02)
+    file.truncate(0)
+    os.write(file.fileno(), str(os.getpid()).encode())
+
+
+def release_lock(file: IO[str]) -> None:
+    """Closing the file is not enough if this process has forked."""
+    fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    return False

@@ -1,0 +1,126 @@
+"""A sweep's trials as a table: live on a terminal, and a line for each start and end elsewhere."""
+
+import math
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from shoal.cli._progress import Screen
+from shoal.cli._text import counted, duration, visible
+from shoal.train import Checkpoint
+from shoal.tune import ResultGrid, TrialResult
+from shoal.tune._metrics import last_value, value_of
+from shoal.tune._values import plain
+
+_OTHER_LINES = 6  # of the terminal, that the live table leaves free
+
+
+@dataclass
+class Row:
+    searched: dict[str, Any]
+    state: str = "waiting"
+    last: dict[str, Any] = field(default_factory=dict)
+    value: float | None = None
+
+
+class Trials:
+    def __init__(self, metric: str | None, mode: str | None) -> None:
+        self.metric, self._sign = metric, -1 if mode == "max" else 1
+        self.rows: dict[str, Row] = {}
+
+    @classmethod
+    def of(cls, grid: ResultGrid) -> "Trials":
+        trials = cls(grid._metric, grid._mode)
+        for result in grid:
+            trials.add(result)
+        return trials
+
+    def add(self, result: TrialResult) -> None:
+        value = last_value(result._history, self.metric) if self.metric else None
+        self.rows[result.trial_id] = Row(result._searched, result.state, result.metrics, value)
+
+    def table(self, most: int | None = None) -> Table:
+        """Those that are running first, and then the best."""
+        rows = sorted(self.rows.copy().items(), key=lambda item: self._place(item[1]))
+        names = list(dict.fromkeys(name for _, row in rows for name in row.searched))
+        figures = [name for name in ("step", "workers") if name not in names and any(name in r.last for _, r in rows)]
+        table = Table(box=None, pad_edge=False, caption_justify="left")
+        for title in ("trial", "state", *names, *figures, *filter(None, [self.metric])):
+            table.add_column(Text(visible(title)), overflow="fold")
+        for trial, row in rows[:most]:
+            cells = [trial, row.state, *map(row.searched.get, names), *map(row.last.get, figures)]
+            table.add_row(*(Text(shown(cell)) for cell in cells + [row.value] * bool(self.metric)))
+        if most is not None and len(rows) > most:
+            table.caption = f"and {len(rows) - most:,} more"
+        return table
+
+    def _place(self, row: Row) -> tuple[bool, bool, float]:
+        value = math.inf if row.value is None or math.isnan(row.value) else self._sign * row.value
+        return row.state not in ("waiting", "running"), row.state != "finished", value
+
+
+class SweepDisplay(Screen):
+    def __init__(self, metric: str | None, mode: str | None) -> None:
+        super().__init__()
+        self._trials = Trials(metric, mode)
+        self._live: Live | None = None
+        self._started, self._total = time.monotonic(), ""
+
+    def __exit__(self, *arguments: object) -> None:
+        if self._live is not None:
+            self._live.stop()
+        super().__exit__(*arguments)
+
+    def on_start(self, path: str) -> None:
+        self._trials = Trials.of(ResultGrid.from_path(path))
+        if self._out.is_interactive:
+            self._live = Live(console=self._out, get_renderable=self._render, transient=True, refresh_per_second=2)
+            self._live.start()
+            self._warn_above()
+
+    def on_event(self, event: dict[str, Any]) -> None:
+        if event["event"] == "sweep_started":
+            self._total = f" of {event['trials']:,}" if event["trials"] else ""
+            self.say(event["message"])
+        elif event["event"] == "trial_started":
+            self._trials.rows[event["trial_id"]] = Row(event["config"])
+            if self._live is None:
+                settings = ", ".join(f"{name} = {shown(value)}" for name, value in event["config"].items())
+                self.say(f"{event['trial_id']} started{settings and ': '}{settings}")
+
+    def on_report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
+        row = self._trials.rows[metrics["trial_id"]]
+        row.state, row.last = "running", metrics
+        if self._trials.metric and (value := value_of(metrics, self._trials.metric)) is not None:
+            row.value = value
+
+    def on_end(self, result: Any) -> None:
+        self._trials.add(result)
+        if self._live is None:
+            value = self._trials.rows[result.trial_id].value
+            figure = "" if value is None else f", with {self._trials.metric} {shown(value)}"
+            self.say(f"{result.trial_id} {result.state} at step {result.metrics.get('step', 0)}{figure}")
+
+    def _render(self) -> Table:
+        table = self._trials.table(max(self._out.height - _OTHER_LINES, 1))
+        done = sum(row.state in ("finished", "pruned", "failed") for row in self._trials.rows.copy().values())
+        count = f"{done:,}{self._total} trials" if self._total else counted(done, "trial")
+        table.title, table.title_justify = f"{count} done, {duration(time.monotonic() - self._started)}", "left"
+        return table
+
+
+def print_table(grid: ResultGrid, most: int | None = None) -> None:
+    console = Console(highlight=False)
+    console.width = console.width if console.is_terminal else 1000
+    with console.capture() as captured:
+        console.print(Trials.of(grid).table(most))
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def shown(value: Any) -> str:
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else visible(str(plain(value)))

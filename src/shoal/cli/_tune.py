@@ -1,0 +1,37 @@
+"""`shoal tune`."""
+
+from pathlib import Path
+
+import tomli_w
+
+from shoal.cli._text import counted, visible
+from shoal.cli._trials import SweepDisplay, print_table, shown
+from shoal.recipes._sweep.file import read_sweep
+from shoal.recipes._sweep.trial import run_of, run_sweep
+from shoal.tune import ResultGrid
+from shoal.tune._metrics import last_value
+
+_SHOWN_TRIALS = 20
+
+
+def run(file: Path, out: str | None, retry_failed: bool) -> None:
+    sweep = read_sweep(file, out)
+    metric, mode = sweep.tuning.metric or "", sweep.tuning.mode
+    with SweepDisplay(metric, mode) as display:
+        grid = run_sweep(sweep, display, retry_failed=retry_failed)
+    print()
+    print_table(grid, _SHOWN_TRIALS)
+    lines = ["", f"Every trial is in {grid.experiment_path}/results.csv"]
+    if errors := grid.errors:
+        lines.append(f"{counted(len(errors), 'trial')} failed. --retry-failed resumes them.")
+    finished = [result for result in grid if result.state == "finished"]  # only these have a model
+    if any(result.state == "stopped" for result in grid) or not (finished or errors):
+        lines.append("The time budget ended the sweep. The same command resumes it.")
+    print(visible("\n".join(lines)))
+    if finished:
+        best = ResultGrid(finished, grid.experiment_path, metric, mode).get_best_result()
+        settings = "".join(f"  {line}\n" for line in tomli_w.dumps(best._searched).splitlines())
+        heading = f"The best trial is {best.trial_id}, with {metric} {shown(last_value(best._history, metric))}:"
+        print(visible(f"{heading}\n{settings}Its model is in {run_of(best.path) / 'model'}"))
+    elif errors:
+        raise errors[0]

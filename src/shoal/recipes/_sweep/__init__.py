@@ -1,0 +1,1 @@
+"""`shoal tune`: a sweep whose trials are runs of a recipe."""

@@ -1,0 +1,106 @@
+"""A sweep's file: a recipe's `--config` file in which any value may be a search, and a `[tune]` table."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, cast
+
+from shoal import tune
+from shoal.errors import ConfigError
+from shoal.recipes._grpo.config import GRPOConfig
+from shoal.recipes._run.config import ALIASES, TrainConfig
+from shoal.recipes._settings import About, Setting, check_table, nearest, parse_toml
+
+CONFIGS: dict[str, type[TrainConfig]] = {"sft": TrainConfig, "grpo": GRPOConfig}
+_OF_THE_SWEEP = ("out", "cluster", "interface", "encrypt_bulk")
+_LISTS = {"grid": tune.grid_search, "grid_search": tune.grid_search, "choice": tune.choice}
+_RANGES: dict[str, Any] = {"uniform": tune.uniform, "loguniform": tune.loguniform, "randint": tune.randint}
+_ALIASES = {"samples": "num_samples", "trials": "num_samples", "search": "search_alg", "direction": "mode"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneTable:
+    recipe: Annotated[str | None, About("by default grpo if there is a reward", choices=("sft", "grpo"))] = None
+    metric: Annotated[str | None, About("a key of metrics.jsonl")] = None
+    mode: Annotated[str | None, About("which end is best", choices=("min", "max"))] = None
+    num_samples: Annotated[int, About("trials for each point of the grid", least=-1)] = 1
+    max_concurrent_trials: Annotated[int | None, About("by default, as many as fit", least=1)] = None
+    time_budget_s: Annotated[float | None, About("save and stop after this long", above=0)] = None
+    seed: Annotated[int, About("fixes the random draws", least=0, below=2**63)] = 0
+    search_alg: Annotated[str, About("how configs are chosen", choices=("random", "tpe"))] = "random"
+    n_startup_trials: Annotated[int, About("random trials before TPE takes over", least=1)] = 10
+    scheduler: Annotated[str | None, About("stop poor trials early", choices=("asha",))] = None
+    grace_period: Annotated[int, About("the step of the first rung", least=1)] = 10
+    reduction_factor: Annotated[int, About("one in this many passes a rung", least=2)] = 4
+
+
+@dataclass(frozen=True)
+class SweepFile:
+    recipe: str
+    space: dict[str, Any]
+    """The settings of each trial's run."""
+    shared: dict[str, Any]
+    """The settings that say where the sweep is, and what it runs on."""
+    tuning: tune.TuneConfig
+
+
+def read_sweep(path: Path, out: str | None) -> SweepFile:
+    table = parse_toml(path, "the sweep file")
+    if not isinstance(own := table.pop("tune", {}), dict):
+        raise ConfigError(f"{path}: tune must be a table. Write [tune] on a line, and the sweep's settings below it.")
+    for key in own.keys() & GRPOConfig.__dataclass_fields__.keys() - TuneTable.__dataclass_fields__.keys():
+        raise ConfigError(f"{path}: {key} is a setting of the runs. Move it above the line [tune].")
+    for key in table.keys() & TuneTable.__dataclass_fields__.keys() - GRPOConfig.__dataclass_fields__.keys():
+        raise ConfigError(f"{path}: {key} is a setting of the sweep. Move it below a line [tune], at the end.")
+    options = TuneTable(**check_table(f"{path}, [tune]", own, TuneTable, _ALIASES))
+    recipe = options.recipe or ("grpo" if "reward" in map(str.lower, table) else "sft")
+    space = check_table(str(path), table, CONFIGS[recipe], ALIASES, _domain) | ({"out": out} if out else {})
+    if missing := [name for name in ("model", "data", "out") if name not in space]:
+        raise ConfigError(f'{path} must give {" and ".join(missing)}, in a line such as: {missing[0]} = "..."')
+    shared = {name: space.pop(name) for name in _OF_THE_SWEEP if name in space}
+    return SweepFile(recipe, space, shared, _tuning(path, options, recipe, space))
+
+
+def _domain(setting: Setting, table: dict[str, Any], where: str) -> Any:
+    if setting.name in _OF_THE_SWEEP:
+        raise ConfigError(f"{where} is the whole sweep's, and cannot be searched. Give it one value.")
+    kind, values = next(iter(table.items()), ("grid", None))
+    if kind not in _LISTS | _RANGES:
+        raise ConfigError(f"{where}: there is no search {kind!r}. The nearest is {nearest(kind, _LISTS | _RANGES)!r}.")
+    if len(table) > 1 or not isinstance(values, list) or (kind in _RANGES and len(values) != 2):
+        raise ConfigError(f"{where} must be one search, as in {{ grid = [1, 2, 4] }} or {{ uniform = [0, 0.1] }}.")
+    if kind in _LISTS:
+        values = [setting.check(value, where) for value in values]
+    elif setting.type is not float and not (kind == "randint" and (setting.type is int or setting.name == "workers")):
+        fix = "randint, grid or choice" if setting.type is int else "grid or choice"
+        raise ConfigError(f"{where} cannot take the values of {kind}. Use {fix}.")
+    try:
+        domain = _LISTS[kind](values) if kind in _LISTS else _RANGES[kind](*values)
+    except ConfigError as error:
+        raise ConfigError(f"{where}: {error}") from None
+    for bound in (values[0], values[1] - (kind == "randint")) if kind in _RANGES else ():
+        setting.check(bound, where)
+    return domain
+
+
+def _tuning(path: Path, options: TuneTable, recipe: str, space: dict[str, Any]) -> tune.TuneConfig:
+    metric = options.metric or ("eval_" if "eval_data" in space else "") + ("loss" if recipe == "sft" else "reward")
+    usual = {"loss": "min", "reward": "max"}.get(metric.removeprefix("eval_").partition("/")[0])
+    if (mode := options.mode or usual) is None:
+        raise ConfigError(f'{path}: is a lower or a higher {metric} better? Add mode = "min" or "max" to [tune].')
+    if metric.startswith("eval_") and "eval_data" not in space:
+        raise ConfigError(f"{path}: the metric {metric} needs eval_data, since no rows are held out unless given.")
+    if metric.startswith("eval_") and options.scheduler and "eval_every" not in space:
+        raise ConfigError(f"{path}: the scheduler would see {metric} only when a trial ends. Set eval_every.")
+    halving = tune.ASHAScheduler(
+        time_attr="step", grace_period=options.grace_period, reduction_factor=options.reduction_factor
+    )
+    return tune.TuneConfig(
+        metric=metric,
+        mode=cast(Literal["min", "max"], mode),
+        num_samples=options.num_samples,
+        max_concurrent_trials=options.max_concurrent_trials,
+        search_alg=tune.OptunaSearch(options.n_startup_trials) if options.search_alg == "tpe" else None,
+        scheduler=halving if options.scheduler else None,
+        time_budget_s=options.time_budget_s,
+        seed=options.seed,
+    )

@@ -1,0 +1,93 @@
+"""Runs a sweep's file. Each trial is a recipe's driver, on this machine, whose run is in the trial's folder."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from shoal import tune
+from shoal._base.paths import absolute
+from shoal.engine._lm import preload_modules
+from shoal.errors import ConfigError
+from shoal.recipes._grpo.driver import GRPODriver
+from shoal.recipes._run.config import TrainConfig
+from shoal.recipes._run.driver import Driver, cluster_for
+from shoal.recipes._run.job import AnyJob
+from shoal.recipes._settings import build
+from shoal.recipes._sft.driver import SFTDriver
+from shoal.recipes._sweep.file import CONFIGS, SweepFile
+from shoal.train import Callback, Result
+from shoal.train._trainer import PRELOAD
+from shoal.tune._config import Trainable
+from shoal.tune._directory import SweepDirectory
+from shoal.tune._space import Space
+
+_DRIVERS: dict[str, type[Driver[Any, Any]]] = {"sft": SFTDriver, "grpo": GRPODriver}
+_CHECKED_TRIALS = 100
+
+
+def run_sweep(sweep: SweepFile, watcher: Callback, *, retry_failed: bool) -> tune.ResultGrid:
+    folder = SweepDirectory(sweep.shared["out"]).path
+    config = _first_valid(sweep)
+    trial = functools.partial(_run_trial, sweep.recipe, sweep.shared, absolute("."))
+    preload = (__name__, *PRELOAD, *preload_modules(), "transformers.models.auto.tokenization_auto")
+    with cluster_for(config) as cluster:
+        tuner = tune.Tuner(
+            Trainable(trial, {}, preload),
+            param_space=sweep.space,
+            tune_config=sweep.tuning,
+            run_config=tune.RunConfig(folder.name, folder.parent, [watcher], echo_logs=False),
+            cluster=cluster,
+        )
+        tuner._resume_errored = retry_failed
+        return tuner.fit()
+
+
+def run_of(trial_folder: str) -> Path:
+    return Path(trial_folder, "run")
+
+
+def _first_valid(sweep: SweepFile) -> TrainConfig:
+    """Settings that contradict each other in some trials fail those. If they do in all, nothing is started."""
+    space, errors = Space(sweep.space), []
+    for number in range(_CHECKED_TRIALS):
+        try:
+            config = build(
+                CONFIGS[sweep.recipe], {}, space.config(space.draw(sweep.tuning.seed, number)) | sweep.shared
+            )
+            _DRIVERS[sweep.recipe]().locate(config)
+        except ConfigError as error:
+            errors.append(error)
+        else:
+            return config
+    raise errors[0]
+
+
+def _run_trial(recipe: str, shared: dict[str, Any], cwd: str, settings: dict[str, Any]) -> None:
+    os.chdir(cwd)  # on Ray, a process starts elsewhere
+    out = run_of(tune.get_context().get_trial_dir())
+    config = dataclasses.replace(build(CONFIGS[recipe], {}, settings | shared), out=str(out))
+    _DRIVERS[recipe]().run(config, _Forwarding(out))
+
+
+class _Forwarding:
+    """A run's watcher, which tells the sweep."""
+
+    def __init__(self, run: Path) -> None:
+        self._run = run
+
+    def reading(self, path: Path, rows: int) -> None:
+        pass
+
+    def training(self, job: AnyJob) -> contextlib.AbstractContextManager[Callback]:
+        return contextlib.nullcontext(tune.TuneReportCallback())
+
+    def published(self, model: str) -> None:
+        pass
+
+    def already_finished(self, model: str) -> None:
+        """The sweep was killed before it heard of that."""
+        for row in Result.from_path(self._run)._history:
+            tune.report(row)

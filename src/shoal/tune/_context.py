@@ -1,0 +1,75 @@
+"""What a trial's function can ask, and how its trainers report to the sweep."""
+
+from typing import Any
+
+from shoal.errors import UsageError
+from shoal.train import Callback, Checkpoint, Result, _context
+from shoal.tune import _messages as m
+from shoal.tune._process import RunningTrial
+
+CHECKPOINT_PATH_KEY = "checkpoint_path"
+
+
+class TuneContext:
+    def get_trial_id(self) -> str:
+        """It is unique among all sweeps, and stays the same when the trial is resumed."""
+        return _job().trial_id
+
+    def get_trial_dir(self) -> str:
+        return _job().folder
+
+    def get_experiment_name(self) -> str:
+        return _job().sweep_name
+
+
+def get_context() -> TuneContext:
+    return TuneContext()
+
+
+class TuneReportCallback(Callback):
+    """Makes a trainer's history its trial's. Outside a trial it does nothing.
+
+    A report that came with a checkpoint gains that checkpoint's path, under `CHECKPOINT_PATH_KEY`. No file is copied.
+    """
+
+    def on_start(self, path: str) -> None:
+        self._forwarded: list[tuple[int, dict[str, Any]]] = []
+
+    def on_report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
+        if (trial := _trial()) is not None:
+            if checkpoint is not None:
+                trial.link.send(m.Refer(checkpoint.path))
+            row = metrics if checkpoint is None else metrics | {CHECKPOINT_PATH_KEY: checkpoint.path}
+            self._forwarded.append((trial.report(row, None, None), metrics))
+
+    def on_end(self, result: Result) -> None:
+        if (trial := _trial()) is not None and result.checkpoint is not None:
+            trial.link.send(m.Refer(result.checkpoint.path))
+
+    def _on_history(self, rows: list[dict[str, Any]], kept: list[tuple[Checkpoint, dict[str, Any]]]) -> None:
+        if (trial := _trial()) is None:
+            return
+        same = 0
+        while same < min(len(rows), len(self._forwarded)) and rows[same] == self._forwarded[same][1]:
+            same += 1
+        if replayed := [serial for serial, _ in self._forwarded[same:]]:
+            trial.link.send(m.Forget(replayed))
+            del self._forwarded[same:]
+        checkpoints, newest_first = {}, reversed(range(same, len(rows)))
+        for checkpoint, metrics in reversed(kept):
+            checkpoints[next((index for index in newest_first if rows[index] == metrics), None)] = checkpoint
+        for index in range(same, len(rows)):
+            self.on_report(rows[index], checkpoints.get(index))
+
+
+def _trial() -> RunningTrial | None:
+    return _context.trial if isinstance(_context.trial, RunningTrial) else None
+
+
+def _job() -> m.Job:
+    if (trial := _trial()) is None:
+        raise UsageError(
+            "shoal.tune.get_context() answers only in a trial's own function. Ask there, and pass the answer to "
+            "workers in train_loop_config."
+        )
+    return trial.job

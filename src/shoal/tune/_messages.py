@@ -1,0 +1,180 @@
+"""What a trial's process and its sweep say to each other."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from shoal.cluster._runtime import Node
+from shoal.train._courier.protocol import Depot
+from shoal.train._messages import Raised
+from shoal.train._staging import Staged
+
+
+class Message(msgspec.Struct, tag=True):
+    pass
+
+
+class Question(Message, kw_only=True):
+    asked: int = 0
+    """The number that its `Answer` will carry. With 0, none is wanted."""
+
+
+# From a trial, about itself.
+
+
+class Hello(Question):
+    """The answer is a `Job`."""
+
+
+class Job(msgspec.Struct):
+    function: bytes
+    """With a tuple of its arguments."""
+    trial_id: str
+    sweep_name: str
+    folder: str
+    staging: str
+    depot: Depot | None
+    checkpoint: str | None
+    reports: int
+    """How many the history has already."""
+    judged: bool
+    """Whether any report may be the trial's last."""
+    threads: int
+    host: str
+    encrypts_bulk: bool
+
+
+class Beat(Message):
+    pass
+
+
+class Report(Question):
+    serial: int
+    metrics: dict[str, Any]
+    files: Staged | None
+    name: str | None
+
+
+class Forget(Message):
+    """A trainer will make these reports again."""
+
+    serials: list[int]
+
+
+class Refer(Message):
+    """This is the latest checkpoint of one of the trial's trainers."""
+
+    checkpoint: str
+
+
+class Warn(Message):
+    event: str
+    text: str
+
+
+class Ended(Question):
+    error: Raised | None
+    interrupted: bool
+    loaded: list[str]
+    """Slow modules that the next trial will want too."""
+
+
+# From a trial, about the cluster. It numbers its trainers and their claims, and the sweep numbers the slots.
+
+
+class Nodes(Question):
+    pass
+
+
+class Want(Question):
+    claim: int
+    trainer: int
+    resources: dict[str, float]
+    minimum: int
+    more: int
+    unit: int
+
+
+class Reserve(Question):
+    """The answer to this, and to `Place`, is a list of `Granted`."""
+
+    claim: int
+    at_least: int
+    at_most: int
+
+
+class Place(Question):
+    nodes: list[Node | None]
+
+
+class Granted(msgspec.Struct):
+    slot: int
+    node: Node
+    gpu: tuple[int, ...]
+    host: str
+
+
+class Close(Message):
+    claim: int
+
+
+class Start(Message):
+    slot: int
+    entry: str
+    payload: bytes
+    log: str
+    preload: tuple[str, ...]
+
+
+class Kill(Message):
+    slot: int
+
+
+class Threads(Question):
+    slot: int
+
+
+class WarmUp(Message):
+    modules: tuple[str, ...]
+
+
+# To a trial.
+
+
+class Answer(Message):
+    asked: int
+    value: msgspec.Raw
+    error: str | None = None
+
+
+class Offer(Message):
+    claim: int
+    room: int
+    refusal: str | None = None
+
+
+class Forked(Message):
+    slot: int
+    pid: int
+
+
+class Noticed(Message):
+    slot: int
+    seconds: float
+
+
+class Reaped(Message):
+    slot: int
+    cause: Literal["exit", "out_of_memory", "node_lost", "cannot_start"]
+    code: int
+    detail: str
+
+
+class Stop(Message):
+    save: bool
+    """Whether its trainers should save first."""
+
+
+OfCluster = Nodes | Want | Reserve | Place | Close | Start | Kill | Threads | WarmUp
+ToSweep = Hello | Beat | Report | Forget | Refer | Warn | Ended | OfCluster
+ToTrial = Answer | Offer | Forked | Noticed | Reaped | Stop

@@ -1,0 +1,166 @@
+"""A trial's process: it calls the trial's function once, and is the driver of that function's trainers."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from shoal.cluster import _default
+from shoal.errors import TrainingFailedError
+from shoal.train import Checkpoint, _context
+from shoal.train._courier.client import Courier
+from shoal.train._function import unpickled, warm_modules
+from shoal.train._messages import Boot, Raised
+from shoal.train._raised import describe_error
+from shoal.tune import _messages as m
+from shoal.tune._link import Link
+from shoal.tune._share import Share, TrialCluster
+
+
+class Stopped(BaseException):
+    """Unwinds the function. It is no `Exception`, so that users' handlers let it pass."""
+
+
+class RunningTrial:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self._stops = 0  # 1 to save and stop, and 2 to stop at once, as a trainer counts them
+        self._trainers: dict[Callable[[], None], int] = {}  # how to stop each, and how often that has been done
+        self._lock = threading.RLock()  # re-entrant, since the signal's handler takes it
+        self._inside = self._unwinding = False
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        link.listeners.append(self._on_message)
+        self.job: m.Job = link.ask(m.Hello(), m.Job)
+        self._courier = Courier(self.job.depot, Path(self.job.staging), "driver", lambda: None)
+        self._serials, self._runs = itertools.count(self.job.reports), itertools.count(1)
+
+    def run(self) -> m.Ended:
+        error = None
+        try:
+            try:
+                self._inside = True
+                self._check()
+                function, arguments = unpickled(self.job.function)
+                if isinstance(returned := function(*arguments), Mapping):
+                    _context.report(returned)
+            finally:
+                self._inside = False
+        except BaseException as raised:
+            if not (self._unwinding or (isinstance(raised, SystemExit) and not raised.code)):
+                traceback.print_exc()
+                error = _describe(raised)
+        self._courier.close()
+        return m.Ended(error, self._unwinding, warm_modules())
+
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint | None:
+        folder = self.job.checkpoint
+        return None if folder is None else Checkpoint(str(self._courier.fetch(Path(folder), lambda: None)))
+
+    def report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None, name: str | None) -> int:
+        """Returns the number by which the report can be taken back."""
+        report = m.Report(next(self._serials), metrics, None, name)
+        if checkpoint is not None:
+            with checkpoint.as_directory() as folder:
+                report.files = self._courier.send(Path(folder))
+        if checkpoint is not None or self.job.judged:
+            self.link.ask(report)
+        else:
+            self.link.send(report)
+        self._check()
+        return report.serial
+
+    def locate_run(self, storage_path: str | None) -> str:
+        suffix = "" if (number := next(self._runs)) == 1 else f"-{number}"
+        if storage_path is not None:
+            return f"{storage_path.rstrip('/')}/run-{self.job.trial_id}{suffix}"
+        if not self._courier.shares_disk:
+            text = (
+                f"The node of trial {self.job.trial_id} cannot see the sweep's folder, so its trainer's run is kept "
+                "on that node alone. Use storage that the nodes share, or with_resources(function, {})."
+            )
+            self.link.send(m.Warn("unshared_storage", text))
+        return f"{self.job.folder}/run{suffix}"
+
+    @contextlib.contextmanager
+    def deferring(self, stop: Callable[[], None]) -> Iterator[None]:
+        with self._lock:
+            self._trainers[stop] = 0
+            self._stop_trainers()
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._trainers[stop]
+        self._interrupt()
+        self._check()
+
+    def _on_message(self, message: m.Message) -> None:
+        if isinstance(message, m.Stop):
+            self._stops = max(self._stops, 1 if message.save else 2)
+            self._stop_trainers()
+            self._interrupt()
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._stops = max(self._stops, 1)
+        self._stop_trainers()
+        if not self._unwinding:
+            self._check()
+
+    def _stop_trainers(self) -> None:
+        with self._lock:
+            for stop, done in self._trainers.items():
+                self._trainers[stop] = self._stops
+                for _ in range(done, self._stops):
+                    stop()
+
+    def _interrupt(self) -> None:
+        """The main thread may be in anything: a signal gets it out."""
+        if self._stops and not self._trainers:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    def _check(self) -> None:
+        if self._stops and self._inside and not self._trainers:
+            self._unwinding |= threading.current_thread() is threading.main_thread()
+            raise Stopped
+
+
+def main(payload: bytes) -> None:
+    link = Link(msgspec.msgpack.decode(payload, type=Boot))
+    trial = _context.trial = RunningTrial(link)
+    _default.trial_cluster = functools.partial(TrialCluster, Share(link, trial.job))
+    _set_up_libraries(trial.job.threads)
+    # To wait for its turn is a trial's lot. The sweep speaks up if that will not be enough.
+    logging.getLogger("shoal").addFilter(lambda record: "its turn in the sweep" not in record.getMessage())
+    link.ask(trial.run())
+
+
+def _set_up_libraries(threads: int) -> None:
+    """Forks of one server would otherwise all draw the same numbers, and each use every core."""
+    pinned = "OMP_NUM_THREADS" in os.environ
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+    if (numpy := sys.modules.get("numpy")) is not None:
+        numpy.random.seed()
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.default_generator.seed()
+        if not pinned:
+            torch.set_num_threads(threads)
+
+
+def _describe(error: BaseException) -> Raised:
+    """A trainer's failure goes by the worker's exception."""
+    raised = describe_error(error)
+    if isinstance(error, TrainingFailedError):
+        raised.type, raised.message = error.error_type or raised.type, error.error_message
+    return raised

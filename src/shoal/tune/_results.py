@@ -1,0 +1,164 @@
+"""What a sweep has produced."""
+
+import csv
+import io
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from shoal._base.checks import check_choice
+from shoal._base.files import JsonLines, write_atomically
+from shoal._base.paths import expand
+from shoal.errors import ConfigError, RunDirectoryError, TrainingFailedError
+from shoal.train import Checkpoint, Result
+from shoal.train._directory import RunDirectory, Status
+from shoal.train._result import result_of
+from shoal.tune._directory import SweepDirectory, TrialRecord, TrialState
+from shoal.tune._metrics import ITERATION, flattened, last_value, never_reported, value_of
+from shoal.tune._space import Space
+from shoal.tune._values import decode, plain
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True)
+class TrialResult(Result):
+    """A `Result`, with what was tried. Its `checkpoint` is the trial's own, or else its trainer's.
+
+    Attributes:
+        state: "finished", "failed", "pruned" by the scheduler, or "stopped" with the sweep, which a restore resumes.
+    """
+
+    config: dict[str, Any]
+    trial_id: str
+    state: TrialState
+    _searched: dict[str, Any] = field(repr=False)
+
+
+def trial_result(
+    folder: Path, record: TrialRecord, space: Space, rows: list[dict[str, Any]] | None = None
+) -> TrialResult:
+    directory = RunDirectory(folder)
+    try:
+        status = directory.read_status()
+    except RunDirectoryError:
+        status = Status()
+    result = vars(result_of(directory, status, JsonLines(directory.metrics).rows if rows is None else rows))
+    if result["checkpoint"] is None and record.checkpoint is not None:
+        result["checkpoint"] = Checkpoint(record.checkpoint)
+    if record.state == "failed" and result["error"] is None:
+        result["error"] = TrainingFailedError(f"Trial {record.id} failed. See {directory.logs}.")
+    state = "stopped" if record.state == "running" and not directory.is_live() else record.state
+    config, searched = space.config(record.draws), space.searched(record.draws)
+    return TrialResult(**result, config=config, trial_id=record.id, state=state, _searched=searched)
+
+
+class ResultGrid(Sequence[TrialResult]):
+    """The result of each trial that was started, in that order.
+
+    Attributes:
+        experiment_path: The sweep's directory, which `Tuner.restore` takes.
+    """
+
+    def __init__(self, results: list[TrialResult], path: str, metric: str | None, mode: str | None) -> None:
+        self._results, self.experiment_path, self._metric, self._mode = results, path, metric, mode
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str]) -> "ResultGrid":
+        """Read a sweep, live or over. No code runs, so an object in a config is the text that describes it."""
+        directory = SweepDirectory(path)
+        plan = directory.read_plan()
+        space = Space(decode(plan.space, unpickle=False))
+        results = [trial_result(directory.folder_of(record), record, space) for record in directory.read_trials()]
+        return cls(results, str(directory.path), plan.metric, plan.mode)
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    @overload
+    def __getitem__(self, index: int) -> TrialResult: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[TrialResult]: ...
+    def __getitem__(self, index: int | slice) -> TrialResult | list[TrialResult]:
+        return self._results[index]
+
+    def __repr__(self) -> str:
+        return f"ResultGrid({len(self)} trials, {self.num_errors} failed, in {self.experiment_path})"
+
+    @property
+    def errors(self) -> list[TrainingFailedError]:
+        """One for each trial that failed, with the exception's type, message and traceback."""
+        return [result.error for result in self if result.error is not None]
+
+    @property
+    def num_errors(self) -> int:
+        return len(self.errors)
+
+    def get_best_result(
+        self, metric: str | None = None, mode: str | None = None, scope: Literal["last", "all"] = "last"
+    ) -> TrialResult:
+        """A NaN or an infinity never wins, and a failed trial only if no other has a value.
+
+        Args:
+            metric: By default the sweep's, as is `mode`.
+            scope: Compare each trial's "last" value, or the best of "all" that it reported.
+        """
+        metric, mode = metric or self._metric, mode or self._mode
+        if metric is None or mode is None:
+            raise ConfigError("Give a metric and a mode, to get_best_result() or in TuneConfig.")
+        check_choice("mode", mode, "min", "max")
+        check_choice("scope", scope, "last", "all")
+        sign = 1 if mode == "min" else -1
+        values = [(value, result) for result in self for value in _values(result._history, metric, scope)]
+        if finite := [(value, result) for value, result in values if not math.isnan(value)]:
+            return min(finite, key=lambda pair: (pair[1].error is not None, sign * pair[0]))[1]
+        if values:
+            raise ConfigError(f"No trial has a finite number for {metric!r}, so none is best.")
+        text = never_reported(metric, (row for result in self for row in result._history))
+        if errors := self.errors:
+            text += f"\n{len(errors)} of {len(self)} trials failed. The first:\n{errors[0]}"
+        raise ConfigError(text)
+
+    def get_dataframe(self) -> "pandas.DataFrame":
+        """A row for each trial: the last value of each metric, and its config in columns such as "config/lr"."""
+        import pandas
+
+        return pandas.DataFrame(self._rows())
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write `get_dataframe()`'s table. Text is quoted, and gains a `'` if a spreadsheet would run it."""
+        rows = self._rows()
+        columns = list(dict.fromkeys(name for row in rows for name in row)) or ["trial_id", "state"]
+        lines: list[list[Any]] = [columns, *([row.get(name) for name in columns] for row in rows)]
+        csv.writer(buffer := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, line) for line in lines)
+        text = buffer.getvalue()  # without the mark, Excel would not take it for UTF-8
+        write_atomically(
+            expand(Path(path)), text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace")
+        )
+
+    def _rows(self) -> list[dict[str, Any]]:
+        rows = []
+        for result in self:
+            metrics = {name: value for row in result._history for name, value in flattened(row).items()}
+            error = result.error and ": ".join(filter(None, (result.error.error_type, result.error.error_message)))
+            own = {"trial_id": result.trial_id, "state": result.state, "error": error, "path": result.path}
+            metrics = {f"metrics/{name}" if name in own else name: value for name, value in metrics.items()}
+            config = flattened(result.config, "config/")
+            first = {"trial_id": None, "state": None, ITERATION: len(result._history)}
+            rows.append(first | metrics | config | own)
+        return rows
+
+
+def _values(rows: list[dict[str, Any]], metric: str, scope: str) -> Iterator[float]:
+    found = [last_value(rows, metric)] if scope == "last" else (value_of(row, metric) for row in rows)
+    return (value for value in found if value is not None)
+
+
+def _cell(value: Any) -> Any:
+    value = plain(value)
+    return f"'{value}" if isinstance(value, str) and re.match(r"[\t\r]|\s*[=+\-@]", value) else value

@@ -1,0 +1,184 @@
+"""Search spaces. A trial's *draws* give each dimension a number, or the index of one of its values."""
+
+import math
+import numbers
+import random
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from shoal.errors import ConfigError
+
+Draws = dict[str, int | float]
+_MAX_DEPTH = 32
+_MAX_VALUES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Options:
+    kind: Literal["grid_search", "choice"]
+    values: tuple[Any, ...]
+
+    def draw(self, fraction: float) -> int:
+        return int(fraction * len(self.values))
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({list(self.values)!r})"
+
+
+@dataclass(frozen=True)
+class Range:
+    kind: Literal["uniform", "loguniform", "randint"]
+    lower: float
+    upper: float
+
+    def draw(self, fraction: float) -> float:
+        if self.kind == "randint":
+            return min(self.lower + int(fraction * (self.upper - self.lower)), self.upper - 1)
+        if self.kind == "loguniform":
+            value = math.exp(math.log(self.lower) * (1 - fraction) + math.log(self.upper) * fraction)
+        else:
+            value = self.lower * (1 - fraction) + self.upper * fraction
+        return min(max(value, self.lower), self.upper)
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({self.lower!r}, {self.upper!r})"
+
+
+Domain = Options | Range
+
+
+def grid_search(values: Iterable[Any]) -> Options:
+    """Try every one of these, crossed with every other grid, `num_samples` times."""
+    return _options("grid_search", values)
+
+
+def choice(categories: Iterable[Any]) -> Options:
+    """One of these. They may hold further ranges and choices."""
+    return _options("choice", categories)
+
+
+def uniform(lower: float, upper: float) -> Range:
+    """A float from `lower` to `upper`."""
+    return _range("uniform", lower, upper)
+
+
+def loguniform(lower: float, upper: float) -> Range:
+    """A float from `lower` to `upper`, as likely in each decade as in the next."""
+    domain = _range("loguniform", lower, upper)
+    if lower <= 0:
+        raise ConfigError(f"{domain} needs a lower bound above 0. Raise it, or use uniform.")
+    return domain
+
+
+def randint(lower: int, upper: int) -> Range:
+    """An int from `lower` up to, but not including, `upper`."""
+    domain = _range("randint", lower, upper)
+    if lower == upper:
+        raise ConfigError(f"{domain} is empty, since the upper bound is left out. Raise that by one.")
+    return domain
+
+
+def _options(kind: Literal["grid_search", "choice"], given: Any) -> Options:
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        raise ConfigError(f"{kind} takes a list of values, not {given!r}.")
+    if isinstance(given, set | frozenset):
+        given = sorted(given, key=repr)  # a set's order differs between processes
+    listed = given.tolist() if hasattr(given, "tolist") else given
+    values = tuple(value for value, _ in zip(listed, range(_MAX_VALUES + 1), strict=False))
+    if not values:
+        raise ConfigError(f"{kind} is empty, so there is nothing to try. Give it at least one value.")
+    if len(values) > _MAX_VALUES:
+        raise ConfigError(f"{kind} has over {_MAX_VALUES:,} values. Use randint or uniform.")
+    return Options(kind, values)
+
+
+def _range(kind: Literal["uniform", "loguniform", "randint"], lower: Any, upper: Any) -> Range:
+    whole = kind == "randint"
+    for bound in (lower, upper):
+        fits = isinstance(bound, numbers.Integral if whole else numbers.Real) and not isinstance(bound, bool)
+        if not (fits and abs(bound) < (1 << 63 if whole else math.inf)):
+            raise ConfigError(f"{kind} takes two {'whole' if whole else 'finite'} numbers, not {bound!r}.")
+    if lower > upper:
+        raise ConfigError(f"{kind}({lower!r}, {upper!r}) is reversed: its lower bound is above its upper. Swap them.")
+    return Range(kind, int(lower), int(upper)) if whole else Range(kind, float(lower), float(upper))
+
+
+class Space:
+    """Dicts, lists and tuples with domains among their values. A dimension's name is its path, as in "opt/lr"."""
+
+    def __init__(self, tree: Mapping[str, Any]) -> None:
+        if not isinstance(tree, Mapping):
+            raise ConfigError(f"param_space must be a dict, not {tree!r}.")
+        self.tree = dict(tree)
+        self.dimensions: dict[str, Domain] = {}
+        _replace(self.tree, (), self._add)
+        self._grids = {
+            name: len(domain.values)
+            for name, domain in sorted(self.dimensions.items(), reverse=True)
+            if isinstance(domain, Options) and domain.kind == "grid_search"
+        }
+        self.grid_size = math.prod(self._grids.values())
+
+    def grid_point(self, number: int) -> Draws:
+        """Trials go through the whole grid before they sample any point of it again."""
+        point: Draws = {}
+        for name, size in self._grids.items():
+            number, point[name] = divmod(number, size)
+        return point
+
+    def draw(self, seed: int, number: int) -> Draws:
+        """Each draw depends on the seed, the trial's number and the dimension's name alone."""
+        drawn = {
+            name: domain.draw(random.Random(f"{seed}:{number}:{name}").random())
+            for name, domain in self.dimensions.items()
+        }
+        return drawn | self.grid_point(number)
+
+    def config(self, draws: Draws) -> dict[str, Any]:
+        return dict(self._fill(draws, {}))
+
+    def searched(self, draws: Draws) -> dict[str, Any]:
+        """The part of the config that differs between trials, by name."""
+        found: dict[str, Any] = {}
+        self._fill(draws, found)
+        return {name: value for name, value in found.items() if "[" not in name}
+
+    def _fill(self, draws: Draws, found: dict[str, Any]) -> Any:
+        def value(path: tuple[str, ...], domain: Domain) -> Any:
+            drawn = draws[name := "/".join(path)]
+            if isinstance(domain, Options):
+                drawn = _replace(domain.values[int(drawn)], (*path, f"[{drawn}]"), value)
+            found[name] = drawn
+            return drawn
+
+        return _replace(self.tree, (), value)
+
+    def _add(self, path: tuple[str, ...], domain: Domain, *, within: bool = False) -> Domain:
+        if (name := "/".join(path)) in self.dimensions:
+            raise ConfigError(f"param_space has two entries whose path is {name!r}. Rename one.")
+        if within and domain.kind == "grid_search":
+            raise ConfigError(f"{name} is a grid_search inside another's values. Use choice, or list every value.")
+        self.dimensions[name] = domain
+        for index, value in enumerate(domain.values if isinstance(domain, Options) else ()):
+            _replace(value, (*path, f"[{index}]"), lambda path, inner: self._add(path, inner, within=True))
+        return domain
+
+
+def _replace(value: Any, path: tuple[str, ...], replacement: Callable[[tuple[str, ...], Domain], Any]) -> Any:
+    """The value with each domain replaced. What holds no domain stays the same object."""
+    if isinstance(value, dict) and value.keys() == {"grid_search"} and path:  # Ray Tune's other spelling
+        value = grid_search(value["grid_search"])
+    if isinstance(value, Options | Range):
+        return replacement(path, value)
+    if not isinstance(value, dict | list | tuple):
+        return value
+    if len(path) >= _MAX_DEPTH:
+        raise ConfigError(f"param_space is nested over {_MAX_DEPTH} deep at {'/'.join(path[:4])}, or holds itself.")
+    before = dict(value.items() if isinstance(value, dict) else enumerate(value))
+    after = {key: _replace(item, (*path, str(key)), replacement) for key, item in before.items()}
+    if all(after[key] is item for key, item in before.items()):
+        return value
+    if isinstance(value, dict):
+        return after
+    return type(value)(*after.values()) if hasattr(value, "_fields") else type(value)(after.values())

@@ -1,0 +1,111 @@
+"""A trial that has begun and not ended, as its sweep sees it: its files, and its process if it has one."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shoal._base.files import JsonLines
+from shoal.cluster._runtime import Runtime
+from shoal.errors import RunDirectoryError
+from shoal.train import Checkpoint, RunConfig
+from shoal.train._budget import FailureBudget
+from shoal.train._courier.server import FileServer
+from shoal.train._directory import ErrorStatus, RunDirectory, Status
+from shoal.train._log import Log
+from shoal.train._store import CheckpointStore
+from shoal.tune import _messages as m
+from shoal.tune._broker import Tenant
+from shoal.tune._directory import SweepDirectory, TrialRecord
+from shoal.tune._search import Outcome
+
+
+@dataclass
+class Attempt:
+    """One process of a trial."""
+
+    tenant: Tenant
+    log: Log
+    born: float
+    heard_at: float | None = None
+    kill_at: float = math.inf
+    leaving: bool = False
+    """Its node has notice."""
+    frozen: bool = False
+    ended: m.Ended | None = None
+    exited: bool = False
+
+
+class Trial:
+    def __init__(
+        self, record: TrialRecord, sweep: SweepDirectory, config: RunConfig, runtime: Runtime, warn: Callable[..., None]
+    ) -> None:
+        self.record, self._sweep, self._warn = record, sweep, warn
+        self.attempt: Attempt | None = None
+        self.outcome: Outcome | None = None
+        """Set once it is known that no further process will be started."""
+        self.error: ErrorStatus | None = None
+        self.budget = FailureBudget(config.failure_config.max_failures)
+        self._serials: list[int] = []
+        with contextlib.ExitStack() as stack:
+            self.directory = stack.enter_context(RunDirectory(sweep.folder_of(record)))
+            self.history = JsonLines(self.directory.metrics)
+            self._store = CheckpointStore(self.directory, config.checkpoint_config, self._on_damage)
+            stack.callback(self._store.close)
+            self.files = None
+            if runtime.spans_machines:
+                self.files = FileServer(self.directory, {}, runtime.host, encrypt_bulk=runtime.encrypts_bulk)
+                stack.callback(self.files.close)
+            record.state = "running"
+            sweep.write_trial(record)
+            self._open = stack.pop_all()
+
+    def rewind(self) -> str | None:
+        """Before each call of the function: forget what it is about to report again. Returns its checkpoint."""
+        stored = self._store.in_use = self._store.latest_sound(of_loop=False)
+        if len(kept := self.history.rows[: stored.manifest.history_rows if stored else 0]) < len(self.history.rows):
+            self.history.replace(kept)
+        self._serials = list(range(len(kept)))
+        self._write_status(Status(state="running", step=len(kept)))
+        return None if stored is None else str(stored.path)
+
+    def add(self, report: m.Report) -> Checkpoint | None:
+        self.history.append(report.metrics)
+        self._serials.append(report.serial)
+        if report.files is None:
+            return None
+        try:
+            stored = self._store.publish([report.files], report.name, report.metrics, history_rows=len(self._serials))
+        except OSError as error:
+            self._warn("checkpoint_failed", f"A checkpoint of trial {self.record.id} was not saved: {error}")
+            return None
+        self._store.prune()
+        return Checkpoint(str(stored.path))
+
+    def forget(self, serials: set[int]) -> None:
+        kept = [pair for pair in zip(self._serials, self.history.rows, strict=True) if pair[0] not in serials]
+        self._serials = [serial for serial, _ in kept]
+        self.history.replace([row for _, row in kept])
+
+    def close(self) -> None:
+        """The record comes last: until that is written, a restore takes the trial for unfinished."""
+        with self._open:
+            self._store.in_use = None
+            self._store.prune()
+            self.history.flush()
+            outcome = self.record.state = self.outcome or "stopped"
+            names = [stored.path.name for stored in self._store.ranked()]
+            state = "stopped" if outcome == "pruned" else outcome
+            self._write_status(Status(state=state, step=len(self.history.rows), error=self.error, checkpoints=names))
+            try:
+                self._sweep.write_trial(self.record)
+            except RunDirectoryError as error:
+                self._warn("storage_failed", f"A restore would run trial {self.record.id} again. {error}")
+
+    def _write_status(self, status: Status) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not end the sweep
+            self.directory.write_status(status)
+
+    def _on_damage(self, name: str, damage: str) -> None:
+        text = f"Checkpoint {name} of trial {self.record.id} is damaged: {damage}. Falling back to what came before it."
+        self._warn("checkpoint_damaged", text)

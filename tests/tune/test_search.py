@@ -1,0 +1,122 @@
+"""Spaces and searches, with no trial run."""
+
+import itertools
+import json
+import math
+import statistics
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shoal import tune
+from shoal.errors import ConfigError
+from shoal.tune._search import search_for
+from shoal.tune._space import Space
+from shoal.tune._values import decode, encode
+
+
+def configs(tree, count, seed=0):
+    space = Space(tree)
+    return [space.config(space.draw(seed, number)) for number in range(count)]
+
+
+def test_grids_are_crossed_and_then_sampled_again():
+    tree = {
+        "a": tune.grid_search(np.arange(2)),
+        "in": [{"b": {"grid_search": ["x", "y", "z"]}}, (tune.uniform(0, 1), 7)],
+    }
+    found = configs(tree, 12)
+    points = [(one["a"], one["in"][0]["b"]) for one in found]
+    assert points == list(itertools.product([0, 1], "xyz")) * 2 and type(points[0][0]) is int
+    assert len({one["in"][1] for one in found}) == 12 and found[0]["in"][1][1] == 7
+
+
+def test_draws_follow_the_seed_and_their_distributions():
+    tree = {"u": tune.uniform(-1, 3), "log": tune.loguniform(1e-6, 1e-2), "n": tune.randint(2, 5)}
+    found = configs(tree, 2000)
+    assert found == configs(tree, 2000) != configs(tree, 2000, seed=1)
+    assert [one["u"] for one in configs({"u": tree["u"]}, 9)] == [one["u"] for one in found[:9]]
+    assert statistics.mean(one["u"] for one in found) == pytest.approx(1, abs=0.1)
+    assert statistics.quantiles([math.log10(one["log"]) for one in found]) == pytest.approx([-5, -4, -3], abs=0.15)
+    assert {one["n"] for one in found} == {2, 3, 4}
+
+
+def test_a_choice_may_hold_ranges():
+    found = configs({"opt": tune.choice([{"name": "sgd", "momentum": tune.uniform(0.5, 1)}, {"name": "adam"}])}, 20)
+    assert {len(one["opt"]) for one in found} == {1, 2}
+    assert all(0.5 <= one["opt"].get("momentum", 1) <= 1 for one in found)
+
+
+leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
+trees = st.recursive(
+    leaves | st.just(tune.randint(0, 9)),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.tuples(inner, inner)
+        | st.dictionaries(st.sampled_from(["dict", "pickle", "a", 1]), inner)
+        | st.lists(inner, min_size=1, max_size=3).map(tune.choice)
+    ),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=60)
+@given(trees)
+def test_a_stored_space_gives_the_same_configs(tree):
+    stored = json.dumps(encode({"x": tree}), allow_nan=False)
+    assert repr(configs(decode(json.loads(stored), unpickle=True), 3)) == repr(configs({"x": tree}, 3))
+
+
+def test_tpe_beats_random_search_and_keeps_to_the_grid():
+    space = Space({"x": tune.uniform(-10, 10), "lr": tune.loguniform(1e-6, 1), "side": tune.grid_search([0, 1])})
+
+    def losses(search_alg, restore_at=None):
+        config, past = tune.TuneConfig("loss", "min", search_alg=search_alg), []
+        search = search_for(space, config, 0)
+        for number in range(60):
+            if number == restore_at:
+                search = search_for(space, config, number)
+                for earlier, (draws, rows) in enumerate(past):
+                    search.recall(earlier, draws, rows)
+                    search.ended(earlier, "finished", rows)
+            found = space.config(draws := search.propose(number))
+            assert found["side"] == number % 2
+            loss = math.nan if found["x"] < -5 else (found["x"] - 2) ** 2 + (math.log10(found["lr"]) + 3) ** 2
+            past.append((draws, rows := [{"loss": loss}]))
+            search.ended(number, "finished", rows)
+        return [math.inf if math.isnan(rows[0]["loss"]) else rows[0]["loss"] for _, rows in past]
+
+    blind, informed, restored = losses("random"), losses("tpe"), losses("tpe", restore_at=39)
+    assert informed[:10] == blind[:10] and informed[:39] == restored[:39]
+    assert max(statistics.median(one[40:]) for one in (informed, restored)) < statistics.median(blind[40:]) / 3
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: tune.grid_search([]), "grid_search is empty"),
+        (lambda: tune.choice("abc"), "takes a list of values"),
+        (lambda: tune.choice(itertools.count()), "over 1,048,576 values"),
+        (lambda: tune.uniform(1, 0), "is reversed.*Swap"),
+        (lambda: tune.uniform(0, math.nan), "two finite numbers"),
+        (lambda: tune.loguniform(0, 1), "above 0"),
+        (lambda: tune.randint(3, 3), "is empty"),
+        (lambda: tune.randint(0.5, 3), "two whole numbers"),
+        (lambda: Space({"a": tune.choice([tune.grid_search([1])])}), "inside another's values"),
+        (lambda: Space((loop := {}).setdefault("a", loop)), "holds itself"),
+        (lambda: tune.TuneConfig(mode="lowest"), "mode must be one of"),
+        (lambda: tune.TuneConfig(num_samples=0), "num_samples must be"),
+        (lambda: tune.TuneConfig(num_samples=-1), "would never end"),
+        (lambda: tune.TuneConfig(search_alg="tpe"), "Give a metric and a mode"),
+        (lambda: tune.TuneConfig(scheduler="pbt"), "scheduler must be"),
+        (lambda: tune.with_resources(print, {"GPU": 1.5}), "whole number or below 1"),
+        (lambda: tune.with_resources(print, {"CPU": -1}), "0 or more"),
+        (lambda: tune.Tuner(lambda: 0, param_space={"a": tune.uniform(0, 1)}), "takes no argument"),
+        (lambda: tune.Tuner(lambda a, b: 0), "must take the config or nothing"),
+    ],
+)
+def test_bad_input_is_refused_with_the_reason(make, words):
+    with pytest.raises(ConfigError, match=words):
+        make()
