@@ -8,8 +8,8 @@ deadlock.
 `tune-elastic` trains five perceptrons, for 40 to 640 steps, on two CPUs. A worker has one thread, as it would have one
 GPU. Every side must end on the same losses.
 
-`tune-scale` runs trials that report once. A trial's cost is the time from the first trial's end to the end of `fit()`, over
-their number.
+`tune-scale` runs trials that report once. A trial's cost is the time from the first trial's end to the end of `fit()`,
+over their number.
 """
 
 import json

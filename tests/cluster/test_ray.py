@@ -197,7 +197,7 @@ def test_a_node_with_other_versions_or_no_such_interface_is_named(on_ray, tmp_pa
 
 def test_the_scripts_of_the_porting_guide_learn(on_ray, tmp_path):
     on_ray.add(cpus=2)
-    scripts = re.findall("```python\n(.*?)```", (ROOT / "docs/migrating.md").read_text(), re.DOTALL)
+    *scripts, sweep = re.findall("```python\n(.*?)```", (ROOT / "docs/migrating.md").read_text(), re.DOTALL)
     environment = os.environ | {"RAY_ADDRESS": on_ray.head.address}
     for script, name in zip(scripts, ("ported", "elastic"), strict=True):
         (tmp_path / "script.py").write_text(script)
@@ -206,3 +206,6 @@ def test_the_scripts_of_the_porting_guide_learn(on_ray, tmp_path):
         assert {event["node"] for event in events(tmp_path / "runs" / name, "worker_started")} == {
             node.id for node in on_ray.cluster.nodes if node.cpus
         }
+    (tmp_path / "script.py").write_text(sweep)
+    printed = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, env=environment, text=True)
+    assert "'lr': 0.1}" in printed and len(events(tmp_path / "runs" / "tuned", "trial_pruned")) >= 1

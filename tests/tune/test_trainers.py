@@ -1,6 +1,7 @@
 """Trials that launch trainers, on one pool."""
 
 import os
+import re
 import signal
 import threading
 import time
@@ -10,7 +11,7 @@ import pytest
 from shoal import tune
 from shoal.errors import ClusterError, TrainingFailedError
 from shoal.train import Checkpoint, FailureConfig, Result, get_context, report
-from tests.support import events, first_time, fitting, read_lines, status, wait_for
+from tests.support import ROOT, events, first_time, fitting, read_lines, status, wait_for
 from tests.train import toy
 from tests.tune.trials import column, save, saved, train
 
@@ -204,3 +205,11 @@ def test_a_sweep_waits_for_a_lost_node_and_says_so(world, tuner, tmp_path):
         (tmp_path / "lost").touch()
         world.add(cpus=2)
         assert [result.metrics for result in fit.result(120)] == [{"resumed": True}] * 2
+
+
+def test_the_manuals_script_finds_a_good_rate(tmp_path, monkeypatch):
+    (script,) = re.findall("```python(.*?)```", (ROOT / "docs" / "tuning.md").read_text(), re.S)
+    monkeypatch.chdir(tmp_path)
+    exec(script, names := {"__name__": "manual"})
+    losses = [result.metrics["loss"] for result in names["grid"]]
+    assert len(losses) == 6 and names["best"].metrics["loss"] == min(losses) < max(losses) / 10
