@@ -18,6 +18,7 @@ import signal
 import sys
 import time
 import traceback
+import weakref
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
@@ -121,12 +122,17 @@ class _Server:
     def _preload(self, modules: tuple[str, ...]) -> None:
         fresh = [name for name in modules if name not in self._tried]
         self._tried.update(fresh)
+        gc.disable()  # its passes over the growing heap would take a fifth of the time, and find next to nothing
         for name in fresh:
             # A child that needs the module meets the same error, and can report it.
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
         if fresh:
             gc.freeze()  # a child's collector then leaves the shared pages untouched
+            # torch unregisters its operators at exit, which would take each child a tenth of a second.
+            for finalizer in getattr(weakref.finalize, "_registry", ()):
+                finalizer.atexit = False
+        gc.enable()
 
     def _reap(self) -> None:
         if (count := _count_oom_kills()) > self._oom_kills:

@@ -38,10 +38,11 @@ class Drivers:
         warn: Callable[..., None],
     ) -> None:
         self.now = 0.0
+        self.preload = dict.fromkeys(preload)
         self.trials: dict[str, Trial] = {}
         """Those that have a process, or whose last one's workers have yet to go, by that process's name."""
         self._runtime, self._broker, self._listener = runtime, broker, listener
-        self._failures, self._echo, self._preload, self._warn = config.failure_config, config.echo_logs, preload, warn
+        self._failures, self._echo, self._warn = config.failure_config, config.echo_logs, warn
         self._events: queue.SimpleQueue[tuple[str, ProcessEvent]] = queue.SimpleQueue()
 
     def start(self, trial: Trial, slot: Slot) -> None:
@@ -50,7 +51,7 @@ class Drivers:
         name = f"{trial.record.id}/{log.stem}/{self.now}"
         beat_s = min(failures.health_check_interval_s, failures.heartbeat_timeout_s / 4)
         boot = msgspec.msgpack.encode(Boot(self._listener.address, name, beat_s))
-        spec = ProcessSpec(f"{ENTRY_MODULE}:main", boot, log, self._preload)
+        spec = ProcessSpec(f"{ENTRY_MODULE}:main", boot, log, tuple(self.preload))
         self._runtime.start(slot, spec, functools.partial(self._notify, name))
         trial.attempt = Attempt(Tenant(name, slot, logs), Log(log, trial.record.id, echo=self._echo), self.now)
         self.trials[name] = trial

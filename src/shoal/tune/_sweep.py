@@ -50,8 +50,7 @@ class Sweep:
         self._id, self._call, self._space, self._tuning, self._config = sweep_id, call, space, tuning, config
         self._runtime, self._directory = runtime, directory
         self._deadline = time.monotonic() + (tuning._budget_s or math.inf)
-        self._warm = {ENTRY_MODULE: None} | dict.fromkeys(trainable.preload)
-        runtime.warm_up(tuple(self._warm))
+        runtime.warm_up(preload := (ENTRY_MODULE, *trainable.preload))
         self._events = EventLog(directory.events, config.callbacks or ())
         self._results: dict[int, TrialResult] = {}
         self._unfinished: deque[TrialRecord] = deque()  # an earlier `fit()` began them
@@ -63,7 +62,7 @@ class Sweep:
         self._now = self._shown_at = self._unblocked_at = 0.0
         self._listener: Listener[m.ToSweep] = Listener(m.ToSweep, runtime.host)
         self._broker = Broker(runtime, trainable.resources, self._listener.send, self._listener.wake)
-        self._drivers = Drivers(runtime, self._broker, self._listener, config, tuple(self._warm), self._warn)
+        self._drivers = Drivers(runtime, self._broker, self._listener, config, preload, self._warn)
 
     def request_stop(self) -> None:
         """Save and end; at the second call, just end. Safe in any thread, and in a signal handler."""
@@ -191,9 +190,7 @@ class Sweep:
                 self._warn(event, text, trial_id=trial.record.id)
             case m.Ended():
                 attempt.ended = message
-                if fresh := tuple(name for name in message.loaded if name not in self._warm):
-                    self._warm |= dict.fromkeys(fresh)
-                    self._runtime.warm_up(fresh)
+                self._drivers.preload |= dict.fromkeys(message.loaded)
             case _:
                 return self._broker.serve(attempt.tenant, message)
         return None

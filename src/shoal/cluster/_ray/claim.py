@@ -79,7 +79,8 @@ class RayClaim:
                     self._give_back(one)
             elif self._runtime.refusal(one.node) is not None:
                 self.forget(one.node)
-            elif (ready := self._runtime.prepare(one.node)) is None:
+            # One that has been used has the modules that its kind of process needs, and others would only delay it.
+            elif (ready := self._runtime.prepare(one.node, warm=not one.used)) is None:
                 self._give_back(one)
             else:
                 one.ready = ready

@@ -168,13 +168,13 @@ class RayRuntime:
         reason, until = self._refused.get(node.id, (None, 0))
         return reason if self._now < until else None
 
-    def prepare(self, node: Node) -> bool | None:
-        """Keep an agent on the node, and keep it warm. Returns whether it is ready, or None if it will not be."""
+    def prepare(self, node: Node, *, warm: bool) -> bool | None:
+        """Keep an agent on the node. Returns whether it is ready, or None if it will not be."""
         outpost = self._outpost(node)
         if not outpost.takes_work:
             return None
         outpost.idle_s = 0
-        if outpost.beat is not None:
+        if warm and outpost.beat is not None:
             outpost.warm(self._warm)
         return outpost.beat is not None
 
