@@ -3,17 +3,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --disable-pip-version-check --quiet
 
-.PHONY: demo install test test-all test-gpu lint bench constraints
+.PHONY: demo install test test-all test-gpu lint bytecode bench constraints
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
 install: .venv/.dev
 
-test: lint
+test: lint bytecode
 	$(BIN)/pytest -m 'not slow' $(ARGS)
 
-test-all: lint
+test-all: lint bytecode
 	$(BIN)/pytest $(ARGS)
 
 # It installs nothing, for a GPU machine with an environment of its own: .venv if that is there, else PYTHON's.
@@ -35,7 +35,11 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/.core .venv-bench/.peers
+# As an installed package has. Under PYTHONDONTWRITEBYTECODE, each process would otherwise compile Shoal again.
+bytecode: .venv/.core
+	$(BIN)/python -m compileall -q src
+
+bench: bytecode .venv-bench/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Pin what is installed now. A build's local label, such as torch's "+cpu", differs between machines.

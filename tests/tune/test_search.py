@@ -1,5 +1,6 @@
 """Spaces and searches, with no trial run."""
 
+import collections
 import itertools
 import json
 import math
@@ -56,6 +57,7 @@ trees = st.recursive(
         st.lists(inner, max_size=3)
         | st.tuples(inner, inner)
         | st.dictionaries(st.sampled_from(["dict", "pickle", "a", 1]), inner)
+        | inner.map(lambda item: collections.OrderedDict(key=item))
         | st.lists(inner, min_size=1, max_size=3).map(tune.choice)
     ),
     max_leaves=8,

@@ -5,17 +5,21 @@ import re
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from shoal import tune
 from shoal.errors import ClusterError, TrainingFailedError
-from shoal.train import Checkpoint, FailureConfig, Result, get_context, report
+from shoal.train import Checkpoint, FailureConfig, Result, get_checkpoint, get_context, report
 from tests.support import ROOT, events, first_time, fitting, read_lines, status, wait_for
 from tests.train import toy
 from tests.tune.trials import column, save, saved, train
 
 GRID = tune.grid_search
+on_both = pytest.mark.parametrize(
+    "world", ["local", pytest.param("ray", marks=[pytest.mark.isolated, pytest.mark.slow])], indirect=True
+)
 
 
 def test_a_grid_over_worker_counts(world, tuner, tmp_path):
@@ -116,6 +120,7 @@ def looping(folder, workers, gate):
     train(worker, workers, elastic_resize_monitor_interval_s=0)
 
 
+@on_both
 def test_an_elastic_trial_grows_gives_back_and_trains_the_same(world, tuner, tmp_path):
     world.add(cpus=3)
 
@@ -185,9 +190,7 @@ def test_a_pruned_trials_trainer_stops_and_frees_its_workers(tuner, cluster, tmp
     assert status(f"{grid[1].path}/run")["state"] == "stopped"
 
 
-@pytest.mark.parametrize(
-    "world", ["local", pytest.param("ray", marks=[pytest.mark.isolated, pytest.mark.slow])], indirect=True
-)
+@on_both
 def test_a_sweep_waits_for_a_lost_node_and_says_so(world, tuner, tmp_path):
     node = world.add(cpus=2)
 
@@ -213,3 +216,35 @@ def test_the_manuals_script_finds_a_good_rate(tmp_path, monkeypatch):
     exec(script, names := {"__name__": "manual"})
     losses = [result.metrics["loss"] for result in names["grid"]]
     assert len(losses) == 6 and names["best"].metrics["loss"] == min(losses) < max(losses) / 10
+
+
+def test_a_trial_cannot_resume_the_run_of_another(tuner, tmp_path):
+    def trial(config):
+        train(lambda config: report(config), 1, config, run={"name": "train", "storage_path": tmp_path})
+
+    first, second = tuner(trial, {"lr": GRID([1, 2])}, max_concurrent_trials=1).fit()
+    assert first.metrics == {"lr": 1} and second.metrics == {} and "get_trial_id() in it" in second.error.error_message
+    (_, again) = tune.Tuner.restore(tmp_path / "sweep", trial, resume_errored=True).fit()
+    assert again.state == "failed"
+
+
+def test_a_trials_own_checkpoint_keeps_its_trainers_rows_once(tuner, tmp_path):
+    def trial():
+        train(lambda: get_checkpoint() or save({"by": "trainer"}, ""))
+        if tune.get_checkpoint() is None:
+            save({"by": "trial"}, "")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    (result,) = tuner(trial).fit()
+    assert column(result, "by") == ["trainer", "trial"]
+
+
+def test_trainers_in_threads_take_turns(tuner, cluster):
+    pool = cluster(cpus=2)
+
+    def trial():
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(lambda _: train(lambda: report({"done": 1}), 2, cluster=pool), range(2)))
+
+    (result,) = tuner(trial, cluster=pool).fit()
+    assert result.error is None and column(result, "done") == [1, 1]

@@ -1,6 +1,7 @@
 """Trials that are plain functions: how they run, end, fail and come back."""
 
 import csv
+import itertools
 import json
 import math
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from shoal import tune
+from shoal.cluster._environment import usable_cpus
 from shoal.errors import ConfigError, RunDirectoryError
 from shoal.train import CheckpointConfig, FailureConfig, Result
 from tests.support import ROOT, events, first_time, fitting, is_alive, read_lines, wait_for
@@ -214,7 +216,7 @@ def test_a_search_stops_when_its_metric_is_not_reported(tuner, tmp_path):
     options = {"num_samples": 50, "max_concurrent_trials": 1, "metric": "accuracy", "mode": "max", "search_alg": "tpe"}
     with pytest.raises(ConfigError, match=r"'accuracy'.*that were: 'acc'"):
         tuner(lambda: {"acc": 1}, **options).fit()
-    assert len(tune.ResultGrid.from_path(tmp_path / "sweep")) == 1
+    assert len(tune.ResultGrid.from_path(tmp_path / "sweep")) == 3
 
 
 def test_halving_ends_a_history_at_its_rung(tuner):
@@ -250,3 +252,37 @@ def test_what_cannot_work_says_why(tuner, tmp_path):
         tune.Tuner(print, run_config=tune.RunConfig(tmp_path.name, tmp_path.parent)).fit()
     (error,) = tuner(lambda: tune.Tuner(print).fit()).fit().errors
     assert "A trial cannot run a sweep of its own" in error.error_message
+
+
+def test_a_trial_that_is_terminated_again_and_again_fails(tuner):
+    (error,) = tuner(lambda: signal.raise_signal(signal.SIGTERM)).fit().errors
+    assert "3 times in a row" in str(error) and "stopped by SIGTERM" in str(error)
+
+
+def test_trials_that_reserve_nothing_do_not_swamp_the_machine(tuner, tmp_path):
+    cpus = max(usable_cpus(), 2)
+    tuner(tune.with_resources(lambda: tune.report({}) or time.sleep(0.2), {}), num_samples=cpus + 3).fit()
+    changes = [{"trial_started": 1, "trial_finished": -1}.get(one["event"], 0) for one in events(tmp_path / "sweep")]
+    assert 1 < max(itertools.accumulate(changes)) <= cpus
+
+
+def test_a_history_stays_until_there_is_another(tuner, tmp_path):
+    def trial():
+        if first_time(tmp_path / "reported"):
+            tune.report({"score": 1})
+        raise ValueError
+
+    tuner(trial).fit()
+    (result,) = tune.Tuner.restore(tmp_path / "sweep", trial, resume_errored=True).fit()
+    assert result.metrics == {"score": 1}
+
+
+def test_a_verdict_is_stored_before_the_trial_has_ended(tuner, tmp_path):
+    def trial(config):
+        try:
+            tune.report(config)
+        finally:
+            (tmp_path / "record").write_text(Path(tune.get_context().get_trial_dir(), "trial.json").read_text())
+
+    tuner(trial, {"x": GRID([1, 0])}, metric="x", mode="max", scheduler="asha", max_concurrent_trials=1).fit()
+    assert json.loads((tmp_path / "record").read_text())["state"] == "pruned"

@@ -10,6 +10,7 @@ from shoal.recipes._sweep.file import read_sweep
 from shoal.recipes._sweep.trial import run_of, run_sweep
 from shoal.tune import ResultGrid
 from shoal.tune._metrics import last_value
+from shoal.tune._space import Space
 
 _SHOWN_TRIALS = 20
 
@@ -25,7 +26,8 @@ def run(file: Path, out: str | None, retry_failed: bool) -> None:
     if errors := grid.errors:
         lines.append(f"{counted(len(errors), 'trial')} failed. --retry-failed resumes them.")
     finished = [result for result in grid if result.state == "finished"]  # only these have a model
-    if any(result.state == "stopped" for result in grid) or not (finished or errors):
+    planned = Space(sweep.space).grid_size * sweep.tuning.num_samples
+    if not 0 < planned <= sum(result.state != "stopped" for result in grid):
         lines.append("The time budget ended the sweep. The same command resumes it.")
     print(visible("\n".join(lines)))
     if finished:
@@ -33,5 +35,7 @@ def run(file: Path, out: str | None, retry_failed: bool) -> None:
         settings = "".join(f"  {line}\n" for line in tomli_w.dumps(best._searched).splitlines())
         heading = f"The best trial is {best.trial_id}, with {metric} {shown(last_value(best._history, metric))}:"
         print(visible(f"{heading}\n{settings}Its model is in {run_of(best.path) / 'model'}"))
-    elif errors:
+    elif errors and len(errors) == len(grid):
         raise errors[0]
+    else:
+        print("No trial has finished, so there is no model.")

@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-from collections.abc import Callable
 
 from shoal.cluster._local import LocalCluster
 from shoal.cluster._ray import RayCluster
@@ -12,8 +11,8 @@ from shoal.cluster._runtime import Cluster
 _lock = threading.Lock()
 _made: dict[object, Cluster] = {}
 
-trial_cluster: Callable[[], Cluster] | None = None
-"""In a trial's process, it gives a share of the sweep's cluster."""
+trial_cluster: Cluster | None = None
+"""In a trial's process, its share of the sweep's cluster."""
 
 
 def default_cluster() -> Cluster:
@@ -22,7 +21,7 @@ def default_cluster() -> Cluster:
     Runs in one process share it, and its warm servers.
     """
     if trial_cluster is not None:
-        return trial_cluster()
+        return trial_cluster
     ray = sys.modules.get("ray")
     joined = ray is not None and ray.is_initialized()
     if joined:

@@ -25,5 +25,7 @@ class Callback:
     def on_end(self, result: "Result") -> None:
         """The run has finished, stopped or failed, and its workers have gone."""
 
-    def _on_history(self, rows: list[dict[str, Any]], kept: "list[tuple[Checkpoint, dict[str, Any]]]") -> None:
+    def _on_history(
+        self, path: str, rows: list[dict[str, Any]], kept: "list[tuple[Checkpoint, dict[str, Any]]]"
+    ) -> None:
         """The history is now these rows: at the start, and when a replay cuts it back."""

@@ -30,6 +30,9 @@ class Trial(Protocol):
     def locate_run(self, storage_path: str | None) -> str:
         """Where the next trainer without a name keeps its run. It is the same when the trial starts again."""
 
+    def adopt_run(self, location: str) -> None:
+        """Raise if another trial has had a run there."""
+
     def deferring(self, stop: Callable[[], None]) -> AbstractContextManager[None]:
         """If the trial is stopped within the block, call `stop`, and unwind the function after the block."""
 

@@ -93,7 +93,10 @@ class DataParallelTrainer:
         name, storage = self._config.name, os.fspath(self._config.storage_path or "")
         if name is None and _context.trial is not None:
             return directory_at(_context.trial.locate_run(storage or None))
-        return directory_at(f"{(storage or 'runs').rstrip('/')}/{name or new_name('run')}")
+        directory = directory_at(f"{(storage or 'runs').rstrip('/')}/{name or new_name('run')}")
+        if _context.trial is not None:
+            _context.trial.adopt_run(directory.location)
+        return directory
 
     def _work(self) -> Work:
         function = pickled("training function", (self._function, self._arguments))

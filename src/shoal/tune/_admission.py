@@ -91,7 +91,9 @@ class _Driver:
 
 
 class Admission:
-    def __init__(self, capacity: Capacity, driver: Shape, *, soft: bool, lag_s: float = 0) -> None:
+    def __init__(
+        self, capacity: Capacity, driver: Shape, *, soft: bool, trials_ask: bool = False, lag_s: float = 0
+    ) -> None:
         """A `soft` reservation is for the trial's computing, and goes as soon as a trainer does that instead."""
         self.now = 0.0
         self.requests: list[Request] = []
@@ -103,7 +105,7 @@ class Admission:
         self._capacity, self._soft, self._lag_s = capacity, soft, lag_s
         self._drivers: dict[Hashable, _Driver] = {}
         self._owners: dict[Hashable, Request] = {}
-        self._trials_ask = False
+        self._trials_ask = trials_ask
         self._changed_at = 0.0
         self._actions: list[Action] = []
 

@@ -15,7 +15,6 @@ from shoal.cluster._runtime import (
     Exited,
     ProcessEvent,
     ProcessSpec,
-    Resources,
     Slot,
     Started,
     spelled,
@@ -24,6 +23,7 @@ from shoal.errors import ClusterError
 from shoal.tune import _messages as m
 from shoal.tune._admission import Admission, Evict, Lend, Notice, Refuse, Request
 from shoal.tune._capacity import Capacity, Shape, resources_in, shape_of
+from shoal.tune._config import Trainable
 
 _NODES_S = 0.5
 
@@ -52,14 +52,15 @@ class Broker:
     def __init__(
         self,
         runtime: Divisible,
-        driver: Resources | None,
+        trainable: Trainable,
         send: Callable[[str, m.Message], None],
         wake: Callable[[], None],
     ) -> None:
         self._runtime, self._send, self._wake = runtime, send, wake
         self._capacity = Capacity(shares_cpus=runtime.shares_cpus)
-        shape = shape_of({"CPU": 1} if driver is None else driver)
-        self.admission = Admission(self._capacity, shape, soft=driver is None, lag_s=runtime.lag_s)
+        soft = trainable.resources is None
+        shape = shape_of({"CPU": 1} if trainable.resources is None else trainable.resources)
+        self.admission = Admission(self._capacity, shape, soft=soft, trials_ask=trainable.trains, lag_s=runtime.lag_s)
         self.startable = 0
         """How many more trials could start."""
         self._claims: dict[Shape, Claim] = {}  # one for all trials, so that a slot passes straight to the next
@@ -86,6 +87,11 @@ class Broker:
         for tenant in self._tenants.values():
             for number, request in tenant.requests.items():
                 self._offer(tenant, m.Offer(number, request.room))
+
+    @property
+    def computing(self) -> int:
+        """How many drivers have started no trainer."""
+        return sum(not tenant.tickets for tenant in self._tenants.values())
 
     def waiting_for(self) -> str | None:
         """What the sweep lacks, if its own trials are not what stands in the way."""

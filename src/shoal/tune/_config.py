@@ -122,6 +122,8 @@ class Trainable:
     resources: Mapping[str, float] | None = None
     """None is one CPU, which passes to the trial's trainer."""
     preload: tuple[str, ...] = ()
+    trains: bool = False
+    """Whether every trial is known to start a trainer."""
 
     def __call__(self, *arguments: Any) -> object:
         return self.function(*arguments)

@@ -1,11 +1,12 @@
 """What a trial's function can ask, and how its trainers report to the sweep."""
 
+import itertools
 from typing import Any
 
 from shoal.errors import UsageError
 from shoal.train import Callback, Checkpoint, Result, _context
 from shoal.tune import _messages as m
-from shoal.tune._process import RunningTrial
+from shoal.tune._process import Forwarded, RunningTrial
 
 CHECKPOINT_PATH_KEY = "checkpoint_path"
 
@@ -32,34 +33,34 @@ class TuneReportCallback(Callback):
     A report that came with a checkpoint gains that checkpoint's path, under `CHECKPOINT_PATH_KEY`. No file is copied.
     """
 
-    def on_start(self, path: str) -> None:
-        self._forwarded: list[tuple[int, dict[str, Any]]] = []
-
     def on_report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
         if (trial := _trial()) is not None:
             if checkpoint is not None:
                 trial.link.send(m.Refer(checkpoint.path))
             row = metrics if checkpoint is None else metrics | {CHECKPOINT_PATH_KEY: checkpoint.path}
-            self._forwarded.append((trial.report(row, None, None), metrics))
+            self._forwarded.append(Forwarded(trial.report(row, None, None), metrics))
 
     def on_end(self, result: Result) -> None:
         if (trial := _trial()) is not None and result.checkpoint is not None:
             trial.link.send(m.Refer(result.checkpoint.path))
 
-    def _on_history(self, rows: list[dict[str, Any]], kept: list[tuple[Checkpoint, dict[str, Any]]]) -> None:
+    def _on_history(self, path: str, rows: list[dict[str, Any]], kept: list[tuple[Checkpoint, dict[str, Any]]]) -> None:
         if (trial := _trial()) is None:
             return
-        same = 0
-        while same < min(len(rows), len(self._forwarded)) and rows[same] == self._forwarded[same][1]:
-            same += 1
-        if replayed := [serial for serial, _ in self._forwarded[same:]]:
+        forwarded = self._forwarded = trial.forwarded.setdefault(path, [])
+        same = sum(1 for _ in itertools.takewhile(bool, map(_agree, forwarded, rows)))
+        if replayed := [report.serial for report in forwarded[same:] if report is not None]:
             trial.link.send(m.Forget(replayed))
-            del self._forwarded[same:]
+        del forwarded[same:]
         checkpoints, newest_first = {}, reversed(range(same, len(rows)))
         for checkpoint, metrics in reversed(kept):
             checkpoints[next((index for index in newest_first if rows[index] == metrics), None)] = checkpoint
         for index in range(same, len(rows)):
             self.on_report(rows[index], checkpoints.get(index))
+
+
+def _agree(report: Forwarded | None, row: dict[str, Any]) -> bool:
+    return report is None or report.metrics == row
 
 
 def _trial() -> RunningTrial | None:

@@ -52,6 +52,8 @@ class TrialRecord(msgspec.Struct, kw_only=True):
     state: TrialState = "running"
     checkpoint: str | None = None
     """The latest of its trainers' checkpoints."""
+    runs: dict[str, int] = {}
+    """Its trainers' runs, each with how many of its reports came before the trial's own latest checkpoint."""
 
 
 class SweepDirectory:

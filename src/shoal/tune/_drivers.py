@@ -10,7 +10,7 @@ import msgspec
 
 from shoal.cluster._runtime import Draining, Exited, ProcessEvent, ProcessSpec, Runtime, Slot, Started
 from shoal.train import RunConfig
-from shoal.train._budget import Failure
+from shoal.train._budget import Failure, FailureBudget
 from shoal.train._crew import failure_of
 from shoal.train._directory import ErrorStatus
 from shoal.train._log import Log, next_number
@@ -132,18 +132,22 @@ class Drivers:
         if ended is not None and ended.error is None and not ended.interrupted:
             trial.outcome = "pruned" if trial.outcome == "pruned" else "finished"
         elif ended is not None and ended.error is not None and trial.outcome in (None, "stopped"):
-            self._fail(trial, Failure("raised", f"raised {ended.error.type}: {ended.error.message}", ended.error))
-        elif ended is None and trial.outcome is None and not attempt.leaving:
-            failure = failure_of(exited, _MEMORY_ADVICE)
+            self._fail(
+                trial, Failure("raised", f"raised {ended.error.type}: {ended.error.message}", ended.error), trial.budget
+            )
+        elif trial.outcome is None and not attempt.leaving:
+            failure = failure_of(exited, _MEMORY_ADVICE) if ended is None else None
             if attempt.frozen:
                 timeout = self._failures.heartbeat_timeout_s
                 failure = Failure("killed", f"was evicted after {timeout:g} s without a heartbeat")
-            if failure is not None:
-                self._fail(trial, failure)
+            if failure is None:
+                self._fail(trial, Failure("killed", "was stopped by SIGTERM"), trial.interruptions)
+            else:
+                self._fail(trial, failure, trial.budget)
 
-    def _fail(self, trial: Trial, failure: Failure) -> None:
+    def _fail(self, trial: Trial, failure: Failure, budget: FailureBudget) -> None:
         failure = dataclasses.replace(failure, text=f"Trial {trial.record.id} {failure.text}")
-        if (reason := trial.budget.charge(failure, self.now)) is None:
+        if (reason := budget.charge(failure, self.now)) is None:
             self._warn("trial_lost", f"{failure.text.rstrip('.')}. It will start again.", trial_id=trial.record.id)
             return
         trial.outcome = "failed"

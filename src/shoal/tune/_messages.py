@@ -28,7 +28,8 @@ class Hello(Question):
 
 class Job(msgspec.Struct):
     function: bytes
-    """With a tuple of its arguments."""
+    """With whether it takes the config."""
+    config: bytes
     trial_id: str
     sweep_name: str
     folder: str
@@ -37,6 +38,8 @@ class Job(msgspec.Struct):
     checkpoint: str | None
     reports: int
     """How many the history has already."""
+    forwarded: dict[str, int]
+    """How many of those are each trainer's, by its run."""
     judged: bool
     """Whether any report may be the trial's last."""
     threads: int
@@ -53,6 +56,14 @@ class Report(Question):
     metrics: dict[str, Any]
     files: Staged | None
     name: str | None
+    forwarded: dict[str, int] = {}
+    """With files: how many reports of each trainer's came before."""
+
+
+class Adopt(Question):
+    """A trainer is to keep its run there. The answer is the id of the trial whose that is."""
+
+    run: str
 
 
 class Forget(Message):
@@ -176,5 +187,5 @@ class Stop(Message):
 
 
 OfCluster = Nodes | Want | Reserve | Place | Close | Start | Kill | Threads | WarmUp
-ToSweep = Hello | Beat | Report | Forget | Refer | Warn | Ended | OfCluster
+ToSweep = Hello | Beat | Report | Forget | Adopt | Refer | Warn | Ended | OfCluster
 ToTrial = Answer | Offer | Forked | Noticed | Reaped | Stop

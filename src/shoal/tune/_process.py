@@ -5,18 +5,19 @@ import functools
 import itertools
 import logging
 import os
+import pickle
 import signal
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from shoal.cluster import _default
-from shoal.errors import TrainingFailedError
+from shoal.errors import ConfigError, TrainingFailedError, UsageError
 from shoal.train import Checkpoint, _context
 from shoal.train._courier.client import Courier
 from shoal.train._function import unpickled, warm_modules
@@ -31,6 +32,11 @@ class Stopped(BaseException):
     """Unwinds the function. It is no `Exception`, so that users' handlers let it pass."""
 
 
+class Forwarded(NamedTuple):
+    serial: int
+    metrics: dict[str, Any]
+
+
 class RunningTrial:
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -43,6 +49,11 @@ class RunningTrial:
         link.listeners.append(self._on_message)
         self.job: m.Job = link.ask(m.Hello(), m.Job)
         self._courier = Courier(self.job.depot, Path(self.job.staging), "driver", lambda: None)
+        self.forwarded: dict[str, list[Forwarded | None]] = {
+            run: [None] * count for run, count in self.job.forwarded.items()
+        }
+        """The reports of each trainer's run. None is one from before the trial's checkpoint."""
+        self._pid = os.getpid()
         self._serials, self._runs = itertools.count(self.job.reports), itertools.count(1)
 
     def run(self) -> m.Ended:
@@ -51,7 +62,8 @@ class RunningTrial:
             try:
                 self._inside = True
                 self._check()
-                function, arguments = unpickled(self.job.function)
+                function, takes_config = unpickled(self.job.function)
+                arguments = [pickle.loads(self.job.config)] if takes_config else []
                 if isinstance(returned := function(*arguments), Mapping):
                     _context.report(returned)
             finally:
@@ -70,10 +82,13 @@ class RunningTrial:
 
     def report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None, name: str | None) -> int:
         """Returns the number by which the report can be taken back."""
+        if os.getpid() != self._pid:
+            raise UsageError("A trial's child process cannot report. Return the values, and report them in the trial.")
         report = m.Report(next(self._serials), metrics, None, name)
         if checkpoint is not None:
             with checkpoint.as_directory() as folder:
                 report.files = self._courier.send(Path(folder))
+            report.forwarded = {run: len(reports) for run, reports in self.forwarded.items()}
         if checkpoint is not None or self.job.judged:
             self.link.ask(report)
         else:
@@ -92,6 +107,13 @@ class RunningTrial:
             )
             self.link.send(m.Warn("unshared_storage", text))
         return f"{self.job.folder}/run{suffix}"
+
+    def adopt_run(self, location: str) -> None:
+        if (owner := self.link.ask(m.Adopt(location), str)) != self.job.trial_id:
+            raise ConfigError(
+                f"{location} is the run of trial {owner}, which this trial's trainer would resume. Leave out the "
+                "trainer's name, or put tune.get_context().get_trial_id() in it."
+            )
 
     @contextlib.contextmanager
     def deferring(self, stop: Callable[[], None]) -> Iterator[None]:
@@ -139,7 +161,7 @@ class RunningTrial:
 def main(payload: bytes) -> None:
     link = Link(msgspec.msgpack.decode(payload, type=Boot))
     trial = _context.trial = RunningTrial(link)
-    _default.trial_cluster = functools.partial(TrialCluster, Share(link, trial.job))
+    _default.trial_cluster = TrialCluster(Share(link, trial.job))
     _set_up_libraries(trial.job.threads)
     # To wait for its turn is a trial's lot. The sweep speaks up if that will not be enough.
     logging.getLogger("shoal").addFilter(lambda record: "its turn in the sweep" not in record.getMessage())

@@ -62,10 +62,13 @@ class Share:
 
 
 class TrialCluster(Cluster):
-    """One trainer's way to the sweep. Its claims keep one place in the line."""
-
     def __init__(self, share: Share) -> None:
-        self._runtime = _Runtime(share)
+        self._share = share
+
+    @property
+    def _runtime(self) -> "_Runtime":  # type: ignore[override]
+        """Each `fit()` takes one, whose claims then keep one place in the line."""
+        return _Runtime(self._share)
 
     def close(self) -> None:
         """The cluster is the sweep's, and stays open."""

@@ -11,10 +11,12 @@ from typing import Any
 
 import msgspec
 
+from shoal.cluster._environment import usable_cpus
 from shoal.cluster._runtime import Divisible, Slot
 from shoal.errors import ClusterError, ConfigError
 from shoal.train import RunConfig
 from shoal.train._events import EventLog
+from shoal.train._function import takes_config
 from shoal.tune import _messages as m
 from shoal.tune._broker import Broker
 from shoal.tune._config import Trainable, TuneConfig
@@ -32,6 +34,7 @@ _TICK_S = 0.1
 _LONGEST_TURN_S = 0.5  # a longer one is this process's own delay, and is not held against trials
 _REMINDER_S = 30.0
 _REAP_S = 30.0
+_BLIND_TRIALS = 3  # that may finish without the metric, before a search that needs it is given up
 
 
 class Sweep:
@@ -39,15 +42,15 @@ class Sweep:
         self,
         sweep_id: str,
         trainable: Trainable,
-        call: Callable[[dict[str, Any]], bytes],
+        dumps: Callable[[object], bytes],
         space: Space,
         tuning: TuneConfig,
         config: RunConfig,
         runtime: Divisible,
         directory: SweepDirectory,
     ) -> None:
-        """`call` pickles the function with a config."""
-        self._id, self._call, self._space, self._tuning, self._config = sweep_id, call, space, tuning, config
+        self._function = dumps((trainable.function, takes_config("trainable", trainable.function)))
+        self._id, self._dumps, self._space, self._tuning, self._config = sweep_id, dumps, space, tuning, config
         self._runtime, self._directory = runtime, directory
         self._deadline = time.monotonic() + (tuning._budget_s or math.inf)
         runtime.warm_up(preload := (ENTRY_MODULE, *trainable.preload))
@@ -57,11 +60,14 @@ class Sweep:
         self._restarts: deque[Trial] = deque()
         needed = (tuning.metric, tuning._halving.time_attr if tuning._halving else None)
         self._unseen = {name for name in needed if name and name != ITERATION}
+        self._finished_blind = 0
+        self._owners: dict[str, str] = {}  # of trainers' runs
+        self._cpus = max(usable_cpus(), 2)
         self._stop_requests, self._stopping = 0, False
         self._error: Exception | None = None
         self._now = self._shown_at = self._unblocked_at = 0.0
         self._listener: Listener[m.ToSweep] = Listener(m.ToSweep, runtime.host)
-        self._broker = Broker(runtime, trainable.resources, self._listener.send, self._listener.wake)
+        self._broker = Broker(runtime, trainable, self._listener.send, self._listener.wake)
         self._drivers = Drivers(runtime, self._broker, self._listener, config, preload, self._warn)
 
     def request_stop(self) -> None:
@@ -87,6 +93,7 @@ class Sweep:
             result = self._results[record.number] = trial_result(self._directory.folder_of(record), record, self._space)
             self._search.recall(record.number, record.draws, result._history)
             self._see(result._history)
+            self._owners |= dict.fromkeys(record.runs, record.id)
             if record.state in ("running", "stopped") or (record.state == "failed" and resume_errored):
                 self._unfinished.append(record)
             else:
@@ -112,8 +119,7 @@ class Sweep:
             for trial in self._drivers.advance():
                 self._restarts.append(trial) if trial.outcome is None else self._close(trial)
             self._check_stop()
-            limit = (self._tuning.max_concurrent_trials or math.inf) - len(self._drivers.trials)
-            self._broker.startable = 0 if self._stopping else int(min(self._pending, limit, 1 << 20))
+            self._broker.startable = self._startable()
             self._broker.advance()
             if (slot := self._broker.reserve_driver()) is not None:
                 self._start(slot)
@@ -123,6 +129,14 @@ class Sweep:
     @property
     def _pending(self) -> float:
         return len(self._restarts) + len(self._unfinished) + self._unbegun
+
+    def _startable(self) -> int:
+        room = 1 << 20
+        if (limit := self._tuning.max_concurrent_trials) is not None:
+            room = limit - len(self._drivers.trials)
+        elif not self._broker.admission.next_driver.shape:  # nothing else keeps them from swamping this machine
+            room = self._cpus - self._broker.computing
+        return 0 if self._stopping else int(min(self._pending, room))
 
     def _start(self, slot: Slot) -> None:
         try:
@@ -156,11 +170,11 @@ class Sweep:
         self._events.log(f"trial_{record.state}", text, trial.error is not None, trial_id=record.id)
         self._events.tell(lambda callback: callback.on_end(result))
         if record.state == "finished" and (name := min(self._unseen, default=None)):
-            self._unseen.clear()
-            if self._tuning._tpe or self._tuning._halving:  # the rest of the sweep would be blind
-                self._error = ConfigError(never_reported(name, rows))
-            else:
+            self._finished_blind += 1
+            if self._finished_blind == 1:
                 self._warn("metric_missing", never_reported(name, rows))
+            elif self._finished_blind == _BLIND_TRIALS and (self._tuning._tpe or self._tuning._halving):
+                self._error = ConfigError(never_reported(name, rows))
 
     def _on_message(self, peer: str, message: m.ToSweep) -> None:
         trial = self._drivers.trials.get(peer)
@@ -184,6 +198,10 @@ class Sweep:
                 self._on_report(trial, attempt, message)
             case m.Forget(serials):
                 trial.forget(set(serials))
+            case m.Adopt(run):
+                if self._owners.setdefault(run, trial.record.id) == trial.record.id:
+                    trial.adopt(run)
+                return self._owners[run]
             case m.Refer(checkpoint):
                 trial.record.checkpoint = checkpoint
             case m.Warn(event, text):
@@ -196,16 +214,18 @@ class Sweep:
         return None
 
     def _job(self, trial: Trial, slot: Slot) -> m.Job:
-        checkpoint, cpus = trial.rewind(), slot.resources.get("CPU")
+        (checkpoint, reports), cpus = trial.rewind(), slot.resources.get("CPU")
         return m.Job(
-            function=self._call(self._space.config(trial.record.draws)),
+            function=self._function,
+            config=self._dumps(self._space.config(trial.record.draws)),
             trial_id=trial.record.id,
             sweep_name=self._directory.path.name,
             folder=str(trial.directory.path),
             staging=str(trial.directory.staging),
             depot=None if trial.files is None else trial.files.depot,
             checkpoint=checkpoint,
-            reports=len(trial.history.rows),
+            reports=reports,
+            forwarded=trial.record.runs if checkpoint else {},
             judged=self._tuning._halving is not None,
             threads=max(int(cpus), 1) if cpus else self._runtime.threads(slot),
             host=slot.host,
@@ -216,13 +236,15 @@ class Sweep:
         if trial.outcome in ("pruned", "finished"):  # it has been judged by an earlier one
             return
         checkpoint, rows, record = trial.add(report), trial.history.rows, trial.record
-        trial.budget.progress(self._now, len(rows))
+        for budget in (trial.budget, trial.interruptions):
+            budget.progress(self._now, len(rows))
         self._broker.admission.driver_reported(attempt.tenant.name)
         self._see(rows[-1:])
         self._events.tell(
             lambda one: one.on_report(copy.deepcopy(report.metrics) | {"trial_id": record.id}, checkpoint)
         )
-        if trial.outcome is None and (outcome := self._search.judge(record.number, report.metrics, len(rows))):
+        if outcome := self._search.judge(record.number, report.metrics, len(rows)):
+            trial.decide(outcome)
             self._drivers.stop(trial, outcome)
         elif attempt.leaving and checkpoint is not None:
             self._drivers.stop(trial, None)

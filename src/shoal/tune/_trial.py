@@ -46,7 +46,10 @@ class Trial:
         """Set once it is known that no further process will be started."""
         self.error: ErrorStatus | None = None
         self.budget = FailureBudget(config.failure_config.max_failures)
+        self.interruptions = FailureBudget(None)
+        """A SIGTERM is no failure, unless the trial never gets further."""
         self._serials: list[int] = []
+        self._kept: int | None = None
         with contextlib.ExitStack() as stack:
             self.directory = stack.enter_context(RunDirectory(sweep.folder_of(record)))
             self.history = JsonLines(self.directory.metrics)
@@ -60,16 +63,19 @@ class Trial:
             sweep.write_trial(record)
             self._open = stack.pop_all()
 
-    def rewind(self) -> str | None:
-        """Before each call of the function: forget what it is about to report again. Returns its checkpoint."""
+    def rewind(self) -> tuple[str | None, int]:
+        """Before each call of the function. Returns its checkpoint, and how much of the history that leaves."""
         stored = self._store.in_use = self._store.latest_sound(of_loop=False)
-        if len(kept := self.history.rows[: stored.manifest.history_rows if stored else 0]) < len(self.history.rows):
-            self.history.replace(kept)
-        self._serials = list(range(len(kept)))
-        self._write_status(Status(state="running", step=len(kept)))
-        return None if stored is None else str(stored.path)
+        # The rest stays until the function has something in its place, since it may be stopped before that.
+        self._kept = min(stored.manifest.history_rows if stored else 0, len(self.history.rows))
+        self._write_status(Status(state="running", step=self._kept))
+        return None if stored is None else str(stored.path), self._kept
 
     def add(self, report: m.Report) -> Checkpoint | None:
+        if self._kept is not None:
+            if self._kept < len(self.history.rows):
+                self.history.replace(self.history.rows[: self._kept])
+            self._serials, self._kept = list(range(self._kept)), None
         self.history.append(report.metrics)
         self._serials.append(report.serial)
         if report.files is None:
@@ -79,8 +85,21 @@ class Trial:
         except OSError as error:
             self._warn("checkpoint_failed", f"A checkpoint of trial {self.record.id} was not saved: {error}")
             return None
+        if (runs := dict.fromkeys(self.record.runs, 0) | report.forwarded) != self.record.runs:
+            self.record.runs = runs
+            self._write_record()
         self._store.prune()
         return Checkpoint(str(stored.path))
+
+    def adopt(self, run: str) -> None:
+        if run not in self.record.runs:
+            self.record.runs[run] = 0
+            self._write_record()
+
+    def decide(self, outcome: Outcome) -> None:
+        """The scheduler's word is stored at once, since a restore could not ask it again."""
+        self.outcome = self.record.state = outcome
+        self._write_record()
 
     def forget(self, serials: set[int]) -> None:
         kept = [pair for pair in zip(self._serials, self.history.rows, strict=True) if pair[0] not in serials]
@@ -97,10 +116,13 @@ class Trial:
             names = [stored.path.name for stored in self._store.ranked()]
             state = "stopped" if outcome == "pruned" else outcome
             self._write_status(Status(state=state, step=len(self.history.rows), error=self.error, checkpoints=names))
-            try:
-                self._sweep.write_trial(self.record)
-            except RunDirectoryError as error:
-                self._warn("storage_failed", f"A restore would run trial {self.record.id} again. {error}")
+            self._write_record()
+
+    def _write_record(self) -> None:
+        try:
+            self._sweep.write_trial(self.record)
+        except RunDirectoryError as error:
+            self._warn("storage_failed", f"A restore may run trial {self.record.id} again. {error}")
 
     def _write_status(self, status: Status) -> None:
         with contextlib.suppress(OSError):  # a full disk must not end the sweep

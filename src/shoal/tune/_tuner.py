@@ -52,9 +52,8 @@ class Tuner:
         self._trainable = trainable if isinstance(trainable, Trainable) else Trainable(trainable)
         if isinstance(self._trainable.function, type):
             raise ConfigError(f"trainable must be a function, not the class {self._trainable.function.__name__}.")
-        self._takes_config = takes_config("trainable", self._trainable.function)
         self._space = Space({} if param_space is None else param_space)
-        if self._space.dimensions and not self._takes_config:
+        if not takes_config("trainable", self._trainable.function) and self._space.dimensions:
             raise ConfigError("trainable takes no argument, so it would never see what is searched. Give it one.")
         self._tuning, self._config, self._cluster = tune_config or TuneConfig(), run_config or RunConfig(), cluster
         self._resume_errored = self._stopping = False
@@ -119,14 +118,14 @@ class Tuner:
         runtime = runtime_of(self._cluster or default_cluster())
         if not isinstance(runtime, Divisible):
             raise UsageError("A trial cannot run a sweep of its own. Put both searches in one param_space.")
-        self._call(self._space.tree)  # refuse now what could not be sent later
+        self._dumps((self._trainable.function, self._space.tree))  # refuse now what could not be sent later
         storage = os.fspath(self._config.storage_path or "runs").rstrip("/")
         directory = SweepDirectory(f"{storage}/{self._config.name or new_name('sweep')}")
         trainable = dataclasses.replace(self._trainable, preload=(*self._trainable.preload, *warm_modules()))
         with directory.writing():
             directory.write_plan(plan := self._plan(directory))
             parts = self._space, self._tuning, self._config, runtime, directory
-            sweep = self._sweep = Sweep(plan.id, trainable, self._call, *parts)
+            sweep = self._sweep = Sweep(plan.id, trainable, self._dumps, *parts)
             try:
                 if self._stopping:
                     sweep.request_stop()
@@ -142,9 +141,8 @@ class Tuner:
             if (sweep := self._sweep) is not None:
                 sweep.request_stop()
 
-    def _call(self, config: dict[str, Any]) -> bytes:
-        call = self._trainable.function, (config,) if self._takes_config else ()
-        return pickled("trial's function", call, lambda file: _Pickler(file, self._cluster))
+    def _dumps(self, value: object) -> bytes:
+        return pickled("trial's function", value, lambda file: _Pickler(file, self._cluster))
 
     def _plan(self, directory: SweepDirectory) -> Plan:
         tuning, resources = self._tuning, self._trainable.resources

@@ -7,13 +7,15 @@ import re
 from typing import Any
 
 from shoal.train._function import pickled
-from shoal.tune._space import Options, Range
+from shoal.tune._space import Options, Range, Space
 
 _SHOWN = 200
 
 
 def encode(value: Any) -> Any:
     kind = type(value)
+    if kind is not dict and isinstance(value, dict) and Space(value).dimensions:
+        kind = dict  # as it is in each trial's config
     if value is None or kind is bool or (kind is float and math.isfinite(value)):
         return value
     if (kind is int and abs(value) < 1 << 63) or (kind is str and not re.search("[\ud800-\udfff]", value)):

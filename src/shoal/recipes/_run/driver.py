@@ -196,7 +196,7 @@ def uses_gpus(config: TrainConfig, gpus: int) -> bool:
 
 def cluster_for(config: TrainConfig) -> Cluster:
     if _default.trial_cluster is not None:
-        return _default.trial_cluster()
+        return _default.trial_cluster
     if config.cluster == "ray":
         return RayCluster(interface=config.interface, encrypt_bulk=config.encrypt_bulk)
     return LocalCluster()

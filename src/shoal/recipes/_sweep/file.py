@@ -55,7 +55,7 @@ def read_sweep(path: Path, out: str | None) -> SweepFile:
     recipe = options.recipe or ("grpo" if "reward" in map(str.lower, table) else "sft")
     space = check_table(str(path), table, CONFIGS[recipe], ALIASES, _domain) | ({"out": out} if out else {})
     if missing := [name for name in ("model", "data", "out") if name not in space]:
-        raise ConfigError(f'{path} must give {" and ".join(missing)}, in a line such as: {missing[0]} = "..."')
+        raise ConfigError(f'{path} must give {", ".join(missing)}, in a line such as: {missing[0]} = "..."')
     shared = {name: space.pop(name) for name in _OF_THE_SWEEP if name in space}
     return SweepFile(recipe, space, shared, _tuning(path, options, recipe, space))
 

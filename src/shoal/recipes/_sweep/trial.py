@@ -35,7 +35,7 @@ def run_sweep(sweep: SweepFile, watcher: Callback, *, retry_failed: bool) -> tun
     preload = (__name__, *PRELOAD, *preload_modules(), "transformers.models.auto.tokenization_auto")
     with cluster_for(config) as cluster:
         tuner = tune.Tuner(
-            Trainable(trial, {}, preload),
+            Trainable(trial, {}, preload, trains=True),
             param_space=sweep.space,
             tune_config=sweep.tuning,
             run_config=tune.RunConfig(folder.name, folder.parent, [watcher], echo_logs=False),
