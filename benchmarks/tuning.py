@@ -1,9 +1,9 @@
 """The tuner: beside Ray Tune, with elastic and with fixed trials, and at two numbers of trials.
 
 `tune` runs four trials in turn, each a two-worker `TorchTrainer` that imports torch and reports three times. One
-script serves both libraries. It is timed from starting Python to the end of `fit()`. The Ray cluster is that of `ray`,
-and is already running. Trials' drivers reserve a custom resource on its head, since with a CPU each Ray Tune would
-deadlock.
+script serves both libraries, in one environment, so that no side finds torch's files colder than another does. It is
+timed from starting Python to the end of `fit()`. The Ray cluster is that of `ray`, and is already running. Trials'
+drivers reserve a custom resource on its head, since under Ray Tune a CPU each would leave their workers too few.
 
 `tune-elastic` trains five perceptrons, for 40 to 640 steps, on two CPUs. A worker has one thread, as it would have one
 GPU. Every side must end on the same losses.
@@ -35,7 +35,7 @@ def against_ray(setup: Setup) -> Experiment:
         return measure(setup.peer_python, "four_trials", library, f"--address={addresses[-1]}", *arguments)
 
     sides = [
-        Side(EMBEDDED, lambda: measure(setup.shoal_python, "four_trials", "shoal")),
+        Side(EMBEDDED, lambda: measure(setup.peer_python, "four_trials", "shoal")),
         Side(ON_RAY, lambda: on_ray("shoal")),
         Side(RAY_TUNED, lambda: on_ray("ray", "--health-check-interval-s=0.1")),
         Side(RAY, lambda: on_ray("ray"), once=True),
