@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from shoal._base.files import write_atomically
-from shoal._base.locks import is_locked, release_lock, take_lock
+from shoal._base.locks import release_lock, take_lock
 from shoal._base.paths import absolute
 from shoal.errors import ConfigError, RunDirectoryError
 from shoal.train._directory import Versioned, check_format
@@ -69,9 +69,6 @@ class SweepDirectory:
 
     def exists(self) -> bool:
         return self._plan.is_file()
-
-    def is_live(self) -> bool:
-        return is_locked(self._lock)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:

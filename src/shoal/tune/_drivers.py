@@ -53,7 +53,7 @@ class Drivers:
         boot = msgspec.msgpack.encode(Boot(self._listener.address, name, beat_s))
         spec = ProcessSpec(f"{ENTRY_MODULE}:main", boot, log, tuple(self.preload))
         self._runtime.start(slot, spec, functools.partial(self._notify, name))
-        trial.attempt = Attempt(Tenant(name, slot, logs), Log(log, trial.record.id, echo=self._echo), self.now)
+        trial.attempt = Attempt(Tenant(name, slot, logs), Log(log, trial.record.id, echo=self._echo))
         self.trials[name] = trial
         self._broker.admit(trial.attempt.tenant)
 

@@ -26,7 +26,6 @@ class Attempt:
 
     tenant: Tenant
     log: Log
-    born: float
     heard_at: float | None = None
     kill_at: float = math.inf
     leaving: bool = False
@@ -107,7 +106,7 @@ class Trial:
         self.history.replace([row for _, row in kept])
 
     def close(self) -> None:
-        """The record comes last: until that is written, a restore takes the trial for unfinished."""
+        """The record comes last: until that says how the trial ended, a restore takes it for unfinished."""
         with self._open:
             self._store.in_use = None
             self._store.prune()
