@@ -99,6 +99,7 @@ def _run_isolated(tests):
             "PYTHONPATH": str(ROOT),
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         }
-        command = [*_ENTER, sys.executable, "-m", "pytest", "-p", "no:cacheprovider", f"--basetemp={folder}/t", *tests]
+        options = ["-p", "no:cacheprovider", f"--basetemp={folder}/t", f"--tb={_configs[0].option.tbstyle}"]
+        command = [*_ENTER, sys.executable, "-m", "pytest", *options, *tests]
         done = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         return read_lines(f"{folder}/reports"), done.stdout.decode(errors="replace")

@@ -16,6 +16,7 @@ from shoal.recipes._run.job import AnyJob
 from shoal.train import Callback, Checkpoint, Result
 
 _SHOWN_EVENTS = {"regrouped", "checkpoint", "checkpoint_stored", "storage_back", "rescaled", "worker_draining"}
+_SHOWN_EVENTS |= {"peer_joined", "peer_left", "round", "fetching"}
 _WINDOW_STEPS = 20
 _LINE_EVERY_S = 1.0
 _READING_EVERY_S = 10.0
@@ -74,6 +75,9 @@ class Display(Screen):
         self._warn_above()
         with self._bar:
             yield self
+
+    def invite(self, text: str) -> None:
+        self.say(text)
 
     def published(self, model: str) -> None:
         self._model = model

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.engine._blocks import GRADIENTS, MOMENTS, WEIGHTS, Block, Shard
+from shoal.engine._blocks import GRADIENTS, MOMENTS, WEIGHTS, Block, Region, Shard, by_name
 from shoal.engine._config import TrainEngineConfig
 from shoal.engine._link import gather
 from shoal.engine._mesh import STAGE, Mesh
@@ -80,6 +80,16 @@ class ShardedModel:
         self._counts.fill_(updates)
         self.backend.loaded()
         current_platform.empty_cache(self.mesh.device)
+
+    def overwrite(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Take this worker's parts of whole weights. The optimizer's state stays."""
+        blocks = by_name(self.blocks(trained=True, duplicates=True))
+        for name, values in weights:
+            region = Region.all_of(f"{WEIGHTS}.{name}", values.shape)
+            for block in blocks.get(region.name, ()):
+                block.tensor.copy_(Block(region, values.view(region.size)).part(block.region))
+        with self.mesh.link.guarded():
+            self.backend.loaded()
 
     def compute_gradients(self, passes: Sequence[Pass]) -> Gradients:
         try:

@@ -156,6 +156,12 @@ def parse_workers(text: str, where: str) -> tuple[int, int]:
     return minimum, maximum
 
 
+def decode_text(data: bytes) -> str:
+    """A small file, as any editor may have saved it."""
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return re.sub("\r\n?", "\n", data.decode("utf-16" if utf16 else "utf-8-sig"))
+
+
 def parse_toml(path: Path, what: str) -> dict[str, Any]:
     try:
         with expand(path).open("rb") as file:
@@ -165,8 +171,7 @@ def parse_toml(path: Path, what: str) -> dict[str, Any]:
     if len(data) > _MAX_FILE_BYTES:
         raise ConfigError(f"{what} {path} is over the limit of 1 MiB. Is it the data file?")
     try:
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return tomllib.loads(re.sub("\r\n?", "\n", data.decode("utf-16" if utf16 else "utf-8-sig")))
+        return tomllib.loads(decode_text(data))
     except UnicodeDecodeError:
         raise ConfigError(f"{what} {path} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:

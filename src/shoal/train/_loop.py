@@ -185,12 +185,12 @@ class ElasticLoop:
             while not self._ended:
                 try:
                     self._peers.between_steps()
-                    if self._position == self._total:
+                    if (index := self._next_index(self._peers.group)) == self._total:
                         self._peers.finish(self._total)
                         self._ended = True
                         return
                     with preserved_randomness(self._engine.device):
-                        step = self._step(self._position, self._peers.group)
+                        step = self._step(index, self._peers.group)
                 except GroupBroken as error:
                     self._peers.broke(error)
                 except LoopEnded:
@@ -198,6 +198,13 @@ class ElasticLoop:
                     raise
                 else:
                     yield step
+
+    def _next_index(self, group: Group) -> int:
+        """A swarm's loop may leave steps out."""
+        return self._position
+
+    def _applied(self, gradients: Gradients) -> None:
+        pass
 
     def _step(self, index: int, group: Group) -> Step:
         engine, source, place = self._engine, self._source, self._engine.place(group)
@@ -209,7 +216,7 @@ class ElasticLoop:
         try:
             usable = self._judge(gradients, index)
             if source is not None:
-                self._ask(source.computed, group)
+                self._ask(source.computed, index, group)
             self._peers.commit(index)
         except BaseException:
             engine.discard_gradients()
@@ -219,6 +226,7 @@ class ElasticLoop:
         seed_everything(derive_seed(self._seed, index, "update"), engine.device)
         if usable:
             engine.apply_gradients()
+            self._applied(gradients)
         else:
             engine.skip_gradients()
         self._position, seconds = index + 1, time.perf_counter() - started
@@ -244,12 +252,12 @@ class ElasticLoop:
     def _batch(self, index: int, group: Group) -> tuple[MicroBatcher | None, list[int]]:
         if self._source is None:
             return self._data, self._order.samples(index)
-        batch = self._ask(self._source.batch, group)
+        batch = self._ask(self._source.batch, index, group)
         return self._batcher("batch", batch) if len(batch) else None, list(range(len(batch)))
 
-    def _ask(self, method: Callable[[Turn], _Result], group: Group, *, orphaned: bool = False) -> _Result:
+    def _ask(self, method: Callable[[Turn], _Result], index: int, group: Group, *, orphaned: bool = False) -> _Result:
         try:
-            return method(Turn(self._position, group, self._peers, self._engine, orphaned=orphaned))
+            return method(Turn(index, group, self._peers, self._engine, orphaned=orphaned))
         except ShoalError as error:
             self._peers.halt(error)
 
@@ -272,7 +280,7 @@ class ElasticLoop:
 
     def _evaluate(self, group: Group, *, orphaned: bool = False) -> float | None:
         if self._source is not None:
-            self._ask(self._source.evaluate, group, orphaned=orphaned)
+            self._ask(self._source.evaluate, self._position, group, orphaned=orphaned)
         if (data := self._held_out) is None:
             return None
         order = Order(len(data), self._order.batch_size, 0, shuffle=False)

@@ -14,7 +14,7 @@ from shoal.recipes._grpo.loss import PolicyLoss, Seen, advantages_of, rewards_of
 from shoal.recipes._grpo.policy import ShardedPolicy, WholePolicy
 from shoal.recipes._grpo.rollouts import Rollouts
 from shoal.recipes._grpo.rows import Pieces, to_train
-from shoal.train import BatchSource, Turn, report
+from shoal.train import BatchSource, Turn
 
 
 def train(job: GRPOJob, shared: Shared) -> None:
@@ -50,6 +50,6 @@ def train(job: GRPOJob, shared: Shared) -> None:
         rollouts = Rollouts(job, shared, queue, policy)
         journal = Journal(job, rollouts.order.steps_per_epoch)
         for step in policy.steps(Source(), loss):  # each is one update, which all the workers have committed
-            report(journal.metrics(step))
+            policy.report(journal.metrics(step))
             rollouts.acknowledge(step.index)
     policy.export(shared.stop_ids)

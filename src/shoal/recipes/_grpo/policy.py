@@ -1,6 +1,5 @@
 """The model in training, as the loss and the samplers see it: whole on each worker, or in an engine's shards."""
 
-import math
 import sys
 from typing import Any
 
@@ -9,11 +8,9 @@ from torch import Tensor, nn
 
 from shoal.engine._lm import PackedRows, TargetLoss
 from shoal.engine._lm.model import without_dropout
-from shoal.engine._pretrained import named_parameters
 from shoal.recipes._grpo.job import GRPOJob
 from shoal.recipes._grpo.loss import PolicyLoss
 from shoal.recipes._grpo.rows import Row, as_columns, as_pack
-from shoal.recipes._grpo.weights import Weights, chunks
 from shoal.recipes._run.learner import Sharded, Whole
 from shoal.train import BatchSource, ElasticLoop
 
@@ -30,11 +27,6 @@ class WholePolicy(Whole):
 
         return self.loop(source, loss_fn, collate_fn=as_pack)
 
-    def weights(self, *, everywhere: bool) -> Weights:
-        trained = {name: one for name, one in named_parameters(self.model).items() if one.requires_grad}
-        for names in chunks({name: one.numel() for name, one in trained.items()}):
-            yield {name: trained[name] for name in names}
-
 
 class ShardedPolicy(Sharded):
     def __init__(self, job: GRPOJob) -> None:
@@ -47,14 +39,6 @@ class ShardedPolicy(Sharded):
             return loss(torch.cat([one[len(row.prompt) - 1 :] for one, row in zip(logprobs, rows, strict=True)]), rows)
 
         return self.loop(source, loss_fn, collate_fn=as_columns)
-
-    def weights(self, *, everywhere: bool) -> Weights:
-        """Every worker must go through them all, even if only rank 0 gets any."""
-        pretrained, link = self.engine._initialized(), self.engine._placed().mesh.link
-        for names in chunks({name: math.prod(pretrained.shapes[name]) for name in sorted(pretrained.trained)}):
-            with link.guarded():
-                chunk = self.engine._collect(names, everywhere=everywhere)
-            yield chunk
 
 
 Policy = WholePolicy | ShardedPolicy

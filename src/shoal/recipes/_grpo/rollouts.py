@@ -29,7 +29,7 @@ class Rollouts:
         self._config = config = job.config
         self._prompts = job.rows.at(fetched(job.rows.folder))
         self._held_out = job.held_out and job.held_out.at(fetched(job.held_out.folder))
-        self.order = Order(len(job.rows), config.batch_size, config.seed, shuffle=config.shuffle)
+        self.order = Order(len(job.rows), config.batch_size, job.seed, shuffle=config.shuffle)
         self._batches = -(-job.steps // config.iterations)
         self._board = Board(client)
         self._layout = Separate(job, client, policy) if config.samplers else Colocated(job, shared, self._board, policy)
@@ -90,7 +90,7 @@ class Rollouts:
         return Batch(f"step-{number:08d}", len(indices), (number + 1) * config.iterations - 1), request
 
     def _request(self, prompts: Prompts, index: int, count: int, seed: list[int], temperature: float) -> Request:
-        seed, new_tokens = [*divmod(self._config.seed, 1 << 32), *seed], self._config.max_new_tokens or 0
+        seed, new_tokens = [*divmod(self.order.seed, 1 << 32), *seed], self._config.max_new_tokens or 0
         return Request(index, prompts.row(index), prompts.tokens(index), count, seed, temperature, new_tokens)
 
     def _fulfil(self, turn: Turn, orders: list[_Order], task: str) -> tuple[Lease | None, list[Group]]:

@@ -16,7 +16,7 @@ from shoal.engine._lm.probe import find_shortcuts
 from shoal.engine._lm.products import streaming_weights
 from shoal.engine._pretrained import named_parameters
 from shoal.recipes._grpo.groups import Completion, Request
-from shoal.recipes._grpo.weights import Weights
+from shoal.recipes._run.learner import Weights
 
 Deliver = Callable[[int, list[Completion]], None]
 """Takes a request's place, and its completions."""

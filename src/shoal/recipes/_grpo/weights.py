@@ -1,29 +1,12 @@
 """Weights on their way to samplers. They go through the queue: shared memory on its host, and TCP elsewhere."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-
-from torch import Tensor
+from collections.abc import Callable
 
 from shoal.errors import StaleMetaError
 from shoal.queue import QueueClient
-
-Weights = Iterable[Mapping[str, Tensor]]
-"""Whole tensors by name, some at a time. They are all that is trained: with LoRA, the adapters."""
+from shoal.recipes._run.learner import Weights
 
 _INDEX, _LATEST, _PREFIX = "weights", "latest", "weights-"
-_CHUNK_ELEMENTS = 1 << 26
-
-
-def chunks(sizes: Mapping[str, int]) -> Iterator[list[str]]:
-    names: list[str] = []
-    filled = 0
-    for name, size in sizes.items():
-        if names and filled + size > _CHUNK_ELEMENTS:
-            yield names
-            names, filled = [], 0
-        names.append(name)
-        filled += size
-    yield names
 
 
 class WeightStore:

@@ -1,13 +1,13 @@
 """The settings that all recipes have. Each is a flag and a TOML key. None means that the run works it out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from shoal.engine import ModelAllocation
 from shoal.errors import ConfigError
-from shoal.recipes._settings import About, build, parse_workers, read_toml
+from shoal.recipes._settings import About, build, flag, parse_workers, read_toml
 
 _ROW_FORMATS = "messages, sharegpt, prompt-completion, question-answer, alpaca or text"
 
@@ -80,7 +80,27 @@ class TrainConfig(DataConfig):
         float | None, About("evict a worker that holds up progress for this long", "SECONDS", above=0)
     ] = None
 
+    swarm: Annotated[
+        str | None, About("found a swarm, or join one through its peers' addresses, with commas", "new|ADDRESS")
+    ] = None
+    swarm_secret_file: Annotated[
+        str | None, About("holds the swarm's secret (default: SHOAL_SWARM_SECRET; a founder makes one)", "FILE")
+    ] = None
+    swarm_listen: Annotated[
+        str | None, About("where peers connect (default: a free port on all interfaces)", "HOST|PORT|HOST:PORT")
+    ] = None
+    swarm_announce: Annotated[str | None, About("the address to tell peers, if it is forwarded", "HOST[:PORT]")] = None
+    swarm_steps: Annotated[int, About("steps of each peer in a round", least=1)] = 100
+    swarm_lr: Annotated[float, About("the outer step's learning rate", "X", above=0)] = 0.8
+    swarm_momentum: Annotated[float, About("its Nesterov momentum", "X", least=0, below=1)] = 0.5
+    swarm_min_peers: Annotated[int, About("train only while there are this many, this one included", least=1)] = 1
+    swarm_wait: Annotated[
+        float, About("once a peer has finished a round, how long slower ones train on", "SECONDS", least=0)
+    ] = 30.0
+    swarm_timeout: Annotated[float, About("go on without a peer that is silent this long", "SECONDS", above=0)] = 30.0
+
     def __post_init__(self) -> None:
+        self._check_swarm()
         if self.workers is not None:
             parse_workers(self.workers, "--workers")
         if self.interface is not None and self.cluster != "ray":
@@ -98,6 +118,16 @@ class TrainConfig(DataConfig):
         """What may not change on a resume. The rest may: how long the run is, and how it is spread and watched."""
         names = ("batch_size", "seed", "shuffle", "lr", "schedule", "weight_decay", "max_grad_norm", "lora")
         return {name: getattr(self, name) for name in (*names, "lora_alpha")}
+
+    def _check_swarm(self) -> None:
+        if self.swarm is None:
+            for field in fields(self):
+                if field.name.startswith("swarm_") and getattr(self, field.name) != field.default:
+                    raise ConfigError(f"{flag(field.name)} needs --swarm new, or --swarm with a peer's address.")
+        elif self.deterministic:
+            raise ConfigError("In a swarm, timing decides what is averaged. Leave out --deterministic.")
+        elif not self.shuffle:
+            raise ConfigError("With --no-shuffle, a swarm's peers would all draw the same rows. Leave it out.")
 
     def _check_engine(self, allocation: ModelAllocation) -> None:
         if self.deterministic:

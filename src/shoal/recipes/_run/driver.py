@@ -19,7 +19,7 @@ from shoal.engine._lm import preload_modules
 from shoal.engine._lm.source import ModelSource, describe_model, fetch_weights, files_to_load
 from shoal.errors import ConfigError
 from shoal.recipes._data import DataOptions, StoredRows, load_tokenizer
-from shoal.recipes._run import resume, sharding
+from shoal.recipes._run import resume, sharding, swarm
 from shoal.recipes._run.config import DataConfig, TrainConfig, derived_settings
 from shoal.recipes._run.job import AnyJob, Config, Job, Rows
 from shoal.recipes._run.publish import Publisher, holds_step
@@ -43,6 +43,8 @@ class Watcher(Protocol):
     def reading(self, path: Path, rows: int) -> None: ...
 
     def training(self, job: AnyJob) -> contextlib.AbstractContextManager[Callback]: ...
+
+    def invite(self, text: str) -> None: ...
 
     def published(self, model: str) -> None: ...
 
@@ -91,14 +93,15 @@ class Driver(Generic[Config, Rows]):
 
     def run(self, given: Config, watcher: Watcher) -> None:
         config = self.locate(given)
-        with cluster_for(config) as cluster, directory_at(config.out) as directory:
+        with cluster_for(config) as cluster, directory_at(config.out) as directory, contextlib.ExitStack() as stack:
             resume.check_ours(directory)
+            member = stack.enter_context(swarm.reached(config, directory, cluster)) if config.swarm else None
             config = self._open_model(config, cluster, directory)
             rows = self._tokenize(config, config.data, directory, "train", watcher)
             held_out = (
                 self._tokenize(config, config.eval_data, directory, "eval", watcher) if config.eval_data else None
             )
-            job = self._plan(config, rows, held_out, directory.staging / "model")
+            job = self._plan(config, rows, held_out, directory)
             weights = fetch_weights(config.model, self.source)
             resume.check_same_run(directory, job, weights)
             # Not sooner: a template that writes the date cannot make the run's own tokens again.
@@ -111,11 +114,15 @@ class Driver(Generic[Config, Rows]):
                     watcher.already_finished(directory.locate(directory.model))
                     return
                 job = dataclasses.replace(job, export_to=None)
+            if member is not None:
+                job = member.enter(job, given, weights, watcher.invite)
             resume.record(directory, job, weights, self.source.revision, derived_settings(given, job.config))
             _warn_of_settings(job)
             with watcher.training(job) as progress, self.plan_work(job, cluster) as (arguments, amend):
                 callbacks = [Publisher(job, directory, self.tokenizer, watcher.published), progress]
                 _Trainer(Entry(self.worker, job, *arguments), job, amend, cluster, directory, callbacks).fit()
+            if member is not None and holds_step(directory.model, job.steps):
+                member.linger()
 
     def _open_model(self, config: Config, cluster: Cluster, directory: RunDirectory) -> Config:
         warm_up = runtime_of(cluster).warm_up  # the fork server imports while this process does
@@ -137,7 +144,7 @@ class Driver(Generic[Config, Rows]):
             _log.warning("%s: %s", path.name, warning)
         return rows
 
-    def _plan(self, config: Config, rows: Rows, held_out: Rows | None, export_to: Path) -> Job[Config, Rows]:
+    def _plan(self, config: Config, rows: Rows, held_out: Rows | None, directory: RunDirectory) -> Job[Config, Rows]:
         """Fill in what depends on the data. None of it may depend on the workers, or the result would."""
         steps = config.steps or (config.epochs or 1) * self.steps_per_epoch(config, rows)
         warmup = int(0.03 * steps) if config.warmup_steps is None else config.warmup_steps
@@ -154,6 +161,7 @@ class Driver(Generic[Config, Rows]):
             rows=rows,
             held_out=held_out,
             steps=steps,
+            seed=resume.seed_of(directory, config),
             optimizer=OptimizerConfig(
                 config.lr,
                 weight_decay=config.weight_decay,
@@ -162,7 +170,7 @@ class Driver(Generic[Config, Rows]):
                 warmup_steps=warmup,
             ),
             dtype="bfloat16" if config.dtype == "bfloat16" else "float32",
-            export_to=export_to,
+            export_to=directory.staging / "model",
         )
 
 

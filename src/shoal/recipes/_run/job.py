@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, TypeVar
 from shoal.engine import OptimizerConfig
 from shoal.recipes._data import StoredRows
 from shoal.recipes._run.config import TrainConfig
+from shoal.wire import Address
 
 Config = TypeVar("Config", bound=TrainConfig)
 Rows = TypeVar("Rows", bound=StoredRows[Any])
@@ -21,10 +22,14 @@ class Job(Generic[Config, Rows]):
     rows: Rows
     held_out: Rows | None
     steps: int
+    seed: int
+    """For rows and random draws. In a swarm, each peer has its own."""
     optimizer: OptimizerConfig
     dtype: Literal["float32", "bfloat16"]
     export_to: Path | None
     """Where the finished model waits for the driver to publish it. None if that has been done."""
+    peer: Address | None = None
+    """Where the driver's part in a swarm is, if it has one."""
 
 
 AnyJob = Job[Any, Any]

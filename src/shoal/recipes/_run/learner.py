@@ -1,23 +1,57 @@
 """A worker's model: whole or sharded, with the loop that trains it and the export that follows."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
+
+from torch import Tensor
 
 from shoal.engine._lm import export_model, load_model
 from shoal.engine._optimizer import WarmupDecay, adamw, learning_rate
+from shoal.engine._pretrained import named_parameters
 from shoal.errors import ClusterError
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.sharding import build_engine
-from shoal.train import ElasticLoop, Step, get_context, get_device
+from shoal.swarm._diloco.loop import SwarmLoop
+from shoal.train import ElasticLoop, Step, get_context, get_device, report
 from shoal.train._context import delivery, fetched
 
+Weights = Iterable[Mapping[str, Tensor]]
+"""Whole tensors by name, some at a time. They are all that is trained: with LoRA, the adapters."""
 
-class Whole:
+_CHUNK_ELEMENTS = 1 << 26
+
+
+class _Learner:
     def __init__(self, job: AnyJob) -> None:
-        self._job, config = job, job.config
         check_device(job)
+        self._job = job
+        self._swarm: SwarmLoop | None = None
+
+    def report(self, metrics: dict[str, Any]) -> None:
+        report(metrics | (self._swarm.take_figures() if self._swarm else {}))
+
+    def _loop(self: "Whole | Sharded", *arguments: Any, **options: Any) -> ElasticLoop:  # type: ignore[misc]
+        job, config = self._job, self._job.config
+        options |= {
+            "micro_batch_tokens": config.micro_batch_tokens,
+            "steps": job.steps,
+            "seed": job.seed,
+            "eval_every": config.eval_every,
+            "checkpoint_every": config.checkpoint_every,
+            "checkpoint_minutes": config.checkpoint_minutes,
+        }
+        if job.peer is None:
+            return ElasticLoop(*arguments, **options)
+        self._swarm = SwarmLoop(job.peer, self, *arguments, **options)
+        return self._swarm
+
+
+class Whole(_Learner):
+    def __init__(self, job: AnyJob) -> None:
+        super().__init__(job)
+        config = job.config
         self.model = load_model(
             str(fetched(job.model_folder)),
             device=get_device(),
@@ -29,20 +63,35 @@ class Whole:
         )
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.optimizer = adamw([p for p in trained if p.ndim > 1], [p for p in trained if p.ndim <= 1], job.optimizer)
+        self._schedule = WarmupDecay(self.optimizer, job.optimizer, job.steps)
+        self._trained = {name: one for name, one in sorted(named_parameters(self.model).items()) if one.requires_grad}
 
     def loop(self, data: Any, loss_fn: Any, **options: Any) -> ElasticLoop:
         job = self._job
-        return _loop_of(job)(
+        return self._loop(
             self.model,
             self.optimizer,
             data,
             loss_fn,
-            scheduler=WarmupDecay(self.optimizer, job.optimizer, job.steps),
+            scheduler=self._schedule,
             max_grad_norm=job.optimizer.max_grad_norm,
             deterministic=job.config.deterministic,
             include_frozen=False,
             **options,
         )
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(one.shape) for name, one in self._trained.items()}
+
+    def weights(self, *, everywhere: bool) -> Weights:
+        return ({name: self._trained[name] for name in names} for names in _chunks(self.shapes()))
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for name, values in weights:
+            self._trained[name].detach().copy_(values)
+
+    def reschedule(self, index: int) -> None:
+        self._schedule.load_state_dict({"step": index})
 
     def export(self, stop_ids: Sequence[int]) -> None:
         to = self._job.export_to
@@ -52,14 +101,30 @@ class Whole:
                 export_model(self.model, partial_folder, stop_ids, base_name=self._job.config.model)
 
 
-class Sharded:
+class Sharded(_Learner):
     def __init__(self, job: AnyJob, **options: Any) -> None:
-        self._job = job
-        check_device(job)
+        super().__init__(job)
         self.engine = build_engine(job, fetched(job.model_folder), **options)
 
     def loop(self, data: Any, loss_fn: Any, **options: Any) -> ElasticLoop:
-        return _loop_of(self._job)(self.engine, data, loss_fn, **options)
+        return self._loop(self.engine, data, loss_fn, **options)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        pretrained = self.engine._initialized()
+        return {name: tuple(pretrained.shapes[name]) for name in sorted(pretrained.trained)}
+
+    def weights(self, *, everywhere: bool) -> Weights:
+        """Every worker must go through them all, even if only rank 0 gets any."""
+        for names in _chunks(self.shapes()):
+            with self.engine._placed().mesh.link.guarded():
+                chunk = self.engine._collect(names, everywhere=everywhere)
+            yield chunk
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        self.engine._placed().overwrite(weights)
+
+    def reschedule(self, index: int) -> None:
+        self.engine._progress.step = index
 
     def export(self, stop_ids: Sequence[int]) -> None:
         if (to := self._job.export_to) is not None:
@@ -91,14 +156,13 @@ def step_metrics(job: AnyJob, step: Step, **own: Any) -> dict[str, Any]:
     return {name: value for name, value in metrics.items() if value is not None}
 
 
-def _loop_of(job: AnyJob) -> Callable[..., ElasticLoop]:
-    config = job.config
-    return partial(
-        ElasticLoop,
-        micro_batch_tokens=config.micro_batch_tokens,
-        steps=job.steps,
-        seed=config.seed,
-        eval_every=config.eval_every,
-        checkpoint_every=config.checkpoint_every,
-        checkpoint_minutes=config.checkpoint_minutes,
-    )
+def _chunks(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[list[str]]:
+    names: list[str] = []
+    filled = 0
+    for name, shape in shapes.items():
+        if names and filled + math.prod(shape) > _CHUNK_ELEMENTS:
+            yield names
+            names, filled = [], 0
+        names.append(name)
+        filled += math.prod(shape)
+    yield names

@@ -1,11 +1,13 @@
 """A run's record of what it was started with, so that it is never resumed as another run."""
 
+import secrets
 from typing import Any
 
 import msgspec
 
 from shoal._base.files import write_atomically
 from shoal.errors import ConfigError, RunDirectoryError
+from shoal.recipes._run.config import TrainConfig
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.publish import read_published
 from shoal.recipes._settings import flag, to_toml
@@ -25,6 +27,8 @@ class _Identity(msgspec.Struct):
     facts: dict[str, _Fact] = {}
     revisions: dict[str, str] = {}
     """The commit of the model, by its name on the Hub."""
+    seed: int | None = None
+    """A swarm's peer draws its own."""
 
 
 def check_ours(directory: RunDirectory) -> None:
@@ -42,14 +46,24 @@ def check_ours(directory: RunDirectory) -> None:
 
 def pinned_revision(directory: RunDirectory, model: str) -> str | None:
     """The commit that the run began with, so that an edit on the Hub does not make it another run."""
-    return _read(directory).revisions.get(model) if _has_results(directory) else None
+    return _read(directory).revisions.get(model) if has_results(directory) else None
+
+
+def seed_of(directory: RunDirectory, config: TrainConfig) -> int:
+    if config.swarm is None:
+        return config.seed
+    stored = _read(directory).seed if has_results(directory) else None
+    return secrets.randbits(63) if stored is None else stored
 
 
 def check_same_run(directory: RunDirectory, job: AnyJob, weights: str) -> None:
     """Refuse to go on from checkpoints or a model that came from other data, weights or settings."""
-    if not _has_results(directory):
+    if not has_results(directory):
         return
-    facts, stored = _facts(job, weights), {"engine": _sharding(None), **_read(directory).facts}
+    facts, stored = (
+        _facts(job, weights),
+        {"engine": _presence(None), "swarm": _presence(None), **_read(directory).facts},
+    )
     if (recipe := stored.pop("recipe", _Fact("sft", "")).value) != job.recipe:
         raise ConfigError(
             f"{directory.location} holds a run of `shoal {recipe}`. Choose a new --out. "
@@ -76,6 +90,7 @@ def check_same_run(directory: RunDirectory, job: AnyJob, weights: str) -> None:
 def record(directory: RunDirectory, job: AnyJob, weights: str, revision: str | None, derived: list[str]) -> None:
     """Write the run's identity, and then its config, which is the user's if it stands alone."""
     identity = _Identity(_FORMAT, _facts(job, weights), {job.config.model: revision} if revision else {})
+    identity.seed = job.config.swarm and job.seed
     try:
         write_atomically(directory.identity, msgspec.json.format(msgspec.json.encode(identity)))
         write_atomically(directory.config, to_toml(job.config, derived))
@@ -83,7 +98,7 @@ def record(directory: RunDirectory, job: AnyJob, weights: str, revision: str | N
         raise RunDirectoryError(f"Cannot write in {directory.path}: {error.strerror}.") from error
 
 
-def _has_results(directory: RunDirectory) -> bool:
+def has_results(directory: RunDirectory) -> bool:
     return is_occupied(directory.checkpoints) or is_occupied(directory.model)
 
 
@@ -97,14 +112,15 @@ def _facts(job: AnyJob, weights: str) -> dict[str, _Fact]:
             f"{config.data} ({summary.rows:,} rows, {summary.tokens:,} tokens at --max-length {summary.max_length}, "
             f"content {job.rows.digest[:8]})",
         ),
-        "engine": _sharding(config.engine),
+        "engine": _presence(config.engine),
+        "swarm": _presence(config.swarm),
         **{name: _Fact(value, str(value)) for name, value in config.identity().items()},
     }
 
 
-def _sharding(engine: str | None) -> _Fact:
-    """Any engine loads another's checkpoints, but not those of a run without one."""
-    return _Fact(engine is not None, engine or "not given")
+def _presence(setting: str | None) -> _Fact:
+    """Any engine loads another's checkpoints, but not those of a run without one. So it is with swarms."""
+    return _Fact(setting is not None, setting or "not given")
 
 
 def _read(directory: RunDirectory) -> _Identity:

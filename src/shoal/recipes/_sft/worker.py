@@ -7,7 +7,6 @@ from shoal.recipes._data import TokenizedRows
 from shoal.recipes._run.config import TrainConfig
 from shoal.recipes._run.job import Job
 from shoal.recipes._run.learner import Sharded, Whole, step_metrics
-from shoal.train import report
 from shoal.train._context import fetched
 
 
@@ -24,7 +23,7 @@ def fine_tune(job: Job[TrainConfig, TokenizedRows]) -> None:
         learner = Sharded(job, micro_batch_tokens=config.micro_batch_tokens)
         loop = learner.loop(rows, None, collate_fn=_columns, **options)
     for step in loop:
-        report(step_metrics(job, step, tokens=int(rows.lengths[step.sample_ids].sum())))
+        learner.report(step_metrics(job, step, tokens=int(rows.lengths[step.sample_ids].sum())))
     learner.export(rows.summary.stop_ids)
 
 

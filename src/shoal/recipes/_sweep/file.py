@@ -56,6 +56,8 @@ def read_sweep(path: Path, out: str | None) -> SweepFile:
     space = check_table(str(path), table, CONFIGS[recipe], ALIASES, _domain) | ({"out": out} if out else {})
     if missing := [name for name in ("model", "data", "out") if name not in space]:
         raise ConfigError(f'{path} must give {", ".join(missing)}, in a line such as: {missing[0]} = "..."')
+    if "swarm" in space:
+        raise ConfigError(f"{path}: a sweep's trials train different things, and cannot share a swarm. Remove swarm.")
     shared = {name: space.pop(name) for name in _OF_THE_SWEEP if name in space}
     return SweepFile(recipe, space, shared, _tuning(path, options, recipe, space))
 

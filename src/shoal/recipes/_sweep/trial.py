@@ -84,6 +84,9 @@ class _Forwarding:
     def training(self, job: AnyJob) -> contextlib.AbstractContextManager[Callback]:
         return contextlib.nullcontext(tune.TuneReportCallback())
 
+    def invite(self, text: str) -> None:
+        pass
+
     def published(self, model: str) -> None:
         pass
 

@@ -1,0 +1,156 @@
+"""What `--swarm` adds to a run's driver: the secret, what peers must agree on, and the line that invites them."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import re
+import secrets
+import shlex
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from shoal._base.files import write_atomically
+from shoal._base.paths import expand
+from shoal.cluster import Cluster
+from shoal.cluster._runtime import runtime_of
+from shoal.errors import ClusterError, ConfigError, RunDirectoryError
+from shoal.recipes._run.config import DataConfig, TrainConfig
+from shoal.recipes._run.job import AnyJob
+from shoal.recipes._run.resume import has_results
+from shoal.recipes._settings import decode_text, flag, settings_of
+from shoal.train._directory import RunDirectory
+
+if TYPE_CHECKING:
+    from shoal.swarm._diloco.service import Service
+
+_VARIABLE = "SHOAL_SWARM_SECRET"
+_SECRET_LENGTHS = range(16, 1025)
+_OF_ROUNDS = ("swarm_steps", "swarm_lr", "swarm_momentum")
+
+_Job = TypeVar("_Job", bound=AnyJob)
+_log = logging.getLogger("shoal")
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    service: "Service"
+    secret_file: Path | None
+
+    def enter(self, job: _Job, given: TrainConfig, weights: str, say: Callable[[str], None]) -> _Job:
+        from shoal.swarm._diloco.peer import Plan
+
+        config = job.config
+        agreed = config.identity() | {name: getattr(config, name) for name in ("warmup_steps", *_OF_ROUNDS)}
+        del agreed["batch_size"]  # a slow peer may want a smaller one
+        facts = {"the command": f"shoal {job.recipe}", "--model": f"weights {weights[:12]}", "--steps": job.steps}
+        rounds = (config.swarm_steps, config.swarm_lr, config.swarm_momentum)
+        plan = Plan(job.steps, *rounds, config.swarm_min_peers, config.swarm_wait, config.swarm_timeout)
+        self.service.enter(plan, facts | {flag(name): value for name, value in agreed.items()})
+        say(self._invitation(job, given, {*agreed, *settings_of(DataConfig), "batch_size", "swarm_wait"}))
+        return dataclasses.replace(job, peer=self.service.address)
+
+    def linger(self) -> None:
+        self.service.linger()
+
+    def _invitation(self, job: AnyJob, given: TrainConfig, names: set[str]) -> str:
+        words = ["shoal", job.recipe, "--swarm", ",".join(self.service.links.addresses), "--steps", str(job.steps)]
+        for name, setting in settings_of(type(given)).items():
+            if name in names and (value := getattr(given, name)) != setting.default:
+                for one in value if setting.repeats else [value]:
+                    words += _words(name, one)
+        if self.secret_file is None:
+            how = f"With the same {_VARIABLE}"
+        else:
+            how = f"With a private copy of {self.secret_file} named swarm.secret"
+            words += ["--swarm-secret-file", "swarm.secret"]
+        return f"{how}, others can join with:\n  {shlex.join([*words, '--out', 'runs/peer'])}"
+
+
+@contextlib.contextmanager
+def reached(config: TrainConfig, directory: RunDirectory, cluster: Cluster) -> Iterator[Member]:
+    """Listen, and connect to the swarm. It comes before all that is slow, so that a bad address is told at once."""
+    if find_spec("hivemind") is None:
+        raise ConfigError("--swarm needs hivemind. Install Shoal with its `swarm` extra: 'shoal[swarm]'.")
+    listen = _host_and_port("--swarm-listen", config.swarm_listen or "0", "0.0.0.0")
+    announce = None if config.swarm_announce is None else _host_and_port("--swarm-announce", config.swarm_announce, "")
+    folder, founds = directory.path / "swarm", config.swarm == "new"
+    secret, secret_file = _secret(config, folder / "secret", may_make=founds)
+
+    from shoal.swarm._diloco.service import Service
+    from shoal.swarm._network import addresses
+
+    given = [] if founds else addresses("--swarm", config.swarm or "", of_peers=True)
+    if not (founds or given):
+        raise ConfigError(f"--swarm must be new, or a peer's address, not {config.swarm!r}.")
+
+    def tell(event: str, text: str, warning: bool) -> None:
+        directory.tell(event, text, warning)  # which the controller replaces
+
+    with Service(folder, tell, config.swarm_timeout, runtime_of(cluster).host) as service:
+        service.open(secret, listen, announce)
+        if silent := ", ".join(service.reach(given)):
+            if service.has_reached_any:
+                _log.warning("Joined the swarm, but cannot reach %s.", silent)
+            elif has_results(directory):
+                _log.warning("Cannot reach %s. This peer goes on from its checkpoint, and keeps trying.", silent)
+            else:
+                fix = "Check that the peer is running, and that its port is open to this machine."
+                raise ClusterError(f"Cannot reach the swarm at {silent}. {fix}")
+        yield Member(service, secret_file)
+
+
+def _secret(config: TrainConfig, own: Path, *, may_make: bool) -> tuple[str, Path | None]:
+    path = None
+    if config.swarm_secret_file is None and (secret := os.environ.get(_VARIABLE, "")):
+        where = _VARIABLE
+    else:
+        path = own if config.swarm_secret_file is None else expand(config.swarm_secret_file)
+        if path == own and not own.exists():
+            if not may_make:
+                raise ConfigError(f"Joining a swarm needs its secret. Give --swarm-secret-file, or set {_VARIABLE}.")
+            _make_secret(own)
+        secret, where = _read_secret(path), str(path)
+    if len(secret := secret.strip()) not in _SECRET_LENGTHS or not secret.isprintable():
+        fix = "Copy the founder's. To make one: openssl rand -hex 32"
+        raise ConfigError(f"The secret in {where} must be one line of 16 to 1,024 characters. {fix}")
+    return secret, path
+
+
+def _make_secret(path: Path) -> None:
+    try:
+        path.parent.mkdir(0o700, exist_ok=True)
+        write_atomically(path, f"{secrets.token_hex(32)}\n".encode(), 0o600)
+    except OSError as error:
+        raise RunDirectoryError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _read_secret(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data, mode = file.read(8 * _SECRET_LENGTHS.stop), os.fstat(file.fileno()).st_mode
+        secret = decode_text(data)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the secret in {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"The secret in {path} is not text. Copy the founder's file again.") from None
+    if mode & 0o044:
+        _log.warning("Other users can read the secret in %s. Run: chmod 600 %s", path, shlex.quote(str(path)))
+    return secret
+
+
+def _host_and_port(name: str, text: str, default_host: str) -> tuple[str, int]:
+    """Port 0 is none in particular."""
+    match = re.fullmatch(r"(\d+)|(?:\[([0-9a-fA-F:]+)\]|([\w.-]+))(?::(\d+))?", text.strip(), re.ASCII)
+    host, port = (match[2] or match[3] or default_host, int(match[1] or match[4] or 0)) if match else ("", 0)
+    if not host or port > 65535:
+        raise ConfigError(f"{name} must be like 192.0.2.1, 192.0.2.1:31337 or [2001:db8::1]:31337, not {text!r}.")
+    return host, port
+
+
+def _words(name: str, value: Any) -> list[str]:
+    if isinstance(value, bool):
+        return [flag(name if value else f"no_{name}")]
+    return [f"{flag(name)}={value}"] if str(value).startswith("-") else [flag(name), str(value)]

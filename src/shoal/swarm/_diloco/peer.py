@@ -1,0 +1,273 @@
+"""One peer's part in the rounds. It holds the swarm's state, so that the state outlives any of the run's workers."""
+
+import asyncio
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shoal.swarm._diloco import messages as m
+from shoal.swarm._diloco import outer
+from shoal.swarm._diloco.links import BROKEN, Links, Tell, short
+from shoal.swarm._diloco.outer import Floats, Packed
+from shoal.swarm._diloco.rounds import Apply, Download, Fetch, Status, Version, Wait, decide, greatest
+
+_TICK_S = 0.25
+_PATIENCE_S, _REMINDER_S = 15.0, 60.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    total_steps: int
+    local_steps: int
+    lr: float
+    momentum: float
+    min_peers: int
+    wait: float
+    """After the first offer, slower peers have this long to finish their steps."""
+    timeout: float
+    """And this long again to offer what they have. It is also how long a peer may be silent."""
+
+    def end_of_round(self, start: int) -> int:
+        return min((start // self.local_steps + 1) * self.local_steps, self.total_steps)
+
+
+@dataclass
+class _Gift:
+    """Weights on their way from the workers: the first state if there is none, or else an offer."""
+
+    ask: m.Ask
+    values: Floats
+    received: int = 0
+
+
+class Peer:
+    def __init__(self, links: Links, plan: Plan, tell: Tell) -> None:
+        self.links, self.plan, self._tell = links, plan, tell
+        links.lend = self._lend
+        self._state: Floats | None = None
+        self._offers: dict[str, Packed] = {}  # those of `own.offers` and `own.used`
+        self._lent: dict[str, tuple[Floats, float]] = {}  # states that are being downloaded, and when they last were
+        self._unsent: Floats | None = None  # what rounding took off this peer's last offer
+        self._gift: _Gift | None = None
+        self._busy = asyncio.Lock()  # held while arrays are computed in a thread
+        self._fetching: dict[str, asyncio.Task[None]] = {}
+        self._first_offer_at = math.inf
+        self._skip_to, self._is_late = 0, True
+        self._awaited: str | None = None
+        self._remind_at = math.inf
+
+    @property
+    def _own(self) -> Status:
+        return self.links.own
+
+    # With the other peers.
+
+    async def run(self) -> None:
+        links, plan = self.links, self.plan
+        while True:
+            now, own = time.monotonic(), self._own
+            self._lent = {name: lent for name, lent in self._lent.items() if now - lent[1] < plan.timeout}
+            if any(one.offers for one in (own, *links.others.values()) if one.version == own.version):
+                self._first_offer_at = min(self._first_offer_at, now)
+            match decide(links.name, own, links.others, overdue=now > self._first_offer_at + plan.wait + plan.timeout):
+                case Apply(offers, expected):
+                    await self._apply(own, offers, expected)
+                    continue
+                case Download(peer):
+                    await self._download(peer)
+                    continue
+                case Fetch(offers):
+                    self._awaited = f"the changes of {_names([peer for peer, _ in offers.values()])} to arrive"
+                    for key in offers.keys() - self._fetching.keys():
+                        self._fetching[key] = asyncio.create_task(self._fetch(own, key, *offers[key]))
+                case Wait(peers):
+                    self._awaited = f"{_names(peers)} to finish the round" if peers else None
+            await links.change(_TICK_S)
+
+    async def linger(self) -> None:
+        """Stay until the others have the last state."""
+        self._remind_at = math.inf
+        while behind := [name for name, one in self.links.others.items() if self._is_behind(one)]:
+            self._remind(f"{_names(behind)} to get the last weights. This peer's own are saved", _PATIENCE_S)
+            await self.links.change(_TICK_S)
+
+    def _is_behind(self, other: Status) -> bool:
+        version = self._own.version
+        return version is not None and (other.version is None or other.version < version)
+
+    def _lend(self, name: str) -> Packed | None:
+        if self._state is not None and self._own.version and name == self._own.version.digest:
+            self._lent[name] = self._state, 0
+        if name not in self._lent:
+            return self._offers.get(name)
+        self._lent[name] = (state := self._lent[name][0]), time.monotonic()
+        return state.reshape(-1).view(np.uint8)
+
+    async def _fetch(self, own: Status, key: str, peer: str, tokens: int) -> None:
+        try:
+            packed = await self.links.read(peer, key, outer.packed_size(own.size))
+        except BROKEN:
+            await asyncio.sleep(_TICK_S)  # for the news that the peer has gone
+        else:
+            if not outer.is_finite(packed):
+                self._tell("not_finite", f"A change that came from {short(peer)} is not finite, and is left out.", True)
+                tokens = 0
+            self._offers[key], own.offers[key] = packed, tokens
+        del self._fetching[key]
+        self.links.announce()
+
+    async def _apply(self, own: Status, used: dict[str, int], expected: Version | None) -> None:
+        async with self._busy:
+            if own is not self._own:
+                return
+            assert own.version is not None and self._state is not None
+            changes = [(used[key], self._offers[key]) for key in sorted(used)]
+            state = await asyncio.to_thread(outer.outer_step, self._state, changes, self.plan.lr, self.plan.momentum)
+            step, tokens = self.plan.end_of_round(own.version.step), sum(used.values())
+            version = Version(own.version.tokens + tokens, step, await asyncio.to_thread(outer.digest, state, step))
+            if expected not in (None, version):
+                self._tell("digest_differs", "This peer's weights differ from the swarm's. It fetches those.", True)
+                self._hold(None, Status())
+                return
+            self._hold(state, Status(version, own.size, parent=own.version, used=used), took_part=own.offered in used)
+        peers = f"{len(used)} peer{'' if len(used) == 1 else 's'}"
+        text = f"The round to step {step} averaged {tokens:,} tokens from {peers}. The digest is {version.digest[:8]}."
+        self._tell("round", text, False)
+
+    async def _download(self, peer: str) -> None:
+        version, size = self.links.others[peer].version, self.links.others[peer].size
+        assert version is not None
+        self._awaited = f"the swarm's weights to arrive from {short(peer)}"
+        self._tell("fetching", f"Fetching the swarm's state at step {version.step}: {8 * size / 1e6:,.1f} MB.", False)
+        try:
+            state = (await self.links.read(peer, version.digest, 8 * size)).view(np.float32).reshape(2, -1)
+            if await asyncio.to_thread(outer.digest, state, version.step) != version.digest:
+                raise EOFError("it does not match its digest")
+        except BROKEN as error:
+            self._tell("fetching", f"Cannot fetch the state from {short(peer)}: {error or 'it is silent'}.", True)
+            await asyncio.sleep(1)
+            return
+        async with self._busy:
+            if self._own.version is None or version > self._own.version:
+                self._hold(state, Status(version, size))
+
+    def _hold(self, state: Floats | None, status: Status, *, took_part: bool = False) -> None:
+        for task in self._fetching.values():
+            task.cancel()
+        status.step, self._fetching = self._own.step, {}
+        self._offers = {key: self._offers[key] for key in status.used}
+        self._state, self.links.own, self._gift, self._first_offer_at = state, status, None, math.inf
+        if not took_part:
+            self._unsent, self._is_late = None, True
+        self.links.announce()
+
+    # With this run's workers.
+
+    async def answer(self, request: m.Ask | m.Put | m.Get) -> m.Order | m.Done:
+        match request:
+            case m.Put(offset, weights):
+                return await self._put(offset, np.frombuffer(weights, np.float32))
+            case m.Get(digest, offset, count):
+                if self._state is None or self._own.version is None or self._own.version.digest != digest:
+                    return m.Again()
+                view: Any = self._state[0, offset : offset + count].data
+                return m.Done(view)
+        for _ in range(2):
+            if not self._busy.locked() and (order := self._order(request)):
+                self._remind_at = math.inf
+                return order
+            await self.links.change(_TICK_S)
+        return m.Again()
+
+    def _order(self, ask: m.Ask) -> m.Order | None:
+        """None is to wait."""
+        own, others, plan, progress = self._own, self.links.others, self.plan, ask.progress
+        version, best = own.version, greatest({**others, "": own})
+        if best is None or (version is None and best.step == 0) or progress.base_tokens > best.tokens:
+            self._hold(None, Status())
+            self._gift = _Gift(ask, np.zeros((2, outer.padded(ask.size)), np.float32))
+            return m.Give()
+        if version != best or own.offered is not None:
+            self._remind(self._awaited, _PATIENCE_S)
+            return None
+        if own.size != outer.padded(ask.size):
+            return m.Failed(
+                f"The swarm trains {own.size:,} weights, and this peer {ask.size:,}. Compare your versions."
+            )
+        is_over = best.step >= plan.total_steps
+        if progress.base != best.digest or (is_over and progress.tokens):
+            self._skip_to = max(self._skip_to, own.step or 0, best.step)  # steps of lost workers are not done again
+            return m.Take(best)
+
+        end = plan.end_of_round(best.step)
+        if self._is_late:
+            reached = (min(one.step or 0, end) for one in others.values() if one.version == best)
+            self._skip_to, self._is_late = max([self._skip_to, *reached]), False
+        # Every peer computes the last step, even in vain, since a loop ends with one.
+        step, was = max(ask.step, min(self._skip_to, plan.total_steps - 1)), own.step
+        own.step = step
+        if was is None:
+            self.links.announce()
+        if not is_over and (step >= end or time.monotonic() > self._first_offer_at + plan.wait):
+            return self._begin_offer(ask)
+        ready = 1 + sum(one.step is not None for one in others.values())
+        if not is_over and ask.to_train and ready < plan.min_peers:
+            self._remind(f"peers: {ready} of --swarm-min-peers {plan.min_peers} are ready", 0)
+            return None
+        figures = {"swarm_peers": 1 + len(others), "swarm_tokens": best.tokens, "swarm_bytes": self.links.bytes}
+        return m.Go(step, figures)
+
+    def _begin_offer(self, ask: m.Ask) -> m.Give | None:
+        change, self._unsent = self._unsent, None
+        if not ask.progress.tokens:
+            self._own.offered = ""
+            self.links.announce()
+            return None
+        self._gift = _Gift(ask, np.zeros(self._own.size, np.float32) if change is None else change)
+        return m.Give()
+
+    async def _put(self, offset: int, weights: Floats) -> m.Again | m.Done:
+        if (gift := self._gift) is None or gift.received != offset:
+            return m.Again()
+        span, gift.received = slice(offset, offset + len(weights)), offset + len(weights)
+        if self._state is None:
+            gift.values[0, span] = weights
+        else:
+            with np.errstate(invalid="ignore", over="ignore"):
+                gift.values[span] += self._state[0, span] - weights
+        if gift.received == gift.ask.size:
+            async with self._busy:
+                if gift is self._gift:
+                    await (self._found(gift) if self._state is None else self._offer(gift))
+        return m.Done()
+
+    async def _found(self, gift: _Gift) -> None:
+        step, state = gift.ask.step, gift.values
+        version = Version(gift.ask.progress.base_tokens, step, await asyncio.to_thread(outer.digest, state, step))
+        self._hold(state, Status(version, state.shape[1]))
+
+    async def _offer(self, gift: _Gift) -> None:
+        own, packed, self._gift = self._own, await asyncio.to_thread(outer.pack, gift.values), None
+        if outer.is_finite(packed):
+            key = await asyncio.to_thread(outer.digest, packed, gift.ask.step)
+            self._offers[key], self._unsent = packed, gift.values
+            own.offered, own.offers[key] = key, gift.ask.progress.tokens
+        else:
+            self._tell("not_finite", "This peer's change is not finite, and is left out. Lower --lr.", True)
+            own.offered = ""
+        self.links.announce()
+
+    def _remind(self, awaited: str | None, patience: float) -> None:
+        now = time.monotonic()
+        if self._remind_at == math.inf:
+            self._remind_at = now + patience
+        if awaited and now >= self._remind_at:
+            self._remind_at = now + _REMINDER_S
+            self._tell("waiting", f"Waiting for {awaited}.", True)
+
+
+def _names(peers: list[str]) -> str:
+    return ", ".join(map(short, sorted(set(peers))))

@@ -1,0 +1,149 @@
+"""A `Peer` as the driver uses it: in threads of its own, with a listener for the run's workers."""
+
+import asyncio
+import contextlib
+import threading
+import traceback
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from shoal._base.files import write_atomically
+from shoal.errors import RunDirectoryError
+from shoal.swarm._diloco import messages as m
+from shoal.swarm._diloco.links import Links, Tell
+from shoal.swarm._diloco.peer import Peer, Plan
+from shoal.swarm._network import free_port, host_address
+from shoal.train._directory import Versioned, check_format
+from shoal.wire import Listener
+
+_FORMAT = 1
+_Result = TypeVar("_Result")
+
+
+class _Memory(msgspec.Struct):
+    """`peers.json`. With it, a run that is started again is found where it was, and finds the others."""
+
+    format: int = _FORMAT
+    port: int = 0
+    peers: dict[str, list[str]] = {}
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    async def subprocess_exec(self, *arguments: Any, **options: Any) -> Any:
+        """Ctrl-C must not end the daemon while the run is saving. It ends when this process does."""
+        return await super().subprocess_exec(*arguments, **options, start_new_session=True)
+
+
+class Service:
+    def __init__(self, folder: Path, tell: Tell, timeout: float, workers_host: str) -> None:
+        self._folder, self._tell, self._file = folder, tell, folder / "peers.json"
+        self._memory = self._recall()
+        self.links = Links(self._remember_and_tell, timeout)
+        self._listener: Listener[m.Request] = Listener(m.Request, workers_host)
+        self.address = self._listener.address
+        self._loop, self._closing = _Loop(), threading.Event()
+        self._threads = [threading.Thread(target=run, daemon=True) for run in (self._loop.run_forever, self._serve)]
+        self._reached: list[str] = []
+        self._failure: str | None = None
+
+    def __enter__(self) -> Self:
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.set()
+        self._listener.wake()
+        self._threads[1].join()
+        self._wait(self._close())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._threads[0].join()
+        self._loop.close()
+        self._listener.close()
+
+    def open(self, secret: str, listen: tuple[str, int], announce: tuple[str, int] | None) -> None:
+        host, port = free_port(*listen, self._memory.port)
+        public = announce and host_address(announce[0], announce[1] or port)
+        self._wait(self.links.open(secret, self._folder / "key", host_address(host, port), public))
+        self._memory.port = port
+
+    def reach(self, addresses: list[str]) -> list[str]:
+        """Connect to these, and to the peers of last time. Returns those of `addresses` that do not answer."""
+        peers = {name: list(known) for name, known in self._memory.peers.items()}
+        for address in addresses:
+            peers.setdefault(address.rpartition("/")[2], []).append(address)
+        self._reached = self._wait(self.links.reach(peers))
+        return [address for address in addresses if address.rpartition("/")[2] not in self._reached]
+
+    @property
+    def has_reached_any(self) -> bool:
+        return bool(self._reached)
+
+    def enter(self, plan: Plan, facts: dict[str, Any]) -> None:
+        self.peer = Peer(self.links, plan, self._tell)
+        self._wait(self.links.enter(facts, self._reached))
+        self._loop.call_soon_threadsafe(self._remember)
+        with contextlib.suppress(OSError):
+            write_atomically(self._folder / "address", f"{','.join(self.links.addresses)}\n".encode())
+        self._running = asyncio.run_coroutine_threadsafe(self._guarded(self.peer.run()), self._loop)
+
+    def linger(self) -> None:
+        self._wait(self.peer.linger())
+
+    def _wait(self, call: Coroutine[Any, Any, _Result]) -> _Result:
+        return asyncio.run_coroutine_threadsafe(call, self._loop).result()
+
+    def _serve(self) -> None:
+        while not self._closing.is_set():
+            for worker, request in self._listener.receive(60):
+                asyncio.run_coroutine_threadsafe(self._answer(worker, request), self._loop)
+
+    async def _answer(self, worker: str, request: m.Request) -> None:
+        if not self.links.is_open:
+            self._failure = "This peer's libp2p daemon has died. The same command resumes the run."
+        body = None if self._failure else await self._guarded(self.peer.answer(request.body))
+        if body is None:
+            body = m.Failed(self._failure or "")
+        self._listener.send(worker, m.Reply(request.number, body))
+
+    async def _guarded(self, call: Coroutine[Any, Any, _Result]) -> _Result | None:
+        """An error here must reach the workers, which would otherwise wait for ever. They save, and fail with it."""
+        try:
+            return await call
+        except MemoryError:
+            self._failure = "The driver has no memory for the swarm's state. Make room, or use --lora."
+        except Exception:
+            self._failure = f"This peer's part in the swarm failed:\n{traceback.format_exc()}"
+        return None
+
+    async def _close(self) -> None:
+        self.links.others.clear()  # so that nothing is said of them
+        await self.links.close()
+        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _recall(self) -> _Memory:
+        try:
+            self._folder.mkdir(0o700, exist_ok=True)
+        except OSError as error:
+            raise RunDirectoryError(f"Cannot make {self._folder}: {error.strerror}.") from error
+        with contextlib.suppress(OSError, ValueError):  # it only saves giving an address
+            data = self._file.read_bytes()
+            check_format(self._file, msgspec.json.decode(data, type=Versioned).format, _FORMAT)
+            return msgspec.json.decode(data, type=_Memory)
+        return _Memory()
+
+    def _remember_and_tell(self, event: str, text: str, warning: bool) -> None:
+        if event == "peer_joined":
+            self._remember()
+        self._tell(event, text, warning)
+
+    def _remember(self) -> None:
+        self._memory.peers = self.links.known
+        with contextlib.suppress(OSError):
+            write_atomically(self._file, msgspec.json.format(msgspec.json.encode(self._memory)))

@@ -1,0 +1,96 @@
+"""A swarm's secret. Two peers exchange no message of hivemind's until each has shown that it knows it.
+
+libp2p authenticates a peer's id and encrypts the link. A proof is bound to both ids, so nobody else can use it.
+"""
+
+import hashlib
+import hmac
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import hivemind.dht.node
+from google.protobuf.wrappers_pb2 import BytesValue
+from hivemind import DHT
+from hivemind.p2p import P2P, P2PContext, P2PDaemonError, P2PHandlerError, PeerID
+
+_PROVE = "shoal.prove.1"
+
+
+class OtherSecret(P2PHandlerError):  # type: ignore[misc]
+    pass
+
+
+def guarded_p2p(secret: str) -> Any:
+    """A subclass of `P2P` that deals only with members."""
+    # Anyone may ask for a proof, and try guesses against it. This makes each guess slow.
+    key = hashlib.scrypt(secret.encode(errors="surrogateescape"), salt=_PROVE.encode(), n=1 << 14, r=8, p=1)
+    return type("GuardedP2P", (_GuardedP2P,), {"_key": key})
+
+
+class GuardedDHT(DHT):  # type: ignore[misc]
+    """Its own traffic, and that of the averagers that use it, is for members only."""
+
+    def __init__(self, secret: str, **options: Any) -> None:
+        self._guarded = guarded_p2p(secret)
+        super().__init__(**options)
+
+    def run(self) -> None:
+        hivemind.dht.node.P2P = self._guarded  # this is the DHT's own process, in which nothing else runs
+        super().run()
+
+    async def replicate_p2p(self) -> P2P:
+        p2p = await super().replicate_p2p()
+        p2p.__class__ = self._guarded
+        return p2p
+
+
+class _GuardedP2P(P2P):  # type: ignore[misc]
+    _key: bytes
+
+    @classmethod
+    async def create(cls, *arguments: Any, **options: Any) -> P2P:
+        async def prove(request: BytesValue, context: P2PContext) -> BytesValue:
+            return BytesValue(value=p2p._proof(p2p.peer_id, context.remote_id))
+
+        p2p = await super().create(*arguments, **options)
+        await P2P.add_protobuf_handler(p2p, _PROVE, prove, BytesValue)
+        return p2p
+
+    async def add_protobuf_handler(
+        self, name: str, handler: Callable[..., Any], *arguments: Any, **options: Any
+    ) -> None:
+        async def unary(request: Any, context: P2PContext) -> Any:
+            await self.check(context.remote_id)
+            return await handler(request, context)
+
+        async def streaming(request: Any, context: P2PContext) -> AsyncIterator[Any]:
+            await self.check(context.remote_id)
+            async for part in handler(request, context):
+                yield part
+
+        await super().add_protobuf_handler(
+            name, streaming if options.get("stream_output") else unary, *arguments, **options
+        )
+
+    async def call_protobuf_handler(self, peer: PeerID, *arguments: Any) -> Any:
+        await self.check(peer)
+        return await super().call_protobuf_handler(peer, *arguments)
+
+    async def iterate_protobuf_handler(self, peer: PeerID, *arguments: Any) -> Any:
+        await self.check(peer)
+        return await super().iterate_protobuf_handler(peer, *arguments)
+
+    def _proof(self, prover: PeerID, asker: PeerID) -> bytes:
+        return hmac.digest(self._key, f"{prover} to {asker}".encode(), "sha256")
+
+    async def check(self, peer: PeerID) -> None:
+        members = self.__dict__.setdefault("_members", {self.peer_id})
+        if peer in members:
+            return
+        try:
+            answer = await super().call_protobuf_handler(peer, _PROVE, BytesValue(), BytesValue)
+        except (P2PDaemonError, P2PHandlerError) as error:
+            raise P2PHandlerError(f"{peer} gave no proof of the swarm's secret: {error}") from None
+        if not hmac.compare_digest(answer.value, self._proof(peer, self.peer_id)):
+            raise OtherSecret(f"{peer} has another secret than this swarm's")
+        members.add(peer)

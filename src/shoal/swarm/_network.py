@@ -1,0 +1,94 @@
+"""Joining a swarm's DHT, with addresses checked, and with nothing turned on that reaches further than asked."""
+
+import contextlib
+import inspect
+import ipaddress
+import logging
+import re
+import socket
+from collections.abc import Iterable
+from typing import Any
+
+import hivemind
+from hivemind.p2p import P2P, P2PDaemonError
+from hivemind.utils.multiaddr import Multiaddr
+
+from shoal.errors import ClusterError, ConfigError
+from shoal.swarm._guard import GuardedDHT
+
+ALL_INTERFACES = ("/ip4/0.0.0.0/tcp/0", "/ip4/0.0.0.0/udp/0/quic-v1")
+NETWORK_OPTIONS = frozenset({*inspect.signature(P2P.create).parameters, "client_mode"})
+QUIET = {"nat_port_map": False, "auto_nat": False, "use_relay": False, "startup_timeout": 10}
+_PEER = "/ip4/192.0.2.1/tcp/31337/p2p/12D3KooW..."
+
+_log = logging.getLogger("shoal")
+
+
+def addresses(name: str, given: str | Iterable[object], *, of_peers: bool) -> list[str]:
+    """From a list, or from text with commas."""
+    words = given.split(",") if isinstance(given, str) else map(str, given)
+    # libp2p would ignore the older name of QUIC without a word.
+    found = [re.sub("/quic(?=/|$)", "/quic-v1", word.strip()) for word in words if word.strip()]
+    for address in found:
+        try:
+            protocols = {protocol.name for protocol in Multiaddr(address).protocols()}
+        except (ValueError, LookupError):
+            protocols = set()
+        if not protocols & {"tcp", "quic-v1"} or (of_peers and "p2p" not in protocols):
+            example = f"{_PEER}, as a peer prints it" if of_peers else ALL_INTERFACES[0]
+            raise ConfigError(f"{name}: {address!r} is not an address. Give one such as {example}.")
+    return found
+
+
+def beyond_loopback(hosts: list[str]) -> bool:
+    parts = (address.split("/") for address in hosts)
+    return not all(kind in ("ip4", "ip6") and ipaddress.ip_address(host).is_loopback for _, kind, host, *_ in parts)
+
+
+def host_address(host: str, port: int) -> str:
+    try:
+        return f"/ip{ipaddress.ip_address(host).version}/{host}/tcp/{port}"
+    except ValueError:
+        return f"/dns/{host}/tcp/{port}"
+
+
+def free_port(host: str, port: int, preferred: int) -> tuple[str, int]:
+    """`port`, or if that is 0, `preferred` or any. libp2p would share one that is in use, and get half its callers."""
+
+    def bind(port: int) -> tuple[str, int]:
+        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            return probe.getsockname()[0], probe.getsockname()[1]
+
+    with contextlib.suppress(OSError):
+        return bind(port or preferred)
+    try:
+        return bind(port)
+    except OSError as error:
+        raise ClusterError(f"Cannot listen for peers: {error.strerror}. Choose another --swarm-listen.") from None
+
+
+def join(peers: list[str], hosts: list[str], secret: str | None, options: dict[str, Any]) -> hivemind.DHT:
+    relays = {"use_relay": True, "auto_nat": True} if options.get("use_auto_relay") else {}
+    options = QUIET | relays | options | {"initial_peers": peers, "host_maddrs": hosts, "start": True}
+    try:
+        dht = hivemind.DHT(**options) if secret is None else GuardedDHT(secret, **options)
+    except P2PDaemonError as error:
+        if peers and re.search("bootstrap|failed to start in", str(error)):
+            fix = "Check that one is running, and that its port is open to this machine."
+            raise ClusterError(f"Cannot reach any of the initial peers: {', '.join(peers)}. {fix}") from error
+        raise ClusterError(f"Cannot listen on {', '.join(hosts)}: {error}. Choose other host_maddrs.") from error
+    except RuntimeError as error:
+        if "bootstrap failed" not in str(error):
+            raise
+        raise ClusterError(
+            f"None of the initial peers let this one in: {', '.join(peers)}. Give every peer the same secret."
+        ) from error
+    if len(peers) > 1:
+        reached = dht.run_coroutine(_connected)
+        if missing := [peer for peer in peers if peer.rpartition("/")[2] not in reached]:
+            _log.warning("Joined the swarm, but cannot reach %s.", ", ".join(missing))
+    return dht
+
+
+async def _connected(dht: hivemind.DHT, node: Any) -> list[str]:
+    return [str(peer.peer_id) for peer in await node.p2p.list_peers()]

@@ -1,0 +1,128 @@
+"""`hivemind.Optimizer`, mended where it would stall, take Ctrl-C away, or spoil the swarm's weights."""
+
+import contextlib
+import functools
+import logging
+import signal
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import hivemind
+import torch
+from hivemind.averaging.control import AveragingStage, StepControl
+from hivemind.optim.state_averager import TrainingStateAverager
+
+from shoal.swarm._scheduler import catch_up
+
+_log = logging.getLogger("shoal")
+
+
+class _KeepsRounds(hivemind.DecentralizedAverager):  # type: ignore[misc]
+    rounds: dict[StepControl, float | None]
+    """Those that may not be over, each with when it was first seen to wait for nothing but peers."""
+
+    def step(self, *arguments: Any, **options: Any) -> Any:
+        self.rounds[control := super().step(*arguments, **options)] = None
+        return control
+
+
+class _StateAverager(TrainingStateAverager, _KeepsRounds):  # type: ignore[misc]
+    """The bases' order puts `_KeepsRounds` below the calls that start rounds."""
+
+    def _update_scheduler(self) -> None:
+        if self.scheduler is not None:
+            catch_up(self.scheduler, self.local_epoch)
+
+
+class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
+    scheduled_grads: StepControl | None
+    scheduled_state: StepControl | None
+
+    def __init__(self, *, matchmaking_time: float, averager_opts: dict[str, Any], **options: Any) -> None:
+        # hivemind needs this to be shorter than the matchmaking.
+        self._request_timeout = averager_opts.get("request_timeout", min(matchmaking_time / 2, 3))
+        averager_opts = averager_opts | {"request_timeout": self._request_timeout}
+        with _keeping_ctrl_c():
+            super().__init__(matchmaking_time=matchmaking_time, averager_opts=averager_opts, **options)
+        self.state_averager.rounds = {}
+        self.state_averager.__class__ = _StateAverager  # only here: its own process has forked already
+        self.defaults = self.opt.defaults
+
+    def review(self, training_peers: int) -> None:
+        """Give up rounds that nobody will join, for which hivemind would wait out its timeout. For another thread."""
+        if (self.tracker.global_progress.num_peers > 1) != bool(training_peers):
+            self.tracker.global_progress.next_fetch_time = time.time()
+            self.tracker.global_state_updated.set()
+        if not training_peers:
+            _give_up(self.scheduled_grads)
+        # Peers may disagree on whether the state is averaged at an epoch. The next step waits for the verdict.
+        patience, rounds = 2 * (self.matchmaking_time + self._request_timeout), self.state_averager.rounds
+        for control, since in list(rounds.items()):
+            if control.done():
+                del rounds[control]
+            elif control.triggered:
+                rounds[control] = since = since or time.monotonic()
+                if not training_peers or time.monotonic() - since > patience:
+                    _give_up(control)
+
+    def settle(self) -> None:
+        """Take part in no further round, and apply those that have begun. The state can still be downloaded."""
+        for control in (self.scheduled_grads, self.scheduled_state):
+            if control is not None and not control.triggered:
+                control.cancel()
+        self.state_averager.step(wait_for_delayed_updates=True)
+        self.scheduled_grads = self.scheduled_state = None
+        self.tracker.shutdown(self.shutdown_timeout)
+
+    def shutdown(self) -> None:
+        if self.is_alive():
+            for control in filter(None, (self.scheduled_grads, *self.state_averager.rounds)):
+                control.cancel()
+            self.scheduled_grads = self.scheduled_state = None
+            super().shutdown()
+            self.state_averager.step_executor.shutdown(wait=False)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not (self.grad_averager and self.grad_averager.reuse_grad_buffers):
+            super().zero_grad(set_to_none)
+
+    def __del__(self) -> None:
+        """Lightning's wrappers are of this class too, and the end of one must not end the optimizer."""
+
+    def _make_gradient_averager(self, factory: Any, **options: Any) -> Any:
+        return super()._make_gradient_averager(factory, request_timeout=self._request_timeout, **options)
+
+    def _check_and_accumulate_gradients(self, batch_size: int, grad_scaler: Any) -> bool:
+        gradients = [one.grad for one in self.state_averager.main_parameters if one.grad is not None]
+        if grad_scaler is not None or torch.nn.utils.get_total_norm(gradients, torch.inf).isfinite():
+            return bool(super()._check_and_accumulate_gradients(batch_size, grad_scaler))
+        _log.warning("A gradient at the swarm's epoch %d is not finite, and is left out.", self.local_epoch)
+        if self.grad_averager.reuse_grad_buffers:  # it has been added to the others
+            self.grad_averager.reset_accumulated_grads_()
+            self.tracker.report_local_progress(self.local_epoch, 0)
+        return False
+
+
+def _give_up(control: StepControl | None) -> None:
+    if control is not None and control.triggered and control.stage is AveragingStage.LOOKING_FOR_GROUP:
+        control.cancel()
+
+
+class PerStepScaler(hivemind.GradScaler):  # type: ignore[misc]
+    """For gradients that are copied out after each step. hivemind's own methods would leave those scaled."""
+
+    unscale_ = functools.partialmethod(torch.amp.GradScaler.unscale_)
+    step = functools.partialmethod(torch.amp.GradScaler.step)
+    update = functools.partialmethod(torch.amp.GradScaler.update)
+
+
+@contextlib.contextmanager
+def _keeping_ctrl_c() -> Iterator[None]:
+    """An averager has its parent ignore SIGINT as it forks, and never undoes that."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    finally:
+        if handler is not None:
+            signal.signal(signal.SIGINT, handler)

@@ -1,0 +1,76 @@
+"""Who is in a run, and how far along. Each peer keeps its own entry alive in the DHT."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+import hivemind
+import msgspec
+
+from shoal.errors import ClusterError
+from shoal.swarm._facts import differences
+
+_REFRESH_S = 1.0
+_EXPIRY_S = 10.0
+_ANSWER_S = 30.0
+
+
+class Entry(msgspec.Struct):
+    since: float
+    facts: dict[str, Any]
+    """What all of a run's peers must agree on."""
+    state: Literal["training", "finished", "gone"] = "training"
+    epoch: int = 0
+    left_s: float = 0.0
+    """About how much computing it has before it."""
+
+
+class Roster:
+    def __init__(self, dht: hivemind.DHT, run_id: str, facts: dict[str, Any], on_refresh: Callable[[], None]) -> None:
+        """`on_refresh` is called in the roster's own thread."""
+        self.name = str(dht.peer_id)
+        self.own = Entry(time.time(), facts)
+        self.others: dict[str, Entry] = {}
+        self._dht, self._key, self._on_refresh = dht, f"{run_id}_shoal_roster_1", on_refresh
+        self._lock, self._leaving = threading.Lock(), threading.Event()
+        self.refresh()
+        threading.Thread(target=self._keep_up, name="shoal-roster", daemon=True).start()
+
+    def having(self, state: str) -> dict[str, Entry]:
+        return {name: entry for name, entry in self.others.items() if entry.state == state}
+
+    def refresh(self) -> None:
+        with self._lock:
+            expiry, own = time.time() + _EXPIRY_S, msgspec.msgpack.encode(self.own)
+            try:
+                self._dht.store(self._key, own, expiry, self.name, return_future=True).result(_ANSWER_S)
+                found = self._dht.get(self._key, latest=True, return_future=True).result(_ANSWER_S)
+            except (OSError, TimeoutError) as error:
+                raise ClusterError(f"This peer's DHT process does not answer: {error!r}. Start it again.") from error
+            others = {}
+            for name, stored in found.value.items() if found and isinstance(found.value, dict) else ():
+                with contextlib.suppress(msgspec.DecodeError, TypeError):
+                    entry = msgspec.msgpack.decode(stored.value, type=Entry)
+                    if name != self.name and entry.state != "gone" and stored.expiration_time > expiry - _EXPIRY_S:
+                        others[name] = entry
+            self.others = others
+
+    def differences(self) -> str | None:
+        """From the peer that came first, if that is another."""
+        name, first = min([(self.name, self.own), *self.others.items()], key=lambda item: (item[1].since, item[0]))
+        return differences(self.own.facts, first.facts, name)
+
+    def leave(self) -> None:
+        if not self._leaving.is_set():
+            self._leaving.set()
+            self.own.state = "gone"
+            with contextlib.suppress(ClusterError):  # the entry expires anyway
+                self.refresh()
+
+    def _keep_up(self) -> None:
+        while not self._leaving.wait(_REFRESH_S):
+            with contextlib.suppress(ClusterError):
+                self.refresh()
+            self._on_refresh()

@@ -1,0 +1,288 @@
+"""`HivemindStrategy`, on real hivemind and Lightning."""
+
+import contextlib
+import importlib
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+
+from shoal.errors import ClusterError
+from shoal.swarm import HiveMindScheduler, HivemindStrategy
+from tests.support import ROOT, wait_for
+from tests.swarm.peer import LOOPBACK, batches, fit, halving, module_class, optimizer_of
+
+pytestmark = pytest.mark.isolated
+DELAYED = dict.fromkeys(
+    ["delay_state_averaging", "delay_optimizer_step", "delay_grad_averaging", "offload_optimizer"], True
+)
+SECRET = "a secret of the tests"
+
+
+@pytest.fixture
+def strategy():
+    made = []
+
+    def make(target_batch_size=4, **options):
+        made.append(HivemindStrategy(target_batch_size, **{"host_maddrs": LOOPBACK, **options}))
+        return made[-1]
+
+    yield make
+    for one in made:
+        one._fit.close()
+    wait_for(lambda: not daemons(), "hivemind's daemons to end", 10)
+
+
+@pytest.fixture
+def refused():
+    error = importlib.import_module("lightning.pytorch.utilities.exceptions").MisconfigurationException
+    return lambda words: pytest.raises(error, match=words)
+
+
+def daemons():
+    return [
+        one
+        for one in psutil.process_iter(["name", "status"])
+        if one.info["name"] == "p2pd" and one.info["status"] != "zombie"
+    ]
+
+
+def address(strategy):
+    return str(strategy.dht.get_visible_maddrs()[0])
+
+
+def plain_training(steps, scheduled=False, size=4):
+    layer = module_class()().layer
+    scheduler = halving(optimizer := optimizer_of(layer.parameters()))
+    for parameter in layer.parameters():  # as after hivemind's step with no gradient
+        optimizer.state[parameter]["momentum_buffer"] = 0.01 * parameter.detach().clone()
+    for inputs, targets in batches(steps, size=size):
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(layer(inputs), targets).backward()
+        optimizer.step()
+        if scheduled:
+            scheduler.step()
+    return layer.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("package", "options"),
+    [
+        ("lightning.pytorch", {}),
+        ("pytorch_lightning", {"reuse_grad_buffers": True}),
+        ("pytorch_lightning", {"offload_optimizer": True, "scheduler_fn": halving}),
+    ],
+    ids=["plain", "reusing", "offloaded"],
+)
+def test_alone_it_trains_as_plain_pytorch_does_on_the_target_batch(strategy, package, options):
+    import hivemind
+
+    def each_step(module):
+        assert isinstance(module.trainer.optimizers[0], hivemind.Optimizer)
+        assert isinstance(module.trainer.lr_scheduler_configs[0].scheduler, HiveMindScheduler)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+    module_class("lightning.pytorch")  # so that both are imported
+    module = module_class(package)(scheduled=True, each_step=each_step)
+    trainer = fit(strategy(**options), module, batches(6), package)
+    assert trainer.optimizers[0].local_epoch == 3 and trainer.strategy.num_peers == 1
+    torch.testing.assert_close(module.layer.state_dict(), plain_training(3, scheduled=True))
+    assert not trainer.strategy.dht.is_alive()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"offload_optimizer": True, "scheduler_fn": halving}], ids=["plain", "offloaded"]
+)
+def test_a_checkpoint_keeps_its_epoch_and_its_rate(strategy, tmp_path, options):
+    data, epochs = list(batches(8)), []
+    fit(strategy(**options), module_class()(scheduled=True), data[:4]).save_checkpoint(tmp_path / "saved")
+    module = module_class()(
+        1, scheduled=True, each_step=lambda one: epochs.append(one.trainer.optimizers[0].local_epoch)
+    )
+    fit(strategy(**options), module, data[4:], checkpoint=tmp_path / "saved", max_epochs=2)
+    assert epochs == [2, 2, 3, 3]
+    torch.testing.assert_close(module.layer.state_dict(), plain_training(4, scheduled=True))
+
+
+def test_an_offloaded_optimizer_follows_the_modules_scheduler_with_a_warning(strategy):
+    module = module_class()(scheduled=True)
+    with pytest.warns(UserWarning, match="scheduler_fn"):
+        fit(strategy(offload_optimizer=True), module, batches(6))
+    torch.testing.assert_close(module.layer.state_dict(), plain_training(3, scheduled=True))
+
+
+def test_reused_gradients_are_not_zeroed_even_by_validation(strategy):
+    class Zeroing(module_class()):
+        def optimizer_zero_grad(self, *arguments):
+            raise AssertionError
+
+        def validation_step(self, *arguments):
+            pass
+
+        def val_dataloader(self):
+            return batches(1)
+
+    module = Zeroing()
+    with pytest.warns(UserWarning, match="optimizer_zero_grad is disabled"):
+        fit(strategy(reuse_grad_buffers=True), module, batches(4), val_check_interval=1)
+    torch.testing.assert_close(module.layer.state_dict(), plain_training(2))
+    assert module.optimizer_zero_grad.__func__ is Zeroing.optimizer_zero_grad
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("reuse", [False, True])
+def test_16_bit_gradients_are_scaled_by_hivemind_and_unscaled_again(strategy, device, reuse):
+    import hivemind
+    from lightning.pytorch.plugins import MixedPrecision
+
+    precision, module = MixedPrecision("16-mixed", device, torch.amp.GradScaler(device, 256)), module_class()()
+    fit(strategy(reuse_grad_buffers=reuse), module, batches(6), plugins=[precision], accelerator=device, devices=1)
+    assert isinstance(precision.scaler, hivemind.GradScaler)
+    torch.testing.assert_close(module.layer.state_dict(), plain_training(3), atol=5e-3, rtol=0)
+
+
+def test_a_gradient_that_is_not_finite_is_left_out(strategy):
+    data, module = list(batches(4)), module_class()()
+    fit(strategy(), module, [data[0], [data[1][0] * math.nan, data[1][1]], *data[1:]])
+    torch.testing.assert_close(module.layer.state_dict(), plain_training(2))
+
+
+def test_options_reach_hivemind(strategy):
+    from hivemind.compression import Float16Compression, ScaledFloat16Compression
+
+    codecs = {"grad_compression": Float16Compression(), "state_averaging_compression": ScaledFloat16Compression()}
+    made = strategy(batch_size=3, run_id="mine", matchmaking_time=2, averager_opts={"bandwidth": 7}, **codecs)
+    (swarm,) = fit(made, module_class()(), batches(2), accumulate_grad_batches=2).optimizers
+    assert (swarm.batch_size_per_step, swarm.run_id, swarm.matchmaking_time) == (6, "mine", 2)
+    assert swarm.state_averager.bandwidth == 7
+    used = [averager.allreduce_kwargs["compression"] for averager in (swarm.grad_averager, swarm.state_averager)]
+    assert used == list(codecs.values())
+
+
+def test_it_listens_on_tcp_and_quic_and_peers_reach_it_by_either(strategy, monkeypatch):
+
+    with pytest.warns(UserWarning, match="beyond loopback with no secret"):
+        first = strategy(host_maddrs=None)
+    (daemon,) = daemons()
+    assert {(one.type.name, one.laddr.ip) for one in daemon.net_connections()} == {
+        ("SOCK_STREAM", "0.0.0.0"),
+        ("SOCK_DGRAM", "0.0.0.0"),
+    }
+    assert {"-natPortMap=0", "-relay=0", "-autonat=0"} <= set(daemon.cmdline())
+    first.dht.store("key", "value", time.time() + 100)
+    tcp, quic = sorted(map(str, first.dht.get_visible_maddrs()))
+    monkeypatch.setenv("PL_INITIAL_PEERS", quic.replace("quic-v1", "quic"))
+    for peers in (None, [tcp], f"{tcp}, {quic}"):
+        assert strategy(initial_peers=peers).dht.get("key").value == "value"
+
+
+def test_bad_settings_are_refused_with_the_fix(strategy, refused, monkeypatch):
+    class Two(module_class()):
+        automatic_optimization = False
+
+        def configure_optimizers(self):
+            return [optimizer_of(self.parameters()), optimizer_of(self.parameters())]
+
+    with refused("one optimizer.*gives 2"):
+        fit(strategy(), Two(), batches(1))
+    with refused(r"cannot be inferred.*batch_size="):
+        fit(strategy(), module_class()(), [object()])
+    with refused("'192.0.2.1:31337' is not an address"):
+        strategy(initial_peers="192.0.2.1:31337")
+    with refused("takes grad_compresion"):
+        strategy(grad_compresion=None)
+    gone = address(first := strategy())
+    first._fit.close()
+    with pytest.raises(ClusterError, match=f"Cannot reach any of the initial peers: {gone}"):
+        strategy(initial_peers=[gone])
+    monkeypatch.setitem(sys.modules, "hivemind", None)
+    with refused(r"needs hivemind.*shoal\[swarm\]"):
+        strategy()
+
+
+async def download_from(peer, dht, node):
+    from hivemind.optim.state_averager import TrainingStateAverager
+    from hivemind.p2p import P2PHandlerError
+    from hivemind.proto.averaging_pb2 import DownloadRequest
+
+    stub = TrainingStateAverager.get_stub(node.p2p, peer, namespace="lightning_run_state_averager")
+    try:
+        return len([part async for part in await stub.rpc_download_state(DownloadRequest())])
+    except P2PHandlerError as error:
+        return str(error)
+
+
+def test_only_those_with_the_secret_and_the_same_model_get_in(strategy, refused):
+    import functools
+
+    import hivemind
+
+    def each_step(module):
+        for secret in (None, "another"):
+            with pytest.raises(ClusterError, match="the same secret"):
+                strategy(initial_peers=[address(first)], secret=secret)
+        download = functools.partial(download_from, first.dht.peer_id)
+        quiet = {"nat_port_map": False, "auto_nat": False, "use_relay": False}
+        stranger = hivemind.DHT([address(first)], start=True, ensure_bootstrap_success=False, **quiet)
+        try:
+            assert "no proof of the swarm's secret" in stranger.run_coroutine(download)
+            assert stranger.get("lightning_run_shoal_roster_1", latest=True) is None
+        finally:
+            stranger.shutdown()
+        member = strategy(8, initial_peers=[address(first)], secret=SECRET)
+        assert member.dht.run_coroutine(download) >= 2
+        with refused(
+            r"target_batch_size is 8 here, and 4 on .*\n.*layer.weight\[1, 5\] here, and layer.weight\[1, 4\]"
+        ):
+            fit(member, module_class()(width=5), batches(1))
+
+    first = strategy(secret=SECRET)
+    fit(first, module_class()(each_step=each_step), batches(1))
+
+
+@contextlib.contextmanager
+def peers(folder, counts, options):
+    command = [sys.executable, "-m", "tests.swarm.peer"]
+    arguments = (json.dumps([str(folder), number, count, len(counts), options]) for number, count in enumerate(counts))
+    started = [subprocess.Popen([*command, one], cwd=ROOT, start_new_session=True) for one in arguments]
+    try:
+        yield started
+    finally:
+        for process in started:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def outcomes(folder, processes):
+    assert [process.wait(150) for process in processes] == [0] * len(processes)
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("outcome-*"))]
+
+
+@pytest.mark.parametrize("repeat", range(int(os.environ.get("SWARM_REPEATS", "1"))))
+@pytest.mark.parametrize("options", [{"secret": SECRET}, DELAYED], ids=["plain", "delayed"])
+def test_two_peers_with_different_seeds_end_on_equal_weights(tmp_path, options, repeat):
+    with peers(tmp_path, [16, 16], options) as processes:
+        one, other = outcomes(tmp_path, processes)
+        assert not daemons()
+    print(one, other)
+    assert one["peers"] == other["peers"] == 2 and one["epoch"] == other["epoch"] >= 2
+    assert one["weights"] == other["weights"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_peer_that_leaves_early_stalls_nobody(tmp_path, killed):
+    # A round that waited out this timeout would outlast the test's own.
+    with peers(tmp_path, [16, 80], {"matchmaking_time": 1, "averaging_timeout": 200}) as (founder, other):
+        if killed:
+            wait_for((tmp_path / "epoch-0-1").exists, "a round")
+            os.killpg(founder.pid, signal.SIGKILL)
+        assert outcomes(tmp_path, [other])[-1]["epoch"] >= 8
