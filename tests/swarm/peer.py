@@ -1,14 +1,18 @@
 """A small Lightning module, and a process that trains it as one peer of several."""
 
+import contextlib
 import functools
 import importlib
 import json
+import os
+import signal
 import sys
 import time
 from pathlib import Path
 
 import torch
 
+from shoal._base.files import write_atomically
 from shoal.swarm import HivemindStrategy
 from tests.support import wait_for
 
@@ -57,14 +61,21 @@ def fit(strategy, module, data, package="lightning.pytorch", checkpoint=None, **
     return trainer
 
 
+def write(path, value):
+    write_atomically(path, json.dumps(value).encode())
+
+
+def read(path):
+    wait_for(path.exists, path.name, 150)
+    return json.loads(path.read_text())
+
+
 def main(folder, number, count, together, options):
     """The first peer founds the swarm. `together` of them start training at about the same time."""
-    folder, seen = Path(folder), []
-    peers = wait_for((folder / "address").exists, "the founder") and (folder / "address").read_text() if number else []
+    seen, peers = [], read(folder / "address") if number else []
     strategy = HivemindStrategy(8, host_maddrs=LOOPBACK, initial_peers=peers, **options)
     if not number:
-        (folder / "partial").write_text(str(strategy.dht.get_visible_maddrs()[0]))
-        (folder / "partial").rename(folder / "address")
+        write(folder / "address", str(strategy.dht.get_visible_maddrs()[0]))
 
     def each_step(module):
         seen.append(strategy.num_peers)
@@ -78,8 +89,29 @@ def main(folder, number, count, together, options):
     trainer = fit(strategy, module, batches(count, number, size=1))
     weights = torch.cat([parameter.flatten() for parameter in module.parameters()]).tolist()
     outcome = {"peers": max(seen), "epoch": trainer.optimizers[0].local_epoch, "seconds": time.monotonic() - started}
-    (folder / f"outcome-{number}").write_text(json.dumps(outcome | {"weights": weights}))
+    write(folder / f"outcome-{number}", outcome | {"weights": weights})
+
+
+def serve():
+    """Fork a peer for each line of input, so that Lightning is imported once. Each exits as a script does."""
+    module_class()
+
+    def reap(*_):
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                write(exits[ended[0]], os.waitstatus_to_exitcode(ended[1]))
+
+    exits = {}
+    signal.signal(signal.SIGCHLD, reap)
+    for line in sys.stdin:
+        folder, number, *rest = json.loads(line)
+        if not (pid := os.fork()):
+            os.setsid()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            return main(Path(folder), number, *rest)
+        exits[pid] = Path(folder, f"exit-{number}")
+        write(Path(folder, f"pid-{number}"), pid)
 
 
 if __name__ == "__main__":
-    main(*json.loads(sys.argv[1]))
+    serve()

@@ -17,7 +17,7 @@ import torch
 from shoal.errors import ClusterError
 from shoal.swarm import HiveMindScheduler, HivemindStrategy
 from tests.support import ROOT, wait_for
-from tests.swarm.peer import LOOPBACK, batches, fit, halving, module_class, optimizer_of
+from tests.swarm.peer import LOOPBACK, batches, fit, halving, module_class, optimizer_of, read
 
 pytestmark = pytest.mark.isolated
 DELAYED = dict.fromkeys(
@@ -31,7 +31,9 @@ def strategy():
     made = []
 
     def make(target_batch_size=4, **options):
-        made.append(HivemindStrategy(target_batch_size, **{"host_maddrs": LOOPBACK, **options}))
+        # Once it has read the swarm's progress, hivemind also ends an epoch by the clock.
+        defaults = {"host_maddrs": LOOPBACK, "tracker_opts": {"default_refresh_period": 600}}
+        made.append(HivemindStrategy(target_batch_size, **defaults | options))
         return made[-1]
 
     yield make
@@ -247,42 +249,61 @@ def test_only_those_with_the_secret_and_the_same_model_get_in(strategy, refused)
     fit(first, module_class()(each_step=each_step), batches(1))
 
 
-@contextlib.contextmanager
-def peers(folder, counts, options):
-    command = [sys.executable, "-m", "tests.swarm.peer"]
-    arguments = (json.dumps([str(folder), number, count, len(counts), options]) for number, count in enumerate(counts))
-    started = [subprocess.Popen([*command, one], cwd=ROOT, start_new_session=True) for one in arguments]
-    try:
-        yield started
-    finally:
-        for process in started:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+@pytest.fixture(scope="module")
+def launcher():
+    with subprocess.Popen([sys.executable, "-m", "tests.swarm.peer"], cwd=ROOT, stdin=subprocess.PIPE) as process:
+        yield process
 
 
-def outcomes(folder, processes):
-    assert [process.wait(150) for process in processes] == [0] * len(processes)
-    return [json.loads(path.read_text()) for path in sorted(folder.glob("outcome-*"))]
+@pytest.fixture
+def start(launcher, tmp_path):
+    """Starts a swarm, with a process for each count of batches."""
+
+    def start(name, counts, **options):
+        (folder := tmp_path / name).mkdir()
+        for number, count in enumerate(counts):
+            launcher.stdin.write(json.dumps([str(folder), number, count, len(counts), options]).encode() + b"\n")
+        launcher.stdin.flush()
+        return folder
+
+    yield start
+    for path in tmp_path.glob("*/pid-*"):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(read(path), signal.SIGKILL)
 
 
-@pytest.mark.parametrize("repeat", range(int(os.environ.get("SWARM_REPEATS", "1"))))
-@pytest.mark.parametrize("options", [{"secret": SECRET}, DELAYED], ids=["plain", "delayed"])
-def test_two_peers_with_different_seeds_end_on_equal_weights(tmp_path, options, repeat):
-    with peers(tmp_path, [16, 16], options) as processes:
-        one, other = outcomes(tmp_path, processes)
-        assert not daemons()
-    print(one, other)
-    assert one["peers"] == other["peers"] == 2 and one["epoch"] == other["epoch"] >= 2
-    assert one["weights"] == other["weights"]
+def outcome(folder, number):
+    assert read(folder / f"exit-{number}") == 0
+    return read(folder / f"outcome-{number}")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({"matchmaking_time": 1}, id="quick"),
+        *(
+            pytest.param({}, marks=pytest.mark.slow, id=f"{n}")
+            for n in range(int(os.environ.get("SWARM_REPEATS", "1")))
+        ),
+    ],
+)
+def test_two_peers_with_different_seeds_end_on_equal_weights(start, options):
+    for swarm in [start("plain", [16, 16], secret=SECRET, **options), start("delayed", [16, 16], **DELAYED, **options)]:
+        one, other = outcome(swarm, 0), outcome(swarm, 1)
+        print(swarm.name, one, other)
+        assert one["peers"] == other["peers"] == 2 and one["epoch"] == other["epoch"] >= 2
+        assert one["weights"] == other["weights"]
+    assert not daemons()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("killed", [False, True])
-def test_a_peer_that_leaves_early_stalls_nobody(tmp_path, killed):
+@pytest.mark.parametrize("options", [{}, DELAYED], ids=["plain", "delayed"])
+def test_a_peer_that_leaves_early_or_is_killed_stalls_nobody(start, options):
     # A round that waited out this timeout would outlast the test's own.
-    with peers(tmp_path, [16, 80], {"matchmaking_time": 1, "averaging_timeout": 200}) as (founder, other):
-        if killed:
-            wait_for((tmp_path / "epoch-0-1").exists, "a round")
-            os.killpg(founder.pid, signal.SIGKILL)
-        assert outcomes(tmp_path, [other])[-1]["epoch"] >= 8
+    options = options | {"matchmaking_time": 1, "averaging_timeout": 200}
+    left, killed = start("left", [16, 80], **options), start("killed", [16, 80], **options)
+    wait_for((killed / "epoch-0-1").exists, "a round")
+    os.killpg(read(killed / "pid-0"), signal.SIGKILL)
+    for swarm in (left, killed):
+        print(swarm.name, outcome(swarm, 1))
+        assert outcome(swarm, 1)["epoch"] >= 8

@@ -1,17 +1,21 @@
 """`hivemind.Optimizer`, mended where it would stall, take Ctrl-C away, or spoil the swarm's weights."""
 
+import asyncio
+import concurrent.futures
 import contextlib
 import functools
 import logging
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import hivemind
 import torch
 from hivemind.averaging.control import AveragingStage, StepControl
+from hivemind.optim.progress_tracker import ProgressTracker
 from hivemind.optim.state_averager import TrainingStateAverager
+from hivemind.p2p import PeerID
 
 from shoal.swarm._scheduler import catch_up
 
@@ -35,6 +39,31 @@ class _StateAverager(TrainingStateAverager, _KeepsRounds):  # type: ignore[misc]
             catch_up(self.scheduler, self.local_epoch)
 
 
+class _Tracker(ProgressTracker):  # type: ignore[misc]
+    departed: Set[str] = frozenset()
+    """hivemind would count these peers for another minute, and look for them at every step."""
+
+    def run(self) -> None:
+        """Unlike hivemind's, it leaves no task pending, of which asyncio would complain at exit."""
+
+        async def track() -> None:
+            await asyncio.gather(self._progress_reporter(), self._progress_fetcher())
+
+        try:
+            asyncio.run(track())
+        finally:
+            self.shutdown_complete.set()
+
+    def _parse_swarm_progress_data(self, metadata: Any) -> Any:
+        if isinstance(metadata, dict):
+            metadata = {
+                key: entry
+                for key, entry in metadata.items()
+                if entry.value is not None and str(PeerID(entry.value["peer_id"])) not in self.departed
+            }
+        return super()._parse_swarm_progress_data(metadata)
+
+
 class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
     scheduled_grads: StepControl | None
     scheduled_state: StepControl | None
@@ -48,9 +77,12 @@ class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
         self.state_averager.rounds = {}
         self.state_averager.__class__ = _StateAverager  # only here: its own process has forked already
         self.defaults = self.opt.defaults
+        self._met = set[str]()
 
-    def review(self, training_peers: int) -> None:
+    def review(self, training_peers: Set[str]) -> None:
         """Give up rounds that nobody will join, for which hivemind would wait out its timeout. For another thread."""
+        self._met |= training_peers
+        self.tracker.departed = self._met - training_peers
         if (self.tracker.global_progress.num_peers > 1) != bool(training_peers):
             self.tracker.global_progress.next_fetch_time = time.time()
             self.tracker.global_state_updated.set()
@@ -70,18 +102,23 @@ class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
         """Take part in no further round, and apply those that have begun. The state can still be downloaded."""
         for control in (self.scheduled_grads, self.scheduled_state):
             if control is not None and not control.triggered:
-                control.cancel()
+                _cancel(control)
         self.state_averager.step(wait_for_delayed_updates=True)
         self.scheduled_grads = self.scheduled_state = None
         self.tracker.shutdown(self.shutdown_timeout)
 
     def shutdown(self) -> None:
-        if self.is_alive():
+        if not self.is_alive():
+            return
+        try:
             for control in filter(None, (self.scheduled_grads, *self.state_averager.rounds)):
-                control.cancel()
+                _cancel(control)
             self.scheduled_grads = self.scheduled_state = None
             super().shutdown()
             self.state_averager.step_executor.shutdown(wait=False)
+        finally:  # they were forked with Lightning's handler of SIGTERM, so Python would wait for them at exit
+            for averager in filter(None, (self.state_averager, self.grad_averager)):
+                averager.kill()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not (self.grad_averager and self.grad_averager.reuse_grad_buffers):
@@ -89,6 +126,10 @@ class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
 
     def __del__(self) -> None:
         """Lightning's wrappers are of this class too, and the end of one must not end the optimizer."""
+
+    def _make_progress_tracker(self, target_batch_size: int, **options: Any) -> _Tracker:
+        options |= {"client_mode": self.client_mode, "status_loglevel": self.status_loglevel, "start": True}
+        return _Tracker(self.dht, self.run_id, target_batch_size, **options)
 
     def _make_gradient_averager(self, factory: Any, **options: Any) -> Any:
         return super()._make_gradient_averager(factory, request_timeout=self._request_timeout, **options)
@@ -106,6 +147,11 @@ class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
 
 def _give_up(control: StepControl | None) -> None:
     if control is not None and control.triggered and control.stage is AveragingStage.LOOKING_FOR_GROUP:
+        _cancel(control)
+
+
+def _cancel(control: StepControl) -> None:
+    with contextlib.suppress(concurrent.futures.InvalidStateError):  # it has been cancelled before
         control.cancel()
 
 

@@ -276,7 +276,8 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
         swarm.state_averager._update_scheduler()
         if roster.others:
             swarm.load_state_from_peers()
-        swarm.tracker.report_local_progress(swarm.local_epoch, 0)
+        with swarm.tracker.pause_updates():
+            swarm.tracker.update_epoch(swarm.local_epoch)
         self._swarm, self.optimizers = swarm, [swarm]
         for config in self.lr_scheduler_configs:
             config.scheduler = HiveMindScheduler(swarm, swarm.state_averager.scheduler or config.scheduler)
@@ -284,7 +285,7 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
 
     def _review(self) -> None:
         if self._swarm is not None and self._roster is not None:
-            self._swarm.review(len(self._roster.having("training")))
+            self._swarm.review(self._roster.having("training").keys())
 
     def _facts(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         names = {parameter: name for name, parameter in self.lightning_module.named_parameters()}

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import queue
 import time
 from collections.abc import Mapping
 
@@ -79,7 +78,6 @@ class Controller:
         self._crews = [self._crew, *(stage.crew for stage in self._stages)]
         self._halted: End | None = None
         """How the run is to end, once it has saved."""
-        self._news: queue.SimpleQueue[tuple[str, str, bool]] = queue.SimpleQueue()
         self._recovery = RecoveryTimer(time.monotonic)
         self._now = 0.0
         self._held: dict[str, float] = {}  # workers that wait in `report`, and until when
@@ -246,12 +244,12 @@ class Controller:
                     self._coordinator.exited(name, failure_of(event, self._work.memory_advice))
 
     def _on_news(self, event: str, text: str, warning: bool) -> None:
-        self._news.put((event, text, warning))
+        self._directory.news.put((event, text, warning))
         self._listener.wake()
 
     def _check_storage(self) -> None:
-        while not self._news.empty():
-            self._recorder.log(*self._news.get())
+        while not self._directory.news.empty():
+            self._recorder.log(*self._directory.news.get())
         self._directory.check()
 
     def _check_stop(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import queue
 import shutil
 import time
 import uuid
@@ -99,6 +100,8 @@ class RunDirectory:
         """Where users know it to be."""
         self.tell: Callable[[str, str, bool], None] = self.tell_now
         """Takes an event, its text, and whether it is a warning. Any thread may call it."""
+        self.news: queue.SimpleQueue[tuple[str, str, bool]] = queue.SimpleQueue()
+        """Such events, until the controller logs them."""
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"
         self.metrics = self.path / "metrics.jsonl"

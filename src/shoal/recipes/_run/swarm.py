@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import shlex
+import threading
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -38,6 +39,7 @@ _log = logging.getLogger("shoal")
 class Member:
     service: "Service"
     secret_file: Path | None
+    trained: threading.Event
 
     def enter(self, job: _Job, given: TrainConfig, weights: str, say: Callable[[str], None]) -> _Job:
         from shoal.swarm._diloco.peer import Plan
@@ -53,6 +55,7 @@ class Member:
         return dataclasses.replace(job, peer=self.service.address)
 
     def linger(self) -> None:
+        self.trained.set()
         self.service.linger()
 
     def _invitation(self, job: AnyJob, given: TrainConfig, names: set[str]) -> str:
@@ -86,8 +89,13 @@ def reached(config: TrainConfig, directory: RunDirectory, cluster: Cluster) -> I
     if not (founds or given):
         raise ConfigError(f"--swarm must be new, or a peer's address, not {config.swarm!r}.")
 
+    trained = threading.Event()
+
     def tell(event: str, text: str, warning: bool) -> None:
-        directory.tell(event, text, warning)  # which the controller replaces
+        if trained.is_set():
+            directory.tell(event, text, warning)
+        else:  # also before the controller has started
+            directory.news.put((event, text, warning))
 
     with Service(folder, tell, config.swarm_timeout, runtime_of(cluster).host) as service:
         service.open(secret, listen, announce)
@@ -99,7 +107,7 @@ def reached(config: TrainConfig, directory: RunDirectory, cluster: Cluster) -> I
             else:
                 fix = "Check that the peer is running, and that its port is open to this machine."
                 raise ClusterError(f"Cannot reach the swarm at {silent}. {fix}")
-        yield Member(service, secret_file)
+        yield Member(service, secret_file, trained)
 
 
 def _secret(config: TrainConfig, own: Path, *, may_make: bool) -> tuple[str, Path | None]:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 from google.protobuf.wrappers_pb2 import BytesValue
-from hivemind.p2p import P2PContext, P2PDaemonError, P2PHandlerError, PeerID
+from hivemind.p2p import P2P, P2PContext, P2PDaemonError, P2PHandlerError, PeerID
 from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure, DispatchFailure
 from hivemind.utils.multiaddr import Multiaddr
 
@@ -85,6 +85,10 @@ class Links:
     async def open(self, secret: str, key: Path, listen: str, announce: str | None) -> None:
         options = {"host_maddrs": [listen], "announce_maddrs": announce and [announce], "identity_path": str(key)}
         try:
+            if not key.exists():  # hivemind would log it, and could leave half a file
+                (partial := key.with_suffix(".partial")).unlink(missing_ok=True)
+                P2P.generate_identity(str(partial))
+                partial.rename(key)
             self._p2p = await guarded_p2p(secret).create(**QUIET, **options)
         except (P2PDaemonError, OSError) as error:
             raise ClusterError(f"Cannot listen on {listen} with the key {key}: {error}") from error

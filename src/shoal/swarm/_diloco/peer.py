@@ -215,7 +215,7 @@ class Peer:
             return self._begin_offer(ask)
         ready = 1 + sum(one.step is not None for one in others.values())
         if not is_over and ask.to_train and ready < plan.min_peers:
-            self._remind(f"peers: {ready} of --swarm-min-peers {plan.min_peers} are ready", 0)
+            self._remind(f"peers: {ready} of --swarm-min-peers {plan.min_peers} are ready", _PATIENCE_S / 5)
             return None
         figures = {"swarm_peers": 1 + len(others), "swarm_tokens": best.tokens, "swarm_bytes": self.links.bytes}
         return m.Go(step, figures)
