@@ -108,7 +108,8 @@ def serve():
         if not (pid := os.fork()):
             os.setsid()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            return main(Path(folder), number, *rest)
+            main(Path(folder), number, *rest)
+            return
         exits[pid] = Path(folder, f"exit-{number}")
         write(Path(folder, f"pid-{number}"), pid)
 

@@ -77,6 +77,7 @@ def swarm(model, data, tmp_path, monkeypatch):  # noqa: F811
         made.hooks.pop((Path(display._job.config.out).name, row["step"]), lambda: None)()
 
     monkeypatch.setenv("SHOAL_SWARM_SECRET", SECRET)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # each peer would take every core
     monkeypatch.setattr(Display, "on_report", hooked)
     yield made
     wait_for(lambda: not daemons(), "hivemind's daemons to end", 10)
