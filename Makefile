@@ -39,7 +39,7 @@ lint: .venv/.dev
 bytecode: .venv/.core
 	$(BIN)/python -m compileall -q src
 
-bench: bytecode .venv-bench/.peers
+bench: install bytecode .venv-bench/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Pin what is installed now. A build's local label, such as torch's "+cpu", differs between machines.

@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import fsdp, grpo, isolation, queue, ray_recovery, recovery, sft, table, throughput, tuning
+from benchmarks import fsdp, grpo, isolation, queue, ray_recovery, recovery, sft, swarm, table, throughput, tuning
 from benchmarks.experiment import Experiment, Figures, Setup
 from benchmarks.processes import ROOT, TrialError
 
@@ -25,15 +25,16 @@ EXPERIMENTS = {
     "tune": tuning.against_ray,
     "tune-elastic": tuning.elastic,
     "tune-scale": tuning.scale,
+    "swarm": swarm.experiment,
 }
-ON_GSM8K = {"sft", "grpo"}
+ON_GSM8K = {"sft": sft.MODEL, "grpo": sft.MODEL, "swarm": swarm.MODEL}
 
 
 def main() -> int:
     arguments = _parse_arguments()
     if not isolation.is_isolated():
-        if ON_GSM8K & {*arguments.names}:
-            sft.download_model()
+        for model in {ON_GSM8K[name] for name in arguments.names if name in ON_GSM8K}:
+            sft.download_model(model)
         isolation.restart_isolated()
     # Unwinding kills the trial in progress.
     for number in signal.SIGTERM, signal.SIGHUP:
@@ -47,6 +48,7 @@ def main() -> int:
         with experiment.around():
             results, failed = _run(experiment, arguments.repeats or experiment.repeats)
         failures += failed
+        experiment.after(results)
         for comparison in experiment.comparisons:
             lines += table.rows(comparison, results)
     print(*lines, "", machine, sep="\n")
@@ -92,7 +94,7 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error("--repeats must be 1 or more.")
     if not arguments.peer_python.exists():
         parser.error(f"{arguments.peer_python} does not exist. `make bench` installs the peers there.")
-    if ON_GSM8K & {*arguments.names} and not (arguments.gsm8k / "train.jsonl").exists():
+    if ON_GSM8K.keys() & arguments.names and not (arguments.gsm8k / "train.jsonl").exists():
         parser.error(f"{arguments.gsm8k} has no train.jsonl. Give --gsm8k the folder that holds GSM8K.")
     return arguments
 

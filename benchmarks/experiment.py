@@ -59,3 +59,5 @@ class Experiment:
     repeats: int
     around: Callable[[], AbstractContextManager[object]] = nullcontext
     """What all its runs share."""
+    after: Callable[[Mapping[str, Sequence[Figures]]], None] = lambda results: None
+    """Takes the figures of each side's runs."""

@@ -64,14 +64,14 @@ def experiment(setup: Setup) -> Experiment:
     return Experiment(sides, comparisons, repeats=3)
 
 
-def download_model() -> None:
+def download_model(name: str) -> None:
     script = (
         "import sys; from transformers import AutoModelForCausalLM, AutoTokenizer; "
         "AutoTokenizer.from_pretrained(sys.argv[1]); AutoModelForCausalLM.from_pretrained(sys.argv[1])"
     )
-    download = subprocess.run([sys.executable, "-c", script, MODEL], capture_output=True, text=True)
+    download = subprocess.run([sys.executable, "-c", script, name], capture_output=True, text=True)
     if download.returncode:
-        sys.exit(f"Cannot download {MODEL}:\n{download.stderr[-1000:]}")
+        sys.exit(f"Cannot download {name}:\n{download.stderr[-1000:]}")
 
 
 def _measured_tokens(data: Path) -> int:

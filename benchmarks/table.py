@@ -47,7 +47,7 @@ def describe_machine(setup: Setup) -> str:
     return (
         f"- Hardware: {model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
         f"{psutil.virtual_memory().total / 1e9:.0f} GB of memory, no GPU used.\n"
-        f"- Shoal: {_versions(setup.shoal_python, 'shoal', 'torch', 'transformers')}.\n"
+        f"- Shoal: {_versions(setup.shoal_python, 'shoal', 'torch', 'transformers', 'hivemind')}.\n"
         f"- Peers: {_versions(setup.peer_python, 'ray', 'torchft', 'trl', 'TransferQueue', 'torch', 'transformers')}."
     )
 

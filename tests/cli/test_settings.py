@@ -105,7 +105,7 @@ def test_the_manuals_config_is_valid(tmp_path):
 
 
 def test_the_manual_names_every_flag():
-    manual = (ROOT / "docs" / "command.md").read_text()
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("command.md", "swarm.md"))
     assert [setting.flag for setting in settings_of(TrainConfig).values() if f"`{setting.flag}" not in manual] == []
 
 

@@ -5,6 +5,7 @@ import importlib
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -207,6 +208,14 @@ def test_bad_settings_are_refused_with_the_fix(strategy, refused, monkeypatch):
     monkeypatch.setitem(sys.modules, "hivemind", None)
     with refused(r"needs hivemind.*shoal\[swarm\]"):
         strategy()
+
+
+def test_the_manuals_script_learns(tmp_path, monkeypatch):
+    (script,), names = re.findall("```python(.*?)```", (ROOT / "docs" / "swarm.md").read_text(), re.S), {}
+    monkeypatch.setenv("SHOAL_SWARM_SECRET", SECRET)
+    monkeypatch.chdir(tmp_path)
+    exec(script, names)
+    torch.testing.assert_close(names["trainer"].model.layer.weight.data.cpu(), torch.ones(1, 8), atol=0.01, rtol=0)
 
 
 async def download_from(peer, dht, node):

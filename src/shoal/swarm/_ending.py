@@ -26,6 +26,7 @@ _log = logging.getLogger("shoal")
 
 
 def finish_together(optimizer: SwarmOptimizer, roster: Roster) -> None:
+    roster.own.state, roster.own.left_s = "settling", 0
     optimizer.settle()
     roster.own.epoch, roster.own.state = optimizer.local_epoch, "finished"
     _await_the_nearly_finished(roster, optimizer.averaging_timeout)
@@ -55,12 +56,16 @@ def finish_together(optimizer: SwarmOptimizer, roster: Roster) -> None:
             main.copy_(own.copy_(deserialize_torch_tensor(tensor)))
 
 
-def _await_the_nearly_finished(roster: Roster, patience_s: float) -> None:
-    started = time.monotonic()
+def _await_the_nearly_finished(roster: Roster, timeout_s: float) -> None:
+    """Those with less than a round's timeout of computing left, unless they stand still for two such rounds."""
+    started = moved = time.monotonic()
+    before = None
     while True:
         roster.refresh()
-        waited, training = time.monotonic() - started, roster.having("training").values()
-        if not any(waited < _GRACE_S or waited + entry.left_s < patience_s for entry in training):
+        now, left = time.monotonic(), [entry.left_s for entry in roster.having("training", "settling").values()]
+        if (near := sorted(one for one in left if one < timeout_s)) != before:
+            moved, before = now, near
+        if not (left and now - started < _GRACE_S) and not (near and now - moved < 2 * timeout_s):
             return
         time.sleep(_POLL_S)
 

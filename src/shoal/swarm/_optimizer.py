@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import functools
 import logging
+import math
 import signal
 import time
 from collections.abc import Iterator, Set
@@ -19,12 +20,14 @@ from hivemind.p2p import PeerID
 
 from shoal.swarm._scheduler import catch_up
 
+_Rounds = dict[StepControl, float | None]
+"""Those that may not be over, each with when it was first seen to wait for nothing but peers."""
+
 _log = logging.getLogger("shoal")
 
 
 class _KeepsRounds(hivemind.DecentralizedAverager):  # type: ignore[misc]
-    rounds: dict[StepControl, float | None]
-    """Those that may not be over, each with when it was first seen to wait for nothing but peers."""
+    rounds: _Rounds
 
     def step(self, *arguments: Any, **options: Any) -> Any:
         self.rounds[control := super().step(*arguments, **options)] = None
@@ -77,26 +80,27 @@ class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
         self.state_averager.rounds = {}
         self.state_averager.__class__ = _StateAverager  # only here: its own process has forked already
         self.defaults = self.opt.defaults
-        self._met = set[str]()
+        self._met, self._gradient_rounds = set[str](), _Rounds()
 
-    def review(self, training_peers: Set[str]) -> None:
-        """Give up rounds that nobody will join, for which hivemind would wait out its timeout. For another thread."""
-        self._met |= training_peers
-        self.tracker.departed = self._met - training_peers
-        if (self.tracker.global_progress.num_peers > 1) != bool(training_peers):
+    def review(self, training: Set[str], settling: Set[str]) -> None:
+        """Give up rounds that nobody will join, for which hivemind would wait out its timeout. For another thread.
+
+        Args:
+            training: The other peers that may yet begin a round.
+            settling: Those that will only finish the rounds that they have begun.
+        """
+        self._met |= training
+        self.tracker.departed = self._met - training
+        if (self.tracker.global_progress.num_peers > 1) != bool(training):
             self.tracker.global_progress.next_fetch_time = time.time()
             self.tracker.global_state_updated.set()
-        if not training_peers:
-            _give_up(self.scheduled_grads)
-        # Peers may disagree on whether the state is averaged at an epoch. The next step waits for the verdict.
-        patience, rounds = 2 * (self.matchmaking_time + self._request_timeout), self.state_averager.rounds
-        for control, since in list(rounds.items()):
-            if control.done():
-                del rounds[control]
-            elif control.triggered:
-                rounds[control] = since = since or time.monotonic()
-                if not training_peers or time.monotonic() - since > patience:
-                    _give_up(control)
+        meeting = self.matchmaking_time + self._request_timeout
+        if training:  # they may disagree on whether the state is averaged at an epoch, and the next step waits for it
+            _give_up(self.state_averager.rounds, 2 * meeting)
+            _give_up(self._gradient_rounds, math.inf)
+        else:
+            for rounds in (self.state_averager.rounds, self._gradient_rounds):
+                _give_up(rounds, meeting if settling else 0)
 
     def settle(self) -> None:
         """Take part in no further round, and apply those that have begun. The state can still be downloaded."""
@@ -111,7 +115,7 @@ class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
         if not self.is_alive():
             return
         try:
-            for control in filter(None, (self.scheduled_grads, *self.state_averager.rounds)):
+            for control in filter(None, (self.scheduled_grads, *self._gradient_rounds, *self.state_averager.rounds)):
                 _cancel(control)
             self.scheduled_grads = self.scheduled_state = None
             super().shutdown()
@@ -134,6 +138,11 @@ class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
     def _make_gradient_averager(self, factory: Any, **options: Any) -> Any:
         return super()._make_gradient_averager(factory, request_timeout=self._request_timeout, **options)
 
+    def _begin_averaging_gradients(self, grad_scaler: Any) -> bool:
+        if began := bool(super()._begin_averaging_gradients(grad_scaler)):
+            self._gradient_rounds[self.scheduled_grads] = None
+        return began
+
     def _check_and_accumulate_gradients(self, batch_size: int, grad_scaler: Any) -> bool:
         gradients = [one.grad for one in self.state_averager.main_parameters if one.grad is not None]
         if grad_scaler is not None or torch.nn.utils.get_total_norm(gradients, torch.inf).isfinite():
@@ -145,9 +154,14 @@ class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
         return False
 
 
-def _give_up(control: StepControl | None) -> None:
-    if control is not None and control.triggered and control.stage is AveragingStage.LOOKING_FOR_GROUP:
-        _cancel(control)
+def _give_up(rounds: _Rounds, patience_s: float) -> None:
+    for control, since in list(rounds.items()):
+        if control.done():
+            del rounds[control]
+        elif control.triggered:
+            rounds[control] = since = since or time.monotonic()
+            if control.stage is AveragingStage.LOOKING_FOR_GROUP and time.monotonic() - since >= patience_s:
+                _cancel(control)
 
 
 def _cancel(control: StepControl) -> None:

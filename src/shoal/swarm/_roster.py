@@ -21,7 +21,7 @@ class Entry(msgspec.Struct):
     since: float
     facts: dict[str, Any]
     """What all of a run's peers must agree on."""
-    state: Literal["training", "finished", "gone"] = "training"
+    state: Literal["training", "settling", "finished", "gone"] = "training"
     epoch: int = 0
     left_s: float = 0.0
     """About how much computing it has before it."""
@@ -38,8 +38,8 @@ class Roster:
         self.refresh()
         threading.Thread(target=self._keep_up, name="shoal-roster", daemon=True).start()
 
-    def having(self, state: str) -> dict[str, Entry]:
-        return {name: entry for name, entry in self.others.items() if entry.state == state}
+    def having(self, *states: str) -> dict[str, Entry]:
+        return {name: entry for name, entry in self.others.items() if entry.state in states}
 
     def refresh(self) -> None:
         with self._lock:

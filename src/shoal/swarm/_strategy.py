@@ -285,7 +285,7 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
 
     def _review(self) -> None:
         if self._swarm is not None and self._roster is not None:
-            self._swarm.review(self._roster.having("training").keys())
+            self._swarm.review(self._roster.having("training").keys(), self._roster.having("settling").keys())
 
     def _facts(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         names = {parameter: name for name, parameter in self.lightning_module.named_parameters()}
