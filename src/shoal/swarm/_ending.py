@@ -19,7 +19,7 @@ from hivemind.utils.streaming import combine_from_streaming
 from shoal.swarm._optimizer import SwarmOptimizer
 from shoal.swarm._roster import Roster
 
-_POLL_S = 0.1
+_POLL_S, _ATTEMPTS = 0.1, 3
 _GRACE_S = 3.0  # for peers that stop early, as this one may have, and so cannot say when
 
 _log = logging.getLogger("shoal")
@@ -35,11 +35,7 @@ def finish_together(optimizer: SwarmOptimizer, roster: Roster) -> None:
     averager = optimizer.state_averager
     parameters = [parameter for group in optimizer.opt.param_groups for parameter in group["params"]]
     if leader != roster.name:
-        fetch = functools.partial(_download, leader, averager.prefix, len(parameters), optimizer.averaging_timeout)
-        try:
-            tensors = [runtime_pb2.Tensor.FromString(data) for data in optimizer.dht.run_coroutine(fetch)]
-        except (P2PDaemonError, P2PHandlerError, TimeoutError, EOFError) as error:
-            _log.warning("This peer keeps its own weights, since it cannot fetch those of %s: %r", leader, error)
+        if (tensors := _fetch(optimizer, leader, len(parameters))) is None:
             return
         averager.local_epoch = finished[leader].epoch
     elif len(finished) > 1:
@@ -78,6 +74,19 @@ def _await_followers(roster: Roster, patience_s: float) -> None:
             _log.warning("Waiting for %s to fetch the final weights.", ", ".join(followers))
         time.sleep(_POLL_S)
         roster.refresh()
+
+
+def _fetch(optimizer: SwarmOptimizer, leader: str, count: int) -> list[runtime_pb2.Tensor] | None:
+    prefix, problem = optimizer.state_averager.prefix, ""
+    download = functools.partial(_download, leader, prefix, count, optimizer.averaging_timeout)
+    for _ in range(_ATTEMPTS):
+        try:
+            found = optimizer.dht.run_coroutine(download, return_future=True).result(optimizer.load_state_timeout)
+            return list(map(runtime_pb2.Tensor.FromString, found))
+        except (P2PDaemonError, P2PHandlerError, OSError, EOFError) as error:
+            problem = repr(error)
+    _log.warning("This peer keeps its own weights, since it cannot fetch those of %s: %s", leader, problem)
+    return None
 
 
 async def _download(peer: str, prefix: str, count: int, timeout: float, dht: Any, node: Any) -> list[bytes]:

@@ -8,9 +8,7 @@ import hmac
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-import hivemind.dht.node
 from google.protobuf.wrappers_pb2 import BytesValue
-from hivemind import DHT
 from hivemind.p2p import P2P, P2PContext, P2PDaemonError, P2PHandlerError, PeerID
 
 _PROVE = "shoal.prove.1"
@@ -25,23 +23,6 @@ def guarded_p2p(secret: str) -> Any:
     # Anyone may ask for a proof, and try guesses against it. This makes each guess slow.
     key = hashlib.scrypt(secret.encode(errors="surrogateescape"), salt=_PROVE.encode(), n=1 << 14, r=8, p=1)
     return type("GuardedP2P", (_GuardedP2P,), {"_key": key})
-
-
-class GuardedDHT(DHT):  # type: ignore[misc]
-    """Its own traffic, and that of the averagers that use it, is for members only."""
-
-    def __init__(self, secret: str, **options: Any) -> None:
-        self._guarded = guarded_p2p(secret)
-        super().__init__(**options)
-
-    def run(self) -> None:
-        hivemind.dht.node.P2P = self._guarded  # this is the DHT's own process, in which nothing else runs
-        super().run()
-
-    async def replicate_p2p(self) -> P2P:
-        p2p = await super().replicate_p2p()
-        p2p.__class__ = self._guarded
-        return p2p
 
 
 class _GuardedP2P(P2P):  # type: ignore[misc]

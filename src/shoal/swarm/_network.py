@@ -14,7 +14,7 @@ from hivemind.p2p import P2P, P2PDaemonError
 from hivemind.utils.multiaddr import Multiaddr
 
 from shoal.errors import ClusterError, ConfigError
-from shoal.swarm._guard import GuardedDHT
+from shoal.swarm._dht import SwarmDHT
 
 ALL_INTERFACES = ("/ip4/0.0.0.0/tcp/0", "/ip4/0.0.0.0/udp/0/quic-v1")
 NETWORK_OPTIONS = frozenset({*inspect.signature(P2P.create).parameters, "client_mode"})
@@ -71,7 +71,7 @@ def join(peers: list[str], hosts: list[str], secret: str | None, options: dict[s
     relays = {"use_relay": True, "auto_nat": True} if options.get("use_auto_relay") else {}
     options = QUIET | relays | options | {"initial_peers": peers, "host_maddrs": hosts, "start": True}
     try:
-        dht = hivemind.DHT(**options) if secret is None else GuardedDHT(secret, **options)
+        dht = SwarmDHT(secret, **options)
     except P2PDaemonError as error:
         if peers and re.search("bootstrap|failed to start in", str(error)):
             fix = "Check that one is running, and that its port is open to this machine."
