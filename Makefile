@@ -54,7 +54,7 @@ constraints:
 	touch $@
 
 .venv/.dev: .venv/.core
-	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[dev,ray,s3,megatron,cuda,swarm]'
+	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[dev,ray,s3,megatron,cuda,swarm,tensorboard,wandb]'
 	touch $@
 
 .venv-bench/.peers: benchmarks/requirements.txt

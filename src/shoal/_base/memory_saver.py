@@ -9,9 +9,10 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from shoal._base.extras import install_line
 from shoal.errors import ConfigError
 
-EXTRA = "torch-memory-saver is not installed. Install Shoal with its `cuda` extra: 'shoal[cuda]'."
+EXTRA = f"torch-memory-saver is not installed. {install_line('cuda')}"
 
 
 def get_tms_env_vars() -> dict[str, str]:

@@ -106,6 +106,10 @@ def _parse(argv: Sequence[str] | None) -> dict[str, object]:
     status.add_argument("directory", metavar="DIR", help="the run's or the sweep's directory, or a run's URL")
     status.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object")
 
+    report = command("report", "Write one page on a run or a sweep, live or over: curves, failures and samples.")
+    report.add_argument("directory", metavar="DIR", help="the run's or the sweep's directory, or a run's URL")
+    report.add_argument("--output", type=Path, metavar="F.html", help="where to write it (default: DIR/report.html)")
+
     scale = command("scale", "Resize a live run.")
     scale.add_argument("directory", metavar="DIR", help="the run directory, or its URL")
     scale.add_argument("workers", nargs="?", metavar="N|MIN:MAX", help="how many workers it should have")

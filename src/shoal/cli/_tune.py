@@ -8,8 +8,8 @@ from shoal.cli._text import counted, visible
 from shoal.cli._trials import SweepDisplay, print_table, shown
 from shoal.recipes._sweep.file import read_sweep
 from shoal.recipes._sweep.trial import run_of, run_sweep
+from shoal.train._metrics import last_value
 from shoal.tune import ResultGrid
-from shoal.tune._metrics import last_value
 from shoal.tune._space import Space
 
 _SHOWN_TRIALS = 20

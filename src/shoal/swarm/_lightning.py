@@ -5,9 +5,10 @@ import importlib
 import sys
 from types import ModuleType
 
+from shoal._base.extras import install_line
 from shoal.errors import ConfigError
 
-INSTALL = "Install Shoal with its `swarm` extra: 'shoal[swarm]'."
+INSTALL = install_line("swarm")
 _NAMES = ("lightning.pytorch", "pytorch_lightning")
 
 

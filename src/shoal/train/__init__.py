@@ -10,6 +10,7 @@ from shoal.train._config import CheckpointConfig, FailureConfig, RunConfig, Scal
 from shoal.train._context import TrainContext, get_checkpoint, get_context, report
 from shoal.train._result import Result
 from shoal.train._source import BatchSource, Turn
+from shoal.train._trackers import TensorBoardCallback, WandbCallback
 from shoal.train._trainer import DataParallelTrainer, TorchTrainer
 
 if TYPE_CHECKING:
@@ -28,10 +29,12 @@ __all__ = [
     "RunConfig",
     "ScalingConfig",
     "Step",
+    "TensorBoardCallback",
     "TorchTrainer",
     "TrainContext",
     "TrainingFailedError",
     "Turn",
+    "WandbCallback",
     "get_checkpoint",
     "get_context",
     "get_device",

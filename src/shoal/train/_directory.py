@@ -185,8 +185,12 @@ class RunDirectory:
     def give_up(self) -> None:
         """End any wait for the location. Safe in a signal handler."""
 
-    def fetch(self, folder: Path) -> None:
-        """Make sure that a folder's files are here."""
+    def fetch(self, path: Path) -> None:
+        """Make sure that a folder's files are here, or a file from a `listing`."""
+
+    def listing(self, folder: Path) -> list[Path]:
+        """Its files, in order, whether or not they are here yet. A reader may `fetch` them."""
+        return sorted(folder.glob("*"))
 
     def release(self, checkpoint: Path) -> bool:
         """Its files are not needed here for now. Returns whether they have been let go."""

@@ -7,7 +7,7 @@ import msgspec
 
 from shoal.train import _messages as m
 
-_FAILURES = ("worker_lost", "worker_failed", "worker_evicted", "group_failed")
+FAILURES = ("worker_lost", "worker_failed", "worker_evicted", "group_failed")
 
 
 class Recovery(msgspec.Struct):
@@ -43,7 +43,7 @@ class RecoveryTimer:
             self._marks = self._marks[:2] or [self._clock()] * 2
 
     def logged(self, event: str, worker: str | None) -> None:
-        if event in _FAILURES and (worker is None or worker in self._heard):
+        if event in FAILURES and (worker is None or worker in self._heard):
             now = self._clock()
             since = now if worker is None else self._heard.pop(worker)
             # A second failure on the way prolongs the regrouping.

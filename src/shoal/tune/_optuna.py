@@ -10,8 +10,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
+from shoal.train._metrics import ITERATION, last_value, value_of
 from shoal.tune._config import TuneConfig
-from shoal.tune._metrics import ITERATION, last_value, value_of
 from shoal.tune._search import Outcome, Search
 from shoal.tune._space import Domain, Draws, Options, Space
 

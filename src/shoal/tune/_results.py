@@ -16,9 +16,9 @@ from shoal._base.paths import expand
 from shoal.errors import ConfigError, RunDirectoryError, TrainingFailedError
 from shoal.train import Checkpoint, Result
 from shoal.train._directory import RunDirectory, Status
+from shoal.train._metrics import ITERATION, flattened, last_value, never_reported, value_of
 from shoal.train._result import result_of
 from shoal.tune._directory import SweepDirectory, TrialRecord, TrialState
-from shoal.tune._metrics import ITERATION, flattened, last_value, never_reported, value_of
 from shoal.tune._space import Space
 from shoal.tune._values import decode, plain
 

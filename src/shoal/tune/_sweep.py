@@ -17,12 +17,12 @@ from shoal.errors import ClusterError, ConfigError
 from shoal.train import RunConfig
 from shoal.train._events import EventLog
 from shoal.train._function import takes_config
+from shoal.train._metrics import ITERATION, last_value, never_reported
 from shoal.tune import _messages as m
 from shoal.tune._broker import Broker
 from shoal.tune._config import Trainable, TuneConfig
 from shoal.tune._directory import SweepDirectory, TrialRecord
 from shoal.tune._drivers import ENTRY_MODULE, Drivers
-from shoal.tune._metrics import ITERATION, last_value, never_reported
 from shoal.tune._results import ResultGrid, TrialResult, trial_result
 from shoal.tune._search import search_for
 from shoal.tune._space import Space

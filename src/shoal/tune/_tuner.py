@@ -17,9 +17,9 @@ from shoal.errors import ConfigError, RunDirectoryError, UsageError
 from shoal.train import Callback, CheckpointConfig, FailureConfig, RunConfig
 from shoal.train._directory import new_name
 from shoal.train._function import Pickler, pickled, takes_config, warm_modules
+from shoal.train._metrics import flattened
 from shoal.tune._config import Trainable, TuneConfig
 from shoal.tune._directory import Plan, SweepDirectory
-from shoal.tune._metrics import flattened
 from shoal.tune._results import ResultGrid
 from shoal.tune._space import Space
 from shoal.tune._sweep import Sweep

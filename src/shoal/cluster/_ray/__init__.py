@@ -8,6 +8,7 @@ import functools
 import os
 from typing import TYPE_CHECKING
 
+from shoal._base.extras import install_line
 from shoal.cluster._runtime import Cluster
 from shoal.errors import ClusterError, ConfigError
 
@@ -41,7 +42,7 @@ class RayCluster(Cluster):
         except ModuleNotFoundError as error:
             if error.name != "ray":
                 raise
-            raise ClusterError("Ray is not installed. Install Shoal with its `ray` extra: 'shoal[ray]'.") from None
+            raise ClusterError(f"Ray is not installed. {install_line('ray')}") from None
         interface = interface or os.environ.get("SHOAL_INTERFACE") or ("lo" if address == "local" else None)
         join(address, self)
         self._leave = functools.partial(leave, self)

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 from typing import Any
 
+from shoal._base.extras import install_line
 from shoal.engine._allocation import ParallelStrategy, check_divides
 from shoal.engine._config import TrainEngineConfig
 from shoal.engine._engine import Engine
@@ -23,9 +24,7 @@ class MegatronEngine(Engine):
     @classmethod
     def _check_model(cls, model_config: Any, layout: ParallelStrategy, config: TrainEngineConfig) -> None:
         if find_spec("megatron") is None or find_spec("megatron.core") is None:
-            raise ConfigError(
-                "megatron-core is not installed. Install Shoal with its `megatron` extra: 'shoal[megatron]'."
-            )
+            raise ConfigError(f"megatron-core is not installed. {install_line('megatron')}")
         if config.lora_rank:
             raise ConfigError("The Megatron engine trains every weight. For LoRA, use the FSDP engine.")
         if obstacle := _obstacle(model_config):

@@ -80,6 +80,10 @@ class TrainConfig(DataConfig):
         float | None, About("evict a worker that holds up progress for this long", "SECONDS", above=0)
     ] = None
 
+    report_to: Annotated[
+        tuple[str, ...], About("also send metrics there; repeat it for both", choices=("tensorboard", "wandb"))
+    ] = ()
+
     swarm: Annotated[
         str | None, About("found a swarm, or join one through its peers' addresses, with commas", "new|ADDRESS")
     ] = None

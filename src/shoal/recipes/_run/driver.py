@@ -6,10 +6,11 @@ import logging
 import math
 import os
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol
 
+from shoal._base.extras import require
 from shoal._base.files import files_in
 from shoal._base.paths import absolute, model_folder
 from shoal.cluster import Cluster, LocalCluster, RayCluster, _default
@@ -28,6 +29,7 @@ from shoal.train import Callback, CheckpointConfig, DataParallelTrainer, Failure
 from shoal.train._directory import RunDirectory, is_occupied
 from shoal.train._stored.bucket import url_of
 from shoal.train._stored.directory import directory_at
+from shoal.train._trackers import TensorBoardCallback, WandbCallback
 from shoal.train._trainer import PRELOAD
 from shoal.train._work import Work
 
@@ -119,7 +121,7 @@ class Driver(Generic[Config, Rows]):
             resume.record(directory, job, weights, self.source.revision, derived_settings(given, job.config))
             _warn_of_settings(job)
             with watcher.training(job) as progress, self.plan_work(job, cluster) as (arguments, amend):
-                callbacks = [Publisher(job, directory, self.tokenizer, watcher.published), progress]
+                callbacks = [Publisher(job, directory, self.tokenizer, watcher.published), progress, *_trackers(job)]
                 _Trainer(Entry(self.worker, job, *arguments), job, amend, cluster, directory, callbacks).fit()
             if member is not None and holds_step(directory.model, job.steps):
                 member.linger()
@@ -211,7 +213,9 @@ def cluster_for(config: TrainConfig) -> Cluster:
 
 
 def _locate(config: Config) -> Config:
-    """Make paths absolute, and refuse inputs that are missing or that the run would replace."""
+    """Make paths absolute, and refuse what is missing, and inputs that the run would replace."""
+    for tracker in config.report_to:
+        require(tracker, tracker)
     inputs = {"data": config.data, "eval_data": config.eval_data, "model": model_folder(config.model) and config.model}
     paths: dict[str, Any] = {name: absolute(path) for name, path in inputs.items() if path}
     out = url_of(config.out) or absolute(config.out.removeprefix("file://"))
@@ -253,6 +257,14 @@ def _check_vocabulary(model: str, source: ModelSource, tokenizer: Any, rows: Sto
             f"has embeddings for only {source.vocabulary} tokens. Use its own tokenizer, or save it again after "
             "`resize_token_embeddings`."
         )
+
+
+def _trackers(job: AnyJob) -> Iterator[Callback]:
+    config = job.config
+    if "tensorboard" in config.report_to:
+        yield TensorBoardCallback(Path("tensorboard", config.out.rpartition("/")[2]) if url_of(config.out) else None)
+    if "wandb" in config.report_to:
+        yield WandbCallback(config=dataclasses.asdict(config))
 
 
 def _warn_of_settings(job: AnyJob) -> None:

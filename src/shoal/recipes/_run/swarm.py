@@ -9,10 +9,10 @@ import secrets
 import shlex
 import threading
 from collections.abc import Callable, Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from shoal._base.extras import require
 from shoal._base.files import write_atomically
 from shoal._base.paths import expand
 from shoal.cluster import Cluster
@@ -75,8 +75,7 @@ class Member:
 @contextlib.contextmanager
 def reached(config: TrainConfig, directory: RunDirectory, cluster: Cluster) -> Iterator[Member]:
     """Listen, and connect to the swarm. It comes before all that is slow, so that a bad address is told at once."""
-    if find_spec("hivemind") is None:
-        raise ConfigError("--swarm needs hivemind. Install Shoal with its `swarm` extra: 'shoal[swarm]'.")
+    require("hivemind", "swarm")
     listen = _host_and_port("--swarm-listen", config.swarm_listen or "0", "0.0.0.0")
     announce = None if config.swarm_announce is None else _host_and_port("--swarm-announce", config.swarm_announce, "")
     folder, founds = directory.path / "swarm", config.swarm == "new"

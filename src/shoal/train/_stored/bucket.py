@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from shoal._base.extras import install_line
 from shoal.errors import ConfigError, StorageError
 
 _AT_ONCE = 4
@@ -44,7 +45,7 @@ class Bucket:
         try:
             self._fs, root = fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True, **options)
         except ImportError as error:
-            fix = "Install Shoal with its `s3` extra: 'shoal[s3]'." if protocol in ("s3", "s3a") else str(error)
+            fix = install_line("s3") if protocol in ("s3", "s3a") else str(error)
             raise ConfigError(f"Nothing is installed that can open {url}. {fix}") from None
         except Exception as error:  # each file system checks its URL, and may connect, in its own way
             raise ConfigError(f"Cannot open {url}: {error}.") from error

@@ -62,6 +62,13 @@ class _Copy(_AtUrl):
     def is_live(self) -> bool:
         return self._live
 
+    def listing(self, folder: Path) -> list[Path]:
+        return [self.path / name for name in sorted(self._bucket.sizes(str(folder.relative_to(self.path))))]
+
+    def fetch(self, path: Path) -> None:
+        path.parent.mkdir(exist_ok=True)
+        self._bucket.download(str(path.relative_to(self.path)), path)
+
 
 class StoredDirectory(_AtUrl):
     """Its local copy is removed once the URL has all of it. One that is left is the next run's head start."""
@@ -100,13 +107,13 @@ class StoredDirectory(_AtUrl):
         if self._uploader is not None:
             self._uploader.give_up()
 
-    def fetch(self, folder: Path) -> None:
+    def fetch(self, path: Path) -> None:
         started = None
-        while (folder / STUB).exists():
+        while (path / STUB).exists():
             try:
-                self._mirror.folders.fill_stub(str(folder.relative_to(self.path)))
+                self._mirror.folders.fill_stub(str(path.relative_to(self.path)))
             except StorageError as error:
-                text = f"Cannot read {self.locate(folder)}: {error}."
+                text = f"Cannot read {self.locate(path)}: {error}."
                 if started is None:
                     started = time.monotonic()
                     self.tell_now("waiting", f"{text} Trying again for {uploader.PATIENCE_S:g} s.", True)

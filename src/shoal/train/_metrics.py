@@ -1,4 +1,4 @@
-"""Reading one value out of what a trial reported."""
+"""Reading one value out of what a run or a trial reported."""
 
 import math
 from collections.abc import Iterable, Mapping

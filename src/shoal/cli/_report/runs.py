@@ -1,0 +1,128 @@
+"""What the page of a run shows."""
+
+import contextlib
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from shoal._base.files import JsonLines
+from shoal.cli._report.charts import Axis, Chart, Point, Series, curves, is_number
+from shoal.cli._report.timeline import Timeline, timeline_of
+from shoal.train._directory import RunDirectory, Status
+from shoal.train._metrics import flattened
+
+_LEADING = ("reward", "loss")
+_MOST_CHARTS, _MOST_SERIES, _MOST_MARKS = 30, 8, 200
+_SAMPLED_FILES, _SAMPLES_EACH = 4, 24
+
+
+@dataclass(frozen=True)
+class RunPage:
+    name: str
+    location: str
+    status: Status
+    figures: dict[str, float]
+    """The last values of the leading metrics."""
+    leading: list[Chart]
+    others: list[Chart]
+    timeline: Timeline
+    workers: Chart
+    time: dict[str, float]
+    samples: dict[str, list[dict[str, Any]]]
+    settings: str
+
+
+def describe_run(directory: RunDirectory) -> RunPage:
+    status, rows = directory.read_status(), JsonLines(directory.metrics).rows
+    timeline = timeline_of(JsonLines(directory.events).rows, time.time() if directory.is_live() else None)
+    x_label, metrics = metric_points(rows)
+    marks = [(one.step, one.text) for one in timeline.failures[-_MOST_MARKS:] if one.step is not None]
+    charts = [curves(title, x_label, series, marks * (x_label == "step")) for title, series in _grouped(metrics)]
+    count = max(sum(chart.title in _LEADING for chart in charts), min(len(charts), 2))
+    settings = ""
+    with contextlib.suppress(OSError):
+        settings = directory.config.read_text(errors="replace")
+    return RunPage(
+        name=directory.location.rpartition("/")[2],
+        location=directory.location,
+        status=status,
+        figures={key: metrics[key][-1][1] for name in _LEADING for key in (name, f"eval_{name}") if key in metrics},
+        leading=charts[:count],
+        others=charts[count:],
+        timeline=timeline,
+        workers=_workers(timeline),
+        time=_time(timeline, metrics if directory.identity.exists() else {}),
+        samples=_samples(directory),
+        settings=settings,
+    )
+
+
+def metric_points(rows: list[dict[str, Any]]) -> tuple[str, dict[str, list[Point]]]:
+    """Each number that was reported, by step if every row has one, and what those are called."""
+    stepped, points = all(is_number(row.get("step")) for row in rows), defaultdict(list)
+    for number, row in enumerate(rows, 1):
+        x = row["step"] if stepped else number
+        for name, value in flattened(row).items():
+            if is_number(value):
+                before = name.startswith("initial_eval_")
+                points[name.removeprefix("initial_") if before else name].append((x - before, value))
+    return "step" if stepped else "report", {name: sorted(found) for name, found in points.items()}
+
+
+def _grouped(metrics: dict[str, list[Point]]) -> list[tuple[str, list[Series]]]:
+    """A metric's parts and its held-out values go on its chart. One that never changes gets none."""
+    groups = defaultdict[str, list[str]](list)
+    for name in sorted(metrics, key=len):
+        title = name.removeprefix("eval_").partition("/")[0]
+        title = title if title in metrics else name
+        if not any(metrics[name] == metrics[other] for other in groups[title]):  # as the only part of a reward
+            groups[title].append(name)
+    order = {name: place for place, name in enumerate([*reversed(metrics), *reversed(_LEADING)])}
+    return [
+        (title, [Series(name, metrics[name], n, dots=name.startswith("eval_")) for n, name in enumerate(names)])
+        for title in sorted(groups, key=order.__getitem__, reverse=True)
+        if (names := groups[title][:_MOST_SERIES]) and title not in ("step", "epoch")
+        if title in _LEADING or len({y for name in names for _, y in metrics[name]}) > 1
+    ][:_MOST_CHARTS]
+
+
+def _workers(timeline: Timeline) -> Chart:
+    unit, name = next(
+        one for one in ((3600, "hours"), (60, "minutes"), (1, "seconds")) if one[0] * 3 <= timeline.seconds + 3
+    )
+    points = [(at / unit, count) for at, count in timeline.workers]
+    marks = [(one.at / unit, one.text) for one in timeline.failures[-_MOST_MARKS:]]
+    axes = Axis.over([0, max(timeline.seconds, 1) / unit]), Axis.over([1, *(count for _, count in points)], whole=True)
+    return Chart("workers", f"{name} of running", [Series("workers", points)], *axes, marks, width=1060, height=170)
+
+
+def _time(timeline: Timeline, metrics: dict[str, list[Point]]) -> dict[str, float]:
+    """`metrics` are given if they are a recipe's, whose names mean what they do here."""
+    steps, sampling, swarm = (
+        sum(y for _, y in metrics.get(name, ())) for name in ("seconds", "sample_seconds", "swarm_seconds")
+    )
+    parts = {
+        "Training": steps - sampling,
+        "Sampling and scoring": sampling,
+        "Exchanging with the swarm": swarm,
+        "Starting workers": timeline.starting,
+        "Recovering from failures": timeline.recovering,
+        "Resizing": timeline.resizing,
+    }
+    parts["Evaluating, saving and replaying" if steps else "Running"] = timeline.seconds - sum(parts.values())
+    return {name: seconds for name, seconds in parts.items() if seconds > 0}
+
+
+def _samples(directory: RunDirectory) -> dict[str, list[dict[str, Any]]]:
+    """The latest first: of the last held-out set, and of steps from the first to the last."""
+    saved = directory.listing(directory.samples)
+    steps, held_out = ([path for path in saved if path.match(f"{kind}-*.jsonl")] for kind in ("step", "eval"))
+    spread = {steps[n * (len(steps) - 1) // (_SAMPLED_FILES - 1)] for n in range(_SAMPLED_FILES) if steps}
+    found = {}
+    for path in [*sorted(spread, reverse=True), *held_out[-1:]]:
+        kind, _, step = path.stem.partition("-")
+        title = f"{'Step' if kind == 'step' else 'Held out, after step'} {step.lstrip('0') or 0}"
+        directory.fetch(path)
+        found[title] = JsonLines(path).rows[:_SAMPLES_EACH]
+    return found
