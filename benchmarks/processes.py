@@ -15,7 +15,7 @@ import psutil
 ROOT = Path(__file__).resolve().parent.parent
 
 _PR_SET_CHILD_SUBREAPER = 36
-_TIMEOUT_S = 900
+_TIMEOUT_S = 1800
 _ENVIRONMENT = {
     "PYTHONPATH": f"{ROOT}:{ROOT / 'src'}",  # the peers' environment has no Shoal of its own
     "HF_HUB_OFFLINE": "1",

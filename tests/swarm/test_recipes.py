@@ -20,6 +20,7 @@ import torch
 
 from shoal.cli import main
 from shoal.cli._progress import Display
+from shoal.errors import ConfigError
 from shoal.swarm._diloco import outer
 from shoal.train._batches import Order
 from tests.cli import reference
@@ -193,6 +194,47 @@ def test_a_founder_that_fails_saves_and_comes_back_by_the_same_command(swarm, tm
     swarm.start("a")
     swarm.finish()
     assert address(tmp_path / "a") == before and len(told(tmp_path / "b", "peer_joined")) == 2
+
+
+@pytest.mark.slow
+def test_a_newcomer_whose_swarm_has_gone_while_it_loaded_does_not_train_alone(swarm, sft, monkeypatch):  # noqa: F811
+    from shoal.recipes._run.swarm import Member
+
+    def late(*arguments, enter=Member.enter):
+        swarm.start("b")
+        if threading.current_thread() is threading.main_thread():
+            swarm.finish()
+        return enter(*arguments)
+
+    there, start = address(swarm.start("a")), swarm.start
+    swarm.start = lambda name: name in swarm.runs or start(name)
+    monkeypatch.setattr(Member, "enter", late)
+    assert "went away while this one was loading" in sft(*swarm.words[1:], "--swarm", there, expect=2).err
+
+
+@pytest.mark.slow
+def test_after_all_have_stopped_the_furthest_checkpoint_wins_even_at_a_url(swarm, tmp_path, monkeypatch):
+    def stop():
+        raise ConfigError("stop")
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    swarm.words += ["--steps", 40, "--swarm-steps", 30, "--swarm-min-peers", 1]
+    swarm.hooks["a", 3] = swarm.hooks["b", 20] = stop
+    founder = "--out", f"local://{tmp_path}/a", "--swarm-min-peers", 2
+    swarm.start("a", *founder)
+    there = wait_for(lambda: [*tmp_path.glob("cache/shoal/swarms/*/address")], "the founder")[0]
+    (tmp_path / "contact/swarm").parent.mkdir()
+    (tmp_path / "contact/swarm").symlink_to(there.parent)
+    swarm.start("b", through="contact")
+    assert [run.result(200) for run in swarm.runs.values()] == [2, 2]
+    before, stopped_at = there.read_text(), status(tmp_path / "b")["step"]
+    there.unlink()
+    swarm.start("a", *founder)
+    wait_for(lambda: events(tmp_path / "a", "run_started")[1:] and told(tmp_path / "a", "waiting"), "the founder")
+    swarm.start("b", "--swarm-min-peers", 2, through="contact")
+    swarm.finish()
+    assert there.read_text() == before and not told(tmp_path / "b", "fetching")
+    assert f"state at step {stopped_at}" in told(tmp_path / "a", "fetching")[0]
 
 
 def test_bad_input_is_refused_with_the_cause(swarm, sft, model, tmp_path, monkeypatch):  # noqa: F811

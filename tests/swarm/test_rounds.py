@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal.swarm._diloco import outer
-from shoal.swarm._diloco.rounds import Apply, Download, Fetch, Status, Version, decide
+from shoal.swarm._diloco.rounds import Apply, Download, Fetch, Status, Version, Wait, decide
 
 
 def unpacked(packed, size):
@@ -54,6 +54,19 @@ def test_the_outer_step_is_torchs_nesterov_on_the_mean_by_tokens():
         optimizer.step()
         state = outer.outer_step(state, changes, 0.7, 0.9)
     np.testing.assert_allclose(state[0], weights, atol=1e-5)
+
+
+def test_a_download_may_miss_one_round_and_is_then_waited_for():
+    first, second = Version(5, 1, "first"), Version(9, 2, "second")
+
+    def decision(version, newcomer, overdue):
+        return decide("a", Status(version, offered="x", offers={"x": 4}), {"b": newcomer}, overdue=overdue)
+
+    assert decision(first, Status(fetching=first), overdue=False) == Apply({"x": 4})
+    for newcomer in (Status(fetching=first), Status(first, fetching=first)):
+        assert decision(second, newcomer, overdue=True) == Wait(["b"])
+    assert decision(first, Status(first, fetching=first), overdue=False) == Wait(["b"])
+    assert decision(second, Status(first), overdue=True) == Apply({"x": 4})
 
 
 class World:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from shoal._base.extras import require
-from shoal._base.files import write_atomically
+from shoal._base.files import cache_folder, write_atomically
 from shoal._base.paths import expand
 from shoal.cluster import Cluster
 from shoal.cluster._runtime import runtime_of
@@ -23,6 +23,7 @@ from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.resume import has_results
 from shoal.recipes._settings import decode_text, flag, settings_of
 from shoal.train._directory import RunDirectory
+from shoal.train._stored.bucket import url_of
 
 if TYPE_CHECKING:
     from shoal.swarm._diloco.service import Service
@@ -40,6 +41,7 @@ class Member:
     service: "Service"
     secret_file: Path | None
     trained: threading.Event
+    is_newcomer: bool
 
     def enter(self, job: _Job, given: TrainConfig, weights: str, say: Callable[[str], None]) -> _Job:
         from shoal.swarm._diloco.peer import Plan
@@ -50,7 +52,7 @@ class Member:
         facts = {"the command": f"shoal {job.recipe}", "--model": f"weights {weights[:12]}", "--steps": job.steps}
         rounds = (config.swarm_steps, config.swarm_lr, config.swarm_momentum)
         plan = Plan(job.steps, *rounds, config.swarm_min_peers, config.swarm_wait, config.swarm_timeout)
-        self.service.enter(plan, facts | {flag(name): value for name, value in agreed.items()})
+        self.service.enter(plan, facts | {flag(name): value for name, value in agreed.items()}, needs_company=self.is_newcomer)
         say(self._invitation(job, given, {*agreed, *settings_of(DataConfig), "batch_size", "swarm_wait"}))
         return dataclasses.replace(job, peer=self.service.address)
 
@@ -78,7 +80,9 @@ def reached(config: TrainConfig, directory: RunDirectory, cluster: Cluster) -> I
     require("hivemind", "swarm")
     listen = _host_and_port("--swarm-listen", config.swarm_listen or "0", "0.0.0.0")
     announce = None if config.swarm_announce is None else _host_and_port("--swarm-announce", config.swarm_announce, "")
-    folder, founds = directory.path / "swarm", config.swarm == "new"
+    folder, founds, resumes = directory.path / "swarm", config.swarm == "new", has_results(directory)
+    if url_of(directory.location):  # its local copy is removed at every stop
+        folder = cache_folder() / "swarms" / directory.path.name
     secret, secret_file = _secret(config, folder / "secret", may_make=founds)
 
     from shoal.swarm._diloco.service import Service
@@ -98,15 +102,16 @@ def reached(config: TrainConfig, directory: RunDirectory, cluster: Cluster) -> I
 
     with Service(folder, tell, config.swarm_timeout, runtime_of(cluster).host) as service:
         service.open(secret, listen, announce)
-        if silent := ", ".join(service.reach(given)):
-            if service.has_reached_any:
+        silent = ", ".join(service.reach(given))
+        if service.has_reached_any:
+            if silent:
                 _log.warning("Joined the swarm, but cannot reach %s.", silent)
-            elif has_results(directory):
-                _log.warning("Cannot reach %s. This peer goes on from its checkpoint, and keeps trying.", silent)
-            else:
-                fix = "Check that the peer is running, and that its port is open to this machine."
-                raise ClusterError(f"Cannot reach the swarm at {silent}. {fix}")
-        yield Member(service, secret_file, trained)
+        elif silent and not resumes:
+            fix = "Check that the peer is running, and that its port is open to this machine."
+            raise ClusterError(f"Cannot reach the swarm at {silent}. {fix}")
+        elif silent or service.remembers_peers:
+            _log.warning("Cannot reach %s. This peer goes on, and keeps trying.", silent or "the peers that it knew")
+        yield Member(service, secret_file, trained, is_newcomer=not (founds or resumes))
 
 
 def _secret(config: TrainConfig, own: Path, *, may_make: bool) -> tuple[str, Path | None]:
@@ -128,7 +133,7 @@ def _secret(config: TrainConfig, own: Path, *, may_make: bool) -> tuple[str, Pat
 
 def _make_secret(path: Path) -> None:
     try:
-        path.parent.mkdir(0o700, exist_ok=True)
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
         write_atomically(path, f"{secrets.token_hex(32)}\n".encode(), 0o600)
     except OSError as error:
         raise RunDirectoryError(f"Cannot write {path}: {error.strerror}.") from error

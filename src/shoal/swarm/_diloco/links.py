@@ -7,6 +7,7 @@ peers that their sender knows, so one address leads to all. No clocks are compar
 import asyncio
 import contextlib
 import itertools
+import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
@@ -37,6 +38,7 @@ BROKEN = (P2PDaemonError, P2PHandlerError, ControlFailure, DispatchFailure, OSEr
 
 Tell = Callable[[str, str, bool], None]
 _Result = TypeVar("_Result")
+_log = logging.getLogger("shoal")
 
 
 class _Watch(msgspec.Struct):
@@ -78,6 +80,7 @@ class Links:
         self.lend: Callable[[str], Packed | None] = lambda name: None
         self._tell, self._timeout = tell, timeout
         self._facts: dict[str, Any] = {}
+        self._met: dict[str, list[str]] = {}  # the peers that were reached, and those that they knew
         self._p2p: Any = None
         self._number, self._change = 0, asyncio.Event()
         self._watchers: dict[str, tuple[asyncio.Task[None], asyncio.Event]] = {}
@@ -112,28 +115,48 @@ class Links:
         async def answers(name: str) -> bool:
             try:
                 await self._within(_REACH_S, self._connect(name))
+                if news := await self._ask(name, -1, {}):  # it may have left by the time that this peer enters
+                    self._met |= news.peers
             except OtherSecret:
                 fix = "Copy the founder's, with --swarm-secret-file or SHOAL_SWARM_SECRET."
                 raise ConfigError(f"The swarm at {self.known[name][0]} has another secret. {fix}") from None
             except BROKEN:
                 return False
+            self._met[name] = self.known[name]
             return True
 
         self.known |= {name: addresses for name, addresses in peers.items() if name != self.name}
         answered = await asyncio.gather(*map(answers, names := list(self.known)))
+        self._met.pop(self.name, None)
+        self.known = self._met | self.known
         return list(itertools.compress(names, answered))
 
-    async def enter(self, facts: dict[str, Any], through: list[str]) -> None:
-        """Become a member. Raises if one of the peers that it comes `through` trains something else."""
+    async def enter(self, facts: dict[str, Any], *, needs_company: bool) -> None:
+        """Become a member. Raises if a peer that was reached trains something else."""
 
-        async def greet(name: str) -> None:
+        async def greet(name: str) -> bool:
+            """Returns whether it is there, and is not a member yet."""
             with contextlib.suppress(*BROKEN):
-                news = await self._ask(name, -1, facts)
+                await self._within(_REACH_S, self._connect(name))
+                if (news := await self._ask(name, -1, facts)) is None:
+                    return True
                 if found := differences(facts, news.facts, short(name)):
                     raise ConfigError(f"{found}\nMake these the same, as in the line that its peers print.")
                 self._hear(name, news)
+            return False
 
-        await asyncio.gather(*map(greet, through))
+        for attempt in itertools.count():
+            loading = any(await asyncio.gather(*map(greet, self._met)))
+            if self.others or not needs_company:
+                break
+            if not loading:
+                raise ClusterError(
+                    "The swarm's peers went away while this one was loading. Run it again, with the address of one "
+                    "that is still training."
+                )
+            if attempt % 60 == 5:
+                _log.warning("Waiting for the swarm's peers to load their model and their data.")
+            await asyncio.sleep(_BEAT_S)
         self._facts = facts
         for name, addresses in list(self.known.items()):
             self._follow(name, addresses)
@@ -184,16 +207,18 @@ class Links:
 
     async def _watch(self, name: str, hurry: asyncio.Event) -> None:
         """For ever, since a peer that was cut off or stopped may come back."""
-        failures = 0
+        failures, unlike = 0, None
         while True:
             hurry.clear()
             try:
                 await self._within(_REACH_S, self._connect(name))
                 news = await self._ask(name, -1, self._facts)
-                while news.facts == self._facts:
+                while news and news.facts == self._facts:
                     failures = 0
                     self._hear(name, news)
                     news = await self._ask(name, news.number, self._facts)
+                if news and unlike != (unlike := differences(self._facts, news.facts, short(name))):
+                    self._tell("peer_differs", f"{unlike}\nThese two train apart until that is the same.", True)
             except TimeoutError:
                 failures = max(failures, 1)
                 with contextlib.suppress(*BROKEN):  # or the next attempt would use the same dead connection
@@ -226,8 +251,10 @@ class Links:
         await self._p2p._client.connect(peer, [Multiaddr(one.rpartition("/p2p/")[0]) for one in self.known[name]])
         await self._p2p.check(peer)
 
-    async def _ask(self, name: str, seen: int, facts: dict[str, Any]) -> _News:
-        return msgspec.msgpack.decode(await self._call(name, _WATCH, _Watch(facts, self.addresses, seen)), type=_News)
+    async def _ask(self, name: str, seen: int, facts: dict[str, Any]) -> _News | None:
+        """None if it is not a member yet."""
+        data = await self._call(name, _WATCH, _Watch(facts, self.addresses, seen))
+        return msgspec.msgpack.decode(data, type=_News) if data else None
 
     async def _call(self, name: str, handler: str, request: msgspec.Struct) -> bytes:
         message = BytesValue(value=msgspec.msgpack.encode(request))
@@ -236,7 +263,7 @@ class Links:
 
     async def _on_watch(self, request: BytesValue, context: P2PContext) -> BytesValue:
         if not self._facts:
-            return BytesValue()  # not a member yet
+            return BytesValue()
         watch, name = msgspec.msgpack.decode(request.value, type=_Watch), str(context.remote_id)
         if watch.facts == self._facts:
             self._follow(name, watch.addresses, now=name not in self.others)

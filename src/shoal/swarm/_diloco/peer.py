@@ -16,6 +16,8 @@ from shoal.swarm._diloco.rounds import Apply, Download, Fetch, Status, Version, 
 
 _TICK_S = 0.25
 _PATIENCE_S, _REMINDER_S = 15.0, 60.0
+_TOO_SLOW = "it is silent, or the link is too slow for --swarm-timeout"
+_NOT_THE_SWARMS = "The model that this peer exports is not the swarm's last. Take that from another peer's model/."
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Peer:
         self._busy = asyncio.Lock()  # held while arrays are computed in a thread
         self._fetching: dict[str, asyncio.Task[None]] = {}
         self._first_offer_at = math.inf
-        self._skip_to, self._is_late = 0, True
+        self._skip_to, self._is_late, self._trained_from = 0, True, ""
         self._awaited: str | None = None
         self._remind_at = math.inf
 
@@ -84,7 +86,9 @@ class Peer:
                     for key in offers.keys() - self._fetching.keys():
                         self._fetching[key] = asyncio.create_task(self._fetch(own, key, *offers[key]))
                 case Wait(peers):
-                    self._awaited = f"{_names(peers)} to finish the round" if peers else None
+                    fetching = any(links.others[peer].fetching for peer in peers)
+                    task = "fetch the swarm's state" if fetching else "finish the round"
+                    self._awaited = f"{_names(peers)} to {task}" if peers else None
             await links.change(_TICK_S)
 
     async def linger(self) -> None:
@@ -93,6 +97,9 @@ class Peer:
         while behind := [name for name, one in self.links.others.items() if self._is_behind(one)]:
             self._remind(f"{_names(behind)} to get the last weights. This peer's own are saved", _PATIENCE_S)
             await self.links.change(_TICK_S)
+        best = greatest({**self.links.others, "": self._own})
+        if best is not None and best.digest != self._trained_from:  # the last round was closed in two ways
+            self._tell("digest_differs", _NOT_THE_SWARMS, True)
 
     def _is_behind(self, other: Status) -> bool:
         version = self._own.version
@@ -109,7 +116,10 @@ class Peer:
     async def _fetch(self, own: Status, key: str, peer: str, tokens: int) -> None:
         try:
             packed = await self.links.read(peer, key, outer.packed_size(own.size))
-        except BROKEN:
+        except BROKEN as error:
+            own.fetching = None
+            if isinstance(error, TimeoutError):
+                self._tell("fetching", f"Cannot fetch a change from {short(peer)}: {_TOO_SLOW}.", True)
             await asyncio.sleep(_TICK_S)  # for the news that the peer has gone
         else:
             if not outer.is_finite(packed):
@@ -142,17 +152,23 @@ class Peer:
         assert version is not None
         self._awaited = f"the swarm's weights to arrive from {short(peer)}"
         self._tell("fetching", f"Fetching the swarm's state at step {version.step}: {8 * size / 1e6:,.1f} MB.", False)
+        self._own.fetching = version
+        self.links.announce()
         try:
             state = (await self.links.read(peer, version.digest, 8 * size)).view(np.float32).reshape(2, -1)
             if await asyncio.to_thread(outer.digest, state, version.step) != version.digest:
                 raise EOFError("it does not match its digest")
         except BROKEN as error:
-            self._tell("fetching", f"Cannot fetch the state from {short(peer)}: {error or 'it is silent'}.", True)
+            self._tell("fetching", f"Cannot fetch the state from {short(peer)}: {str(error) or _TOO_SLOW}.", True)
+            self._own.fetching = None
+            self.links.announce()
             await asyncio.sleep(1)
             return
         async with self._busy:
             if self._own.version is None or version > self._own.version:
-                self._hold(state, Status(version, size))
+                self._hold(state, Status(version, size, fetching=version))
+            else:
+                self._own.fetching = None
 
     def _hold(self, state: Floats | None, status: Status, *, took_part: bool = False) -> None:
         for task in self._fetching.values():
@@ -186,7 +202,7 @@ class Peer:
         """None is to wait."""
         own, others, plan, progress = self._own, self.links.others, self.plan, ask.progress
         version, best = own.version, greatest({**others, "": own})
-        if best is None or (version is None and best.step == 0) or progress.base_tokens > best.tokens:
+        if best is None or (version is None and best.step == 0) or self._is_furthest(ask, best):
             self._hold(None, Status())
             self._gift = _Gift(ask, np.zeros((2, outer.padded(ask.size)), np.float32))
             return m.Give()
@@ -218,7 +234,15 @@ class Peer:
             self._remind(f"peers: {ready} of --swarm-min-peers {plan.min_peers} are ready", _PATIENCE_S / 5)
             return None
         figures = {"swarm_peers": 1 + len(others), "swarm_tokens": best.tokens, "swarm_bytes": self.links.bytes}
+        self._trained_from = best.digest
         return m.Go(step, figures)
+
+    def _is_furthest(self, ask: m.Ask, best: Version) -> bool:
+        """Whether these workers bring more than the swarm has, as after every peer has stopped."""
+        progress, reached = ask.progress, max([best.step, *(one.step or 0 for one in self.links.others.values())])
+        if progress.base_tokens != best.tokens:
+            return progress.base_tokens > best.tokens
+        return progress.base != best.digest and progress.tokens > 0 and ask.step > max(reached, self._own.step or 0)
 
     def _begin_offer(self, ask: m.Ask) -> m.Give | None:
         change, self._unsent = self._unsent, None
@@ -248,6 +272,8 @@ class Peer:
         step, state = gift.ask.step, gift.values
         version = Version(gift.ask.progress.base_tokens, step, await asyncio.to_thread(outer.digest, state, step))
         self._hold(state, Status(version, state.shape[1]))
+        if step >= self.plan.total_steps and gift.ask.progress.tokens:
+            self._tell("digest_differs", f"The run was stopped in the last round. {_NOT_THE_SWARMS}", True)
 
     async def _offer(self, gift: _Gift) -> None:
         own, packed, self._gift = self._own, await asyncio.to_thread(outer.pack, gift.values), None

@@ -34,6 +34,8 @@ class Status(msgspec.Struct):
     parent: Version | None = None
     used: dict[str, int] = {}
     """The offers that made `version` of `parent`. It has these too."""
+    fetching: Version | None = None
+    """The state that it is downloading, or has downloaded and may be catching up from."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,11 @@ def decide(name: str, own: Status, others: Mapping[str, Status], *, overdue: boo
     if own.offered is None:
         return Wait([])
     offered = {peer for peer, one in level.items() if one.offered is not None}
-    if (late := sorted(others.keys() - offered)) and not overdue:
+    # A download may miss one round, whose offers are kept. If it missed two, it would have to start again.
+    if awaited := sorted(peer for peer, one in others.items() if one.fetching not in (None, own.version)):
+        return Wait(awaited)
+    late = sorted(peer for peer, one in others.items() if peer not in offered and (peer in level or not one.fetching))
+    if late and not overdue:
         return Wait(late)
     if (closer := min({name, *offered})) != name:
         return Wait([closer])

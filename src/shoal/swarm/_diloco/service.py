@@ -82,9 +82,13 @@ class Service:
     def has_reached_any(self) -> bool:
         return bool(self._reached)
 
-    def enter(self, plan: Plan, facts: dict[str, Any]) -> None:
+    @property
+    def remembers_peers(self) -> bool:
+        return bool(self._memory.peers)
+
+    def enter(self, plan: Plan, facts: dict[str, Any], *, needs_company: bool) -> None:
         self.peer = Peer(self.links, plan, self._tell)
-        self._wait(self.links.enter(facts, self._reached))
+        self._wait(self.links.enter(facts, needs_company=needs_company))
         self._loop.call_soon_threadsafe(self._remember)
         with contextlib.suppress(OSError):
             write_atomically(self._folder / "address", f"{','.join(self.links.addresses)}\n".encode())
@@ -129,7 +133,7 @@ class Service:
 
     def _recall(self) -> _Memory:
         try:
-            self._folder.mkdir(0o700, exist_ok=True)
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise RunDirectoryError(f"Cannot make {self._folder}: {error.strerror}.") from error
         with contextlib.suppress(OSError, ValueError):  # it only saves giving an address
