@@ -246,7 +246,7 @@ class World:
                     self.hired += 1
                     name = f"w{self.hired}"
                     self.workers[name] = (ShardedWorker if self.schedule.unit else FakeWorker)(self, name)
-                    self.coordinator.added(name, f"node-{self.hired % 2}")
+                    self.coordinator.added({name: f"node-{self.hired % 2}"})
                     self.coordinator.started(name)
             case a.Acquire():
                 self.coordinator.refused()

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import resource
 import shutil
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,13 @@ def sum_file(path: Path) -> FileSum:
 def cache_folder() -> Path:
     """For this machine's working copies of what lives elsewhere."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "shoal"
+
+
+def allow_many_open() -> None:
+    """Each connection takes a descriptor, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def files_in(folder: Path) -> list[str]:

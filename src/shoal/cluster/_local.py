@@ -168,9 +168,7 @@ class _LocalRuntime:
             self._check_open()
             if not (present := self._pool.nodes):
                 raise ClusterError("The cluster has no node to run on. Add one first.")
-            slots = [Slot(node or present[0], {}) for node in nodes]
-            self._pool.slots.update(slots)
-            return slots
+            return self._pool.admit([Slot(node or present[0], {}) for node in nodes])
 
     def room(self, resources: Resources) -> int:
         with self._changed:
@@ -212,8 +210,7 @@ class _LocalRuntime:
 
     def threads(self, slot: Slot) -> int:
         with self._changed:
-            total = sum(_weight(other) for other in self._pool.slots | {slot})
-        return max(int(usable_cores() * _weight(slot) / total + 0.01), 1)
+            return max(int(usable_cores() * self._pool.share(slot) + 0.01), 1)
 
     def warm_up(self, modules: tuple[str, ...]) -> None:
         spawner_for(worker_environment()).preload(modules)
@@ -239,8 +236,3 @@ class _LocalRuntime:
     def _check_open(self) -> None:
         if self._closed:
             raise ClusterError(CLOSED)
-
-
-def _weight(slot: Slot) -> float:
-    """A process that reserves nothing, such as a queue's shard, takes no share of the cores."""
-    return max(slot.resources.get("CPU", 0), 1) if slot.resources else 1e-6

@@ -19,6 +19,11 @@ def _parts(amount: float) -> int:
     return max(int(amount * _PARTS + 1e-6), 1) if amount else 0
 
 
+def _weight(slot: Slot) -> int:
+    """A process that reserves nothing, such as a queue's shard, takes next to no share of the cores."""
+    return _parts(max(slot.resources.get("CPU", 0), 1)) * 100 if slot.resources else 1
+
+
 class _Account:
     """What is free on one node."""
 
@@ -63,6 +68,7 @@ class Pool:
     def __init__(self) -> None:
         self._accounts: dict[str, _Account] = {}
         self.slots: set[Slot] = set()
+        self._weight = 0
 
     @property
     def nodes(self) -> list[Node]:
@@ -92,10 +98,20 @@ class Pool:
             for account in self._accounts.values():
                 count = min(wanted - len(slots), account.room(resources, overbook=overbook))
                 slots += [account.take(resources) for _ in range(count)]
+        return self.admit(slots)
+
+    def admit(self, slots: list[Slot]) -> list[Slot]:
+        """Count these as in use. Those that reserve anything must be booked already."""
         self.slots.update(slots)
+        self._weight += sum(map(_weight, slots))
         return slots
+
+    def share(self, slot: Slot) -> float:
+        """Its part of the machine's cores."""
+        return _weight(slot) / (self._weight + (0 if slot in self.slots else _weight(slot)))
 
     def release(self, slot: Slot) -> None:
         if slot in self.slots:
             self.slots.remove(slot)
+            self._weight -= _weight(slot)
             self._accounts[slot.node.id].book(slot, +1)

@@ -1,7 +1,12 @@
 """Those whom the ledger serves: what each client holds, and the lines in which calls wait."""
 
-from collections.abc import Sequence
+import heapq
+import itertools
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+
+import msgspec
 
 from shoal.queue import _protocol as p
 from shoal.queue._frozen import FrozenTable
@@ -42,31 +47,100 @@ class Call:
     starts: list[Sequence[int]] | None = None
 
 
+Lane = OrderedDict[Call, None]
+
+
+class Line:
+    """Calls that wait, in the order in which they came.
+
+    Those that would get the same answer share a lane, and only its first is tried. So a change costs the same however
+    many wait.
+    """
+
+    def __init__(self) -> None:
+        self.calls: OrderedDict[Call, tuple[int, Hashable]] = OrderedDict()
+        """Each one's place, and its lane."""
+        self._lanes: dict[Hashable, Lane] = {}
+        self._places = itertools.count()
+
+    def add(self, call: Call) -> None:
+        self._seat(call, next(self._places), _question(call))
+
+    def set_apart(self, call: Call) -> None:
+        """Its answer may now depend on whose it is. It keeps its place."""
+        self._seat(call, self._unseat(call), call)
+
+    def remove(self, call: Call) -> None:
+        self._unseat(call)
+        del self.calls[call]
+
+    def firsts(self) -> list[Call]:
+        return [next(iter(lane)) for lane in self._lanes.values()]
+
+    def candidates(self) -> Iterator[Call]:
+        """Each lane's first, and its next once that has been removed."""
+        turns = sorted(self.calls[call] for call in self.firsts())
+        while turns:
+            _, key = heapq.heappop(turns)
+            if lane := self._lanes.get(key):
+                yield (call := next(iter(lane)))
+                if lane and call not in lane:
+                    heapq.heappush(turns, self.calls[next(iter(lane))])
+
+    def _seat(self, call: Call, place: int, key: Hashable) -> None:
+        self.calls[call] = place, key
+        self._lanes.setdefault(key, Lane())[call] = None
+
+    def _unseat(self, call: Call) -> int:
+        place, key = self.calls[call]
+        del self._lanes[key][call]
+        if not self._lanes[key]:
+            del self._lanes[key]
+        return place
+
+
 class Lines:
-    """Calls that wait, in the order in which they came: for room, and for the rows of each partition."""
+    """One line for room, and one for the rows of each partition."""
 
     def __init__(self, stats: QueueStats) -> None:
-        self.puts: dict[Call, None] = {}
-        self.gets: dict[str, dict[Call, None]] = {}
+        self.puts = Line()
+        self.gets: dict[str, Line] = {}
         self._stats = stats
 
     def join(self, call: Call) -> None:
         call.client.calls[call.number] = call
         if isinstance(call.body, p.Take | p.Peek):
-            self.gets.setdefault(call.body.query.partition, {})[call] = None
+            self.gets.setdefault(call.body.query.partition, Line()).add(call)
         else:
-            self.puts[call] = None
+            self.puts.add(call)
+
+    def of(self, partition: str) -> Line:
+        return self.gets.get(partition) or Line()
+
+    def set_apart(self, calls: Iterable[Call]) -> None:
+        for call in list(calls):
+            if isinstance(call.body, p.Take | p.Peek):
+                self.gets[call.body.query.partition].set_apart(call)
 
     def leave(self, call: Call, now: float) -> None:
         del call.client.calls[call.number]
         if isinstance(call.body, p.Take | p.Peek):
             line = self.gets[call.body.query.partition]
-            del line[call]
-            if not line:
+            line.remove(call)
+            if not line.calls:
                 del self.gets[call.body.query.partition]
             self._stats.get_waits_total += 1
             self._stats.get_wait_seconds_total += now - call.since
         else:
-            del self.puts[call]
+            self.puts.remove(call)
             self._stats.put_waits_total += 1
             self._stats.put_wait_seconds_total += now - call.since
+
+
+def _question(call: Call) -> Hashable:
+    match call.body:
+        case p.Take() | p.Peek():
+            return msgspec.msgpack.encode(msgspec.structs.replace(call.body, timeout=None))
+        case p.Reserve(partition, _, columns, target=None, keys=None, origins=None):  # new rows go in one by one
+            return partition, *((column.field, column.kind) for column in columns)
+    return call

@@ -15,6 +15,7 @@ from typing import Any
 
 import msgspec
 
+from shoal._base.files import allow_many_open
 from shoal.errors import ShoalError, UsageError
 from shoal.queue import _protocol as p
 from shoal.queue._boot import announce
@@ -29,9 +30,9 @@ _DONE = msgspec.msgpack.Decoder(p.Done)
 
 
 def main(payload: bytes) -> None:
-    gc.set_threshold(
-        *gc.get_threshold()[:2], 1 << 30
-    )  # a full collection would walk every row, and rows form no cycles
+    # A full collection would walk every row, and rows form no cycles.
+    gc.set_threshold(*gc.get_threshold()[:2], 1 << 30)
+    allow_many_open()
     asyncio.run(_Controller(msgspec.msgpack.decode(payload, type=p.Boot)).run())
 
 

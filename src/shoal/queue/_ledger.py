@@ -6,7 +6,7 @@ import itertools
 
 from shoal.errors import DataError, QueueClosedError, QueueTimeoutError, ShoalError, StaleMetaError, UsageError
 from shoal.queue import _protocol as p
-from shoal.queue._callers import Call, Client, Lines
+from shoal.queue._callers import Call, Client, Line, Lines
 from shoal.queue._frozen import FrozenTable, locate
 from shoal.queue._partition import Partition, check_form
 from shoal.queue._stats import QueueStats, TaskStatus
@@ -54,6 +54,8 @@ class Ledger:
             return None
         if not self._attempt(call):
             self._lines.join(call)
+            if isinstance(body, p.Take | p.Peek):
+                self._set_holder_apart(self._partition(body.query.partition), client)
         self._wake()
         return client.calls.get(number)
 
@@ -66,6 +68,7 @@ class Ledger:
     def freeze(self, client: Client) -> None:
         """Its memory stays its own, since it may wake and go on reading or writing."""
         client.frozen = True
+        self._lines.set_apart(client.calls.values())
         self._end_leases(client, f"its client was silent for {self._settings.lease_timeout_s:g} s")
         self._wake()
 
@@ -112,7 +115,7 @@ class Ledger:
         if put.origins and any(origin.id in self._partition(put.partition).table.rows for origin in put.origins):
             raise DataError("This put restores a row that is already here.")
         if None in self._partition_for(put).targets(put) and not put.origins:
-            first_in_line = next(iter(self._lines.puts), call) is call
+            first_in_line = next(iter(self._lines.puts.calls), call) is call
             fits = first_in_line and self.storage.held + size <= capacity
         else:
             fits = self.storage.held + size <= capacity * (1 if spills else _COLUMN_ALLOWANCE)
@@ -247,6 +250,8 @@ class Ledger:
     def _seal(self, seal: p.Seal, call: Call) -> None:
         partition = self._partitions[seal.partition] = self._touch(self._partition(seal.partition))
         partition.sealed = seal.sealed
+        for waiting in list(self._lines.of(seal.partition).calls):
+            self._set_holder_apart(partition, waiting.client)
         partition.table.positions = max(partition.table.positions, seal.positions)
         for task, names in seal.writes.items():
             partition.task(task).writes.update(names)
@@ -284,8 +289,8 @@ class Ledger:
             bytes=self.storage.held,
             spilled_bytes=self.storage.spilled,
             clients=sum(not client.closed for client in clients),
-            waiting_puts=len(self._lines.puts),
-            waiting_gets=sum(map(len, self._lines.gets.values())),
+            waiting_puts=len(self._lines.puts.calls),
+            waiting_gets=sum(len(line.calls) for line in self._lines.gets.values()),
             oldest_lease_seconds=max(ages, default=0.0),
             tasks=[partition.status(task) for partition in partitions for task in partition.tasks],
         )
@@ -324,17 +329,22 @@ class Ledger:
     def _wake(self) -> None:
         """Serve, in the order in which they came, those whose wait may be over."""
         while self._changed:
-            self._retry(self._lines.gets.get(self._changed.pop(), {}))
+            self._retry(self._lines.of(self._changed.pop()))
         self._retry(self._lines.puts)
 
-    def _retry(self, line: dict[Call, None]) -> None:
-        for call in list(line):
+    def _retry(self, line: Line) -> None:
+        for call in line.candidates() if line.calls else ():
             if self._attempt(call):
                 self._lines.leave(call, self.now)
 
+    def _set_holder_apart(self, partition: Partition, client: Client) -> None:
+        """The end of a sealed partition comes sooner for one that holds rows."""
+        if partition.sealed and client.leases:
+            self._lines.set_apart(client.calls.values())
+
     def _is_awaited(self, put: p.Reserve) -> bool:
         """A quick stage can use up the allowance. The slow one that a consumer waits for must still get in."""
-        partition, bodies = self._partition_for(put), (call.body for call in self._lines.gets.get(put.partition, ()))
+        partition, bodies = self._partition_for(put), (call.body for call in self._lines.of(put.partition).firsts())
         return any(partition.lags(put, body.query) for body in bodies if isinstance(body, p.Take | p.Peek))
 
     def _explain(self, call: Call) -> str:
@@ -386,6 +396,7 @@ class Ledger:
         task, client = self._touch(partition).task(query.task), call.client
         by_id = {row.id: row for row in rows}
         task.lease(lease := Lease(next(self._numbers), client.id, task, self.now, by_id, call.number, client.leases))
+        self._set_holder_apart(partition, client)
         batch = self._batch(partition.name, lease, rows, query.fields)
         batch.notes, task.notes = task.notes, []
         return batch

@@ -19,6 +19,7 @@ from typing import BinaryIO
 
 import msgspec
 
+from shoal._base.files import allow_many_open
 from shoal.errors import ConfigError
 from shoal.queue import _protocol as p
 from shoal.queue._boot import announce
@@ -31,6 +32,7 @@ _PUNCH_HOLE_KEEP_SIZE = 3
 
 def main(payload: bytes) -> None:
     boot = msgspec.msgpack.decode(payload, type=p.Boot)
+    allow_many_open()
     shard, name = _Shard(boot), f"\0shoal-{uuid.uuid4().hex}"
     remote = socket.create_server((boot.host, 0), backlog=1024)
     for listener in (remote, socket.create_server(name, family=socket.AF_UNIX, backlog=1024)):

@@ -1,14 +1,13 @@
 """The driver's event loop. It feeds the coordinator and the report ledger, and does what they decide."""
 
-import contextlib
 import functools
 import time
 from collections.abc import Mapping
 
 import msgspec
 
-from shoal._base.files import write_atomically
-from shoal.cluster._runtime import Draining, Exited, Resources, Runtime, Started, spelled
+from shoal._base.files import allow_many_open, write_atomically
+from shoal.cluster._runtime import Draining, Exited, Resources, Runtime, Started
 from shoal.train import _messages as m
 from shoal.train._actions import Acquire, Action, Close, End, Kill, Launch, Log, Regroup, Reject, Send
 from shoal.train._assembly import EXIT_GRACE_S, Phase
@@ -17,7 +16,7 @@ from shoal.train._config import RunConfig, ScalingConfig, resources_of, worker_r
 from shoal.train._coordinator import Coordinator
 from shoal.train._courier.server import FileServer
 from shoal.train._crew import Crew, failure_of
-from shoal.train._directory import ErrorStatus, RunDirectory, RunState, Status, WorkerStatus
+from shoal.train._directory import RunDirectory
 from shoal.train._ending import describe
 from shoal.train._recorder import Recorder
 from shoal.train._recovery import RecoveryTimer
@@ -26,12 +25,14 @@ from shoal.train._reports import Doubt, Outcome, ReportLedger
 from shoal.train._result import Result, result_of
 from shoal.train._roster import Roster
 from shoal.train._stages import Stage
+from shoal.train._status import StatusBoard, span
 from shoal.train._work import Work
 from shoal.wire import Listener
 
 _TICK_S = 0.1
 # A longer gap between two turns of the loop is the driver's own delay, and is not held against workers.
 _LONGEST_TURN_S = 0.5
+_WORKERS_A_MS = 32
 _HOLD_S = 5.0  # how long a rank waits in `report` for the others, at the most
 _REMINDER_S = 30.0
 _REAP_S = 30.0
@@ -54,6 +55,7 @@ class Controller:
         self._coordinator = Coordinator(self._roster, failures, has_checkpoint=reported is not None)
         self._coordinator.restored((of_loop and of_loop.manifest.step) or 0)
         self._rendezvous = Rendezvous(0)
+        allow_many_open()
         self._listener: Listener[m.ToController] = Listener(m.ToController, runtime.host)
         timeouts = (failures.heartbeat_timeout_s, failures.step_timeout_s or failures.heartbeat_timeout_s)
         boot = m.Boot(self._listener.address, "", min(failures.health_check_interval_s, min(timeouts) / 4))
@@ -79,12 +81,13 @@ class Controller:
         self._halted: End | None = None
         """How the run is to end, once it has saved."""
         self._recovery = RecoveryTimer(time.monotonic)
-        self._now = 0.0
+        self._now = self._clocked = 0.0
         self._held: dict[str, float] = {}  # workers that wait in `report`, and until when
         self._storing: set[str] = set()  # those of them that also wait for their files to be stored
         self._stop_requests = 0
         self._reminded_at: float | None = None
-        self._status, self._status_at = Status(), 0.0
+        self._board = StatusBoard(directory, self._coordinator, self._crew, self._stages, self._recorder)
+        self._status_at = 0.0
         self._end: End | None = None
 
     def request_stop(self) -> None:
@@ -106,21 +109,16 @@ class Controller:
             raise
         finally:
             self._shut_down()
-        result = result_of(self._directory, self._status, self._recorder.history.rows)
+        result = result_of(self._directory, self._board.status, self._recorder.history.rows)
         self._recorder.tell(lambda callback: callback.on_end(result))
         if self._recorder.callback_error is not None:
             raise self._recorder.callback_error
         return result
 
     def _loop(self) -> None:
-        last, wait = time.monotonic(), 0.0
+        self._clocked, wait = time.monotonic(), 0.0
         while self._end is None:
-            messages = self._listener.receive(wait)
-            moment = time.monotonic()
-            self._now, last = self._now + min(moment - last, _LONGEST_TURN_S), moment
-            self._coordinator.clock(self._now)
-            for peer, message in messages:
-                self._on_message(peer, message)
+            self._listen(wait)
             self._on_process_events()
             self._advance_stages()
             self._check_storage()
@@ -131,8 +129,22 @@ class Controller:
             for action in actions:
                 self._act(action)
             self._release_reporters()
-            self._show_status(urgent=not all(isinstance(action, Send | Acquire) for action in actions))
-            wait = 0.0 if any(isinstance(action, Close) for action in actions) else _TICK_S
+            kinds = set(map(type, actions))
+            self._show_status(urgent=not kinds <= {Send, Acquire})
+            wait = 0.0 if Close in kinds else _TICK_S
+
+    def _listen(self, wait: float) -> None:
+        """A turn looks at every worker. So a large run lets messages gather, until one of them calls for an answer."""
+        until = time.monotonic() + len(self._roster.workers) // _WORKERS_A_MS / 1000
+        while True:
+            messages = self._listener.receive(wait)
+            moment = time.monotonic()
+            self._now, self._clocked = self._now + min(moment - self._clocked, _LONGEST_TURN_S), moment
+            self._coordinator.clock(self._now)
+            for peer, message in messages:
+                self._on_message(peer, message)
+            if (wait := until - time.monotonic()) <= 0 or self._coordinator.group.actions:
+                return
 
     def _on_message(self, peer: str, message: m.ToController) -> None:
         if isinstance(message, m.Scale):
@@ -148,6 +160,10 @@ class Controller:
         self._recovery.heard(peer, message, self._coordinator.group.steady)
         rank = self._roster.members[peer].rank if peer in self._roster.members else None
         match message:
+            case m.Vote() | m.Beat():
+                pass
+            case m.Report():
+                self._on_report(peer, rank, message)
             case m.Hello():
                 self._listener.send(peer, self._job(self._work.function, self._resources))
             case m.StoreRequest():
@@ -155,8 +171,6 @@ class Controller:
                     self._listener.send(name, reply)
             case m.Staging() if rank is not None:
                 self._settle(self._ledger.staging(rank))
-            case m.Report():
-                self._on_report(peer, rank, message)
             case m.Saved():
                 self._recorder.save_loop(message)
             case m.Warn(event, text):
@@ -179,7 +193,7 @@ class Controller:
             return refusal
         else:
             self._coordinator.rescale(asked.minimum, asked.maximum)
-            self._recorder.log("rescaled", f"Now asking for {_span(self._roster.minimum, self._roster.maximum)}.")
+            self._recorder.log("rescaled", f"Now asking for {span(self._roster.minimum, self._roster.maximum)}.")
         return None
 
     def _advance_stages(self) -> None:
@@ -202,7 +216,8 @@ class Controller:
 
     def _on_report(self, peer: str, rank: int | None, report: m.Report) -> None:
         if rank is not None:
-            self._settle(self._ledger.report(rank, report, self._now))
+            if outcomes := self._ledger.report(rank, report, self._now):
+                self._settle(outcomes)
         elif report.files is not None:  # a newcomer's set-up repeats what the members have reported
             self._store.discard([report.files])
         if report.waits:
@@ -261,8 +276,8 @@ class Controller:
 
     def _act(self, action: Action) -> None:
         match action:
-            case Send(name, message):
-                self._listener.send(name, message)
+            case Send():
+                self._listener.send(action.worker, message := action.message)
                 if isinstance(message, m.Commit):
                     self._progressed()
                 self._recovery.sent(message)
@@ -282,26 +297,25 @@ class Controller:
             case Reject():
                 self._recorder.reject_doubted()
             case Log(event, text, warning, fields):
-                self._recorder.log(event, text, warning, step=self._step, **fields)
+                self._recorder.log(event, text, warning, step=self._board.step, **fields)
                 self._recovery.logged(event, fields.get("worker"))
             case End(state):
                 self._end = self._halted if self._halted and state == "stopped" else action
 
     def _progressed(self) -> None:
         if (recovery := self._recovery.progressed()) is not None:
-            self._recorder.log("recovered", str(recovery), step=self._step, **msgspec.structs.asdict(recovery))
+            self._recorder.log("recovered", str(recovery), step=self._board.step, **msgspec.structs.asdict(recovery))
 
     def _acquire(self, at_least: int, at_most: int) -> None:
-        hired = self._crew.hire(at_least, at_most)
-        for name, node in hired.items():
-            self._coordinator.added(name, node)
-        if not hired and (self._crew.claim.obstacle() or not self._crew.claim.arriving()):
+        if hired := self._crew.hire(at_least, at_most):
+            self._coordinator.added(hired)
+        elif self._crew.claim.obstacle() or not self._crew.claim.arriving():
             self._coordinator.refused()
         if not self._coordinator.starved:
             self._reminded_at = None
         elif self._reminded_at is None or self._now - self._reminded_at >= _REMINDER_S:
             self._reminded_at = self._now
-            self._recorder.log("waiting", f"Waiting for {self._waiting_for()}.", True)
+            self._recorder.log("waiting", f"Waiting for {self._board.waiting_for()}.", True)
 
     def _launch(self, launch: Launch) -> None:
         stored = self._store.in_use = self._store.latest_sound(of_loop=False)
@@ -319,9 +333,11 @@ class Controller:
             self._recorder.rewind(stored)
             self._coordinator.restored((stored and stored.manifest.step) or 0)
         if any(plan.parks for plan in regroup.messages.values()):
-            self._begin(regroup.generation, "handing_over", f"Moving shards to those that stay at step {self._step}")
+            self._begin(
+                regroup.generation, "handing_over", f"Moving shards to those that stay at step {self._board.step}"
+            )
         else:
-            self._begin(regroup.generation, "regrouped", f"Training from {source} at step {self._step}")
+            self._begin(regroup.generation, "regrouped", f"Training from {source} at step {self._board.step}")
         self._dispatch(regroup.messages, None if stored is None else str(stored.path))
 
     def _begin(self, generation: int, event: str, text: str) -> None:
@@ -329,7 +345,7 @@ class Controller:
         self._rendezvous = Rendezvous(generation)
         self._ledger.begin(size)
         self._recovery.regrouped(self._roster.members)
-        self._recorder.log(event, f"{text} on {_span(size, size)}.", step=self._step, world_size=size)
+        self._recorder.log(event, f"{text} on {span(size, size)}.", step=self._board.step, world_size=size)
         self._show_status(urgent=True)  # before the workers can act on it
 
     def _dispatch(self, messages: Mapping[str, m.Enter | m.Plan], checkpoint: str | None) -> None:
@@ -348,63 +364,11 @@ class Controller:
             depot=None if self._files is None else self._files.depot,
         )
 
-    @property
-    def _step(self) -> int:
-        """The steps committed; for a plain function, the reports made."""
-        of_loop = self._coordinator.schedule is not None or self._coordinator.step
-        return self._coordinator.step if of_loop else len(self._recorder.history.rows)
-
-    def _waiting_for(self) -> str:
-        if not self._coordinator.starved:
-            return "; ".join(stage.waiting_for for stage in self._stages if stage.waiting_for)
-        have, need = len(self._roster.staying()), self._roster.minimum
-        obstacle = self._crew.claim.obstacle()
-        supply = (
-            f". {obstacle.rstrip('.')}" if obstacle else f", and the cluster has room for {self._crew.claim.room()}"
-        )
-        return (
-            f"{_span(need - have, need - have)} with {spelled(self._resources)} each: the run has {have} and needs "
-            f"{need}{supply}"
-        )
-
     def _show_status(self, *, urgent: bool) -> None:
-        if not urgent and self._now - self._status_at < _TICK_S:
-            return
-        self._status_at = self._now
-        self._crew.echo()
-        coordinator = self._coordinator
-        state: RunState = "running"
-        if coordinator.stopping:
-            state = "stopping"
-        elif coordinator.starved or any(stage.waiting_for for stage in self._stages):
-            state = "waiting"
-        elif not coordinator.group.generation:
-            state = "starting"
-        workers = [
-            WorkerStatus(worker.rank, process.pid, worker.node, name, process.slot.host)
-            for name, worker in self._roster.members.items()
-            if worker.rank is not None and (process := self._crew.processes.get(name))
-        ]
-        self._write_status(state, workers)
-
-    def _write_status(self, state: RunState, workers: list[WorkerStatus], error: ErrorStatus | None = None) -> None:
-        schedule = self._coordinator.schedule
-        status = Status(
-            state=state,
-            step=self._step,
-            total_steps=None if schedule is None else schedule.total_steps,
-            workers=workers,
-            stages=[one for stage in self._stages for one in stage.status()],
-            min_workers=self._roster.minimum,
-            max_workers=self._roster.maximum,
-            waiting_for=self._waiting_for() if state == "waiting" else None,
-            error=error,
-            checkpoints=[stored.path.name for stored in self._store.ranked()],
-        )
-        if status != self._status:
-            self._status = status
-            with contextlib.suppress(OSError):  # a full disk must not end the run
-                self._directory.write_status(status)
+        if urgent or self._now - self._status_at >= max(_TICK_S, len(self._roster.workers) / 1000):
+            self._status_at = self._now
+            self._crew.echo()
+            self._board.update()
 
     def _shut_down(self) -> None:
         assert self._end is not None
@@ -426,10 +390,10 @@ class Controller:
             self._files.close()
         self._directory.tell = self._directory.tell_now
         error = describe(self._end, self._memory_advice, self._crew.nodes if self._files else {})
-        text = f"The run {self._end.state} at step {self._step}." if error is None else error.text
-        self._recorder.log(f"run_{self._end.state}", text, step=self._step)
+        text = f"The run {self._end.state} at step {self._board.step}." if error is None else error.text
+        self._recorder.log(f"run_{self._end.state}", text, step=self._board.step)
         self._recorder.close()
-        self._write_status(self._end.state, [], error)
+        self._board.write(self._end.state, [], error)
 
     def _await_exits(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -439,8 +403,3 @@ class Controller:
                     self._listener.send(peer, m.Exit())
             for _ in (event for crew in self._crews for event in crew.events()):
                 pass
-
-
-def _span(minimum: int, maximum: int) -> str:
-    count = str(minimum) if minimum == maximum else f"{minimum} to {maximum}"
-    return f"{count} worker{'' if maximum == 1 else 's'}"

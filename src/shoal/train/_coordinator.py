@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Mapping
 
 from shoal.train import _messages as m
 from shoal.train._actions import Acquire, Action, End, Launch, Regroup, Send
@@ -38,8 +39,8 @@ class Coordinator:
     def clock(self, now: float) -> None:
         self.group.now = now
 
-    def added(self, name: str, node: str) -> None:
-        self.roster.add(Worker(name, node, self.group.now))
+    def added(self, nodes: Mapping[str, str]) -> None:
+        self.roster.add(Worker(name, node, self.group.now) for name, node in nodes.items())
         self.starved = False
 
     def refused(self) -> None:
@@ -67,26 +68,27 @@ class Coordinator:
         group, worker = self.group, self.roster.workers[name]
         self._supervisor.heard(worker)
         member = name in self.roster.members
-        match message:
+        match message:  # those of every step come first
+            case m.Vote() if member and group.phase is Phase.STEPPING:
+                self._votes.add(name)
+                if len(self._votes) == len(self.roster.members):
+                    self._commit(message.step)
+            case m.Report():
+                if message.step is None and member and not group.broken:
+                    self._supervisor.progress(None)
+                    group.steady |= self.schedule is None
             case m.Hello():
                 worker.state = State.IDLE
             case m.Beat():
                 self._supervisor.beat(worker, message)
             case m.Notice():
                 self.noticed(name, NOTICE_S)
-            case m.Report(step=None) if member and not group.broken:
-                self._supervisor.progress(None)
-                group.steady |= self.schedule is None
             case m.Ready() if worker.state is State.RUNNING:
                 self._on_ready(worker, message)
             case m.Joined(pieces) if member:
                 worker.joined, worker.holds, worker.pieces = True, self.step, pieces
                 self._joining.discard(name)
                 group.steady, group.progress_at = not self._joining, group.now
-            case m.Vote(step) if member and group.phase is Phase.STEPPING:
-                self._votes.add(name)
-                if len(self._votes) == len(self.roster.members):
-                    self._commit(step)
             case m.Left() if member:
                 group.steady, group.progress_at = False, group.now
             case m.Saved(step):
@@ -285,11 +287,10 @@ class Coordinator:
         elif group.phase is Phase.REGROUPING:
             self._regroup()
         if group.in_loop and not self.stopping:
-            for worker in roster.having(State.IDLE):
+            for worker, placement in roster.provisional_placements(roster.having(State.IDLE)):
                 worker.rank = None
-                message = m.Enter(None, roster.provisional_placement(worker))
                 group.enter(worker)
-                group.actions.append(Launch({worker.name: message}, None))
+                group.actions.append(Launch({worker.name: m.Enter(None, placement)}, None))
 
     @property
     def _hires(self) -> bool:
@@ -344,7 +345,8 @@ class Coordinator:
         staying = [worker for worker in ready if worker.leave_by is None]
         enough = len(seated := roster.seatable(staying)) >= roster.minimum
         whole = sources(members)
-        kept = sources([worker for worker in members if worker in (seated if enough else staying)])
+        stay = set(seated if enough else staying)
+        kept = sources([worker for worker in members if worker in stay])
         parks = bool(whole) and not kept and enough and self._sharded
         if whole and (self.stopping or self.starved or not (kept or parks)):
             if any(worker.saves for worker in ready):
@@ -381,7 +383,8 @@ class Coordinator:
     def _plan(self, workers: list[Worker], kept: dict[Worker, list[int]]) -> None:
         group, first = self.group, next(iter(kept), None)
         layout = None if first is None else first.pieces.layout
-        holders = [] if layout is None else holders_of(layout, [w for w in workers if w.name in self.roster.members])
+        members = [worker for worker in workers if worker.name in self.roster.members]
+        holders = set(() if layout is None else holders_of(layout, members))
         placements = self.roster.seat(workers, fill_gaps=False)
         group.begin(Phase.STEPPING)
         self._votes, self._joining = set(), set(placements)

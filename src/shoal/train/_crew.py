@@ -39,7 +39,7 @@ class Crew:
         echo: bool,
         wake: Callable[[], None],
     ) -> None:
-        self._runtime, self._resources, self._boot, self._preload = runtime, resources, boot, preload
+        self._runtime, self.resources, self._boot, self._preload = runtime, resources, boot, preload
         self.claim = runtime.claim(resources)
         runtime.warm_up(preload)
         self._logs, self._role, self._echo, self._wake = logs, role, echo, wake

@@ -1,6 +1,6 @@
 """Who has which part of a loop's state. Replicated state is the case of one piece."""
 
-import collections
+import heapq
 from collections.abc import Sequence
 
 from shoal.train._roster import Worker
@@ -27,11 +27,11 @@ def holders_of(layout: int, workers: Sequence[Worker]) -> list[Worker]:
 def parking(whole: dict[Worker, list[int]], seated: Sequence[Worker]) -> dict[Worker, list[int]]:
     """Which of the seated workers takes each piece that none of them has, so that their loads are even."""
     first = next(iter(whole)).pieces
-    holders = holders_of(first.layout, seated)
-    loads = collections.Counter({worker: len(worker.pieces.held) for worker in holders})
+    holders = set(holders_of(first.layout, seated))
+    loads = sorted((len(worker.pieces.held) if worker in holders else 0, seat) for seat, worker in enumerate(seated))
     takes: dict[Worker, list[int]] = {}
     for piece in sorted(set(range(first.of)).difference(*(worker.pieces.held for worker in holders))):
-        taker = min(seated, key=loads.__getitem__)
-        takes.setdefault(taker, []).append(piece)
-        loads[taker] += 1
+        load, seat = loads[0]
+        takes.setdefault(seated[seat], []).append(piece)
+        heapq.heapreplace(loads, (load + 1, seat))
     return takes

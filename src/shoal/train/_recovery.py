@@ -39,7 +39,7 @@ class RecoveryTimer:
             self._marks.append(self._clock())
 
     def sent(self, message: m.Message) -> None:
-        if isinstance(message, m.Abort | m.Interrupt) or (isinstance(message, m.Commit) and message.regroup):
+        if message.regroup if isinstance(message, m.Commit) else isinstance(message, m.Abort | m.Interrupt):
             self._marks = self._marks[:2] or [self._clock()] * 2
 
     def logged(self, event: str, worker: str | None) -> None:

@@ -7,7 +7,7 @@ rank dies with that still unknown, the checkpoints are doubted: they stand unles
 """
 
 import math
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,6 +84,7 @@ class ReportLedger:
 
     def begin(self, world_size: int) -> None:
         self._counts: list[float] = [0] * world_size  # infinite once a rank has returned
+        self._tally = dict(Counter(self._counts))
         self._rounds: dict[int, Round] = {}  # those that a slower rank may still add to
         self._pending: dict[int, Round] = {}  # those with unpublished files
         self._provisional: list[Round] = []  # published without every rank's word
@@ -93,7 +94,7 @@ class ReportLedger:
 
     @property
     def everyone_reported(self) -> bool:
-        return all(self._counts)
+        return 0 not in self._tally
 
     @property
     def undecided(self) -> bool:
@@ -104,13 +105,13 @@ class ReportLedger:
         if rank == 0 or self._sharded:
             return []
         self._sharded = True
-        early = [one for one in self._provisional if one.number > min(self._counts)]
+        early = [one for one in self._provisional if one.number > min(self._tally)]
         self._provisional = []
         self._pending.update((one.number, one) for one in early)
         return [Retract(one) for one in early]
 
     def report(self, rank: int, report: Report, now: float) -> list[Outcome]:
-        self._counts[rank] += 1
+        self._count(rank, self._counts[rank] + 1)
         number = int(self._counts[rank])
         if report.step is not None:
             earlier = [one for one in self._latest.get(rank, ()) if one.step == report.step]
@@ -123,15 +124,17 @@ class ReportLedger:
             if report.files is not None:
                 self._pending[number] = one
                 self._patient_until = min(self._patient_until, now + _PATIENCE_S)
+        elif not self._pending:
+            return []
         return [*([Record(report)] if rank == 0 else []), *self.advance(now)]
 
     def returned(self, rank: int) -> None:
-        self._counts[rank] = math.inf
+        self._count(rank, math.inf)
 
     def advance(self, now: float) -> list[Outcome]:
         outcomes: list[Outcome] = []
         if self._pending or self._rounds:
-            complete = min(self._counts)
+            complete = min(self._tally)
             alone = not self._sharded and (self._alone or now >= self._patient_until)
             for number in sorted(self._pending):
                 if number <= complete or alone:
@@ -153,7 +156,7 @@ class ReportLedger:
         for number, one in sorted(self._pending.items()):
             # If a rank died before rank 0's first and only checkpoint, it may have had a part in it.
             doubtful = len(self._pending) == 1 and any(rank and self._counts[rank] < number for rank in lost)
-            whole = number <= min(self._counts) or not (self._sharded or doubtful)
+            whole = number <= min(self._tally) or not (self._sharded or doubtful)
             outcomes.append(Publish(one) if whole else Discard(one))
         silent_after = min((self._counts[rank] for rank in lost if rank), default=math.inf)
         if not self._confirmed and (doubted := [one for one in self._provisional if one.number > silent_after]):
@@ -164,6 +167,12 @@ class ReportLedger:
                 outcomes += [Record(report), Announce(Round(0, {0: report}))]
         self.begin(0)
         return outcomes
+
+    def _count(self, rank: int, count: float) -> None:
+        before, self._counts[rank] = self._counts[rank], count
+        self._tally[count] = self._tally.get(count, 0) + 1
+        if left := self._tally.pop(before) - 1:
+            self._tally[before] = left
 
     def _unrecorded(self) -> list[Report]:
         """What rank 0 did not live to report of the last committed step, in the next rank's words."""

@@ -60,8 +60,8 @@ class Roster:
         self._entitled = 0  # up to this size, a new worker is a replacement and not growth
         self._room_since: float | None = None
 
-    def add(self, worker: Worker) -> None:
-        self.workers[worker.name] = worker
+    def add(self, workers: Iterable[Worker]) -> None:
+        self.workers.update((worker.name, worker) for worker in workers)
         self._entitled = max(self._entitled, len(self.staying()))
 
     def listens_to(self, name: str) -> bool:
@@ -161,12 +161,15 @@ class Roster:
         self.members = {worker.name: worker for worker in ordered}
         return placements
 
-    def provisional_placement(self, newcomer: Worker) -> Placement:
+    def provisional_placements(self, newcomers: list[Worker]) -> Iterator[tuple[Worker, Placement]]:
         """What a newcomer's code sees until it joins: the last rank, so never a second rank 0."""
-        inside = [*self.having(State.RUNNING, State.READY), newcomer]
-        nodes = list(dict.fromkeys(worker.node for worker in inside))
-        local = sum(worker.node == newcomer.node for worker in inside)
-        return Placement(len(inside) - 1, len(inside), local - 1, local, nodes.index(newcomer.node))
+        inside = self.having(State.RUNNING, State.READY) if newcomers else []
+        sizes = Counter(worker.node for worker in inside)
+        node_ranks = {node: index for index, node in enumerate(sizes)}
+        for rank, newcomer in enumerate(newcomers, len(inside)):
+            sizes[node := newcomer.node] += 1
+            node_rank = node_ranks.setdefault(node, len(node_ranks))
+            yield newcomer, Placement(rank, rank + 1, sizes[node] - 1, sizes[node], node_rank)
 
 
 def _seniority(worker: Worker) -> tuple[float, float]:

@@ -21,6 +21,8 @@ from shoal.errors import UsageError
 
 MAX_MESSAGE_BYTES = 1 << 30
 _NEVER_MS = 1 << 29
+# As plain numbers, since arithmetic on pyzmq's enums takes longer than sending does.
+_EVENTS, _POLLIN, _MORE, _NO_WAIT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE), int(zmq.DONTWAIT)
 
 _Incoming = TypeVar("_Incoming")
 _log = logging.getLogger("shoal")
@@ -46,7 +48,8 @@ class _Endpoint(Generic[_Incoming]):
         self._socket.maxmsgsize = MAX_MESSAGE_BYTES + 1024  # CURVE's envelope counts too
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._bell_lock = threading.RLock()  # re-entrant, since signal handlers ring it
-        self._closed = False
+        self._closed = self._receiving = False
+        self._routed = kind == zmq.ROUTER
         self._poll = select.poll()
         self._poll.register(self._bell, select.POLLIN)
         self._poll.register(self._socket.fileno(), select.POLLIN)
@@ -71,7 +74,7 @@ class _Endpoint(Generic[_Incoming]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _send(self, route: list[bytes], message: msgspec.Struct) -> None:
+    def _send(self, route: bytes | None, message: msgspec.Struct) -> None:
         body = msgspec.msgpack.encode(message)
         if len(body) > MAX_MESSAGE_BYTES:
             raise UsageError(
@@ -81,36 +84,38 @@ class _Endpoint(Generic[_Incoming]):
         with self._lock:
             if self._closed:
                 return
-            self._socket.send_multipart([*route, body])
+            if route is not None:
+                self._socket.send(route, _MORE)
+            self._socket.send(body)
             # ZeroMQ's descriptor is edge-triggered, and a send can swallow the edge of an arrival.
-            if self._readable():
+            if self._receiving and int(self._socket.get(_EVENTS)) & _POLLIN:
                 self.wake()
 
     def _receive(self, timeout: float) -> list[tuple[bytes, _Incoming]]:
-        arrived = self._drain()
-        if not arrived:
+        self._receiving = True
+        if not (arrived := self._drain()):
             self._poll.poll(max(timeout, 0) * 1000)
             with contextlib.suppress(BlockingIOError):
                 os.eventfd_read(self._bell)
             arrived = self._drain()
+        self._receiving = False
         messages = []
-        for frames in arrived:
+        for route, body in arrived:
             try:
-                messages.append((frames[0], self._decoder.decode(frames[-1])))
+                messages.append((route, self._decoder.decode(body)))
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 _log.warning("Dropped a malformed message: %s", error)
         return messages
 
-    def _drain(self) -> list[list[bytes]]:
-        arrived: list[list[bytes]] = []
-        with self._lock:
-            # Bounded, so that a busy sender cannot keep the receiver from its other duties.
-            while len(arrived) < 4096 and self._readable():
-                arrived.append(self._socket.recv_multipart())
+    def _drain(self) -> list[tuple[bytes, bytes]]:
+        arrived: list[tuple[bytes, bytes]] = []
+        with self._lock, contextlib.suppress(zmq.Again):
+            while len(arrived) < 4096:  # so that a busy sender cannot keep the receiver from its other duties
+                route = self._socket.recv(_NO_WAIT) if self._routed else b""
+                while (frame := self._socket.recv(_NO_WAIT, copy=False)).more:
+                    pass
+                arrived.append((route, frame.bytes))
         return arrived
-
-    def _readable(self) -> bool:
-        return bool(int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN)
 
 
 class Listener(_Endpoint[_Incoming]):
@@ -125,7 +130,7 @@ class Listener(_Endpoint[_Incoming]):
 
     def send(self, peer: str, message: msgspec.Struct) -> None:
         """Send to the connection named `peer`. If that has gone, the message is dropped."""
-        self._send([peer.encode()], message)
+        self._send(peer.encode(), message)
 
     def receive(self, timeout: float) -> list[tuple[str, _Incoming]]:
         """What has arrived, as (peer, message), after waiting up to `timeout` seconds for any."""
@@ -147,7 +152,7 @@ class Connection(_Endpoint[_Incoming]):
         self._socket.connect(address.endpoint)
 
     def send(self, message: msgspec.Struct) -> None:
-        self._send([], message)
+        self._send(None, message)
 
     def receive(self, timeout: float) -> list[_Incoming]:
         """What has arrived, after waiting up to `timeout` seconds for any."""

@@ -52,7 +52,9 @@ class Member:
         facts = {"the command": f"shoal {job.recipe}", "--model": f"weights {weights[:12]}", "--steps": job.steps}
         rounds = (config.swarm_steps, config.swarm_lr, config.swarm_momentum)
         plan = Plan(job.steps, *rounds, config.swarm_min_peers, config.swarm_wait, config.swarm_timeout)
-        self.service.enter(plan, facts | {flag(name): value for name, value in agreed.items()}, needs_company=self.is_newcomer)
+        self.service.enter(
+            plan, facts | {flag(name): value for name, value in agreed.items()}, needs_company=self.is_newcomer
+        )
         say(self._invitation(job, given, {*agreed, *settings_of(DataConfig), "batch_size", "swarm_wait"}))
         return dataclasses.replace(job, peer=self.service.address)
 
