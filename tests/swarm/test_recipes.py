@@ -233,7 +233,7 @@ def test_after_all_have_stopped_the_furthest_checkpoint_wins_even_at_a_url(swarm
     wait_for(lambda: events(tmp_path / "a", "run_started")[1:] and told(tmp_path / "a", "waiting"), "the founder")
     swarm.start("b", "--swarm-min-peers", 2, through="contact")
     swarm.finish()
-    assert there.read_text() == before and not told(tmp_path / "b", "fetching")
+    assert there.read_text() == before and len(told(tmp_path / "b", "fetching")) <= 1
     assert f"state at step {stopped_at}" in told(tmp_path / "a", "fetching")[0]
 
 

@@ -65,6 +65,11 @@ class Peer:
     def _own(self) -> Status:
         return self.links.own
 
+    @property
+    def _is_founding(self) -> bool:
+        """Whether its workers are handing over a state that is ahead of the others'."""
+        return self._gift is not None and self._state is None
+
     # With the other peers.
 
     async def run(self) -> None:
@@ -78,7 +83,7 @@ class Peer:
                 case Apply(offers, expected):
                     await self._apply(own, offers, expected)
                     continue
-                case Download(peer):
+                case Download(peer) if not self._is_founding:
                     await self._download(peer)
                     continue
                 case Fetch(offers):
@@ -165,7 +170,7 @@ class Peer:
             await asyncio.sleep(1)
             return
         async with self._busy:
-            if self._own.version is None or version > self._own.version:
+            if not self._is_founding and (self._own.version is None or version > self._own.version):
                 self._hold(state, Status(version, size, fetching=version))
             else:
                 self._own.fetching = None
@@ -201,7 +206,7 @@ class Peer:
     def _order(self, ask: m.Ask) -> m.Order | None:
         """None is to wait."""
         own, others, plan, progress = self._own, self.links.others, self.plan, ask.progress
-        version, best = own.version, greatest({**others, "": own})
+        version, best, self._gift = own.version, greatest({**others, "": own}), None
         if best is None or (version is None and best.step == 0) or self._is_furthest(ask, best):
             self._hold(None, Status())
             self._gift = _Gift(ask, np.zeros((2, outer.padded(ask.size)), np.float32))
