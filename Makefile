@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --disable-pip-version-check --quiet
 
-.PHONY: demo install test test-all test-gpu lint bytecode bench constraints
+.PHONY: demo install test test-all test-gpu soak lint bytecode bench constraints
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -38,6 +38,9 @@ lint: .venv/.dev
 # As an installed package has. Under PYTHONDONTWRITEBYTECODE, each process would otherwise compile Shoal again.
 bytecode: .venv/.core
 	$(BIN)/python -m compileall -q src
+
+soak: install bytecode
+	$(BIN)/python -m tests.soak $(ARGS)
 
 bench: install bytecode .venv-bench/.peers
 	$(BIN)/python -m benchmarks $(ARGS)

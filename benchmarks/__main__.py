@@ -10,13 +10,30 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import fsdp, grpo, isolation, queue, ray_recovery, recovery, sft, swarm, table, throughput, tuning
+from benchmarks import (
+    churn,
+    fsdp,
+    grpo,
+    isolation,
+    queue,
+    ray_recovery,
+    recovery,
+    scale,
+    sft,
+    swarm,
+    table,
+    throughput,
+    tuning,
+)
 from benchmarks.experiment import Experiment, Figures, Setup
 from benchmarks.processes import ROOT, TrialError
 
 EXPERIMENTS = {
     "recovery": recovery.experiment,
     "ray": ray_recovery.experiment,
+    "churn": churn.experiment,
+    "scale": scale.experiment,
+    "data": scale.data,
     "throughput": throughput.experiment,
     "sft": sft.experiment,
     "grpo": grpo.experiment,
@@ -27,7 +44,7 @@ EXPERIMENTS = {
     "tune-scale": tuning.scale,
     "swarm": swarm.experiment,
 }
-ON_GSM8K = {"sft": sft.MODEL, "grpo": sft.MODEL, "swarm": swarm.MODEL}
+ON_GSM8K = {"sft": sft.MODEL, "grpo": sft.MODEL, "churn": sft.MODEL, "swarm": swarm.MODEL, "data": swarm.MODEL}
 
 
 def main() -> int:

@@ -12,6 +12,10 @@ from pathlib import Path
 class Entry:
     step: int
     time: float
+    pid: int = 0
+    work: float = 1
+    """How much the step trained, in any one unit."""
+    workers: int = 2
 
 
 class Journal:
@@ -21,29 +25,35 @@ class Journal:
         self._steps = directory / "steps.jsonl"
         self._kill = directory / "kill.jsonl"
 
-    def step_done(self, step: int) -> None:
+    def step_done(self, step: int, work: float = 1, workers: int = 2, pid: int | None = None) -> None:
         """Called by each worker once it has applied the step's update."""
-        _append(self._steps, step)
+        _append(self._steps, Entry(step, time.monotonic(), pid or os.getpid(), work, workers))
 
     def die_once(self, step: int) -> None:
         """Sends SIGKILL to the calling worker, in `step`, unless a worker has been killed already."""
         if not self._kill.exists():
-            _append(self._kill, step)
-            os.kill(os.getpid(), signal.SIGKILL)
+            self.kill_in(step, os.getpid())
+
+    def kill_in(self, step: int, pid: int) -> None:
+        _append(self._kill, Entry(step, time.monotonic(), pid))
+        os.kill(pid, signal.SIGKILL)
 
     def steps(self) -> list[Entry]:
         return _read(self._steps)
 
     def kill(self) -> Entry | None:
-        return next(iter(_read(self._kill)), None)
+        return next(iter(self.kills()), None)
+
+    def kills(self) -> list[Entry]:
+        return _read(self._kill)
 
     def first_done(self, step: int) -> float:
         return min(entry.time for entry in self.steps() if entry.step == step)
 
 
-def _append(path: Path, step: int) -> None:
+def _append(path: Path, entry: Entry) -> None:
     with path.open("a") as file:
-        file.write(json.dumps(asdict(Entry(step, time.monotonic()))) + "\n")
+        file.write(json.dumps(asdict(entry)) + "\n")
 
 
 def _read(path: Path) -> list[Entry]:

@@ -19,7 +19,7 @@ from tests.support import ROOT, read_lines
 
 _REPORTS = "SHOAL_TEST_REPORTS"
 _UNSHARE = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
-_ENTER = [*_UNSHARE, "sh", "-c", 'ip link set lo up && "$@"', "sh"]
+ENTER = [*_UNSHARE, "sh", "-c", 'ip link set lo up && "$@"', "sh"]
 _configs = []
 
 
@@ -78,7 +78,7 @@ def _must_move(item):
 def _obstacle():
     if missing := [tool for tool in ("unshare", "nsenter", "ip") if shutil.which(tool) is None]:
         return f"{missing[0]} is not installed"
-    trial = subprocess.run([*_ENTER, "true"], capture_output=True, text=True)
+    trial = subprocess.run([*ENTER, "true"], capture_output=True, text=True)
     return trial.stderr.strip() or "unshare failed" if trial.returncode else None
 
 
@@ -100,6 +100,6 @@ def _run_isolated(tests):
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         }
         options = ["-p", "no:cacheprovider", f"--basetemp={folder}/t", f"--tb={_configs[0].option.tbstyle}"]
-        command = [*_ENTER, sys.executable, "-m", "pytest", *options, *tests]
+        command = [*ENTER, sys.executable, "-m", "pytest", *options, *tests]
         done = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         return read_lines(f"{folder}/reports"), done.stdout.decode(errors="replace")

@@ -106,14 +106,16 @@ class Runtime(_LocalRuntime):
 
 
 class Meter(Callback):
-    """Takes the driver's processor time, in all its threads."""
+    """Takes milliseconds of processor time: the controller's, and the whole driver's, which adds ZeroMQ's thread."""
 
-    def __init__(self, runtime: Runtime, count: int) -> None:
-        self.runtime, self.count, self.figures = runtime, count, dict[str, float]()
-        self.since, self.whole_again = time.process_time(), False
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime, self.figures = runtime, dict[str, float]()
+        self.since, self.whole_again = (time.thread_time(), time.process_time()), False
 
     def lap(self, name: str, repeats: int = 1) -> None:
-        self.figures[name], self.since = 1000 * (time.process_time() - self.since) / repeats, time.process_time()
+        before, self.since = self.since, (time.thread_time(), time.process_time())
+        for key, start, end in zip((f"own {name}", name), before, self.since, strict=True):
+            self.figures[key] = 1000 * (end - start) / repeats
 
     def on_report(self, metrics: dict[str, Any], checkpoint: object) -> None:
         if metrics["step"] == 0:
@@ -143,7 +145,7 @@ def measure(count: int, folder: Path) -> dict[str, float]:
     cluster._runtime = Runtime(ours)
     for _ in range(count // NODE_SIZE):
         cluster.add_node(cpus=NODE_SIZE)
-    meter = Meter(cluster._runtime, count)
+    meter = Meter(cluster._runtime)
     config = RunConfig(storage_path=str(folder), callbacks=[meter])
     try:
         DataParallelTrainer(print, scaling_config=ScalingConfig(count), run_config=config, cluster=cluster).fit()

@@ -9,13 +9,15 @@ import torch
 from torch import nn
 
 from benchmarks.journal import Journal
-from benchmarks.sides.workload import RECOVERY, summed_loss
+from benchmarks.sides.workload import WORKLOADS, summed_loss
 
 
-def train(api: ModuleType, prepare_model: Callable[[nn.Module], nn.Module], journal: Journal) -> None:
+def train(
+    api: ModuleType, prepare_model: Callable[[nn.Module], nn.Module], journal: Journal, name: str = "recovery"
+) -> None:
     """`api` is `ray.train` or `shoal.train`."""
-    rank = api.get_context().get_world_rank()
-    model, optimizer = RECOVERY.build()
+    rank, workload = api.get_context().get_world_rank(), WORKLOADS[name]
+    model, optimizer = workload.build()
     first_step = 0
     if checkpoint := api.get_checkpoint():
         with checkpoint.as_directory() as directory:
@@ -25,16 +27,16 @@ def train(api: ModuleType, prepare_model: Callable[[nn.Module], nn.Module], jour
         first_step = state["steps"]
     parallel = prepare_model(model)
 
-    for step, batch in enumerate(RECOVERY.batches(rank, first_step), first_step):
+    for step, batch in enumerate(workload.batches(rank, first_step), first_step):
         loss, weight = summed_loss(parallel, batch)
-        if rank == 0 and step == RECOVERY.kill_step:
+        if rank == 0 and step == workload.kill_step:
             journal.die_once(step)
         (loss / weight).backward()
         optimizer.step()
         optimizer.zero_grad()
         journal.step_done(step)
 
-        if (step + 1) % RECOVERY.checkpoint_every == 0:
+        if (step + 1) % workload.checkpoint_every == 0:
             with tempfile.TemporaryDirectory() as directory:
                 checkpoint = None
                 if rank == 0:

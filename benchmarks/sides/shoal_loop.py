@@ -10,10 +10,10 @@ from shoal.train import DataParallelTrainer, RunConfig, ScalingConfig
 
 
 def train_fn(config: dict[str, Any]) -> None:
-    from benchmarks.sides.workload import RECOVERY, THROUGHPUT, summed_loss
+    from benchmarks.sides.workload import WORKLOADS, summed_loss
     from shoal.train import ElasticLoop, get_context, report
 
-    workload = {"recovery": RECOVERY, "throughput": THROUGHPUT}[config["workload"]]
+    workload = WORKLOADS[config["workload"]]
     journal, in_flight = config["journal"], 0
 
     def loss_fn(model: Any, batch: Any) -> Any:
@@ -32,14 +32,14 @@ def train_fn(config: dict[str, Any]) -> None:
         checkpoint_every=workload.checkpoint_every,
     )
     for step in loop:
-        journal.step_done(step.index)
+        journal.step_done(step.index, workers=step.world_size)
         report({"loss": step.loss})
         in_flight = step.index + 1
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("workload", choices=["recovery", "throughput"])
+    parser.add_argument("workload", choices=["recovery", "throughput", "churn"])
     parser.add_argument("--min-workers", type=int, default=2)
     parser.add_argument("--address")
     arguments, here = parser.parse_args(), Path.cwd()

@@ -8,8 +8,10 @@ import argparse
 import multiprocessing
 import sys
 from datetime import timedelta
+from multiprocessing.connection import wait
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.distributed import TCPStore
@@ -18,22 +20,23 @@ from torchft.coordination import LighthouseServer
 
 from benchmarks.isolation import require_isolation
 from benchmarks.journal import Journal
-from benchmarks.sides.workload import RECOVERY, WORKERS, summed_loss
+from benchmarks.sides.workload import WORKERS, WORKLOADS, Workload, summed_loss
 
 # The network namespace is ours alone, so the port is free.
 _LIGHTHOUSE = "127.0.0.1:29510"
 
 
-def train(replica: int, heartbeat_ms: int, ready: Barrier) -> None:
+def train(workload: Workload, replica: int, heartbeat_ms: int, ready: Barrier | None) -> None:
     journal = Journal(Path.cwd())
-    model, optimizer = RECOVERY.build()
+    model, optimizer = workload.build()
 
     def load_state(state: dict[str, dict[str, object]]) -> None:
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
 
     store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    ready.wait()
+    if ready:
+        ready.wait()
     manager = Manager(
         pg=ProcessGroupGloo(),
         load_state_dict=load_state,
@@ -53,46 +56,57 @@ def train(replica: int, heartbeat_ms: int, ready: Barrier) -> None:
     gradients = torch.zeros(sum(sizes))
     for parameter, gradient in zip(model.parameters(), gradients.split(sizes), strict=True):
         parameter.grad = gradient.view_as(parameter)
-    batch = next(iter(RECOVERY.batches(replica)))
-    ready.wait()
+    batch = next(iter(workload.batches(replica)))
+    if ready:
+        ready.wait()
 
-    while (step := manager.current_step()) < RECOVERY.steps:
+    while (step := manager.current_step()) < workload.steps:
         manager.start_quorum()
         gradients.zero_()
         loss, weight = summed_loss(model, batch)
-        if replica == 1 and step == RECOVERY.kill_step:
+        if replica == 1 and step == workload.kill_step:
             journal.die_once(step)
         (loss / weight).backward()
         manager.allreduce(gradients).wait()
         if manager.should_commit():
             optimizer.step()
-            journal.step_done(manager.current_step() - 1)
+            workers = manager.num_participants()
+            journal.step_done(manager.current_step() - 1, workers / WORKERS, workers)
     manager.shutdown(wait=False)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--heartbeat-timeout-ms", type=int)
-    timeout_ms = parser.parse_args().heartbeat_timeout_ms
+    parser.add_argument("--workload", default="recovery")
+    arguments = parser.parse_args()
+    timeout_ms, workload = arguments.heartbeat_timeout_ms, WORKLOADS[arguments.workload]
     require_isolation()
 
     heartbeat_ms, tuning = 100, {}
     if timeout_ms:
         heartbeat_ms = timeout_ms // 5
         tuning = {"heartbeat_timeout_ms": timeout_ms, "join_timeout_ms": timeout_ms, "quorum_tick_ms": 10}
-    context = multiprocessing.get_context("fork")
+    context = multiprocessing.get_context("fork" if workload.kill_step else "forkserver")
+    context.set_forkserver_preload(["benchmarks.sides.torchft_loop", "torch._dynamo"])
+
+    def start(replica: int, ready: Barrier | None) -> Any:
+        (process := context.Process(target=train, args=(workload, replica, heartbeat_ms, ready))).start()
+        return process
+
     ready = context.Barrier(WORKERS + 1)
-    survivor, victim = (context.Process(target=train, args=(i, heartbeat_ms, ready)) for i in range(WORKERS))
-    survivor.start()
-    victim.start()
+    replicas = [start(replica, ready) for replica in range(WORKERS)]
     # It has threads, so it starts after the forks.
     lighthouse = LighthouseServer(bind=_LIGHTHOUSE, min_replicas=1, **tuning)
     ready.wait(timeout=120)
     ready.wait(timeout=120)
-    survivor.join()
-    victim.join()
+    while not workload.kill_step:  # torchft replaces nobody. This does so as Shoal would: at once, by a warm fork.
+        ended = wait([process.sentinel for process in replicas])
+        replicas = [start(index, None) if one.sentinel in ended else one for index, one in enumerate(replicas)]
+    for process in replicas:
+        process.join()
     lighthouse.shutdown()
-    sys.exit(survivor.exitcode)
+    sys.exit(replicas[0].exitcode)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from typing import Any
 import msgspec
 import xxhash
 
+from shoal._base.formats import decode_json
+
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _REPLACED = ".replaced-"
 
@@ -94,8 +96,8 @@ class JsonLines:
         self.rows: list[dict[str, Any]] = []
         data = path.read_bytes() if path.exists() else b""
         for line in data.splitlines():
-            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):  # torn by a crash
-                self.rows.append(msgspec.json.decode(line, type=dict[str, Any]))
+            with contextlib.suppress(ValueError):  # torn by a crash
+                self.rows.append(decode_json(line, dict[str, Any]))
         self._in_step = data.count(b"\n") == len(self.rows) and data[-1:] in b"\n"
 
     def append(self, row: dict[str, Any]) -> None:

@@ -74,7 +74,8 @@ def _unwinding_signals() -> Iterator[None]:
         yield
 
 
-def _parse(argv: Sequence[str] | None) -> dict[str, object]:
+def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The parser, and each command's."""
     parser = argparse.ArgumentParser(prog="shoal", description="Train models on machines that come and go.")
     parser.add_argument("--version", action="version", version=f"shoal {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -118,9 +119,14 @@ def _parse(argv: Sequence[str] | None) -> dict[str, object]:
 
     add_benchmarks(command("bench", "Measure a part of Shoal on this machine."))
 
+    return parser, commands.choices
+
+
+def _parse(argv: Sequence[str] | None) -> dict[str, object]:
+    parser, commands = build_parser()
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
-        chosen, word = commands.choices[arguments.command], unknown[0].partition("=")[0]
+        chosen, word = commands[arguments.command], unknown[0].partition("=")[0]
         if not word.startswith("-"):
             chosen.error(f"did not expect {unknown[0]!r}")
         valid = {name: name for name in chosen._option_string_actions}

@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.planner import LoadPlan
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from shoal._base.files import sum_file
+from shoal._base.formats import decode_versioned
 from shoal.engine._blocks import WEIGHTS, Block, by_name
 from shoal.errors import CheckpointError, ConfigError
 
@@ -44,10 +45,6 @@ class Header(msgspec.Struct):
     trial_name: str = ""
     loop: dict[str, Any] | None = None
     """The position of the `ElasticLoop` that saved it."""
-
-
-class _Versioned(msgspec.Struct):
-    format: int
 
 
 def write_piece(create: Create, piece: int, blocks: Iterable[Block]) -> None:
@@ -82,10 +79,9 @@ def merge_indexes(folder: Path, create: Create) -> None:
 
 def read_header(folder: Path) -> Header:
     try:
-        data = (folder / HEADER).read_bytes()
-        if (found := msgspec.json.decode(data, type=_Versioned).format) > _FORMAT:
-            raise ValueError(f"it has format {found}, and this Shoal reads up to {_FORMAT}. Upgrade Shoal")
-        return msgspec.json.decode(data, type=Header)
+        return decode_versioned(folder / HEADER, (folder / HEADER).read_bytes(), Header, _FORMAT, CheckpointError)
+    except CheckpointError:
+        raise
     except (FileNotFoundError, NotADirectoryError):
         model = (
             " It is a Hugging Face model: give it as the config's path." if (folder / "config.json").exists() else ""
@@ -93,7 +89,7 @@ def read_header(folder: Path) -> Header:
         raise CheckpointError(
             f"{folder} has no {HEADER}. Give a folder that an engine's `save`, or its loop, wrote.{model}"
         ) from None
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+    except (OSError, ValueError) as error:
         raise CheckpointError(f"Cannot read {folder / HEADER}: {error}.") from error
 
 

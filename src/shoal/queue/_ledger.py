@@ -7,8 +7,9 @@ import itertools
 from shoal.errors import DataError, QueueClosedError, QueueTimeoutError, ShoalError, StaleMetaError, UsageError
 from shoal.queue import _protocol as p
 from shoal.queue._callers import Call, Client, Line, Lines
+from shoal.queue._forms import check_form
 from shoal.queue._frozen import FrozenTable, locate
-from shoal.queue._partition import Partition, check_form
+from shoal.queue._partition import Partition
 from shoal.queue._stats import QueueStats, TaskStatus
 from shoal.queue._storage import Storage, row_starts, size_of, whole
 from shoal.queue._table import Row, leaves, shown

@@ -5,10 +5,10 @@ from typing import Any
 import msgspec
 from msgspec.msgpack import Ext
 
+from shoal._base.formats import MAX_DEPTH
 from shoal.errors import DataError
 
 _TUPLE, _LONG, _SURROGATES = 1, 2, 3
-_MAX_DEPTH = 64
 _SCALARS = (type(None), bool, float, bytes)
 
 
@@ -32,8 +32,8 @@ def _plain(value: Any, depth: int) -> Any:
         return value
     if kind is int:
         return value if -(2**63) <= value < 2**64 else Ext(_LONG, hex(value).encode())
-    if depth == _MAX_DEPTH:
-        raise DataError(f"an object is nested over the limit of {_MAX_DEPTH} deep, or holds itself.")
+    if depth == MAX_DEPTH:
+        raise DataError(f"an object is nested over the limit of {MAX_DEPTH} deep, or holds itself.")
     if kind in (list, tuple):
         items = [_plain(item, depth + 1) for item in value]
         return items if kind is list else Ext(_TUPLE, msgspec.msgpack.encode(items))

@@ -1,7 +1,6 @@
 """A partition: its rows, its tasks, and the rules for a batch and for the end."""
 
 import itertools
-from collections.abc import Sequence
 
 from shoal.errors import DataError, EndOfPartition, StaleMetaError, UsageError
 from shoal.queue._protocol import Query, Reserve, Rows
@@ -166,23 +165,3 @@ def _is_hopeless(row: Row, view: View, stages: list[Task]) -> bool:
 
     writers = ([stage for stage in stages if name in stage.writes] for name in view.fields - row.names)
     return any(some and all(map(never_writes, some)) for some in writers)
-
-
-def check_form(put: Reserve) -> None:
-    ids = None if put.target is None else put.target.ids
-    per_row: list[Sequence[object] | None] = [
-        ids,
-        put.keys,
-        put.tags,
-        put.origins,
-        *(one.shapes for one in put.columns),
-    ]
-    if any(values is not None and len(values) != put.rows for values in per_row):
-        raise DataError(f"This put has {put.rows} rows of data, and another number in its meta, keys or tags.")
-    for names in (ids or [], [key for key in put.keys or () if key is not None]):
-        if len(set(names)) < len(names):
-            raise DataError("This put names a row twice.")
-    fields = {column.field for column in put.columns}
-    outer = {name[:end] for name in fields for end in range(len(name))}
-    if len(fields) < len(put.columns) or () in fields or fields & outer:
-        raise DataError("This put names a field twice, or has one with no name.")

@@ -12,8 +12,10 @@ import msgspec
 import numpy as np
 import xxhash
 
+from shoal._base.formats import check_format
 from shoal.errors import CheckpointError, ConfigError, QueueTimeoutError
 from shoal.queue import _protocol as p
+from shoal.queue._forms import check_form
 from shoal.queue._pages import Bytes
 from shoal.queue._session import Session
 from shoal.queue._storage import row_starts
@@ -54,8 +56,7 @@ def restore(session: Session, path: Path) -> None:
             while (piece := _read_piece(file, path))[0] is not None:
                 request, values = piece
                 if isinstance(request, p.Reserve):
-                    sizes = [row_starts(column, request.rows)[-1] for column in request.columns]
-                    session.put(request, np.split(values, np.cumsum(sizes[:-1], dtype=np.int64)))
+                    session.put(request, values)
                 elif request is not None:
                     session.link.call(request)
     except QueueTimeoutError:
@@ -91,16 +92,19 @@ def _check_header(file: BinaryIO, path: Path) -> None:
     header = file.read(len(_MAGIC) + _VERSION.size)
     if header[: -_VERSION.size] != _MAGIC:
         raise CheckpointError(f"{path} is not a queue's snapshot.")
-    if (version := _VERSION.unpack(header[len(_MAGIC) :])[0]) > _FORMAT:
-        raise CheckpointError(f"{path} has format {version}, and this Shoal reads up to {_FORMAT}. Upgrade Shoal.")
+    check_format(path, _VERSION.unpack(header[len(_MAGIC) :])[0], _FORMAT, CheckpointError)
 
 
-def _read_piece(file: BinaryIO, path: Path) -> tuple[p.Reserve | p.Seal | None, Bytes]:
+def _read_piece(file: BinaryIO, path: Path) -> tuple[p.Reserve | p.Seal | None, list[Bytes]]:
     at = file.tell()
-    with contextlib.suppress(struct.error):
+    with contextlib.suppress(struct.error, ValueError, RecursionError, msgspec.DecodeError):
         described, stored, digest = _PIECE.unpack(file.read(_PIECE.size))
-        if described + stored <= os.fstat(file.fileno()).st_size - file.tell():
-            data = file.read(described + stored)
-            if xxhash.xxh3_128_digest(data) == digest:
-                return _DESCRIPTIONS.decode(data[:described]), np.frombuffer(data, np.uint8)[described:]
+        is_whole = described + stored <= os.fstat(file.fileno()).st_size - file.tell()
+        if is_whole and xxhash.xxh3_128_digest(data := file.read(described + stored)) == digest:
+            if not isinstance(request := _DESCRIPTIONS.decode(data[:described]), p.Reserve):
+                return request, []
+            check_form(request)
+            if sum(sizes := [row_starts(column, request.rows)[-1] for column in request.columns]) == stored:
+                values = np.frombuffer(data, np.uint8)[described:]
+                return request, np.split(values, np.cumsum(sizes[:-1], dtype=np.int64))
     raise CheckpointError(f"The snapshot {path} is damaged or cut short, at byte {at:,}. Restore another.")

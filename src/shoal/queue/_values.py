@@ -12,6 +12,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from torch import Tensor
 from torch.nested._internal.nested_tensor import NestedTensor
 
+from shoal._base.formats import MAX_DEPTH
 from shoal.errors import DataError
 from shoal.queue import _objects
 from shoal.queue._arguments import path_of
@@ -50,7 +51,14 @@ def encode(data: Any) -> tuple[int, list[Column], list[Bytes]]:
 def decode(rows: int, fields: list[Field], runs: list[list[Run]], buffers: list[Bytes]) -> TensorDict:
     result, offsets = TensorDict(batch_size=[rows]), Offsets()
     for name, column, buffer in zip(fields, runs, buffers, strict=True):
-        if isinstance(value := _decode_column(column, buffer, offsets), NestedTensor) and len(name) == 1:
+        try:
+            value = _decode_column(column, buffer, offsets)
+        except (AttributeError, TypeError, ValueError, IndexError, RuntimeError, msgspec.DecodeError) as error:
+            cause = "Its writer may have another version of torch or of Shoal."
+            raise DataError(
+                f"The field {shown(name)} cannot be read as {column[0].kind.dtype}: {error}. {cause}"
+            ) from error
+        if isinstance(value, NestedTensor) and len(name) == 1:
             result._set_str(name[0], value, inplace=False, validated=True)  # asking for its shape is slow
         else:
             result.set(name, value)
@@ -58,6 +66,8 @@ def decode(rows: int, fields: list[Field], runs: list[list[Run]], buffers: list[
 
 
 def _leaves(data: Any, path: Field) -> Iterator[tuple[Field, Any]]:
+    if len(path) == MAX_DEPTH:
+        raise DataError(f"The field {shown(path[:4])} is nested over the limit of {MAX_DEPTH} deep, or holds itself.")
     for key, value in data.items():
         if not isinstance(key, str):
             raise DataError(f"A field's name must be a string, not {key!r}. Nest dicts for nested keys.")

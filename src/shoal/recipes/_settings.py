@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import tomli_w
 
+from shoal._base.formats import check_format
 from shoal._base.paths import expand
 from shoal.errors import ConfigError
 
@@ -112,8 +113,8 @@ def check_table(
     `read_table` makes a value of a setting that is a table. Without it, that is refused.
     """
     settings, values = settings_of(config), {}
-    if isinstance(version := table.pop("format_version", _FORMAT), int) and version > _FORMAT:
-        raise ConfigError(f"{source} has format {version}, and this Shoal reads up to {_FORMAT}. Upgrade Shoal.")
+    if isinstance(version := table.pop("format_version", _FORMAT), int):
+        check_format(source, version, _FORMAT, ConfigError)
     if not isinstance(derived := table.pop("derived", {}), dict):
         raise ConfigError(f"{source}: derived must be a table, as a run writes it. Remove that line.")
     for key, value in table.items():

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
+from shoal._base.formats import MAX_DEPTH, is_too_deep
 from shoal.errors import UsageError
 from shoal.train._checkpoint import Checkpoint
 from shoal.train._config import check_folder_name
@@ -122,7 +123,9 @@ def _placement() -> Placement:
 
 def _plain(name: object, value: object) -> Any:
     try:
-        return msgspec.to_builtins(value, str_keys=True, enc_hook=_convert)
+        if is_too_deep(plain := msgspec.to_builtins(value, str_keys=True, enc_hook=_convert)):
+            raise RecursionError(f"it is nested over the limit of {MAX_DEPTH} deep")
+        return plain
     except (TypeError, RecursionError) as error:
         raise UsageError(
             f"report() cannot store the metric {name!r}: {error}. Use numbers, strings, lists and dicts, "

@@ -14,6 +14,7 @@ from typing import Literal, Self
 import msgspec
 
 from shoal._base.files import write_atomically
+from shoal._base.formats import decode_versioned
 from shoal._base.locks import is_locked, release_lock, take_lock
 from shoal.errors import RunDirectoryError, ShoalError
 from shoal.train._checkpoint import Checkpoint
@@ -62,20 +63,10 @@ class Status(msgspec.Struct, kw_only=True):
     """Their names, from the worst to the best."""
 
 
-class Versioned(msgspec.Struct):
-    format: int
-
-
-def check_format(path: Path | str, found: int, known: int) -> None:
-    if found > known:
-        raise RunDirectoryError(f"{path} has format {found}, and this Shoal reads up to {known}. Upgrade Shoal.")
-
-
 def parse_status(location: str, data: bytes) -> Status | None:
     try:
-        check_format(location, msgspec.json.decode(data, type=Versioned).format, _FORMAT)
-        return msgspec.json.decode(data, type=Status)
-    except (UnicodeDecodeError, msgspec.DecodeError):
+        return decode_versioned(location, data, Status, _FORMAT)
+    except ValueError:
         return None
 
 

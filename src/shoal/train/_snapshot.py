@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, BinaryIO, Generic, TypeVar, cast
 import torch
 from torch import Tensor
 
-from shoal.train._directory import check_format
+from shoal._base.formats import check_format
 from shoal.train._staging import Stage
 from shoal.train._state import State, map_tensors
 

@@ -14,9 +14,10 @@ import msgspec
 import xxhash
 
 from shoal._base.files import FileSum, finish_interrupted_moves, flush_to_disk, move_into_place, sum_file
+from shoal._base.formats import decode_json, decode_versioned
 from shoal.train._checkpoint import MANIFEST
 from shoal.train._config import CheckpointConfig
-from shoal.train._directory import RunDirectory, check_format
+from shoal.train._directory import RunDirectory
 from shoal.train._staging import Staged, owner_of
 
 _FORMAT = 1
@@ -66,12 +67,11 @@ def scan(folder: Path) -> tuple[list[Stored], list[Path]]:
     found, unreadable = [], []
     for path in sorted(folder.glob("[!.]*/")):
         try:
-            envelope = msgspec.json.decode((path / MANIFEST).read_bytes(), type=_Envelope)
-            check_format(path, envelope.format, _FORMAT)
+            envelope = decode_versioned(path, (path / MANIFEST).read_bytes(), _Envelope, _FORMAT)
             if xxhash.xxh3_128_hexdigest(envelope.manifest) != envelope.xxh3:
                 raise ValueError("the checksum differs")
-            found.append(Stored(path, msgspec.json.decode(envelope.manifest, type=Manifest)))
-        except (OSError, ValueError, msgspec.DecodeError):
+            found.append(Stored(path, decode_json(envelope.manifest, Manifest)))
+        except (OSError, ValueError):
             unreadable.append(path)
     return sorted(found, key=lambda stored: stored.manifest.sequence), unreadable
 

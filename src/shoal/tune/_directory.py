@@ -4,21 +4,22 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 
 from shoal._base.files import write_atomically
+from shoal._base.formats import decode_json, decode_versioned
 from shoal._base.locks import release_lock, take_lock
 from shoal._base.paths import absolute
 from shoal.errors import ConfigError, RunDirectoryError
-from shoal.train._directory import Versioned, check_format
 from shoal.train._stored.bucket import url_of
 from shoal.tune._config import ASHAScheduler, OptunaSearch
-from shoal.tune._space import Draws
+from shoal.tune._space import Draws, Space
+from shoal.tune._values import decode
 
 _FORMAT = 1
-_Stored = TypeVar("_Stored")
+_MALFORMED = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 TrialState = Literal["running", "finished", "pruned", "stopped", "failed"]
 
@@ -41,6 +42,10 @@ class Plan(msgspec.Struct, kw_only=True):
     checkpoint_config: dict[str, Any]
     failure_config: dict[str, Any]
     echo_logs: bool
+
+    def shown_space(self) -> Space:
+        """No code runs, so an object in it is the text that describes it."""
+        return Space(decode(self.space, unpickle=False))
 
 
 class TrialRecord(msgspec.Struct, kw_only=True):
@@ -88,8 +93,13 @@ class SweepDirectory:
     def read_plan(self) -> Plan:
         if not self.exists():
             raise RunDirectoryError(f"{self.path} is not a sweep's directory: it has no sweep.json.")
-        check_format(self.path, _read(self._plan, Versioned).format, _FORMAT)
-        return _read(self._plan, Plan)
+        try:
+            plan = decode_versioned(self.path, self._plan.read_bytes(), Plan, _FORMAT)
+            plan.shown_space()
+        except _MALFORMED as error:
+            fix = "Restore it, or start a sweep elsewhere."
+            raise RunDirectoryError(f"Cannot read {self._plan}: {error}. {fix}") from None
+        return plan
 
     def write_plan(self, plan: Plan) -> None:
         with self._refusing_os_errors():
@@ -98,12 +108,13 @@ class SweepDirectory:
     def folder_of(self, record: TrialRecord) -> Path:
         return self._trials / record.id
 
-    def read_trials(self) -> list[TrialRecord]:
+    def read_trials(self, space: Space) -> list[TrialRecord]:
         """In order. One whose record has been deleted or damaged is left out, and so is run again."""
         records = []
         for path in self._trials.glob("*/trial.json"):
-            with contextlib.suppress(RunDirectoryError):
-                if (record := _read(path, TrialRecord)).id == path.parent.name:  # and not a copy that was kept
+            with contextlib.suppress(*_MALFORMED):
+                space.config((record := decode_json(path.read_bytes(), TrialRecord)).draws)
+                if record.id == path.parent.name:  # and not a copy that was kept
                     records.append(record)
         return sorted(records, key=lambda record: record.number)
 
@@ -119,13 +130,6 @@ class SweepDirectory:
             raise RunDirectoryError(
                 f"Cannot write the sweep's directory {self.path}: {error.strerror}. Choose another, or make room."
             ) from error
-
-
-def _read(path: Path, kind: type[_Stored]) -> _Stored:
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
-    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise RunDirectoryError(f"Cannot read {path}: {error}. Restore it, or start a sweep elsewhere.") from None
 
 
 def _write(path: Path, value: msgspec.Struct) -> None:

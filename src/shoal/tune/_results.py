@@ -20,7 +20,7 @@ from shoal.train._metrics import ITERATION, flattened, last_value, never_reporte
 from shoal.train._result import result_of
 from shoal.tune._directory import SweepDirectory, TrialRecord, TrialState
 from shoal.tune._space import Space
-from shoal.tune._values import decode, plain
+from shoal.tune._values import plain
 
 if TYPE_CHECKING:
     import pandas
@@ -73,8 +73,8 @@ class ResultGrid(Sequence[TrialResult]):
         """Read a sweep, live or over. No code runs, so an object in a config is the text that describes it."""
         directory = SweepDirectory(path)
         plan = directory.read_plan()
-        space = Space(decode(plan.space, unpickle=False))
-        results = [trial_result(directory.folder_of(record), record, space) for record in directory.read_trials()]
+        space = plan.shown_space()
+        results = [trial_result(directory.folder_of(record), record, space) for record in directory.read_trials(space)]
         return cls(results, str(directory.path), plan.metric, plan.mode)
 
     def __len__(self) -> int:

@@ -87,7 +87,7 @@ class Sweep:
         return grid
 
     def _recall(self, resume_errored: bool) -> None:
-        records = self._directory.read_trials()
+        records = self._directory.read_trials(self._space)
         self._search = search_for(self._space, self._tuning, len(records))
         for record in records:
             result = self._results[record.number] = trial_result(self._directory.folder_of(record), record, self._space)

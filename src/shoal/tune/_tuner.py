@@ -165,7 +165,7 @@ class Tuner:
         )
         if directory.exists():
             stored = directory.read_plan()
-            if directory.read_trials():
+            if directory.read_trials(stored.shown_space()):
                 _check_same_sweep(directory, stored, plan)
                 plan.id = stored.id
         return plan

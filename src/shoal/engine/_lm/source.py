@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import xxhash
 
+from shoal._base.formats import decode_json
 from shoal._base.paths import model_folder
 from shoal.errors import ConfigError
 
@@ -155,8 +156,8 @@ def _fetch(setting: str, name: str, source: ModelSource, file: str, *, optional:
 
 def _shards(index: Path) -> list[str]:
     try:
-        return sorted(set(msgspec.json.decode(index.read_bytes(), type=_Index).weight_map.values()))
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+        return sorted(set(decode_json(index.read_bytes(), _Index).weight_map.values()))
+    except (OSError, ValueError) as error:
         raise ConfigError(f"{index} is damaged: {error}. {_AGAIN}") from error
 
 

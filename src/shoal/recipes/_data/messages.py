@@ -9,7 +9,8 @@ import reprlib
 import warnings
 from typing import Any
 
-from shoal.recipes._data.record import column_key
+from shoal._base.formats import is_too_deep
+from shoal.recipes._data.record import TOO_DEEP, column_key
 
 Message = dict[str, Any]
 
@@ -67,6 +68,8 @@ def looks_like_messages(value: Any) -> bool:
 
 def as_messages(value: Any, what: str) -> list[Message]:
     value = decode_cell(value)
+    if is_too_deep(value):
+        raise RowError(TOO_DEEP)
     if isinstance(value, dict) and looks_like_messages(value):
         value = [value]
     if not isinstance(value, list):
@@ -78,7 +81,8 @@ def as_messages(value: Any, what: str) -> list[Message]:
 
 
 def as_dicts(value: Any, what: str) -> list[dict[str, Any]]:
-    value = decode_cell(value)
+    if is_too_deep(value := decode_cell(value)):
+        raise RowError(TOO_DEEP)
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise RowError(f"{what} must be a list of objects, but is {reprlib.repr(value)}. Fix or remove it.")
     return value

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from shoal._base.formats import MAX_DEPTH, is_too_deep
 from shoal.errors import DataError
 
 # Characters in a text file, bytes in Parquet. It bounds the memory that one unclosed quote can take.
 MAX_ROW_SIZE = 8 * 2**20
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_SIZE >> 20} MiB. Look for an unclosed quote, or split it."
+TOO_DEEP = f"the row is nested over the limit of {MAX_DEPTH} deep. Fix or remove it."
 
 
 def column_key(name: str) -> str:
@@ -42,6 +44,8 @@ class Record:
         fields: dict[str, Any] = {}
         ambiguous = set()
         for name, value in pairs:
+            if isinstance(value, dict | list) and is_too_deep(value):
+                raise place.error(TOO_DEEP)
             key = column_key(name)
             if fields.get(key) is None:
                 fields[key] = value

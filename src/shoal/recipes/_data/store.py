@@ -17,6 +17,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from shoal._base.formats import decode_json
 from shoal.errors import RunDirectoryError
 from shoal.recipes._data.encode import Example
 from shoal.recipes._data.summary import DataSummary
@@ -160,11 +161,11 @@ def _digest(folder: Path, names: Iterable[str]) -> str:
 
 def _verified_manifest(kind: type[StoredRows[Any]], folder: Path) -> _Manifest | None:
     try:
-        found = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=_Manifest)
+        found = decode_json((folder / _MANIFEST).read_bytes(), _Manifest)
         if (found.version, found.digest) != (FORMAT_VERSION, _digest(folder, kind.files)):
             return None
         return _Manifest(found.version, found.digest, msgspec.convert(found.summary, kind.summary_type))
-    except (FileNotFoundError, msgspec.DecodeError, UnicodeError):
+    except (FileNotFoundError, ValueError, msgspec.ValidationError):
         return None
 
 

@@ -8,10 +8,11 @@ from typing import Any
 import msgspec
 
 from shoal._base.files import files_in, move_into_place
+from shoal._base.formats import decode_versioned
 from shoal.errors import RunDirectoryError
 from shoal.recipes._run.job import AnyJob
 from shoal.train import Callback, Result
-from shoal.train._directory import RunDirectory, check_format
+from shoal.train._directory import RunDirectory
 
 _FORMAT = 1
 _RECORD = ".shoal-model.json"
@@ -27,11 +28,9 @@ class Published(msgspec.Struct):
 
 def read_published(folder: Path) -> Published | None:
     try:
-        record = msgspec.json.decode((folder / _RECORD).read_bytes(), type=Published)
-    except (OSError, ValueError, msgspec.DecodeError):
+        return decode_versioned(folder / _RECORD, (folder / _RECORD).read_bytes(), Published, _FORMAT)
+    except (OSError, ValueError):
         return None
-    check_format(folder / _RECORD, record.format, _FORMAT)
-    return record
 
 
 def holds_step(folder: Path, step: int) -> bool:

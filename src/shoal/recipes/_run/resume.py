@@ -6,12 +6,13 @@ from typing import Any
 import msgspec
 
 from shoal._base.files import write_atomically
+from shoal._base.formats import decode_versioned
 from shoal.errors import ConfigError, RunDirectoryError
 from shoal.recipes._run.config import TrainConfig
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.publish import read_published
 from shoal.recipes._settings import flag, to_toml
-from shoal.train._directory import RunDirectory, check_format, is_occupied
+from shoal.train._directory import RunDirectory, is_occupied
 from shoal.train._store import scan
 
 _FORMAT = 1
@@ -72,7 +73,7 @@ def check_same_run(directory: RunDirectory, job: AnyJob, weights: str) -> None:
     changes = [
         f"  {flag(name)} was {was.shown}, and is now {facts[name].shown}"
         for name, was in stored.items()
-        if was.value != facts[name].value
+        if name in facts and was.value != facts[name].value
     ]
     published = read_published(directory.model)
     saved = [stored.manifest.step or 0 for stored in scan(directory.checkpoints)[0]]
@@ -125,11 +126,9 @@ def _presence(setting: str | None) -> _Fact:
 
 def _read(directory: RunDirectory) -> _Identity:
     try:
-        identity = msgspec.json.decode(directory.identity.read_bytes(), type=_Identity)
-    except (OSError, ValueError, msgspec.DecodeError):
+        return decode_versioned(directory.identity, directory.identity.read_bytes(), _Identity, _FORMAT)
+    except (OSError, ValueError):
         raise RunDirectoryError(
             f"{directory.location} has no readable {directory.identity.name}, so Shoal cannot tell what run its "
             "files belong to. Choose a new --out."
         ) from None
-    check_format(directory.identity, identity.format, _FORMAT)
-    return identity

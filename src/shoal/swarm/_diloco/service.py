@@ -11,12 +11,12 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from shoal._base.files import write_atomically
+from shoal._base.formats import decode_versioned
 from shoal.errors import RunDirectoryError
 from shoal.swarm._diloco import messages as m
 from shoal.swarm._diloco.links import Links, Tell
 from shoal.swarm._diloco.peer import Peer, Plan
 from shoal.swarm._network import free_port, host_address
-from shoal.train._directory import Versioned, check_format
 from shoal.wire import Listener
 
 _FORMAT = 1
@@ -137,9 +137,7 @@ class Service:
         except OSError as error:
             raise RunDirectoryError(f"Cannot make {self._folder}: {error.strerror}.") from error
         with contextlib.suppress(OSError, ValueError):  # it only saves giving an address
-            data = self._file.read_bytes()
-            check_format(self._file, msgspec.json.decode(data, type=Versioned).format, _FORMAT)
-            return msgspec.json.decode(data, type=_Memory)
+            return decode_versioned(self._file, self._file.read_bytes(), _Memory, _FORMAT)
         return _Memory()
 
     def _remember_and_tell(self, event: str, text: str, warning: bool) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from shoal._base.formats import decode_json
 from shoal.errors import RunDirectoryError
 from shoal.train._stored.bucket import Bucket
 
@@ -77,6 +78,6 @@ class Lease:
 
     def _read(self) -> _Record | None:
         try:
-            return msgspec.json.decode(self._bucket.read(NAME) or b"", type=_Record)
-        except (msgspec.DecodeError, UnicodeDecodeError):
+            return decode_json(self._bucket.read(NAME) or b"", _Record)
+        except ValueError:
             return None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from shoal.recipes._data.readers.text import require_decoded
-from shoal.recipes._data.record import MAX_ROW_SIZE, TOO_LARGE, Place, Record
+from shoal.recipes._data.record import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Place, Record
 
 _CHUNK_SIZE = 1 << 16
 # Files joined with `cat` have byte-order marks between their rows.
@@ -82,7 +82,9 @@ class _Scanner:
                 break
             except json.JSONDecodeError as error:
                 self._extend_or_raise(error)
-            except (RecursionError, ValueError) as error:
+            except RecursionError:
+                raise self.place().error(TOO_DEEP) from None
+            except ValueError as error:
                 raise self.place().error(f"the row cannot be parsed ({error}). Fix or remove it.") from None
         if end - self._position > MAX_ROW_SIZE:
             raise self.place().error(TOO_LARGE)

@@ -1,0 +1,74 @@
+"""Throughput while one of two workers is killed every 15 s, and replaced.
+
+Two workers of one thread each train the perceptron of `throughput`, and all but torchft save every 20 steps. After 15
+calm seconds, the older worker gets SIGKILL from outside, three times in all.
+
+- Kept: the samples trained from the first kill until the fourth is due, each counted once, over what the calm rate
+  would have trained. torchft's survivor trains half a batch a step, which counts as half.
+- The calm rate is from the same run, since this machine's speed drifts by more than the loss that is measured. It is
+  that of all steps by two workers, but for each worker's first.
+
+torchft and Ray Train are tuned as in `recovery`. `shoal sft` trains SmolLM2-135M-Instruct on GSM8K, two rows a step.
+"""
+
+import itertools
+from functools import partial
+from pathlib import Path
+
+from benchmarks.experiment import Comparison, Experiment, Figures, Setup, Side, Target
+from benchmarks.journal import Entry, Journal
+from benchmarks.processes import TrialError, run_trial
+from benchmarks.recovery import ELASTIC, RAY_TUNED, TORCHFT_TUNED
+from benchmarks.sft import MODEL
+from benchmarks.sides.killer import KILLS
+
+SFT = "`shoal sft`, SmolLM2-135M"
+
+
+def experiment(setup: Setup) -> Experiment:
+    def side(python: Path, module: str, *arguments: str) -> partial[Figures]:
+        return partial(_measure, setup, python, "-m", module, *arguments)
+
+    shoal, peer = partial(side, setup.shoal_python), partial(side, setup.peer_python)
+    sft = [f"--model={MODEL}", f"--data={setup.gsm8k / 'train.jsonl'}", "--out=out", "--workers=1:2", "--batch-size=2"]
+    sides = [
+        Side(ELASTIC, shoal("benchmarks.sides.shoal_loop", "churn", "--min-workers=1")),
+        Side(TORCHFT_TUNED, peer("benchmarks.sides.torchft_loop", "--workload=churn", "--heartbeat-timeout-ms=500")),
+        Side(RAY_TUNED, peer("benchmarks.sides.ray_train", "--workload=churn", "--health-check-interval-s=0.1"), True),
+        Side(SFT, shoal("shoal", "sft", *sft, "--micro-batch-tokens=128"), once=True),
+    ]
+    names = [one.name for one in sides]
+    comparisons = [
+        Comparison("Calm throughput kept (%)", "kept", names, targets={ELASTIC: Target(95, at_least=True)}),
+        Comparison("A calm step (s)", "step", names),
+    ]
+    return Experiment(sides, comparisons, repeats=3)
+
+
+def _measure(setup: Setup, *command: object) -> Figures:
+    with run_trial([setup.shoal_python, "-m", "benchmarks.sides.killer", *command]) as trial:
+        journal = Journal(trial.directory)
+        steps, kills = journal.steps(), journal.kills()
+    if len({kill.pid for kill in kills}) != KILLS + 1:
+        raise TrialError("a worker was not replaced in time to be killed")
+    calm = [(later.time - earlier.time, later.work) for earlier, later in _calm_pairs(steps)]
+    seconds, work = map(sum, zip(*calm, strict=True))
+    first, last = kills[0], kills[-1]
+    trained = {entry.step: entry.work for entry in steps if first.step <= entry.step < last.step}
+    return {
+        "kept": 100 * sum(trained.values()) / (last.time - first.time) / (work / seconds),
+        "step": seconds / len(calm),
+    }
+
+
+def _calm_pairs(steps: list[Entry]) -> list[tuple[Entry, Entry]]:
+    """Successive steps of one worker, beside the same other."""
+    pairs, company = [], {}
+    for entry in steps:
+        company.setdefault(entry.step, set()).add(entry.pid)
+    for pid in {entry.pid for entry in steps}:
+        for earlier, later in itertools.pairwise(entry for entry in steps if entry.pid == pid):
+            together = earlier.workers == later.workers == 2 and company[earlier.step] == company[later.step]
+            if together and later.step == earlier.step + 1:
+                pairs.append((earlier, later))
+    return pairs

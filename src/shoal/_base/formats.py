@@ -1,0 +1,54 @@
+"""Reading what Shoal has stored: its format's version, and how deep any value may be nested."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from shoal.errors import RunDirectoryError, ShoalError
+
+MAX_DEPTH = 64
+"""Of users' values. Python's own limit would be met later, in whatever walks them."""
+_MAX_STORED_DEPTH = 3 * MAX_DEPTH  # a file wraps them
+
+_Stored = TypeVar("_Stored")
+
+
+def is_too_deep(value: Any, limit: int = MAX_DEPTH) -> bool:
+    level = [value]
+    for _ in range(limit + 1):
+        if not (containers := [one for one in level if isinstance(one, dict | list | tuple)]):
+            return False
+        level = [item for one in containers for item in (one.values() if isinstance(one, dict) else one)]
+    return True
+
+
+def check_format(where: Path | str, found: int, known: int, error: type[ShoalError] = RunDirectoryError) -> None:
+    if found > known:
+        raise error(f"{where} has format {found}, and this Shoal reads up to {known}. Upgrade Shoal.")
+
+
+def decode_json(data: bytes | msgspec.Raw, kind: type[_Stored]) -> _Stored:
+    """Whatever is wrong with it raises `ValueError`."""
+    try:
+        text = bytes(data)
+        brackets = text.count(b"[") + text.count(b"{")
+        if brackets <= _MAX_STORED_DEPTH or not is_too_deep(msgspec.json.decode(text), _MAX_STORED_DEPTH):
+            return msgspec.json.decode(text, type=kind)
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from None
+    except RecursionError:
+        pass
+    raise ValueError(f"it is nested over {_MAX_STORED_DEPTH} deep")
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def decode_versioned(
+    where: Path | str, data: bytes, kind: type[_Stored], known: int, error: type[ShoalError] = RunDirectoryError
+) -> _Stored:
+    """A newer format raises `error`, whatever else it holds. So it is never taken for damage."""
+    check_format(where, decode_json(data, _Versioned).format, known, error)
+    return decode_json(data, kind)
