@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import psutil
+from transformers.utils.logging import disable_progress_bar
 
 from tests.isolation import ENTER
 from tests.soak.jobs import JOBS
@@ -40,6 +41,7 @@ def main():
 
 
 def soak(arguments, scratch):
+    disable_progress_bar()
     subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/dev/shm"], check=True)
     landed, failures, prepared = collections.Counter(), 0, {}
     for seed, name in zip(itertools.count(arguments.seed), itertools.cycle(arguments.job or JOBS)):

@@ -13,7 +13,7 @@ import psutil
 from tests.soak.faults import WEIGHTS
 from tests.support import events, is_alive, status, wait_for
 
-_STALL_S = 150
+_STALL_S = 90
 
 
 class World:

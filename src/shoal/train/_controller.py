@@ -268,6 +268,9 @@ class Controller:
         self._directory.check()
 
     def _check_stop(self) -> None:
+        if self._work.obstacle and self._coordinator.needed and (error := self._work.obstacle()):
+            raised = m.Raised(type(error).__name__, str(error), "")
+            self._halt("Training failed.", Failure("raised", raised.message, raised))
         if (self._stop_requests or self._recorder.callback_error) and not self._coordinator.stopping:
             self._coordinator.stop()
             self._recorder.log("stopping", "Saving and stopping. A second signal stops at once.", True)

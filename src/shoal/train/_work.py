@@ -1,8 +1,10 @@
 """What a trainer gives its controller to run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from shoal.cluster._runtime import Resources
+from shoal.errors import ShoalError
 from shoal.train._courier.server import Inputs
 
 
@@ -25,3 +27,5 @@ class Work:
     memory_advice: str
     inputs: Inputs = field(default_factory=dict)
     stages: tuple[StageWork, ...] = ()
+    obstacle: Callable[[], ShoalError | None] | None = None
+    """Gives the loss of something that all the processes need. No replacement mends that, so no budget covers it."""

@@ -14,7 +14,7 @@ import cloudpickle
 from shoal.cluster import Cluster
 from shoal.cluster._runtime import runtime_of
 from shoal.engine._lm.source import ModelSource, files_to_load
-from shoal.errors import ConfigError, DataError, QueueClosedError, TrainingFailedError
+from shoal.errors import ConfigError, DataError, QueueClosedError, RowsLostError, TrainingFailedError
 from shoal.queue import SampleQueue
 from shoal.recipes._data import DataOptions
 from shoal.recipes._data.prompts import ANSWER_COLUMNS, PromptRow, Prompts, prepare_prompts
@@ -31,6 +31,7 @@ _SAMPLING, _SCORING = "shoal.recipes._grpo.sampling", "shoal.recipes._grpo.scori
 _NEW_TOKENS, _PROMPT_TOKENS = 256, 2048
 _ROOM_FOR_SAMPLES = 16 << 30  # the queue takes memory only as it is needed
 _MAX_GROUPS = 1 << 18
+_QUEUE_LOST = "The run's sample queue was lost. The same command resumes the run."
 _SAMPLER_ADVICE = "For sampling, lower --sampler-rows or --max-new-tokens."
 
 _log = logging.getLogger("shoal")
@@ -117,20 +118,23 @@ class GRPODriver(Driver[GRPOConfig, Prompts]):
                 sampling, device = Entry(f"{_SAMPLING}:serve", job, shared), "GPU" if config.device == "cuda" else "CPU"
                 stages.insert(0, StageWork(SAMPLER, _pickled(sampling), config.samplers, {device: 1}, _SAMPLER_ADVICE))
 
+            def lost() -> QueueClosedError | None:
+                return QueueClosedError(_QUEUE_LOST) if queue._failure else None
+
             def amend(work: Work) -> Work:
                 inputs = dict(work.inputs)
                 for code in {Path(spec.file).parent for spec in config.rewards if spec.file}:
                     beside = [path.name for path in sorted(code.glob("*.py")) if path.is_file()]
                     inputs[str(code)] = [*inputs.get(str(code), ()), *beside]
                 advice = f"{work.memory_advice} {_SAMPLER_ADVICE}"
-                return dataclasses.replace(work, inputs=inputs, stages=tuple(stages), memory_advice=advice)
+                return dataclasses.replace(work, inputs=inputs, stages=tuple(stages), memory_advice=advice, obstacle=lost)
 
             try:
                 yield (shared,), amend
             except TrainingFailedError as error:
                 # The queue's own advice is for those who run one themselves.
-                if error.error_type == QueueClosedError.__name__:
-                    error.error_message = "The run's sample queue was lost. The same command resumes the run."
+                if error.error_type in (QueueClosedError.__name__, RowsLostError.__name__):
+                    error.error_message = _QUEUE_LOST
                 raise
 
     def _stop_ids(self, job: GRPOJob) -> list[int]:
