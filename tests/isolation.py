@@ -40,14 +40,14 @@ def pytest_runtest_logreport(report):
 
 def pytest_collection_modifyitems(items):
     marked = [item for item in items if _must_move(item)]
-    if marked and (reason := _obstacle()):
+    if marked and (reason := obstacle()):
         for item in marked:
             item.add_marker(pytest.mark.skip(reason=f"cannot make a network namespace: {reason}"))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item, nextitem):
-    if not _must_move(item) or _obstacle():
+    if not _must_move(item) or obstacle():
         return None
     item.config.hook.pytest_timeout_cancel_timer(item=item)  # the child times each test itself
     together = tuple(other.nodeid for other in item.session.items if other.path == item.path and _must_move(other))
@@ -75,7 +75,7 @@ def _must_move(item):
 
 
 @functools.cache
-def _obstacle():
+def obstacle():
     if missing := [tool for tool in ("unshare", "nsenter", "ip") if shutil.which(tool) is None]:
         return f"{missing[0]} is not installed"
     trial = subprocess.run([*ENTER, "true"], capture_output=True, text=True)

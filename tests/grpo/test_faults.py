@@ -16,7 +16,7 @@ from shoal.cluster import LocalCluster
 from tests.cli.conftest import metrics
 from tests.cluster.worlds import RayWorld, ray_head
 from tests.grpo.conftest import assert_same_weights, samples
-from tests.support import events, is_alive, status, wait_for
+from tests.support import events, is_alive, status, wait_for, worker_processes
 
 STEPS = 10
 GATED = """
@@ -231,3 +231,15 @@ def test_on_ray_a_lost_node_takes_its_processes_and_changes_no_bit(grpo, gates, 
     assert events(run, "stage_lost")
     assert_each_prompt_once(run)
     assert_calm(run, tmp_path / "calm", 0)
+
+
+def test_a_lost_queue_ends_the_run_even_with_no_limit_on_failures(grpo, at_step, tmp_path):
+    def lose_all():
+        """The newcomers then fail before they reach the loop."""
+        send(signal.SIGKILL, [one.pid for one in worker_processes()])
+
+    at_step[3] = lose_all
+    words = ["--steps", 6, "--checkpoint-every", 2, "--max-failures", -1]
+    assert "sample queue was lost" in grpo(*words, expect=1).err
+    grpo(*words)
+    assert metrics(tmp_path / "run", "step") == list(range(1, 7))

@@ -9,6 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from benchmarks.sides import many_clients
 from shoal.errors import DataError, EndOfPartition, QueueTimeoutError, RowsLostError, StaleMetaError, UsageError
 from shoal.queue import _protocol as p
 from shoal.queue._ledger import Ledger
@@ -430,3 +431,25 @@ def test_requests_that_no_client_would_make_change_nothing(filled):
     ask(ledger, client, p.Drop("p"))
     ledger.disconnect(client)
     assert ledger.storage.held == 0
+
+
+@pytest.mark.parametrize("scene", [many_clients.consumers_wait, many_clients.producers_wait])
+def test_a_row_takes_as_many_attempts_however_many_clients_wait(scene, monkeypatch):
+    def attempts(count):
+        row, tried, attempt = scene(count), [], Ledger._attempt
+        with monkeypatch.context() as patch:
+            patch.setattr(Ledger, "_attempt", lambda self, call: tried.append(call) or attempt(self, call))
+            row()
+        return len(tried)
+
+    assert attempts(4) == attempts(256)
+
+
+def test_the_end_reaches_a_holder_that_waits_behind_others(filled):
+    ledger, first = filled
+    second, third, take = ledger.connect(), ledger.connect(), p.Take(p.Query("p", "t", [A]), 100, None)
+    for client in (first, third):
+        ask(ledger, client, take, 1)
+    waiting = [ledger.request(client, 2, take) for client in (second, third)]
+    ledger.request(first, 3, p.Seal("p"))
+    assert [call for call, answer in ledger.answers if isinstance(answer, EndOfPartition)] == waiting[1:]

@@ -1,0 +1,246 @@
+"""The code blocks of the README and the manual, with a tiny model in place of the one that they name."""
+
+import contextlib
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+import tomllib
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from shoal import train
+from shoal.cli._main import build_parser
+from shoal.errors import ConfigError
+from tests.cli.conftest import at_step, shoal, write_sums  # noqa: F401
+from tests.grpo.conftest import policy  # noqa: F401
+from tests.support import ROOT, events, read_lines, status
+
+PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+# What is run by a test in another file. All else but `text`, which is a picture or a synopsis, is run here.
+ELSEWHERE = {
+    ("README", "python"): (1, "train/test_trainer.py"),
+    ("command", "toml"): (1, "cli/test_settings.py"),
+    ("engines", "python"): (3, "engine/test_real_use.py"),
+    ("grpo", "python"): (1, "grpo/test_manual.py"),
+    ("migrating", "python"): (3, "cluster/test_ray.py"),
+    ("queue", "python"): (1, "queue/test_calls.py"),
+    ("swarm", "python"): (1, "swarm/test_strategy.py"),
+    ("tuning", "python"): (1, "tune/test_trainers.py"),
+}
+HERE = {
+    **{("README", "sh"): 3, ("benchmarks", "sh"): 1, ("data", "sh"): 1, ("grpo", "sh"): 2, ("migrating", "diff"): 2},
+    **{("clusters", "sh"): 3, ("clusters", "python"): 1, ("clusters", "yaml"): 1, ("swarm", "console"): 1},
+    **{("trainer", "python"): 5, ("tuning", "toml"): 1},
+}
+EXAMPLES = {"demo.py", "digits.py", "gsm8k.toml", "sweep.toml", "three_stages.py"}
+
+
+def fenced(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
+
+
+def blocks(page, language):
+    return [body for kind, body in fenced(page) if kind == language]
+
+
+def commands(page, program):
+    lines = (shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines())
+    return [words[1:] for words in lines if words[0] == program]
+
+
+def tiny(words, model):
+    return [model if before == "--model" else word for before, word in zip(["", *words], words, strict=False)]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, rows in (("train", 16), ("held-out", 2), ("test", 2)):
+        write_sums(tmp_path / f"{name}.jsonl", rows)
+
+
+def test_no_block_and_no_example_is_without_its_test():
+    found = Counter((page, kind) for page in PAGES for kind, _ in fenced(page) if kind != "text")
+    assert found == HERE | {key: count for key, (count, _) in ELSEWHERE.items()}
+    assert all(f"{page}.md" in (ROOT / "tests" / file).read_text() for (page, _), (_, file) in ELSEWHERE.items())
+    assert {path.name for path in ROOT.glob("examples/*.*")} == EXAMPLES
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    def anchors(path):
+        titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    for page in PAGES.values():
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists() and (not anchor or anchor in anchors(path)), f"{page.name}: {target}#{anchor}"
+
+
+def test_a_synopsis_has_only_flags_that_exist():
+    lines = [line for page in PAGES for block in blocks(page, "text") for line in block.splitlines()]
+    synopses = [line.split() for line in lines if re.match(r"shoal \w+ ", line)]
+    parsers = build_parser()[1]
+    assert {words[1] for words in synopses} == set(parsers)
+    for _, name, *words in synopses:
+        parser = parsers[name]._actions[-1].choices[words[0]] if name == "bench" else parsers[name]
+        assert set(re.findall(r"--[\w-]+", " ".join(words))) <= set(parser._option_string_actions)
+
+
+def test_make_knows_each_target():
+    for words in [*commands("README", "make"), *commands("benchmarks", "make")]:
+        assert ".venv/bin/" in subprocess.check_output(["make", "--dry-run", *words], cwd=ROOT, text=True)
+
+
+def test_the_readmes_commands(shoal, at_step, policy):  # noqa: F811
+    data, sft, scale, report, grpo = (tiny(words, policy) for words in commands("README", "shoal"))
+    assert "[[" in shoal(*data).out and [data] == [tiny(words, policy) for words in commands("data", "shoal")]
+
+    def from_another_terminal():
+        at_step["child"] = subprocess.Popen([sys.executable, "-m", "shoal", *scale])
+
+    def until_it_is_heard():
+        if events("runs/first", "rescaled"):
+            raise ConfigError("enough")
+        at_step[len(read_lines("runs/first/metrics.jsonl")) + 1] = until_it_is_heard
+
+    at_step[1], at_step[2] = from_another_terminal, until_it_is_heard
+    assert "enough" in shoal(*sft, "--steps", 100_000, expect=2).err
+    shoal(*sft, "--steps", status("runs/first")["step"] + 1)
+    assert at_step.pop("child").wait(60) == 0 and events("runs/first", "rescaled")
+    shoal(*report)
+    assert Path("runs/first/report.html").exists() and Path("runs/first/model/config.json").exists()
+
+    plain, with_own_reward = (tiny(words, policy) for words in commands("grpo", "shoal"))
+    Path("rewards.py").write_text(blocks("grpo", "python")[0])
+    assert grpo == plain and with_own_reward[1] == "..."
+    shoal(*grpo, "--steps", 1, "--max-new-tokens", 4)
+    shoal(*grpo, *with_own_reward[4:], "--steps", 1, "--max-new-tokens", 4, "--out", "own")
+    assert "reward/number" in read_lines("runs/rl/metrics.jsonl")[0]
+    assert read_lines("own/metrics.jsonl")[0]["reward/brief"] < 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("text", [*blocks("tuning", "toml"), (ROOT / "examples/sweep.toml").read_text()], ids="01")
+def test_a_sweeps_file(shoal, policy, text):  # noqa: F811
+    Path("sweep.toml").write_text(text.replace(tomllib.loads(text)["model"], str(policy)))
+    shoal("tune", "sweep.toml")
+    assert len(list(Path("runs/sweep/trials").iterdir())) == 6 and not events("runs/sweep", "trial_failed")
+
+
+@pytest.mark.slow
+def test_the_gsm8k_config(shoal, policy):  # noqa: F811
+    smaller = ["--model", policy, "--steps", 1, "--max-length", 128, "--max-new-tokens", 4]
+    shoal("grpo", "--config", ROOT / "examples/gsm8k.toml", *smaller)
+    assert "eval_reward/number" in read_lines("runs/gsm8k/metrics.jsonl")[0]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_demo_learns_through_its_kill():
+    printed = subprocess.check_output([sys.executable, ROOT / "examples/demo.py"], text=True)
+    before, after = map(int, re.findall(r"(\d+) of 12 held-out", printed))
+    assert (before, "A new worker joined" in printed) == (0, True) and after >= 8
+
+
+def test_the_porting_guides_imports():
+    for block in blocks("migrating", "diff"):
+        exec("\n".join(line[1:] for line in block.splitlines() if line.startswith("+")), names := {})
+        assert names["TorchTrainer"] is train.TorchTrainer
+
+
+def left_to_the_reader():
+    """The names that the trainer's page uses and does not define."""
+    inputs = torch.randn(128, 4, generator=torch.Generator().manual_seed(0))
+    dataset = torch.utils.data.TensorDataset(inputs, inputs.argmax(1))
+
+    def train_one_epoch(model, loader):
+        for batch, labels in loader:
+            (loss := torch.nn.functional.cross_entropy(model(batch), labels)).backward()
+        return loss.item()
+
+    return {name: getattr(train, name) for name in train.__all__} | {
+        **{"torch": torch, "tempfile": tempfile, "DataLoader": torch.utils.data.DataLoader, "dataset": dataset},
+        **{"Model": lambda: torch.nn.Linear(4, 4), "load_dataset": lambda: dataset, "train_one_epoch": train_one_epoch},
+        "cross_entropy": torch.nn.functional.cross_entropy,
+    }
+
+
+def test_the_trainers_page():
+    fit, elastic, source, plain, nodes = blocks("trainer", "python")
+    exec(elastic + fit, names := left_to_the_reader())
+    assert len(names["result"].metrics_dataframe) == 4 and torch.load("final.pt").keys() == {"weight", "bias"}
+    exec(plain + fit.replace('"first"', '"second"'), names)
+    assert torch.load(f"{names['result'].checkpoint.path}/model.pt")[0] == 10
+
+    model = torch.nn.Linear(1, 1)
+    names |= {
+        "model": model,
+        "optimizer": torch.optim.SGD(model.parameters(), 0.1),
+        "play": lambda model, seed: seed[1],
+    }
+    names["loss_fn"] = lambda model, games: ((model(games[:, None] / 64) - 1).square().sum(), len(games))
+    exec(source, names)
+    losses = [step.loss for step, _ in zip(names["loop"], range(50), strict=False)]
+    assert losses[-1] < losses[0] / 10
+    exec(nodes, names)
+    assert names["node"].resources == {"licence": 1} and not names["cluster"].nodes
+
+
+def test_the_kuberay_spec_gives_ray_its_notice_before_the_pod_ends():
+    """There is no Kubernetes here to give it to."""
+    pod = yaml.safe_load(*blocks("clusters", "yaml"))["workerGroupSpecs"][0]["template"]["spec"]
+    assert int(pod["containers"][0]["env"][0]["value"]) < pod["terminationGracePeriodSeconds"]
+
+
+@pytest.mark.slow
+@pytest.mark.isolated
+def test_the_swarms_two_lines(policy):  # noqa: F811
+    command, _, shown = blocks("swarm", "console")[0].splitlines()
+    words = [*tiny(shlex.split(command)[2:], policy), "--steps", "4", "--swarm-min-peers", "2"]
+    with subprocess.Popen(["shoal", *words], stdout=subprocess.PIPE, text=True) as founder:
+        try:
+            line = next(line for line in founder.stdout if line.startswith("  shoal "))
+            assert set(re.findall(r"--[\w-]+", shown)) <= set(line.split())
+            Path("swarm.secret").write_bytes(Path("runs/mine/swarm/secret").read_bytes())
+            Path("swarm.secret").chmod(0o600)
+            subprocess.run(line, shell=True, check=True)
+            assert founder.wait(60) == 0
+        finally:
+            founder.kill()
+    assert len({path.read_bytes() for path in Path().glob("runs/*/model/model.safetensors")}) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.isolated
+@pytest.mark.timeout(600)
+def test_the_clusters_page(policy, s3):  # noqa: F811
+    """Ray's daemons end with the test's namespace."""
+
+    def filled(words, out):
+        settings = ["--model", str(policy), "--data", "train.jsonl", "--device", "cpu", "--out", out]
+        words = [word.replace("HEAD", "127.0.0.1") for word in tiny(words, str(policy))]
+        return [*(word for word in words if word != "..."), *settings]
+
+    (head, node, job), (to_s3, on_head) = commands("clusters", "ray"), commands("clusters", "shoal")
+    subprocess.run(["ray", *head], check=True)
+    with contextlib.ExitStack() as stack:
+        stack.callback(subprocess.Popen(["ray", *filled(node, "")[: len(node)], "--num-gpus=2"]).terminate)
+        subprocess.run(["shoal", *filled(to_s3, f"{s3.url}/first")], check=True)
+        assert "config.json" in s3.names("first/model")
+        subprocess.run(["shoal", *filled(on_head, "on-head")], check=True)
+        subprocess.run(["ray", *filled(job, str(Path("job").absolute()))], check=True)
+        assert status("on-head")["state"] == status("job")["state"] == "finished"
+
+        exec(
+            *blocks("clusters", "python"),
+            left_to_the_reader() | {"train_fn": lambda: train.report({"pid": os.getpid()})},
+        )
+        assert read_lines(*Path().glob("runs/*/metrics.jsonl"))[0]["pid"] != os.getpid()
