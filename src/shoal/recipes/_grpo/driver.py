@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from shoal.cluster import Cluster
 from shoal.cluster._runtime import runtime_of
 from shoal.engine._lm.source import ModelSource, files_to_load
@@ -25,6 +23,7 @@ from shoal.recipes._grpo.verifiers import final_number
 from shoal.recipes._run import sharding
 from shoal.recipes._run.driver import Driver, Entry, data_options, uses_gpus
 from shoal.recipes._settings import parse_workers
+from shoal.train._function import pickled
 from shoal.train._work import StageWork, Work
 
 _SAMPLING, _SCORING = "shoal.recipes._grpo.sampling", "shoal.recipes._grpo.scoring"
@@ -112,11 +111,12 @@ class GRPODriver(Driver[GRPOConfig, Prompts]):
             1, min(capacity, 1 << 40), cluster, node=slot.node, lease_timeout_s=None, max_attempts=None
         ) as queue:
             shared = Shared(queue.address, self._stop_ids(job))
-            scoring = Entry(f"{_SCORING}:serve", job, shared, self.tokenizer)
-            stages = [StageWork(REWARD, _pickled(scoring), config.reward_workers, {}, "Lower --reward-workers.")]
+            scoring = pickled("reward stage", (Entry(f"{_SCORING}:serve", job, shared, self.tokenizer), ()))
+            stages = [StageWork(REWARD, scoring, config.reward_workers, {}, "Lower --reward-workers.")]
             if config.samplers:
-                sampling, device = Entry(f"{_SAMPLING}:serve", job, shared), "GPU" if config.device == "cuda" else "CPU"
-                stages.insert(0, StageWork(SAMPLER, _pickled(sampling), config.samplers, {device: 1}, _SAMPLER_ADVICE))
+                sampling = pickled("sampling stage", (Entry(f"{_SAMPLING}:serve", job, shared), ()))
+                device = "GPU" if config.device == "cuda" else "CPU"
+                stages.insert(0, StageWork(SAMPLER, sampling, config.samplers, {device: 1}, _SAMPLER_ADVICE))
 
             def lost() -> QueueClosedError | None:
                 return QueueClosedError(_QUEUE_LOST) if queue._failure else None
@@ -127,7 +127,9 @@ class GRPODriver(Driver[GRPOConfig, Prompts]):
                     beside = [path.name for path in sorted(code.glob("*.py")) if path.is_file()]
                     inputs[str(code)] = [*inputs.get(str(code), ()), *beside]
                 advice = f"{work.memory_advice} {_SAMPLER_ADVICE}"
-                return dataclasses.replace(work, inputs=inputs, stages=tuple(stages), memory_advice=advice, obstacle=lost)
+                return dataclasses.replace(
+                    work, inputs=inputs, stages=tuple(stages), memory_advice=advice, obstacle=lost
+                )
 
             try:
                 yield (shared,), amend
@@ -165,7 +167,3 @@ def _check_numbers(prompts: Prompts, path: Path) -> None:
     answers = (PromptRow.decode(prompts.row(index)).answer for index in range(len(prompts)))
     if all(answer is None or final_number(answer) is None for answer in answers):
         raise DataError(f"--reward number finds no number in any answer of {path}. For words, use --reward exact.")
-
-
-def _pickled(entry: Entry) -> bytes:
-    return bytes(cloudpickle.dumps((entry, ())))
