@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 
 import xxhash
 
+from shoal._base.files import sum_file
 from shoal.errors import DataError
 from shoal.recipes._data.encode import Encoder, Example
 from shoal.recipes._data.options import DataOptions
 from shoal.recipes._data.readers import read_records, require_file, unreadable
 from shoal.recipes._data.rows import detect_shape, expected_columns
-from shoal.recipes._data.store import FORMAT_VERSION, StoredRows, TokenizedRows, hash_file, load_or_write
+from shoal.recipes._data.store import FORMAT_VERSION, StoredRows, TokenizedRows, load_or_write
 from shoal.recipes._data.summary import DataSummary, Tally
 from shoal.recipes._data.tokenizer import fingerprint, uses_fallback
 
@@ -124,7 +125,7 @@ class _Scan:
 def _content_hash(path: Path) -> str:
     require_file(path)
     try:
-        return hash_file(path)
+        return sum_file(path).xxh3
     except OSError as error:
         raise unreadable(path, error) from error
 

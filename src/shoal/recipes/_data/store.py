@@ -17,6 +17,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from shoal._base.files import sum_file
 from shoal._base.formats import decode_json
 from shoal.errors import RunDirectoryError
 from shoal.recipes._data.encode import Example
@@ -139,14 +140,6 @@ def load_or_write(
     return kind(folder, manifest.summary, manifest.digest)
 
 
-def hash_file(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
 @contextmanager
 def _locked(cache_dir: Path) -> Iterator[None]:
     cache_dir.mkdir(parents=True, exist_ok=True)
@@ -156,7 +149,7 @@ def _locked(cache_dir: Path) -> Iterator[None]:
 
 
 def _digest(folder: Path, names: Iterable[str]) -> str:
-    return xxhash.xxh3_128_hexdigest("".join(hash_file(folder / name) for name in names).encode())
+    return xxhash.xxh3_128_hexdigest("".join(sum_file(folder / name).xxh3 for name in names).encode())
 
 
 def _verified_manifest(kind: type[StoredRows[Any]], folder: Path) -> _Manifest | None:
