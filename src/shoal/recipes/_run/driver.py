@@ -5,31 +5,29 @@ import dataclasses
 import logging
 import math
 import os
-import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol
 
 from shoal._base.extras import require
-from shoal._base.files import files_in
 from shoal._base.paths import absolute, model_folder
 from shoal.cluster import Cluster, LocalCluster, RayCluster, _default
 from shoal.cluster._runtime import runtime_of
 from shoal.engine import OptimizerConfig
 from shoal.engine._lm import preload_modules
-from shoal.engine._lm.source import ModelSource, describe_model, fetch_weights, files_to_load
+from shoal.engine._lm.source import ModelSource, describe_model, fetch_weights
 from shoal.errors import ConfigError
 from shoal.recipes._data import DataOptions, StoredRows, load_tokenizer
 from shoal.recipes._run import resume, sharding, swarm
 from shoal.recipes._run.config import DataConfig, TrainConfig, derived_settings
 from shoal.recipes._run.job import AnyJob, Config, Job, Rows
 from shoal.recipes._run.publish import Publisher, holds_step
+from shoal.recipes._run.trainer import Entry, RecipeTrainer
 from shoal.recipes._settings import flag, parse_workers
-from shoal.train import Callback, CheckpointConfig, DataParallelTrainer, FailureConfig, RunConfig, ScalingConfig
+from shoal.train import Callback
 from shoal.train._directory import RunDirectory, is_occupied
 from shoal.train._stored.bucket import url_of
 from shoal.train._stored.directory import directory_at
-from shoal.train._trackers import TensorBoardCallback, WandbCallback
 from shoal.train._trainer import PRELOAD
 from shoal.train._work import Work
 
@@ -121,8 +119,8 @@ class Driver(Generic[Config, Rows]):
             resume.record(directory, job, weights, self.source.revision, derived_settings(given, job.config))
             _warn_of_settings(job)
             with watcher.training(job) as progress, self.plan_work(job, cluster) as (arguments, amend):
-                callbacks = [Publisher(job, directory, self.tokenizer, watcher.published), progress, *_trackers(job)]
-                _Trainer(Entry(self.worker, job, *arguments), job, amend, cluster, directory, callbacks).fit()
+                callbacks = [Publisher(job, directory, self.tokenizer, watcher.published), progress]
+                RecipeTrainer(Entry(self.worker, job, *arguments), job, amend, cluster, directory, callbacks).fit()
             if member is not None and holds_step(directory.model, job.steps):
                 member.linger()
 
@@ -174,16 +172,6 @@ class Driver(Generic[Config, Rows]):
             dtype="bfloat16" if config.dtype == "bfloat16" else "float32",
             export_to=directory.staging / "model",
         )
-
-
-class Entry:
-    """A call of `module:function` that pickles without importing the module, so that the driver does without it."""
-
-    def __init__(self, function: str, *arguments: Any) -> None:
-        self._function, self._arguments = function, arguments
-
-    def __call__(self) -> None:
-        pkgutil.resolve_name(self._function)(*self._arguments)
 
 
 def data_options(config: DataConfig, source: ModelSource) -> DataOptions:
@@ -259,14 +247,6 @@ def _check_vocabulary(model: str, source: ModelSource, tokenizer: Any, rows: Sto
         )
 
 
-def _trackers(job: AnyJob) -> Iterator[Callback]:
-    config = job.config
-    if "tensorboard" in config.report_to:
-        yield TensorBoardCallback(Path("tensorboard", config.out.rpartition("/")[2]) if url_of(config.out) else None)
-    if "wandb" in config.report_to:
-        yield WandbCallback(config=dataclasses.asdict(config))
-
-
 def _warn_of_settings(job: AnyJob) -> None:
     if job.optimizer.warmup_steps >= job.steps:
         _log.warning(
@@ -283,43 +263,3 @@ def _cpu_has_bfloat16() -> bool:
         return "bf16" in Path("/proc/cpuinfo").read_text()  # avx512_bf16 or amx_bf16; on Arm, bf16
     except OSError:
         return False
-
-
-class _Trainer(DataParallelTrainer):
-    _memory_advice = (
-        "Lower --micro-batch-tokens or --max-length, add --activation-checkpointing or --lora 16, "
-        "or on a CPU lower --workers. --engine fsdp shards the model over the workers."
-    )
-
-    def __init__(
-        self,
-        entry: Entry,
-        job: AnyJob,
-        amend: Callable[[Work], Work],
-        cluster: Cluster,
-        directory: RunDirectory,
-        callbacks: list[Callback],
-    ) -> None:
-        config, self._job, self._amend, self._open = job.config, job, amend, directory
-        super().__init__(
-            entry,
-            cluster=cluster,
-            scaling_config=ScalingConfig(parse_workers(config.workers or "1", "--workers"), config.device == "cuda"),
-            run_config=RunConfig(
-                callbacks=callbacks,
-                checkpoint_config=CheckpointConfig(config.keep_checkpoints),
-                failure_config=FailureConfig(
-                    config.max_failures, config.heartbeat_timeout, step_timeout_s=config.step_timeout
-                ),
-                echo_logs=False,
-            ),
-        )
-
-    def _directory(self) -> contextlib.AbstractContextManager[RunDirectory]:
-        return contextlib.nullcontext(self._open)
-
-    def _work(self) -> Work:
-        job = self._job
-        inputs = {str(rows.folder): files_in(rows.folder) for rows in filter(None, (job.rows, job.held_out))}
-        inputs[str(job.model_folder)] = files_to_load(job.model_folder)
-        return self._amend(dataclasses.replace(super()._work(), inputs=inputs))

@@ -1,0 +1,77 @@
+"""The trainer that runs a recipe's job, in the directory that its driver has open."""
+
+import contextlib
+import dataclasses
+import pkgutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from shoal._base.files import files_in
+from shoal.cluster import Cluster
+from shoal.engine._lm.source import files_to_load
+from shoal.recipes._run.job import AnyJob
+from shoal.recipes._settings import parse_workers
+from shoal.train import Callback, CheckpointConfig, DataParallelTrainer, FailureConfig, RunConfig, ScalingConfig
+from shoal.train._directory import RunDirectory
+from shoal.train._stored.bucket import url_of
+from shoal.train._trackers import TensorBoardCallback, WandbCallback
+from shoal.train._work import Work
+
+
+class Entry:
+    """A call of `module:function` that pickles without importing the module, so that the driver does without it."""
+
+    def __init__(self, function: str, *arguments: Any) -> None:
+        self._function, self._arguments = function, arguments
+
+    def __call__(self) -> None:
+        pkgutil.resolve_name(self._function)(*self._arguments)
+
+
+class RecipeTrainer(DataParallelTrainer):
+    _memory_advice = (
+        "Lower --micro-batch-tokens or --max-length, add --activation-checkpointing or --lora 16, "
+        "or on a CPU lower --workers. --engine fsdp shards the model over the workers."
+    )
+
+    def __init__(
+        self,
+        entry: Entry,
+        job: AnyJob,
+        amend: Callable[[Work], Work],
+        cluster: Cluster,
+        directory: RunDirectory,
+        callbacks: list[Callback],
+    ) -> None:
+        config, self._job, self._amend, self._open = job.config, job, amend, directory
+        super().__init__(
+            entry,
+            cluster=cluster,
+            scaling_config=ScalingConfig(parse_workers(config.workers or "1", "--workers"), config.device == "cuda"),
+            run_config=RunConfig(
+                callbacks=[*callbacks, *_trackers(job)],
+                checkpoint_config=CheckpointConfig(config.keep_checkpoints),
+                failure_config=FailureConfig(
+                    config.max_failures, config.heartbeat_timeout, step_timeout_s=config.step_timeout
+                ),
+                echo_logs=False,
+            ),
+        )
+
+    def _directory(self) -> contextlib.AbstractContextManager[RunDirectory]:
+        return contextlib.nullcontext(self._open)
+
+    def _work(self) -> Work:
+        job = self._job
+        inputs = {str(rows.folder): files_in(rows.folder) for rows in filter(None, (job.rows, job.held_out))}
+        inputs[str(job.model_folder)] = files_to_load(job.model_folder)
+        return self._amend(dataclasses.replace(super()._work(), inputs=inputs))
+
+
+def _trackers(job: AnyJob) -> Iterator[Callback]:
+    config = job.config
+    if "tensorboard" in config.report_to:
+        yield TensorBoardCallback(Path("tensorboard", config.out.rpartition("/")[2]) if url_of(config.out) else None)
+    if "wandb" in config.report_to:
+        yield WandbCallback(config=dataclasses.asdict(config))
