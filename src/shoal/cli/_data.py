@@ -17,7 +17,7 @@ from shoal.recipes._data.prompts import inspect_prompts
 from shoal.recipes._grpo.config import GRPOConfig, PromptConfig
 from shoal.recipes._grpo.driver import prompt_options
 from shoal.recipes._run.config import DataConfig, TrainConfig, load_config
-from shoal.recipes._run.driver import data_options
+from shoal.recipes._run.resolving import data_options
 
 
 def run(file: str | None, config: Path | None, rows: int, as_json: bool, prompts: bool, **flags: Any) -> None:

@@ -21,7 +21,8 @@ from shoal.recipes._grpo.config import REWARD, SAMPLER, GRPOConfig, PromptConfig
 from shoal.recipes._grpo.job import GRPOJob, Shared
 from shoal.recipes._grpo.verifiers import final_number
 from shoal.recipes._run import sharding
-from shoal.recipes._run.driver import Driver, data_options, uses_gpus
+from shoal.recipes._run.driver import Driver
+from shoal.recipes._run.resolving import data_options, uses_gpus
 from shoal.recipes._run.trainer import Entry
 from shoal.recipes._settings import parse_workers
 from shoal.train._function import pickled

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from shoal.recipes._data import TokenizedRows, prepare
 from shoal.recipes._run.config import TrainConfig
-from shoal.recipes._run.driver import Driver, data_options
+from shoal.recipes._run.driver import Driver
+from shoal.recipes._run.resolving import data_options
 
 
 class SFTDriver(Driver[TrainConfig, TokenizedRows]):

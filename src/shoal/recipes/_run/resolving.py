@@ -1,0 +1,76 @@
+"""From settings as they were given to those that a run uses: absolute paths, and defaults filled in."""
+
+import dataclasses
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from shoal._base.extras import require
+from shoal._base.paths import absolute, model_folder
+from shoal.engine._lm.source import ModelSource
+from shoal.errors import ConfigError
+from shoal.recipes._data import DataOptions
+from shoal.recipes._run import sharding
+from shoal.recipes._run.config import DataConfig, TrainConfig
+from shoal.recipes._run.job import Config
+from shoal.recipes._settings import flag, parse_workers
+from shoal.train._stored.bucket import url_of
+
+_DEFAULT_MAX_LENGTH = 2048
+
+
+def locate(config: Config) -> Config:
+    """Make paths absolute, and refuse what is missing, and inputs that the run would replace."""
+    for tracker in config.report_to:
+        require(tracker, tracker)
+    inputs = {"data": config.data, "eval_data": config.eval_data, "model": model_folder(config.model) and config.model}
+    paths: dict[str, Any] = {name: absolute(path) for name, path in inputs.items() if path}
+    out = url_of(config.out) or absolute(config.out.removeprefix("file://"))
+    for name, path in paths.items():
+        if not Path(path).exists():
+            raise ConfigError(f"The data file {inputs[name]} does not exist.")
+        if Path(path).resolve().is_relative_to(os.path.realpath(Path(out, "model"))):
+            raise ConfigError(f"{flag(name)} {path} is where the run would put its own model. Choose another --out.")
+    return dataclasses.replace(config, out=out, **paths)
+
+
+def resolve(config: Config, source: ModelSource, gpus: int, rate: float) -> Config:
+    on_gpus = uses_gpus(config, gpus)
+    workers = config.workers or sharding.default_workers(config) or (f"1:{gpus}" if on_gpus and gpus > 1 else "1")
+    if on_gpus and config.cluster == "local":  # a Ray cluster may yet grow
+        if not gpus:
+            raise ConfigError("--device cuda was asked for, but torch sees no GPU here. Use --device cpu.")
+        if gpus < parse_workers(workers, "--workers")[0]:
+            raise ConfigError(
+                f"--workers {workers} needs a GPU each, and there are {gpus}. Lower it, or use --device cpu."
+            )
+    dtypes = {"auto": "bfloat16" if on_gpus else "float32", "fp32": "float32", "bf16": "bfloat16"}
+    return dataclasses.replace(
+        config,
+        max_length=data_options(config, source).max_length,
+        workers=workers,
+        device="cuda" if on_gpus else "cpu",
+        dtype=dtypes.get(config.dtype, config.dtype),
+        epochs=None if config.steps else config.epochs or 1,
+        lr=rate if config.lr is None else config.lr,
+        lora_alpha=config.lora_alpha or 2.0 * config.lora or None,
+    )
+
+
+def data_options(config: DataConfig, source: ModelSource) -> DataOptions:
+    context = source.context or math.inf
+    if config.max_length is not None and config.max_length > context:
+        raise ConfigError(f"--max-length {config.max_length} is more than the model's {context} positions. Lower it.")
+    return DataOptions(
+        format=config.format,
+        prompt_column=config.prompt_column,
+        completion_column=config.completion_column,
+        messages_column=config.messages_column,
+        text_column=config.text_column,
+        max_length=config.max_length or int(min(_DEFAULT_MAX_LENGTH, context)),
+    )
+
+
+def uses_gpus(config: TrainConfig, gpus: int) -> bool:
+    return config.device == "cuda" or (config.device == "auto" and gpus > 0)
