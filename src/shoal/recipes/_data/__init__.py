@@ -13,22 +13,16 @@ Each stage streams into the next:
 Importing this package loads neither torch nor transformers.
 """
 
-from shoal.recipes._data.encode import Example
-from shoal.recipes._data.options import ROW_FORMATS, DataOptions
+from shoal.recipes._data.options import DataOptions
 from shoal.recipes._data.pipeline import RowView, inspect, prepare
 from shoal.recipes._data.readers import read_records
-from shoal.recipes._data.record import MAX_ROW_SIZE, Record
+from shoal.recipes._data.record import MAX_ROW_SIZE
 from shoal.recipes._data.store import StoredRows, TokenizedRows
-from shoal.recipes._data.summary import DataSummary
 from shoal.recipes._data.tokenizer import load_tokenizer
 
 __all__ = [
     "MAX_ROW_SIZE",
-    "ROW_FORMATS",
     "DataOptions",
-    "DataSummary",
-    "Example",
-    "Record",
     "RowView",
     "StoredRows",
     "TokenizedRows",

@@ -48,7 +48,7 @@ class Lease:
         return list(self._client.get_data(self._meta, [column]).get(column).tolist())
 
     def read(self, column: str) -> list[Any]:
-        return [decode(column, data) for data in self.raw(column)]
+        return [_decode(column, data) for data in self.raw(column)]
 
     def has(self, row: int, column: str) -> bool:
         """Whether a process wrote it, and died before it could say so."""
@@ -141,17 +141,13 @@ def pause(batch: Batch, check: Callable[[], None]) -> None:
         check()
 
 
-def decode(column: str, data: bytes) -> Any:
-    return msgspec.msgpack.decode(data, type=_TYPES[column])
-
-
 def pack_groups(lease: Lease) -> list[list[bytes]]:
     """A scored batch's columns, as one worker sends them to the others."""
     return [lease.raw(column) for column in _TYPES if column != "proximal" or lease.has(0, column)]
 
 
 def unpack_groups(columns: list[list[bytes]]) -> list[Group]:
-    return [Group(*map(decode, _TYPES, row)) for row in zip(*columns, strict=True)]
+    return [Group(*map(_decode, _TYPES, row)) for row in zip(*columns, strict=True)]
 
 
 def all_of(batch: Batch) -> Choose:
@@ -175,6 +171,10 @@ def most_urgent(count: Callable[[Tags], int], *, aligned: bool = False, within: 
         return [row for row in rows[:most] if ready[row]["batch"] == first["batch"] and ready[row]["place"] < end]
 
     return choose
+
+
+def _decode(column: str, data: bytes) -> Any:
+    return msgspec.msgpack.decode(data, type=_TYPES[column])
 
 
 def _key(batch: Batch, place: int) -> str:
