@@ -69,7 +69,9 @@ class SweepDisplay(Screen):
         super().__init__()
         self._trials = Trials(metric, mode)
         self._live: Live | None = None
-        self._started, self._total = time.monotonic(), ""
+        self._started = time.monotonic()
+        self.planned: int | None = None
+        """How many trials the sweep is to have, if there is a limit."""
 
     def __exit__(self, *arguments: object) -> None:
         if self._live is not None:
@@ -85,7 +87,7 @@ class SweepDisplay(Screen):
 
     def on_event(self, event: dict[str, Any]) -> None:
         if event["event"] == "sweep_started":
-            self._total = f" of {event['trials']:,}" if event["trials"] else ""
+            self.planned = event["trials"]
             self.say(event["message"])
         elif event["event"] == "trial_started":
             self._trials.rows[event["trial_id"]] = Row(event["config"])
@@ -109,7 +111,7 @@ class SweepDisplay(Screen):
     def _render(self) -> Table:
         table = self._trials.table(max(self._out.height - _OTHER_LINES, 1))
         done = sum(row.state in ("finished", "pruned", "failed") for row in self._trials.rows.copy().values())
-        count = f"{done:,}{self._total} trials" if self._total else counted(done, "trial")
+        count = f"{done:,} of {self.planned:,} trials" if self.planned else counted(done, "trial")
         table.title, table.title_justify = f"{count} done, {duration(time.monotonic() - self._started)}", "left"
         return table
 

@@ -10,7 +10,6 @@ from shoal.recipes._sweep.file import read_sweep
 from shoal.recipes._sweep.trial import run_of, run_sweep
 from shoal.train._metrics import last_value
 from shoal.tune import ResultGrid
-from shoal.tune._space import Space
 
 _SHOWN_TRIALS = 20
 
@@ -26,8 +25,7 @@ def run(file: Path, out: str | None, retry_failed: bool) -> None:
     if errors := grid.errors:
         lines.append(f"{counted(len(errors), 'trial')} failed. --retry-failed resumes them.")
     finished = [result for result in grid if result.state == "finished"]  # only these have a model
-    planned = Space(sweep.space).grid_size * sweep.tuning.num_samples
-    if not 0 < planned <= sum(result.state != "stopped" for result in grid):
+    if not display.planned or display.planned > sum(result.state != "stopped" for result in grid):
         lines.append("The time budget ended the sweep. The same command resumes it.")
     print(visible("\n".join(lines)))
     if finished:
