@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from shoal.engine._modes import evaluation_mode
 from shoal.engine._offload import Stash, default_stash
 from shoal.engine._optimizer import gradient_scale
 from shoal.engine._protocol import NOTHING, Gradients, Group, Place, Share, checked_loss
@@ -118,7 +119,7 @@ class ReplicatedEngine:
 
     def evaluate(self, share: Share, group: Group) -> float:
         figures = torch.zeros(2, share.count, dtype=torch.float64)
-        with torch.no_grad(), _evaluation_mode(self._model):
+        with torch.no_grad(), evaluation_mode(self._model):
             for index in share.mine:
                 group.check()
                 loss, weight = self._forward(share, index)
@@ -286,14 +287,3 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> 
                 loaded = optimizer.state[parameter].get(name)
                 if isinstance(value, Tensor) and isinstance(loaded, Tensor) and loaded.dtype != value.dtype:
                     optimizer.state[parameter][name] = value.to(loaded.device)
-
-
-@contextlib.contextmanager
-def _evaluation_mode(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training

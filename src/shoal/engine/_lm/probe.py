@@ -19,6 +19,7 @@ from shoal.engine._lm.attention import disable_row_attention, enable_row_attenti
 from shoal.engine._lm.forward import head_inputs
 from shoal.engine._lm.head import LogitTransform
 from shoal.engine._lm.packing import PackedRows, pack
+from shoal.engine._modes import evaluation_mode
 
 logger = logging.getLogger(__name__)
 
@@ -124,12 +125,6 @@ def _length_invariant_up_to(config: Any) -> int:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        # Layer drop draws a number even in evaluation.
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
+    # Layer drop draws a number even in evaluation.
+    with evaluation_mode(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        yield
