@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoal.engine._blocks import GRADIENTS, MOMENTS, WEIGHTS, Block, Region, Shard, by_name
-from shoal.engine._config import TrainEngineConfig
+from shoal.engine._config import OptimizerConfig, TrainEngineConfig
 from shoal.engine._link import gather
 from shoal.engine._mesh import STAGE, Mesh
 from shoal.engine._offload import stash_for
@@ -51,7 +51,7 @@ class ShardedModel:
         self._moments: dict[str, list[Tensor]] = {}
         self._counts = torch.zeros(len(self._trained), device=mesh.device)
         if config.optimizer is not None:
-            self._make_optimizer()
+            self._make_optimizer(config.optimizer)
         self.pending: Gradients | None = None
         """The figures of gradients that wait to be applied."""
         self.stash = stash_for(config, mesh.device)
@@ -144,13 +144,12 @@ class ShardedModel:
         moments = [moment for moments in self._moments.values() for moment in moments]
         return [*(shard.master for shard in self.backend.shards), *kept, *moments, self._counts], scratch
 
-    def _make_optimizer(self) -> None:
+    def _make_optimizer(self, settings: OptimizerConfig) -> None:
         """Its state is made now, so that the engine's size is known from the start and there is always some to load."""
-        assert self._settings is not None
+        matrices = [shard.master for shard in self._trained if shard.is_matrix]
+        others = [shard.master for shard in self._trained if not shard.is_matrix]
+        self._optimizer = adamw(matrices, others, settings)
         masters = [shard.master for shard in self._trained]
-        decays = [shard.is_matrix for shard in self._trained]
-        matrices, others = ([m for m, d in zip(masters, decays, strict=True) if d == want] for want in (True, False))
-        self._optimizer = adamw(matrices, others, self._settings)
         sizes = [-(-master.numel() // 64) * 64 for master in masters]  # aligned, as vectorised kernels like
         for kind in MOMENTS:
             parts = torch.zeros(sum(sizes), device=self.mesh.device).split(sizes)

@@ -168,4 +168,4 @@ def _layers(model: Any) -> Iterator[nn.Module]:
             elif {uses[id(parameter)] for parameter in child.parameters()} == {1}:
                 yield child
 
-    return iter(list(visit(model)))
+    return visit(model)
