@@ -4,26 +4,12 @@ import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from shoal.errors import RowsLostError
 from shoal.queue._partition import Partition
-from shoal.queue._protocol import Column, Field, Frozen, Located, Origin, Reserve, Seal
-from shoal.queue._storage import Span, Storage, spans_of
-from shoal.queue._table import Row, listed
+from shoal.queue._protocol import Column, Frozen, Located, Origin, Reserve, Seal
+from shoal.queue._storage import Span, Storage
+from shoal.queue._table import Row, locate
 
 _PIECE_ROWS, _PIECE_BYTES = 4096, 32 << 20
-
-
-def locate(storage: Storage, rows: list[Row], fields: list[Field]) -> list[list[Span]]:
-    """Each field's spans, if all of them are still somewhere."""
-    spans = [spans_of(row.cells[name] for row in rows) for name in fields]
-    if storage.lost and any(storage.is_lost(block) for column in spans for block, _, _ in column):
-        lost = [row.id for row in rows if any(storage.is_lost(row.cells[name][0]) for name in fields)]
-        raise RowsLostError(
-            f"The queue has lost {listed(lost)}, with shard {', '.join(map(str, sorted(storage.lost)))}. "
-            "Clear them or put them again, or restore a snapshot. A queue with replicas=2 survives this.",
-            lost,
-        )
-    return spans
 
 
 class FrozenTable:

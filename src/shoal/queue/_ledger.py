@@ -8,11 +8,11 @@ from shoal.errors import DataError, QueueClosedError, QueueTimeoutError, ShoalEr
 from shoal.queue import _protocol as p
 from shoal.queue._callers import Call, Client, Line, Lines
 from shoal.queue._forms import check_form
-from shoal.queue._frozen import FrozenTable, locate
+from shoal.queue._frozen import FrozenTable
 from shoal.queue._partition import Partition
 from shoal.queue._stats import QueueStats, TaskStatus
 from shoal.queue._storage import Storage, row_starts, size_of, whole
-from shoal.queue._table import Row, leaves, shown
+from shoal.queue._table import Row, leaves, locate, shown
 from shoal.queue._tasks import Lease
 
 # New columns may go this far past the capacity. Otherwise a queue full of half-made rows could never drain.

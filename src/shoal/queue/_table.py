@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from shoal.errors import DataError, StaleMetaError
+from shoal.errors import DataError, RowsLostError, StaleMetaError
 from shoal.queue._protocol import Column, Field, Kind, Tags
-from shoal.queue._storage import Cell
+from shoal.queue._storage import Cell, Span, Storage, spans_of
 
 _STRETCH = 64  # of row ids
 
@@ -139,6 +139,19 @@ def leaves(rows: list[Row], wanted: list[Field] | None) -> list[Field]:
             lacking = listed([row.id for row in rows if name not in row.cells])
             raise DataError(f"The field {shown(name)} has not been put for {lacking}.")
     return list(dict.fromkeys(found))
+
+
+def locate(storage: Storage, rows: list[Row], fields: list[Field]) -> list[list[Span]]:
+    """Each field's spans, if all of them are still somewhere."""
+    spans = [spans_of(row.cells[name] for row in rows) for name in fields]
+    if storage.lost and any(storage.is_lost(block) for column in spans for block, _, _ in column):
+        lost = [row.id for row in rows if any(storage.is_lost(row.cells[name][0]) for name in fields)]
+        raise RowsLostError(
+            f"The queue has lost {listed(lost)}, with shard {', '.join(map(str, sorted(storage.lost)))}. "
+            "Clear them or put them again, or restore a snapshot. A queue with replicas=2 survives this.",
+            lost,
+        )
+    return spans
 
 
 def listed(ids: list[int]) -> str:
