@@ -53,11 +53,13 @@ def restore(session: Session, path: Path) -> None:
     try:
         with path.open("rb") as file:
             _check_header(file, path)
-            while (piece := _read_piece(file, path))[0] is not None:
-                request, values = piece
+            while True:
+                request, values = _read_piece(file, path)
+                if request is None:
+                    return
                 if isinstance(request, p.Reserve):
                     session.put(request, values)
-                elif request is not None:
+                else:
                     session.link.call(request)
     except QueueTimeoutError:
         raise ConfigError(f"The rows in {path} do not fit. Raise capacity_bytes, or give a spill_dir.") from None

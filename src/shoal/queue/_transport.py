@@ -130,7 +130,7 @@ class Transport:
             arena = self._arena(shard)
             if remote := [one for one in some if arena is None or one.offset >= p.DISK]:
                 exchanges.append(functools.partial(self._exchange, shard, remote, writing))
-            for one in some if arena is not None else ():
+            for one in some:
                 if arena is not None and one.offset < p.DISK:
                     copied += len(one.buffer)
                     copies += (functools.partial(_copy, arena, part, writing) for part in _stretches(one))
