@@ -39,7 +39,7 @@ class ParallelStrategy:
         if self.world_size > _MOST_WORKERS:
             raise ConfigError(f"The layout {self} takes {self.world_size:,} workers. The limit is {_MOST_WORKERS:,}.")
         if self.data_parallel_size % self.replicas:
-            fits = choices("r", divisors(self.data_parallel_size))
+            fits = choices("r", _divisors(self.data_parallel_size))
             raise ConfigError(f"In the layout {self}, r must divide d, since each replica has d/r shards. Use {fits}.")
 
     @property
@@ -105,11 +105,11 @@ def resized(layout: ParallelStrategy, workers: int) -> ParallelStrategy:
             f"The layout {layout} needs a multiple of {layout.model_parallel_size} workers, and has {workers}. "
             f"Use {(data + 1) * layout.model_parallel_size} of them, or the layout d{workers}."
         )
-    replicas = max(count for count in divisors(data) if count <= layout.replicas)
+    replicas = max(count for count in _divisors(data) if count <= layout.replicas)
     return dataclasses.replace(layout, data_parallel_size=data, replicas=replicas)
 
 
-def divisors(number: int) -> list[int]:
+def _divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
@@ -123,6 +123,6 @@ def check_divides(letter: str, size: int, counts: dict[str, int]) -> None:
     if (common := math.gcd(*counts.values())) % size:
         parts = " and ".join(f"{count} {name}" for name, count in counts.items())
         raise ConfigError(
-            f"{letter}{size} does not divide the model's {parts}. Use {choices(letter, divisors(common))}, "
+            f"{letter}{size} does not divide the model's {parts}. Use {choices(letter, _divisors(common))}, "
             "and give d the other workers."
         )

@@ -117,7 +117,7 @@ class Stash:
         raise NotImplementedError
 
 
-class DiskStash(Stash):
+class _DiskStash(Stash):
     """The file has no name, so nothing is left of it however the process ends."""
 
     def __init__(self, device: torch.device, folder: Path) -> None:
@@ -167,7 +167,7 @@ class DiskStash(Stash):
             file.close()
 
 
-class PinnedStash(Stash):
+class _PinnedStash(Stash):
     """One buffer serves every cycle. It is pinned here, since torch's allocator would round it to a power of two."""
 
     def __init__(self, device: torch.device) -> None:
@@ -228,7 +228,7 @@ class PinnedStash(Stash):
         self._unpin.atexit = False
 
 
-class MemorySaverStash(PinnedStash):
+class _MemorySaverStash(_PinnedStash):
     """The lasting state lies in a region of torch-memory-saver's, which unmaps its pages and keeps its addresses."""
 
     def __init__(self, device: torch.device) -> None:
@@ -280,13 +280,13 @@ class MemorySaverStash(PinnedStash):
 
 
 def stash_for(config: TrainEngineConfig, device: torch.device) -> Stash:
-    return MemorySaverStash(device) if config.memory_saver else default_stash(device, config.offload_dir)
+    return _MemorySaverStash(device) if config.memory_saver else default_stash(device, config.offload_dir)
 
 
 def default_stash(device: torch.device, folder: str | os.PathLike[str] | None = None) -> Stash:
     if device.type == "cuda":
-        return PinnedStash(device)
-    return DiskStash(device, Path(folder or cache_folder() / "offload").expanduser())
+        return _PinnedStash(device)
+    return _DiskStash(device, Path(folder or cache_folder() / "offload").expanduser())
 
 
 def memory_saver() -> Any:

@@ -49,7 +49,7 @@ class Pass:
         return output
 
 
-class CustomPass(Pass):
+class _CustomPass(Pass):
     summed = False
 
     def __init__(self, rows: Rows, places: list[int], loss_fn: LossFn) -> None:
@@ -79,7 +79,7 @@ class ScoringPass(Pass):
         return _nothing(output)
 
 
-class IdlePass(Pass):
+class _IdlePass(Pass):
     """For a worker with fewer passes than the others, whose collectives it must still match."""
 
     summed = False
@@ -95,7 +95,7 @@ MakePass = Callable[[Rows, list[int]], Pass]
 
 
 def training_pass(loss_fn: LossFn | None) -> MakePass:
-    return Pass if loss_fn is None else functools.partial(CustomPass, loss_fn=loss_fn)
+    return Pass if loss_fn is None else functools.partial(_CustomPass, loss_fn=loss_fn)
 
 
 def plan_passes(
@@ -124,7 +124,7 @@ def plan_passes(
                 f"Ranks {first} and {rank} compute the same rows together, and were given different ones. "
                 "Divide the data by engine.data_parallel_rank, not by the worker's rank."
             )
-    return passes + [IdlePass() for _ in range(max(1, *(count for count, _, _ in plans)) - len(passes))]
+    return passes + [_IdlePass() for _ in range(max(1, *(count for count, _, _ in plans)) - len(passes))]
 
 
 def _cut(lengths: list[int], budget: int, pack_limit: int) -> Iterator[list[int]]:

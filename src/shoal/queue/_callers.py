@@ -47,7 +47,7 @@ class Call:
     starts: list[Sequence[int]] | None = None
 
 
-Lane = OrderedDict[Call, None]
+_Lane = OrderedDict[Call, None]
 
 
 class Line:
@@ -60,7 +60,7 @@ class Line:
     def __init__(self) -> None:
         self.calls: OrderedDict[Call, tuple[int, Hashable]] = OrderedDict()
         """Each one's place, and its lane."""
-        self._lanes: dict[Hashable, Lane] = {}
+        self._lanes: dict[Hashable, _Lane] = {}
         self._places = itertools.count()
 
     def add(self, call: Call) -> None:
@@ -89,7 +89,7 @@ class Line:
 
     def _seat(self, call: Call, place: int, key: Hashable) -> None:
         self.calls[call] = place, key
-        self._lanes.setdefault(key, Lane())[call] = None
+        self._lanes.setdefault(key, _Lane())[call] = None
 
     def _unseat(self, call: Call) -> int:
         place, key = self.calls[call]

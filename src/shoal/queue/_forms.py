@@ -9,7 +9,7 @@ from shoal.errors import DataError
 from shoal.queue._protocol import DISK, Column, Reserve
 from shoal.queue._table import shown
 
-MAX_DIMS = 63
+_MAX_DIMS = 63
 """Of a row. With the rows' own, that is all that torch can work on."""
 
 
@@ -40,8 +40,8 @@ def _fault(column: Column) -> str | None:
     kind = column.kind
     if len(column.field) > MAX_DEPTH:
         return f"it is nested over the limit of {MAX_DEPTH} deep"
-    if kind.dims > MAX_DIMS:
-        return f"its rows have {kind.dims} dimensions, over the limit of {MAX_DIMS}"
+    if kind.dims > _MAX_DIMS:
+        return f"its rows have {kind.dims} dimensions, over the limit of {_MAX_DIMS}"
     if (kind.layout == "dense") != (column.shapes is None) or (kind.shape is None) == (column.shapes is None):
         return "its shapes do not suit its layout"
     shapes = set(column.shapes or ()) if kind.shape is None else {kind.shape}
