@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from shoal._base.clock import LoopClock
 from shoal._base.files import allow_many_open, write_atomically
 from shoal.cluster._runtime import Draining, Exited, Resources, Runtime, Started
 from shoal.train import _messages as m
@@ -30,8 +31,6 @@ from shoal.train._work import Work
 from shoal.wire import Listener
 
 _TICK_S = 0.1
-# A longer gap between two turns of the loop is the driver's own delay, and is not held against workers.
-_LONGEST_TURN_S = 0.5
 _WORKERS_A_MS = 32
 _HOLD_S = 5.0  # how long a rank waits in `report` for the others, at the most
 _REMINDER_S = 30.0
@@ -81,7 +80,7 @@ class Controller:
         self._halted: End | None = None
         """How the run is to end, once it has saved."""
         self._recovery = RecoveryTimer(time.monotonic)
-        self._now = self._clocked = 0.0
+        self._now = 0.0
         self._held: dict[str, float] = {}  # workers that wait in `report`, and until when
         self._storing: set[str] = set()  # those of them that also wait for their files to be stored
         self._stop_requests = 0
@@ -116,9 +115,9 @@ class Controller:
         return result
 
     def _loop(self) -> None:
-        self._clocked, wait = time.monotonic(), 0.0
+        clock, wait = LoopClock(), 0.0
         while self._end is None:
-            self._listen(wait)
+            self._listen(clock, wait)
             self._on_process_events()
             self._advance_stages()
             self._check_storage()
@@ -133,13 +132,12 @@ class Controller:
             self._show_status(urgent=not kinds <= {Send, Acquire})
             wait = 0.0 if Close in kinds else _TICK_S
 
-    def _listen(self, wait: float) -> None:
+    def _listen(self, clock: LoopClock, wait: float) -> None:
         """A turn looks at every worker. So a large run lets messages gather, until one of them calls for an answer."""
         until = time.monotonic() + len(self._roster.workers) // _WORKERS_A_MS / 1000
         while True:
             messages = self._listener.receive(wait)
-            moment = time.monotonic()
-            self._now, self._clocked = self._now + min(moment - self._clocked, _LONGEST_TURN_S), moment
+            self._now += clock.tick()
             self._coordinator.clock(self._now)
             for peer, message in messages:
                 self._on_message(peer, message)

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from shoal._base.clock import LoopClock
 from shoal.cluster._environment import usable_cpus
 from shoal.cluster._runtime import Divisible, Slot
 from shoal.errors import ClusterError, ConfigError
@@ -31,7 +32,6 @@ from shoal.tune._values import plain
 from shoal.wire import Listener
 
 _TICK_S = 0.1
-_LONGEST_TURN_S = 0.5  # a longer one is this process's own delay, and is not held against trials
 _REMINDER_S = 30.0
 _REAP_S = 30.0
 _BLIND_TRIALS = 3  # that may finish without the metric, before a search that needs it is given up
@@ -108,11 +108,10 @@ class Sweep:
         self._events.log("sweep_started", text, trials=total)
 
     def _loop(self) -> None:
-        last, wait = time.monotonic(), 0.0
+        clock, wait = LoopClock(), 0.0
         while self._drivers.trials or (self._pending and not self._stopping):
             messages = self._listener.receive(wait)
-            moment = time.monotonic()
-            self._now, last = self._now + min(moment - last, _LONGEST_TURN_S), moment
+            self._now += clock.tick()
             self._drivers.now = self._broker.admission.now = self._now
             for peer, message in messages:
                 self._on_message(peer, message)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from shoal._base.clock import LoopClock
 from shoal.cluster._network import find_interface
 from shoal.cluster._ray import messages as m
 from shoal.cluster._ray.calls import DEATHS, Actor, Ending, RayCalls
@@ -23,7 +24,6 @@ from shoal.errors import ClusterError
 from shoal.wire import Listener
 
 _TICK_S = 0.1
-_LONGEST_TICK_S = 0.5  # a longer one is this process's own delay, and is not held against nodes
 _POLL_S = 0.5
 _NODES_S = 2.0
 _FIRST_BEAT_S = 20.0
@@ -194,7 +194,7 @@ class RayRuntime:
     # The watching thread.
 
     def _watch(self) -> None:
-        last, polled = time.monotonic(), 0.0
+        clock, polled = LoopClock(), 0.0
         with self._listener:
             while not self._closed and self.calls.connected:
                 messages = self._listener.receive(_TICK_S)
@@ -203,8 +203,7 @@ class RayRuntime:
                         if name in self._agents:
                             self._agents[name][0].heard(message)
                     moment = time.monotonic()
-                    self._advance(min(moment - last, _LONGEST_TICK_S))
-                    last = moment
+                    self._advance(clock.tick())
                     if (self.claims or self._slots) and not self._polling and moment - polled >= _POLL_S:
                         self._polling, polled = True, moment
                         self.calls.later(self._poll)
