@@ -7,6 +7,7 @@ from typing import Any
 
 from shoal._base.checks import check_kind
 from shoal._base.signals import deferred_signals
+from shoal._base.stopping import StopSwitch
 from shoal.cluster import Cluster
 from shoal.cluster._default import default_cluster
 from shoal.cluster._runtime import Runtime, runtime_of
@@ -55,8 +56,7 @@ class DataParallelTrainer:
         check_kind("cluster", cluster, Cluster)
         self._scaling, self._config = scaling_config or ScalingConfig(), run_config or RunConfig()
         self._cluster = cluster
-        self._controller: Controller | None = None
-        self._stopping = False
+        self._switch = StopSwitch()
 
     def fit(self) -> Result:
         """Run to the end, resuming the run directory if it exists. Any thread may call this.
@@ -70,24 +70,16 @@ class DataParallelTrainer:
         work, runtime = self._work(), self._runtime()
         deferring = deferred_signals if _context.trial is None else _context.trial.deferring
         with self._directory() as directory:
-            controller = self._controller = Controller(work, runtime, directory, self._scaling, self._config)
-            try:
-                if self._stopping:
-                    controller.request_stop()
-                with deferring(controller.request_stop):
-                    result = controller.run()
-            finally:
-                self._controller, self._stopping = None, False
+            controller = Controller(work, runtime, directory, self._scaling, self._config)
+            with self._switch.calling(controller.request_stop), deferring(controller.request_stop):
+                result = controller.run()
             if result.error is not None:
                 raise result.error
         return result
 
     def stop(self) -> None:
         """From another thread or a callback: make `fit()` save and return."""
-        if not self._stopping:
-            self._stopping = True
-            if (controller := self._controller) is not None:
-                controller.request_stop()
+        self._switch.stop()
 
     def _directory(self) -> contextlib.AbstractContextManager[RunDirectory]:
         name, storage = self._config.name, os.fspath(self._config.storage_path or "")

@@ -10,6 +10,7 @@ from typing import Any
 
 from shoal._base.checks import check_kind
 from shoal._base.signals import deferred_signals
+from shoal._base.stopping import StopSwitch
 from shoal.cluster import Cluster
 from shoal.cluster._default import default_cluster
 from shoal.cluster._runtime import Divisible, runtime_of
@@ -56,8 +57,8 @@ class Tuner:
         if not takes_config("trainable", self._trainable.function) and self._space.dimensions:
             raise ConfigError("trainable takes no argument, so it would never see what is searched. Give it one.")
         self._tuning, self._config, self._cluster = tune_config or TuneConfig(), run_config or RunConfig(), cluster
-        self._resume_errored = self._stopping = False
-        self._sweep: Sweep | None = None
+        self._resume_errored = False
+        self._switch = StopSwitch()
 
     @classmethod
     def restore(
@@ -125,21 +126,13 @@ class Tuner:
         with directory.writing():
             directory.write_plan(plan := self._plan(directory))
             parts = self._space, self._tuning, self._config, runtime, directory
-            sweep = self._sweep = Sweep(plan.id, trainable, self._dumps, *parts)
-            try:
-                if self._stopping:
-                    sweep.request_stop()
-                with deferred_signals(sweep.request_stop):
-                    return sweep.run(resume_errored=self._resume_errored)
-            finally:
-                self._sweep, self._stopping = None, False
+            sweep = Sweep(plan.id, trainable, self._dumps, *parts)
+            with self._switch.calling(sweep.request_stop), deferred_signals(sweep.request_stop):
+                return sweep.run(resume_errored=self._resume_errored)
 
     def stop(self) -> None:
         """From another thread or a callback: make `fit()` save its trials and return."""
-        if not self._stopping:
-            self._stopping = True
-            if (sweep := self._sweep) is not None:
-                sweep.request_stop()
+        self._switch.stop()
 
     def _dumps(self, value: object) -> bytes:
         return pickled("trial's function", value, lambda file: _Pickler(file, self._cluster))
