@@ -1,6 +1,7 @@
 """Putting off the signals that end a process, until its work is saved."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -32,3 +33,9 @@ def deferred_signals(on_signal: Callable[[], None]) -> Iterator[None]:
             usual(received[0], None)
         else:
             raise SystemExit(128 + received[0])
+
+
+def catch_sigterm(handler: Callable[[int, object], None]) -> None:
+    """In this process alone: its children, such as a pool's, must still die when they are terminated."""
+    signal.signal(signal.SIGTERM, handler)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))

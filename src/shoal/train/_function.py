@@ -71,3 +71,11 @@ def warm_modules() -> list[str]:
     # Megatron imports TransformerEngine if it can, which starts CUDA.
     packages = _WARM_PACKAGES if "transformer_engine" in sys.modules else (*_WARM_PACKAGES, *_MEGATRON)
     return [name for name in list(sys.modules) if name == "torch" or f"{name}.".startswith(packages)]
+
+
+def reseed() -> None:
+    """Forks of one server would otherwise all draw the same numbers."""
+    if (numpy := sys.modules.get("numpy")) is not None:
+        numpy.random.seed()
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.default_generator.seed()

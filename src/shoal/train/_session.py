@@ -1,8 +1,6 @@
 """A worker's link to the controller. A thread of its own beats, and breaks off whatever the worker waits for."""
 
 import itertools
-import os
-import signal
 import sys
 import threading
 import time
@@ -11,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Literal, TypeVar
 
+from shoal._base.signals import catch_sigterm
 from shoal.engine._protocol import GroupBroken
 from shoal.train import _messages as m
 from shoal.wire import Connection
@@ -43,8 +42,7 @@ class Session:
         self._notice_due = False
         self.send(m.Hello())
         threading.Thread(target=self._listen, name="shoal-link", daemon=True).start()
-        signal.signal(signal.SIGTERM, self._on_sigterm)
-        os.register_at_fork(after_in_child=_default_sigterm)
+        catch_sigterm(self._on_sigterm)
 
     @property
     def aborted(self) -> bool:
@@ -141,11 +139,6 @@ class Session:
     def _on_sigterm(self, *_: object) -> None:
         self._notice_due = True
         self._connection.wake()
-
-
-def _default_sigterm() -> None:
-    """A worker's own children, such as a pool's, must still die when they are terminated."""
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _main_stack() -> str:

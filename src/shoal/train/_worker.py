@@ -5,24 +5,20 @@ import sys
 import traceback
 
 import msgspec
-import numpy as np
-import torch
 
 from shoal.engine import _link
 from shoal.train import _context
 from shoal.train import _messages as m
 from shoal.train._call import Call
 from shoal.train._courier.copies import remove_unheld
-from shoal.train._function import unpickled
+from shoal.train._function import reseed, unpickled
 from shoal.train._raised import describe_error
 from shoal.train._session import Interrupted, Session
 
 
 def main(payload: bytes) -> None:
     session = Session(msgspec.msgpack.decode(payload, type=m.Boot))
-    # Forks of one server would otherwise all draw the same numbers.
-    torch.default_generator.seed()
-    np.random.seed()
+    reseed()
     job = call = None
     while message := session.next_call():
         if isinstance(message, m.Job):

@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from shoal._base.signals import catch_sigterm
 from shoal.cluster import _default
 from shoal.errors import ConfigError, TrainingFailedError, UsageError
 from shoal.train import Checkpoint, _context
 from shoal.train._courier.client import Courier
-from shoal.train._function import unpickled, warm_modules
+from shoal.train._function import reseed, unpickled, warm_modules
 from shoal.train._messages import Boot, Raised
 from shoal.train._raised import describe_error
 from shoal.tune import _messages as m
@@ -44,8 +45,7 @@ class RunningTrial:
         self._trainers: dict[Callable[[], None], int] = {}  # how to stop each, and how often that has been done
         self._lock = threading.RLock()  # re-entrant, since the signal's handler takes it
         self._inside = self._unwinding = False
-        signal.signal(signal.SIGTERM, self._on_sigterm)
-        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        catch_sigterm(self._on_sigterm)
         link.listeners.append(self._on_message)
         self.job: m.Job = link.ask(m.Hello(), m.Job)
         self._courier = Courier(self.job.depot, Path(self.job.staging), "driver", lambda: None)
@@ -162,22 +162,19 @@ def main(payload: bytes) -> None:
     link = Link(msgspec.msgpack.decode(payload, type=Boot))
     trial = _context.trial = RunningTrial(link)
     _default.trial_cluster = TrialCluster(Share(link, trial.job))
-    _set_up_libraries(trial.job.threads)
+    reseed()
+    _limit_threads(trial.job.threads)
     # To wait for its turn is a trial's lot. The sweep speaks up if that will not be enough.
     logging.getLogger("shoal").addFilter(lambda record: "its turn in the sweep" not in record.getMessage())
     link.ask(trial.run())
 
 
-def _set_up_libraries(threads: int) -> None:
-    """Forks of one server would otherwise all draw the same numbers, and each use every core."""
+def _limit_threads(threads: int) -> None:
+    """Each trial would otherwise use every core."""
     pinned = "OMP_NUM_THREADS" in os.environ
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
-    if (numpy := sys.modules.get("numpy")) is not None:
-        numpy.random.seed()
-    if (torch := sys.modules.get("torch")) is not None:
-        torch.default_generator.seed()
-        if not pinned:
-            torch.set_num_threads(threads)
+    if not pinned and (torch := sys.modules.get("torch")) is not None:
+        torch.set_num_threads(threads)
 
 
 def _describe(error: BaseException) -> Raised:
