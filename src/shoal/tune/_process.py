@@ -26,7 +26,7 @@ from shoal.train._messages import Boot, Raised
 from shoal.train._raised import describe_error
 from shoal.tune import _messages as m
 from shoal.tune._link import Link
-from shoal.tune._share import Share, TrialCluster
+from shoal.tune._share import AWAITS_TURN, Share, TrialCluster
 
 
 class Stopped(BaseException):
@@ -165,7 +165,7 @@ def main(payload: bytes) -> None:
     reseed()
     _limit_threads(trial.job.threads)
     # To wait for its turn is a trial's lot. The sweep speaks up if that will not be enough.
-    logging.getLogger("shoal").addFilter(lambda record: "its turn in the sweep" not in record.getMessage())
+    logging.getLogger("shoal").addFilter(lambda record: AWAITS_TURN not in record.getMessage())
     link.ask(trial.run())
 
 

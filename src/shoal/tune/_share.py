@@ -20,6 +20,8 @@ from shoal.errors import ClusterError
 from shoal.tune import _messages as m
 from shoal.tune._link import Link
 
+AWAITS_TURN = "It waits for its turn in the sweep"
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Slot(Slot):
@@ -130,7 +132,7 @@ class _Claim:
         return False
 
     def obstacle(self) -> str | None:
-        return "It waits for its turn in the sweep"
+        return AWAITS_TURN
 
     def close(self) -> None:
         self._share.link.send(m.Close(self._number))
