@@ -11,20 +11,24 @@ from shoal.errors import RunDirectoryError
 _PATIENCE_S = 0.5  # `is_locked` holds the lock for an instant
 
 
+def try_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 def take_lock(file: IO[str], what: str, location: str) -> None:
     """`file` is open for appending. `what` is the kind of writer, for the error."""
     deadline = time.monotonic() + _PATIENCE_S
-    while True:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            break
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                raise RunDirectoryError(
-                    f"A {what} is already live in {location} (process {Path(file.name).read_text() or '?'}). "
-                    "Stop it first, or use another directory."
-                ) from None
-            time.sleep(0.02)
+    while not try_lock(file):
+        if time.monotonic() > deadline:
+            raise RunDirectoryError(
+                f"A {what} is already live in {location} (process {Path(file.name).read_text() or '?'}). "
+                "Stop it first, or use another directory."
+            )
+        time.sleep(0.02)
     file.truncate(0)
     os.write(file.fileno(), str(os.getpid()).encode())
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from shoal._base.files import cache_folder
+from shoal._base.locks import try_lock
 
 
 @contextlib.contextmanager
@@ -19,7 +20,7 @@ def held_copy(key: str, fill: Callable[[Path], None], on_wait: Callable[[], None
     entry = cache_folder() / "copies" / key
     with _hold(entry):
         with (entry / "filling").open("a") as turn:
-            while not _try_lock(turn):
+            while not try_lock(turn):
                 on_wait()
                 time.sleep(0.02)
             if not (entry / "files").exists():
@@ -34,7 +35,7 @@ def held_copy(key: str, fill: Callable[[Path], None], on_wait: Callable[[], None
 def remove_unheld() -> None:
     for entry in (cache_folder() / "copies").glob("*"):
         with contextlib.suppress(OSError), (entry / "held").open("a") as lock:
-            if _try_lock(lock) and _is_current(lock):
+            if try_lock(lock) and _is_current(lock):
                 shutil.rmtree(entry.rename(entry.with_name(f"trash-{uuid.uuid4().hex}")))
 
 
@@ -51,11 +52,3 @@ def _hold(entry: Path) -> IO[str]:
 
 def _is_current(lock: IO[str]) -> bool:
     return os.path.samestat(os.fstat(lock.fileno()), Path(lock.name).stat())
-
-
-def _try_lock(file: IO[str]) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
