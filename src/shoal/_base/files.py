@@ -57,6 +57,11 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
         partial.unlink(missing_ok=True)
 
 
+def write_json(path: Path, value: object) -> None:
+    """Atomically, and laid out for people to read."""
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
 def move_into_place(source: Path, target: Path) -> None:
     """Rename a folder. If `target` exists, it ends up at `source`, for the caller to delete."""
     if not target.exists():

@@ -13,9 +13,10 @@ from typing import Literal, Self
 
 import msgspec
 
-from shoal._base.files import write_atomically
+from shoal._base.files import write_json
 from shoal._base.formats import decode_versioned
 from shoal._base.locks import is_locked, release_lock, take_lock
+from shoal._base.paths import expand
 from shoal.errors import RunDirectoryError, ShoalError
 from shoal.train._checkpoint import Checkpoint
 
@@ -86,7 +87,7 @@ class RunDirectory:
     """Within the `with` block, the status that it found."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises for an unknown user)
+        self.path = expand(os.fspath(path)).absolute()
         self.location = str(self.path)
         """Where users know it to be."""
         self.tell: Callable[[str, str, bool], None] = self.tell_now
@@ -211,7 +212,7 @@ class RunDirectory:
         return status
 
     def write_status(self, status: Status) -> None:
-        write_atomically(self._status, msgspec.json.format(msgspec.json.encode(status)) + b"\n")
+        write_json(self._status, status)
 
     def _stored_status(self) -> Status | None:
         try:

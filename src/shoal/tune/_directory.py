@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from shoal._base.files import write_atomically
+from shoal._base.files import write_json
 from shoal._base.formats import decode_json, decode_versioned
 from shoal._base.locks import release_lock, take_lock
 from shoal._base.paths import absolute
@@ -103,7 +103,7 @@ class SweepDirectory:
 
     def write_plan(self, plan: Plan) -> None:
         with self._refusing_os_errors():
-            _write(self._plan, plan)
+            write_json(self._plan, plan)
 
     def folder_of(self, record: TrialRecord) -> Path:
         return self._trials / record.id
@@ -120,7 +120,7 @@ class SweepDirectory:
 
     def write_trial(self, record: TrialRecord) -> None:
         with self._refusing_os_errors():
-            _write(self.folder_of(record) / "trial.json", record)
+            write_json(self.folder_of(record) / "trial.json", record)
 
     @contextlib.contextmanager
     def _refusing_os_errors(self) -> Iterator[None]:
@@ -130,7 +130,3 @@ class SweepDirectory:
             raise RunDirectoryError(
                 f"Cannot write the sweep's directory {self.path}: {error.strerror}. Choose another, or make room."
             ) from error
-
-
-def _write(path: Path, value: msgspec.Struct) -> None:
-    write_atomically(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
