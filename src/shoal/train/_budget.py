@@ -67,3 +67,8 @@ class FailureBudget:
         if self._since_new_step >= _WITHOUT_NEW_STEP:
             return f"Training failed {self._since_new_step} times without getting past step {self._furthest + 1}."
         return None
+
+
+def silence(timeout_s: float) -> Failure:
+    """How the eviction of a frozen process reads, after its name."""
+    return Failure("killed", f"was evicted after {timeout_s:g} s without a heartbeat")

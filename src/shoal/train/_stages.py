@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from shoal.cluster._runtime import Draining, Exited, Started, spelled
 from shoal.errors import _BAD_INPUT
 from shoal.train import _messages as m
-from shoal.train._budget import Failure, FailureBudget
+from shoal.train._budget import Failure, FailureBudget, silence
 from shoal.train._config import FailureConfig
 from shoal.train._crew import Crew, failure_of
 from shoal.train._directory import StageStatus
@@ -86,7 +86,7 @@ class Stage:
                     del self._hands[name]
         for name in self._staying():
             if now >= self._hands[name].silent_by:
-                self._lose(name, Failure("killed", f"was evicted after {self._timeout:g} s without a heartbeat"))
+                self._lose(name, silence(self._timeout))
         for name in self._staying()[self.count :]:
             self._let_go(name)
         self._hire(self.count - len(self._staying()) if hiring else 0)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from shoal.train import _messages as m
 from shoal.train._actions import End, Kill, Reject
 from shoal.train._assembly import GRACE_S, Assembly, Phase
-from shoal.train._budget import Failure, FailureBudget
+from shoal.train._budget import Failure, FailureBudget, silence
 from shoal.train._config import FailureConfig
 from shoal.train._roster import State, Worker
 
@@ -111,8 +111,7 @@ class Supervisor:
         group = self._group
         for worker in list(self._roster.workers.values()):
             if group.now >= worker.silent_by:
-                text = f"was evicted after {self._config.heartbeat_timeout_s:g} s without a heartbeat"
-                self._evict(worker, Failure("killed", text))
+                self._evict(worker, silence(self._config.heartbeat_timeout_s))
             elif group.now >= worker.answer_by:
                 if worker.state is not State.LEAVING:
                     where = f" It was at:\n{worker.stack}" if worker.stack else ""

@@ -10,7 +10,7 @@ import msgspec
 
 from shoal.cluster._runtime import Draining, Exited, ProcessEvent, ProcessSpec, Runtime, Slot, Started
 from shoal.train import RunConfig
-from shoal.train._budget import Failure, FailureBudget
+from shoal.train._budget import Failure, FailureBudget, silence
 from shoal.train._crew import failure_of
 from shoal.train._directory import ErrorStatus
 from shoal.train._log import Log, next_number
@@ -138,8 +138,7 @@ class Drivers:
         elif trial.outcome is None and not attempt.leaving:
             failure = failure_of(exited, _MEMORY_ADVICE) if ended is None else None
             if attempt.frozen:
-                timeout = self._failures.heartbeat_timeout_s
-                failure = Failure("killed", f"was evicted after {timeout:g} s without a heartbeat")
+                failure = silence(self._failures.heartbeat_timeout_s)
             if failure is None:
                 self._fail(trial, Failure("killed", "was stopped by SIGTERM"), trial.interruptions)
             else:
