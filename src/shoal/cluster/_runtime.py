@@ -63,11 +63,14 @@ class Draining:
     seconds: float
 
 
+ExitCause = Literal["exit", "out_of_memory", "node_lost", "cannot_start"]
+
+
 @dataclass(frozen=True)
 class Exited:
     """The last event of every process. Its slot is free again."""
 
-    cause: Literal["exit", "out_of_memory", "node_lost", "cannot_start"]
+    cause: ExitCause
     code: int = 0
     """The exit status, or minus the signal's number."""
     detail: str = ""

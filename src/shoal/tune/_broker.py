@@ -21,7 +21,7 @@ from shoal.cluster._runtime import (
 )
 from shoal.errors import ClusterError
 from shoal.tune import _messages as m
-from shoal.tune._admission import Admission, Evict, Lend, Notice, Refuse, Request
+from shoal.tune._admission import Action, Admission, Evict, Lend, Notice, Refuse, Request
 from shoal.tune._capacity import Capacity, Shape, resources_in, shape_of
 from shoal.tune._config import Trainable
 
@@ -174,7 +174,7 @@ class Broker:
             self._claims[shape] = self._runtime.claim(resources_in(shape))
         return self._claims[shape]
 
-    def _act(self, action: Lend | Notice | Evict | Refuse) -> None:
+    def _act(self, action: Action) -> None:
         match action:
             case Lend(str(name)) if name in self._tenants:
                 self._runtime.unreserve(self._tenants[name].driver)

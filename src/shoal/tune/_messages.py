@@ -1,10 +1,10 @@
 """What a trial's process and its sweep say to each other."""
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
-from shoal.cluster._runtime import Node
+from shoal.cluster._runtime import ExitCause, Node
 from shoal.train._courier.protocol import Depot
 from shoal.train._messages import Raised
 from shoal.train._staging import Staged
@@ -176,7 +176,7 @@ class Noticed(Message):
 
 class Reaped(Message):
     slot: int
-    cause: Literal["exit", "out_of_memory", "node_lost", "cannot_start"]
+    cause: ExitCause
     code: int
     detail: str
 

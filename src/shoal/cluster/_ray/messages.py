@@ -2,6 +2,7 @@
 
 import msgspec
 
+from shoal.cluster._runtime import ExitCause
 from shoal.wire import Address
 
 BEAT_S = 0.5
@@ -54,7 +55,7 @@ class Output(Message):
 
 class Reaped(Message):
     key: int
-    cause: str
+    cause: ExitCause
     code: int
     detail: str
 

@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, BinaryIO, cast
+from typing import BinaryIO
 
 from shoal.cluster._ray import messages as m
 from shoal.cluster._runtime import Draining, Exited, Node, ProcessEvent, ProcessSpec, Slot, Started
@@ -94,7 +94,7 @@ class Outpost:
                 with contextlib.suppress(OSError):  # a full disk must not end the run
                     process.log.write(data)
             case m.Reaped(key, cause, code, detail):
-                self._end(key, Exited(cast(Any, cause), code, detail))
+                self._end(key, Exited(cause, code, detail))
 
     def wait(self, seconds: float) -> None:
         """Time has passed. While the node is silent, nobody is kept waiting for its word on a start or a stop."""
