@@ -15,7 +15,7 @@ from shoal.train._pieces import holders_of, parking, sources
 from shoal.train._roster import Roster, State, Worker
 from shoal.train._supervisor import Supervisor
 
-NOTICE_S = 30.0  # how long a plain function may take to reach a checkpoint after SIGTERM
+_NOTICE_S = 30.0  # how long a plain function may take to reach a checkpoint after SIGTERM
 
 
 class Coordinator:
@@ -82,7 +82,7 @@ class Coordinator:
             case m.Beat():
                 self._supervisor.beat(worker, message)
             case m.Notice():
-                self.noticed(name, NOTICE_S)
+                self.noticed(name, _NOTICE_S)
             case m.Ready() if worker.state is State.RUNNING:
                 self._on_ready(worker, message)
             case m.Joined(pieces) if member:
@@ -124,7 +124,7 @@ class Coordinator:
         """Save what can be saved, and end."""
         if self.group.stop_by is None:
             savable = self._has_checkpoint or self.schedule is not None
-            self.group.stop_by = self.group.now + (NOTICE_S if savable else GRACE_S)
+            self.group.stop_by = self.group.now + (_NOTICE_S if savable else GRACE_S)
 
     @property
     def stopping(self) -> bool:
@@ -257,7 +257,7 @@ class Coordinator:
         has_state = any(worker.joined or worker.holds is not None for worker in self.roster.members.values())
         nothing_to_save = group.phase is Phase.GATHERING or (group.in_loop and not has_state)
         # An abort would lose shards that are on the move, or in use in the loop's body.
-        awaits_commit = self._sharded and (self._joining or group.now < group.stop_by - NOTICE_S / 2)
+        awaits_commit = self._sharded and (self._joining or group.now < group.stop_by - _NOTICE_S / 2)
         if nothing_to_save or (group.now >= group.stop_by and not saving):
             self._end_stopped()
         elif group.phase is Phase.STEPPING and not awaits_commit:

@@ -23,7 +23,7 @@ import msgspec
 from shoal.errors import UsageError
 from shoal.wire._cipher import Cipher
 
-MAX_FRAME_BYTES = 1 << 28
+_MAX_FRAME_BYTES = 1 << 28
 
 Endpoint = tuple[str, int] | str
 """A host and a port, or the name of a Unix socket."""
@@ -45,8 +45,10 @@ class _Privacy(enum.IntEnum):
 
 def frame(message: object) -> bytes:
     body = msgspec.msgpack.encode(message)
-    if len(body) > MAX_FRAME_BYTES:
-        raise UsageError(f"A message of {len(body):,} bytes is over the limit of {MAX_FRAME_BYTES:,}. Send fewer rows.")
+    if len(body) > _MAX_FRAME_BYTES:
+        raise UsageError(
+            f"A message of {len(body):,} bytes is over the limit of {_MAX_FRAME_BYTES:,}. Send fewer rows."
+        )
     return _LENGTH.pack(len(body)) + body
 
 
@@ -236,7 +238,7 @@ def _transfer(buffers: Iterable[Any], move: Callable[[list[memoryview]], int]) -
 
 def _length(header: bytes | bytearray) -> int:
     (length,) = _LENGTH.unpack(header)
-    if length > MAX_FRAME_BYTES:
+    if length > _MAX_FRAME_BYTES:
         raise ConnectionError(f"a message of {length:,} bytes is over the limit")
     return int(length)
 

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from shoal.cluster._ray import messages as m
 from shoal.cluster._runtime import Draining, Exited, Node, ProcessEvent, ProcessSpec, Slot, Started
 
-SILENT_S = 5.0
+_SILENT_S = 5.0
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Outpost:
 
     @property
     def silent(self) -> bool:
-        return self.silent_s >= SILENT_S
+        return self.silent_s >= _SILENT_S
 
     @property
     def takes_work(self) -> bool:
