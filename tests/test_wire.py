@@ -78,5 +78,5 @@ def test_an_oversized_message_is_refused_by_its_sender(monkeypatch):
 def test_wake_ends_a_wait_and_the_secret_is_not_shown():
     with Listener(Note) as listener:
         threading.Thread(target=listener.wake).start()
-        assert listener.receive(1000) == []
+        assert listener.receive(float("inf")) == []
         assert listener.address.secret not in repr(listener.address)

@@ -453,3 +453,14 @@ def test_the_end_reaches_a_holder_that_waits_behind_others(filled):
     waiting = [ledger.request(client, 2, take) for client in (second, third)]
     ledger.request(first, 3, p.Seal("p"))
     assert [call for call, answer in ledger.answers if isinstance(answer, EndOfPartition)] == waiting[1:]
+
+
+def test_after_a_restore_the_last_stage_learns_of_the_end_even_if_it_asks_first():
+    ledger, x, y = new_ledger(), ("x",), ("y",)
+    client, origin = ledger.connect(), p.Origin(0, 0, {"first": p.Progress("set_aside")})
+    ask(ledger, client, p.Reserve("p", 1, [column(A, 8)], origins=[origin]), 1)
+    ask(ledger, client, p.Commit(1))
+    ask(ledger, client, p.Seal("p", writes={"first": [x], "second": [y]}))
+    for number, (task, needs) in enumerate({"third": y, "first": A, "second": x}.items(), 2):
+        ledger.request(client, number, p.Take(p.Query("p", task, [needs]), 1, None))
+    assert sorted(call.number for call, answer in ledger.answers if isinstance(answer, EndOfPartition)) == [2, 3, 4]

@@ -3,15 +3,18 @@
 import heapq
 import itertools
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
 
+from shoal.errors import QueueTimeoutError
 from shoal.queue import _protocol as p
 from shoal.queue._frozen import FrozenTable
+from shoal.queue._partition import Partition
 from shoal.queue._stats import QueueStats
 from shoal.queue._storage import Block, Span
+from shoal.queue._table import shown
 from shoal.queue._tasks import Lease
 
 
@@ -137,10 +140,25 @@ class Lines:
             self._stats.put_wait_seconds_total += now - call.since
 
 
+def timed_out(call: Call, partitions: Mapping[str, Partition], held: int, capacity: int) -> QueueTimeoutError:
+    if not isinstance(call.body, p.Take | p.Peek):
+        size = sum(starts[-1] for starts in call.starts or ())
+        return QueueTimeoutError(
+            f"No room came for a put of {size:,} bytes: the queue holds {held:,} of {capacity:,}. Rows take room "
+            "until they are cleared, even once acknowledged. Clear them, raise capacity_bytes, or give a spill_dir."
+        )
+    query = call.body.query
+    state = f"There is no such partition, only {list(partitions)[:20]}."
+    if query.partition in partitions:
+        state = partitions[query.partition].explain_wait(query)
+    fields = ", ".join(map(shown, query.fields))
+    return QueueTimeoutError(f"No batch with {fields} came for {query.task!r} in {query.partition!r}. {state}")
+
+
 def _question(call: Call) -> Hashable:
     match call.body:
         case p.Take() | p.Peek():
             return msgspec.msgpack.encode(msgspec.structs.replace(call.body, timeout=None))
-        case p.Reserve(partition, _, columns, target=None, keys=None, origins=None):  # new rows go in one by one
+        case p.Reserve(partition, rows, columns, target=None, keys=None, origins=None) if rows:  # these go in turn
             return partition, *((column.field, column.kind) for column in columns)
     return call

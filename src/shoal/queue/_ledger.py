@@ -4,15 +4,15 @@ import dataclasses
 import functools
 import itertools
 
-from shoal.errors import DataError, QueueClosedError, QueueTimeoutError, ShoalError, StaleMetaError, UsageError
+from shoal.errors import DataError, EndOfPartition, QueueClosedError, ShoalError, StaleMetaError, UsageError
 from shoal.queue import _protocol as p
-from shoal.queue._callers import Call, Client, Line, Lines
+from shoal.queue._callers import Call, Client, Line, Lines, timed_out
 from shoal.queue._forms import check_form
 from shoal.queue._frozen import FrozenTable
 from shoal.queue._partition import Partition
 from shoal.queue._stats import QueueStats, TaskStatus
 from shoal.queue._storage import Storage, row_starts, size_of, whole
-from shoal.queue._table import Row, leaves, locate, shown
+from shoal.queue._table import Row, leaves, locate
 from shoal.queue._tasks import Lease
 
 # New columns may go this far past the capacity. Otherwise a queue full of half-made rows could never drain.
@@ -63,7 +63,7 @@ class Ledger:
     def expire(self, call: Call) -> None:
         if call.client.calls.get(call.number) is call:
             self._lines.leave(call, self.now)
-            self.answers.append((call, QueueTimeoutError(self._explain(call))))
+            self.answers.append((call, timed_out(call, self._partitions, self.storage.held, self._settings.capacity)))
             self._wake()
 
     def freeze(self, client: Client) -> None:
@@ -348,21 +348,6 @@ class Ledger:
         partition, bodies = self._partition_for(put), (call.body for call in self._lines.of(put.partition).firsts())
         return any(partition.lags(put, body.query) for body in bodies if isinstance(body, p.Take | p.Peek))
 
-    def _explain(self, call: Call) -> str:
-        if not isinstance(call.body, p.Take | p.Peek):
-            size = sum(starts[-1] for starts in call.starts or ())
-            return (
-                f"No room came for a put of {size:,} bytes: the queue holds {self.storage.held:,} of "
-                f"{self._settings.capacity:,}. Rows take room until they are cleared, even once acknowledged. "
-                "Clear them, raise capacity_bytes, or give a spill_dir."
-            )
-        query = call.body.query
-        state = f"There is no such partition, only {list(self._partitions)[:20]}."
-        if query.partition in self._partitions:
-            state = self._partitions[query.partition].explain_wait(query)
-        fields = ", ".join(map(shown, query.fields))
-        return f"No batch with {fields} came for {query.task!r} in {query.partition!r}. {state}"
-
     # Helpers.
 
     def _partition(self, name: str) -> Partition:
@@ -389,6 +374,9 @@ class Ledger:
         free = task.free
         try:
             return partition.next_rows(request.query, request.count, call.client.id)
+        except EndOfPartition:  # after a restore, only its asking tells later stages what this one needs
+            self._changed.add(partition.name)
+            raise
         finally:
             if task.free != free:  # it has dropped rows, which a later stage may be waiting for
                 self._touch(partition)

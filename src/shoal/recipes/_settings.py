@@ -59,7 +59,7 @@ class Setting:
         if self.name == "workers" and isinstance(value, list):
             value = ":".join(map(str, value))
         if type(value) is int and self.type in (float, str):
-            value = self.type(value)
+            value = self.type(str(value))  # float() of an int may overflow
         problem = None
         if type(value) is not self.type or (isinstance(value, float) and not math.isfinite(value)):
             problem = _TYPE_NAMES[self.type]

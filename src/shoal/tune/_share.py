@@ -60,7 +60,7 @@ class Share:
 
     def _notify(self, slot: int, event: ProcessEvent) -> None:
         with self._lock:
-            self._watchers.get(slot, self._early.setdefault(slot, []).append)(event)
+            (self._watchers.get(slot) or self._early.setdefault(slot, []).append)(event)
 
 
 class TrialCluster(Cluster):

@@ -94,7 +94,7 @@ class _Endpoint(Generic[_Incoming]):
     def _receive(self, timeout: float) -> list[tuple[bytes, _Incoming]]:
         self._receiving = True
         if not (arrived := self._drain()):
-            self._poll.poll(max(timeout, 0) * 1000)
+            self._poll.poll(min(max(timeout, 0) * 1000, _NEVER_MS))
             with contextlib.suppress(BlockingIOError):
                 os.eventfd_read(self._bell)
             arrived = self._drain()

@@ -44,7 +44,8 @@ class Judge:
     def close(self) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             for process in psutil.Process(self._child.pid).children(recursive=True) if self._child.is_alive() else ():
-                process.kill()
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
         self._child.kill()
         self._child.join()
         self._pipe.close()
