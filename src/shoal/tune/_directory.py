@@ -1,6 +1,7 @@
 """A sweep's directory. Each trial has a run directory in it, with one more file."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from shoal._base.formats import decode_json, decode_versioned
 from shoal._base.locks import release_lock, take_lock
 from shoal._base.paths import absolute
 from shoal.errors import ConfigError, RunDirectoryError
+from shoal.train import CheckpointConfig, FailureConfig
 from shoal.train._stored.bucket import url_of
 from shoal.tune._config import ASHAScheduler, OptunaSearch
 from shoal.tune._space import Draws, Space
@@ -42,6 +44,10 @@ class Plan(msgspec.Struct, kw_only=True):
     checkpoint_config: dict[str, Any]
     failure_config: dict[str, Any]
     echo_logs: bool
+
+    def run_settings(self) -> tuple[CheckpointConfig, FailureConfig]:
+        failures: Any = {name: math.inf if value == "inf" else value for name, value in self.failure_config.items()}
+        return CheckpointConfig(**self.checkpoint_config), FailureConfig(**failures)
 
     def shown_space(self) -> Space:
         """No code runs, so an object in it is the text that describes it."""
@@ -96,6 +102,7 @@ class SweepDirectory:
         try:
             plan = decode_versioned(self.path, self._plan.read_bytes(), Plan, _FORMAT)
             plan.shown_space()
+            plan.run_settings()
         except _MALFORMED as error:
             fix = "Restore it, or start a sweep elsewhere."
             raise RunDirectoryError(f"Cannot read {self._plan}: {error}. {fix}") from None

@@ -15,7 +15,7 @@ from shoal.cluster import Cluster
 from shoal.cluster._default import default_cluster
 from shoal.cluster._runtime import Divisible, runtime_of
 from shoal.errors import ConfigError, RunDirectoryError, UsageError
-from shoal.train import Callback, CheckpointConfig, FailureConfig, RunConfig
+from shoal.train import Callback, RunConfig
 from shoal.train._directory import new_name
 from shoal.train._function import Pickler, pickled, takes_config, warm_modules
 from shoal.train._metrics import flattened
@@ -87,15 +87,7 @@ class Tuner:
                 "with the same param_space, name and storage_path, which resumes it too."
             ) from error
         tuning = TuneConfig(**{field.name: getattr(plan, field.name) for field in dataclasses.fields(TuneConfig)})
-        failures: Any = {name: math.inf if value == "inf" else value for name, value in plan.failure_config.items()}
-        config = RunConfig(
-            directory.path.name,
-            directory.path.parent,
-            callbacks,
-            CheckpointConfig(**plan.checkpoint_config),
-            FailureConfig(**failures),
-            plan.echo_logs,
-        )
+        config = RunConfig(directory.path.name, directory.path.parent, callbacks, *plan.run_settings(), plan.echo_logs)
         if not isinstance(trainable, Trainable):
             trainable = Trainable(trainable, plan.resources)
         tuner = cls(trainable, param_space=space, tune_config=tuning, run_config=config, cluster=cluster)
