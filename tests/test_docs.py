@@ -221,7 +221,7 @@ def test_the_swarms_two_lines(policy):  # noqa: F811
 @pytest.mark.slow
 @pytest.mark.isolated
 @pytest.mark.timeout(600)
-def test_the_clusters_page(policy, s3):  # noqa: F811
+def test_the_clusters_page(policy, s3, monkeypatch):  # noqa: F811
     """Ray's daemons end with the test's namespace."""
 
     def filled(words, out):
@@ -229,10 +229,15 @@ def test_the_clusters_page(policy, s3):  # noqa: F811
         words = [word.replace("HEAD", "127.0.0.1") for word in tiny(words, str(policy))]
         return [*(word for word in words if word != "..."), *settings]
 
-    (head, node, job), (to_s3, on_head) = commands("clusters", "ray"), commands("clusters", "shoal")
-    subprocess.run(["ray", *head], check=True)
+    (token, head, node, job), (to_s3, on_head) = commands("clusters", "ray"), commands("clusters", "shoal")
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    for words in (token, head):
+        subprocess.run(["ray", *words], check=True, stdout=subprocess.DEVNULL)
     with contextlib.ExitStack() as stack:
-        stack.callback(subprocess.Popen(["ray", *filled(node, "")[: len(node)], "--num-gpus=2"]).terminate)
+        # On a shared disk, a node would unpack the job's folder over the head's copy.
+        apart = 'mount -t tmpfs tmpfs "$RAY_TMPDIR/ray/session_latest/runtime_resources" && exec ray "$@" --num-gpus=2'
+        joining = ["unshare", "--mount", "sh", "-c", apart, "sh", *filled(node, "")[: len(node)]]
+        stack.callback(subprocess.Popen(joining).terminate)
         subprocess.run(["shoal", *filled(to_s3, f"{s3.url}/first")], check=True)
         assert "config.json" in s3.names("first/model")
         subprocess.run(["shoal", *filled(on_head, "on-head")], check=True)

@@ -31,7 +31,7 @@ def run(request, environment, tmp_path_factory):
         assert done.returncode == expect, done.stderr
         return done.stdout + done.stderr
 
-    wanted = f"shoal @ git+file://{ROOT}"
+    wanted = f"shoal @ git+file://localhost{ROOT}"  # pip 23.2 refuses such a URL with no host
     if request.param == "wheel":
         subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
         (wanted,) = folder.glob("*.whl")

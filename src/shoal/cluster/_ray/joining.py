@@ -66,7 +66,7 @@ def _connect(address: str) -> None:
         _check_answers(address := _resolve(address))
     try:
         ray.init(address, logging_level=logging.WARNING)
-    except (OSError, RuntimeError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError, ray.exceptions.AuthenticationError) as error:
         ray.shutdown()
         raise ClusterError(
             f"Cannot join the Ray at {address}: {error}\nThe driver must run on one of its nodes, with the same Ray."
