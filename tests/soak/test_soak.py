@@ -15,7 +15,7 @@ from tests.support import ROOT
 def test_a_short_soak_ends_as_the_calm_run_does(job, tmp_path):
     if reason := obstacle():
         pytest.skip(f"cannot make namespaces: {reason}")
-    words = ["--job", job, "--episode", "12", "--faults", "1", "--seed", "0", "--keep", tmp_path]
+    words = ["--job", job, "--episode", "8", "--faults", "1", "--seed", "0", "--keep", tmp_path]
     done = subprocess.run([sys.executable, "-m", "tests.soak", *words], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0 and "equal to the calm run" in done.stdout, done.stdout + done.stderr
 

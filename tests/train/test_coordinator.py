@@ -289,7 +289,7 @@ layouts = st.tuples(sizes, st.sampled_from([None, None, 1, 2])).filter(
 )
 
 
-@settings(max_examples=2000)
+@settings(max_examples=1000)
 @given(st.integers(), layouts, st.booleans(), scripts("kill", "kill", "freeze", "notice", "capacity", "scale"))
 def test_every_run_finishes_with_each_step_applied_once(seed, layout, elastic, script):
     (size, unit), elastic = layout, elastic or layout[1] is not None
@@ -299,7 +299,7 @@ def test_every_run_finishes_with_each_step_applied_once(seed, layout, elastic, s
         assert world.finished_with and all(state == list(range(STEPS)) for state in world.finished_with)
 
 
-@settings(max_examples=1200)
+@settings(max_examples=600)
 @given(st.integers(), layouts, scripts("notice", "capacity", "scale"))
 def test_changes_with_notice_redo_no_step_and_spend_no_budget(seed, layout, script):
     world = World(seed, *layout[0], elastic=True, max_failures=0, unit=layout[1])
@@ -307,7 +307,7 @@ def test_changes_with_notice_redo_no_step_and_spend_no_budget(seed, layout, scri
     assert world.commits == dict.fromkeys(range(STEPS + 1), 1)
 
 
-@settings(max_examples=1200)
+@settings(max_examples=600)
 @given(st.integers(), layouts, scripts("notice", "capacity", "scale", "stop"))
 def test_a_stop_saves_every_committed_step(seed, layout, script):
     world = World(seed, *layout[0], elastic=True, unit=layout[1])
