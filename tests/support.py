@@ -42,6 +42,13 @@ def is_alive(pid):
         return False
 
 
+def send(number, victims):
+    for pid in victims:
+        with contextlib.suppress(ProcessLookupError):  # a frozen one may have been evicted
+            os.kill(pid, number)
+    return victims
+
+
 def worker_processes():
     """The children of this process's fork servers."""
     found = []

@@ -16,7 +16,7 @@ from shoal.cluster import LocalCluster
 from tests.cli.conftest import metrics
 from tests.cluster.worlds import RayWorld, ray_head
 from tests.grpo.conftest import assert_same_weights, samples
-from tests.support import events, is_alive, status, wait_for, worker_processes
+from tests.support import events, is_alive, send, status, wait_for, worker_processes
 
 STEPS = 10
 GATED = """
@@ -67,13 +67,6 @@ def pids(run, role):
     found = status(run)
     chosen = found["workers"] if role == "worker" else [one for one in found.get("stages", ()) if one["role"] == role]
     return [one["pid"] for one in chosen]
-
-
-def send(number, victims):
-    for pid in victims:
-        with contextlib.suppress(ProcessLookupError):  # a frozen one may have been evicted
-            os.kill(pid, number)
-    return victims
 
 
 def assert_each_prompt_once(run):

@@ -10,14 +10,7 @@ from pathlib import Path
 import psutil
 
 from shoal.cli import main
-from tests.support import events, is_alive, status
-
-
-def _send(number, pids):
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, number)
-    return bool(pids)
+from tests.support import events, is_alive, send, status
 
 
 def _one(chance, some):
@@ -40,16 +33,16 @@ def _servers(world):
 def _freeze(world, chance, pids):
     """It wakes before or after its eviction, or never."""
     if (seconds := chance.choice([0.3, 2.0, 2.3, None])) is not None:
-        world.later(seconds, lambda: _send(signal.SIGCONT, pids))
-    return _send(signal.SIGSTOP, pids)
+        world.later(seconds, lambda: send(signal.SIGCONT, pids))
+    return send(signal.SIGSTOP, pids)
 
 
 def kill_worker(world, chance):
-    return _send(signal.SIGKILL, _one(chance, _started(world, "worker")))
+    return send(signal.SIGKILL, _one(chance, _started(world, "worker")))
 
 
 def kill_all_workers(world, chance):
-    return _send(signal.SIGKILL, _started(world, "worker"))
+    return send(signal.SIGKILL, _started(world, "worker"))
 
 
 def freeze_worker(world, chance):
@@ -57,7 +50,7 @@ def freeze_worker(world, chance):
 
 
 def drain_worker(world, chance):
-    return _send(signal.SIGTERM, _one(chance, _started(world, "worker")))
+    return send(signal.SIGTERM, _one(chance, _started(world, "worker")))
 
 
 def resize(world, chance):
@@ -68,7 +61,7 @@ def resize(world, chance):
 
 
 def kill_stage(world, chance):
-    return _send(chance.choice([signal.SIGKILL, signal.SIGTERM]), _one(chance, _started(world, "stage")))
+    return send(chance.choice([signal.SIGKILL, signal.SIGTERM]), _one(chance, _started(world, "stage")))
 
 
 def freeze_stage(world, chance):
@@ -79,29 +72,29 @@ def kill_queue(world, chance):
     """Its shard or its controller, which are the first processes of a run."""
     first = sorted(child.pid for server in _servers(world) for child in server.children())[:2]
     world.excuse()
-    return _send(signal.SIGKILL, _one(chance, first))
+    return send(signal.SIGKILL, _one(chance, first))
 
 
 def kill_trial_driver(world, chance):
     workers = set(_started(world, "worker"))
     children = sorted(child.pid for server in _servers(world) for child in server.children())
-    return _send(signal.SIGKILL, _one(chance, [pid for pid in children if pid not in workers]))
+    return send(signal.SIGKILL, _one(chance, [pid for pid in children if pid not in workers]))
 
 
 def kill_fork_server(world, chance):
     if world.job.command == "grpo":  # the queue goes with it
         world.excuse()
-    return _send(signal.SIGKILL, [one.pid for one in _servers(world)])
+    return send(signal.SIGKILL, [one.pid for one in _servers(world)])
 
 
 def kill_driver(world, chance):
     world.excuse()
-    return _send(signal.SIGKILL, [world.driver.pid])
+    return send(signal.SIGKILL, [world.driver.pid])
 
 
 def stop_driver(world, chance):
     world.excuse()
-    return _send(signal.SIGTERM, [world.driver.pid])
+    return send(signal.SIGTERM, [world.driver.pid])
 
 
 def fill_disk(world, chance):

@@ -108,6 +108,7 @@ class Lines:
     def __init__(self, stats: QueueStats) -> None:
         self.puts = Line()
         self.gets: dict[str, Line] = {}
+        self._nobody = Line()
         self._stats = stats
 
     def join(self, call: Call) -> None:
@@ -118,7 +119,7 @@ class Lines:
             self.puts.add(call)
 
     def of(self, partition: str) -> Line:
-        return self.gets.get(partition) or Line()
+        return self.gets.get(partition, self._nobody)
 
     def set_apart(self, calls: Iterable[Call]) -> None:
         for call in list(calls):

@@ -67,9 +67,7 @@ def looks_like_messages(value: Any) -> bool:
 
 
 def as_messages(value: Any, what: str) -> list[Message]:
-    value = decode_cell(value)
-    if is_too_deep(value):
-        raise RowError(TOO_DEEP)
+    value = _structure(value)
     if isinstance(value, dict) and looks_like_messages(value):
         value = [value]
     if not isinstance(value, list):
@@ -81,10 +79,15 @@ def as_messages(value: Any, what: str) -> list[Message]:
 
 
 def as_dicts(value: Any, what: str) -> list[dict[str, Any]]:
-    if is_too_deep(value := decode_cell(value)):
-        raise RowError(TOO_DEEP)
+    value = _structure(value)
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise RowError(f"{what} must be a list of objects, but is {reprlib.repr(value)}. Fix or remove it.")
+    return value
+
+
+def _structure(cell: Any) -> Any:
+    if is_too_deep(value := decode_cell(cell)):
+        raise RowError(TOO_DEEP)
     return value
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from shoal._base.files import write_atomically
+from shoal._base.files import write_atomically, write_json
 from shoal._base.formats import decode_versioned
 from shoal.errors import ConfigError, RunDirectoryError
 from shoal.recipes._run.config import TrainConfig
@@ -93,7 +93,7 @@ def record(directory: RunDirectory, job: AnyJob, weights: str, revision: str | N
     identity = _Identity(_FORMAT, _facts(job, weights), {job.config.model: revision} if revision else {})
     identity.seed = job.config.swarm and job.seed
     try:
-        write_atomically(directory.identity, msgspec.json.format(msgspec.json.encode(identity)))
+        write_json(directory.identity, identity)
         write_atomically(directory.config, to_toml(job.config, derived))
     except OSError as error:
         raise RunDirectoryError(f"Cannot write in {directory.path}: {error.strerror}.") from error
