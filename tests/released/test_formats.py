@@ -78,6 +78,11 @@ def test_a_newer_format_is_refused_and_left_whole(stored, shoal, file):
     assert "has format 999" in refusal and "Upgrade Shoal" in refusal and contents() == before
 
 
+def test_a_stored_setting_that_this_shoal_does_not_know_stops_a_resume(stored, shoal):
+    (path := stored / "sft/identity.json").write_text(path.read_text().replace('"weight_decay"', '"other_decay"'))
+    assert "--other-decay was" in shoal(*make.RECIPES["sft"], "--out", "sft", "--steps", 4, expect=2).err
+
+
 def test_a_newer_snapshot_is_refused(stored):
     (path := stored / "queue.snapshot").write_bytes(path.read_bytes().replace(b"\n\1\0\0\0", b"\n\xe7\3\0\0", 1))
     with pytest.raises(CheckpointError, match=r"has format 999.*Upgrade Shoal"):

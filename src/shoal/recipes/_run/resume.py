@@ -71,9 +71,9 @@ def check_same_run(directory: RunDirectory, job: AnyJob, weights: str) -> None:
             f"To train its model further, give --model {directory.locate(directory.model)}."
         )
     changes = [
-        f"  {flag(name)} was {was.shown}, and is now {facts[name].shown}"
+        f"  {flag(name)} was {was.shown}, and is now {now.shown}"
         for name, was in stored.items()
-        if name in facts and was.value != facts[name].value
+        if was.value != (now := facts.get(name, _Fact(None, "unknown to this Shoal"))).value
     ]
     published = read_published(directory.model)
     saved = [stored.manifest.step or 0 for stored in scan(directory.checkpoints)[0]]
