@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from shoal._base.files import JsonLines
+from shoal._base.json_lines import JsonLines
 from shoal.train._callback import Callback
 
 _log = logging.getLogger("shoal")

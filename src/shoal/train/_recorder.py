@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from shoal._base.files import JsonLines, write_atomically
+from shoal._base.files import write_atomically
+from shoal._base.json_lines import JsonLines
 from shoal.train._callback import Callback
 from shoal.train._config import CheckpointConfig
 from shoal.train._directory import RunDirectory

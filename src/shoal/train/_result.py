@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from shoal._base.files import JsonLines
+from shoal._base.json_lines import JsonLines
 from shoal.errors import TrainingFailedError
 from shoal.train._checkpoint import Checkpoint
 from shoal.train._directory import RunDirectory, Status

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from shoal._base.checks import check_choice
-from shoal._base.files import JsonLines, write_atomically
+from shoal._base.files import write_atomically
+from shoal._base.json_lines import JsonLines
 from shoal._base.paths import expand
 from shoal.errors import ConfigError, RunDirectoryError, TrainingFailedError
 from shoal.train import Checkpoint, Result

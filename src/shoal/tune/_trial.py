@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from shoal._base.files import JsonLines
+from shoal._base.json_lines import JsonLines
 from shoal.cluster._runtime import Runtime
 from shoal.errors import RunDirectoryError
 from shoal.train import Checkpoint, RunConfig

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from shoal._base.files import JsonLines
+from shoal._base.json_lines import JsonLines
 from shoal.cli._report.charts import Axis, Chart, Point, Series, curves, is_number
 from shoal.cli._report.timeline import Timeline, timeline_of
 from shoal.train._directory import RunDirectory, Status
