@@ -32,6 +32,8 @@ class Job(Generic[Config, Rows]):
     peer: Address | None = None
     """Where the driver's part in a swarm is, if it has one."""
     scope: Scope = DEFAULT_SCOPE
+    held_out_sets: tuple[str, ...] = ()
+    """The fingerprint of each held-out set that the run has had, in the order that they came."""
 
 
 AnyJob = Job[Any, Any]
