@@ -5,6 +5,7 @@ import ctypes
 import os
 import resource
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -12,6 +13,7 @@ import xxhash
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _REPLACED = ".replaced-"
+_LISTED = 10
 
 
 class FileSum(msgspec.Struct, frozen=True):
@@ -44,6 +46,12 @@ def files_in(folder: Path) -> list[str]:
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
+def listed(names: Iterable[str]) -> str:
+    """Files within a folder, for a message. A subfolder stands for all that is in it."""
+    entries = sorted({name.partition("/")[0] + "/" * ("/" in name) for name in names})
+    return ", ".join(entries[:_LISTED] + ["..."] * (len(entries) > _LISTED))
+
+
 def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -59,25 +67,32 @@ def write_json(path: Path, value: object) -> None:
     write_atomically(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
+def exchange(first: Path, second: Path) -> bool:
+    """Swap two folders by one rename. False if the file system cannot, as NFS cannot."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    return renameat2 is not None and not renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE)
+
+
 def move_into_place(source: Path, target: Path) -> None:
     """Rename a folder. If `target` exists, it ends up at `source`, for the caller to delete."""
+    finish_interrupted_move(target)
     if not target.exists():
         source.rename(target)
-        return
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
-    if renameat2 is None or renameat2(_AT_FDCWD, bytes(source), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE):
-        # NFS cannot exchange. After a crash among these, `finish_interrupted_moves` restores the old one.
+    elif not exchange(source, target):
+        # After a crash among these, `finish_interrupted_move` restores the old one.
         old = target.rename(target.with_name(_REPLACED + target.name))
         source.rename(target)
         old.rename(source)
 
 
+def finish_interrupted_move(target: Path) -> None:
+    if os.path.isdir(old := target.parent / (_REPLACED + target.name)):  # noqa: PTH112
+        shutil.rmtree(old) if target.exists() else old.rename(target)
+
+
 def finish_interrupted_moves(folder: Path) -> None:
     for old in folder.glob(_REPLACED + "*"):
-        if (target := old.with_name(old.name.removeprefix(_REPLACED))).exists():
-            shutil.rmtree(old)
-        else:
-            old.rename(target)
+        finish_interrupted_move(old.with_name(old.name.removeprefix(_REPLACED)))
 
 
 def flush_to_disk(paths: list[Path]) -> None:

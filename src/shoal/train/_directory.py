@@ -9,16 +9,17 @@ import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, NoReturn, Self
 
 import msgspec
 
-from shoal._base.files import write_json
+from shoal._base.files import move_into_place, write_json
 from shoal._base.formats import decode_versioned
+from shoal._base.kept_exports import KEPT, finish_replacing, replace_model
 from shoal._base.locks import is_locked, release_lock, take_lock
 from shoal._base.paths import expand
 from shoal.errors import RunDirectoryError, ShoalError
-from shoal.train._checkpoint import Checkpoint
+from shoal.train._checkpoint import MANIFEST, STUB, Checkpoint
 
 _FORMAT = 1
 
@@ -80,6 +81,13 @@ def is_occupied(path: Path) -> bool:
     return path.is_file() or any(path.glob("*"))
 
 
+def _head(path: Path) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(4096)
+
+
 class RunDirectory:
     """Anyone may read it. Its `with` block holds the lock that the one writer needs."""
 
@@ -101,6 +109,7 @@ class RunDirectory:
         self.config = self.path / "config.toml"
         self.identity = self.path / "identity.json"
         self.model = self.path / "model"
+        self.exports = self.path / KEPT
         self.samples = self.path / "samples"
         self.staging = self.path / ".staging"
         self.control = self.path / ".control"
@@ -118,6 +127,7 @@ class RunDirectory:
                 self._check_ours()
                 self._lock = stack.enter_context(self._lock_path.open("a"))
                 take_lock(self._lock, "run", self.location)
+                finish_replacing(self.path)
                 self._open()
                 status = self._stored_status()
                 self._clean()
@@ -154,6 +164,16 @@ class RunDirectory:
 
     def checkpoint_at(self, path: Path) -> Checkpoint:
         return Checkpoint(str(path))
+
+    def replace_model(self, new: Path) -> None:
+        """Make a whole export the run's model. The earlier one is kept, and the user's files stay."""
+        if self._is_local_copy:  # the earlier export is kept at the URL, so it must be there before it goes here
+            if self.model.exists() and not (self.model / STUB).exists():
+                self.store()
+            move_into_place(new, self.model)
+            shutil.rmtree(new, ignore_errors=True)
+        else:
+            replace_model(self.path, new)
 
     def tell_now(self, event: str, text: str, warning: bool) -> None:
         logging.getLogger("shoal").log(logging.WARNING if warning else logging.INFO, "%s", text, extra={"event": event})
@@ -220,18 +240,39 @@ class RunDirectory:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
+    @property
+    def _is_local_copy(self) -> bool:
+        return self.location != str(self.path)
+
     def _check_ours(self) -> None:
-        if not self._lock_path.exists() and self._stored_status() is None:
-            self._refuse_to_overwrite(is_occupied)
+        if self._is_local_copy or self._stored_status() is not None:
+            return
+        lock = _head(self._lock_path)
+        # A run's status may have been deleted or damaged. But other programs have a `.lock` too.
+        if lock.isdigit() and (b'"run_started"' in _head(self.events) or any(self.checkpoints.glob(f"*/{MANIFEST}"))):
+            return
+
+        def is_there(path: Path) -> bool:
+            # A driver that started at the same moment may have made it a run by now. The lock then decides.
+            return is_occupied(path) and self._stored_status() is None
+
+        self._refuse_to_overwrite(is_there)
+        if lock and not lock.isdigit():
+            self._refuse(self._lock_path)
+        if any(path for kind in ("step", "eval*") for path in self.samples.glob(f"{kind}-{'[0-9]' * 8}.jsonl")):
+            self._refuse(self.samples)
 
     def _refuse_to_overwrite(self, is_there: Callable[[Path], bool]) -> None:
         results = (self.checkpoints, self.metrics, self.events, self.config, self.identity, self.model)
         for path in (*results, self._status, self.staging, self.control):
             if is_there(path):
-                raise RunDirectoryError(
-                    f"{self.location} is not a run directory, and a run there would overwrite its {path.name}. "
-                    "Choose a new or empty folder."
-                )
+                self._refuse(path)
+
+    def _refuse(self, path: Path) -> NoReturn:
+        raise RunDirectoryError(
+            f"{self.location} is not a run directory, and a run there would overwrite its {path.name}. "
+            "Choose a new or empty folder."
+        )
 
     def _clean(self) -> None:
         self.control.unlink(missing_ok=True)

@@ -8,6 +8,8 @@ import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
+from shoal._base.files import listed
+
 _TENSORS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|distcp|h5|keras|msgpack|npz|ot|pb|pdparams|nemo|gguf|ggml|llamafile|onnx|"
     r"onnx[._]data|tflite|mlmodel|engine|pte|litertlm|task)(\.bak)?(\.index(\.\w+)?\.json|\.data-\d+-of-\d+|\.index)?"
@@ -26,7 +28,7 @@ _PRIVATE = re.compile(
     r"|^(data|datasets?|wandb|runs|v?env|outputs?)/|^(train|test|eval|valid\w*|dev|data\w*)\.(json|txt)$",
     re.IGNORECASE,
 )
-_NAMED, _DEEPEST = 10, 4
+_DEEPEST = 4
 
 _log = logging.getLogger("shoal")
 
@@ -47,16 +49,14 @@ def copy_side_files(source: Path, target: Path, *, without: Iterable[Path] = ())
     is_from_hub = source.parent.name == "snapshots"
     left_out = [] if is_from_hub else [name for name in names if not _is_shipped(source, name)]
     for name in sorted(set(names) - set(left_out)):
-        # The export has its own generation config. A model card that is there is the user's.
-        if not (name in ("generation_config.json", "README.md") and (target / name).exists()):
+        if not (name == "generation_config.json" and (target / name).exists()):  # the export has its own
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, target / name)
     if left_out:
-        entries = list(dict.fromkeys(name.partition("/")[0] + "/" * ("/" in name) for name in left_out))
         _log.warning(
             "The export leaves out what does not look like a part of the model in %s: %s. Copy any that it needs.",
             source,
-            ", ".join(entries[:_NAMED] + ["..."] * (len(entries) > _NAMED)),
+            listed(left_out),
         )
 
 

@@ -1,43 +1,41 @@
-"""A run's `model/`. A record in it tells it from a user's folder, and says which step it holds."""
+"""Completes the export that a worker has made, and makes it the run's `model/`."""
 
-import uuid
+import contextlib
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from shoal._base.files import files_in, move_into_place
-from shoal._base.formats import decode_versioned
+from shoal._base.exports import read_record, write_record
+from shoal._base.kept_exports import keep_aside
+from shoal.engine._lm.local_paths import remove_local_paths
 from shoal.engine._lm.side_files import copy_side_files
 from shoal.errors import RunDirectoryError
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.untrained import untrained_error
 from shoal.train import Callback, Result
 from shoal.train._directory import RunDirectory
+from shoal.train._store import scan
 
-_FORMAT = 1
-_RECORD = ".shoal-model.json"
+read_published = read_record
 
-
-class Published(msgspec.Struct):
-    format: int
-    step: int
-    files: list[str]
-    export: str = ""
-    """It tells two exports of one step apart."""
-
-
-def read_published(folder: Path) -> Published | None:
-    try:
-        return decode_versioned(folder / _RECORD, (folder / _RECORD).read_bytes(), Published, _FORMAT)
-    except (OSError, ValueError):
-        return None
+_log = logging.getLogger("shoal")
 
 
 def holds_step(folder: Path, step: int) -> bool:
-    record = read_published(folder)
+    record = read_record(folder)
     return record is not None and record.step == step and all((folder / file).exists() for file in record.files)
+
+
+def check_can_publish(directory: RunDirectory) -> None:
+    """Before training. An export appears, and the earlier one is kept, by renames within the run directory."""
+    for path in (directory.model, directory.exports):
+        if path.is_symlink() or path.is_mount() or path.is_file():
+            kind = "a link" if path.is_symlink() else "a file" if path.is_file() else "a mount point"
+            raise RunDirectoryError(
+                f"{path} is {kind}, and the run needs a folder of its own there for its export. Move it away. "
+                "To have the model on another disk, put all of --out there."
+            )
 
 
 class Publisher(Callback):
@@ -59,17 +57,27 @@ class Publisher(Callback):
 
     def _publish(self, exported: Path) -> None:
         try:
-            config = self._job.config
-            inputs = map(Path, filter(None, (config.data, config.eval_data)))
-            copy_side_files(self._job.model_folder, exported, without=[self._directory.path, *inputs])
+            job = self._job
+            inputs = map(Path, filter(None, (job.config.data, job.config.eval_data)))
+            copy_side_files(job.model_folder, exported, without=[self._directory.path, *inputs])
             _keep_template(self._tokenizer, exported)
-            record = Published(_FORMAT, self._job.steps, files_in(exported), uuid.uuid4().hex)
-            (exported / _RECORD).write_bytes(msgspec.json.encode(record))
-            move_into_place(exported, self._target)
+            remove_local_paths(exported, job.model_folder, self._target)
+            write_record(exported, job.steps)
+            self._directory.replace_model(exported)
         except OSError as error:
             raise RunDirectoryError(
                 f"Cannot write {self._target}: {error}. Make room; the same command then exports the model again."
             ) from error
+        finally:
+            self._rescue(exported)
+
+    def _rescue(self, exported: Path) -> None:
+        """The staging area is about to be emptied, and may hold the only copy of the last step's weights."""
+        step = self._job.steps
+        if exported.exists() and all(one.manifest.step != step for one in scan(self._directory.checkpoints)[0]):
+            with contextlib.suppress(OSError):
+                kept = keep_aside(self._directory.path, exported, f"step-{step}-unfinished")
+                _log.warning("No checkpoint has step %d, so its weights are kept in %s.", step, kept)
 
 
 def _keep_template(tokenizer: Any, folder: Path) -> None:

@@ -1,0 +1,70 @@
+"""The record in an exported model's folder. It tells the files that Shoal wrote from those that a user added."""
+
+import re
+import uuid
+from pathlib import Path
+
+import msgspec
+
+from shoal._base.files import FileSum, files_in, flush_to_disk, sum_file
+from shoal._base.formats import decode_versioned
+
+RECORD = ".shoal-model.json"
+_FORMAT = 1
+
+# What transformers, peft or vLLM would read as the model, its tokenizer or its settings, if it were there.
+_LOADED = re.compile(
+    r"(adapter/)?("
+    r"[^/]*\.safetensors(\.index\.json)?|(pytorch|adapter)_model[^/]*\.bin(\.index\.json)?"
+    r"|((adapter|generation|\w*processor|tokenizer)_)?config\.json"
+    r"|(tokenizer|tekken|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt|[^/]*\.model"
+    r"|chat_template\.(jinja|json)|additional_chat_templates/.*"
+    r")"
+)
+
+
+class Record(msgspec.Struct):
+    format: int
+    step: int
+    files: list[str]
+    export: str = ""
+    """It tells two exports of one step apart."""
+    sums: dict[str, FileSum] = {}
+    """Of the files as they were written. The first release recorded none."""
+
+
+def write_record(folder: Path, step: int) -> Record:
+    """The last part of an export. Afterwards, all of it is on the disk."""
+    files = files_in(folder)
+    record = Record(_FORMAT, step, files, uuid.uuid4().hex, {name: sum_file(folder / name) for name in files})
+    (folder / RECORD).write_bytes(msgspec.json.encode(record))
+    flush_to_disk([*folder.rglob("*"), folder])
+    return record
+
+
+def parse_record(where: Path | str, data: bytes) -> Record | None:
+    try:
+        return decode_versioned(where, data, Record, _FORMAT)
+    except ValueError:
+        return None
+
+
+def read_record(folder: Path) -> Record | None:
+    try:
+        return parse_record(folder / RECORD, (folder / RECORD).read_bytes())
+    except OSError:
+        return None
+
+
+def is_loaded(name: str) -> bool:
+    """Whether a file of that name in a model's folder can change what loads from there."""
+    return _LOADED.fullmatch(name) is not None
+
+
+def is_as_written(folder: Path, name: str, record: Record | None) -> bool:
+    """Whether it is a file of the export that nobody has changed."""
+    if record is None or name not in record.files or not (path := folder / name).is_file():
+        return False
+    if (written := record.sums.get(name)) is None:
+        return path.stat().st_mtime_ns <= (folder / RECORD).stat().st_mtime_ns
+    return path.stat().st_size == written.size and sum_file(path) == written
