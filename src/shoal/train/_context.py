@@ -107,7 +107,7 @@ def delivery(name: str) -> AbstractContextManager[Path]:
 
 
 def tell(message: Message) -> None:
-    """For recipes: send the controller a `Warn` or `Samples`."""
+    """For recipes: send the controller a `Warn`, `Samples` or `Amend`."""
     if current is not None:
         current.session.send(message)
 

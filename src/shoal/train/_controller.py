@@ -175,6 +175,8 @@ class Controller:
                 self._recorder.log(event, text, True)
             case m.Samples(name, data):
                 self._recorder.save_samples(name, data)
+            case m.Amend(step, metrics):
+                self._recorder.amend(step, metrics)
             case m.Halt(error):
                 self._halt("Training failed.", Failure("raised", f"{error.type}: {error.message}", error))
             case m.Ended() if rank is not None and self._roster.members[peer].returned:

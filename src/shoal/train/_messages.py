@@ -141,6 +141,13 @@ class Samples(Message):
     data: bytes
 
 
+class Amend(Message):
+    """More metrics for a line of the history: the one whose `step` this is."""
+
+    step: int
+    metrics: dict[str, Any]
+
+
 class Halt(Message):
     """The state is sound, but the run cannot go on: save, and then fail with this."""
 
@@ -283,6 +290,7 @@ ToController = (
     | Saved
     | Warn
     | Samples
+    | Amend
     | Halt
     | Ended
     | StoreRequest

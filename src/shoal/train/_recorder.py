@@ -5,6 +5,7 @@ import copy
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from shoal._base.files import write_atomically
 from shoal._base.json_lines import JsonLines
@@ -96,10 +97,22 @@ class Recorder(EventLog):
         if error is not None:
             self.log("checkpoint_failed", f"Step {saved.step} was not saved. {error}", True, step=saved.step)
 
+    def amend(self, step: int, metrics: dict[str, Any]) -> None:
+        """Add to the line of a step, and give the callbacks that line again."""
+        rows = list(self.history.rows)
+        if not (rows and rows[-1].get("step") == step):  # the line was lost, or the step was another peer's
+            rows.append({"step": step})
+            self._steps.append(-1)
+        rows[-1] = row = rows[-1] | metrics
+        self.history.replace(rows)
+        self.tell(lambda callback: callback.on_report(copy.deepcopy(row), None))
+        self._tell_history()
+
     def save_samples(self, name: str, data: bytes) -> None:
         with contextlib.suppress(OSError):  # a full disk must not end the run
             self._directory.samples.mkdir(exist_ok=True)
-            write_atomically(self._directory.samples / Path(name).name, data)
+            mode = self._directory.samples.stat().st_mode & 0o666  # they quote the data, which may be private
+            write_atomically(self._directory.samples / Path(name).name, data, mode)
 
     def awaiting_pieces(self) -> set[str]:
         """The staged folders of checkpoints that are not whole yet."""
