@@ -61,17 +61,20 @@ class Display(Screen):
     @contextlib.contextmanager
     def training(self, job: AnyJob) -> Iterator[Callback]:
         self._job, config = job, job.config
-        self.say(
-            f"Fine-tuning {config.model}{f' with LoRA of rank {config.lora}' if config.lora else ''} on "
-            f"{self._plan(job)}, {config.device}, {job.dtype}."
-        )
+        if job.start == job.steps:
+            self.say(f"This run has done its {counted(job.steps, 'step')}, so nothing more is trained.")
+        else:
+            self.say(
+                f"Fine-tuning {config.model}{f' with LoRA of rank {config.lora}' if config.lora else ''} on "
+                f"{self._plan(job)}, {config.device}, {job.dtype}."
+            )
         if not self._out.is_interactive:
             yield self
             return
         self._bar = Progress(
             BarColumn(bar_width=None), TextColumn("{task.description}"), console=self._out, expand=True
         )
-        self._task = self._bar.add_task("starting workers", total=job.steps)
+        self._task = self._bar.add_task("starting workers", total=job.steps, completed=job.start)
         self._warn_above()
         with self._bar:
             yield self
@@ -90,6 +93,15 @@ class Display(Screen):
             self.say(event["message"])
 
     def on_report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
+        step, prefix = metrics["step"], self._job.eval_prefix
+        if step > self._job.start and "seconds" in metrics:  # else it only adds an evaluation
+            if before := self._held_out(metrics, f"initial_{prefix}"):
+                self.say(f"Held-out {before[0]} before training: {before[1]}")
+            self._show_step(metrics)
+        if after := self._held_out(metrics, prefix):
+            self.say(f"Held-out {after[0]} after step {step}: {after[1]}")
+
+    def _show_step(self, metrics: dict[str, Any]) -> None:
         self._recent.append(metrics)
         step, total = metrics["step"], self._job.steps
         seconds = max(sum(row["seconds"] for row in self._recent), 1e-9)
@@ -98,14 +110,10 @@ class Display(Screen):
             f"{sum(row['tokens'] for row in self._recent) / seconds:,.0f} tokens/s  "
             f"{counted(metrics['workers'], 'worker')}  {duration(seconds / len(self._recent) * (total - step))} left"
         )
-        if before := self._held_out(metrics, "initial_eval_"):
-            self.say(f"Held-out {before[0]} before training: {before[1]}")
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=line)
         elif self._is_due(_LINE_EVERY_S) or len(self._recent) == 1 or step == total:
             self.say(line)
-        if after := self._held_out(metrics, "eval_"):
-            self.say(f"Held-out {after[0]} after step {step}: {after[1]}")
 
     def on_end(self, result: Result) -> None:
         if self._bar is not None:

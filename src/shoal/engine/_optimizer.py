@@ -26,12 +26,29 @@ def gradient_scale(weight: float, norm: float, max_norm: float | None) -> float:
 
 def learning_rate(config: OptimizerConfig, step: int, total: int) -> float:
     """Rises in a line over the warm-up, then decays to 0 at step `total`. No earlier step gets a rate of 0."""
+    if step in config.lr_overrides:
+        return config.lr_overrides[step]
     if step < config.warmup_steps:
         return config.lr * (step + 1) / (config.warmup_steps + 1)
     done = min((step - config.warmup_steps) / max(total - config.warmup_steps, 1), 1)
     return (
         config.lr * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
     )
+
+
+def warm_up_again(config: OptimizerConfig, start: int, rate: float, total: int) -> dict[int, float]:
+    """The rates of the steps from `start` on that lead from `rate` up to the schedule, as after a run is extended.
+
+    The rate rises no faster than in the first warm-up: by that one's increment, and at most to its double. A run
+    that is on its schedule therefore gets none, and one that resumes on the way gets the rest of the same rates.
+    """
+    rates = {}
+    for step in range(start, total):
+        rate += min(rate, config.lr / (config.warmup_steps + 1))
+        if learning_rate(config, step, total) <= rate * (1 + 1e-9):
+            break
+        rates[step] = rate
+    return rates
 
 
 class WarmupDecay:

@@ -139,11 +139,10 @@ def build(config: type[_Config], from_file: Mapping[str, Any], from_flags: Mappi
     return config(**values)
 
 
-def to_toml(config: Any, derived: Iterable[str]) -> bytes:
-    """Every setting that has a value. `derived` names those that were worked out from the others."""
-    values = {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
+def to_toml(values: Mapping[str, Any], derived: Mapping[str, Any]) -> bytes:
+    """`derived` has those of the settings that were worked out from the others."""
     # Inline, so that a line added at the end of the file is still at the top level.
-    table = ", ".join(f"{name} = {json.dumps(values[name])}" for name in derived)
+    table = ", ".join(f"{name} = {json.dumps(value)}" for name, value in derived.items())
     note = "# Defaults that --config works out anew, unless you change them above or remove them here."
     return f"{tomli_w.dumps({'format_version': _FORMAT, **values})}\n{note}\nderived = {{ {table} }}\n".encode()
 

@@ -1,6 +1,6 @@
 """The two ways through a file: `prepare` stores its rows for training, and `inspect` shows them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
@@ -67,10 +67,14 @@ def store_file(
     rows: Iterable[Sequence[Any]],
     summary: object,
     resuming: bool,
+    columns: Set[str] | None = None,
 ) -> _Rows:
-    """Store the `rows` that a file gives, unless they are stored already. Reading them fills in `summary`."""
+    """Store the `rows` that a file gives, unless they are stored already. Reading them fills in `summary`.
+
+    `columns` are those that the rows keep, if they do not keep all.
+    """
     content = _content_hash(path)
-    key = cache_key([content, *inputs], options)
+    key = cache_key([content, *inputs, *([] if columns is None else [repr(sorted(columns))])], options)
     for name, entry in (stored_entries(kind, cache_dir) if resuming else {}).items():
         if name in (key, version_1_key([content, *inputs], options, entry.summary.max_length)):
             return entry

@@ -1,7 +1,7 @@
-"""Files whose rows need only a prompt. Each is stored as its tokens, with its other columns beside them."""
+"""Files whose rows need only a prompt. Each is stored as its tokens, with the columns that are in use beside them."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +23,7 @@ from shoal.recipes._data.record import Place, Record
 from shoal.recipes._data.rows import parse_prompt
 from shoal.recipes._data.segments import Segment, SegmentTokenizer
 from shoal.recipes._data.shapes import Shape, prompt_shapes
-from shoal.recipes._data.store import LINES, StoredRows
+from shoal.recipes._data.store import LINES, RunningDigest, StoredRows
 from shoal.recipes._data.summary import (
     FALLBACK_WARNING,
     LABELLED_BAD_WARNING,
@@ -49,6 +49,7 @@ class PromptSummary:
         stop_ids: The tokens that end the assistant's reply under the chat template.
         longest: Tokens in the longest prompt, kept or not.
         unanswered: How many kept rows have no answer.
+        digest: What the rows' digest would be if all their columns were stored.
     """
 
     max_length: int | None
@@ -61,6 +62,7 @@ class PromptSummary:
     tokens: int = 0
     longest: int = 0
     unanswered: int = 0
+    digest: str = ""
     findings: Findings = field(default_factory=dict)
 
     def warnings(self) -> list[str]:
@@ -98,6 +100,10 @@ class Prompts(StoredRows[PromptSummary]):
     }
     summary_type = PromptSummary
 
+    def __init__(self, folder: Path, summary: PromptSummary, digest: str) -> None:
+        """A file is the same data whichever of its columns the rewards read."""
+        super().__init__(folder, summary, summary.digest or digest)
+
     @classmethod
     def migrate_summary(cls, old: dict[str, Any], folder: Path) -> dict[str, Any]:
         return {**old, "findings": old["dropped"]}
@@ -131,11 +137,15 @@ def prepare_prompts(
     cache_dir: Path,
     on_progress: Callable[[int], None],
     resuming: bool = False,
+    columns: Set[str] | None = None,
 ) -> Prompts:
-    """As `prepare`. A prompt is never cut, since a part of it asks something else."""
+    """As `prepare`. A prompt is never cut, since a part of it asks something else.
+
+    Beside each prompt and its answer it stores these `columns`, or with None, all.
+    """
     summary = PromptSummary(options.limit, uses_fallback(tokenizer))
-    rows = _scan(path, tokenizer, options, summary, on_progress)
-    return store_file(Prompts, path, ["prompts", fingerprint(tokenizer)], options, cache_dir, rows, summary, resuming)
+    rows, inputs = _scan(path, tokenizer, options, summary, on_progress, columns), ["prompts", fingerprint(tokenizer)]
+    return store_file(Prompts, path, inputs, options, cache_dir, rows, summary, resuming, columns)
 
 
 def inspect_prompts(
@@ -143,17 +153,22 @@ def inspect_prompts(
 ) -> tuple[PromptSummary, list[tuple[list[int], PromptRow]]]:
     """Check a whole file as `prepare_prompts` does, store nothing, and give its first `limit` kept rows."""
     summary = PromptSummary(options.limit, uses_fallback(tokenizer))
-    rows = enumerate(_scan(path, tokenizer, options, summary, lambda _: None))
+    rows = enumerate(_scan(path, tokenizer, options, summary, lambda _: None, None))
     return summary, [(ids, PromptRow.decode(data.tobytes())) for index, (ids, _, data, *_) in rows if index < limit]
 
 
 def _scan(
-    path: Path, tokenizer: Any, options: DataOptions, summary: PromptSummary, on_progress: Callable[[int], None]
+    path: Path,
+    tokenizer: Any,
+    options: DataOptions,
+    summary: PromptSummary,
+    on_progress: Callable[[int], None],
+    kept: Set[str] | None,
 ) -> Iterator[tuple[Any, ...]]:
     shape, summary.line_unit, records = open_rows(path, options, prompt_shapes(options))
     chat, segments = ChatRenderer(tokenizer, options), SegmentTokenizer(tokenizer)
     summary.stop_ids = [chat.template.id_of(chat.template.stop)]
-    columns, count = {shape.columns[0]: None}, 0
+    columns, count, whole = {shape.columns[0]: None}, 0, RunningDigest(Prompts.files)
     while batch := list(itertools.islice(records, _BATCH_ROWS)):
         rendered = [(record, *one) for record in batch if (one := _render(record, shape, chat, options, summary))]
         pieces = [segments.pieces([Segment(text, False)]) for _, text, _ in rendered]
@@ -173,10 +188,13 @@ def _scan(
             summary.unanswered += row.answer is None
             summary.spellings |= record.spellings
             columns |= dict.fromkeys(row.columns)
-            data = _encode(row, record.place)
-            yield ids, len(ids), np.frombuffer(data, np.uint8), len(data), record.place.line
+            whole.add(values := _values(ids, row, record.place))
+            if kept is not None:
+                stored = {name: value for name, value in row.columns.items() if name in kept}
+                values = _values(ids, PromptRow(row.prompt, row.answer, stored), record.place)
+            yield values
         on_progress(count := count + len(batch))
-    summary.columns = list(columns)
+    summary.columns, summary.digest = list(columns), whole.result()
     if not summary.rows:
         fix = "Raise --max-length" if "long" in summary.findings else f"Check {shape.columns[0]}"
         raise DataError(f"{path} has no prompt to train on. {summary.warnings()[-1]} {fix}.")
@@ -217,6 +235,12 @@ def _as_answer(value: Any) -> str | None:
         return as_text(value, "").strip() or None
     except RowError:
         return None
+
+
+def _values(ids: list[int], row: PromptRow, place: Place) -> tuple[Any, ...]:
+    """For each of `Prompts.files`."""
+    data = _encode(row, place)
+    return ids, len(ids), np.frombuffer(data, np.uint8), len(data), place.line
 
 
 def _encode(row: PromptRow, place: Place) -> bytes:

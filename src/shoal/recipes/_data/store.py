@@ -137,6 +137,20 @@ class TokenizedRows(StoredRows[DataSummary]):
         return self._map("targets.bin")
 
 
+class RunningDigest:
+    """The digest that an entry of these files would have, for rows that are not stored as they are."""
+
+    def __init__(self, dtypes: dict[str, str]) -> None:
+        self._dtypes, self._sums = dtypes, {name: xxhash.xxh3_128() for name in dtypes}
+
+    def add(self, row: Sequence[Any]) -> None:
+        for name, values in zip(self._dtypes, row, strict=True):
+            self._sums[name].update(np.asarray(values, self._dtypes[name]).tobytes())
+
+    def result(self) -> str:
+        return _combined({name: one.hexdigest() for name, one in self._sums.items()})
+
+
 def stored_entries(kind: type[_Rows], cache_dir: Path) -> dict[str, _Rows]:
     """The sound entries of a cache by their keys, whichever version wrote them. The oldest is first."""
     folders = (folder for folder in cache_dir.glob("rows-*") if _ENTRY.fullmatch(folder.name))
@@ -174,8 +188,11 @@ def _locked(cache_dir: Path) -> Iterator[None]:
 
 
 def _digest(folder: Path, names: Iterable[str]) -> str:
-    sums = (sum_file(folder / name).xxh3 for name in names if name != LINES)
-    return xxhash.xxh3_128_hexdigest("".join(sums).encode())
+    return _combined({name: sum_file(folder / name).xxh3 for name in names if name != LINES})
+
+
+def _combined(sums: dict[str, str]) -> str:
+    return xxhash.xxh3_128_hexdigest("".join(one for name, one in sums.items() if name != LINES).encode())
 
 
 def _verified_manifest(kind: type[StoredRows[Any]], folder: Path) -> _Manifest | None:

@@ -49,6 +49,7 @@ def train(job: GRPOJob, shared: Shared) -> None:
     with connect(shared.queue) as queue:
         rollouts = Rollouts(job, shared, queue, policy)
         journal = Journal(job, rollouts.order.steps_per_epoch)
+        policy.held_out_metrics = lambda step, _: journal.take_evaluation(step - 1)
         for step in policy.steps(Source(), loss):  # each is one update, which all the workers have committed
             policy.report(journal.metrics(step))
             rollouts.acknowledge(step.index)

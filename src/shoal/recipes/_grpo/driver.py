@@ -18,6 +18,7 @@ from shoal.recipes._data.prompts import Prompts, prepare_prompts
 from shoal.recipes._grpo.answers import check_answers
 from shoal.recipes._grpo.config import REWARD, SAMPLER, GRPOConfig, PromptConfig
 from shoal.recipes._grpo.job import GRPOJob, Shared
+from shoal.recipes._grpo.reward_columns import columns_in_use
 from shoal.recipes._run import sharding
 from shoal.recipes._run.driver import Driver
 from shoal.recipes._run.resolving import data_options, uses_gpus
@@ -41,6 +42,9 @@ class GRPODriver(Driver[GRPOConfig, Prompts]):
 
     def preload(self) -> tuple[str, ...]:
         return *super().preload(), _SCORING, "shoal.queue._values"
+
+    def saves_samples(self, config: GRPOConfig) -> bool:
+        return config.saved_prompts > 0
 
     def locate(self, config: GRPOConfig) -> GRPOConfig:
         return dataclasses.replace(super().locate(config), reward=tuple(str(one.located()) for one in config.rewards))
@@ -69,8 +73,8 @@ class GRPODriver(Driver[GRPOConfig, Prompts]):
         return super().resolve(resolved)
 
     def read(self, config: GRPOConfig, path: Path, cache: Path, on_progress: Callable[[int], None]) -> Prompts:
-        options = prompt_options(config, self.source)
-        prompts = prepare_prompts(path, self.tokenizer, options, cache, on_progress, self.resuming)
+        options, columns = prompt_options(config, self.source), columns_in_use(config.rewards)
+        prompts = prepare_prompts(path, self.tokenizer, options, cache, on_progress, self.resuming, columns)
         at_once = len(prompts) if str(path) == config.eval_data else min(config.batch_size, len(prompts))
         if at_once > _MAX_GROUPS:
             raise DataError(f"{at_once:,} prompts of {path} would be sampled at once. The limit is {_MAX_GROUPS:,}.")

@@ -65,10 +65,12 @@ class Journal:
 
     def evaluated(self, turn: Turn, groups: list[Group]) -> None:
         rewards = [rewards_of(group.scores, [spec.weight for spec in self._specs]) for group in groups]
-        prefix = "eval_" if turn.index else "initial_eval_"
+        prefix = "initial_" * (not turn.index) + self._job.eval_prefix
         figures = {prefix + name: value for name, value in self._outcomes(groups, rewards).items()}
         self._evaluations[max(turn.index - 1, 0)] = self._evaluations.get(max(turn.index - 1, 0), {}) | figures
-        self._save(turn, f"eval-{turn.index:08d}", groups, rewards, [[None]] * len(groups))
+        self._save(
+            turn, f"{self._job.eval_prefix.removesuffix('_')}-{turn.index:08d}", groups, rewards, [[None]] * len(groups)
+        )
         self._tell_failures(turn, groups)
 
     def metrics(self, step: Step) -> dict[str, Any]:
@@ -78,7 +80,11 @@ class Journal:
             "epoch": step.index // self._config.iterations // self._batches_per_epoch + 1,
             "loss": step.loss if step.weight else 0.0,
         }
-        return step_metrics(self._job, step, **own, **self._figures, **self._evaluations.pop(step.index, {}))
+        return step_metrics(self._job, step, **own, **self._figures, **self.take_evaluation(step.index))
+
+    def take_evaluation(self, index: int) -> dict[str, Any]:
+        """The held-out metrics for the line of the step with this index."""
+        return self._evaluations.pop(index, {})
 
     def _outcomes(self, groups: list[Group], rewards: Values) -> dict[str, Any]:
         scores = [score for group in groups for score in group.scores]

@@ -8,18 +8,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol
 
+from shoal._base.permissions import restrict_copies
 from shoal.cluster import Cluster, LocalCluster, RayCluster, _default
 from shoal.cluster._runtime import runtime_of
 from shoal.engine import OptimizerConfig
 from shoal.engine._lm import preload_modules
 from shoal.engine._lm.scope import FIRST_SCOPE
 from shoal.engine._lm.source import ModelSource, describe_model, fetch_weights
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, RunDirectoryError
 from shoal.recipes._data import StoredRows, load_tokenizer
 from shoal.recipes._run import resolving, resume, sharding, swarm
 from shoal.recipes._run.config import TrainConfig, derived_settings
+from shoal.recipes._run.continuing import continued
 from shoal.recipes._run.job import AnyJob, Config, Job, Rows
 from shoal.recipes._run.publish import Publisher, holds_step
+from shoal.recipes._run.recorded_config import RecordedConfig
 from shoal.recipes._run.scoping import choose_scope
 from shoal.recipes._run.trainer import Entry, RecipeTrainer
 from shoal.train import Callback
@@ -87,6 +90,9 @@ class Driver(Generic[Config, Rows]):
         """While the run lasts: the worker's arguments after the job, and what the recipe adds to its work."""
         return contextlib.nullcontext(((), lambda work: work))
 
+    def saves_samples(self, config: Config) -> bool:
+        return False
+
     def preload(self) -> tuple[str, ...]:
         return (self.worker.partition(":")[0],)
 
@@ -104,23 +110,27 @@ class Driver(Generic[Config, Rows]):
             job = self._plan(config, rows, held_out, directory)
             weights = fetch_weights(config.model, self.source)
             resume.check_same_run(directory, job, weights)
+            job = continued(job, directory)
             # Not sooner: a template that writes the date cannot make the run's own tokens again.
             for accepted in filter(None, (rows, held_out)):
                 for entry in accepted.folder.parent.glob("*/"):
                     directory.discard(entry)  # which affects only those that now go
                 accepted.evict_others()
             if holds_step(directory.model, job.steps):
-                if directory.before.state == "finished" or not is_occupied(directory.checkpoints):
+                if _has_nothing_to_do(job, directory):
                     watcher.already_finished(directory.locate(directory.model))
                     return
                 job = dataclasses.replace(job, export_to=None)
             job = dataclasses.replace(job, scope=resume.stored_scope(directory) or choose_scope(job, self.tokenizer))
             if member is not None:
                 job = member.enter(job, given, weights, watcher.invite)
-            resume.record(directory, job, weights, self.source.revision, derived_settings(given, job.config))
+            resume.record(directory, job, weights, self.source.revision)
+            recorded = RecordedConfig(job, directory, derived_settings(given, job.config))
+            if self.saves_samples(config):
+                _restrict(directory.samples, *filter(None, (config.data, config.eval_data)))
             _warn_of_settings(job)
             with watcher.training(job) as progress, self.plan_work(job, cluster) as (arguments, amend):
-                callbacks = [Publisher(job, directory, self.tokenizer, watcher.published), progress]
+                callbacks = [recorded, Publisher(job, directory, self.tokenizer, watcher.published), progress]
                 RecipeTrainer(Entry(self.worker, job, *arguments), job, amend, cluster, directory, callbacks).fit()
             if member is not None and holds_step(directory.model, job.steps):
                 member.linger()
@@ -141,7 +151,9 @@ class Driver(Generic[Config, Rows]):
         path = Path(file)
         for entry in (entries := directory.path / ".tokens" / cache).glob("*/"):
             directory.fetch(entry)
+        _restrict(entries, file)  # while the copy is written
         rows = self.read(config, path, entries, lambda count: watcher.reading(path, count))
+        _restrict(entries, file)
         _check_vocabulary(config.model, self.source, self.tokenizer, rows)
         for warning in rows.summary.warnings():
             _log.warning("%s: %s", path.name, warning)
@@ -183,6 +195,26 @@ def cluster_for(config: TrainConfig) -> Cluster:
     if config.cluster == "ray":
         return RayCluster(interface=config.interface, encrypt_bulk=config.encrypt_bulk)
     return LocalCluster()
+
+
+def _has_nothing_to_do(job: AnyJob, directory: RunDirectory) -> bool:
+    """For a run whose model has been exported."""
+    owes_evaluation = job.owes_evaluation(job.steps, job.evaluated)
+    if is_occupied(directory.checkpoints):
+        return directory.before.state == "finished" and not owes_evaluation
+    if owes_evaluation:
+        raise ConfigError(
+            f"{directory.location} has finished, and has no checkpoint left to evaluate on --eval-data. Leave that "
+            f"out. A new run with --model {directory.locate(directory.model)} evaluates it before its first step."
+        )
+    return True
+
+
+def _restrict(folder: Path, *sources: str) -> None:
+    try:
+        restrict_copies(folder, *map(Path, sources))
+    except OSError as error:
+        raise RunDirectoryError(f"Cannot write {folder}: {error.strerror}. Give --out another place.") from error
 
 
 def _check_vocabulary(model: str, source: ModelSource, tokenizer: Any, rows: StoredRows[Any]) -> None:

@@ -1,7 +1,7 @@
 """A worker's model: whole or sharded, with the loop that trains it and the export that follows."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,12 +13,12 @@ from shoal.engine._lm import export_model, load_model
 from shoal.engine._lm.model import named_parameters
 from shoal.engine._optimizer import WarmupDecay, adamw, learning_rate
 from shoal.errors import ClusterError
-from shoal.recipes._run.job import AnyJob
+from shoal.recipes._run.job import AnyJob, evaluated_in
+from shoal.recipes._run.loop import RecipeLoop, RecipeSwarmLoop
 from shoal.recipes._run.sharding import build_engine
-from shoal.swarm._diloco.loop import SwarmLoop
 from shoal.train import ElasticLoop, Step, get_context, get_device, report
 from shoal.train._context import delivery, fetched, tell
-from shoal.train._messages import Warn
+from shoal.train._messages import Amend, Warn
 
 Weights = Iterable[Mapping[str, Tensor]]
 """Whole tensors by name, some at a time. They are all that is trained: with LoRA, the adapters."""
@@ -30,10 +30,23 @@ class _Learner:
     def __init__(self, job: AnyJob) -> None:
         check_device(job)
         self._job = job
-        self._swarm: SwarmLoop | None = None
+        self._swarm: RecipeSwarmLoop | None = None
+        self._evaluated = set(job.evaluated)
+        self.held_out_metrics: Callable[[int, float | None], dict[str, Any]] = self._held_out_loss
+        """Those of the evaluation after a step, given the loop's loss."""
 
     def report(self, metrics: dict[str, Any]) -> None:
+        self._evaluated |= evaluated_in(metrics, self._job.eval_prefix)
         report(metrics | (self._swarm.take_figures() if self._swarm else {}))
+
+    def _held_out_loss(self, step: int, loss: float | None) -> dict[str, Any]:
+        return {f"{self._job.eval_prefix}loss": loss}
+
+    def _amend(self, step: int, loss: float | None) -> None:
+        self._evaluated.add(step)
+        metrics = self.held_out_metrics(step, loss)
+        if get_context().get_world_rank() == 0:
+            tell(Amend(step, metrics))
 
     def _loop(self: "Whole | Sharded", *arguments: Any, **options: Any) -> ElasticLoop:  # type: ignore[misc]
         job, config = self._job, self._job.config
@@ -44,10 +57,12 @@ class _Learner:
             "eval_every": config.eval_every,
             "checkpoint_every": config.checkpoint_every,
             "checkpoint_minutes": config.checkpoint_minutes,
+            "owes": lambda step: job.owes_evaluation(step, self._evaluated),
+            "evaluated": self._amend,
         }
         if job.peer is None:
-            return ElasticLoop(*arguments, **options)
-        self._swarm = SwarmLoop(job.peer, self, *arguments, **options)
+            return RecipeLoop(*arguments, **options)
+        self._swarm = RecipeSwarmLoop(job.peer, self, *arguments, **options)
         return self._swarm
 
 
@@ -157,8 +172,8 @@ def step_metrics(job: AnyJob, step: Step, **own: Any) -> dict[str, Any]:
         "seconds": round(step.seconds, 6),
         "workers": step.world_size,
         "skipped": step.skipped or None,
-        "initial_eval_loss": step.initial_eval_loss,
-        "eval_loss": step.eval_loss,
+        f"initial_{job.eval_prefix}loss": step.initial_eval_loss,
+        f"{job.eval_prefix}loss": step.eval_loss,
         **own,
     }
     return {name: value for name, value in metrics.items() if value is not None}

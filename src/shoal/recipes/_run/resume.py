@@ -6,14 +6,14 @@ from typing import Any
 
 import msgspec
 
-from shoal._base.files import write_atomically, write_json
+from shoal._base.files import write_json
 from shoal._base.formats import decode_versioned
 from shoal.engine._lm.scope import FIRST_SCOPE, Scope
 from shoal.errors import ConfigError, RunDirectoryError
 from shoal.recipes._run.config import TrainConfig
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.publish import read_published
-from shoal.recipes._settings import flag, to_toml
+from shoal.recipes._settings import flag
 from shoal.train._directory import RunDirectory, is_occupied
 from shoal.train._store import scan
 
@@ -42,6 +42,8 @@ class _Identity(msgspec.Struct):
     """A swarm's peer draws its own."""
     scope: Scope = FIRST_SCOPE
     data: list[_DataRecord] = []
+    held_out: list[str] = []
+    """The fingerprints of the held-out sets that it has had, in order."""
 
 
 def check_ours(directory: RunDirectory) -> None:
@@ -65,6 +67,10 @@ def pinned_revision(directory: RunDirectory, model: str) -> str | None:
 def stored_scope(directory: RunDirectory) -> Scope | None:
     """The weights that the run began to train."""
     return _read(directory).scope if has_results(directory) else None
+
+
+def held_out_sets(directory: RunDirectory) -> list[str]:
+    return _read(directory).held_out if has_results(directory) else []
 
 
 def seed_of(directory: RunDirectory, config: TrainConfig) -> int:
@@ -105,16 +111,16 @@ def check_same_run(directory: RunDirectory, job: AnyJob, weights: str) -> None:
         raise ConfigError("\n".join(lines))
 
 
-def record(directory: RunDirectory, job: AnyJob, weights: str, revision: str | None, derived: list[str]) -> None:
-    """Write the run's identity, and then its config, which is the user's if it stands alone."""
+def record(directory: RunDirectory, job: AnyJob, weights: str, revision: str | None) -> None:
+    """Call it before config.toml is written, which counts as the user's if it stands alone."""
     identity = _Identity(_FORMAT, _facts(job, weights), {job.config.model: revision} if revision else {})
     identity.seed, identity.scope = job.config.swarm and job.seed, job.scope
+    identity.held_out = list(job.held_out_sets)
     for file, rows in ((job.config.data, job.rows), (job.config.eval_data, job.held_out)):
         if rows is not None:
             identity.data.append(_DataRecord(file, rows.summary, rows.summary.warnings()))
     try:
         write_json(directory.identity, identity)
-        write_atomically(directory.config, to_toml(job.config, derived))
     except OSError as error:
         raise RunDirectoryError(f"Cannot write in {directory.path}: {error.strerror}.") from error
 

@@ -1,0 +1,59 @@
+"""Which of the data's columns the rewards can read. The run stores a copy of those alone."""
+
+import ast
+from collections.abc import Sequence
+from pathlib import Path
+
+from shoal.recipes._data.record import column_key
+from shoal.recipes._grpo.reward_specs import RewardSpec
+
+_SEE_EVERY_VARIABLE = {"locals", "vars", "eval", "exec"}
+
+
+def columns_in_use(specs: Sequence[RewardSpec]) -> frozenset[str] | None:
+    """None if a reward may read any. The files are parsed, since users' code does not run in the driver."""
+    names: set[str] = set()
+    for spec in specs:
+        if spec.file is not None:
+            function = _definition(ast.parse(Path(spec.file).read_bytes()), spec.function)
+            if function is None or (read := _names_read(function)) is None:
+                return None
+            names |= read
+    return frozenset(map(column_key, names))
+
+
+def _definition(module: ast.Module, name: str) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
+    """Only a plain `def` that nothing else could replace says for certain what is called."""
+    bindings = [node for node in ast.walk(module) if _binds(node, name)]
+    match bindings:
+        case [ast.FunctionDef(decorator_list=[]) | ast.AsyncFunctionDef(decorator_list=[]) as function]:
+            return function if function in module.body else None
+    return None
+
+
+def _binds(node: ast.AST, name: str) -> bool:
+    match node:
+        case ast.Name(id=found, ctx=ast.Store()):
+            return found == name
+        case ast.Name(id="globals" | "setattr" | "exec") | ast.alias(name="*"):
+            return True
+        case ast.alias():
+            return (node.asname or node.name) == name
+    return getattr(node, "name", None) == name
+
+
+def _names_read(function: ast.FunctionDef | ast.AsyncFunctionDef) -> set[str] | None:
+    """Its parameters, and the keys that it looks up in its `**` one. None if it does anything else with that."""
+    names = {parameter.arg for parameter in (*function.args.args, *function.args.kwonlyargs)}
+    if function.args.kwarg is None:
+        return names
+    rest, nodes, lookups = function.args.kwarg.arg, list(ast.walk(function)), set[ast.Name]()
+    for node in nodes:
+        match node:
+            case ast.Subscript(ast.Name() as mapping, ast.Constant(str(key))) | ast.Call(
+                ast.Attribute(ast.Name() as mapping, "get" | "pop"), [ast.Constant(str(key)), *_]
+            ) if mapping.id == rest:
+                names.add(key)
+                lookups.add(mapping)
+    others = (node.id for node in nodes if isinstance(node, ast.Name) and node not in lookups)
+    return names if _SEE_EVERY_VARIABLE.union([rest]).isdisjoint(others) else None

@@ -1,0 +1,70 @@
+"""What a run that resumes takes from its earlier steps: the learning rate, and the evaluations that it has made."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from shoal._base.json_lines import JsonLines
+from shoal.engine._optimizer import warm_up_again
+from shoal.recipes._data.store import stored_entries
+from shoal.recipes._run import resume
+from shoal.recipes._run.job import AnyJob, Config, Job, Rows, evaluated_in
+from shoal.recipes._run.publish import read_published
+from shoal.train._directory import RunDirectory
+from shoal.train._store import scan
+
+Row = dict[str, Any]
+
+_log = logging.getLogger("shoal")
+
+
+def continued(job: Job[Config, Rows], directory: RunDirectory) -> Job[Config, Rows]:
+    """Call it before the token cache is cleared of its other entries."""
+    saved = [stored.manifest for stored in scan(directory.checkpoints)[0]]
+    published = read_published(directory.model)
+    start = max([manifest.step or 0 for manifest in saved] or [published.step if published else 0])
+    # A checkpoint has the line of its own step, even if metrics.jsonl has lost it.
+    lines = [*(manifest.metrics for manifest in saved), *JsonLines(directory.metrics).rows]
+    history = [row for row in lines if 0 < row.get("step", 0) <= start]
+    job = dataclasses.replace(job, start=start)
+    if last := max((row for row in history if "lr" in row), key=lambda row: row["step"], default=None):
+        rates = warm_up_again(job.optimizer, last["step"], last["lr"], job.steps)
+        job = dataclasses.replace(job, optimizer=dataclasses.replace(job.optimizer, lr_overrides=rates))
+    return _with_evaluations(job, resume.held_out_sets(directory), history)
+
+
+def _with_evaluations(job: Job[Config, Rows], recorded: list[str], history: Sequence[Row]) -> Job[Config, Rows]:
+    """Each held-out set has metrics of its own, so that no curve runs over two."""
+    sets = recorded or [_first_set(job)]
+    while sets and not _evaluated(history, _prefix(len(sets))):
+        sets = sets[:-1]
+    if job.held_out is None:
+        return dataclasses.replace(job, held_out_sets=tuple(sets))
+    if (ours := _fingerprint(job, job.held_out.digest)) not in sets:
+        sets = [*sets, ours]
+    if (prefix := _prefix(sets.index(ours) + 1)) != _prefix(1):
+        _log.warning("The run began with another held-out set, so the metrics of this one are named %s*.", prefix)
+    return dataclasses.replace(
+        job, held_out_sets=tuple(sets), eval_prefix=prefix, evaluated=_evaluated(history, prefix)
+    )
+
+
+def _first_set(job: AnyJob) -> str:
+    """For a run that has no record of its held-out sets, the token cache still has the last one."""
+    cached = stored_entries(type(job.rows), job.rows.folder.parent.with_name("eval")).values()
+    return next((_fingerprint(job, rows.digest) for rows in cached), "unknown")
+
+
+def _fingerprint(job: AnyJob, digest: str) -> str:
+    """Prompts that are sampled at another temperature measure something else."""
+    temperature = getattr(job.config, "eval_temperature", 0)
+    return f"{digest} at {temperature}" if temperature else digest
+
+
+def _prefix(number: int) -> str:
+    return "eval_" if number == 1 else f"eval{number}_"
+
+
+def _evaluated(history: Sequence[Row], prefix: str) -> frozenset[int]:
+    return frozenset().union(*(evaluated_in(row, prefix) for row in history))

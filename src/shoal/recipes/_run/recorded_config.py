@@ -1,0 +1,69 @@
+"""A run's `config.toml`, which only ever has settings that were used."""
+
+import tomllib
+from typing import Any
+
+from shoal._base.files import write_atomically
+from shoal.errors import RunDirectoryError
+from shoal.recipes._run.job import AnyJob
+from shoal.recipes._settings import flag, to_toml
+from shoal.train import Callback, Checkpoint
+from shoal.train._directory import RunDirectory
+
+_OF_EVALUATION = ("eval_data", "eval_temperature")
+
+Settings = dict[str, Any]
+
+
+class RecordedConfig(Callback):
+    """A new run's file is written at once. After that, settings replace those in it only when a step has used them.
+
+    Args:
+        derived: The names of the settings that the run worked out from the others.
+    """
+
+    def __init__(self, job: AnyJob, directory: RunDirectory, derived: list[str]) -> None:
+        self._start, self._directory = job.start, directory
+        self._given = {name: _as_in_toml(value) for name, value in vars(job.config).items() if value is not None}
+        self._derived = {name: self._given[name] for name in derived}
+        self._is_current = not (job.start and directory.config.exists())
+        if self._is_current:
+            try:
+                write_atomically(directory.config, to_toml(self._given, self._derived))
+            except OSError as error:
+                raise RunDirectoryError(f"Cannot write in {directory.path}: {error.strerror}.") from error
+
+    def on_report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
+        if self._is_current:
+            return
+        before, derived = self._read()
+        if metrics["step"] > self._start:
+            self._is_current, settings, derived = True, self._given, self._derived
+        else:  # it has only evaluated the step that it resumed from
+            settings = before | {name: self._given[name] for name in _OF_EVALUATION if name in self._given}
+        if changes := _changes(before, settings):  # so the events keep the values that earlier steps used
+            self._directory.tell("settings_changed", f"After step {self._start}, {'; '.join(changes)}.", False)
+        try:
+            write_atomically(self._directory.config, to_toml(settings, derived))
+        except OSError as error:
+            text = f"config.toml still has the earlier settings, since it cannot be written: {error.strerror}."
+            self._directory.tell("storage_failed", text, True)
+
+    def _read(self) -> tuple[Settings, Settings]:
+        """A file that an edit has broken tells nothing of the earlier steps."""
+        try:
+            stored = tomllib.loads(self._directory.config.read_text(encoding="utf-8"))
+        except (OSError, ValueError):
+            return self._given, self._derived
+        stored.pop("format_version", None)
+        return stored, stored.pop("derived", {})
+
+
+def _changes(before: Settings, after: Settings) -> list[str]:
+    pairs = {name: (before.get(name), after.get(name)) for name in before | after}
+    shown = {name: ["not given" if one in (None, []) else one for one in pair] for name, pair in pairs.items()}
+    return [f"{flag(name)} is {now}, and was {was}" for name, (was, now) in shown.items() if was != now]
+
+
+def _as_in_toml(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
