@@ -1,9 +1,11 @@
 """Which checkpoints there are, when they count, and what happens when storage misbehaves."""
 
+import contextlib
 import errno
 import json
 import math
 import os
+import random
 import resource
 import signal
 import threading
@@ -29,9 +31,11 @@ from shoal.train import (
     report,
 )
 from shoal.train._checkpoint import MANIFEST
+from shoal.train._directory import RunDirectory
 from shoal.train._messages import Report
 from shoal.train._reports import Announce, Discard, Publish, ReportLedger, Retract
 from shoal.train._staging import Stage, Staged, SummingWriter
+from shoal.train._store import CheckpointStore
 from tests.support import events, first_time, run_with_own_mounts, wait_for
 from tests.train import toy
 from tests.train.test_trainer import report_epoch, resumed_epoch
@@ -171,6 +175,94 @@ def test_the_best_and_the_latest_are_kept(tmp_path, order, kept):
     result = toy.trainer(tmp_path, 1, function=function, run={"checkpoint_config": config}).fit()
     assert names(result) == names(Result.from_path(result.path)) == kept
     assert Path(result.checkpoint.path).name == "5"
+
+
+@contextlib.contextmanager
+def store_in(folder, *config):
+    with RunDirectory(folder) as directory:
+        store = CheckpointStore(directory, CheckpointConfig(*config), lambda name, damage: pytest.fail(damage))
+        yield store
+        store.close()
+
+
+def publish(store, metrics, *ranks, name=None, **options):
+    """Each of `ranks` has the text of its files by name."""
+    parts = []
+    for rank, texts in enumerate(ranks or [{"weights": str(metrics)}]):
+        with Stage(store._staging, "worker", lambda: None) as stage:
+            for file, text in texts.items():
+                with stage.create(file) as writer:
+                    writer.write(text.encode())
+        parts.append(Staged(stage.staged.folder, stage.staged.files, rank))
+    stored = store.publish(parts, name, metrics, **options)
+    store.prune()
+    return stored
+
+
+def texts_in(folder):
+    return {name: (folder / name).read_text() for name in files.files_in(folder) if not name.endswith(MANIFEST)}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_best_checkpoint_survives_any_names_and_any_shape_of_score(tmp_path, seed):
+    chance, best = random.Random(seed), None
+    with store_in(tmp_path, chance.choice([1, 2, None]), "eval/loss", "min") as store:
+        for loss in chance.sample(range(100), 8):
+            scored = [{"eval": {"loss": loss}}, {"eval/loss": loss}, {"eval": {"loss": [loss]}}]
+            metrics = chance.choice([*scored, {"eval": {"loss": math.nan}}, {"eval/loss": "text"}, {}])
+            latest = publish(store, metrics, {"weights": str(loss)}, name=chance.choice(["latest", "other", None]))
+            best = loss if metrics in scored and (best is None or loss < best) else best
+            assert texts_in(latest.path) == {"weights": str(loss)}
+            assert best is None or texts_in(store.ranked()[-1].path) == {"weights": str(best)}
+
+
+def test_nothing_is_pruned_until_a_checkpoint_has_the_score(tmp_path, caplog):
+    with store_in(tmp_path, 1, "accuracy") as store:
+        for value in (3, 2, 1):
+            publish(store, {"eval": {"accuracy": value}})
+        assert len(store.stored) == 3 and caplog.text.count("['eval/accuracy']") == 1
+        for value in (True, False, False):
+            publish(store, {"accuracy": value})
+        assert [stored.manifest.sequence for stored in store.ranked()] == [6, 4]
+
+
+def test_a_users_files_and_folders_among_the_checkpoints_are_never_deleted(tmp_path):
+    folder = tmp_path / "checkpoints"
+    with store_in(tmp_path, 1) as store:
+        (publish(store, {}, name="first").path / "notes").write_text("on the first")
+        (publish(store, {}, name="latest").path / "notes").write_text("on the latest")
+        for name in ("mine", "taken"):
+            (folder / name).mkdir()
+            (folder / name / "model").write_text(name)
+        (folder / "link").symlink_to("latest")
+    with store_in(tmp_path, 1) as store:
+        assert [stored.path.name for stored in store.stored] == ["latest"]
+        publish(store, {}, name="latest")
+        publish(store, {"last": 1}, name="taken")
+    assert texts_in(folder) == {
+        "first/notes": "on the first",
+        "latest-000002/notes": "on the latest",
+        "mine/model": "mine",
+        "taken-000004/model": "taken",
+        "taken/weights": "{'last': 1}",
+    }
+
+
+def test_different_files_with_one_name_are_all_kept(tmp_path, caplog):
+    with store_in(tmp_path) as store:
+        stored = publish(store, {}, *({"config": "same", "state": text} for text in "aba"))
+    assert texts_in(stored.path) == {"config": "same", "state": "a", "rank-1/state": "b"} and not stored.damage()
+    assert "different files named state" in caplog.text
+
+
+def test_a_checkpoint_is_flushed_before_the_one_that_it_displaces_is_touched(tmp_path, monkeypatch):
+    flushed = {}
+    with store_in(tmp_path, 1) as store:
+        old = publish(store, {}).path
+        monkeypatch.setattr(os, "fsync", lambda fd: flushed.update({os.fstat(fd).st_ino: old.exists()}))
+        new = publish(store, {}).path
+    assert all(flushed[path.stat().st_ino] for path in (new / "weights", new / MANIFEST, new, new.parent))
+    assert not old.exists()
 
 
 def test_a_repeated_name_is_replaced_and_never_missing(tmp_path):

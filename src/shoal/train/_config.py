@@ -80,7 +80,8 @@ class CheckpointConfig:
     Attributes:
         num_to_keep: How many to keep: the newest, or the best if there is a score. None keeps all. Reported
             checkpoints and a loop's own are counted apart.
-        checkpoint_score_attribute: The metric that ranks them. One without it, or with NaN, ranks last.
+        checkpoint_score_attribute: The metric that ranks them, such as "loss", or "eval/loss" for a nested one. A
+            checkpoint without it, or with NaN, ranks last. Until one has it, all are kept.
         checkpoint_score_order: Whether "max" or "min" is best.
     """
 

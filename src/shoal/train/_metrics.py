@@ -24,6 +24,8 @@ def value_of(row: Mapping[str, Any], metric: str) -> float | None:
     if metric not in row and ("/" not in metric or metric not in (row := flattened(row))):
         return None
     value = row[metric]
+    while isinstance(value, list) and len(value) == 1:  # a tensor or an array with one element
+        value = value[0]
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else math.nan
 
 

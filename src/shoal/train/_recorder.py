@@ -22,7 +22,6 @@ class Recorder(EventLog):
     def __init__(self, directory: RunDirectory, config: CheckpointConfig, callbacks: Sequence[Callback]) -> None:
         super().__init__(directory.events, callbacks)
         self._directory = directory
-        self._score = config.checkpoint_score_attribute
         self.history = JsonLines(directory.metrics)
         # For each row of the history, the loop step that reported it; -1 outside a loop and before a resume.
         self._steps = [-1] * len(self.history.rows)
@@ -51,7 +50,7 @@ class Recorder(EventLog):
                     self.store.discard(one.parts)
                 case Retract(one):
                     stored = self._published.pop(one, None)
-                    if stored is None or not self.store.retract(stored, one.parts[0]):
+                    if stored is None or not self.store.retract(stored, one.parts):
                         self._gone.add(one)
                 case Doubt(rounds):
                     self._doubted = [self._published[one] for one in rounds if one in self._published]
@@ -84,7 +83,7 @@ class Recorder(EventLog):
             rows = len(self._steps)
             while rows and self._steps[rows - 1] >= saved.step:  # the run has gone on meanwhile
                 rows -= 1
-            metrics = self.history.rows[rows - 1] if rows else {}
+            metrics = self._metrics_before(rows)
             try:
                 stored = self.store.publish(
                     files, f"step-{saved.step:08d}", metrics, step=saved.step, history_rows=rows
@@ -142,6 +141,13 @@ class Recorder(EventLog):
         self.history.flush()
         self.flush()
 
+    def _metrics_before(self, rows: int) -> dict[str, Any]:
+        """The last of that many rows, with whatever else its step reported, such as an evaluation."""
+        first = max(rows - 1, 0)
+        while first and self._steps[first - 1] == self._steps[first] >= 0:
+            first -= 1
+        return {name: value for row in self.history.rows[first:rows] for name, value in row.items()}
+
     def _tell_history(self) -> None:
         reported = [stored for stored in self.store.stored if not stored.of_loop]
         kept = [(self._directory.checkpoint_at(stored.path), stored.manifest.metrics) for stored in reported]
@@ -159,9 +165,6 @@ class Recorder(EventLog):
             self.log("checkpoint_failed", f"A reported checkpoint was not saved: {error}", True)
             return False
         self.log("checkpoint", self._saved(stored), name=stored.path.name)
-        if self._score is not None and self._score not in one.metrics:
-            text = f"{stored.path.name} ranks last: it has no metric {self._score!r}, only {sorted(one.metrics)}."
-            self.log("checkpoint_unscored", text, True)
         return True
 
     def _saved(self, stored: Stored) -> str:

@@ -122,6 +122,7 @@ class ReportLedger:
             if rank == 0:
                 self._unannounced.append(one)
             if report.files is not None:
+                report.files.rank = rank
                 self._pending[number] = one
                 self._patient_until = min(self._patient_until, now + _PATIENCE_S)
         elif not self._pending:

@@ -24,6 +24,8 @@ class Staged(msgspec.Struct):
 
     folder: str
     files: dict[str, FileSum]
+    rank: int = 0
+    """Of the worker, if the files were reported."""
 
 
 def owner_of(folder: str) -> str:
