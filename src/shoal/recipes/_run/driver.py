@@ -21,7 +21,7 @@ from shoal.recipes._run import resolving, resume, sharding, swarm
 from shoal.recipes._run.config import TrainConfig, derived_settings
 from shoal.recipes._run.continuing import continued
 from shoal.recipes._run.job import AnyJob, Config, Job, Rows
-from shoal.recipes._run.publish import Publisher, holds_step
+from shoal.recipes._run.publish import Publisher, check_can_publish, holds_step
 from shoal.recipes._run.recorded_config import RecordedConfig
 from shoal.recipes._run.scoping import choose_scope
 from shoal.recipes._run.trainer import Entry, RecipeTrainer
@@ -121,6 +121,8 @@ class Driver(Generic[Config, Rows]):
                     watcher.already_finished(directory.locate(directory.model))
                     return
                 job = dataclasses.replace(job, export_to=None)
+            else:
+                check_can_publish(directory)
             job = dataclasses.replace(job, scope=resume.stored_scope(directory) or choose_scope(job, self.tokenizer))
             if member is not None:
                 job = member.enter(job, given, weights, watcher.invite)
