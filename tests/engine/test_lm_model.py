@@ -76,7 +76,7 @@ def test_an_export_loads_in_plain_transformers(family, lora_rank, tmp_path):
     train_a_step(model)
     expected = model.eval()(input_ids=IDS).logits
 
-    export_model(model, out, stop_ids=[7, 2], base_name="org/base")
+    export_model(model, out, stop_ids=[7, 2])
 
     base, exported = AutoModelForCausalLM.from_pretrained(name), AutoModelForCausalLM.from_pretrained(out)
     assert not torch.allclose(base(IDS).logits, expected, atol=1e-3)
@@ -86,10 +86,6 @@ def test_an_export_loads_in_plain_transformers(family, lora_rank, tmp_path):
     assert json.loads((out / "config.json").read_text()) == json.loads((tmp_path / "base/config.json").read_text())
     if lora_rank:
         adapted = PeftModel.from_pretrained(base, out / "adapter")
-        for file in "adapter_config.json", "README.md":
-            text = (out / "adapter" / file).read_text()
-            assert "org/base" in text
-            assert name not in text
         torch.testing.assert_close(adapted(input_ids=IDS).logits, expected, atol=1e-4, rtol=1e-4)
 
 

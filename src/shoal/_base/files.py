@@ -85,8 +85,18 @@ def move_into_place(source: Path, target: Path) -> None:
         old.rename(source)
 
 
+def last_whole(target: Path) -> Path:
+    """For readers: where a folder is, even if its replacement was interrupted."""
+    return old if not target.exists() and (old := _replaced(target)) else target
+
+
+def _replaced(target: Path) -> Path | None:
+    old = target.parent / (_REPLACED + target.name)
+    return old if os.path.isdir(old) else None  # noqa: PTH112
+
+
 def finish_interrupted_move(target: Path) -> None:
-    if os.path.isdir(old := target.parent / (_REPLACED + target.name)):  # noqa: PTH112
+    if old := _replaced(target):
         shutil.rmtree(old) if target.exists() else old.rename(target)
 
 

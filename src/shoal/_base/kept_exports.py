@@ -21,9 +21,10 @@ _INCOMING, _OUTGOING = ".model-incoming-", ".model-outgoing"
 _log = logging.getLogger("shoal")
 
 
-def is_runs_model(folder: Path) -> bool:
-    """Whether it is the `model/` of a run. The path must be resolved."""
-    return folder.name == "model" and (folder.parent / "identity.json").is_file() and (folder / RECORD).is_file()
+def is_runs_export(folder: Path) -> bool:
+    """Whether it is the `model/` of a recipe's run, or an export that one has kept. The path must be resolved."""
+    run = folder.parent.parent if folder.parent.name == KEPT else folder.parent if folder.name == "model" else None
+    return run is not None and all(map(Path.is_file, (run / "identity.json", run / "config.toml", folder / RECORD)))
 
 
 def kept_exports(folder: Path) -> list[Path]:
@@ -37,7 +38,8 @@ def kept_exports(folder: Path) -> list[Path]:
 
 def lasting_name(folder: Path) -> Path:
     """A path that goes on meaning the weights that are in `folder` now. Only a run's `model/` has another."""
-    if not is_runs_model(model := folder.resolve()) or (record := read_record(model)) is None:
+    model = folder.resolve()
+    if model.name != "model" or not is_runs_export(model) or (record := read_record(model)) is None:
         return folder
     link = _free_name(model.parent, f"step-{record.step}")
     with contextlib.suppress(OSError):  # It is there already, or the run may only be read, or the disk has no links.

@@ -1,13 +1,20 @@
 """`shoal bench`. Each benchmark's flags are here, and its work is in `_bench_NAME`, imported only when it runs."""
 
 import argparse
+import contextlib
 import importlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from shoal._base.outputs import OutputKind
 from shoal.cli._bench_sizes import SIZES
 from shoal.errors import ConfigError
 from shoal.recipes._settings import nearest
+
+_RESULTS = OutputKind(
+    "a benchmark's results", rb'\[\s*\{\s*"scenario": "shoal\.queue|\{\s*"engine": "\w+",\s*"memory_saver": '
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,10 +39,22 @@ def run(benchmark: str, **flags: Any) -> None:
     importlib.import_module(f"shoal.cli._bench_{benchmark}").run(**flags)
 
 
-def write_output(path: Path, text: str, mode: str = "w") -> None:
+def check_output(path: Path) -> None:
+    """So that a bad path fails before the work."""
+    with _explained(path):
+        _RESULTS.check(path)
+        path.open("a").close()
+
+
+def write_output(path: Path, text: str, kind: OutputKind = _RESULTS) -> None:
+    with _explained(path):
+        kind.write(path, text.encode())
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
     try:
-        with path.open(mode) as file:
-            file.write(text)
+        yield
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}. Use a folder that can be written in.") from error
 

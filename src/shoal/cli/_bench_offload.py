@@ -12,7 +12,7 @@ import torch
 
 from shoal._base.files import cache_folder
 from shoal._base.memory import available_memory
-from shoal.cli._bench import write_output
+from shoal.cli._bench import check_output, write_output
 from shoal.cli._text import counted
 from shoal.engine import Engine, FSDPEngine, MegatronEngine, TrainEngineConfig, current_platform
 from shoal.engine._lm.model import no_progress_bars, read_model
@@ -42,7 +42,7 @@ def run(
     if memory_saver and current_platform.device_type != "cuda":
         raise ConfigError("--memory-saver needs a GPU, and torch sees none here.")
     if output is not None:
-        write_output(output, "", "a")  # so that a bad path fails before the work
+        check_output(output)
     folder = offload_dir or cache_folder() / "offload"
     with tempfile.TemporaryDirectory(prefix="shoal-bench-") as scratch:
         path = model or save_random_model(Path(scratch), current_platform.device_type)

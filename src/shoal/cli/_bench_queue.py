@@ -12,7 +12,8 @@ from typing import Any, Literal
 import numpy as np
 
 from shoal._base.memory import available_memory
-from shoal.cli._bench import write_output
+from shoal._base.outputs import OutputKind
+from shoal.cli._bench import check_output, write_output
 from shoal.cli._bench_sizes import SIZES, Size
 from shoal.cli._text import counted
 from shoal.cluster import LocalCluster, RayCluster
@@ -24,6 +25,7 @@ Rates = dict[str, list[float]]
 Transport = Literal["auto", "tcp"]
 
 _ANSWERS = {"init_ready": "put_start", "put_done": "get_prepare", "get_ready": "get_start"}
+_FLAG = OutputKind("a flag file", rb"\Z")  # which is empty
 _COLUMNS = "{:<8}{:>10}  {:<4}" + "{:>9}" * 5
 
 
@@ -43,8 +45,10 @@ def run(
         if count < 1:
             raise ConfigError(f"{flag} must be 1 or more, not {count}.")
     names = _sizes_that_fit([config] if config else list(SIZES), shards, transport)
+    for stage in (*_ANSWERS, *_ANSWERS.values()) if profile else ():  # all of which are removed in time
+        _FLAG.check(Path(f"{stage}.flag"))
     if output is not None:
-        write_output(output, "", "a")  # so that a bad path fails before the work
+        check_output(output)
     scenario = f"shoal.queue, {counted(shards, 'shard')}, transport {transport}"
     on_ray = cluster == "ray" or (cluster is None and ip is not None)
     if on_ray:
@@ -90,7 +94,8 @@ def _measure(
 ) -> Rates:
     """Each round's Gbit/s, in a new queue."""
     for stage in _ANSWERS if profile else ():
-        Path(f"{stage}.flag").unlink(missing_ok=True)
+        _FLAG.check(flag := Path(f"{stage}.flag"))
+        flag.unlink(missing_ok=True)
     from shoal.cli._bench_rounds import make_payload, run_rounds
 
     # torch warns of its own internals when the first jagged tensor is made.
@@ -104,7 +109,7 @@ def _measure(
 def _wait_for_profiler(stage: str) -> None:
     """The answer is removed, so that the next size waits for one of its own."""
     ours, answer = Path(f"{stage}.flag"), Path(f"{_ANSWERS[stage]}.flag")
-    write_output(ours, "")
+    write_output(ours, "", _FLAG)
     print(f"Wrote {ours}. Waiting for {answer} in {Path.cwd()}.", file=sys.stderr, flush=True)
     while not answer.exists():
         time.sleep(0.02)

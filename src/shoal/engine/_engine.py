@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shoal._base.cards import has_bfloat16
 from shoal._base.checks import check_kind
+from shoal._base.files import last_whole
 from shoal._base.paths import expand
 from shoal.engine import _checkpoint, _export, _link, _saving
 from shoal.engine._allocation import ModelAllocation, ParallelStrategy, check_supported, resized
@@ -221,7 +222,7 @@ class Engine:
     def load(self, path: PathLike) -> None:
         """Go on from what `save` wrote, or from a checkpoint of an `ElasticLoop` that drove an engine."""
         self._check_not_driven("load")
-        folder = expand(os.fspath(path))
+        folder = last_whole(expand(os.fspath(path)))
         if self._model is None and _link.trainer is not None:
             _checkpoint.read_header(folder)
             self._start_from, self._trained = folder, False
@@ -246,8 +247,11 @@ class Engine:
 
         Trained tensors are in float32, and the others as the source has them.
         LoRA adapters are merged, and also saved in `adapter/`. Generation will also stop at `stop_ids`.
+        An earlier export in the folder is replaced, and your other files stay. Another model there is refused.
         """
-        self._export(expand(os.fspath(path)), stop_ids, os.fspath(self.config.path), side_files=True)
+        link, folder = self._placed().mesh.link, expand(os.fspath(path))
+        with link.guarded():
+            _export.export(link, self._initialized(), self._collect, folder, stop_ids, self._progress.step)
 
     def destroy(self) -> None:
         """Free everything, and the process group if this engine made it. It may be called in any state, and twice."""
@@ -369,10 +373,10 @@ class Engine:
         exchange(model.mesh.link, {model.mesh.piece: [b for b in blocks if b.region.name in chosen]}, wanted.values())
         return {name: block.tensor for name, block in wanted.items()}
 
-    def _export(self, folder: Path, stop_ids: Sequence[int], base_name: str, *, side_files: bool) -> None:
+    def _export_weights(self, folder: Path, stop_ids: Sequence[int]) -> None:
         link = self._placed().mesh.link
         with link.guarded():
-            _export.export(link, self._initialized(), self._collect, folder, stop_ids, base_name, side_files=side_files)
+            _export.write_weights(link, self._initialized(), self._collect, folder, stop_ids, shown=folder)
 
     def _rate(self) -> float:
         if (settings := self.config.optimizer) is None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from shoal._base.files import flush_to_disk, move_into_place
+from shoal._base.files import finish_interrupted_move, flush_to_disk, move_into_place
 from shoal.engine import _checkpoint
 from shoal.engine._checkpoint import HEADER, INDEX, Header
 from shoal.engine._link import gather, together
@@ -17,7 +17,7 @@ from shoal.errors import CheckpointError, ConfigError
 
 def save(model: ShardedModel, header: Header, folder: Path) -> None:
     mesh, link, folder = model.mesh, model.mesh.link, folder.resolve()
-    together(link, lambda: _check_replaceable(folder))
+    together(link, lambda: _check_replaceable(folder) if link.rank == 0 else None)
     token = gather(link, uuid.uuid4().hex[:8], str)[0]
     partial = folder.with_name(f".{folder.name}.partial-{token}")
 
@@ -40,8 +40,10 @@ def save(model: ShardedModel, header: Header, folder: Path) -> None:
                 raise CheckpointError(f"The workers do not all see the same {folder.parent}. Save on a shared disk.")
             _checkpoint.merge_indexes(partial, create)
             _checkpoint.write_header(create, header)
+            flush_to_disk([partial])
+            _check_replaceable(folder)  # again, since a save may take minutes
             move_into_place(partial, folder)
-            flush_to_disk([folder, folder.parent])
+            flush_to_disk([folder.parent])
 
     try:
         together(link, write)
@@ -76,9 +78,18 @@ def load(model: ShardedModel, shapes: Mapping[str, tuple[int, ...]], progress: H
 
 def _check_replaceable(folder: Path) -> None:
     with _explained(folder):
+        finish_interrupted_move(folder)
         names = [path.name for path in folder.iterdir()] if folder.exists() else []
     if others := sorted(name for name in names if name != HEADER and not name.endswith((INDEX, ".distcp"))):
         raise CheckpointError(f"{folder} holds {others[0]}, which a save would replace. Give it a folder of its own.")
+    if names:
+        try:
+            _checkpoint.read_header(folder)
+        except CheckpointError:  # torch's own checkpoints have files of the same names
+            raise CheckpointError(
+                f"{folder} holds {min(names)}, and no {HEADER} that this Shoal wrote. A save would replace its files. "
+                "Give it a folder of its own."
+            ) from None
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 
 from shoal._base.formats import check_format
+from shoal._base.outputs import OutputKind
 from shoal.errors import CheckpointError, ConfigError, QueueTimeoutError
 from shoal.queue import _protocol as p
 from shoal.queue._forms import check_form
@@ -22,14 +23,19 @@ from shoal.queue._storage import row_starts
 from shoal.queue._transport import ShardGone
 
 _MAGIC, _FORMAT = b"shoal queue snapshot\n", 1
+_SNAPSHOT = OutputKind("a queue's snapshot", _MAGIC)
 _VERSION = struct.Struct("<I")
 _PIECE = struct.Struct("<QQ16s")  # the sizes of the description and of the values, and their XXH3
 _DESCRIPTIONS: msgspec.msgpack.Decoder[p.Reserve | p.Seal | None] = msgspec.msgpack.Decoder(p.Reserve | p.Seal | None)
 
 
 def save(session: Session, path: Path) -> None:
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    path = path.resolve()
+    partial = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
+        _SNAPSHOT.check(path)
+        if path.exists() and not (path.is_file() or path.is_dir()):
+            raise ConfigError(f"{path} is a device or a pipe, which a snapshot would replace. Give a file.")
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             while not _write(session, file):

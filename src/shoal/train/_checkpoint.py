@@ -1,6 +1,7 @@
 """A checkpoint as users see it: a folder."""
 
 import contextlib
+import filecmp
 import os
 import shutil
 import tempfile
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from shoal._base.files import files_in, listed, sum_file
 from shoal.errors import CheckpointError, StorageError
 from shoal.train._stored.bucket import Bucket, each, url_of
 
@@ -16,6 +18,7 @@ UNFINISHED = ".shoal-uploading"
 """At a URL, it marks a folder whose files are coming or going."""
 STUB = ".shoal-elsewhere"
 """In the local copy of a run at a URL, it marks a folder whose files have not been fetched."""
+_MARK = "user.shoal.xxh3"
 
 
 @dataclass(frozen=True)
@@ -46,14 +49,23 @@ class Checkpoint:
             yield self.to_directory(folder)
 
     def to_directory(self, path: str | os.PathLike[str] | None = None) -> str:
-        """Copy the files into `path`, or into a new temporary folder, and return that."""
+        """Copy the files into `path`, or into a new temporary folder, and return that.
+
+        A file there is replaced only if this method wrote it, and it has not been changed since.
+        """
         source = self._local()
-        target = tempfile.mkdtemp(prefix="checkpoint-") if path is None else os.fspath(path)
-        if source is None:
-            self._download(Path(target))
+        target = Path(tempfile.mkdtemp(prefix="checkpoint-") if path is None else path)
+        if source is not None:
+            _copy(Path(source), target)
+        elif not any(target.glob("*")):
+            self._download(target)
+            for name in files_in(target):
+                _mark(target / name)
         else:
-            shutil.copytree(source, target, dirs_exist_ok=True, ignore=shutil.ignore_patterns(MANIFEST))
-        return target
+            with tempfile.TemporaryDirectory(prefix=".checkpoint-", dir=target) as downloaded:
+                self._download(Path(downloaded))
+                _copy(Path(downloaded), target)
+        return str(target) if path is None else os.fspath(path)
 
     def _local(self) -> str | None:
         if url_of(self.path) is None:
@@ -82,3 +94,41 @@ class Checkpoint:
     def _check(self) -> None:
         if not Path(self.path).is_dir():
             raise CheckpointError(f"{self.path} is not a folder. A checkpoint is a folder that holds your files.")
+
+
+def _copy(source: Path, target: Path) -> None:
+    walk = os.walk(source, followlinks=True)
+    names = [os.path.relpath(Path(parent, name), source) for parent, _, files in walk for name in files]
+    if (target / MANIFEST).exists():
+        raise CheckpointError(f"{target} is a run's checkpoint, which a copy would damage. Choose another folder.")
+    if others := [name for name in names if Path(name).name != MANIFEST and _would_lose(source / name, target / name)]:
+        raise CheckpointError(
+            f"{target} holds files that a copy of the checkpoint would overwrite: {listed(others)}. "
+            "Choose another folder, or move them."
+        )
+
+    def copy(file: str, to: str) -> None:
+        # By a rename, since the file that is there may be a link to another checkpoint's.
+        partial = Path(to).with_name(f".{Path(to).name}.partial")
+        try:
+            _mark(Path(shutil.copy2(file, partial)))
+            partial.replace(to)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    shutil.copytree(source, target, dirs_exist_ok=True, ignore=shutil.ignore_patterns(MANIFEST), copy_function=copy)
+
+
+def _mark(copy: Path) -> None:
+    """In an extended attribute, so that the folder holds only the checkpoint's files. Some file systems have none."""
+    with contextlib.suppress(OSError):
+        os.setxattr(copy, _MARK, sum_file(copy).xxh3.encode())
+
+
+def _would_lose(new: Path, there: Path) -> bool:
+    if not there.is_file():
+        return there.exists()
+    with contextlib.suppress(OSError):
+        if os.getxattr(there, _MARK) == sum_file(there).xxh3.encode():
+            return False
+    return not filecmp.cmp(new, there, shallow=False)

@@ -1,6 +1,7 @@
 """What the page of a run shows."""
 
 import contextlib
+import re
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from shoal.train._directory import RunDirectory, Status
 from shoal.train._metrics import flattened
 
 _LEADING = ("reward", "loss")
+_HELD_OUT = re.compile(r"^eval(\d*)[_-]")
+"""How a held-out set's metrics and samples begin. A run's second set is `eval2`."""
 _MOST_CHARTS, _MOST_SERIES, _MOST_MARKS = 30, 8, 200
 _SAMPLED_FILES, _SAMPLES_EACH = 4, 24
 
@@ -52,7 +55,7 @@ def describe_run(directory: RunDirectory) -> RunPage:
         others=charts[count:],
         timeline=timeline,
         workers=_workers(timeline),
-        time=_time(timeline, metrics if directory.identity.exists() else {}),
+        time=_time(timeline, metrics if directory.config.exists() else {}),
         samples=_samples(directory),
         settings=settings,
     )
@@ -61,12 +64,19 @@ def describe_run(directory: RunDirectory) -> RunPage:
 def _figures(rows: list[dict[str, Any]]) -> dict[str, Any]:
     """A value that is not a number is not replaced by an earlier one, which might look better."""
     last = {name.removeprefix("initial_"): value for row in rows for name, value in flattened(row).items()}
+    held_out = max(last, key=_set_number, default="")
+    prefix = found[0] if (found := _HELD_OUT.match(held_out)) else "eval_"
     return {
         key: last[key]
         for name in (*_LEADING, "failed")
-        for key in (name, f"eval_{name}")
+        for key in (name, prefix + name)
         if key in last and (last[key] is None or is_number(last[key])) and (name in _LEADING or last[key])
     }
+
+
+def _set_number(name: str) -> int:
+    """Which of the run's held-out sets a metric or a file of samples is of, from 1. It is 0 for none."""
+    return int(found[1] or 1) if (found := _HELD_OUT.match(name)) else 0
 
 
 def metric_points(rows: list[dict[str, Any]]) -> tuple[str, dict[str, list[Point]]]:
@@ -76,7 +86,7 @@ def metric_points(rows: list[dict[str, Any]]) -> tuple[str, dict[str, list[Point
         x = row["step"] if stepped else number
         for name, value in flattened(row).items():
             if is_number(value):
-                before = name.startswith("initial_eval_")
+                before = name.startswith("initial_") and _set_number(name.removeprefix("initial_")) > 0
                 points[name.removeprefix("initial_") if before else name].append((x - before, value))
     return "step" if stepped else "report", {name: sorted(found) for name, found in points.items()}
 
@@ -85,13 +95,13 @@ def _grouped(metrics: dict[str, list[Point]]) -> list[tuple[str, list[Series]]]:
     """A metric's parts and its held-out values go on its chart. One that never changes gets none."""
     groups = defaultdict[str, list[str]](list)
     for name in sorted(metrics, key=len):
-        title = name.removeprefix("eval_").partition("/")[0]
+        title = _HELD_OUT.sub("", name).partition("/")[0]
         title = title if title in metrics else name
         if not any(metrics[name] == metrics[other] for other in groups[title]):  # as the only part of a reward
             groups[title].append(name)
     order = {name: place for place, name in enumerate([*reversed(metrics), *reversed(_LEADING)])}
     return [
-        (title, [Series(name, metrics[name], n, dots=name.startswith("eval_")) for n, name in enumerate(names)])
+        (title, [Series(name, metrics[name], n, dots=_set_number(name) > 0) for n, name in enumerate(names)])
         for title in sorted(groups, key=order.__getitem__, reverse=True)
         if (names := groups[title][:_MOST_SERIES]) and title not in ("step", "epoch")
         if title in _LEADING or len({y for name in names for _, y in metrics[name]}) > 1
@@ -128,7 +138,8 @@ def _time(timeline: Timeline, metrics: dict[str, list[Point]]) -> dict[str, floa
 def _samples(directory: RunDirectory) -> dict[str, list[dict[str, Any]]]:
     """The latest first: of the last held-out set, and of steps from the first to the last."""
     saved = directory.listing(directory.samples)
-    steps, held_out = ([path for path in saved if path.match(f"{kind}-*.jsonl")] for kind in ("step", "eval"))
+    steps, held_out = ([path for path in saved if path.match(f"{kind}-*.jsonl")] for kind in ("step", "eval*"))
+    held_out.sort(key=lambda path: (path.stem.partition("-")[2], _set_number(path.name)))
     spread = {steps[n * (len(steps) - 1) // (_SAMPLED_FILES - 1)] for n in range(_SAMPLED_FILES) if steps}
     found = {}
     for path in [*sorted(spread, reverse=True), *held_out[-1:]]:

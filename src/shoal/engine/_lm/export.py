@@ -17,21 +17,21 @@ from shoal.engine._lm.architecture import empty_model
 from shoal.engine._lm.lora import plain_name
 from shoal.engine._lm.model import named_parameters, no_progress_bars, unwrap
 from shoal.engine._lm.stored import StoredTensors
-from shoal.errors import CheckpointError, ConfigError
+from shoal.errors import CheckpointError
 
 _FILE_BYTES = 2 << 30
 _INDEX = "model.safetensors.index.json"
 
 
-def export_model(model: nn.Module, directory: Path, stop_ids: Sequence[int], *, base_name: str | None = None) -> None:
-    """Writes the weights and configs of a model that `load_model` read from a folder. The side files are the caller's.
+def export_model(model: nn.Module, directory: Path, stop_ids: Sequence[int]) -> None:
+    """Writes the weights and configs of a model that `load_model` read from a folder. `directory` is a new one.
 
-    LoRA's adapter is merged, and is also saved in `adapter/`, where it names its base as `base_name`.
+    LoRA's adapter is merged, and is also saved in `adapter/`. The caller adds the side files, and removes local paths.
     """
     exporter, parameters = Exporter(model, Path(unwrap(model).name_or_path), directory), named_parameters(model)
     exporter.begin()
     if exporter.adapters:
-        exporter.write_adapter(base_name)
+        exporter.write_adapter()
     for names in exporter.groups:
         exporter.write_weights({name: parameters[name] for name in names})
     exporter.finish(stop_ids)
@@ -60,9 +60,6 @@ class Exporter:
         self._has_changed = self._has_widened = False
 
     def begin(self) -> None:
-        """The config is written last, so that a folder with some new weights and some old ones does not load."""
-        if self._folder.resolve() == self._source.resolve():
-            raise ConfigError(f"{self._folder} is the model that this engine was made from. Export to another folder.")
         if not (self._source / "config.json").is_file():
             raise CheckpointError(f"An export copies from the model in {self._source}, which is gone. Put it back.")
         self._stored = StoredTensors(self._source)
@@ -77,9 +74,6 @@ class Exporter:
         for stored_name, name in self._stored.renamed(self._model, aliases).items():
             self._stored_as.setdefault(aliases[name], []).append(stored_name)
         self._folder.mkdir(parents=True, exist_ok=True)
-        for pattern in ("config.json", _INDEX, "model.safetensors", "model-*-of-*.safetensors"):
-            for path in self._folder.glob(pattern):
-                path.unlink()
 
     @torch.no_grad()
     def write_weights(self, weights: Mapping[str, Tensor]) -> None:
@@ -88,9 +82,11 @@ class Exporter:
             self._add(name, weight)
 
     @torch.no_grad()
-    def write_adapter(self, base_name: str | None) -> None:
+    def write_adapter(self) -> None:
         """The updates are added to the source's own tensors, in float32, since the model's may have been rounded."""
-        self._save_adapter(base_name)
+        with no_progress_bars():
+            # Left to decide for itself, peft would ask the Hub whether the vocabulary has changed.
+            self._wrapped.save_pretrained(self._folder / "adapter", save_embedding_layers=False)
         names = {one: name for name, one in named_parameters(self._model).items()}
         updates: dict[str, list[Callable[[], Tensor]]] = {}
         for layer in self._model.modules():
@@ -169,17 +165,6 @@ class Exporter:
     def _partial(self, index: int) -> Path:
         """Files get their names once it is known how many there are."""
         return self._folder / f"model-{index:05d}-of-unknown.safetensors"
-
-    def _save_adapter(self, base_name: str | None) -> None:
-        model, source = self._model, self._model.name_or_path
-        name = self._wrapped.active_peft_config.base_model_name_or_path = base_name or source
-        model.config.name_or_path = model.name_or_path = name
-        try:
-            with no_progress_bars():
-                # Left to decide for itself, peft would ask the Hub whether the vocabulary has changed.
-                self._wrapped.save_pretrained(self._folder / "adapter", save_embedding_layers=False)
-        finally:
-            model.config.name_or_path = model.name_or_path = source
 
     def _generation_config(self, stop_ids: Sequence[int]) -> dict[str, Any]:
         """The source's, with more stop tokens. It is edited as JSON, since transformers refuses to save some."""

@@ -117,7 +117,7 @@ class Whole(_Learner):
         # An earlier run or group may have got this far.
         if to is not None and get_context().get_world_rank() == 0 and not to.exists():
             with delivery(to.name) as partial_folder:
-                export_model(self.model, partial_folder, stop_ids, base_name=self._job.config.model)
+                export_model(self.model, partial_folder, stop_ids)
 
 
 class Sharded(_Learner):
@@ -148,7 +148,7 @@ class Sharded(_Learner):
     def export(self, stop_ids: Sequence[int]) -> None:
         if (to := self._job.export_to) is not None:
             with delivery(to.name) if get_context().get_world_rank() == 0 else nullcontext(to) as partial_folder:
-                self.engine._export(partial_folder, stop_ids, self._job.config.model, side_files=False)
+                self.engine._export_weights(partial_folder, stop_ids)
 
 
 def check_device(job: AnyJob) -> None:
