@@ -29,6 +29,7 @@ from shoal.train import (
     get_device,
     report,
 )
+from shoal.train._function import takes_config
 from shoal.train._group import ProcessGroup, _ControllerStore
 from shoal.train._session import Session
 from shoal.train._staging import SummingWriter
@@ -216,9 +217,10 @@ def trainer(folder, workers, *, function=train, kind=DataParallelTrainer, cluste
     folder.mkdir(exist_ok=True)
     run = {"storage_path": folder, "failure_config": FailureConfig(**config.pop("failure", {}))}
     run |= config.pop("run", {})
+    config = {"folder": str(folder), **config}
     return kind(
-        function,
-        train_loop_config={"folder": str(folder), **config},
+        # Not as train_loop_config, since tests resume a run with other faults and options.
+        functools.partial(function, config) if takes_config("function", function) else function,
         scaling_config=ScalingConfig(workers, **{"elastic_resize_monitor_interval_s": 0, **(scaling or {})}),
         run_config=RunConfig(name="run", **run),
         cluster=cluster,
