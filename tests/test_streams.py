@@ -1,7 +1,9 @@
 """Streams as they are between hosts. Here the two ends are on one, with a tap between them."""
 
+import asyncio
 import contextlib
 import socket
+import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.wire import Stream, _streams
+from shoal.wire import AsyncStream, Stream, _streams, _tls
 
 TEXT = msgspec.msgpack.Decoder(str)
 
@@ -37,7 +39,7 @@ def tapped(*, encrypt_bulk=True, secret="secret"):
         yield ours, accepted.result(), pool, seen, change
 
 
-sizes = st.lists(st.sampled_from([0, 1, 7, (1 << 18) - 1, 1 << 18, (1 << 18) + 1, 600_000]), max_size=5)
+sizes = st.lists(st.sampled_from([0, 1, 7, 1 << 14, (1 << 16) - 1, 1 << 16, (1 << 16) + 1, 600_000]), max_size=5)
 
 
 @settings(max_examples=40)
@@ -55,6 +57,7 @@ def test_bytes_arrive_however_the_two_ends_divide_them(sizes, encrypt_bulk, chan
         server.send("an answer")
         assert client.receive(TEXT) == "an answer"
     assert b"".join(received) == b"".join(sent)
+    assert seen[0].startswith(b"\x16\x03")  # a TLS handshake
     assert b"a name" not in b"".join(seen)
     assert (b"private!" in b"".join(seen)) == (not encrypt_bulk and max(sizes, default=0) > 8)
 
@@ -68,6 +71,85 @@ def test_a_changed_or_repeated_record_ends_the_connection(change):
             [server.receive(TEXT) for _ in range(2)]
 
 
-def test_a_wrong_secret_is_refused():
-    with pytest.raises(ConnectionError), tapped(secret="another"):
-        pass
+def test_one_thread_sends_while_another_receives():
+    def echo(stream):
+        while True:
+            stream.send(stream.receive(TEXT))
+
+    texts = [str(number) * 3000 for number in range(400)]
+    with tapped() as (client, server, pool, _, _), ThreadPoolExecutor(1) as sender:
+        echoing = pool.submit(echo, server)
+        sender.submit(lambda: [client.send(text) for text in texts])
+        assert [client.receive(TEXT) for _ in texts] == texts
+        server.interrupt()
+        assert isinstance(echoing.exception(30), ConnectionError)
+
+
+@pytest.mark.parametrize("encrypt_bulk", [True, False])
+def test_wait_sees_a_message_that_came_with_the_last_one(encrypt_bulk):
+    with tapped(encrypt_bulk=encrypt_bulk) as (client, server, *_):
+        client.send_frame(_streams.frame("one") + _streams.frame("two"))
+        assert [server.wait(30) and server.receive(TEXT) for _ in range(2)] == ["one", "two"]
+        assert not server.wait(0)
+
+
+@pytest.fixture(params=["blocking", "async"])
+def listener(request):
+    """The address of a listener that takes one connection and echoes one message, and a future of that message."""
+
+    def blocking():
+        with server.accept()[0] as connection:
+            (stream := Stream.accept(connection, "secret")).send(text := stream.receive(TEXT))
+            return text
+
+    async def in_loop():
+        with contextlib.closing(AsyncStream(*await asyncio.open_connection(sock=server.accept()[0]))) as stream:
+            await stream.accept("secret")
+            stream.send(text := await stream.receive(TEXT))
+            return text
+
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor(1) as pool:
+        server.settimeout(30)
+        work = blocking if request.param == "blocking" else lambda: asyncio.run(in_loop())
+        yield server.getsockname(), pool.submit(work)
+
+
+@pytest.mark.parametrize("leaves_host", [True, False])
+@pytest.mark.parametrize("secret", ["secret", "another"])
+def test_only_a_peer_with_the_secret_is_heard(listener, monkeypatch, leaves_host, secret):
+    monkeypatch.setattr(_streams, "_leaves_host", lambda connection: leaves_host)
+    address, heard = listener
+    if secret == "another":
+        with pytest.raises(ConnectionError):
+            Stream.connect(address, secret)
+        assert isinstance(heard.exception(30), ConnectionError)
+        return
+    with contextlib.closing(Stream.connect(address, secret)) as stream:
+        stream.send(text := "long " * 20_000)
+        assert (stream.receive(TEXT), heard.result(30), stream.encrypted) == (text, text, leaves_host)
+
+
+@pytest.mark.parametrize("secret", [None, "another"])
+def test_a_tls_client_that_checks_nothing_must_still_have_the_secret(listener, tmp_path, secret):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    if secret is not None:
+        (tmp_path / "key").write_bytes(b"".join(_tls._credentials(secret)))
+        context.load_cert_chain(tmp_path / "key")
+    address, heard = listener
+    with context.wrap_socket(socket.create_connection(address, 30)) as stranger:
+        assert stranger.version() == "TLSv1.3"
+        with contextlib.suppress(OSError):
+            stranger.sendall(_streams.frame("let me in"))
+        assert "the secret is wrong" in str(heard.exception(30))
+
+
+def test_a_password_shown_at_one_address_opens_no_other(listener):
+    address, heard = listener
+    with socket.create_server(("127.0.0.1", 0)) as other, ThreadPoolExecutor(1) as pool:
+        dialling = pool.submit(Stream.connect, other.getsockname(), "secret")
+        with other.accept()[0] as connection, socket.create_connection(address, 30) as replay:
+            connection.sendall(shown := connection.recv(64, socket.MSG_WAITALL))
+            replay.sendall(shown)
+            assert "the secret is wrong" in str(dialling.exception(30))
+            assert "the secret is wrong" in str(heard.exception(30))

@@ -1,13 +1,14 @@
 """Plain connections, for what ZeroMQ hides: a peer's death, and bytes that go straight to their place.
 
-Both ends prove a secret by answering each other's challenge, before anything else is read. After that come
-frames: a length, then a msgpack message. Raw bytes may follow a message that announces them. A connection that
-leaves its host is encrypted: its frames always, and its raw bytes unless the end that dialled says otherwise.
+Both ends prove a secret before anything else is read. After that come frames: a length, then a msgpack message. Raw
+bytes may follow a message that announces them.
+
+A connection that leaves its host uses TLS: for its frames always, and for its raw bytes unless the end that dialled
+says otherwise. On one host nobody can listen in, so each end only shows a password, which is many times faster.
 """
 
 import asyncio
 import contextlib
-import enum
 import hmac
 import ipaddress
 import os
@@ -21,7 +22,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from shoal.errors import UsageError
-from shoal.wire._cipher import Cipher
+from shoal.wire._tls import BLOCK_BYTES, Tls
 
 _MAX_FRAME_BYTES = 1 << 28
 
@@ -29,18 +30,13 @@ Endpoint = tuple[str, int] | str
 """A host and a port, or the name of a Unix socket."""
 
 _LENGTH = struct.Struct("<I")
-_TOKEN_BYTES = 32
-_GREETING_BYTES = 2 * _TOKEN_BYTES + 1
+_PASSWORD_BYTES = 64
+_TLS_HELLO = b"\x16"  # the first byte of a TLS connection, and of no password
+_TLS_HEADER = struct.Struct("!3xH")
 _HANDSHAKE_S = 20.0
 _BUFFERS_A_CALL = 512
 
 _Message = TypeVar("_Message")
-
-
-class _Privacy(enum.IntEnum):
-    NONE = 0
-    FRAMES = 1
-    ALL = 2
 
 
 def frame(message: object) -> bytes:
@@ -57,15 +53,13 @@ class Stream:
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        self._privacy = _Privacy.NONE
-        self._cipher: Cipher | None = None
-        self._opened = memoryview(b"")  # the unread part of the last record
+        self._tls: Tls | None = None
         _tune(connection)
         _open.add(connection)
 
     @property
     def encrypted(self) -> bool:
-        return self._cipher is not None
+        return self._tls is not None
 
     @classmethod
     def connect(cls, endpoint: Endpoint, secret: str, *, encrypt_bulk: bool = True) -> Self:
@@ -85,52 +79,50 @@ class Stream:
 
     def greet(self, secret: str, *, encrypt_bulk: bool = True) -> None:
         with self._handshake():
-            cipher = Cipher() if _leaves_host(self.socket) else None
-            privacy = _Privacy.NONE if cipher is None else _Privacy.ALL if encrypt_bulk else _Privacy.FRAMES
-            ours = bytes([privacy]) + _token(cipher)
-            self.send_bytes([_proof(secret, b"client", self._read(_TOKEN_BYTES) + ours) + ours])
-            answer = self._read(2 * _TOKEN_BYTES)
-            theirs = bytes(answer[_TOKEN_BYTES:])
-            _verify(answer[:_TOKEN_BYTES], secret, b"server", ours + theirs)
-            if cipher is not None:
-                cipher.agree(theirs, secret)
-            self._privacy, self._cipher = privacy, cipher
+            if _leaves_host(self.socket):
+                self._start_tls(Tls(secret, server=False, encrypt_bulk=encrypt_bulk))
+            else:
+                ours, theirs = _passwords(secret, self.socket.getpeername())
+                self.send_bytes([ours])
+                _verify(self._read(_PASSWORD_BYTES), theirs)
 
     @classmethod
     def accept(cls, connection: socket.socket, secret: str) -> Self:
-        stream, ours = cls(connection), os.urandom(_TOKEN_BYTES)
+        stream = cls(connection)
         with stream._handshake():
-            stream.send_bytes([ours])
-            answer, privacy, cipher = _answer(stream._read(_GREETING_BYTES), secret, ours)
-            stream.send_bytes([answer])
-        stream._privacy, stream._cipher = privacy, cipher
+            if connection.recv(1, socket.MSG_PEEK) == _TLS_HELLO:
+                stream._start_tls(Tls(secret, server=True))
+            else:
+                theirs, ours = _passwords(secret, connection.getsockname())
+                _verify(stream._read(_PASSWORD_BYTES), theirs)
+                stream.send_bytes([ours])
         return stream
 
     def send(self, message: object, buffers: Iterable[Any] = ()) -> None:
-        if self._privacy is _Privacy.FRAMES:
+        if self._tls is self._bulk_tls:
+            self.send_bytes([frame(message), *buffers])
+        else:
             self.send_frame(frame(message))
             self.send_bytes(buffers)
-        else:
-            self.send_bytes([frame(message), *buffers])
 
     def send_frame(self, data: bytes) -> None:
         """Send what one or more calls of `frame` returned."""
-        self._send([data], self._cipher)
+        self._send([data], self._tls)
 
     def receive(self, decoder: msgspec.msgpack.Decoder[_Message]) -> _Message:
-        return _decode(decoder, self._read(_length(self._read(_LENGTH.size, self._cipher)), self._cipher))
+        return _decode(decoder, self._read(_length(self._read(_LENGTH.size, self._tls)), self._tls))
 
     def send_bytes(self, buffers: Iterable[Any]) -> None:
-        self._send(buffers, self._cipher if self._privacy is _Privacy.ALL else None)
+        self._send(buffers, self._bulk_tls)
 
     def receive_bytes(self, buffers: Iterable[Any]) -> None:
-        self._receive(buffers, self._cipher if self._privacy is _Privacy.ALL else None)
+        self._receive(buffers, self._bulk_tls)
 
     def wait(self, seconds: float) -> bool:
         """Whether there is something to receive, or the connection has ended, within that time."""
         poll = select.poll()
         poll.register(self.socket, select.POLLIN)
-        return bool(self._opened or poll.poll(seconds * 1000))
+        return bool((self._tls and self._tls.has_unread) or poll.poll(seconds * 1000))
 
     def interrupt(self) -> None:
         """End the connection, and with it any other thread's wait on it."""
@@ -140,25 +132,39 @@ class Stream:
     def close(self) -> None:
         self.socket.close()
 
-    def _send(self, buffers: Iterable[Any], cipher: Cipher | None) -> None:
-        for some in [buffers] if cipher is None else cipher.seal(map(memoryview, buffers)):
+    @property
+    def _bulk_tls(self) -> Tls | None:
+        return self._tls if self._tls and self._tls.encrypts_bulk else None
+
+    def _start_tls(self, tls: Tls) -> None:
+        self._send([tls.handshake()], None)
+        while not tls.established:
+            self._feed(tls)
+            self._send([tls.handshake()], None)
+        self._tls = tls
+
+    def _send(self, buffers: Iterable[Any], tls: Tls | None) -> None:
+        for some in [buffers] if tls is None else ([records] for records in tls.encrypt(buffers)):
             _transfer(some, lambda views: self.socket.sendmsg(views, (), socket.MSG_NOSIGNAL))
 
-    def _receive(self, buffers: Iterable[Any], cipher: Cipher | None) -> None:
-        if cipher is None:
+    def _receive(self, buffers: Iterable[Any], tls: Tls | None) -> None:
+        if tls is None:
             _transfer(buffers, lambda views: self.socket.recvmsg_into(views, 0, socket.MSG_WAITALL)[0])
             return
-        for buffer in buffers:
-            view = memoryview(buffer)
-            while view:
-                opened = self._opened or cipher.open(self._read(cipher.length(self._read(_LENGTH.size))))
-                size = min(len(view), len(opened))
-                view[:size] = opened[:size]
-                view, self._opened = view[size:], opened[size:]
+        for view in map(memoryview, buffers):
+            while view := tls.decrypt_into(view):
+                self._feed(tls)
 
-    def _read(self, size: int, cipher: Cipher | None = None) -> bytearray:
+    def _feed(self, tls: Tls) -> None:
+        if tls.encrypts_bulk:
+            tls.feed(self.socket.recv(BLOCK_BYTES))
+        else:  # exactly one record, since raw bytes may follow it
+            header = self._read(_TLS_HEADER.size)
+            tls.feed(header + self._read(*_TLS_HEADER.unpack(header)))
+
+    def _read(self, size: int, tls: Tls | None = None) -> bytearray:
         buffer = bytearray(size)
-        self._receive([buffer], cipher)
+        self._receive([buffer], tls)
         return buffer
 
     @contextlib.contextmanager
@@ -177,50 +183,48 @@ class AsyncStream:
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
-        self._cipher: Cipher | None = None
-        self._opened = bytearray()
+        self._tls: Tls | None = None
         _tune(writer.get_extra_info("socket"))
 
     @classmethod
     async def adopt(cls, stream: Stream) -> Self:
         adopted = cls(*await asyncio.open_connection(sock=stream.socket))
-        adopted._cipher = stream._cipher
+        adopted._tls = stream._tls
         return adopted
 
     async def accept(self, secret: str) -> None:
-        self._writer.write(ours := os.urandom(_TOKEN_BYTES))
         async with asyncio.timeout(_HANDSHAKE_S):
-            answer, _, self._cipher = _answer(await self._read(_GREETING_BYTES), secret, ours)
-            self._writer.write(answer)
+            if (first := await self._read(1)) != _TLS_HELLO:
+                theirs, ours = _passwords(secret, self._writer.get_extra_info("sockname"))
+                _verify(first + await self._read(_PASSWORD_BYTES - 1), theirs)
+                self._writer.write(ours)
+                return
+            (tls := Tls(secret, server=True)).feed(first)
+            while not tls.established:
+                tls.feed(await self._reader.read(BLOCK_BYTES))
+                self._writer.write(tls.handshake())
+            self._tls = tls
 
     def send(self, message: object) -> None:
-        if self._writer.is_closing():
-            return
-        if self._cipher is None:
-            self._writer.write(frame(message))
-        else:
-            self._writer.write(b"".join(map(b"".join, self._cipher.seal([memoryview(frame(message))]))))
+        if not self._writer.is_closing():
+            self._writer.write(frame(message) if self._tls is None else b"".join(self._tls.encrypt([frame(message)])))
 
     async def receive(self, decoder: msgspec.msgpack.Decoder[_Message]) -> _Message:
-        read = self._read if self._cipher is None else self._read_sealed
-        return _decode(decoder, await read(_length(await read(_LENGTH.size))))
+        return _decode(decoder, await self._read(_length(await self._read(_LENGTH.size))))
 
     def close(self) -> None:
         self._writer.close()
 
-    async def _read(self, size: int) -> bytes:
+    async def _read(self, size: int) -> bytes | bytearray:
+        if self._tls is not None:
+            view = memoryview(buffer := bytearray(size))
+            while view := self._tls.decrypt_into(view):
+                self._tls.feed(await self._reader.read(BLOCK_BYTES))
+            return buffer
         try:
             return await self._reader.readexactly(size)
         except asyncio.IncompleteReadError:
             raise ConnectionError("the connection was closed") from None
-
-    async def _read_sealed(self, size: int) -> bytes:
-        assert self._cipher is not None
-        while len(self._opened) < size:
-            self._opened += self._cipher.open(await self._read(self._cipher.length(await self._read(_LENGTH.size))))
-        data = bytes(self._opened[:size])
-        del self._opened[:size]
-        return data
 
 
 def _transfer(buffers: Iterable[Any], move: Callable[[list[memoryview]], int]) -> None:
@@ -250,29 +254,15 @@ def _decode(decoder: msgspec.msgpack.Decoder[_Message], body: bytes | bytearray)
         raise ConnectionError(f"a message was malformed: {error}") from None
 
 
-def _proof(secret: str, role: bytes, challenge: bytes | bytearray) -> bytes:
-    return hmac.digest(secret.encode(), role + challenge, "sha256")
+def _passwords(secret: str, listener: object) -> tuple[bytes, bytes]:
+    """The dialler's and the listener's. They fit only this address, which a stranger may take over later."""
+    both = hmac.digest(secret.encode(), repr(listener).encode(), "sha512").hex().encode()
+    return both[:_PASSWORD_BYTES], both[_PASSWORD_BYTES:]
 
 
-def _verify(proof: bytes | bytearray, secret: str, role: bytes, challenge: bytes) -> None:
-    if not hmac.compare_digest(proof, _proof(secret, role, challenge)):
+def _verify(shown: bytes | bytearray, password: bytes) -> None:
+    if not hmac.compare_digest(shown, password):
         raise ConnectionError("the secret is wrong")
-
-
-def _token(cipher: Cipher | None) -> bytes:
-    return os.urandom(_TOKEN_BYTES) if cipher is None else cipher.public
-
-
-def _answer(greeting: bytes | bytearray, secret: str, challenge: bytes) -> tuple[bytes, _Privacy, Cipher | None]:
-    """Check a greeting: a proof, the privacy that it asks for, and a token that is a key if that needs one."""
-    proof, theirs = greeting[:_TOKEN_BYTES], bytes(greeting[_TOKEN_BYTES:])
-    _verify(proof, secret, b"client", challenge + theirs)
-    privacy = _Privacy(min(theirs[0], _Privacy.ALL))
-    cipher = Cipher() if privacy else None
-    if cipher is not None:
-        cipher.agree(theirs[1:], secret)
-    ours = _token(cipher)
-    return _proof(secret, b"server", theirs + ours) + ours, privacy, cipher
 
 
 def _leaves_host(connection: socket.socket) -> bool:

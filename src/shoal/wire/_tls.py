@@ -1,0 +1,108 @@
+"""TLS 1.3 between two ends that share a secret.
+
+Both ends derive the same Ed25519 key and self-signed certificate from the secret, and trust no other certificate.
+The certificate is valid at any date, so clocks do not matter.
+"""
+
+import contextlib
+import functools
+import hmac
+import os
+import ssl
+import threading
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+BLOCK_BYTES = 1 << 16
+"""How much to encrypt or decrypt at a time. Larger blocks were measured to be slower."""
+# The end that dials chooses one of these by ALPN, so that nobody on the way can change the choice.
+_ALL, _FRAMES_ONLY = "shoal", "shoal-frames-only"
+
+
+class Tls:
+    """One end of a session. It does no I/O, and one thread may encrypt while another decrypts."""
+
+    def __init__(self, secret: str, *, server: bool, encrypt_bulk: bool = True) -> None:
+        self._incoming, self._outgoing, self._lock = ssl.MemoryBIO(), ssl.MemoryBIO(), threading.Lock()
+        self._session = _context(secret, server, encrypt_bulk).wrap_bio(self._incoming, self._outgoing, server)
+        self.established = self.encrypts_bulk = False
+
+    @property
+    def has_unread(self) -> bool:
+        with self._lock:
+            return bool(self._incoming.pending or self._session.pending())
+
+    def feed(self, records: bytes | bytearray) -> None:
+        if not records:
+            raise ConnectionError("the connection was closed")
+        with self._lock:
+            self._incoming.write(records)
+
+    def handshake(self) -> bytes:
+        """Go as far as what has been fed allows, and return what to send."""
+        with _failing_as("the secret is wrong"):
+            self._session.do_handshake()
+            self.established, self.encrypts_bulk = True, self._session.selected_alpn_protocol() != _FRAMES_ONLY
+        return self._outgoing.read()
+
+    def encrypt(self, buffers: Iterable[Any]) -> Iterator[bytes]:
+        """What to send, about a block at a time. All of it must be sent, in order."""
+        for view in map(memoryview, buffers):
+            for start in range(0, len(view), BLOCK_BYTES):
+                with self._lock, _failing_as("the connection has failed"):
+                    self._session.write(view[start : start + BLOCK_BYTES])
+                    records = self._outgoing.read() if self._outgoing.pending >= BLOCK_BYTES else b""
+                yield records
+        with self._lock:
+            records = self._outgoing.read()
+        yield records
+
+    def decrypt_into(self, view: memoryview) -> memoryview:
+        """Returns the rest of `view`, for which more must be fed."""
+        with self._lock, _failing_as("a record was changed on the way"):
+            while view:
+                if not (size := self._session.read(min(len(view), 1 << 14), view)):  # type: ignore[arg-type]
+                    raise ConnectionError("the connection was closed")
+                view = view[size:]  # type: ignore[index]
+        return view
+
+
+@contextlib.contextmanager
+def _failing_as(cause: str) -> Iterator[None]:
+    """Leave the block early if more must be fed."""
+    try:
+        yield
+    except ssl.SSLWantReadError:
+        pass
+    except ssl.SSLError as error:
+        raise ConnectionError(f"{cause} (TLS: {error.reason})") from None
+
+
+@functools.lru_cache(16)
+def _context(secret: str, server: bool, encrypt_bulk: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+    context.set_alpn_protocols([_ALL, _FRAMES_ONLY] if server else [_ALL if encrypt_bulk else _FRAMES_ONLY])
+    if server:
+        context.num_tickets = 0  # so that no record comes unasked, between bytes that are not encrypted
+    key, certificate = _credentials(secret)
+    context.load_verify_locations(cadata=certificate.decode())
+    with os.fdopen(os.memfd_create("shoal-tls"), "wb", 0) as file:  # `ssl` loads a key only from a path
+        file.write(key + certificate)
+        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+    return context
+
+
+def _credentials(secret: str) -> tuple[bytes, bytes]:
+    """The key and its certificate, as PEM. The imports are here because a run on one machine never needs them."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+    key = Ed25519PrivateKey.from_private_bytes(hmac.digest(secret.encode(), b"shoal tls key", "sha256"))
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "shoal")])
+    valid = datetime(1950, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
+    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, *valid).sign(key, None)
+    return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()), certificate.public_bytes(Encoding.PEM)
