@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -33,6 +34,7 @@ HEAD = "10.7.0.1:6379"
 def machines():
     import ray
 
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # `ray start` needs one, and the home folder may have none
     machines = Machines(2, private=os.environ["RAY_TMPDIR"])
     # Ray must not give up a node whose link a test cuts, however slowly the test runs.
     patient = json.dumps({"health_check_failure_threshold": 1000})
@@ -124,6 +126,8 @@ import json, sys, psutil
 print(json.dumps([link.laddr.ip for link in psutil.Process(int(sys.argv[1])).net_connections()]))
 """
 
+LISTENING = ADDRESSES_USED.replace("net_connections()", "net_connections() if link.status == 'LISTEN'")
+
 
 def test_a_cut_link_evicts_its_node_whose_old_worker_changes_nothing_and_the_node_rejoins(
     machines, tmp_path, public, calm
@@ -133,6 +137,7 @@ def test_a_cut_link_evicts_its_node_whose_old_worker_changes_nothing_and_the_nod
         "loop": {"deterministic": True},
         "failure": {"heartbeat_timeout_s": 5},
         "run": {"storage_path": tmp_path},
+        "kind": TorchTrainer,  # which keeps a gloo group for one worker too
     }
     with (
         RayCluster(interface="10.8.0.0/24") as cluster,
@@ -148,6 +153,8 @@ def test_a_cut_link_evicts_its_node_whose_old_worker_changes_nothing_and_the_nod
         try:
             (public / "cut").touch()
             wait_for(lambda: status(run)["step"] == 9, "the survivor to go on alone")
+            (survivor,) = set(machines.others) - {victim}
+            wait_for(lambda: survivor.python(LISTENING, str(other["pid"])) == ["127.0.0.1"], "gloo to use loopback")
             assert "without a heartbeat" in events(run, "worker_lost")[0]["message"] and is_alive(old["pid"])
         finally:
             machines.mend()

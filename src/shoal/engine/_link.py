@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import GenericAlias
 from typing import Any, Protocol, TypeVar
@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
 
 from shoal import errors
+from shoal.engine._loopback import gloo_on_loopback, on_one_machine, store_on_loopback
 from shoal.errors import ConfigError, ShoalError, UsageError
 
 _Value = TypeVar("_Value")
@@ -64,7 +65,7 @@ class DefaultLink:
 
     def __init__(self, device: torch.device) -> None:
         self._owned = not dist.is_initialized()
-        with _gloo_interface():
+        with gloo_on_loopback(launched_size()):
             if self._owned:
                 _init_process_group(device)
             self.host = None if "gloo" in dist.get_backend_config() else dist.new_group(backend="gloo")
@@ -88,7 +89,7 @@ class DefaultLink:
 
     def subgroup(self, ranks: Sequence[int]) -> dist.ProcessGroup:
         if (key := tuple(ranks)) not in self._subgroups:
-            with _gloo_interface():
+            with gloo_on_loopback(launched_size()):
                 self._subgroups[key] = dist.new_group(list(ranks))
         return self._subgroups[key]
 
@@ -144,7 +145,10 @@ def together(link: Link, action: Callable[[], _Value], kind: Any = None) -> list
 
 def _init_process_group(device: torch.device) -> None:
     backend, hook = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", sys.excepthook
-    if (size := launched_size()) == 1:
+    if (local := on_one_machine(size := launched_size())) and device.type == "cuda":
+        # NCCL reads this once in a process, so a program that also reaches other machines must name its own.
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")
+    if size == 1:
         dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
         sys.excepthook = hook  # torch would prefix each line of a traceback with the rank
         return
@@ -154,20 +158,10 @@ def _init_process_group(device: torch.device) -> None:
     reminder = threading.Timer(_REMINDER_S, logging.getLogger("shoal").warning, [text])
     reminder.start()
     try:
-        dist.init_process_group(backend)
+        if local and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":  # or else the store is torchrun's
+            rank = int(os.environ["RANK"])
+            dist.init_process_group(backend, store=store_on_loopback(rank, size), rank=rank, world_size=size)
+        else:
+            dist.init_process_group(backend)
     finally:
         reminder.cancel()
-
-
-@contextlib.contextmanager
-def _gloo_interface() -> Iterator[None]:
-    """gloo listens on the host's own address, unless told otherwise. Processes on one machine need only loopback."""
-    local = launched_size() == 1 or os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1")
-    if not local or "GLOO_SOCKET_IFNAME" in os.environ:
-        yield
-        return
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    try:
-        yield
-    finally:
-        del os.environ["GLOO_SOCKET_IFNAME"]

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import HashStore, Store
 
+from shoal.engine._loopback import gloo_on_loopback
 from shoal.engine._protocol import GroupBroken
 from shoal.errors import ShoalError, UsageError
 from shoal.train import _gloo, _nccl
@@ -67,10 +68,13 @@ class ProcessGroup:
         self.nccl_error: str | None = None
         """Set if NCCL's own error, and not the controller's word, has aborted the group."""
         self._abort_thread: threading.Thread | None = None
+        self._until_closed = contextlib.ExitStack()
 
     def connect(self) -> None:
         if dist.is_initialized():
             raise UsageError("Shoal makes the default process group. Remove the call to init_process_group.")
+        # This covers the groups that the function makes too. The next generation may span machines, and decides anew.
+        self._until_closed.enter_context(gloo_on_loopback(self.size))
         hook = sys.excepthook
         with self._failing():
             if self.size > 1:
@@ -188,6 +192,7 @@ class ProcessGroup:
             dist.destroy_process_group()
             _gloo.reap(groups)
         self._connected = False
+        self._until_closed.close()
 
     def _started(self, work: dist.Work, tensor: Tensor) -> None:
         self._pending.append((work, self._nccl and tensor.is_cuda))
