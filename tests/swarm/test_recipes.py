@@ -264,6 +264,8 @@ def test_bad_input_is_refused_with_the_cause(swarm, sft, model, tmp_path, monkey
     secret.write_text(f"{SECRET}\r\n", "utf-16")
     swarm.start("b", "--swarm-secret-file", secret)
     swarm.finish()
+    assert "would lock them out" in refused("--swarm", "new", "--out", tmp_path / "a", "--steps", 9)
+    assert not (tmp_path / "a/swarm/secret").exists()
 
 
 def test_grpo_peers_sample_differently_and_end_on_the_same_weights(swarm, policy):  # noqa: F811

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -170,9 +171,7 @@ def test_options_reach_hivemind(strategy):
 
 
 def test_it_listens_on_tcp_and_quic_and_peers_reach_it_by_either(strategy, monkeypatch):
-
-    with pytest.warns(UserWarning, match="beyond loopback with no secret"):
-        first = strategy(host_maddrs=None)
+    first = strategy(host_maddrs=None, secret=False)
     (daemon,) = daemons()
     assert {(one.type.name, one.laddr.ip) for one in daemon.net_connections()} == {
         ("SOCK_STREAM", "0.0.0.0"),
@@ -184,6 +183,84 @@ def test_it_listens_on_tcp_and_quic_and_peers_reach_it_by_either(strategy, monke
     monkeypatch.setenv("PL_INITIAL_PEERS", quic.replace("quic-v1", "quic"))
     for peers in (None, [tcp], f"{tcp}, {quic}"):
         assert strategy(initial_peers=peers).dht.get("key").value == "value"
+
+
+def test_a_founder_beyond_loopback_makes_a_secret_and_keeps_it(strategy, refused, capsys, monkeypatch, tmp_path):
+    def secret_file():
+        return Path(re.search("SHOAL_SWARM_SECRET.*: cat (.*)", printed := capsys.readouterr().out)[1]), printed
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    strategy()._fit.close()
+    assert not list(tmp_path.iterdir())
+    first = strategy(host_maddrs=None)
+    path, printed = secret_file()
+    secret = path.read_text().strip()
+    assert (path.stat().st_mode & 0o777, path.parent.stat().st_mode & 0o777, len(secret)) == (0o600, 0o700, 64)
+    assert secret not in printed + "".join(word for daemon in daemons() for word in daemon.cmdline())
+    first.dht.store("key", "value", time.time() + 100)
+    with refused(f"needs its secret.*it is in {path}"):
+        strategy(initial_peers=[address(first)], host_maddrs=None)
+    with pytest.raises(ClusterError, match="the same secret"):
+        strategy(initial_peers=[address(first)])
+    assert strategy(initial_peers=[address(first)], secret=path.read_text()).dht.get("key").value == "value"
+
+    strategy(announce_maddrs="/ip4/192.0.2.1/tcp/31337")
+    assert secret_file()[0] == path and path.read_text().strip() == secret
+    monkeypatch.chdir(tmp_path)
+    strategy(host_maddrs=None)
+    assert secret_file()[0].read_text().strip() != secret
+
+
+def test_a_codec_that_cannot_carry_the_values_is_refused(strategy, refused):
+    from hivemind import compression
+
+    class Negating(compression.Float16Compression):
+        def compress(self, tensor, info, allow_inplace=False):
+            return super().compress(-tensor, info)
+
+        def extract(self, serialized):  # peers never call this: they know a codec only by its number
+            return -super().extract(serialized)
+
+    half, uniform = compression.Float16Compression(), compression.Uniform8BitQuantization()
+    for name in ("grad_compression", "state_averaging_compression", "load_state_compression"):
+        for codec in (uniform, compression.Quantile8BitQuantization(), Negating()):
+            for given in (codec, compression.SizeAdaptiveCompression(1 << 16, half, codec)):
+                with refused(f"{name}: {type(codec).__name__} cannot carry.*use Float16Compression"):
+                    strategy(**{name: given})
+    assert not daemons()
+
+    class WithAdam(module_class()):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    with refused("load_state_compression: ScaledFloat16Compression cannot carry torch.float32 scalars"):
+        fit(strategy(load_state_compression=compression.ScaledFloat16Compression()), WithAdam(), batches(1))
+    with refused("grad_compression: Float16Compression cannot carry torch.bfloat16 values"):
+        fit(strategy(grad_compression=half), module_class()(), batches(1), precision="bf16-true")
+
+
+def test_an_option_that_would_be_ignored_or_fail_later_is_refused(strategy, refused):
+    from hivemind.compression import Float16Compression
+
+    for words, options in {
+        "must be one of hivemind's codecs": {"grad_compression": Float16Compression},
+        "grad_compression cannot apply": {"use_local_updates": True, "grad_compression": Float16Compression()},
+        "reuse_grad_buffers cannot apply": {"use_local_updates": True, "reuse_grad_buffers": True},
+        "auxiliary peer trains nothing": {"auxiliary": True},
+        "average_state_every must be": {"average_state_every": 0},
+        "averager_opts nor hivemind takes bandwith": {"averager_opts": {"bandwith": 1}},
+        "compression cannot be given to averager_opts": {"averager_opts": {"compression": Float16Compression()}},
+        "tracker_opts nor hivemind takes period": {"tracker_opts": {"period": 1}},
+        "hivemind ignores quic": {"quic": False},
+        "host_maddrs is empty": {"host_maddrs": []},
+        "announce_maddrs: '192.0.2.1' is not an address": {"announce_maddrs": ["192.0.2.1"]},
+        "needs use_relay": {"use_auto_relay": True, "use_relay": False},
+        "Nobody can join": {"client_mode": True},
+        "secret must be text, not a bytes": {"secret": b"of the tests"},
+    }.items():
+        with refused(words):
+            strategy(**options)
+    assert not daemons()
 
 
 def test_bad_settings_are_refused_with_the_fix(strategy, refused, monkeypatch):
@@ -247,10 +324,11 @@ def test_only_those_with_the_secret_and_the_same_model_get_in(strategy, refused)
             assert stranger.get("lightning_run_shoal_roster_1", latest=True) is None
         finally:
             stranger.shutdown()
-        member = strategy(8, initial_peers=[address(first)], secret=SECRET)
+        member = strategy(8, initial_peers=[address(first)], secret=SECRET, use_local_updates=True)
         assert member.dht.run_coroutine(download) >= 2
         with refused(
-            r"target_batch_size is 8 here, and 4 on .*\n.*layer.weight\[1, 5\] here, and layer.weight\[1, 4\]"
+            r"target_batch_size is 8 here, and 4 on .*\n.*use_local_updates is True here.*\n"
+            r".*layer.weight\[1, 5\] here, and layer.weight\[1, 4\]"
         ):
             fit(member, module_class()(width=5), batches(1))
 

@@ -10,7 +10,8 @@ import os
 import socket
 from collections.abc import Iterator
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch.distributed.constants import default_pg_timeout
 
 from shoal.errors import ConfigError
 
@@ -39,7 +40,7 @@ def gloo_on_loopback(size: int) -> Iterator[None]:
         os.environ.update({} if before is None else {name: before})
 
 
-def store_on_loopback(rank: int, size: int) -> dist.Store:
+def store_on_loopback(rank: int, size: int) -> Store:
     """The store at `MASTER_PORT`. Unless it is given a socket, torch's listens on every interface."""
     host, port = _loopback_address(os.environ["MASTER_ADDR"]) or "127.0.0.1", os.environ["MASTER_PORT"]
     if not port.isdecimal() or not 0 < int(port) < 1 << 16:
@@ -52,9 +53,10 @@ def store_on_loopback(rank: int, size: int) -> dist.Store:
         except OSError as error:
             if error.errno != errno.EADDRINUSE:  # torch shares a store that this process still has, or else fails
                 raise
-    timeout = dist.constants.default_pg_timeout
-    store = dist.TCPStore(host, int(port), size, rank == 0, timeout, multi_tenant=True, master_listen_fd=descriptor)
-    return dist.PrefixStore("default_pg", store)
+    store = TCPStore(
+        host, int(port), size, rank == 0, default_pg_timeout, multi_tenant=True, master_listen_fd=descriptor
+    )
+    return PrefixStore("default_pg", store)
 
 
 def _loopback_address(host: str) -> str | None:

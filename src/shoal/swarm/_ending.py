@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 import torch
-from hivemind.compression import CompressionInfo, deserialize_torch_tensor
+from hivemind.compression import deserialize_torch_tensor
 from hivemind.optim.state_averager import TrainingStateAverager
 from hivemind.p2p import P2PDaemonError, P2PHandlerError, PeerID
 from hivemind.proto import averaging_pb2, runtime_pb2
@@ -41,10 +41,8 @@ def finish_together(optimizer: SwarmOptimizer, roster: Roster) -> None:
     elif len(finished) > 1:
         _await_followers(roster, optimizer.load_state_timeout)
         # As the others got them, which is not as they are if `load_state_compression` is lossy.
-        tensors = [
-            averager.state_compression.compress(one.detach().cpu(), CompressionInfo.from_tensor(one))
-            for one in parameters
-        ]
+        _, values, infos = averager.get_current_state()
+        tensors = list(map(averager.state_compression.compress, values[: len(parameters)], infos))
     else:
         return
     with torch.no_grad():

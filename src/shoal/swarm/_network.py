@@ -45,6 +45,12 @@ def beyond_loopback(hosts: list[str]) -> bool:
     return not all(kind in ("ip4", "ip6") and ipaddress.ip_address(host).is_loopback for _, kind, host, *_ in parts)
 
 
+def is_exposed(hosts: list[str], options: dict[str, Any]) -> bool:
+    """Whether other machines might reach a peer: directly, through a forwarded port, or through a relay."""
+    relayed = any(options.get(name) for name in ("use_relay", "use_auto_relay", "use_ipfs"))
+    return relayed or beyond_loopback([*hosts, *(options.get("announce_maddrs") or ())])
+
+
 def host_address(host: str, port: int) -> str:
     try:
         return f"/ip{ipaddress.ip_address(host).version}/{host}/tcp/{port}"

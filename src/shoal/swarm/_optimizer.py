@@ -14,10 +14,12 @@ from typing import Any
 import hivemind
 import torch
 from hivemind.averaging.control import AveragingStage, StepControl
+from hivemind.compression import CompressionInfo, NoCompression
 from hivemind.optim.progress_tracker import ProgressTracker
 from hivemind.optim.state_averager import TrainingStateAverager
 from hivemind.p2p import PeerID
 
+from shoal.swarm._codecs import try_codec
 from shoal.swarm._scheduler import catch_up
 
 _Rounds = dict[StepControl, float | None]
@@ -81,6 +83,17 @@ class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
         self.state_averager.__class__ = _StateAverager  # only here: its own process has forked already
         self.defaults = self.opt.defaults
         self._met, self._gradient_rounds = set[str](), _Rounds()
+
+    def try_codecs(self) -> None:
+        """On tensors like those that each will be given. A round sends them flat, and a download as they are."""
+        state = self.state_averager
+        if not isinstance(state.state_compression, NoCompression):  # or the state would be copied for nothing
+            try_codec("load_state_compression", state.state_compression, state.get_current_state()[2])
+        for name, averager in (("state_averaging_compression", state), ("grad_compression", self.grad_averager)):
+            if averager and not isinstance(codec := averager.allreduce_kwargs["compression"], NoCompression):
+                with averager.get_tensors() as tensors:
+                    described = [CompressionInfo.from_tensor(one, key) for key, one in enumerate(tensors)]
+                try_codec(name, codec, averager.tensor_infos or described, flat=True)
 
     def review(self, training: Set[str], settling: Set[str]) -> None:
         """Give up rounds that nobody will join, for which hivemind would wait out its timeout. For another thread.

@@ -5,17 +5,20 @@ import contextlib
 import inspect
 import math
 import os
+import shlex
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 
-from shoal._base.checks import check_count, check_positive
+from shoal._base.checks import check_count
 from shoal.errors import ConfigError
 from shoal.swarm._lightning import INSTALL, misconfigured, packages, part, strategy_class
 from shoal.swarm._scheduler import HiveMindScheduler
+from shoal.swarm._secret import make_secret, strategy_secret_file
 
 if TYPE_CHECKING:
     from shoal.swarm._optimizer import SwarmOptimizer
@@ -49,7 +52,8 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
         averager_opts: For hivemind's averager of the weights.
         host_maddrs: Where to listen. By default on all interfaces, with TCP and QUIC.
         initial_peers: Addresses of peers in the swarm, as a list or with commas. By default `PL_INITIAL_PEERS`.
-        secret: Without it a peer can neither contribute nor download. By default `SHOAL_SWARM_SECRET`.
+        secret: Without it a peer can neither contribute nor download. By default `SHOAL_SWARM_SECRET`. A first peer
+            that other machines can reach makes one if it has none, and says where it is. False lets anyone in.
         **options: For `hivemind.Optimizer`, or for the network: `announce_maddrs`, `nat_port_map` and so on.
 
     Attributes:
@@ -81,14 +85,14 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
         host_maddrs: str | Iterable[object] | None = None,
         initial_peers: str | Iterable[object] | None = None,
         *,
-        secret: str | None = None,
+        secret: str | Literal[False] | None = None,
         **options: Any,
     ) -> None:
         try:
-            import hivemind
+            import hivemind  # noqa: F401
         except ImportError as error:
             raise misconfigured(f"HivemindStrategy needs hivemind ({error}). {INSTALL}") from error
-        from shoal.swarm import _network
+        from shoal.swarm import _network, _options
 
         super().__init__()
         self.parallel_devices: list[torch.device] | None = None  # the trainer sets it
@@ -109,20 +113,22 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
             "averager_opts": {"initialize_optimizer": False, **(averager_opts or {})},
             **options,
         }
-        self._secret = secret or os.environ.get("SHOAL_SWARM_SECRET") or None
+        self._secret_file: Path | None = None
         try:
-            _check(self._options, batch_size, inspect.signature(hivemind.Optimizer).parameters)
+            if batch_size is not None:
+                check_count("batch_size", batch_size)
+            _options.check_training(self._options)
             given = os.environ.get("PL_INITIAL_PEERS", "") if initial_peers is None else initial_peers
             self._peers = _network.addresses("initial_peers", given, of_peers=True)
-            self._hosts = _network.addresses("host_maddrs", host_maddrs or _network.ALL_INTERFACES, of_peers=False)
+            hosts = _network.ALL_INTERFACES if host_maddrs is None else host_maddrs
+            self._hosts = _network.addresses("host_maddrs", hosts, of_peers=False)
+            for name, of_peers in (("announce_maddrs", False), ("trusted_relays", True)):
+                if self._network.get(name):
+                    self._network[name] = _network.addresses(name, self._network[name], of_peers=of_peers)
+            _options.check_network(self._network, self._hosts, founds=not self._peers)
+            self._secret = self._choose_secret(secret, exposed=_network.is_exposed(self._hosts, self._network))
         except ConfigError as error:
             raise misconfigured(str(error)) from None
-        if self._secret is None and _network.beyond_loopback(self._hosts):
-            warnings.warn(
-                "This peer listens beyond loopback with no secret, so whoever reaches it can change or download the "
-                "model. Give secret=, or set SHOAL_SWARM_SECRET.",
-                stacklevel=2,
-            )
         self._swarm: SwarmOptimizer | None = None
         self._roster: Roster | None = None
         self._resumed_epoch, self._batch_s = 0, 0.0
@@ -230,6 +236,28 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
             self._fit.close()
         super().teardown()
 
+    def _choose_secret(self, given: object, *, exposed: bool) -> str | None:
+        if given is False:
+            return None
+        if not isinstance(given, str | None):
+            raise ConfigError(f"secret must be text, not a {type(given).__name__}.")
+        if (secret := (given or os.environ.get("SHOAL_SWARM_SECRET", "")).strip()) or not exposed:
+            return secret or None
+        path = strategy_secret_file(self._options["run_id"])
+        if self._peers:
+            own = f" If this peer founded the swarm, it is in {path}." if os.path.exists(path) else ""  # noqa: PTH110
+            raise ConfigError(
+                f"Joining a swarm needs its secret. Set SHOAL_SWARM_SECRET to the first peer's, or give secret=.{own}"
+            )
+        try:
+            if not (path.exists() and path.read_text().strip()):
+                make_secret(path)
+            self._secret_file = path
+            return path.read_text().strip()
+        except OSError as error:
+            fix = "Set SHOAL_SWARM_SECRET, as from `openssl rand -hex 32`."
+            raise ConfigError(f"Cannot keep the swarm's secret in {path}: {error.strerror}. {fix}") from None
+
     def _join(self) -> None:
         from shoal.swarm._network import join
 
@@ -240,6 +268,9 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
         if not self._peers:
             own = ",".join(map(str, self.dht.get_visible_maddrs()))
             print(f"Other peers can join with PL_INITIAL_PEERS={own}", flush=True)
+            if self._secret_file is not None:
+                command = f"cat {shlex.quote(str(self._secret_file))}"
+                print(f"They also need SHOAL_SWARM_SECRET. Send them, in private, the output of: {command}", flush=True)
 
     def _samples_in(self, batch: Any) -> int:
         try:
@@ -272,6 +303,10 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
         )
         self._fit.callback(swarm.shutdown)
         self._fit.callback(roster.leave)  # first, so that nobody waits for the rest
+        try:
+            swarm.try_codecs()
+        except ConfigError as error:
+            raise misconfigured(str(error)) from None
         swarm.state_averager.local_epoch = self._resumed_epoch
         swarm.state_averager._update_scheduler()
         if roster.others:
@@ -293,9 +328,16 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
         shapes = {
             f"parameter {index}": f"{names.get(one, '')}{list(one.shape)}" for index, one in enumerate(parameters)
         }
+        # Peers that differ in these would never be put in one round. One that is not in use is left out.
+        averaged = {
+            "use_local_updates": bool(self._options.get("use_local_updates")),
+            "average_opt_statistics": ", ".join(self._options.get("average_opt_statistics", ())),
+            "extra_tensors": ", ".join(str(list(one.shape)) for one in self._options.get("extra_tensors", ())),
+        }
         return {
             "target_batch_size": self._options["target_batch_size"],
             "the optimizer": type(optimizer).__name__,
+            **{name: value for name, value in averaged.items() if value},
         } | shapes
 
     def _check_schedulers(self) -> None:
@@ -332,21 +374,6 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
             else:
                 self._fit.callback(delattr, module, hook)
             setattr(module, hook, None)  # Lightning skips such a hook
-
-
-def _check(options: dict[str, Any], batch_size: int | None, known: Iterable[str]) -> None:
-    check_count("target_batch_size", options["target_batch_size"])
-    if batch_size is not None:
-        check_count("batch_size", batch_size)
-    for name in ("matchmaking_time", "averaging_timeout"):
-        check_positive(name, options[name])
-    if options["averaging_timeout"] <= options["matchmaking_time"]:
-        raise ConfigError("averaging_timeout includes matchmaking_time, and so must be longer. Raise it.")
-    if not isinstance(run_id := options["run_id"], str) or not run_id or "." in run_id:
-        raise ConfigError(f"run_id must be text with no '.' in it, not {run_id!r}.")
-    ours = {"dht", "optimizer", "params", "scheduler", "batch_size_per_step"}
-    if unknown := sorted(options.keys() - (set(known) - ours)):
-        raise ConfigError(f"Neither HivemindStrategy nor hivemind takes {unknown[0]} here. Check its spelling.")
 
 
 def _handed_over(optimizer: torch.optim.Optimizer, offload: bool, *, rescheduled: bool) -> dict[str, Any]:

@@ -151,7 +151,7 @@ class Stream:
         if tls is None:
             _transfer(buffers, lambda views: self.socket.recvmsg_into(views, 0, socket.MSG_WAITALL)[0])
             return
-        for view in map(memoryview, buffers):
+        for view in (memoryview(buffer) for buffer in buffers):
             while view := tls.decrypt_into(view):
                 self._feed(tls)
 

@@ -48,7 +48,7 @@ class Tls:
 
     def encrypt(self, buffers: Iterable[Any]) -> Iterator[bytes]:
         """What to send, about a block at a time. All of it must be sent, in order."""
-        for view in map(memoryview, buffers):
+        for view in (memoryview(buffer) for buffer in buffers):
             for start in range(0, len(view), BLOCK_BYTES):
                 with self._lock, _failing_as("the connection has failed"):
                     self._session.write(view[start : start + BLOCK_BYTES])
@@ -62,7 +62,7 @@ class Tls:
         """Returns the rest of `view`, for which more must be fed."""
         with self._lock, _failing_as("a record was changed on the way"):
             while view:
-                if not (size := self._session.read(min(len(view), 1 << 14), view)):  # type: ignore[arg-type]
+                if not (size := self._session.read(min(len(view), 1 << 14), view)):
                     raise ConnectionError("the connection was closed")
                 view = view[size:]  # type: ignore[index]
         return view

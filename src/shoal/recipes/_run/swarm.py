@@ -5,7 +5,6 @@ import dataclasses
 import logging
 import os
 import re
-import secrets
 import shlex
 import threading
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from shoal._base.extras import require
-from shoal._base.files import cache_folder, write_atomically
+from shoal._base.files import cache_folder
 from shoal._base.paths import expand
 from shoal.cluster import Cluster
 from shoal.cluster._runtime import runtime_of
@@ -89,7 +88,7 @@ def reached(config: TrainConfig, directory: RunDirectory, cluster: Cluster) -> I
         folder = cache_folder() / "swarms" / directory.path.name
     secret, secret_file = _secret(config, folder / "secret", may_make=founds)
 
-    from shoal.swarm._diloco.service import Service
+    from shoal.swarm._diloco.service import Service, has_met_peers
     from shoal.swarm._network import addresses
 
     given = [] if founds else addresses("--swarm", config.swarm or "", of_peers=True)
@@ -113,7 +112,7 @@ def reached(config: TrainConfig, directory: RunDirectory, cluster: Cluster) -> I
         elif silent and not resumes:
             fix = "Check that the peer is running, and that its port is open to this machine."
             raise ClusterError(f"Cannot reach the swarm at {silent}. {fix}")
-        elif silent or service.remembers_peers:
+        elif silent or has_met_peers(folder):
             _log.warning("Cannot reach %s. This peer goes on, and keeps trying.", silent or "the peers that it knew")
         yield Member(service, secret_file, trained, is_newcomer=not (founds or resumes))
 
@@ -136,9 +135,16 @@ def _secret(config: TrainConfig, own: Path, *, may_make: bool) -> tuple[str, Pat
 
 
 def _make_secret(path: Path) -> None:
+    from shoal.swarm._diloco.service import has_met_peers
+    from shoal.swarm._secret import make_secret
+
+    if has_met_peers(path.parent):
+        raise ConfigError(
+            "This run's peers share a secret that it has not kept, and a new one would lock them out. Give "
+            f"--swarm-secret-file, or set {_VARIABLE}."
+        )
     try:
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        write_atomically(path, f"{secrets.token_hex(32)}\n".encode(), 0o600)
+        make_secret(path)
     except OSError as error:
         raise RunDirectoryError(f"Cannot write {path}: {error.strerror}.") from error
 

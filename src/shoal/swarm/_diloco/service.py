@@ -31,6 +31,16 @@ class _Memory(msgspec.Struct):
     peers: dict[str, list[str]] = {}
 
 
+def _read_memory(folder: Path) -> _Memory:
+    with contextlib.suppress(OSError, ValueError):  # it only saves giving an address
+        return decode_versioned(file := folder / "peers.json", file.read_bytes(), _Memory, _FORMAT)
+    return _Memory()
+
+
+def has_met_peers(folder: Path) -> bool:
+    return bool(_read_memory(folder).peers)
+
+
 class _Loop(asyncio.SelectorEventLoop):
     async def subprocess_exec(self, *arguments: Any, **options: Any) -> Any:
         """Ctrl-C must not end the daemon while the run is saving. It ends when this process does."""
@@ -82,10 +92,6 @@ class Service:
     def has_reached_any(self) -> bool:
         return bool(self._reached)
 
-    @property
-    def remembers_peers(self) -> bool:
-        return bool(self._memory.peers)
-
     def enter(self, plan: Plan, facts: dict[str, Any], *, needs_company: bool) -> None:
         self.peer = Peer(self.links, plan, self._tell)
         self._wait(self.links.enter(facts, needs_company=needs_company))
@@ -136,9 +142,7 @@ class Service:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise RunDirectoryError(f"Cannot make {self._folder}: {error.strerror}.") from error
-        with contextlib.suppress(OSError, ValueError):  # it only saves giving an address
-            return decode_versioned(self._file, self._file.read_bytes(), _Memory, _FORMAT)
-        return _Memory()
+        return _read_memory(self._folder)
 
     def _remember_and_tell(self, event: str, text: str, warning: bool) -> None:
         if event == "peer_joined":
