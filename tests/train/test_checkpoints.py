@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal._base import files
@@ -25,6 +25,7 @@ from shoal.train import (
     ElasticLoop,
     Result,
     TorchTrainer,
+    _retrying,
     _snapshot,
     get_checkpoint,
     get_context,
@@ -33,7 +34,7 @@ from shoal.train import (
 from shoal.train._checkpoint import MANIFEST
 from shoal.train._directory import RunDirectory
 from shoal.train._messages import Report
-from shoal.train._reports import Announce, Discard, Publish, ReportLedger, Retract
+from shoal.train._reports import Announce, Discard, Publish, Refuse, ReportLedger, Retract
 from shoal.train._staging import Stage, Staged, SummingWriter
 from shoal.train._store import CheckpointStore
 from tests.support import events, first_time, run_with_own_mounts, wait_for
@@ -154,6 +155,73 @@ def test_once_a_second_rank_has_given_files_only_whole_rounds_stand(order, cut, 
         assert {number: len(one.parts) for number, one in standing.items()} == dict.fromkeys(
             range(1, min(counts) + 1), 3
         )
+
+
+@settings(max_examples=300)
+@given(st.randoms(), st.booleans(), st.floats(0, 3))
+def test_further_reports_by_rank_0_never_part_a_checkpoints_files(chance, third_gives, pace):
+    programs = [[], [], []]
+    for epoch in range(3):
+        shared = chance.randrange(3)
+        for rank, program in enumerate(programs):
+            program += [None] * (shared + (rank == 0) * chance.randrange(3))
+            program.append(epoch if rank < 2 or third_gives else None)
+    ledger, standing, announced, now, reports = ReportLedger(), {}, [], 0, len(programs[0])
+    ledger.begin(3)
+
+    def carry_out(outcomes):
+        for outcome in outcomes:
+            assert not isinstance(outcome, Refuse | Discard)
+            if isinstance(outcome, Publish):
+                standing[outcome.round] = [part.folder for part in outcome.round.parts]
+            elif isinstance(outcome, Retract):
+                del standing[outcome.round]
+            elif isinstance(outcome, Announce):
+                announced.append(outcome.round.number)
+
+    while any(programs):
+        rank, now = chance.choice([rank for rank in range(3) if programs[rank]]), now + pace
+        staged = None if (epoch := programs[rank].pop(0)) is None else Staged(f"{epoch}-{rank}", {})
+        if staged is not None:
+            carry_out(ledger.staging(rank))
+        carry_out(ledger.report(rank, Report({}, None, staged, None), now))
+        if not programs[rank]:
+            ledger.returned(rank)
+    carry_out(ledger.close(frozenset()))
+    assert list(standing.values()) == [[f"{epoch}-{rank}" for rank in range(2 + third_gives)] for epoch in range(3)]
+    assert announced == list(range(1, reports + 1))
+
+
+def test_rank_0s_files_join_those_that_were_published_while_it_reported_metrics(tmp_path):
+    def function():
+        for epoch in range(3):
+            if get_context().get_world_rank() == 0:
+                report({"loss": 1})
+                wait_for(lambda: events(tmp_path / "run", "checkpoint"), "the others' files to be published")
+            report_epoch(epoch)
+
+    result = toy.trainer(tmp_path, 3, function=function).fit()
+    assert [(files_of(checkpoint), metrics) for checkpoint, metrics in result.best_checkpoints] == [
+        ({f"epoch-{rank}": str(epoch) for rank in range(3)}, {"epoch": epoch}) for epoch in range(3)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("programs", "why"),
+    [
+        ([["a", "best", "b"], ["a", "b"]], "different names: 'best' on rank 0, 'b' on rank 1"),
+        ([["a", "b"], ["a"]], "rank 1 returned without giving its part"),
+        ([["a"], ["a", "b"]], "rank 1 gave files after rank 0's last report"),
+    ],
+)
+def test_reports_that_do_not_belong_together_fail_the_run(tmp_path, programs, why):
+    def function():
+        for name in programs[get_context().get_world_rank()]:
+            report_epoch(name, name=name)
+
+    with pytest.raises(TrainingFailedError, match=f"{why}. Call report"):
+        toy.trainer(tmp_path, 2, function=function).fit()
+    assert files_of(Result.from_path(tmp_path / "run").checkpoint) == {"epoch-0": "a", "epoch-1": "a"}
 
 
 def test_files_that_come_very_late_join_the_checkpoint(tmp_path):
@@ -361,20 +429,32 @@ def test_checkpoints_can_be_due_by_minutes(tmp_path):
 FULL_DISK = """
 import os, subprocess, sys
 from pathlib import Path
-from shoal.train import Callback, Result
+from shoal.errors import TrainingFailedError
+from shoal.train import Callback, _retrying
 from tests.train import toy
 
 folder = Path(sys.argv[1])
 (folder / "run").mkdir()
 subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", folder / "run"], check=True)
 
+_retrying.PATIENCE_S = 0.2
+
 class Filler(Callback):
+    def on_end(self, result):
+        self.result = result
+
     def on_event(self, event):
         if event["event"] == "checkpoint" and event["step"] == 4:
             subprocess.run(["dd", "if=/dev/zero", f"of={folder}/run/filler"], capture_output=True)
             (folder / "full").touch()
 
-result = toy.trainer(folder, 2, loop={"deterministic": True}, gates={6: "full"}, run={"callbacks": [Filler()]}).fit()
+filler = Filler()
+try:
+    toy.trainer(folder, 2, loop={"deterministic": True}, gates={6: "full"}, run={"callbacks": [filler]}).fit()
+    sys.exit("The run did not fail.")
+except TrainingFailedError as error:
+    assert "The steps after 4 could not be saved" in str(error), error
+result = filler.result
 assert result.metrics["index"] == 14 and result.checkpoint.path.endswith("step-00000004"), result
 os.unlink(folder / "run/filler")
 toy.trainer(folder, 1, loop={"deterministic": True}).fit()
@@ -382,7 +462,7 @@ subprocess.run(["cp", "-r", folder / "run", folder / "kept"], check=True)
 """
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_whole_and_the_run_going(tmp_path, calm):
+def test_a_full_disk_leaves_the_last_checkpoint_whole_and_the_run_going_until_its_end(tmp_path, calm):
     done = run_with_own_mounts(FULL_DISK, tmp_path)
     assert done.returncode == 0, done.stderr
     assert "Step 8 was not saved" in done.stderr and os.strerror(errno.ENOSPC) in done.stderr
@@ -391,7 +471,9 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole_and_the_run_going(tmp_path
     toy.Outcome.of(tmp_path).assert_matches(calm(True), exact=True)
 
 
-def test_a_report_that_cannot_be_written_raises_and_spares_the_last_checkpoint(tmp_path):
+def test_a_report_that_cannot_be_written_raises_and_spares_the_last_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(_retrying, "PATIENCE_S", 0.2)
+
     def function():
         report_epoch(1, name="latest")
         (tmp_path / "big").mkdir()

@@ -23,13 +23,17 @@ class Unwind(Exception):
     pass
 
 
+class Bug(Exception):
+    pass
+
+
 class FakeWorker:
     """Follows the worker's side of the protocol. Its state is the list of the steps that it has applied."""
 
     def __init__(self, world, name):
         self.world, self.name = world, name
         self.inbox, self.outbox, self.received = deque(), deque([m.Hello()]), deque()
-        self.aborted, self.interrupted, self.frozen = 0, False, False
+        self.aborted, self.interrupted, self.frozen, self.raises = 0, False, False, False
         self.generation = self.state = None
         self.pieces = m.Pieces()
         self.program = self.live()
@@ -60,11 +64,16 @@ class FakeWorker:
 
     def live(self):
         while True:
-            while not (self.received and isinstance(self.received.popleft(), m.Enter)):
+            while not isinstance(order := self.received and self.received.popleft(), m.Enter):
+                if isinstance(order, m.Save) and not self.interrupted:
+                    self.save(order.pieces)
                 yield
-            with contextlib.suppress(Unwind):
-                yield from self.loop() if self.world.elastic else self.plain()
-            self.outbox.append(m.Ended(None))
+            try:
+                with contextlib.suppress(Unwind):
+                    yield from self.loop() if self.world.elastic else self.plain()
+                self.outbox.append(m.Ended(None))
+            except Bug:
+                self.outbox.append(m.Ended(m.Raised("Bug", "", ""), len(self.state), self.pieces))
 
     def plain(self):
         for epoch in range(self.world.saved, STEPS):
@@ -81,15 +90,17 @@ class FakeWorker:
             self.outbox.append(m.Ready(holds, self.world.schedule, None, self.pieces))
             while isinstance(plan := (yield from self.expect(m.Plan, m.Save)), m.Save):
                 self.save(plan.pieces)
-            self.generation = plan.generation
+            self.generation, self.rank = plan.generation, plan.placement.rank
             if (yield from self.join(plan)):
                 self.outbox.append(m.Joined(self.pieces))
                 if (yield from self.steps()):
                     return
 
-    def save(self, pieces):
+    def save(self, pieces, *, final=True):
         assert set(pieces) <= set(self.pieces.held)
-        self.outbox.append(m.Saved(len(self.state), None, None, m.Pieces(self.pieces.layout, pieces, self.pieces.of)))
+        error = "The disk is full." if self.world.full else None
+        part = m.Pieces(self.pieces.layout, pieces, self.pieces.of)
+        self.outbox.append(m.Saved(len(self.state), None, error, part, final))
 
     def wait_until(self, condition):
         """Whether it came true before the generation was aborted."""
@@ -113,6 +124,11 @@ class FakeWorker:
     def steps(self):
         """Whether it reached the end."""
         while True:
+            if self.raises:
+                self.raises = False
+                raise Bug
+            if len(self.state) == STEPS and self.rank < self.pieces.of:
+                self.save(self.pieces.held)
             self.outbox.append(m.Vote(len(self.state)))
             commit = yield from self.expect(m.Commit, abortable=True)
             if commit is None:
@@ -124,7 +140,7 @@ class FakeWorker:
             self.state.append(len(self.state))
             yield
             if commit.save:
-                self.save(self.pieces.held)
+                self.save(self.pieces.held, final=False)
             if commit.regroup:
                 return False
 
@@ -165,7 +181,7 @@ class World:
         self.coordinator = Coordinator(Roster(minimum, maximum, 0.5), FailureConfig(max_failures, 3))
         self.workers, self.deaths, self.handed, self.finished_with = {}, deque(), {}, []
         self.capacity, self.now, self.hired, self.saved, self.end = maximum, 0.0, 0, 0, None
-        self.votes, self.commits = {}, Counter()
+        self.votes, self.commits, self.full = {}, Counter(), False
 
     def die(self, name):
         if self.workers.pop(name, None):
@@ -182,12 +198,16 @@ class World:
                 self.coordinator.rescale(least, most)
         elif kind == "stop":
             self.coordinator.stop()
+        elif kind == "disk":
+            self.full = not self.full
         elif victim is None:
             pass
         elif kind == "kill":
             self.die(victim.name)
         elif kind == "freeze":
             victim.frozen = True
+        elif kind == "raise":
+            victim.raises = True
         elif kind == "notice":
             self.coordinator.noticed(victim.name, 1000)
 
@@ -217,10 +237,13 @@ class World:
         match message:
             case m.Vote(step):
                 self.votes[worker.name] = step
-            case m.Saved(step, pieces=pieces):
+            case m.Saved(step, _, None, pieces):
                 self.parts.setdefault((step, pieces.layout), set()).update(pieces.held)
                 if len(self.parts[step, pieces.layout]) == pieces.of:
-                    self.saved = step
+                    self.saved = max(self.saved, step)
+                    self.coordinator.saved(step)
+            case m.Saved(step, _, error, _, True):
+                self.coordinator.cannot_save(step, error)
             case m.Report(metrics):
                 worker.inbox.append(m.Proceed())
                 if worker.name == next(iter(self.coordinator.roster.members), None):
@@ -311,8 +334,25 @@ def test_changes_with_notice_redo_no_step_and_spend_no_budget(seed, layout, scri
 @given(st.integers(), layouts, scripts("notice", "capacity", "scale", "stop"))
 def test_a_stop_saves_every_committed_step(seed, layout, script):
     world = World(seed, *layout[0], elastic=True, unit=layout[1])
-    if world.play(script).state == "stopped":
-        assert world.saved == min(len(world.commits), STEPS)
+    assert world.play(script).state != "failed" and world.saved == min(len(world.commits), STEPS)
+
+
+@settings(max_examples=400)
+@given(st.integers(), layouts, scripts("raise", "raise", "notice", "capacity", "scale"))
+def test_a_run_that_fails_has_saved_every_committed_step(seed, layout, script):
+    world = World(seed, *layout[0], elastic=True, max_failures=None, unit=layout[1])
+    end = world.play(script)
+    assert world.saved == min(len(world.commits), STEPS)
+    assert not world.saved or f"Step {world.saved} is saved" in end.saved
+
+
+@settings(max_examples=400)
+@given(st.integers(), layouts, scripts("disk", "disk", "notice", "capacity", "scale", "stop"))
+def test_a_run_fails_exactly_when_its_last_step_is_not_stored(seed, layout, script):
+    world = World(seed, *layout[0], elastic=True, unit=layout[1])
+    end = world.play(script)
+    assert end.state == "failed" or world.saved == min(len(world.commits), STEPS)
+    assert end.state != "failed" or (world.saved < len(world.commits) and "The disk is full" in end.failure.text)
 
 
 def test_a_stop_saves_shards_that_only_newcomers_hold():

@@ -251,7 +251,7 @@ def test_an_exception_in_the_body_is_survived_within_a_budget(tmp_path, calm):
 def test_without_a_budget_it_ends_the_run_and_nobody_runs_the_code_after_the_loop(tmp_path):
     with pytest.raises(TrainingFailedError, match="OSError: a flaky disk"):
         toy.trainer(tmp_path, 2, function=raising).fit()
-    assert not list(tmp_path.glob("*.pt")) and not events(tmp_path / "run", "checkpoint")
+    assert not list(tmp_path.glob("*.pt")) and [one["step"] for one in events(tmp_path / "run", "checkpoint")] == [7]
 
 
 def misuse(config):

@@ -93,6 +93,11 @@ class ShardedStepper:
         model = self._engine._model
         return self._loose if model is None else {model.mesh.piece: model.blocks(trained=True)}
 
+    def version(self) -> object:
+        """It differs once the engine has been stepped, loaded or destroyed."""
+        progress = self._engine._progress
+        return id(self._engine._model), progress.step, progress.updates
+
     def header(self, loop: dict[str, Any]) -> Header:
         return msgspec.structs.replace(self._engine._progress, loop=loop)
 

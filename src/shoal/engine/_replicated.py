@@ -70,6 +70,10 @@ class ReplicatedEngine:
     def device(self) -> torch.device:
         return self._parameters[0].device
 
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        outside = {f"the optimizer's own parameter {index}": one for index, one in enumerate(self._extra)}
+        return dict(self._model.named_parameters()) | outside
+
     def place(self, group: Group) -> Place:
         return Place(group.rank, group.size, group.size)
 

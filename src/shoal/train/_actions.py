@@ -68,6 +68,8 @@ class End:
     state: Literal["finished", "stopped", "failed"]
     reason: str = ""
     failure: Failure | None = None
+    saved: str = ""
+    """For a loop, a sentence on which steps a resume keeps."""
 
 
 Action = Send | Kill | Acquire | Launch | Regroup | Close | Reject | Log | End

@@ -13,10 +13,12 @@ import math
 
 from shoal.train import _messages as m
 from shoal.train._actions import Action, Close, End, Kill, Log, Send
+from shoal.train._budget import Failure
 from shoal.train._roster import Roster, State, Worker
 
 GRACE_S = 2.0  # to unwind the function
 EXIT_GRACE_S = 5.0
+NOTICE_S = 30.0  # to reach a checkpoint, or the boundary between two steps
 
 
 class Phase(enum.Enum):
@@ -36,6 +38,8 @@ class Assembly:
         self.actions: list[Action] = []
         self.stop_by: float | None = None
         """Set once the run has been asked to stop."""
+        self.failure: End | None = None
+        """Set if it is stopping because it has failed."""
         self.save_owed = False
         """A worker was lost with a checkpoint unwritten."""
         # These describe the present generation.
@@ -82,6 +86,11 @@ class Assembly:
             self._open = False
             self.actions.append(Close(frozenset(self.lost)))
 
+    def fail(self, reason: str, failure: Failure) -> None:
+        """Save what can be saved, and then end with this failure. A run that is already stopping just stops."""
+        if self.stop_by is None:
+            self.failure, self.stop_by = End("failed", reason, failure), self.now + NOTICE_S
+
     def end(self, end: End) -> None:
         if not self.ended:
             self.close()
@@ -90,7 +99,7 @@ class Assembly:
 
     def enter(self, worker: Worker) -> None:
         worker.state, worker.progress_at = State.RUNNING, self.now
-        worker.holds, worker.joined, worker.returned = None, False, False
+        worker.holds, worker.raised_at, worker.joined, worker.returned = None, None, False, False
 
     def unseat(self, worker: Worker) -> None:
         assert worker.rank is not None

@@ -69,6 +69,11 @@ class FailureBudget:
         return None
 
 
+def failure_from(error: Exception) -> Failure:
+    """For an error that the driver has found, and no worker raised."""
+    return Failure("raised", str(error), Raised(type(error).__name__, str(error), ""))
+
+
 def silence(timeout_s: float) -> Failure:
     """How the eviction of a frozen process reads, after its name."""
     return Failure("killed", f"was evicted after {timeout_s:g} s without a heartbeat")

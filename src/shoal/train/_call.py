@@ -3,8 +3,9 @@
 import functools
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,11 @@ from shoal.train import _messages as m
 from shoal.train._checkpoint import Checkpoint
 from shoal.train._courier.client import Courier
 from shoal.train._group import ProcessGroup
+from shoal.train._retrying import Retrier
 from shoal.train._session import Interrupted, Session
+
+if TYPE_CHECKING:
+    from shoal.train._membership import Member
 
 
 class Call:
@@ -21,11 +26,11 @@ class Call:
         self.session, self.job = session, job
         self.courier = Courier(job.depot, Path(job.staging), session.name, session.mark_progress)
         self._checkpoint = enter.checkpoint
-        self.has_loop = False
+        self.member: Member | None = None
+        """Set once the function has made an `ElasticLoop`."""
         self.step: int | None = None
         """The loop step whose body is running."""
-        self.saved_at_break: m.Saved | None = None
-        """It counts once the function returns: to the loop, an exception in its body looks like a `break`."""
+        self._retrier = Retrier(job.patience_s, lambda text: session.send(m.Retrying(text)), session.mark_progress)
         self._group: ProcessGroup | None = None
         self._reporting = threading.Lock()
         self._threads = torch.get_num_threads()
@@ -93,10 +98,28 @@ class Call:
             report = m.Report(metrics, self.step, None, name)
             if checkpoint is not None:
                 with checkpoint.as_directory() as folder:
-                    report.files = self.courier.send(Path(folder))
+
+                    def copy() -> None:
+                        report.files = self.courier.send(Path(folder))
+
+                    self.retry(copy)
             self.session.send(report)
             if report.waits:
                 self.session.expect(m.Proceed)
+
+    def retry(
+        self,
+        write: Callable[[], None],
+        *,
+        unless: Callable[[], bool] = lambda: False,
+        agree: Callable[[bool], bool] = lambda again: again,
+    ) -> None:
+        """Make a write that the run cannot go on without. If storage refuses it, try again for a while."""
+        try:
+            self._retrier.run(write, unless=lambda: self.session.interrupted or unless(), agree=agree)
+        except OSError as error:
+            self.session.send(m.Retrying(str(error), gave_up=True))
+            raise
 
     def _on_abort(self) -> None:
         if self.session.aborted and (group := self._group) is not None:

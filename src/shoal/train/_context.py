@@ -1,5 +1,7 @@
 """What the training function can ask and say. Outside a trainer, it is the only worker."""
 
+import contextlib
+import shutil
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -82,6 +84,7 @@ def report(
     Args:
         metrics: JSON-like values; tensors and arrays become numbers or lists. Rank 0's make the history.
         checkpoint: Its files are copied before this returns. Those of all ranks' n-th reports are merged.
+            Reports without files that only rank 0 makes are not counted.
         checkpoint_dir_name: The checkpoint's folder in the run. A repeated name replaces the earlier one.
     """
     if not isinstance(metrics, Mapping):
@@ -98,6 +101,29 @@ def report(
 def fetched(folder: Path) -> Path:
     """For recipes: where this worker can read one of the trainer's inputs."""
     return folder if current is None else current.fetch(folder)
+
+
+def deliver(
+    name: str | None, write: Callable[[Path], None], agree: Callable[[bool], bool] = lambda again: again
+) -> None:
+    """For recipes: `write` makes a folder at a path, which then reaches the driver's staging area under that name.
+
+    If storage refuses it, it is tried again for a while. Where all the workers take part in `write`, only one gives
+    a name, and `agree` gives every worker that one's wish to try again.
+    """
+    call = current
+    assert call is not None
+
+    def attempt() -> None:
+        with contextlib.nullcontext(Path()) if name is None else call.courier.delivery(name) as folder:
+            try:
+                write(folder)
+            except BaseException:
+                if name is not None:
+                    shutil.rmtree(folder, ignore_errors=True)  # it takes up the room that the next attempt needs
+                raise
+
+    call.retry(attempt, agree=agree)
 
 
 def delivery(name: str) -> AbstractContextManager[Path]:

@@ -9,10 +9,12 @@ import msgspec
 from shoal._base.clock import LoopClock
 from shoal._base.files import allow_many_open, write_atomically
 from shoal.cluster._runtime import Draining, Exited, Resources, Runtime, Started
+from shoal.errors import ClusterError
 from shoal.train import _messages as m
+from shoal.train import _retrying
 from shoal.train._actions import Acquire, Action, Close, End, Kill, Launch, Log, Regroup, Reject, Send
 from shoal.train._assembly import EXIT_GRACE_S, Phase
-from shoal.train._budget import Failure
+from shoal.train._budget import Failure, failure_from
 from shoal.train._config import RunConfig, ScalingConfig, resources_of, worker_range
 from shoal.train._coordinator import Coordinator
 from shoal.train._courier.server import FileServer
@@ -43,7 +45,9 @@ class Controller:
     ) -> None:
         self._work, self._directory, self._memory_advice = work, directory, work.memory_advice
         self._resources = resources_of(scaling)
-        self._recorder = Recorder(directory, config.checkpoint_config, config.callbacks or ())
+        self._recorder = Recorder(
+            directory, config.checkpoint_config, config.callbacks or (), lambda: self._stop_requests > 1
+        )
         self._store = self._recorder.store
         reported, of_loop = self._store.latest(of_loop=False), self._store.latest(of_loop=True)
         self._ledger = ReportLedger(sharded=reported is not None and reported.manifest.ranks > 1)
@@ -77,8 +81,8 @@ class Controller:
             for one in work.stages
         ]
         self._crews = [self._crew, *(stage.crew for stage in self._stages)]
-        self._halted: End | None = None
-        """How the run is to end, once it has saved."""
+        self._cluster_error: ClusterError | None = None
+        """It is raised once the run has saved."""
         self._recovery = RecoveryTimer(time.monotonic)
         self._now = 0.0
         self._held: dict[str, float] = {}  # workers that wait in `report`, and until when
@@ -110,8 +114,10 @@ class Controller:
             self._shut_down()
         result = result_of(self._directory, self._board.status, self._recorder.history.rows)
         self._recorder.tell(lambda callback: callback.on_end(result))
-        if self._recorder.callback_error is not None:
-            raise self._recorder.callback_error
+        if (raised := self._recorder.callback_error or self._cluster_error) is not None:
+            if self._end is not None and self._end.saved:
+                raised.add_note(self._end.saved)
+            raise raised
         return result
 
     def _loop(self) -> None:
@@ -170,7 +176,7 @@ class Controller:
             case m.Staging() if rank is not None:
                 self._settle(self._ledger.staging(rank))
             case m.Saved():
-                self._recorder.save_loop(message)
+                self._on_saved(message)
             case m.Warn(event, text):
                 self._recorder.log(event, text, True)
             case m.Samples(name, data):
@@ -210,9 +216,16 @@ class Controller:
 
     def _halt(self, reason: str, failure: Failure, memory_advice: str = "") -> None:
         if not self._coordinator.stopping:
-            self._halted = End("failed", reason, failure)
             self._memory_advice = memory_advice or self._memory_advice
-            self._coordinator.stop()
+            self._coordinator.group.fail(reason, failure)
+
+    def _on_saved(self, part: m.Saved) -> None:
+        if (outcome := self._recorder.save_loop(part)) is None:
+            return
+        if outcome.error is None:
+            self._coordinator.saved(outcome.step)
+        elif outcome.final:
+            self._coordinator.cannot_save(outcome.step, outcome.error)
 
     def _on_report(self, peer: str, rank: int | None, report: m.Report) -> None:
         if rank is not None:
@@ -241,7 +254,7 @@ class Controller:
                 self._listener.send(name, m.Proceed())
 
     def _settle(self, outcomes: list[Outcome]) -> None:
-        if self._store.in_use is not None and self._ledger.everyone_reported:
+        if self._store.in_use is not None and self._ledger.has_moved_on:
             self._store.in_use = None
         if self._recorder.carry_out(outcomes):
             self._coordinator.checkpointed()
@@ -256,7 +269,12 @@ class Controller:
                 case Draining(seconds):
                     self._coordinator.noticed(name, seconds)
                 case Exited():
-                    self._coordinator.exited(name, failure_of(event, self._work.memory_advice))
+                    try:
+                        failure = failure_of(event, self._work.memory_advice)
+                    except ClusterError as error:  # no new worker can start, but those at work may have state to save
+                        failure, self._cluster_error = None, error
+                        self._halt("Training failed.", failure_from(error))
+                    self._coordinator.exited(name, failure)
 
     def _on_news(self, event: str, text: str, warning: bool) -> None:
         self._directory.news.put((event, text, warning))
@@ -269,7 +287,9 @@ class Controller:
 
     def _check_stop(self) -> None:
         if self._work.obstacle and self._coordinator.needed and (error := self._work.obstacle()):
-            self._halt("Training failed.", _as_failure(error))
+            self._halt("Training failed.", failure_from(error))
+        if self._recorder.error is not None:
+            self._halt("Training failed.", failure_from(self._recorder.error))
         if (self._stop_requests or self._recorder.callback_error) and not self._coordinator.stopping:
             self._coordinator.stop()
             self._recorder.log("stopping", "Saving and stopping. A second signal stops at once.", True)
@@ -301,10 +321,12 @@ class Controller:
             case Log(event, text, warning, fields):
                 self._recorder.log(event, text, warning, step=self._board.step, **fields)
                 self._recovery.logged(event, fields.get("worker"))
+            case End("finished" | "stopped") if self._recorder.error is not None:
+                self._end = End("failed", "Training failed.", failure_from(self._recorder.error))
             case End("finished") if (check := self._work.final_check) and (error := check(self._recorder.history.rows)):
-                self._end = End("failed", "Training failed.", _as_failure(error))
-            case End(state):
-                self._end = self._halted if self._halted and state == "stopped" else action
+                self._end = End("failed", "Training failed.", failure_from(error))
+            case End():
+                self._end = action
 
     def _progressed(self) -> None:
         if (recovery := self._recovery.progressed()) is not None:
@@ -366,6 +388,7 @@ class Controller:
             cpus=resources.get("CPU", 0),
             gpus=resources.get("GPU", 0),
             depot=None if self._files is None else self._files.depot,
+            patience_s=_retrying.PATIENCE_S,
         )
 
     def _show_status(self, *, urgent: bool) -> None:
@@ -407,8 +430,3 @@ class Controller:
                     self._listener.send(peer, m.Exit())
             for _ in (event for crew in self._crews for event in crew.events()):
                 pass
-
-
-def _as_failure(error: Exception) -> Failure:
-    """For an error that the driver has found, and no worker raised."""
-    return Failure("raised", str(error), m.Raised(type(error).__name__, str(error), ""))

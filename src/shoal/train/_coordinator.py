@@ -3,19 +3,19 @@
 `Assembly` holds the phase and the generation, and `Supervisor` decides what has failed.
 """
 
+import dataclasses
 import math
 from collections.abc import Mapping
 
+from shoal.errors import CheckpointError
 from shoal.train import _messages as m
 from shoal.train._actions import Acquire, Action, End, Launch, Regroup, Send
-from shoal.train._assembly import GRACE_S, Assembly, Phase
-from shoal.train._budget import Failure
+from shoal.train._assembly import GRACE_S, NOTICE_S, Assembly, Phase
+from shoal.train._budget import Failure, failure_from
 from shoal.train._config import FailureConfig
 from shoal.train._pieces import holders_of, parking, sources
 from shoal.train._roster import Roster, State, Worker
 from shoal.train._supervisor import Supervisor
-
-_NOTICE_S = 30.0  # how long a plain function may take to reach a checkpoint after SIGTERM
 
 
 class Coordinator:
@@ -29,7 +29,10 @@ class Coordinator:
         self.starved = False
         self._supervisor = Supervisor(self.group, config)
         self._has_checkpoint = has_checkpoint
-        self._saved_step = 0
+        self._saved_step = 0  # of the loop's latest checkpoint
+        self._unsavable: dict[int, str] = {}  # steps that were tried in vain, and why
+        self._write_error: str | None = None  # a worker has given up on a write, since the last reported checkpoint
+        self._lost_before_stop = False
         self._saved_at = 0.0
         self._votes: set[str] = set()
         self._joining: set[str] = set()
@@ -74,6 +77,7 @@ class Coordinator:
                 if len(self._votes) == len(self.roster.members):
                     self._commit(message.step)
             case m.Report():
+                worker.retrying = False
                 if message.step is None and member and not group.broken:
                     self._supervisor.progress(None)
                     group.steady |= self.schedule is None
@@ -82,7 +86,7 @@ class Coordinator:
             case m.Beat():
                 self._supervisor.beat(worker, message)
             case m.Notice():
-                self.noticed(name, _NOTICE_S)
+                self.noticed(name, NOTICE_S)
             case m.Ready() if worker.state is State.RUNNING:
                 self._on_ready(worker, message)
             case m.Joined(pieces) if member:
@@ -91,20 +95,35 @@ class Coordinator:
                 group.steady, group.progress_at = not self._joining, group.now
             case m.Left() if member:
                 group.steady, group.progress_at = False, group.now
-            case m.Saved(step):
-                worker.saves = max(worker.saves - 1, 0)
-                self._saved_step = step  # even if it failed: trying the same step again would fail again
-            case m.Ended(error):
+            case m.Saved():
+                worker.saves, worker.retrying = max(worker.saves - 1, 0), False
+            case m.Retrying(text, gave_up):
+                worker.retrying = not gave_up
+                if gave_up:
+                    self._write_error = text
+                else:
+                    group.log("waiting", text, worker, warning=True)
+            case m.Ended(error, holds, pieces):
+                if holds is not None:
+                    worker.raised_at, worker.holds, worker.pieces = holds, holds, pieces
                 self._on_ended(worker, error)
+
+    def saved(self, step: int) -> None:
+        """The loop's checkpoint of this step is published."""
+        self._saved_step = max(self._saved_step, step)
+
+    def cannot_save(self, step: int, error: str) -> None:
+        """The loop's checkpoint of this step has failed, and another attempt would fail too."""
+        self._unsavable[step] = error
 
     def restored(self, step: int) -> None:
         """The last `Regroup` starts from a checkpoint of this step."""
         self.step = self._saved_step = step
-        self._saved_at = self.group.now
+        self._saved_at, self._unsavable = self.group.now, {}
 
     def checkpointed(self) -> None:
         """A reported checkpoint is whole."""
-        self._has_checkpoint = True
+        self._has_checkpoint, self._write_error = True, None
         if self.awaits_checkpoint:
             self.group.give_up()
 
@@ -124,7 +143,8 @@ class Coordinator:
         """Save what can be saved, and end."""
         if self.group.stop_by is None:
             savable = self._has_checkpoint or self.schedule is not None
-            self.group.stop_by = self.group.now + (_NOTICE_S if savable else GRACE_S)
+            self.group.stop_by = self.group.now + (NOTICE_S if savable else GRACE_S)
+            self._lost_before_stop = not sources(list(self.roster.members.values()))
 
     @property
     def stopping(self) -> bool:
@@ -176,7 +196,7 @@ class Coordinator:
         if first:
             self.group.phase = Phase.REGROUPING
             if refusal := self.roster.require_multiples(ready.schedule.unit or 1):
-                self.group.end(End("failed", "Training failed.", Failure("crashed", refusal)))
+                self.group.fail("Training failed.", Failure("crashed", refusal))
             for member in list(self.roster.members.values()):
                 if member.returned:
                     self._skipped_loop(member)
@@ -185,7 +205,7 @@ class Coordinator:
 
     def _on_ended(self, worker: Worker, error: m.Raised | None) -> None:
         unwound = worker.state is State.UNWINDING
-        worker.state, worker.answer_by, worker.saves = State.IDLE, math.inf, 0
+        worker.state, worker.answer_by, worker.saves, worker.retrying = State.IDLE, math.inf, 0, False
         if unwound:
             return
         if error is not None:
@@ -239,7 +259,7 @@ class Coordinator:
 
     def _skipped_loop(self, worker: Worker) -> None:
         text = f"{worker} returned without running the ElasticLoop that the others run. Every worker must run it."
-        self.group.end(End("failed", "Training failed.", Failure("crashed", text)))
+        self.group.fail("Training failed.", Failure("crashed", text))
 
     # The passing of time.
 
@@ -249,36 +269,72 @@ class Coordinator:
         if self.group.now >= min(leaving, default=math.inf) and self.awaits_checkpoint:
             self.group.give_up()
 
+    # Ending.
+
     def _check_stop(self) -> None:
         group = self.group
-        if group.stop_by is None:
+        if group.stop_by is None or group.ended or self._awaits_members(group.stop_by):
             return
-        saving = any(worker.saves for worker in self.roster.having(State.RUNNING, State.READY))
-        has_state = any(worker.joined or worker.holds is not None for worker in self.roster.members.values())
-        nothing_to_save = group.phase is Phase.GATHERING or (group.in_loop and not has_state)
-        # An abort would lose shards that are on the move, or in use in the loop's body.
-        awaits_commit = self._sharded and (self._joining or group.now < group.stop_by - _NOTICE_S / 2)
-        if nothing_to_save or (group.now >= group.stop_by and not saving):
-            self._end_stopped()
-        elif group.phase is Phase.STEPPING and not awaits_commit:
-            group.give_up()
+        ready = [worker for worker in self.roster.members.values() if worker.state is State.READY]
+        raised = [worker for worker in self.roster.having(State.IDLE) if worker.raised_at == self.step]
+        group.close()
+        if not self._awaits_last_save(sources([*ready, *raised])):
+            self._end(group.failure or End("stopped"))
 
-    def _end_stopped(self) -> None:
-        if self.schedule is not None and self._saved_step < self.step:
-            text = f"The steps after {self._saved_step} could not be saved, and a resume will replay them."
+    def _awaits_members(self, deadline: float) -> bool:
+        """In a run that is stopping, whether some have yet to reach a point at which they can save."""
+        group, members = self.group, self.roster.members.values()
+        running = [worker for worker in members if worker.state is State.RUNNING]
+        if group.phase is Phase.TOGETHER:
+            if group.failure is not None and self.schedule is None:
+                return False
+            return group.now < deadline or any(worker.retrying for worker in running)
+        if not (group.in_loop and any(worker.joined or worker.holds is not None for worker in members)):
+            return False
+        # An abort would lose shards that are on the move, or in use in the loop's body.
+        awaits_commit = self._sharded and (self._joining or group.now < deadline - NOTICE_S / 2)
+        if group.phase is Phase.STEPPING and not awaits_commit:
+            group.give_up()
+        # After the deadline, only those that are at work, as in a long save, are still waited for.
+        return any(group.now < max(deadline, worker.progress_at + NOTICE_S) for worker in running)
+
+    def _awaits_last_save(self, whole: dict[Worker, list[int]]) -> bool:
+        """Have these pieces saved, unless the step is saved or cannot be. Returns whether a save is under way."""
+        if any(worker.saves for worker in self.roster.having(State.READY, State.IDLE)):
+            return True
+        if not whole or self._saved_step >= self.step or self.step in self._unsavable:
+            return False
+        self.group.actions += [Send(one.name, m.Save(pieces)) for one, pieces in self._order_save(whole).items()]
+        return True
+
+    def _end(self, end: End) -> None:
+        """A run has finished or stopped only if its work is stored. Otherwise it has failed."""
+        error = None
+        if self._saved_step < self.step:
+            why = self._unsavable.get(self.step, "No worker could give the whole state.")
+            text = f"The steps after {self._saved_step} could not be saved, and a resume will replay them. {why}"
             self.group.log("checkpoint_failed", text, warning=True)
-        self.group.end(End("stopped"))
+            end = dataclasses.replace(end, saved=text)
+            error = text if self.step in self._unsavable or not self._lost_before_stop else None
+        elif self.step:
+            end = dataclasses.replace(end, saved=f"Step {self.step} is saved, and a resume goes on from there.")
+        elif end.state == "stopped":
+            error = self._write_error
+        if error is not None and end.state != "failed":
+            end = End("failed", "The last save failed.", failure_from(CheckpointError(error)))
+        self.group.end(end)
 
     # Putting groups together.
 
     def _arrange(self, room: int) -> None:
         group, roster = self.group, self.roster
+        if group.phase is Phase.TOGETHER and all(worker.returned for worker in roster.members.values()):
+            self._end(End("finished"))
+        if group.ended or self.stopping:
+            return
         for worker in roster.outsiders():
             if worker.leave_by is not None and not worker.saves:
                 group.dismiss(worker)
-        if group.phase is Phase.TOGETHER and all(worker.returned for worker in roster.members.values()):
-            group.end(End("finished"))
-            return
         if group.phase is Phase.REGROUPING and not roster.having(State.RUNNING, State.READY):
             group.phase = Phase.GATHERING
         asked = self._ask_for_workers(room)
@@ -348,17 +404,15 @@ class Coordinator:
         stay = set(seated if enough else staying)
         kept = sources([worker for worker in members if worker in stay])
         parks = bool(whole) and not kept and enough and self._sharded
-        if whole and (self.stopping or self.starved or not (kept or parks)):
-            if any(worker.saves for worker in ready):
+        if whole and (self.starved or not (kept or parks)):
+            if self._awaits_last_save(whole):
                 return
-            if self._saved_step != self.step or group.save_owed:
-                group.actions += [Send(one.name, m.Save(pieces)) for one, pieces in self._order_save(whole).items()]
+            if self._saved_step < self.step:
+                self.stop()  # which fails, since nothing more can be saved
                 return
         if self._sharded and not whole and any(worker.saves for worker in ready):
             return  # the checkpoint that they are writing may yet be whole
-        if self.stopping:
-            self._end_stopped()
-        elif parks:
+        if parks:
             self._park(whole, seated)
         else:
             for worker in ready:

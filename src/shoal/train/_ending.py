@@ -14,7 +14,7 @@ def describe(end: End, memory_advice: str, nodes: Mapping[str, Node]) -> ErrorSt
         return None
     if end.failure is None:
         return ErrorStatus(end.reason, None, end.reason)
-    text, raised = f"{end.reason} {end.failure.text}", end.failure.raised
+    text, raised = f"{end.reason} {end.failure.text}\n{end.saved}".rstrip(), end.failure.raised
     if raised is None:
         return ErrorStatus(text, None, end.failure.text)
     if raised.out_of_memory:

@@ -224,13 +224,14 @@ class ElasticLoop:
             raise
 
         # Committed: every member does the rest, whatever becomes of the others.
-        seed_everything(derive_seed(self._seed, index, "update"), engine.device)
-        if usable:
-            engine.apply_gradients()
-            self._applied(gradients)
-        else:
-            engine.skip_gradients()
-        self._position, seconds = index + 1, time.perf_counter() - started
+        with self._peers.changing_state():
+            seed_everything(derive_seed(self._seed, index, "update"), engine.device)
+            if usable:
+                engine.apply_gradients()
+                self._applied(gradients)
+            else:
+                engine.skip_gradients()
+            self._position, seconds = index + 1, time.perf_counter() - started
         if share is not None:
             self._note(gradients, index, usable, share.count, place)
         eval_loss = None

@@ -1,25 +1,26 @@
 """The two ways in which a member of the group gets and saves the loop's state: whole, or a piece each."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
+from shoal.engine._blocks import WEIGHTS
 from shoal.engine._protocol import Alone
 from shoal.engine._replicated import ReplicatedEngine
 from shoal.errors import ConfigError
 from shoal.train import _messages as m
 from shoal.train import _snapshot, _state
 from shoal.train._call import Call
-from shoal.train._membership import Member
+from shoal.train._membership import GetPosition, Member, SetPosition
 from shoal.train._snapshot import PiecesSnapshot, Snapshot, WholeSnapshot
 from shoal.train._state import State, map_tensors
 
 if TYPE_CHECKING:
     from shoal.engine._elastic import ShardedStepper
 
-GetPosition = Callable[[], State]
-SetPosition = Callable[[State], None]
 _OTHER_KIND = "This run was started {} a sharded engine. Resume it the same way, or start a run under another name."
 
 
@@ -28,8 +29,9 @@ class WholeMember(Member):
         self, call: Call, schedule: m.Schedule, engine: ReplicatedEngine, get: GetPosition, set_: SetPosition
     ) -> None:
         map_tensors(engine.state_dict(), lambda tensor: tensor)  # refuse now what could not be saved later
-        super().__init__(call, schedule)
-        self._engine, self._get_position, self._set_position = engine, get, set_
+        super().__init__(call, schedule, get, set_)
+        self._engine, self._weights = engine, engine.named_parameters()
+        self._built_infinite = set(_not_finite(self._trained()))  # such as a table of scores with a mask in it
 
     def _join(self, plan: m.Plan) -> None:
         self._call.move(plan)
@@ -54,6 +56,15 @@ class WholeMember(Member):
     def _saves_unasked(self) -> bool:
         return self._call.placement.rank == 0
 
+    def _version(self) -> object:
+        return sum(weight._version for weight in self._weights.values())
+
+    def _not_finite(self) -> str | None:
+        return next((name for name in _not_finite(self._trained()) if name not in self._built_infinite), None)
+
+    def _trained(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, weight) for name, weight in self._weights.items() if weight.requires_grad)
+
     def _take_snapshot(self, pieces: list[int], *, training_goes_on: bool) -> Snapshot[Any]:
         return WholeSnapshot(self._state(), training_goes_on=training_goes_on)
 
@@ -70,10 +81,9 @@ class ShardedMember(Member):
     def __init__(
         self, call: Call, schedule: m.Schedule, engine: "ShardedStepper", get: GetPosition, set_: SetPosition
     ) -> None:
-        super().__init__(call, schedule)
+        super().__init__(call, schedule, get, set_)
         engine.take_over()
-        self._engine, self._get_position, self._set_position = engine, get, set_
-        self._start = get()
+        self._engine, self._start = engine, get()
 
     @contextlib.contextmanager
     def looping(self) -> Iterator[None]:
@@ -113,6 +123,14 @@ class ShardedMember(Member):
     def _saves_unasked(self) -> bool:
         return self._engine.is_first_replica
 
+    def _version(self) -> object:
+        return self._engine.version()
+
+    def _not_finite(self) -> str | None:
+        blocks = (block for blocks in self._engine.held().values() for block in blocks)
+        weights = ((one.region.name, one.tensor) for one in blocks if one.region.name.startswith(f"{WEIGHTS}."))
+        return next((name.removeprefix(f"{WEIGHTS}.") for name in _not_finite(weights)), None)
+
     def _take_snapshot(self, pieces: list[int], *, training_goes_on: bool) -> Snapshot[Any]:
         held = self._engine.held()
         header = self._engine.header(self._get_position())
@@ -120,6 +138,13 @@ class ShardedMember(Member):
 
     def _leave_group(self) -> None:
         """The engine needs it, to export."""
+
+
+def _not_finite(weights: Iterable[tuple[str, Tensor]]) -> Iterator[str]:
+    for name, weight in weights:
+        values = weight.detach()
+        if not values.sum().isfinite() and not values.isfinite().all():  # the sum is quick, but may overflow
+            yield name
 
 
 def _position_in(folder: Path) -> State:

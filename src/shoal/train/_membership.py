@@ -1,6 +1,7 @@
 """A loop's dealings with the other workers and the controller: joining, committing and saving."""
 
 import contextlib
+import gc
 import logging
 import threading
 from collections.abc import Callable, Iterator
@@ -9,12 +10,16 @@ from typing import Any, NoReturn
 import msgspec
 
 from shoal.engine._protocol import Alone, Group, GroupBroken
-from shoal.errors import CheckpointError, ShoalError, UsageError
+from shoal.errors import CheckpointError, NonFiniteLossError, ShoalError, UsageError
 from shoal.train import _messages as m
 from shoal.train._call import Call
 from shoal.train._raised import describe_error
 from shoal.train._randomness import fixed_threads
 from shoal.train._snapshot import Snapshot
+from shoal.train._state import State
+
+GetPosition = Callable[[], State]
+SetPosition = Callable[[State], None]
 
 
 class LoopEnded(Exception):
@@ -38,6 +43,11 @@ class Solo:
         """Use a number of threads that does not depend on how many workers share the machine."""
         with fixed_threads(max(int(self.cpus), 1)):
             yield
+
+    @contextlib.contextmanager
+    def changing_state(self) -> Iterator[None]:
+        """An error in this block may leave the state half updated, so it is then never saved."""
+        yield
 
     def between_steps(self) -> None:
         """Do what the last commit asked for. After this, the worker is in a group and has its state."""
@@ -71,14 +81,15 @@ class Solo:
 class Member(Solo):
     """A worker in a trainer. Its subclasses know what the state is."""
 
-    def __init__(self, call: Call, schedule: m.Schedule) -> None:
-        if call.has_loop:
+    def __init__(self, call: Call, schedule: m.Schedule, get: GetPosition, set_: SetPosition) -> None:
+        if call.member is not None:
             raise UsageError(
                 "A training function can run one ElasticLoop, since a newcomer could not skip an earlier one. "
                 "Run each phase in a trainer of its own, and use eval_dataset= for evaluation."
             )
         super().__init__()
-        call.has_loop = True
+        call.member = self
+        self._get_position, self._set_position = get, set_
         self.cpus = call.job.cpus
         self._call, self._session, self._schedule = call, call.session, schedule
         self._holds: int | None = None
@@ -88,6 +99,10 @@ class Member(Solo):
         self._writer: threading.Thread | None = None
         self._snapshot: Snapshot[Any] | None = None
         self._saved: int | None = None
+        self._left_as: object = None  # the state's version when the loop last had it in hand
+        # It counts once the function returns: to the loop, an exception in its body looks like a `break`.
+        self._saved_at_break: m.Saved | None = None
+        self._whole_at_break = False
 
     @contextlib.contextmanager
     def looping(self) -> Iterator[None]:
@@ -96,6 +111,9 @@ class Member(Solo):
             yield
         except (GeneratorExit, LoopEnded):
             self._leave_early()
+            raise
+        except Exception:
+            self._left_as = self._version()
             raise
         finally:
             self._session.looping, self._call.step = False, None
@@ -108,6 +126,17 @@ class Member(Solo):
         self._call.threads_pinned = True
         with super().pinned_threads():
             yield
+
+    @contextlib.contextmanager
+    def changing_state(self) -> Iterator[None]:
+        try:
+            yield
+        except GroupBroken:
+            raise  # what it interrupts leaves the old state or the new
+        except BaseException:
+            self._holds = None
+            raise
+        self._left_as = self._version()
 
     def between_steps(self) -> None:
         self._call.step = None
@@ -129,6 +158,8 @@ class Member(Solo):
 
     def finish(self, steps: int) -> None:
         if self._saves_unasked() and self._saved != steps:
+            if name := self._not_finite():  # the code after the loop must not export them
+                raise NonFiniteLossError(f"After the last step, {name} is not finite. Lower the learning rate.")
             self._save(self._pieces.held, background=False)
         self._vote(steps)
         self._leave_group()
@@ -149,6 +180,28 @@ class Member(Solo):
         if self.group.rank == 0:
             self._session.send(m.Warn(event, text))
 
+    def conclude(self, error: m.Raised | None) -> m.Ended:
+        """The function is over. If it raised, the message offers the state, provided that it is still whole."""
+        if self._session.looping:
+            gc.collect()  # a reference cycle keeps the loop's iterator open
+        if self._session.interrupted:
+            return m.Ended(error)
+        if error is None:
+            if self._saved_at_break is not None:
+                self._session.send(self._saved_at_break)
+            return m.Ended(None)
+        if self._saved_at_break is not None and not (self._whole_at_break and self._saved_at_break.step == self._holds):
+            self._saved_at_break = None
+        whole = self._saved_at_break is not None or self._version() == self._left_as
+        return m.Ended(error, self._holds if whole else None, self._pieces)
+
+    def save_after_error(self, pieces: list[int]) -> None:
+        saved = self._saved_at_break
+        if saved is None or saved.pieces.held != pieces:
+            saved = self._write_now(pieces)
+        self._saved_at_break = None
+        self._session.send(msgspec.structs.replace(saved, troubled=True))
+
     def _vote(self, step: int) -> m.Commit:
         self._session.send(m.Vote(step))
         if (commit := self._session.expect(m.Commit, unless=lambda: self._session.aborted)) is None:
@@ -161,7 +214,8 @@ class Member(Solo):
             self._error = None
             while not isinstance(plan := self._next_order(), m.Plan):
                 self._save(plan.pieces, background=False)
-            self._join(plan)
+            with self.changing_state():
+                self._join(plan)
             if plan.parks is None:
                 self._session.send(m.Joined(self._pieces))
                 return
@@ -172,6 +226,14 @@ class Member(Solo):
 
     def _saves_unasked(self) -> bool:
         """Whether this worker writes what it holds at the loop's end."""
+        raise NotImplementedError
+
+    def _version(self) -> object:
+        """It differs once the weights have been changed."""
+        raise NotImplementedError
+
+    def _not_finite(self) -> str | None:
+        """The name of a weight that training has made NaN or infinite, if there is one."""
         raise NotImplementedError
 
     def _take_snapshot(self, pieces: list[int], *, training_goes_on: bool) -> Snapshot[Any]:
@@ -189,37 +251,57 @@ class Member(Solo):
 
     def _save(self, pieces: list[int], *, background: bool) -> None:
         self._await_writer()  # one snapshot at a time bounds the memory
-        write = self._prepare(pieces, background=background)
-        if background:
-            self._writer = threading.Thread(target=lambda: self._session.send(write()), daemon=True)
-            self._writer.start()
+        if not background:
+            self._session.send(self._write_now(pieces))
+        elif (saved := self._describe(pieces)).error is not None:
+            self._session.send(saved)
         else:
-            self._session.send(write())
+            self._snapshot = snapshot = self._take_snapshot(pieces, training_goes_on=True)
+            self._writer = threading.Thread(target=self._write_in_background, args=(snapshot, saved), daemon=True)
+            self._writer.start()
 
     def _leave_early(self) -> None:
         self._session.looping = False
         if not self._session.interrupted:
             self._session.send(m.Left())
+            self._await_writer()
             if self._saves_unasked() and self._holds not in (None, self._saved):
-                self._await_writer()
-                self._call.saved_at_break = self._prepare(self._pieces.held, background=False)()
+                self._whole_at_break = self._version() == self._left_as
+                self._saved_at_break = self._write_now(self._pieces.held)
 
-    def _prepare(self, pieces: list[int], *, background: bool) -> Callable[[], m.Saved]:
-        """Take a snapshot, and return what writes it."""
+    def _describe(self, pieces: list[int]) -> m.Saved:
+        """The message for a save of the present state, with no files yet. It has an error if that must not be saved."""
         assert self._holds is not None
-        step, part = self._holds, msgspec.structs.replace(self._pieces, held=pieces)
-        snapshot = self._take_snapshot(pieces, training_goes_on=background)
-        self._saved, self._snapshot = step, snapshot if background else None
+        part = msgspec.structs.replace(self._pieces, held=pieces)
+        saved = m.Saved(self._holds, None, None, part, troubled=bool(self._get_position()["non_finite"]))
+        if name := self._not_finite():
+            saved.error, saved.final = f"{name} is not finite. Lower the learning rate.", True
+        return saved
 
-        def write() -> m.Saved:
+    def _write_in_background(self, snapshot: Snapshot[Any], saved: m.Saved) -> None:
+        try:
+            self._write(snapshot, saved)
+        except (CheckpointError, MemoryError, RuntimeError) as error:
+            saved.error = str(error)
+        self._session.send(saved)
+
+    def _write_now(self, pieces: list[int]) -> m.Saved:
+        """Training waits for this save, so it is tried again if it fails, unless the run finds a way to go on."""
+        if (saved := self._describe(pieces)).error is None:
             try:
-                with self._call.courier.stage() as stage:
-                    snapshot.write(stage)
+                self._call.retry(
+                    lambda: self._write(self._take_snapshot(pieces, training_goes_on=False), saved),
+                    unless=lambda: self._session.has(m.Plan),
+                )
             except (CheckpointError, MemoryError, RuntimeError) as error:
-                return m.Saved(step, None, str(error), part)
-            return m.Saved(step, stage.staged, None, part)
+                saved.error = str(error)
+            saved.final = not self._session.has(m.Plan)
+        return saved
 
-        return write
+    def _write(self, snapshot: Snapshot[Any], saved: m.Saved) -> None:
+        with self._call.courier.stage() as stage:
+            snapshot.write(stage)
+        self._saved, saved.files = saved.step, stage.staged
 
     def secure_snapshot(self) -> None:
         snapshot, self._snapshot = self._snapshot, None

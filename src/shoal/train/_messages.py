@@ -127,6 +127,17 @@ class Saved(Message):
     files: Staged | None
     error: str | None = None
     pieces: Pieces = msgspec.field(default_factory=Pieces)
+    final: bool = False
+    """No later save will make up for this one. If it failed, trying again has not helped, or cannot."""
+    troubled: bool = False
+    """The worker had raised, or was skipping steps."""
+
+
+class Retrying(Message):
+    """A write has failed that the worker cannot go on without. It is trying again, unless it `gave_up`."""
+
+    text: str
+    gave_up: bool = False
 
 
 class Warn(Message):
@@ -158,6 +169,9 @@ class Ended(Message):
     """The function has returned, raised or unwound."""
 
     error: Raised | None
+    holds: int | None = None
+    """If it raised and its loop's state is still whole, how many steps that has had. It then answers a `Save`."""
+    pieces: Pieces = msgspec.field(default_factory=Pieces)
 
 
 class StoreRequest(Message):
@@ -191,6 +205,8 @@ class Job(Message):
     cpus: float
     gpus: float
     depot: Depot | None
+    patience_s: float
+    """For how long to try a write again."""
 
 
 class Enter(Message):
@@ -228,7 +244,7 @@ class Commit(Message):
 
 
 class Save(Message):
-    """To a worker that is `Ready`: write these pieces of a checkpoint now."""
+    """To a worker that is `Ready`, or has `Ended` with its state: write these pieces of a checkpoint now."""
 
     pieces: list[int]
 
@@ -288,6 +304,7 @@ ToController = (
     | Vote
     | Left
     | Saved
+    | Retrying
     | Warn
     | Samples
     | Amend

@@ -2,32 +2,61 @@
 
 import contextlib
 import copy
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shoal._base.files import write_atomically
 from shoal._base.json_lines import JsonLines
+from shoal.errors import CheckpointError, ShoalError, UsageError
+from shoal.train import _retrying
 from shoal.train._callback import Callback
 from shoal.train._config import CheckpointConfig
 from shoal.train._directory import RunDirectory
 from shoal.train._events import EventLog
 from shoal.train._messages import Saved
-from shoal.train._reports import Announce, Discard, Doubt, Outcome, Publish, Record, Retract, Round
+from shoal.train._reports import Announce, Discard, Doubt, Outcome, Publish, Record, Refuse, Retract, Round
 from shoal.train._store import CheckpointStore, Stored
+
+_SAME_REPORTS = (
+    "Call report() on every rank for every checkpoint, with the same checkpoint_dir_name. "
+    "Only rank 0 may make further reports, without files."
+)
+
+
+class LoopSave(NamedTuple):
+    """How the saving of a loop's step has come out. An error is `final` if another attempt would not help."""
+
+    step: int
+    error: str | None = None
+    final: bool = False
 
 
 class Recorder(EventLog):
-    def __init__(self, directory: RunDirectory, config: CheckpointConfig, callbacks: Sequence[Callback]) -> None:
+    def __init__(
+        self,
+        directory: RunDirectory,
+        config: CheckpointConfig,
+        callbacks: Sequence[Callback],
+        hurried: Callable[[], bool],
+    ) -> None:
+        """Once `hurried` is true, no failed write is tried again."""
         super().__init__(directory.events, callbacks)
         self._directory = directory
+        self.error: ShoalError | None = None
+        """Why a reported checkpoint could not be published. The run then fails."""
+        retrier = _retrying.Retrier(
+            _retrying.PATIENCE_S, lambda text: self.log("waiting", f"Cannot publish a checkpoint: {text}", True)
+        )
+        self._retrying = functools.partial(retrier.run, unless=hurried)
         self.history = JsonLines(directory.metrics)
         # For each row of the history, the loop step that reported it; -1 outside a loop and before a resume.
         self._steps = [-1] * len(self.history.rows)
         self._entered_at = 0
         self._published: dict[Round, Stored] = {}
-        self._gone: set[Round] = set()
+        self._gone: set[str] = set()  # staged folders that were pruned before they could be retracted
         self._doubted: list[Stored] = []
         self._parts: dict[tuple[int, int], list[Saved]] = {}  # by step and layout
         self.store = CheckpointStore(directory, config, self._on_damage)
@@ -44,14 +73,17 @@ class Recorder(EventLog):
                 case Record(report):
                     self.history.append(report.metrics)
                     self._steps.append(-1 if report.step is None else report.step)
-                case Publish(one) if one not in self._gone:
-                    published |= self._publish(one)
+                case Publish(one, absent) if self._gone.isdisjoint(part.folder for part in one.parts):
+                    published |= self._publish(one, absent)
+                case Refuse(one, why):
+                    self.store.discard(one.parts)
+                    self._refuse(UsageError(f"The ranks' reports do not make one checkpoint: {why}. {_SAME_REPORTS}"))
                 case Publish(one) | Discard(one):
                     self.store.discard(one.parts)
                 case Retract(one):
                     stored = self._published.pop(one, None)
                     if stored is None or not self.store.retract(stored, one.parts):
-                        self._gone.add(one)
+                        self._gone.update(part.folder for part in one.parts)
                 case Doubt(rounds):
                     self._doubted = [self._published[one] for one in rounds if one in self._published]
                 case Announce(one):
@@ -66,35 +98,26 @@ class Recorder(EventLog):
         for stored in self._doubted:
             self.store.reject(stored, "the function missed a file, which a lost rank may have been about to add")
 
-    def save_loop(self, saved: Saved) -> None:
-        """Publish the checkpoint, once all its pieces have come."""
-        parts = self._parts.setdefault(key := (saved.step, saved.pieces.layout), [])
-        parts.append(saved)
+    def save_loop(self, saved: Saved) -> LoopSave | None:
+        """Publish the checkpoint, once all its pieces have come. Until then, return None."""
+        step, key = saved.step, (saved.step, saved.pieces.layout)
+        repeated = [part for part in self._parts.get(key, ()) if set(part.pieces.held) & set(saved.pieces.held)]
+        self.store.discard([part.files for part in repeated if part.files is not None])
+        parts = self._parts[key] = [*(part for part in self._parts.get(key, ()) if part not in repeated), saved]
         if len({piece for part in parts for piece in part.pieces.held}) < saved.pieces.of:
-            return
+            return None
         del self._parts[key]
-        self._drop_parts(before=saved.step)
-        files = [part.files for part in parts if part.files is not None]
-        error, latest = next((part.error for part in parts if part.error), None), self.store.latest(of_loop=True)
-        # A leaving worker's slow save may have been overtaken.
-        if len(files) < len(parts) or (latest is not None and saved.step < (latest.manifest.step or 0)):
-            self.store.discard(files)
+        self._drop_parts(before=step)
+        latest = self.store.latest(of_loop=True)
+        overtaken = latest is not None and step < (latest.manifest.step or 0)  # as a leaving worker's slow save may be
+        if (failed := [part for part in parts if part.files is None]) or overtaken:
+            self.store.discard([part.files for part in parts if part.files is not None])
+            outcome = LoopSave(step, failed[0].error, all(part.final for part in failed)) if failed else LoopSave(step)
         else:
-            rows = len(self._steps)
-            while rows and self._steps[rows - 1] >= saved.step:  # the run has gone on meanwhile
-                rows -= 1
-            metrics = self._metrics_before(rows)
-            try:
-                stored = self.store.publish(
-                    files, f"step-{saved.step:08d}", metrics, step=saved.step, history_rows=rows
-                )
-            except OSError as problem:
-                error = str(problem)
-            else:
-                self.store.prune()
-                self.log("checkpoint", self._saved(stored), name=stored.path.name, step=saved.step)
-        if error is not None:
-            self.log("checkpoint_failed", f"Step {saved.step} was not saved. {error}", True, step=saved.step)
+            outcome = self._publish_loop(step, parts)
+        if outcome.error is not None:
+            self.log("checkpoint_failed", f"Step {step} was not saved. {outcome.error}", True, step=step)
+        return outcome
 
     def amend(self, step: int, metrics: dict[str, Any]) -> None:
         """Add to the line of a step, and give the callbacks that line again."""
@@ -158,14 +181,43 @@ class Recorder(EventLog):
         for key in [key for key in self._parts if key[0] < before]:
             self.store.discard([part.files for part in self._parts.pop(key) if part.files is not None])
 
-    def _publish(self, one: Round) -> bool:
+    def _publish_loop(self, step: int, parts: list[Saved]) -> LoopSave:
+        rows, final = len(self._steps), any(part.final for part in parts)
+        while rows and self._steps[rows - 1] >= step:  # the run has gone on meanwhile
+            rows -= 1
         try:
-            stored = self._published[one] = self.store.publish(one.parts, one.name, one.metrics)
+            stored = self.store.publish(
+                [part.files for part in parts if part.files is not None],
+                f"step-{step:08d}",
+                self._metrics_before(rows),
+                step=step,
+                history_rows=rows,
+                troubled=any(part.troubled for part in parts),
+                retrying=self._retrying if final else None,  # else steps are waiting for the controller
+            )
         except OSError as error:
-            self.log("checkpoint_failed", f"A reported checkpoint was not saved: {error}", True)
+            return LoopSave(step, f"Cannot publish it in {self._directory.checkpoints}: {error}.", final)
+        self.store.prune()
+        self.log("checkpoint", self._saved(stored), name=stored.path.name, step=step)
+        return LoopSave(step)
+
+    def _publish(self, one: Round, absent: Sequence[int]) -> bool:
+        try:
+            stored = self._published[one] = self.store.publish(
+                one.parts, one.name, one.metrics, retrying=self._retrying
+            )
+        except OSError as error:
+            self._refuse(CheckpointError(f"A reported checkpoint was not saved: {error}. Earlier ones are whole."))
             return False
         self.log("checkpoint", self._saved(stored), name=stored.path.name)
+        if absent:
+            text = f"{stored.path.name} has no files of rank {absent[0]}, which had returned. {_SAME_REPORTS}"
+            self.log("checkpoint_partial", text, True, name=stored.path.name)
         return True
+
+    def _refuse(self, error: ShoalError) -> None:
+        self.error = self.error or error
+        self.log("checkpoint_failed", str(error), True)
 
     def _saved(self, stored: Stored) -> str:
         location = self._directory.locate(stored.path)

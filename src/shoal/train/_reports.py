@@ -4,10 +4,15 @@ The n-th reports of a generation's ranks are one round. No worker says in advanc
 so the ledger learns. Once any rank but 0 has given files, a round needs every rank. Until then, rank 0's files
 stand alone, after the others have had `_PATIENCE_S` to speak up; files that come even later take it back. If a
 rank dies with that still unknown, the checkpoints are doubted: they stand unless the function misses a file.
+
+Rank 0 often makes more reports than the others, since only its metrics count. So if it gives files at all, a report
+in which it gives none is passed over by the others' files, which join its next. A round whose parts still do not
+belong together is refused.
 """
 
 import math
 from collections import Counter, deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,8 +29,13 @@ class Round:
     """By rank: that of rank 0, and those with files."""
 
     @property
+    def given(self) -> dict[int, Report]:
+        """The reports with files."""
+        return {rank: report for rank, report in sorted(self.reports.items()) if report.files is not None}
+
+    @property
     def parts(self) -> list[Staged]:
-        return [report.files for _, report in sorted(self.reports.items()) if report.files is not None]
+        return [report.files for report in self.given.values() if report.files is not None]
 
     @property
     def name(self) -> str | None:
@@ -46,6 +56,16 @@ class Record:
 @dataclass(frozen=True)
 class Publish:
     round: Round
+    absent: tuple[int, ...] = ()
+    """Ranks that have given files before, and returned without a report in this round."""
+
+
+@dataclass(frozen=True)
+class Refuse:
+    """Its files do not make one checkpoint, so the run must fail."""
+
+    round: Round
+    why: str
 
 
 @dataclass(frozen=True)
@@ -72,7 +92,7 @@ class Announce:
     round: Round
 
 
-Outcome = Record | Publish | Retract | Discard | Doubt | Announce
+Outcome = Record | Publish | Refuse | Retract | Discard | Doubt | Announce
 
 
 class ReportLedger:
@@ -80,6 +100,7 @@ class ReportLedger:
         self._sharded = sharded
         self._alone = False  # rank 0's files have been seen to stand alone
         self._confirmed = False  # and every other rank has had its say on some of them
+        self._rank_0_gives = False
         self.begin(0)
 
     def begin(self, world_size: int) -> None:
@@ -88,13 +109,19 @@ class ReportLedger:
         self._rounds: dict[int, Round] = {}  # those that a slower rank may still add to
         self._pending: dict[int, Round] = {}  # those with unpublished files
         self._provisional: list[Round] = []  # published without every rank's word
+        self._without_rank_0: list[Round] = []  # published before rank 0 had given any files
+        self._passed_over: set[int] = set()  # rounds that only rank 0 has a report in
+        self._last_rounds: dict[int, float] = {}  # of the ranks that have returned
+        self._givers: set[int] = set()
+        self._shard_names: set[str] = set()  # the files of checkpoints that several ranks made
         self._unannounced: deque[Round] = deque()
         self._patient_until = math.inf
         self._latest: dict[int, list[Report]] = {}  # each rank's reports in its latest loop step
 
     @property
-    def everyone_reported(self) -> bool:
-        return 0 not in self._tally
+    def has_moved_on(self) -> bool:
+        """Whether nobody needs the checkpoint any more that the generation began with."""
+        return 0 not in self._tally and not self._without_rank_0
 
     @property
     def undecided(self) -> bool:
@@ -102,16 +129,18 @@ class ReportLedger:
         return bool(self._pending) and not (self._sharded or self._alone)
 
     def staging(self, rank: int) -> list[Outcome]:
-        if rank == 0 or self._sharded:
-            return []
-        self._sharded = True
-        early = [one for one in self._provisional if one.number > min(self._tally)]
-        self._provisional = []
-        self._pending.update((one.number, one) for one in early)
+        early: list[Round] = []
+        if rank == 0:
+            early, self._without_rank_0, self._rank_0_gives = self._without_rank_0, [], True
+        elif not self._sharded:
+            early = [one for one in self._provisional if one.number > min(self._tally)]
+            self._provisional, self._sharded = [], True
+        for one in early:
+            self._pending[one.number] = self._rounds[one.number] = one
         return [Retract(one) for one in early]
 
     def report(self, rank: int, report: Report, now: float) -> list[Outcome]:
-        self._count(rank, self._counts[rank] + 1)
+        self._count(rank, self._after(self._counts[rank]) if rank else self._counts[0] + 1)
         number = int(self._counts[rank])
         if report.step is not None:
             earlier = [one for one in self._latest.get(rank, ()) if one.step == report.step]
@@ -123,6 +152,7 @@ class ReportLedger:
                 self._unannounced.append(one)
             if report.files is not None:
                 report.files.rank = rank
+                self._givers.add(rank)
                 self._pending[number] = one
                 self._patient_until = min(self._patient_until, now + _PATIENCE_S)
         elif not self._pending:
@@ -130,17 +160,19 @@ class ReportLedger:
         return [*([Record(report)] if rank == 0 else []), *self.advance(now)]
 
     def returned(self, rank: int) -> None:
+        self._last_rounds[rank] = self._counts[rank]
         self._count(rank, math.inf)
 
     def advance(self, now: float) -> list[Outcome]:
         outcomes: list[Outcome] = []
         if self._pending or self._rounds:
+            self._align()
             complete = min(self._tally)
             alone = not self._sharded and (self._alone or now >= self._patient_until)
             for number in sorted(self._pending):
                 if number <= complete or alone:
                     one = self._pending.pop(number)
-                    outcomes.append(Publish(one))
+                    outcomes.append(self._judge(one))
                     self._alone |= len(self._counts) > 1
                     self._confirmed |= len(self._counts) > 1 and number <= complete
                     if number > complete:
@@ -154,13 +186,15 @@ class ReportLedger:
     def close(self, lost: frozenset[int]) -> list[Outcome]:
         """Settle what is left when a generation ends."""
         outcomes: list[Outcome] = []
+        self._align()
         for number, one in sorted(self._pending.items()):
             # If a rank died before rank 0's first and only checkpoint, it may have had a part in it.
             doubtful = len(self._pending) == 1 and any(rank and self._counts[rank] < number for rank in lost)
             whole = number <= min(self._tally) or not (self._sharded or doubtful)
-            outcomes.append(Publish(one) if whole else Discard(one))
+            outcomes.append(self._judge(one) if whole else Discard(one))
         silent_after = min((self._counts[rank] for rank in lost if rank), default=math.inf)
-        if not self._confirmed and (doubted := [one for one in self._provisional if one.number > silent_after]):
+        doubted = [] if self._confirmed else [one for one in self._provisional if one.number > silent_after]
+        if doubted := doubted + (self._without_rank_0 if lost else []):
             outcomes.append(Doubt(doubted))
         outcomes += [Announce(one) for one in self._unannounced]
         if 0 in lost:
@@ -168,6 +202,51 @@ class ReportLedger:
                 outcomes += [Record(report), Announce(Round(0, {0: report}))]
         self.begin(0)
         return outcomes
+
+    def _align(self) -> None:
+        """Move the other ranks' files on from each round in which rank 0 has given none."""
+        made = self._last_rounds.get(0, self._counts[0]) if self._rank_0_gives and self._counts else 0
+        while surplus := [number for number, one in self._pending.items() if number <= made and 0 not in one.given]:
+            self._passed_over.add(first := min(surplus))
+            for rank, count in enumerate(self._counts):
+                if rank and count >= first:
+                    self._count(rank, self._after(count))
+                if rank and self._last_rounds.get(rank, 0) >= first:
+                    self._last_rounds[rank] = self._after(self._last_rounds[rank])
+            for number in sorted((number for number in self._pending if number >= first), reverse=True):
+                source, later = self._pending[number], int(self._after(number))
+                if moved := {rank: source.reports.pop(rank) for rank in source.given if rank}:
+                    self._pending[later] = self._rounds.setdefault(later, Round(later))
+                    self._pending[later].reports.update(moved)
+                if not source.given:
+                    del self._pending[number]
+
+    def _after(self, number: float) -> float:
+        """The next round for any rank but 0."""
+        number += 1
+        while number in self._passed_over:
+            number += 1
+        return number
+
+    def _judge(self, one: Round) -> Publish | Refuse:
+        """For a round that no rank will add to, as far as is known."""
+        given, files = one.given, {name for part in one.parts for name in part.files}
+        names = {rank: report.name for rank, report in given.items() if report.name}
+        steps = {rank: report.step for rank, report in given.items()}
+        absent = tuple(sorted(rank for rank in self._givers if self._last_rounds.get(rank, math.inf) < one.number))
+        if len(set(names.values())) > 1:
+            return Refuse(one, f"they have different names: {_by_rank(names)}")
+        if len(set(steps.values())) > 1:
+            return Refuse(one, f"they are from different steps: {_by_rank(steps)}")
+        if self._rank_0_gives and 0 not in given:
+            return Refuse(one, f"rank {min(given)} gave files after rank 0's last report")
+        if absent and files <= self._shard_names:
+            return Refuse(one, f"rank {absent[0]} returned without giving its part")
+        if len(given) > 1:
+            self._shard_names |= files
+        if 0 not in given:
+            self._without_rank_0.append(one)
+        return Publish(one, absent)
 
     def _count(self, rank: int, count: float) -> None:
         before, self._counts[rank] = self._counts[rank], count
@@ -180,3 +259,9 @@ class ReportLedger:
         step = max((reports[0].step or 0 for reports in self._latest.values()), default=None)
         of_step = {rank: reports for rank, reports in sorted(self._latest.items()) if reports[0].step == step}
         return max(of_step.values(), key=len, default=[])[len(of_step.get(0, ())) :]
+
+
+def _by_rank(values: Mapping[int, object]) -> str:
+    """Each value once, with the first rank that has it."""
+    ranks = {value: rank for rank, value in reversed(list(values.items()))}
+    return ", ".join(f"{value!r} on rank {rank}" for value, rank in sorted(ranks.items(), key=lambda pair: pair[1]))

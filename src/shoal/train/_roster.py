@@ -43,6 +43,10 @@ class Worker:
     returned: bool = False
     saves: int = 0
     """Checkpoints that it was told to write, and has not yet."""
+    retrying: bool = False
+    """It is trying a failed write again."""
+    raised_at: int | None = None
+    """It has raised, and still holds the state after this many steps."""
 
     def __str__(self) -> str:
         return self.name if self.rank is None else f"{self.name} (rank {self.rank})"

@@ -56,15 +56,20 @@ class Session:
     def mark_progress(self) -> None:
         self._progress += 1
 
-    def next_call(self) -> m.Job | m.Enter | None:
+    def next_call(self) -> m.Job | m.Enter | m.Save | None:
         """Between calls of the function: wait for what comes next. None means exit."""
         with self._changed:
             while not self.exiting:
                 while self._inbox:
-                    if isinstance(message := self._inbox.popleft(), m.Job | m.Enter):
+                    if isinstance(message := self._inbox.popleft(), m.Job | m.Enter | m.Save):
                         return message
                 self._changed.wait()
         return None
+
+    def has(self, kind: type[m.Message]) -> bool:
+        """Whether such a message is waiting."""
+        with self._changed:
+            return any(isinstance(message, kind) for message in self._inbox)
 
     def expect(self, *kinds: type[_Found], unless: Callable[[], bool] = lambda: False) -> _Found | None:
         """Wait for a message, or return None once `unless` is true."""

@@ -102,7 +102,7 @@ class Stage:
     def copy(self, source: Path) -> None:
         """Copy a folder's files, following links."""
         if self._path.resolve().is_relative_to(source.resolve()):
-            raise OSError(f"{source} holds the run directory itself; save into a folder of its own")
+            raise OSError(errno.EINVAL, f"{source} holds the run directory itself; save into a folder of its own")
         for folder, _, names in os.walk(source, followlinks=True, onerror=_raise):
             inside = Path(folder).relative_to(source)
             self._make_folder(inside)

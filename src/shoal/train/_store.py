@@ -147,11 +147,11 @@ class CheckpointStore:
         step: int | None = None,
         history_rows: int = 0,
         troubled: bool = False,
-        retrying: Callable[[Callable[[], None]], None] = lambda attempt: attempt(),
+        retrying: Callable[[Callable[[], None]], None] | None = None,
     ) -> Stored:
         """Merge the ranks' files, and make them appear as one checkpoint with one rename.
 
-        It is on disk when this returns, so older ones may then be deleted. `retrying` makes the attempts.
+        It is on disk when this returns, so older ones may then be deleted. `retrying` may make several attempts.
         """
         self._sequence += 1
         merged, moves = self._staging / parts[0].folder, _merge_plan(parts)
@@ -166,11 +166,12 @@ class CheckpointStore:
                 _move_file(self._staging / part.folder / file, merged / merged_name)
             (merged / MANIFEST).write_bytes(envelope)
             _flush([merged / MANIFEST, *{merged / folder for file in files for folder in Path(file).parents}])
+            self._folder.mkdir(exist_ok=True)
             self._make_way(stored)
             move_into_place(merged, stored.path)
 
         try:
-            retrying(attempt)
+            attempt() if retrying is None else retrying(attempt)
             self.stored = [*(other for other in self.stored if other.path != stored.path), stored]
             _flush([self._folder])
         finally:

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 from shoal.train import _messages as m
-from shoal.train._actions import End, Kill, Reject
+from shoal.train._actions import Kill, Reject
 from shoal.train._assembly import GRACE_S, Assembly, Phase
 from shoal.train._budget import Failure, FailureBudget, silence
 from shoal.train._config import FailureConfig
@@ -160,7 +160,7 @@ class Supervisor:
         self._suspicion, failure = None, suspicion.failure
         stacks = "".join(f"\n{one} was at:\n{one.stack}" for one in self._roster.members.values() if one.stack)
         self._charge(dataclasses.replace(failure, text=failure.text + stacks), suspicion.culprit)
-        if failure.raised is None and not self._group.ended:
+        if failure.raised is None and self._group.failure is None:
             self._group.log("group_failed", failure.text, warning=True)
 
     def _excuse(self) -> None:
@@ -178,7 +178,7 @@ class Supervisor:
             self.doubts_checkpoint = False
             group.actions.append(Reject())
         elif reason := self._budget.charge(failure, group.now):
-            group.end(End("failed", reason, failure))
+            group.fail(reason, failure)
         elif culprit is not None:
             group.log("worker_failed", failure.text, culprit, warning=True)
             if self._roster.listens_to(culprit.name):

@@ -24,16 +24,22 @@ def main(payload: bytes) -> None:
         if isinstance(message, m.Job):
             job = message
             continue
+        if isinstance(message, m.Save):
+            if call is not None and call.member is not None:
+                call.member.save_after_error(message.pieces)
+            continue
         assert job is not None
         if call is not None:
+            call.member = None
             gc.collect()  # the last call's model, and any DDP wrapper that holds on to its group
             call.leave_group()  # not sooner: slower ranks may still have been using it
             call.courier.close()
         call = _context.current = _link.trainer = Call(session, job, message)
         error = _run(call)
-        if error is None and call.saved_at_break is not None and not session.interrupted:
-            session.send(call.saved_at_break)
-        session.send(m.Ended(error))
+        ended = m.Ended(error) if call.member is None else call.member.conclude(error)
+        if ended.holds is None:
+            call.member = None
+        session.send(ended)
     if call is not None:
         call.leave_group()
         call.courier.close()
