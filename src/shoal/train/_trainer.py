@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from shoal._base.checks import check_kind
@@ -12,18 +12,23 @@ from shoal.cluster import Cluster
 from shoal.cluster._default import default_cluster
 from shoal.cluster._runtime import Runtime, runtime_of
 from shoal.errors import ClusterError
-from shoal.train import _context
+from shoal.train import _context, _identity
 from shoal.train._config import RunConfig, ScalingConfig, resources_of, worker_range
+from shoal.train._config_facts import config_facts
 from shoal.train._controller import Controller
 from shoal.train._crew import ENTRY_MODULE
-from shoal.train._directory import RunDirectory, new_name
+from shoal.train._directory import RunDirectory, is_occupied, new_name
 from shoal.train._function import pickled, takes_config, warm_modules
+from shoal.train._identity import Identity
 from shoal.train._result import Result
+from shoal.train._store import scan
 from shoal.train._stored.directory import directory_at
 from shoal.train._work import Work
 
 # Optimizers import dynamo at their first step, which takes over a second.
 PRELOAD = (ENTRY_MODULE, "shoal.train._loop", "shoal.train._torch", "torch._dynamo")
+_CONFIG = "train_loop_config"
+_AFRESH = "To start afresh, give RunConfig a new name."
 
 
 class DataParallelTrainer:
@@ -31,7 +36,8 @@ class DataParallelTrainer:
 
     Args:
         train_loop_per_worker: The function. It takes the config, or nothing.
-        train_loop_config: Its argument.
+        train_loop_config: Its argument. A run resumes only with the config that it was started with.
+        may_change: The keys of the config that a resume may change, such as "epochs" or "optimizer/lr".
         cluster: Where workers run. By default the enclosing trial's, else Ray if this process has joined it, else
             this machine.
     """
@@ -47,6 +53,7 @@ class DataParallelTrainer:
         scaling_config: ScalingConfig | None = None,
         run_config: RunConfig | None = None,
         cluster: Cluster | None = None,
+        may_change: Iterable[str] = (),
     ) -> None:
         self._function = train_loop_per_worker
         config = {} if train_loop_config is None else train_loop_config
@@ -55,7 +62,7 @@ class DataParallelTrainer:
         check_kind("run_config", run_config, RunConfig)
         check_kind("cluster", cluster, Cluster)
         self._scaling, self._config = scaling_config or ScalingConfig(), run_config or RunConfig()
-        self._cluster = cluster
+        self._cluster, self._may_change = cluster, _identity.checked_keys(may_change)
         self._switch = StopSwitch()
 
     def fit(self) -> Result:
@@ -65,6 +72,7 @@ class DataParallelTrainer:
         `KeyboardInterrupt`, `SystemExit`, or the handler that was set before.
 
         Raises:
+            ConfigError: The directory holds a run with another config.
             TrainingFailedError: The failure budget ran out.
         """
         work, runtime = self._work(), self._runtime()
@@ -82,6 +90,15 @@ class DataParallelTrainer:
         self._switch.stop()
 
     def _directory(self) -> contextlib.AbstractContextManager[RunDirectory]:
+        return self._as_same_run(self._locate())
+
+    @contextlib.contextmanager
+    def _as_same_run(self, unopened: RunDirectory) -> Iterator[RunDirectory]:
+        with unopened as directory:
+            self._check_same_run(directory)
+            yield directory
+
+    def _locate(self) -> RunDirectory:
         name, storage = self._config.name, os.fspath(self._config.storage_path or "")
         if name is None and _context.trial is not None:
             return directory_at(_context.trial.locate_run(storage or None))
@@ -89,6 +106,33 @@ class DataParallelTrainer:
         if _context.trial is not None:
             _context.trial.adopt_run(directory.location)
         return directory
+
+    def _check_same_run(self, directory: RunDirectory) -> None:
+        """Refuse to go on from results of another config, and record this one."""
+        facts = _identity.kind_fact("trainer")
+        for config in self._arguments:
+            facts |= {f"{_CONFIG}/{key}".removesuffix("/"): fact for key, fact in config_facts(config).items()}
+        if directory.identity.exists():  # The first release recorded no config, so its runs take the one that is given.
+            stored = _identity.read_identity(directory.identity, directory.location, Identity)
+            _identity.check_same_kind(directory.location, stored, "trainer", _AFRESH)
+            if is_occupied(directory.checkpoints) or _has_history(directory):
+                self._check_changes(directory, _identity.differences(stored.facts, facts, _label))
+        _identity.write_identity(directory.identity, Identity(facts=facts))
+
+    def _check_changes(self, directory: RunDirectory, changes: dict[str, str]) -> None:
+        keys = {name.removeprefix(_CONFIG).removeprefix("/"): change for name, change in changes.items()}
+        if refused := {key: change for key, change in keys.items() if not _identity.is_within(key, self._may_change)}:
+            advice = [_AFRESH]
+            if saved := scan(directory.checkpoints)[0]:
+                advice.append(
+                    f"To start a new run from its weights, also load {directory.locate(saved[-1].path)} in your "
+                    "function when get_checkpoint() gives none."
+                )
+            named = [*self._may_change, *refused][: len(self._may_change) + 5]
+            advice.append(f"If a change is meant, such as more epochs, give the trainer may_change={named}.")
+            _identity.refuse(directory.location, "run", refused.values(), advice)
+        for change in changes.values():
+            directory.news.put(("setting_changed", f"{change}.", False))
 
     def _work(self) -> Work:
         function = pickled("training function", (self._function, self._arguments))
@@ -110,6 +154,14 @@ class DataParallelTrainer:
                     "Ask for less, or pass a cluster= that has or will get them."
                 )
         return runtime_of(cluster)
+
+
+def _has_history(directory: RunDirectory) -> bool:
+    return directory.metrics.is_file() and directory.metrics.stat().st_size > 0
+
+
+def _label(name: str) -> str:
+    return name.replace(f"{_CONFIG}/", f"{_CONFIG}'s ", 1)
 
 
 class TorchTrainer(DataParallelTrainer):

@@ -6,9 +6,8 @@ from typing import Any
 from shoal.errors import UsageError
 from shoal.train import Callback, Checkpoint, Result, _context
 from shoal.tune import _messages as m
+from shoal.tune._directory import CHECKPOINT_PATH_KEY
 from shoal.tune._process import Forwarded, RunningTrial
-
-CHECKPOINT_PATH_KEY = "checkpoint_path"
 
 
 class TuneContext:

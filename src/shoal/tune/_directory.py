@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -15,11 +16,13 @@ from shoal._base.locks import release_lock, take_lock
 from shoal._base.paths import absolute
 from shoal.errors import ConfigError, RunDirectoryError
 from shoal.train import CheckpointConfig, FailureConfig
+from shoal.train._identity import Identity, read_identity
 from shoal.train._stored.bucket import url_of
 from shoal.tune._config import ASHAScheduler, OptunaSearch
 from shoal.tune._space import Draws, Space
 from shoal.tune._values import decode
 
+CHECKPOINT_PATH_KEY = "checkpoint_path"
 _FORMAT = 1
 _MALFORMED = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
@@ -54,6 +57,11 @@ class Plan(msgspec.Struct, kw_only=True):
         return Space(decode(self.space, unpickle=False))
 
 
+class SweepIdentity(Identity):
+    revisions: dict[str, str] = msgspec.field(default_factory=dict)
+    """For each model of `shoal tune`, its commit on the Hub, or the fingerprint of its folder."""
+
+
 class TrialRecord(msgspec.Struct, kw_only=True):
     """`trial.json`."""
 
@@ -67,6 +75,13 @@ class TrialRecord(msgspec.Struct, kw_only=True):
     """Its trainers' runs, each with how many of its reports came before the trial's own latest checkpoint."""
 
 
+def as_moved(path: str, trial_folder: Path) -> str:
+    """Where a path that a trial recorded is now, since the trial's folder may have been moved or copied."""
+    _, found, inside = path.rpartition(f"/trials/{trial_folder.name}/")
+    is_here = found and path.startswith("/") and (trial_folder / inside.partition("/")[0]).exists()
+    return str(trial_folder / inside) if is_here else path
+
+
 class SweepDirectory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if url_of(path) is not None:
@@ -75,6 +90,7 @@ class SweepDirectory:
             )
         self.path = Path(absolute(os.fspath(path).removeprefix("file://")))
         self.events = self.path / "events.jsonl"
+        self.identity = self.path / "identity.json"
         self.table = self.path / "results.csv"
         self._plan, self._trials, self._lock = self.path / "sweep.json", self.path / "trials", self.path / ".lock"
 
@@ -84,7 +100,10 @@ class SweepDirectory:
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         if not self.exists():
-            for path in filter(Path.exists, (self.events, self.table, self._trials, self.path / "status.json")):
+            ours = [self.events, self.table, self._trials, self.path / "status.json", self.identity]
+            if self._lock.is_file() and not re.fullmatch(rb"\d*\s*", self._lock.read_bytes()):  # ours has a pid
+                ours.append(self._lock)
+            for path in filter(Path.exists, ours):
                 raise RunDirectoryError(
                     f"{self.path} is not a sweep's directory, and has a {path.name} of its own. "
                     "Choose a new or empty one."
@@ -108,6 +127,14 @@ class SweepDirectory:
             raise RunDirectoryError(f"Cannot read {self._plan}: {error}. {fix}") from None
         return plan
 
+    def begun_plan(self) -> Plan | None:
+        """The stored plan, if any trial of it has begun."""
+        plan = self.read_plan() if self.exists() else None
+        return plan if plan and self.read_trials(plan.shown_space()) else None
+
+    def read_identity(self) -> SweepIdentity | None:
+        return read_identity(self.identity, str(self.path), SweepIdentity) if self.identity.exists() else None
+
     def write_plan(self, plan: Plan) -> None:
         with self._refusing_os_errors():
             write_json(self._plan, plan)
@@ -122,6 +149,8 @@ class SweepDirectory:
             with contextlib.suppress(*_MALFORMED):
                 space.config((record := decode_json(path.read_bytes(), TrialRecord)).draws)
                 if record.id == path.parent.name:  # and not a copy that was kept
+                    record.checkpoint = record.checkpoint and as_moved(record.checkpoint, path.parent)
+                    record.runs = {as_moved(run, path.parent): count for run, count in record.runs.items()}
                     records.append(record)
         return sorted(records, key=lambda record: record.number)
 

@@ -11,20 +11,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from shoal._base.checks import check_choice
-from shoal._base.files import write_atomically
 from shoal._base.json_lines import JsonLines
+from shoal._base.outputs import OutputKind
 from shoal._base.paths import expand
 from shoal.errors import ConfigError, RunDirectoryError, TrainingFailedError
 from shoal.train import Checkpoint, Result
 from shoal.train._directory import RunDirectory, Status
 from shoal.train._metrics import ITERATION, flattened, last_value, never_reported, value_of
 from shoal.train._result import result_of
-from shoal.tune._directory import SweepDirectory, TrialRecord, TrialState
+from shoal.tune._directory import CHECKPOINT_PATH_KEY, SweepDirectory, TrialRecord, TrialState, as_moved
 from shoal.tune._space import Space
 from shoal.tune._values import plain
 
 if TYPE_CHECKING:
     import pandas
+
+_TABLE = OutputKind("a table of trials", rb'(\xef\xbb\xbf)?"trial_id","state"')
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,13 @@ def trial_result(
         status = directory.read_status()
     except RunDirectoryError:
         status = Status()
-    result = vars(result_of(directory, status, JsonLines(directory.metrics).rows if rows is None else rows))
+    history = [
+        row | {CHECKPOINT_PATH_KEY: as_moved(path, folder)}
+        if isinstance(path := row.get(CHECKPOINT_PATH_KEY), str)
+        else row
+        for row in (JsonLines(directory.metrics).rows if rows is None else rows)
+    ]
+    result = vars(result_of(directory, status, history))
     if result["checkpoint"] is None and record.checkpoint is not None:
         result["checkpoint"] = Checkpoint(record.checkpoint)
     if record.state == "failed" and result["error"] is None:
@@ -132,15 +140,16 @@ class ResultGrid(Sequence[TrialResult]):
         return pandas.DataFrame(self._rows())
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """Write `get_dataframe()`'s table. Text is quoted, and gains a `'` if a spreadsheet would run it."""
+        """Write `get_dataframe()`'s table. Text is quoted, and gains a `'` if a spreadsheet would run it.
+
+        It replaces an earlier table, and refuses any other file.
+        """
         rows = self._rows()
         columns = list(dict.fromkeys(name for row in rows for name in row)) or ["trial_id", "state"]
         lines: list[list[Any]] = [columns, *([row.get(name) for name in columns] for row in rows)]
         csv.writer(buffer := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, line) for line in lines)
         text = buffer.getvalue()  # without the mark, Excel would not take it for UTF-8
-        write_atomically(
-            expand(Path(path)), text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace")
-        )
+        _TABLE.write(expand(Path(path)), text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace"))
 
     def _rows(self) -> list[dict[str, Any]]:
         rows = []

@@ -294,6 +294,8 @@ class Sweep:
             grid.to_csv(self._directory.table)
         except OSError as error:
             self._warn("storage_failed", f"Cannot write {self._directory.table}: {error.strerror}.")
+        except ConfigError as error:  # the user has saved a table of their own there
+            self._warn("storage_failed", str(error))
         self._events.log("sweep_ended", f"The sweep has ended, with {len(grid)} trials.")
         self._events.flush()
         return grid

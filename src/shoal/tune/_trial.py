@@ -49,6 +49,8 @@ class Trial:
         """A SIGTERM is no failure, unless the trial never gets further."""
         self._serials: list[int] = []
         self._kept: int | None = None
+        self._unsaved: str | None = None
+        """Why its latest checkpoint was not saved, if it was not."""
         with contextlib.ExitStack() as stack:
             self.directory = stack.enter_context(RunDirectory(sweep.folder_of(record)))
             self.history = JsonLines(self.directory.metrics)
@@ -82,8 +84,10 @@ class Trial:
         try:
             stored = self._store.publish([report.files], report.name, report.metrics, history_rows=len(self._serials))
         except OSError as error:
+            self._unsaved = str(error)
             self._warn("checkpoint_failed", f"A checkpoint of trial {self.record.id} was not saved: {error}")
             return None
+        self._unsaved = None
         if (runs := dict.fromkeys(self.record.runs, 0) | report.forwarded) != self.record.runs:
             self.record.runs = runs
             self._write_record()
@@ -111,6 +115,9 @@ class Trial:
             self._store.in_use = None
             self._store.prune()
             self.history.flush()
+            if self.outcome == "finished" and self._unsaved is not None:
+                text = f"The last checkpoint of trial {self.record.id} was not saved: {self._unsaved}"
+                self.outcome, self.error = "failed", ErrorStatus(text, "CheckpointError", text)
             outcome = self.record.state = self.outcome or "stopped"
             names = [stored.path.name for stored in self._store.ranked()]
             state = "stopped" if outcome == "pruned" else outcome

@@ -5,7 +5,7 @@ import io
 import math
 import os
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shoal._base.checks import check_kind
@@ -15,16 +15,19 @@ from shoal.cluster import Cluster
 from shoal.cluster._default import default_cluster
 from shoal.cluster._runtime import Divisible, runtime_of
 from shoal.errors import ConfigError, RunDirectoryError, UsageError
-from shoal.train import Callback, RunConfig
+from shoal.train import Callback, RunConfig, _identity
+from shoal.train._config_facts import config_facts
 from shoal.train._directory import new_name
 from shoal.train._function import Pickler, pickled, takes_config, warm_modules
-from shoal.train._metrics import flattened
+from shoal.train._identity import Fact, Facts
 from shoal.tune._config import Trainable, TuneConfig
-from shoal.tune._directory import Plan, SweepDirectory
+from shoal.tune._directory import Plan, SweepDirectory, SweepIdentity
 from shoal.tune._results import ResultGrid
-from shoal.tune._space import Space
+from shoal.tune._space import Options, Range, Space
 from shoal.tune._sweep import Sweep
-from shoal.tune._values import decode, encode, shown
+from shoal.tune._values import decode, encode
+
+_SPACE = "param_space/"
 
 
 class Tuner:
@@ -36,6 +39,7 @@ class Tuner:
         run_config: The same `name` and `storage_path` resume a sweep. Its checkpoint and failure settings apply to
             each trial's own process, and its callbacks hear of every trial.
         cluster: By default Ray if this process has joined it, else this machine.
+        may_change: The keys of fixed values in `param_space` that a resume may change, such as "loader/workers".
     """
 
     def __init__(
@@ -46,6 +50,7 @@ class Tuner:
         tune_config: TuneConfig | None = None,
         run_config: RunConfig | None = None,
         cluster: Cluster | None = None,
+        may_change: Iterable[str] = (),
     ) -> None:
         check_kind("tune_config", tune_config, TuneConfig)
         check_kind("run_config", run_config, RunConfig)
@@ -57,7 +62,8 @@ class Tuner:
         if not takes_config("trainable", self._trainable.function) and self._space.dimensions:
             raise ConfigError("trainable takes no argument, so it would never see what is searched. Give it one.")
         self._tuning, self._config, self._cluster = tune_config or TuneConfig(), run_config or RunConfig(), cluster
-        self._resume_errored = False
+        self._may_change = _identity.checked_keys(may_change)
+        self._resume_errored = self._is_restored = False
         self._switch = StopSwitch()
 
     @classmethod
@@ -91,7 +97,7 @@ class Tuner:
         if not isinstance(trainable, Trainable):
             trainable = Trainable(trainable, plan.resources)
         tuner = cls(trainable, param_space=space, tune_config=tuning, run_config=config, cluster=cluster)
-        tuner._resume_errored = resume_errored
+        tuner._resume_errored, tuner._is_restored = resume_errored, True
         return tuner
 
     @staticmethod
@@ -116,7 +122,7 @@ class Tuner:
         directory = SweepDirectory(f"{storage}/{self._config.name or new_name('sweep')}")
         trainable = dataclasses.replace(self._trainable, preload=(*self._trainable.preload, *warm_modules()))
         with directory.writing():
-            directory.write_plan(plan := self._plan(directory))
+            plan = self._record(directory)
             parts = self._space, self._tuning, self._config, runtime, directory
             sweep = Sweep(plan.id, trainable, self._dumps, *parts)
             with self._switch.calling(sweep.request_stop), deferred_signals(sweep.request_stop):
@@ -129,10 +135,65 @@ class Tuner:
     def _dumps(self, value: object) -> bytes:
         return pickled("trial's function", value, lambda file: _Pickler(file, self._cluster))
 
-    def _plan(self, directory: SweepDirectory) -> Plan:
+    def _record(self, directory: SweepDirectory) -> Plan:
+        """Refuse to add trials to those of another sweep, and write down what this one is."""
+        plan = self._plan()
+        if (stored := directory.begun_plan()) is not None:
+            plan.id = stored.id
+        if self._is_restored:  # Its space is the stored one.
+            directory.write_plan(plan)
+            return plan
+        recorded = directory.read_identity() if stored else None
+        identity = self._identify(directory, recorded)
+        if stored is not None:
+            self._check_same_sweep(directory, (stored, plan), recorded, identity)
+        directory.write_plan(plan)
+        _identity.write_identity(directory.identity, identity)
+        return plan
+
+    def _identify(self, directory: SweepDirectory, recorded: SweepIdentity | None) -> SweepIdentity:
+        """`recorded` is that of the sweep that this one resumes."""
+        return SweepIdentity(facts=_facts(self._space.tree, int(self._tuning.seed)))
+
+    def _check_same_sweep(
+        self,
+        directory: SweepDirectory,
+        plans: tuple[Plan, Plan],
+        recorded: SweepIdentity | None,
+        identity: SweepIdentity,
+    ) -> None:
+        """`plans` are the stored one and the new one."""
+        if recorded is not None:
+            before, after = recorded.facts, identity.facts
+        else:  # The first release recorded only the space, with a line of text for each object in it.
+            before, after = (_facts(one.shown_space().tree, one.seed) for one in plans)
+        searched = [*plans[0].shown_space().dimensions, *self._space.dimensions]  # trials' draws depend on them
+
+        def is_fixed(name: str) -> bool:
+            key = name.removeprefix(_SPACE)
+            return key != name and not any(_identity.is_within(one, [key]) for one in searched)
+
+        changes = _identity.differences(before, after, _label)
+        free = [_SPACE + key for key in self._may_change]
+        refused = [name for name in changes if not (is_fixed(name) and _identity.is_within(name, free))]
+        if refused:
+            advice = self._advice(directory, [_label(name) for name in refused if is_fixed(name)])
+            _identity.refuse(str(directory.path), "sweep", [changes[name] for name in refused], advice)
+
+    def _advice(self, directory: SweepDirectory, fixed: list[str]) -> Iterator[str]:
+        """The ways on from a refusal. `fixed` are the keys of the fixed values that differ."""
+        yield "To start afresh, give RunConfig a new name."
+        yield (
+            "To start a new sweep from a trial's weights, also load its checkpoint in your function. "
+            f"ResultGrid.from_path({str(directory.path)!r}) has each trial's."
+        )
+        if fixed:
+            yield f"If a change is meant, give the tuner may_change={[*self._may_change, *fixed[:5]]}."
+
+    def _plan(self) -> Plan:
         tuning, resources = self._tuning, self._trainable.resources
         failures = dataclasses.asdict(self._config.failure_config)
-        plan = Plan(
+        return Plan(
             id=secrets.token_hex(4),
             space=encode(self._space.tree),
             seed=int(tuning.seed),
@@ -148,12 +209,6 @@ class Tuner:
             failure_config={name: "inf" if value == math.inf else value for name, value in failures.items()},
             echo_logs=bool(self._config.echo_logs),
         )
-        if directory.exists():
-            stored = directory.read_plan()
-            if directory.read_trials(stored.shown_space()):
-                _check_same_sweep(directory, stored, plan)
-                plan.id = stored.id
-        return plan
 
 
 class _Pickler(Pickler):
@@ -167,21 +222,12 @@ class _Pickler(Pickler):
         return (default_cluster, ()) if value is self._cluster is not None else super().reducer_override(value)
 
 
-def _check_same_sweep(directory: SweepDirectory, stored: Plan, plan: Plan) -> None:
-    """What decides the trials' configs may not change. How many there are, and how they are judged, may."""
-    before, after = (
-        flattened(decode(one.space, unpickle=False)) | {"the sweep's seed": one.seed} for one in (stored, plan)
-    )
-    changes = [
-        f"  {name} was {shown(before[name]) if name in before else 'not given'}, "
-        f"and is now {shown(after[name]) if name in after else 'not given'}"
-        for name in sorted(before.keys() | after.keys())
-        if before.get(name, ...) != after.get(name, ...)
-    ]
-    if changes:
-        lines = [
-            f"{directory.path} holds another sweep:",
-            *changes,
-            "Restore these to resume it, or choose a new name.",
-        ]
-        raise ConfigError("\n".join(lines))
+def _facts(tree: Mapping[str, Any], seed: int) -> Facts:
+    """What decides the trials' configs. How many trials there are, and how they are judged, may change."""
+    found = config_facts(tree, whole=(Options, Range))
+    own = _identity.kind_fact("sweep") | {"seed": Fact(str(seed), str(seed))}
+    return {f"{_SPACE}{key}": fact for key, fact in found.items()} | own
+
+
+def _label(name: str) -> str:
+    return "the sweep's seed" if name == "seed" else name.removeprefix(_SPACE)
