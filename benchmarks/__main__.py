@@ -18,6 +18,7 @@ from benchmarks import (
     queue,
     ray_recovery,
     recovery,
+    resuming,
     scale,
     sft,
     swarm,
@@ -34,6 +35,7 @@ EXPERIMENTS = {
     "churn": churn.experiment,
     "scale": scale.experiment,
     "data": scale.data,
+    "resume": resuming.experiment,
     "throughput": throughput.experiment,
     "sft": sft.experiment,
     "grpo": grpo.experiment,
@@ -45,12 +47,13 @@ EXPERIMENTS = {
     "swarm": swarm.experiment,
 }
 ON_GSM8K = {"sft": sft.MODEL, "grpo": sft.MODEL, "churn": sft.MODEL, "swarm": swarm.MODEL, "data": swarm.MODEL}
+MODELS = ON_GSM8K | {"resume": sft.MODEL}
 
 
 def main() -> int:
     arguments = _parse_arguments()
     if not isolation.is_isolated():
-        for model in {ON_GSM8K[name] for name in arguments.names if name in ON_GSM8K}:
+        for model in {MODELS[name] for name in arguments.names if name in MODELS}:
             sft.download_model(model)
         isolation.restart_isolated()
     # Unwinding kills the trial in progress.

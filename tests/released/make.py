@@ -36,13 +36,14 @@ def count(config):
             report({"score": number * config["factor"]}, Checkpoint.from_directory(folder))
 
 
-def counter(until):
+def counter(until, factor=1):
     config = RunConfig("plain", ".", checkpoint_config=CheckpointConfig(2))
-    return DataParallelTrainer(count, train_loop_config={"until": until, "factor": 1}, run_config=config)
+    values = {"until": until, "factor": factor}
+    return DataParallelTrainer(count, train_loop_config=values, run_config=config, may_change=["until"])
 
 
-def tuner(samples):
-    space = {"until": 2, "factor": tune.grid_search([1, 3]), "noise": tune.loguniform(0.1, 1), "shape": (1, "x")}
+def tuner(samples, until=2):
+    space = {"until": until, "factor": tune.grid_search([1, 3]), "noise": tune.loguniform(0.1, 1), "shape": (1, "x")}
     config = tune.TuneConfig("score", "max", num_samples=samples)
     return tune.Tuner(count, param_space=space, tune_config=config, run_config=RunConfig("sweep", "."))
 

@@ -7,9 +7,11 @@ import torch
 from safetensors.torch import load_file
 
 from shoal import tune
-from shoal.errors import CheckpointError, EndOfPartition
+from shoal.engine._lm.fingerprint import fingerprint
+from shoal.errors import CheckpointError, ConfigError, EndOfPartition
 from shoal.queue import SampleQueue, connect
 from shoal.train import Result
+from tests.cli.test_same_run import flip
 from tests.released import make
 from tests.released.conftest import OTHER_TOKENS, unpack
 from tests.support import events, read_lines
@@ -43,10 +45,22 @@ def test_a_run_resumes_on_the_tokens_that_it_began_with(shoal, tmp_path, monkeyp
         assert "line 4: the row has" in shoal(*words, "--out", "anew", expect=2).err
 
 
+def test_a_run_is_held_to_what_it_recorded_and_then_to_every_byte_of_its_base(stored, shoal):
+    words, weights = [*make.RECIPES["lora"], "--out", "lora", "--steps", 3], stored / "model/model.safetensors"
+    assert "--dtype was float32" in shoal(*words, "--dtype", "bfloat16", expect=2).err
+    flip(weights, -3)
+    assert "--model was" in shoal(*words, expect=2).err
+    flip(weights, -3)
+    shoal(*words)
+    assert fingerprint(stored / "model") in (stored / "lora/identity.json").read_text()
+
+
 def test_a_plain_functions_run_is_read_and_resumed(stored):
     result = Result.from_path("plain")
     assert result.metrics == {"score": 3} and [one["score"] for _, one in result.best_checkpoints] == [2, 3]
     assert make.counter(5).fit().metrics_dataframe["score"].tolist() == [1, 2, 3, 4, 5]
+    with pytest.raises(ConfigError, match="factor was 1, and is now 2"):  # since that resume has recorded it
+        make.counter(5, factor=2).fit()
 
 
 def test_a_sweep_is_read_restored_and_extended(stored, shoal):
@@ -55,6 +69,8 @@ def test_a_sweep_is_read_restored_and_extended(stored, shoal):
     assert (stored / best.checkpoint.path / "count").read_text() == "2"
     shoal("report", "sweep")
     assert tune.Tuner.restore("sweep", make.count).fit().get_best_result().config == best.config
+    with pytest.raises(ConfigError, match="another sweep:\n  until was 2, and is now 3\nTo"):
+        make.tuner(2, until=3).fit()
     assert [one.state for one in make.tuner(2).fit()] == ["finished"] * 4
     assert len(events("sweep", "trial_started")) == 4
 

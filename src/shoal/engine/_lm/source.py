@@ -9,16 +9,20 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import xxhash
 
 from shoal._base.formats import decode_json
+from shoal._base.kept_exports import lasting_name
 from shoal._base.paths import model_folder
 from shoal.engine._lm.hub import HubCommit, cause_of
 from shoal.errors import ConfigError
 
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+STANDARD_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 _COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
-_SAMPLES, _SAMPLE_BYTES = 256, 1 << 14
 _AGAIN = "Copy or download it again."
 
 
@@ -52,6 +56,11 @@ def describe_model(name: str, revision: str | None = None, setting: str = "--mod
         context=context_of(config),
         vocabulary=getattr(config.get_text_config(), "vocab_size", None),
     )
+
+
+def latest_revision(name: str) -> str:
+    """The commit that a name on the Hub stands for now."""
+    return _hub_folder("--model", name, None).name
 
 
 def read_config(folder: Path | str) -> Any:
@@ -89,8 +98,8 @@ def class_name(config: Any) -> str | None:
     return causal if causal in (config.architectures or ()) else multimodal or causal
 
 
-def fetch_weights(name: str, source: ModelSource, setting: str = "--model") -> str:
-    """Put the weights and side files in `source.folder`. Returns a fingerprint, from samples of the weights' bytes."""
+def fetch_weights(name: str, source: ModelSource, setting: str = "--model") -> None:
+    """Put the weights and side files in `source.folder`, and check that the weights are whole."""
     hub = None if source.revision is None else HubCommit(setting, name, source.revision)
 
     def fetch(files: Sequence[str]) -> Path | None:
@@ -98,26 +107,23 @@ def fetch_weights(name: str, source: ModelSource, setting: str = "--model") -> s
         return hub.fetch(files) if hub else next(local, None)
 
     if (first := fetch(_weight_files(source.folder))) is None:
-        raise ConfigError(f"{setting} {name} has no weights: none of {', '.join(_WEIGHTS)}.")
-    digest = xxhash.xxh3_128((source.folder / "config.json").read_bytes())
+        raise ConfigError(f"{setting} {name} has no weights: none of {', '.join(STANDARD_WEIGHTS)}.")
     for file in _shards(first) if first.suffix == ".json" else [first.name]:
         if (path := fetch([file])) is None:
             raise ConfigError(f"{setting} {name} lacks {file}, which its index names. {_AGAIN}")
         _check_weights(path)
-        size = path.stat().st_size
-        with path.open("rb") as weights:
-            for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                weights.seek(offset)
-                digest.update(weights.read(_SAMPLE_BYTES))
     if hub is not None:
         hub.fetch(["generation_config.json"], optional=True)
         hub.fetch_side_files()
-    return digest.hexdigest()
 
 
-def files_to_load(folder: Path) -> list[str]:
-    """Those that loading the model reads. Its folder may also hold other formats, or a whole training run."""
-    first = next(folder / file for file in _weight_files(folder) if (folder / file).is_file())
+def files_to_load(folder: Path, names: Sequence[str] | None = None) -> list[str]:
+    """Those that loading the model reads. Its folder may also hold other formats, or a whole training run.
+
+    `names` are where to look for the weights, if not where transformers does.
+    """
+    paths = [folder / file for file in names or _weight_files(folder)]
+    first = next(filter(Path.is_file, paths), paths[0])
     configs = [file for file in ("config.json", "generation_config.json") if (folder / file).is_file()]
     return [*configs, first.name, *(_shards(first) if first.suffix == ".json" else ())]
 
@@ -125,7 +131,7 @@ def files_to_load(folder: Path) -> list[str]:
 def _weight_files(folder: Path) -> Sequence[str]:
     """Where transformers looks for the weights, in order. A config may name a file of its own."""
     named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
-    return [named] if named else _WEIGHTS
+    return [named] if named else STANDARD_WEIGHTS
 
 
 def _whole_model(setting: str, name: str, folder: Path) -> Path:
@@ -135,7 +141,7 @@ def _whole_model(setting: str, name: str, folder: Path) -> Path:
                 f"{setting} {name} has both a model and an adapter, which transformers would load on top of it. "
                 "Merge the adapter with peft's `merge_and_unload`, or move its files to another folder."
             )
-        return folder.absolute()
+        return lasting_name(folder).absolute()
     fix = "Give a folder that `save_pretrained` wrote."
     if (folder / "model" / "config.json").is_file():
         fix = f"Give {setting} {folder / 'model'}."

@@ -42,7 +42,7 @@ class RewardSpec:
 
     @property
     def portable(self) -> str:
-        """Without its file, which may move and be mended."""
+        """Without its file, which may move. `reward_code` covers what is in that."""
         return str(replace(self, file=None))
 
     @property

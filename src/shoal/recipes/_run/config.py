@@ -10,6 +10,8 @@ from shoal.errors import ConfigError
 from shoal.recipes._settings import About, build, flag, parse_workers, read_toml
 
 _ROW_FORMATS = "messages, sharegpt, prompt-completion, question-answer, alpaca or text"
+CHANGEABLE = ("reward", "dtype", "warmup-steps")
+"""The facts of a run that a checkpoint does not depend on, so that the run can go on with others if told to."""
 _DROPPABLE = ("context-reasoning", "reasoning", "call-text", "tools", "weights", "rows")
 
 
@@ -84,6 +86,9 @@ class TrainConfig(DataConfig):
     ] = None
     deterministic: Annotated[bool, About("the same bits under any number of workers")] = False
 
+    may_change: Annotated[
+        tuple[str, ...], About("resume although this has changed; may be repeated", choices=CHANGEABLE)
+    ] = ()
     checkpoint_every: Annotated[int | None, About("also save after every N steps", least=1)] = None
     checkpoint_minutes: Annotated[float, About("save after this many minutes", "X", above=0)] = 10.0
     keep_checkpoints: Annotated[int, About("how many stay on disk", least=1)] = 2
@@ -134,7 +139,7 @@ class TrainConfig(DataConfig):
             self._check_engine(ModelAllocation.from_str(self.engine))
 
     def identity(self) -> dict[str, Any]:
-        """What may not change on a resume. The rest may: how long the run is, and how it is spread and watched."""
+        """The settings that a resume must keep, and that a swarm's peers must share. `resume.facts_of` has more."""
         names = ("batch_size", "seed", "shuffle", "lr", "schedule", "weight_decay", "max_grad_norm", "lora")
         return {name: getattr(self, name) for name in (*names, "lora_alpha")}
 

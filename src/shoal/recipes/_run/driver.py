@@ -13,6 +13,7 @@ from shoal.cluster import Cluster, LocalCluster, RayCluster, _default
 from shoal.cluster._runtime import runtime_of
 from shoal.engine import OptimizerConfig
 from shoal.engine._lm import preload_modules
+from shoal.engine._lm.fingerprint import fingerprint
 from shoal.engine._lm.scope import FIRST_SCOPE
 from shoal.engine._lm.source import ModelSource, describe_model, fetch_weights
 from shoal.errors import ConfigError, RunDirectoryError
@@ -26,7 +27,8 @@ from shoal.recipes._run.recorded_config import RecordedConfig
 from shoal.recipes._run.scoping import choose_scope
 from shoal.recipes._run.trainer import Entry, RecipeTrainer
 from shoal.train import Callback
-from shoal.train._directory import RunDirectory, is_occupied
+from shoal.train._directory import RunDirectory
+from shoal.train._identity import Facts
 from shoal.train._stored.directory import directory_at
 from shoal.train._trainer import PRELOAD
 from shoal.train._work import Work
@@ -65,6 +67,8 @@ class Driver(Generic[Config, Rows]):
     gpus: int
     resuming: bool
     """Whether the run directory has checkpoints or a model, and so tokens that the run must keep."""
+    revision: str | None = None
+    """The commit on the Hub that a new run takes its model from. A sweep gives all its trials the same one."""
 
     def read(self, config: Config, path: Path, cache: Path, on_progress: Callable[[int], None]) -> Rows:
         raise NotImplementedError
@@ -90,6 +94,10 @@ class Driver(Generic[Config, Rows]):
         """While the run lasts: the worker's arguments after the job, and what the recipe adds to its work."""
         return contextlib.nullcontext(((), lambda work: work))
 
+    def code(self, config: Config) -> Facts:
+        """The user's own code that the run calls, which a resume may not change."""
+        return {}
+
     def saves_samples(self, config: Config) -> bool:
         return False
 
@@ -97,7 +105,7 @@ class Driver(Generic[Config, Rows]):
         return (self.worker.partition(":")[0],)
 
     def run(self, given: Config, watcher: Watcher) -> None:
-        config = self.locate(given)
+        config = self.locate(dataclasses.replace(given, may_change=()))  # which config.toml must not keep
         with cluster_for(config) as cluster, directory_at(config.out) as directory, contextlib.ExitStack() as stack:
             resume.check_ours(directory)
             self.resuming = resume.has_results(directory)
@@ -108,8 +116,9 @@ class Driver(Generic[Config, Rows]):
                 self._tokenize(config, config.eval_data, directory, "eval", watcher) if config.eval_data else None
             )
             job = self._plan(config, rows, held_out, directory)
-            weights = fetch_weights(config.model, self.source)
-            resume.check_same_run(directory, job, weights)
+            fetch_weights(config.model, self.source)
+            facts = resume.facts_of(job, weights := fingerprint(self.source.folder)) | self.code(config)
+            resume.check_same_run(directory, job, facts, given)
             job = continued(job, directory)
             # Not sooner: a template that writes the date cannot make the run's own tokens again.
             for accepted in filter(None, (rows, held_out)):
@@ -126,7 +135,7 @@ class Driver(Generic[Config, Rows]):
             job = dataclasses.replace(job, scope=resume.stored_scope(directory) or choose_scope(job, self.tokenizer))
             if member is not None:
                 job = member.enter(job, given, weights, watcher.invite)
-            resume.record(directory, job, weights, self.source.revision)
+            resume.record(directory, job, facts, given, self.source.revision)
             recorded = RecordedConfig(job, directory, derived_settings(given, job.config))
             if self.saves_samples(config):
                 _restrict(directory.samples, *filter(None, (config.data, config.eval_data)))
@@ -140,10 +149,10 @@ class Driver(Generic[Config, Rows]):
     def _open_model(self, config: Config, cluster: Cluster, directory: RunDirectory) -> Config:
         warm_up = runtime_of(cluster).warm_up  # the fork server imports while this process does
         warm_up((*PRELOAD, *self.preload(), *sharding.preload_modules(config)))
-        revision = resume.pinned_revision(directory, config.model)
-        self.source = describe_model(config.model, revision)
+        model, revision = resume.find_base(directory, config.model)
+        self.source = describe_model(model, revision := revision or self.revision)
         # A run of the first release keeps the template that made its tokens, and that release read no processor's.
-        self.tokenizer = load_tokenizer(config.model, revision, resume.stored_scope(directory) != FIRST_SCOPE)
+        self.tokenizer = load_tokenizer(model, revision, resume.stored_scope(directory) != FIRST_SCOPE)
         warm_up(preload_modules(self.source.model_type, lora=bool(config.lora)))
         sharding.check_model(config, self.source.folder)
         self.cluster, self.gpus = cluster, sum(node.gpus for node in cluster.nodes)
@@ -202,8 +211,10 @@ def cluster_for(config: TrainConfig) -> Cluster:
 def _has_nothing_to_do(job: AnyJob, directory: RunDirectory) -> bool:
     """For a run whose model has been exported."""
     owes_evaluation = job.owes_evaluation(job.steps, job.evaluated)
-    if is_occupied(directory.checkpoints):
-        return directory.before.state == "finished" and not owes_evaluation
+    if directory.before.state == "finished" and not owes_evaluation:
+        return True
+    if resume.can_train_on(directory):
+        return False
     if owes_evaluation:
         raise ConfigError(
             f"{directory.location} has finished, and has no checkpoint left to evaluate on --eval-data. Leave that "

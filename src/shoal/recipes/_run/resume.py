@@ -1,28 +1,31 @@
-"""A run's record of what it was started with, so that it is never resumed as another run."""
+"""What a recipe's run was started with, so that it is never resumed as another run."""
 
+import re
 import secrets
+import tomllib
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from shoal._base.files import write_json
-from shoal._base.formats import decode_versioned
+from shoal._base.exports import read_record
+from shoal._base.kept_exports import kept_exports
+from shoal._base.paths import expand
+from shoal.engine._lm.fingerprint import fingerprint, sampled_fingerprint
 from shoal.engine._lm.scope import FIRST_SCOPE, Scope
-from shoal.errors import ConfigError, RunDirectoryError
-from shoal.recipes._run.config import TrainConfig
+from shoal.errors import RunDirectoryError
+from shoal.recipes._run.config import CHANGEABLE, TrainConfig
 from shoal.recipes._run.job import AnyJob
-from shoal.recipes._run.publish import read_published
+from shoal.recipes._run.publish import holds_step
 from shoal.recipes._settings import flag
+from shoal.train import _identity
 from shoal.train._directory import RunDirectory, is_occupied
+from shoal.train._identity import Fact, Facts, Identity
 from shoal.train._store import scan
 
-_FORMAT = 1
-
-
-class _Fact(msgspec.Struct):
-    value: Any
-    shown: str
+REWARD_CODE = "reward_code"
+_EVERY_BYTE = "all:"  # starts a model's fact, unless an earlier version took it from samples of the weights
+_AFRESH = "To start afresh, choose a new --out."
 
 
 class _DataRecord(msgspec.Struct):
@@ -33,25 +36,27 @@ class _DataRecord(msgspec.Struct):
     warnings: list[str]
 
 
-class _Identity(msgspec.Struct):
-    format: int
-    facts: dict[str, _Fact] = {}
-    revisions: dict[str, str] = {}
+class _RunIdentity(Identity):
+    revisions: dict[str, str] = msgspec.field(default_factory=dict)
     """The commit of the model, by its name on the Hub."""
     seed: int | None = None
     """A swarm's peer draws its own."""
     scope: Scope = FIRST_SCOPE
-    data: list[_DataRecord] = []
-    held_out: list[str] = []
+    data: list[_DataRecord] = msgspec.field(default_factory=list)
+    held_out: list[str] = msgspec.field(default_factory=list)
     """The fingerprints of the held-out sets that it has had, in order."""
+    steps: int | None = None
+    """How long it was to be when it last started."""
+    auto_dtype: bool = False
+    """Whether it left its dtype to the machine."""
 
 
 def check_ours(directory: RunDirectory) -> None:
     """Refuse files that no recipe wrote. A start that failed leaves a run directory open to them."""
     started = directory.identity.exists()
-    if started:
-        _read(directory)
-    for path, ours in ((directory.config, started), (directory.model, started and read_published(directory.model))):
+    if started and (stored := _read(directory)).kind in _identity.LIBRARY_KINDS:
+        _identity.check_same_kind(directory.location, stored, "", _AFRESH)
+    for path, ours in ((directory.config, started), (directory.model, started and read_record(directory.model))):
         if is_occupied(path) and not ours:
             raise RunDirectoryError(
                 f"{directory.locate(path)} was not written by a run in this directory, and would be overwritten. "
@@ -59,9 +64,25 @@ def check_ours(directory: RunDirectory) -> None:
             )
 
 
-def pinned_revision(directory: RunDirectory, model: str) -> str | None:
-    """The commit that the run began with, so that an edit on the Hub does not make it another run."""
-    return _read(directory).revisions.get(model) if has_results(directory) else None
+def find_base(directory: RunDirectory, model: str) -> tuple[str, str | None]:
+    """The name or folder of the model that the run began with, and its commit if it is on the Hub.
+
+    So neither an edit on the Hub nor an extension of the run that made the model makes this another run.
+    """
+    if not has_results(directory):
+        return model, None
+    stored = _read(directory)
+    weights = stored.facts["model"].value.removeprefix(_EVERY_BYTE) if "model" in stored.facts else ""
+    return export_with(model, weights), stored.revisions.get(model)
+
+
+def export_with(model: str, weights: str) -> str:
+    """If `model` is another run's `model/`, the earlier export that has this fingerprint. Otherwise `model`."""
+    kept = kept_exports(folder := expand(model))
+    for one in (folder, *kept) if kept else ():
+        if (sample := sampled_fingerprint(one)) is not None and (weights == sample or weights == fingerprint(one)):
+            return model if one == folder else str(one)
+    return model
 
 
 def stored_scope(directory: RunDirectory) -> Scope | None:
@@ -80,49 +101,86 @@ def seed_of(directory: RunDirectory, config: TrainConfig) -> int:
     return secrets.randbits(63) if stored is None else stored
 
 
-def check_same_run(directory: RunDirectory, job: AnyJob, weights: str) -> None:
-    """Refuse to go on from checkpoints or a model that came from other data, weights or settings."""
+def facts_of(job: AnyJob, weights: str) -> Facts:
+    """`weights` is the model's fingerprint."""
+    config, summary = job.config, job.rows.summary
+    cut = f" at --max-length {config.max_length}" if config.max_length else ""
+    names = ["dtype", "warmup_steps", *(("swarm_steps", "swarm_lr", "swarm_momentum") if config.swarm else ())]
+    settings = config.identity() | {name: getattr(config, name) for name in names}
+    return {
+        **_identity.kind_fact(job.recipe),
+        "model": Fact(_EVERY_BYTE + weights, f"{config.model} (weights {weights[:8]})"),
+        "data": Fact(
+            job.rows.digest,
+            f"{config.data} ({summary.rows:,} rows, {summary.tokens:,} tokens{cut}, content {job.rows.digest[:8]})",
+        ),
+        "engine": _presence(config.engine),
+        "swarm": _presence(config.swarm),
+        **{name: Fact(value, str(value)) for name, value in settings.items()},
+    }
+
+
+def check_same_run(directory: RunDirectory, job: AnyJob, facts: Facts, given: TrainConfig) -> None:
+    """Refuse to go on from results of other data, weights, code or settings, or to train over a later model."""
     if not has_results(directory):
         return
-    facts, stored = (
-        _facts(job, weights),
-        {"engine": _presence(None), "swarm": _presence(None), **_read(directory).facts},
-    )
-    if (recipe := stored.pop("recipe", _Fact("sft", "")).value) != job.recipe:
-        raise ConfigError(
-            f"{directory.location} holds a run of `shoal {recipe}`. Choose a new --out. "
-            f"To train its model further, give --model {directory.locate(directory.model)}."
+    stored = _read(directory)
+    _identity.check_same_kind(directory.location, stored, job.recipe, " ".join(_advice(directory)))
+    _migrate(stored, directory, job, facts)
+    done = _steps_done(directory)
+    if job.steps == done or job.steps != stored.steps:  # No step is left to use it, or it follows the new length.
+        stored.facts.pop("warmup_steps", None)
+    now = {name: facts.get(name, Fact(None, "unknown to this Shoal")) for name in stored.facts}
+    changes = _identity.differences(stored.facts, now, _label)
+
+    allowed = {name for name in changes if _changeable_as(name) in given.may_change}
+    if stored.auto_dtype and given.dtype == "auto":
+        allowed.add("dtype")
+    if _was_stopped_by_reward(directory, stored):
+        allowed.add(REWARD_CODE)
+    refused = {name: change for name, change in changes.items() if name not in allowed}
+    if done > job.steps:
+        refused["steps"] = f"it has done {done:,} steps, and is now to do {job.steps:,}"
+    if refused:
+        advice = _advice(directory)
+        if (names := set(map(_changeable_as, refused))) <= set(CHANGEABLE):
+            flags = " ".join(f"--may-change {name}" for name in sorted(names))
+            advice.append(f"If the change is meant, and this run is to go on with it, add {flags}.")
+        _identity.refuse(directory.location, "run", refused.values(), advice)
+    if not holds_step(directory.model, job.steps) and not can_train_on(directory):
+        raise RunDirectoryError(
+            f"{directory.location} has a model, but no sound checkpoint of that model's step. It would have to train "
+            "again from an earlier step, over its model and its metrics. Restore its checkpoints/ to resume it.\n"
+            + "\n".join(_advice(directory))
         )
-    changes = [
-        f"  {flag(name)} was {was.shown}, and is now {now.shown}"
-        for name, was in stored.items()
-        if was.value != (now := facts.get(name, _Fact(None, "unknown to this Shoal"))).value
-    ]
-    published = read_published(directory.model)
-    saved = [stored.manifest.step or 0 for stored in scan(directory.checkpoints)[0]]
-    if (done := max([published.step if published else 0, *saved])) > job.steps:
-        changes.append(f"  it has done {done:,} steps, and is now to do {job.steps:,}")
-    if changes:
-        lines = [
-            f"{directory.location} holds another run:",
-            *changes,
-            "Restore these to resume it, or choose a new --out.",
-        ]
-        raise ConfigError("\n".join(lines))
+    for change in changes.values():
+        directory.news.put(("setting_changed", f"The run goes on although {change}.", True))
 
 
-def record(directory: RunDirectory, job: AnyJob, weights: str, revision: str | None) -> None:
+def can_train_on(directory: RunDirectory) -> bool:
+    """Whether a resume would start no earlier than the exported model, if there is one. This reads a checkpoint."""
+    if (exported := read_record(directory.model)) is None:
+        return True
+    for stored in reversed(scan(directory.checkpoints)[0]):
+        if (stored.manifest.step or 0) >= exported.step:
+            directory.fetch(stored.path)
+            if (damage := stored.damage()) is not None and directory.release(stored.path):
+                directory.fetch(stored.path)  # only the local copy may be at fault
+                damage = stored.damage()
+            if damage is None:
+                return True
+    return False
+
+
+def record(directory: RunDirectory, job: AnyJob, facts: Facts, given: TrainConfig, revision: str | None) -> None:
     """Call it before config.toml is written, which counts as the user's if it stands alone."""
-    identity = _Identity(_FORMAT, _facts(job, weights), {job.config.model: revision} if revision else {})
+    identity = _RunIdentity(facts=facts, revisions={job.config.model: revision} if revision else {})
     identity.seed, identity.scope = job.config.swarm and job.seed, job.scope
-    identity.held_out = list(job.held_out_sets)
+    identity.held_out, identity.steps, identity.auto_dtype = list(job.held_out_sets), job.steps, given.dtype == "auto"
     for file, rows in ((job.config.data, job.rows), (job.config.eval_data, job.held_out)):
         if rows is not None:
             identity.data.append(_DataRecord(file, rows.summary, rows.summary.warnings()))
-    try:
-        write_json(directory.identity, identity)
-    except OSError as error:
-        raise RunDirectoryError(f"Cannot write in {directory.path}: {error.strerror}.") from error
+    _identity.write_identity(directory.identity, identity)
 
 
 def data_warnings(directory: RunDirectory) -> list[str]:
@@ -135,32 +193,64 @@ def has_results(directory: RunDirectory) -> bool:
     return is_occupied(directory.checkpoints) or is_occupied(directory.model)
 
 
-def _facts(job: AnyJob, weights: str) -> dict[str, _Fact]:
-    config, summary = job.config, job.rows.summary
-    cut = f" at --max-length {config.max_length}" if config.max_length else ""
-    return {
-        "recipe": _Fact(job.recipe, job.recipe),
-        "model": _Fact(weights, f"{config.model} (weights {weights[:8]})"),
-        "data": _Fact(
-            job.rows.digest,
-            f"{config.data} ({summary.rows:,} rows, {summary.tokens:,} tokens{cut}, content {job.rows.digest[:8]})",
-        ),
-        "engine": _presence(config.engine),
-        "swarm": _presence(config.swarm),
-        **{name: _Fact(value, str(value)) for name, value in config.identity().items()},
-    }
+def _migrate(stored: _RunIdentity, directory: RunDirectory, job: AnyJob, facts: Facts) -> None:
+    """Bring what an earlier version recorded to today's form. What it did not record is not compared."""
+    stored.facts = {"engine": _presence(None), "swarm": _presence(None), **stored.facts}
+    if "model" in stored.facts and not (weights := stored.facts["model"].value).startswith(_EVERY_BYTE):
+        samples = [sampled_fingerprint(job.model_folder)]
+        # The first release sampled model.safetensors even if the config named another file. Without an engine it
+        # trained that other file, as runs do today. With one it did not, and so the base is no longer the same.
+        if job.config.engine is None:
+            samples.append(sampled_fingerprint(job.model_folder, standard_names=True))
+        if weights in samples:
+            stored.facts["model"] = facts["model"]
+    if "dtype" not in stored.facts:
+        try:
+            settings = tomllib.loads(directory.config.read_text(encoding="utf-8"))
+        except (OSError, ValueError):
+            return
+        if (dtype := settings.get("dtype")) in ("float32", "bfloat16"):
+            stored.facts["dtype"], stored.auto_dtype = Fact(dtype, dtype), "dtype" in settings.get("derived", {})
 
 
-def _presence(setting: str | None) -> _Fact:
+def _was_stopped_by_reward(directory: RunDirectory, stored: _RunIdentity) -> bool:
+    """Such a run has told the user to mend the reward's code, and to give the same command."""
+    error, code = directory.before.error, stored.facts.get(REWARD_CODE)
+    if error is None or code is None:
+        return False
+    names_a_file = any(file in error.message for file in re.findall(r"\S+\.py\b", code.shown))
+    return (error.type == "ConfigError" and names_a_file) or error.message.startswith("Rewards failed")
+
+
+def _steps_done(directory: RunDirectory) -> int:
+    exported = read_record(directory.model)
+    return max([exported.step if exported else 0, *(one.manifest.step or 0 for one in scan(directory.checkpoints)[0])])
+
+
+def _advice(directory: RunDirectory) -> list[str]:
+    """How to start afresh, and how to start from the run's weights."""
+    model, done = f"--model {directory.locate(directory.model)}", _steps_done(directory)
+    if holds_step(directory.model, done):
+        return [_AFRESH, f"To start a new run from its weights, also give {model}."]
+    if not is_occupied(directory.checkpoints):
+        return [_AFRESH]
+    export = f"first export them, by resuming it with --steps {done}"
+    return [_AFRESH, f"To start a new run from its weights, {export}. Then give {model} and a new --out."]
+
+
+def _label(name: str) -> str:
+    return "the code of --reward" if name == REWARD_CODE else flag(name)
+
+
+def _changeable_as(name: str) -> str:
+    """What `--may-change` calls a fact."""
+    return "reward" if name == REWARD_CODE else name.replace("_", "-")
+
+
+def _presence(setting: str | None) -> Fact:
     """Any engine loads another's checkpoints, but not those of a run without one. So it is with swarms."""
-    return _Fact(setting is not None, setting or "not given")
+    return Fact(setting is not None, setting or "not given")
 
 
-def _read(directory: RunDirectory) -> _Identity:
-    try:
-        return decode_versioned(directory.identity, directory.identity.read_bytes(), _Identity, _FORMAT)
-    except (OSError, ValueError):
-        raise RunDirectoryError(
-            f"{directory.location} has no readable {directory.identity.name}, so Shoal cannot tell what run its "
-            "files belong to. Choose a new --out."
-        ) from None
+def _read(directory: RunDirectory) -> _RunIdentity:
+    return _identity.read_identity(directory.identity, directory.location, _RunIdentity)

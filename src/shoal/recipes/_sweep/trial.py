@@ -20,6 +20,7 @@ from shoal.recipes._run.job import AnyJob
 from shoal.recipes._settings import build
 from shoal.recipes._sft.driver import SFTDriver
 from shoal.recipes._sweep.file import CONFIGS, SweepFile
+from shoal.recipes._sweep.inputs import Inputs, RecipeTuner
 from shoal.train import Callback, Checkpoint, Result
 from shoal.train._directory import RunDirectory
 from shoal.train._trainer import PRELOAD
@@ -36,17 +37,17 @@ _log = logging.getLogger("shoal")
 def run_sweep(sweep: SweepFile, watcher: Callback, *, retry_failed: bool) -> tune.ResultGrid:
     folder = SweepDirectory(sweep.shared["out"]).path
     config = _first_valid(sweep)
-    trial = functools.partial(_run_trial, sweep.recipe, sweep.shared, absolute("."))
+    trial = functools.partial(_run_trial, sweep.recipe, sweep.shared, absolute("."), inputs := Inputs())
     preload = (__name__, *PRELOAD, *preload_modules(), "transformers.models.auto.tokenization_auto")
     with cluster_for(config) as cluster:
-        tuner = tune.Tuner(
+        tuner = RecipeTuner(
             Trainable(trial, {}, preload, trains=True),
             param_space=sweep.space,
             tune_config=sweep.tuning,
             run_config=tune.RunConfig(folder.name, folder.parent, [watcher, _DataWarnings(folder)], echo_logs=False),
             cluster=cluster,
         )
-        tuner._resume_errored = retry_failed
+        tuner._resume_errored, tuner.inputs = retry_failed, inputs
         return tuner.fit()
 
 
@@ -70,11 +71,13 @@ def _first_valid(sweep: SweepFile) -> TrainConfig:
     raise errors[0]
 
 
-def _run_trial(recipe: str, shared: dict[str, Any], cwd: str, settings: dict[str, Any]) -> None:
+def _run_trial(recipe: str, shared: dict[str, Any], cwd: str, inputs: Inputs, settings: dict[str, Any]) -> None:
     os.chdir(cwd)  # on Ray, a process starts elsewhere
     out = run_of(tune.get_context().get_trial_dir())
-    config = dataclasses.replace(build(CONFIGS[recipe], {}, settings | shared), out=str(out))
-    _DRIVERS[recipe]().run(config, _Forwarding(out))
+    config, driver = build(CONFIGS[recipe], {}, settings | shared), _DRIVERS[recipe]()
+    inputs.check(settings)
+    model, driver.revision = inputs.base(config.model)
+    driver.run(dataclasses.replace(config, model=model, out=str(out)), _Forwarding(out))
 
 
 class _DataWarnings(Callback):

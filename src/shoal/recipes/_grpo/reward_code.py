@@ -1,0 +1,97 @@
+"""Tells whether the code of a reward has changed, without running it."""
+
+import ast
+import itertools
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from shoal.errors import ConfigError
+from shoal.recipes._grpo.reward_specs import RewardSpec
+from shoal.train._config_facts import is_installed
+from shoal.train._identity import Fact
+
+_DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+def code_fact(specs: Sequence[RewardSpec]) -> Fact:
+    """It covers each reward's file and the user's own modules that it imports. Where they are does not matter."""
+    hashes, shown = [], dict[Path, str]()
+    for file in (Path(spec.file) for spec in specs if spec.file):
+        modules = _modules(file)
+        hashes.append(_hash(repr(sorted((name, digest) for name, (_, digest) in modules.items()))))
+        shown |= {path: f"{path.name} (code {digest[:8]})" for path, digest in modules.values()}
+    return Fact(hashes, ", ".join(shown.values()) or "built in")
+
+
+def _modules(file: Path) -> dict[str, tuple[Path, str]]:
+    """The path and the hash of each, by its name. The reward's own file has the empty name."""
+    folders = [file.parent, *(Path(folder).absolute() for folder in sys.path if not is_installed(folder))]
+    found: dict[str, tuple[Path, str]] = {}
+    waiting = [("", file)]
+    while waiting:
+        name, path = waiting.pop()
+        if name in found or (name and path == file):
+            continue
+        try:
+            source = path.read_bytes()
+            tree = ast.parse(source)
+            # A docstring is no code, unless the program reads it, as it may for a prompt.
+            code = repr(_plain(tree, keep_docstrings=b"__doc__" in source or b"getdoc" in source))
+        except OSError as error:
+            raise ConfigError(f"Cannot read {path}, which --reward needs: {error.strerror}.") from None
+        except (SyntaxError, ValueError, RecursionError):  # Importing it tells of that, if it is ever imported.
+            tree, code = ast.Module([], []), repr(source)
+        found[name] = path, _hash(code)
+        package = name if path.name == "__init__.py" else name.rpartition(".")[0]
+        for imported in sorted(set(_imports(tree, package))):
+            if imported.partition(".")[0] != "shoal":  # which may be installed from its source tree
+                waiting += _sources(imported, folders)
+    return found
+
+
+def _imports(tree: ast.AST, package: str) -> Iterator[str]:
+    """The full names of all that may be modules, wherever in the file they are imported."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names):
+                yield from (alias.name for alias in names)
+            case ast.ImportFrom(module, names, level):
+                above = package.rsplit(".", level - 1)[0] if level else ""
+                yield from (".".join(filter(None, (above, module, alias.name))) for alias in names)
+            case ast.Call(ast.Name("import_module" | "__import__") | ast.Attribute(_, "import_module"), [first, *_]):
+                if isinstance(first, ast.Constant) and isinstance(first.value, str):
+                    yield first.value
+
+
+def _sources(name: str, folders: list[Path]) -> Iterator[tuple[str, Path]]:
+    """The files of a module and of the packages that it is in, as far as they are in these folders."""
+    parts = name.split(".")
+    for count, part in enumerate(itertools.takewhile(str.isidentifier, parts), 1):
+        files = (file for folder in folders for file in (folder / part / "__init__.py", folder / f"{part}.py"))
+        if (file := next(filter(os.path.isfile, files), None)) is None:  # It may be a package with no __init__.py.
+            folders = [folder / part for folder in folders]
+        else:
+            yield ".".join(parts[:count]), file
+            folders = [file.parent] if file.name == "__init__.py" else []
+
+
+def _plain(node: Any, *, keep_docstrings: bool) -> Any:
+    """A syntax tree as lists. Empty fields are left out, since each version of Python adds some."""
+    if isinstance(node, list):
+        return [_plain(item, keep_docstrings=keep_docstrings) for item in node]
+    if not isinstance(node, ast.AST):
+        return node
+    fields = {name: value for name, value in ast.iter_fields(node) if name != "kind" and value not in (None, [])}
+    if isinstance(node, _DOCUMENTED) and not keep_docstrings and ast.get_docstring(node) is not None:
+        fields["body"] = node.body[1:]
+    parts = ((name, _plain(value, keep_docstrings=keep_docstrings)) for name, value in sorted(fields.items()))
+    return [type(node).__name__, *parts]
+
+
+def _hash(text: str) -> str:
+    return xxhash.xxh3_128_hexdigest(text.encode())

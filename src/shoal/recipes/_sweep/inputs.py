@@ -1,0 +1,124 @@
+"""The files that a sweep's trials read. Trials are ranked together, so all must have read the same ones."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from shoal import tune
+from shoal._base.exports import is_loaded
+from shoal._base.files import sum_file
+from shoal._base.paths import expand, model_folder
+from shoal.engine._lm.fingerprint import fingerprint
+from shoal.engine._lm.source import latest_revision
+from shoal.errors import ConfigError
+from shoal.recipes._grpo.reward_code import code_fact
+from shoal.recipes._grpo.reward_specs import parse_rewards
+from shoal.recipes._run.resume import export_with
+from shoal.train._identity import Fact
+from shoal.tune._directory import SweepDirectory, SweepIdentity
+from shoal.tune._space import Options
+
+_FILES = ("model", "data", "eval_data", "reward")
+OPERATIONAL = (
+    *("workers", "device", "micro_batch_tokens", "activation_checkpointing", "deterministic", "may_change"),
+    *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "report_to", "saved_prompts"),
+    *("max_failures", "heartbeat_timeout", "step_timeout"),
+    *("sampler_rows", "offload", "reward_workers", "reward_timeout"),
+)
+"""The settings that say how trials are spread, saved and watched. A sweep resumes with other values for them."""
+
+
+@dataclass
+class Inputs:
+    """What the files were when the sweep was last started. Each trial gets a copy."""
+
+    revisions: dict[str, str] = field(default_factory=dict)
+    facts: dict[tuple[str, Any], Fact] = field(default_factory=dict)
+    """By setting and value."""
+
+    def note(self, setting: str, value: Any) -> Fact:
+        fact = self.facts[setting, value] = self._fact(setting, value)
+        return fact
+
+    def check(self, settings: Mapping[str, Any]) -> None:
+        """For a trial that is about to start, which may be days after the sweep did."""
+        for setting in _FILES:
+            was = self.facts.get((setting, settings.get(setting)))
+            if was is not None and was.value != (now := self._fact(setting, settings[setting])).value:
+                raise ConfigError(
+                    f"{setting} was {was.shown} when the sweep started, and is now {now.shown}. Restore it, and give "
+                    "--retry-failed."
+                )
+
+    def base(self, model: str) -> tuple[str, str | None]:
+        """The name or folder of the model that the sweep began with, and its commit if it is on the Hub."""
+        revision = self.revisions.get(model)
+        found = model if revision is None else export_with(model, revision)
+        return found, None if model_folder(found) else revision
+
+    def _fact(self, setting: str, value: Any) -> Fact:
+        try:
+            if setting == "model":
+                return self._model_fact(value)
+            if setting == "reward":
+                code = code_fact(specs := [spec.located() for spec in parse_rewards(value)])
+                return Fact([*(spec.portable for spec in specs), *code.value], f"{' '.join(value)}: {code.shown}")
+            content = sum_file(expand(value))
+            return Fact(content.xxh3, f"{value} ({content.size:,} bytes, content {content.xxh3[:8]})")
+        except (ConfigError, OSError, ValueError):  # A trial that needs it fails, and says why.
+            return Fact(None, f"{value}, which cannot be read")
+
+    def _model_fact(self, model: str) -> Fact:
+        found, revision = self.base(model)
+        if (folder := model_folder(found)) is None:
+            revision = self.revisions[model] = revision or latest_revision(model)
+            return Fact(revision, f"{model} (commit {revision[:8]})")
+        weights = self.revisions[model] = fingerprint(folder)
+        sums = "".join(sum_file(path).xxh3 for path in sorted(folder.iterdir()) if _is_of_tokenizer(path))
+        tokenizer = xxhash.xxh3_128_hexdigest(sums.encode())
+        return Fact([weights, tokenizer], f"{model} (weights {weights[:8]}, tokenizer {tokenizer[:8]})")
+
+
+class RecipeTuner(tune.Tuner):
+    """It compares files by their content, so they may move."""
+
+    inputs: Inputs
+
+    def _identify(self, directory: SweepDirectory, recorded: SweepIdentity | None) -> SweepIdentity:
+        identity, tree = super()._identify(directory, recorded), self._space.tree
+        self.inputs.revisions = dict(recorded.revisions if recorded else {})
+        for setting in filter(tree.__contains__, _FILES):
+            value = tree[setting]
+            for index, one in enumerate(value.values) if isinstance(value, Options) else [(None, value)]:
+                identity.facts[_name(setting, index)] = self.inputs.note(setting, one)
+        identity.revisions = self.inputs.revisions
+        named = [name.replace("-", "_") for name in tree["may_change"]] if type(tree.get("may_change")) is tuple else []
+        self._may_change = (*OPERATIONAL, *named, *(_FILES if recorded else ()))
+        if recorded is not None:
+            # A file may be mended if no trial that has results, and has not failed, has read it.
+            trials = (trial for trial in tune.ResultGrid.from_path(directory.path) if trial.metrics and not trial.error)
+            ranked = {trial.trial_id for trial in trials}
+            draws = [one.draws for one in directory.read_trials(self._space) if one.id in ranked]
+            read = {_name(setting, one.get(setting)) for one in draws for setting in _FILES if setting not in named}
+            for name in {*recorded.facts, *identity.facts} - read:
+                if name.partition("/")[0] in _FILES:
+                    recorded.facts.pop(name, None)
+                    recorded.facts |= {name: identity.facts[name]} if name in identity.facts else {}
+        return identity
+
+    def _advice(self, directory: SweepDirectory, fixed: list[str]) -> Iterator[str]:
+        yield "To start afresh, choose a new --out."
+        yield f'To start a new sweep from a trial\'s weights, also set model = "{directory.path}/trials/ID/run/model".'
+
+
+def _name(setting: str, index: float | None) -> str:
+    """`index` is the file's place in a grid or a choice."""
+    return setting if index is None else f"{setting}/{index}"
+
+
+def _is_of_tokenizer(path: Path) -> bool:
+    is_of_model = path.name in ("config.json", "generation_config.json") or {".safetensors", ".bin"} & {*path.suffixes}
+    return is_loaded(path.name) and not is_of_model

@@ -1,0 +1,159 @@
+"""A recipe resumes only the run that it began, and a refusal says how to go on."""
+
+import dataclasses
+import json
+import re
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from shoal.engine._lm.fingerprint import fingerprint, sampled_fingerprint
+from shoal.recipes._data import DataOptions
+from shoal.recipes._grpo.config import GRPOConfig
+from shoal.recipes._grpo.reward_code import code_fact
+from shoal.recipes._grpo.reward_specs import parse_rewards
+from shoal.recipes._settings import flag
+from shoal.recipes._sweep.inputs import OPERATIONAL
+from tests.cli.conftest import metrics
+from tests.support import ROOT
+
+LENGTH = "def score(completions):\n    return [len(one) for one in completions]\n"
+
+
+def flip(path, offset):
+    content = bytearray(path.read_bytes())
+    content[offset] ^= 1
+    path.write_bytes(content)
+
+
+def edit_identity(run, edit):
+    identity = json.loads((run / "identity.json").read_text())
+    edit(identity)
+    (run / "identity.json").write_text(json.dumps(identity))
+
+
+def test_every_setting_is_either_compared_or_free_to_change():
+    """A new setting needs a decision: does another value make another run? docs/resuming.md must then name it."""
+    config = GRPOConfig(model="m", data="d", out="o", reward=("exact",))
+    compared = {*config.identity(), "model", "data", "dtype", "warmup_steps", "engine", "swarm"}
+    compared |= {"swarm_steps", "swarm_lr", "swarm_momentum"}
+    through_the_tokens = {field.name for field in dataclasses.fields(DataOptions)} - {"context"}
+    free = {*OPERATIONAL, "out", "cluster", "interface", "encrypt_bulk", "steps", "epochs", "samplers", "max_staleness"}
+    free |= {"eval_data", "eval_every", "eval_temperature", "swarm_secret_file", "swarm_listen", "swarm_announce"}
+    free |= {"swarm_min_peers", "swarm_wait", "swarm_timeout"}
+    assert sorted([*compared, *through_the_tokens, *free]) == sorted(vars(config))
+    manual = (ROOT / "docs/resuming.md").read_text()
+    assert [name for name in compared if f"`{flag(name)}`" not in manual] == []
+
+
+def test_the_fingerprint_covers_every_piece_of_every_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("shoal.engine._lm.fingerprint._PIECE_BYTES", 8)
+    monkeypatch.setattr("shoal.engine._lm.fingerprint._READ_BYTES", 4)
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "pytorch_model.bin.index.json").write_text('{"metadata": {}, "weight_map": {"a": "1", "b": "2"}}')
+    for name in "12":
+        (tmp_path / name).write_bytes(bytes(21))
+    seen = {fingerprint(tmp_path)}
+    for name in "12":
+        for offset in range(21):
+            flip(tmp_path / name, offset)
+            seen.add(fingerprint(tmp_path))
+    assert len(seen) == 43
+
+
+def test_other_weights_another_dtype_and_another_warm_up_are_refused(sft, model, tmp_path, monkeypatch):
+    run, base = tmp_path / "run", shutil.copytree(model, tmp_path / "base")
+    words = ["--model", base, "--lora", 2, "--steps"]
+    sft(*words, 1)
+    monkeypatch.setattr("shoal.engine._lm.fingerprint._SAMPLE_BYTES", 1)
+    sample = sampled_fingerprint(base)
+    flip(base / "model.safetensors", -3)
+    assert sampled_fingerprint(base) == sample
+    refusal = sft(*words, 2, expect=2).err
+    assert re.search(r"--model was \S+base \(weights \w+\), and is now \S+base", refusal)
+    assert f"choose a new --out.\nTo start a new run from its weights, also give --model {run}/model." in refusal
+    assert "--may-change" not in refusal
+    flip(base / "model.safetensors", -3)
+
+    assert "--dtype was float32" in sft(*words, 1, "--dtype", "bf16", expect=2).err
+    edit_identity(run, lambda identity: identity.update(steps=2))  # as if it had been stopped on its way there
+    refusal = sft(*words, 2, "--dtype", "bf16", "--warmup-steps", 5, expect=2).err
+    assert "--dtype was float32, and is now bfloat16\n  --warmup-steps was 0, and is now 5" in refusal
+    assert "add --may-change dtype --may-change warmup-steps" in refusal
+    assert "already finished" in sft(*words, 1, "--dtype", "fp32").out
+
+    with monkeypatch.context() as other_machine:
+        other_machine.setattr("shoal.recipes._run.resolving.choose_dtype", lambda *_: "bfloat16")
+        assert "goes on although --dtype was float32, and is now bfloat16" in sft(*words, 2).err
+    edit_identity(run, lambda identity: identity.update(auto_dtype=False))  # as if it had been given
+    assert "--dtype was bfloat16, and is now float32" in sft(*words, 3, expect=2).err
+
+
+def test_nothing_is_trained_from_before_the_exported_model(sft, tmp_path):
+    run = tmp_path / "run"
+    sft("--steps", 2, "--checkpoint-every", 1)
+    kept = [run / "metrics.jsonl", run / "model/model.safetensors", run / "status.json"]
+    before = [path.read_bytes() for path in kept]
+    for lose in (
+        lambda: flip(run / "checkpoints/step-00000002/state.pt", 100),
+        lambda: flip(run / "checkpoints/step-00000001/state.pt", 100),
+        lambda: shutil.rmtree(run / "checkpoints"),
+    ):
+        lose()
+        refusal = sft("--steps", 3, expect=2).err
+        assert "no sound checkpoint" in refusal and f"--model {run}/model" in refusal
+        assert [path.read_bytes() for path in kept] == before
+        kept[2].write_bytes(before[2].replace(b'"finished"', b'"stopped"'))
+        assert "already finished" in sft("--steps", 2).out
+        kept[2].write_bytes(before[2])
+
+
+def test_an_unfinished_run_says_how_to_export_its_weights(sft, tmp_path):
+    run = tmp_path / "run"
+    sft("--steps", 1)
+    shutil.rmtree(run / "model")
+    assert "first export them, by resuming it with --steps 1" in sft("--steps", 9, "--lr", 1, expect=2).err
+    sft("--steps", 1)
+    assert (run / "model/model.safetensors").exists() and metrics(run, "step") == [1]
+
+
+def test_a_base_that_names_its_weights_resumes_from_the_first_releases_fingerprint(sft, model, tmp_path):
+    run, base = tmp_path / "run", shutil.copytree(model, tmp_path / "base")
+    save_file({name: one * 2 for name, one in load_file(base / "model.safetensors").items()}, base / "own.safetensors")
+    config = json.loads((base / "config.json").read_text()) | {"transformers_weights": "own.safetensors"}
+    (base / "config.json").write_text(json.dumps(config))
+    sft("--model", base, "--steps", 1)
+    first = sampled_fingerprint(base, standard_names=True)
+    assert first != sampled_fingerprint(base)
+    edit_identity(run, lambda identity: identity["facts"]["model"].update(value=first))
+    assert "already finished" in sft("--model", base, "--steps", 1).out
+    edit_identity(run, lambda identity: identity["facts"]["engine"].update(value=True))  # which loaded the other file
+    assert "--model has changed" in sft("--model", base, "--steps", 1, "--engine", "fsdp", expect=2).err
+
+
+FILES = {
+    "reward.py": "import json, helper\nfrom pack import inner\nLIMIT = 3\ndef score():\n    import space.late\n",
+    "helper.py": "import importlib, reward\nSCALE = 1\nimportlib.import_module('by_name')\n",
+    "by_name.py": "X = 1\n",
+    "pack/__init__.py": "X = 1\n",
+    "pack/inner.py": "from .deep import X\nY = 1\n",
+    "pack/deep.py": "X = 1\n",
+    "space/late.py": "X = 1\n",
+    "unused.py": "X = 1\n",
+}
+
+
+def code_of(folder, files, spec="trl:{}/reward.py:score"):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return code_fact(parse_rewards(["exact", spec.format(folder)])).value
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_reward_is_its_file_and_the_modules_of_the_users_that_it_imports(tmp_path, name):
+    before = code_of(tmp_path, FILES)
+    tidied = f'"""A docstring."""\n# A comment.\n\n{FILES[name].replace(" = 1", "=(1)")}'.replace("'", '"')
+    assert code_of(tmp_path / "moved", FILES | {name: tidied}) == before
+    assert (code_of(tmp_path, {name: re.sub(r"= \d", "= 7", FILES[name])}) == before) == (name == "unused.py")
