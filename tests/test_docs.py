@@ -39,7 +39,7 @@ ELSEWHERE = {
 HERE = {
     **{("README", "sh"): 3, ("benchmarks", "sh"): 1, ("data", "sh"): 1, ("grpo", "sh"): 1, ("migrating", "diff"): 2},
     **{("clusters", "sh"): 3, ("clusters", "python"): 1, ("clusters", "yaml"): 1, ("swarm", "console"): 1},
-    **{("trainer", "python"): 5, ("tuning", "toml"): 1},
+    **{("trainer", "python"): 5, ("tuning", "toml"): 1, ("resuming", "sh"): 1, ("resuming", "python"): 1},
 }
 EXAMPLES = {"demo.py", "digits.py", "gsm8k.toml", "sweep.toml", "three_stages.py"}
 
@@ -188,6 +188,15 @@ def test_the_trainers_page():
     assert losses[-1] < losses[0] / 10
     exec(nodes, names)
     assert names["node"].resources == {"licence": 1} and not names["cluster"].nodes
+
+
+def test_the_page_on_resuming(shoal, policy):  # noqa: F811
+    first, second = (tiny(words, policy) for words in commands("resuming", "shoal"))
+    shoal(*first, "--steps", 1)
+    assert blocks("resuming", "text")[0].replace("/home/me", str(Path.cwd())) in shoal(*second, expect=2).err
+    Path("runs").rename("of-the-command")
+    exec(*blocks("resuming", "python"), {})
+    assert read_lines("runs/first/metrics.jsonl") == [{"epochs": 2}, {"epochs": 4}]
 
 
 def test_the_kuberay_spec_gives_ray_its_notice_before_the_pod_ends():
