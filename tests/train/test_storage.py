@@ -17,6 +17,7 @@ from shoal.train._stored import lease, uploader
 from tests.cli.conftest import tiny_folder, write_sums
 from tests.support import ROOT, fitting, wait_for
 from tests.train import toy
+from tests.train.s3 import error_answer
 
 SEAL = ".shoal-checkpoint.json"
 
@@ -161,7 +162,7 @@ def test_a_copy_left_by_a_failure_never_costs_what_is_stored(s3, tmp_path, monke
     assert sealed(s3) == ["checkpoint-000002"]
 
 
-def test_sft_exports_again_a_model_that_has_lost_a_file(s3, tmp_path, capsys):
+def test_sft_exports_again_a_model_that_has_lost_a_file_and_keeps_it_when_extended(s3, tmp_path, capsys):
     model, data = tiny_folder(tmp_path / "model"), write_sums(tmp_path / "sums.jsonl", 8)
     command = ["sft", "--model", str(model), "--data", str(data), "--out", f"{s3.url}/run", "--steps", "2"]
     assert main(command) == 0
@@ -170,6 +171,13 @@ def test_sft_exports_again_a_model_that_has_lost_a_file(s3, tmp_path, capsys):
     s3.fs.rm_file(f"{s3.url}/run/model/model.safetensors")
     assert main(command) == 0
     assert s3.read("run/model/model.safetensors") == weights
+
+    mine = ["README.md", "model.gguf", ".git/HEAD"]
+    for name in mine:
+        s3.write(f"run/model/{name}", b"mine")
+    assert main([*command[:-1], "4"]) == 0
+    assert s3.read("run/exports/step-2/model.safetensors") == weights != s3.read("run/model/model.safetensors")
+    assert [s3.read(f"run/model/{name}") for name in mine] == [b"mine"] * 3
 
 
 def test_a_checkpoint_damaged_in_the_bucket_is_set_aside_there(s3, tmp_path):
@@ -182,19 +190,23 @@ def test_a_checkpoint_damaged_in_the_bucket_is_set_aside_there(s3, tmp_path):
     assert sealed(s3) == ["checkpoint-000001", "checkpoint-000004"]
 
 
-def test_a_driver_that_has_been_replaced_writes_nothing_more(s3, tmp_path):
+def test_a_driver_that_has_been_replaced_stops_its_run(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_S", 0.1)
     with fitting(counter(tmp_path, s3.url, to=3, gates={1: "gate"})) as future:
         wait_for(lambda: sealed(s3), "a checkpoint")
         theirs = json.dumps({"token": "theirs", "holder": "process 7 on other", "time": 0, "live": True}).encode()
-        wait_for(lambda: s3.fs.pipe_file(f"{s3.url}/run/.lock", theirs) and future.done(), "the driver to notice")
+        s3.write("run/.lock", theirs)
         with pytest.raises(RunDirectoryError, match=r"process 7 on other.*has taken over"):
-            future.result()
+            future.result(100)
     assert sealed(s3) == ["checkpoint-000001"] and s3.read("run/.lock") == theirs
 
 
 def test_unusable_storage_is_refused_before_any_worker_starts(s3, tmp_path):
     s3.fs.pipe_file(f"{s3.url}/run/metrics.jsonl", b"mine")
+    s3.write("locked/run/.lock", b"mine")
+    s3.answer = lambda request: error_answer(404, "NoSuchBucket") if "no-such" in request.key else request.forward()
     for url, error, text in [
+        (f"{s3.url}/locked", RunDirectoryError, "would overwrite its .lock"),
         (s3.url, RunDirectoryError, "would overwrite its metrics.jsonl"),
         ("s3://no-such-bucket", RunDirectoryError, "Cannot write the run directory s3://no-such-bucket/run.*bucket"),
         ("nonsense://place", ConfigError, "Cannot open nonsense://place/run"),

@@ -1,22 +1,43 @@
 """The files under one fsspec URL, by their names within it. Every failure is a `StorageError`."""
 
 import os
+import random
+import shutil
 import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from shoal._base.extras import install_line
 from shoal.errors import ConfigError, StorageError
 
-_AT_ONCE = 4
 _PAUSES_S = (0.2, 1.0)  # before each further attempt. More would hide an outage, which callers report.
-# botocore makes the attempts itself, since it can repeat one part of a large file.
-_OPTIONS = {"s3": {"config_kwargs": {"retries": {"total_max_attempts": len(_PAUSES_S) + 1, "mode": "standard"}}}}
 
+ABSENT = "absent"
+"""The version of a file that does not exist."""
+UNKNOWN = "unknown"
+"""The version of every file, on a store that has no conditional writes."""
+
+_Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+
+
+class ConflictError(StorageError):
+    """A conditional write found another version of the file, and changed nothing."""
+
+
+class Entry(NamedTuple):
+    size: int
+    version: str
+
+
+class Contents(NamedTuple):
+    data: bytes
+    version: str
+    age_s: float | None = None
+    """The time since it was written, if the store tells. Only the store's own clock goes into it."""
 
 
 def url_of(location: str | os.PathLike[str]) -> str | None:
@@ -36,42 +57,50 @@ def url_of(location: str | os.PathLike[str]) -> str | None:
 
 
 class Bucket:
-    def __init__(self, url: str) -> None:
+    """Any store that fsspec can open. As with `Path`, making one gives the subclass that suits the URL.
+
+    A change can name the version of the file that it `expects`, and raises `ConflictError` if it finds another. Only
+    `S3Bucket` does so: this class ignores the condition. A change returns the file's new version.
+    """
+
+    def __new__(cls, url: str, timeout_s: float | None = None) -> "Bucket":
+        from shoal.train._stored.s3 import S3Bucket
+
+        return super().__new__(S3Bucket if url.startswith(("s3://", "s3a://")) else cls)
+
+    def __init__(self, url: str, timeout_s: float | None = None) -> None:
+        """Each bucket has connections of its own. `timeout_s` is how long one may be silent, where Shoal can set it."""
         import fsspec
         from fsspec.asyn import AsyncFileSystem
 
-        self.url, protocol = url, url.partition("://")[0]
-        options = {} if protocol in fsspec.config.conf else _OPTIONS.get(protocol, {})
+        self.url, self._timeout_s = url, timeout_s
         try:
-            self._fs, root = fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True, **options)
+            self._fs, root = fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
         except ImportError as error:
-            fix = install_line("s3") if protocol in ("s3", "s3a") else str(error)
+            fix = install_line("s3") if url.startswith(("s3://", "s3a://")) else str(error)
             raise ConfigError(f"Nothing is installed that can open {url}. {fix}") from None
         except Exception as error:  # each file system checks its URL, and may connect, in its own way
             raise ConfigError(f"Cannot open {url}: {error}.") from error
         self._root = root.rstrip("/")
         self._flat = bool(self._fs.async_impl)  # an object store, which has no folders to make
-        self._pauses = () if protocol in _OPTIONS else _PAUSES_S
         name, generic = ("_find", AsyncFileSystem) if self._flat else ("find", fsspec.AbstractFileSystem)
         # fsspec's own walk takes a folder that it could not list for an empty one.
         walks = getattr(type(self._fs), name, None) is getattr(generic, name)
         self._listing: dict[str, Any] = {"on_error": _raise_unless_missing} if walks else {}
 
-    def sizes(self, folder: str = "") -> dict[str, int]:
-        """Every file in a folder and below it."""
-        found = self._unless_missing(lambda: self._fs.find(self._path(folder), detail=True, **self._listing)) or {}
-        names = {path[len(self._root) + 1 :]: info["size"] for path, info in found.items()}
+    def entries(self, folder: str = "") -> dict[str, Entry]:
+        """Every file in a folder and below it, or the one file of that name."""
         # Consoles make folders as empty files. Nor may a key lead out of the local copy.
-        return {name: size for name, size in names.items() if {"", ".", ".."}.isdisjoint(name.split("/"))}
+        return {name: entry for name, entry in self._list(folder).items() if is_plain(name)}
+
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        return {name: entry.size for name, entry in self.entries(folder).items()}
 
     def read(self, name: str) -> bytes | None:
-        return self._unless_missing(lambda: bytes(self._fs.cat_file(self._path(name))))
+        return None if (found := self.get(name)) is None else found.data
 
-    def write(self, name: str, data: bytes) -> None:
-        self._do(lambda: self._fs.pipe_file(self._target(name), data))
-
-    def upload(self, source: Path, name: str) -> None:
-        self._do(lambda: self._fs.put_file(str(source), self._target(name)))
+    def get(self, name: str) -> Contents | None:
+        return self._unless_missing(lambda: Contents(bytes(self._fs.cat_file(self._path(name))), UNKNOWN))
 
     def download(self, name: str, target: Path) -> bool:
         """False if there is no such file."""
@@ -83,11 +112,39 @@ class Bucket:
 
         return bool(self._unless_missing(get))
 
-    def copy(self, source: str, name: str) -> None:
-        self._do(lambda: self._fs.cp_file(self._path(source), self._target(name)))
+    def write(self, name: str, data: bytes, expects: str | None = None) -> str:
+        self._do(lambda: self._fs.pipe_file(self._target(name), data))
+        return UNKNOWN
 
-    def remove(self, name: str) -> None:
+    def upload(self, source: Path, name: str, expects: str | None = None) -> str:
+        self._do(lambda: self._fs.put_file(str(source), self._target(name)))
+        return UNKNOWN
+
+    def copy(self, source: str, name: str, expects: str | None = None) -> str:
+        def copy() -> None:
+            try:
+                self._fs.cp_file(self._path(source), self._target(name))
+            except NotImplementedError:  # SFTP, for one
+                with self._fs.open(self._path(source)) as old, self._fs.open(self._path(name), "wb") as new:
+                    shutil.copyfileobj(old, new)
+
+        self._do(copy)
+        return UNKNOWN
+
+    def remove(self, name: str, expects: str | None = None) -> str:
         self._unless_missing(lambda: self._fs.rm_file(self._path(name)))
+        return ABSENT
+
+    def unfinished_uploads(self) -> list[tuple[str, str]]:
+        """The name and the id of each upload that was begun in parts, as far as the store will tell."""
+        return []
+
+    def abort_upload(self, name: str, upload: str) -> None:
+        """Drop its parts, if the store allows it."""
+
+    def _list(self, folder: str) -> dict[str, Entry]:
+        found = self._unless_missing(lambda: self._fs.find(self._path(folder), detail=True, **self._listing)) or {}
+        return {path[len(self._root) + 1 :]: Entry(info["size"], UNKNOWN) for path, info in found.items()}
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}" if name else self._root
@@ -106,28 +163,37 @@ class Bucket:
             raise
 
     def _do(self, call: Callable[[], _Result]) -> _Result:
-        pauses = list(self._pauses)
+        """The one place where a request is tried again."""
+        pauses = list(_PAUSES_S)
         while True:
             try:
                 return call()
+            except ConflictError:
+                raise
             except Exception as error:  # the clients behind fsspec share no narrower base
                 if not pauses or isinstance(error, FileNotFoundError | PermissionError):
                     raise StorageError(" ".join(str(error).split()).rstrip(".") or type(error).__name__) from error
-                time.sleep(pauses.pop(0))
+                # Two writers whose requests collided must not try again at the same moment.
+                time.sleep(pauses.pop(0) * random.SystemRandom().uniform(0.5, 1.5))
 
 
-def each(work: Callable[[str], object], names: Sequence[str]) -> None:
+def is_plain(name: str) -> bool:
+    """Whether it names a file inside the folder that it is relative to."""
+    return {"", ".", ".."}.isdisjoint(name.split("/"))
+
+
+def each(work: Callable[[_Item], object], items: Sequence[_Item], at_once: int = 4) -> None:
     """Several at a time, since an object store is slow to answer. Unlike a pool's, the threads hold up no exit."""
-    left, errors = iter(names), list[BaseException]()
+    left, errors = iter(items), list[BaseException]()
 
     def work_through() -> None:
         try:
-            while not errors and (name := next(left, None)) is not None:
-                work(name)
+            while not errors and (item := next(left, None)) is not None:
+                work(item)
         except Exception as error:
             errors.append(error)
 
-    threads = [threading.Thread(target=work_through, name="shoal-storage", daemon=True) for _ in names[:_AT_ONCE]]
+    threads = [threading.Thread(target=work_through, name="shoal-storage", daemon=True) for _ in items[:at_once]]
     try:
         for thread in threads:
             thread.start()

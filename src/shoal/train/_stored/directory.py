@@ -7,20 +7,24 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
 import xxhash
 
+from shoal._base.exports import is_as_written, read_record
 from shoal._base.files import cache_folder, files_in
 from shoal.errors import RunDirectoryError, StorageError
 from shoal.train._checkpoint import MANIFEST, STUB, Checkpoint
 from shoal.train._directory import RunDirectory, parse_status
 from shoal.train._store import scan
-from shoal.train._stored import uploader
+from shoal.train._stored import local_copy, uploader
 from shoal.train._stored.bucket import Bucket, url_of
-from shoal.train._stored.lease import Lease
-from shoal.train._stored.mirror import Mirror
+from shoal.train._stored.fence import FencedBucket
+from shoal.train._stored.folders import counted, read_seals
+from shoal.train._stored.lease import LOCK, Lease
+from shoal.train._stored.mirror import Mirror, pull
 
-_UNSENT = ".unsent"
+_TOKEN = ".lease"
 
 
 def directory_at(location: str | os.PathLike[str]) -> RunDirectory:
@@ -52,10 +56,11 @@ class _Copy(_AtUrl):
     def __init__(self, url: str, path: Path) -> None:
         super().__init__(url, path)
         here = _local_copy(url)
-        lease = Lease(self._bucket, here / ".lease")
+        lease = Lease(url, here / _TOKEN)
         try:
-            self._live = RunDirectory(here).is_live() if lease.was_ours() else lease.seems_live()
-            Mirror(self._bucket, path, lease.check).pull(repair=False)
+            self._live = RunDirectory(here).is_live() if lease.was_taken_here() else lease.is_live()
+            entries = self._bucket.entries()
+            pull(self._bucket, path, entries, read_seals(self._bucket, counted(entries)))
         except StorageError as error:
             raise RunDirectoryError(f"Cannot read {url}: {error}.") from error
 
@@ -77,7 +82,18 @@ class StoredDirectory(_AtUrl):
         super().__init__(url, _local_copy(url))
         self._uploader: uploader.Uploader | None = None
         self._given_up = False
-        self._mirror = Mirror(self._bucket, self.path, self._fence)
+
+    def __enter__(self) -> Self:
+        with contextlib.suppress(OSError):  # which making the copy then reports
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.parent.chmod(0o700)  # the copies hold weights and data that the URL may keep private
+        self._lease = Lease(self.location, self.path / _TOKEN)
+        self._mirror = Mirror(self._bucket, FencedBucket(self._bucket, self._lease), self.path)
+        try:
+            return super().__enter__()
+        except BaseException:
+            self._lease.release()
+            raise
 
     @property
     def storing(self) -> bool:
@@ -95,8 +111,6 @@ class StoredDirectory(_AtUrl):
 
     def store(self) -> None:
         if self._uploader is not None and (problem := self._uploader.flush()) is not None:
-            with contextlib.suppress(OSError):
-                (self.path / _UNSENT).touch()
             raise StorageError(
                 f"Cannot write {self.location}: {problem}. What it lacks is kept in {self.path}, and the same run "
                 "on this machine uploads it."
@@ -111,7 +125,7 @@ class StoredDirectory(_AtUrl):
         started = None
         while (path / STUB).exists():
             try:
-                self._mirror.folders.fill_stub(str(path.relative_to(self.path)))
+                local_copy.fill_stub(self._bucket, self.path, str(path.relative_to(self.path)))
             except StorageError as error:
                 text = f"Cannot read {self.locate(path)}: {error}."
                 if started is None:
@@ -124,11 +138,8 @@ class StoredDirectory(_AtUrl):
     def release(self, checkpoint: Path) -> bool:
         name = str(checkpoint.relative_to(self.path))
         with contextlib.suppress(OSError):
-            if (
-                not (checkpoint / STUB).exists()
-                and self._mirror.stored.get(name) == (checkpoint / MANIFEST).read_bytes()
-            ):
-                self._mirror.folders.make_stub(name, b"", files_in(checkpoint))
+            if not (checkpoint / STUB).exists() and self._mirror.holds(name, (checkpoint / MANIFEST).read_bytes()):
+                local_copy.make_stub(self.path, name, b"", files_in(checkpoint))
                 return True
         return False
 
@@ -136,24 +147,19 @@ class StoredDirectory(_AtUrl):
         self._mirror.discard(str(folder.relative_to(self.path)))
 
     def _open(self) -> None:
-        self._lease = Lease(self._bucket, self.path / ".lease")
         try:
-            is_run = parse_status(self.location, self._bucket.read("status.json") or b"") is not None
-            if ours := self._lease.was_ours():
-                self._lease.write()
-                self._mirror.pull(repair=True, is_sound=self._is_sound)
-                (self.path / _UNSENT).unlink(missing_ok=True)
-                return
-            if ours is None and not is_run:
-                present = {name.partition("/")[0] for name in self._bucket.sizes()}
-                self._refuse_to_overwrite(lambda path: path.name in present)
-            self._lease.take_over()
-            self._rescue_unsent()
-            self._empty()
-            self._mirror.pull(repair=True)
+            self._check_is_ours()
+            has_copy = self._lease.take()
+            entries = self._mirror.survey()
+            if not has_copy:
+                self._empty()
+            pull(self._bucket, self.path, entries, self._mirror.stored, keep=self._is_unsent)
             self._lease.remember()
-        except StorageError as error:
-            self._remove_copy(unless_remembered=True)
+        except (StorageError, RunDirectoryError) as error:
+            if [*self.path.iterdir()] == [self._lock_path]:
+                shutil.rmtree(self.path, ignore_errors=True)
+            if isinstance(error, RunDirectoryError):
+                raise
             raise RunDirectoryError(
                 f"Cannot write the run directory {self.location}: {error}. Check that the place exists, and this "
                 "machine's credentials for it."
@@ -164,41 +170,48 @@ class StoredDirectory(_AtUrl):
 
     def _close(self) -> None:
         assert self._uploader is not None
-        stored = False
         try:
             self.store()
-            stored = True
         finally:
-            self._uploader.close(release=stored)
-        self._remove_copy()
+            self._uploader.close()
+            self._lease.release()
+        with contextlib.suppress(OSError):
+            self._empty()
+            shutil.rmtree(self.path)
 
-    def _is_sound(self, folder: str) -> bool:
-        if not folder.startswith("checkpoints/"):
-            return False  # a model or tokens are quickly made again
-        return any(one.path == self.path / folder and not one.damage() for one in scan(self.checkpoints)[0])
+    def _check_is_ours(self) -> None:
+        if parse_status(self.location, self._bucket.read("status.json") or b"") is None:
+            # Listed first: a driver that starts at the same moment writes the lease before any other file.
+            present = {name.partition("/")[0] for name in self._bucket.sizes()}
+            if present and self._lease.was_taken_here() is None:
+                self._refuse_to_overwrite(lambda path: path.name in present)
+                if LOCK in present:
+                    self._refuse(self._lock_path)
 
-    def _rescue_unsent(self) -> None:
-        if (self.path / _UNSENT).exists():
-            kept = Path(tempfile.mkdtemp(prefix="unsent-", dir=self.path.parent))
-            for path in filter(Path.exists, (self.checkpoints, self.model, self.metrics, self.events)):
-                path.rename(kept / path.name)
-            text = f"{self.location} has had another writer since an upload from here failed. That is now in {kept}."
-            self.tell_now("storage_failed", text, True)
-
-    def _fence(self) -> None:
-        self._lease.check() if self._uploader is None else self._uploader.fence()
+    def _is_unsent(self, folder: str) -> bool:
+        """Whether the local copy has this checkpoint or model undamaged, and the URL has not."""
+        path = self.path / folder
+        if not local_copy.has_files(path, folder) or self._mirror.holds(folder, local_copy.seal_of(path, folder)):
+            return False
+        if path == self.model:
+            record = read_record(path)
+            return record is not None and all(is_as_written(path, name, record) for name in record.files)
+        return any(one.path == path and not one.damage() for one in scan(self.checkpoints)[0])
 
     def _empty(self) -> None:
-        (self.path / ".lease").unlink(missing_ok=True)  # first, so that what is left is never taken for the run
+        """Weights that the URL lacks are first moved to a folder beside the local copy."""
+        (self.path / _TOKEN).unlink(missing_ok=True)  # first, so that what is left is never taken for the run
+        folders = [str(path.relative_to(self.path)) for path in (*self.checkpoints.glob("*/"), self.model)]
+        unsent = [self.path / folder for folder in folders if self._is_unsent(folder)]
+        if unsent := [*unsent, *self.exports.glob("*")]:
+            kept = Path(tempfile.mkdtemp(prefix="unsent-", dir=self.path.parent))
+            for path in filter(Path.exists, (self.metrics, self.events, self.identity, self.config, *unsent)):
+                os.renames(path, kept / path.relative_to(self.path))
+            text = f"This machine has weights that {self.location} lacks. They are now in {kept}."
+            self.tell_now("storage_failed", text, True)
         for path in self.path.iterdir():
             if path != self._lock_path:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-    def _remove_copy(self, *, unless_remembered: bool = False) -> None:
-        if not (unless_remembered and (self.path / ".lease").exists()):
-            with contextlib.suppress(OSError):
-                self._empty()
-                shutil.rmtree(self.path)
 
 
 def _local_copy(url: str) -> Path:

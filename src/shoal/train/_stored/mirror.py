@@ -6,9 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from shoal._base.files import files_in
-from shoal.train._checkpoint import STUB
-from shoal.train._stored.bucket import Bucket, each
-from shoal.train._stored.folders import Folders, Seals, by_folder, is_abandoned, pin
+from shoal.errors import StorageError
+from shoal.train._stored import local_copy
+from shoal.train._stored.bucket import Bucket, Entry, each
+from shoal.train._stored.fence import FencedBucket
+from shoal.train._stored.folders import Folders, counted, read_seals
+from shoal.train._stored.seals import Seals, is_whole, own_files
 
 _BEFORE = ("identity.json", "config.toml", "metrics.jsonl")
 """What a resume from a checkpoint needs, and so must not be behind it."""
@@ -16,58 +19,76 @@ _AFTER = ("events.jsonl", "status.json")
 """What tells of checkpoints, and so must not be ahead of them."""
 
 
-class Mirror:
-    """One thread at a time may `pull` or `push`."""
+def pull(
+    bucket: Bucket, root: Path, entries: dict[str, Entry], seals: Seals, keep: Callable[[str], bool] = lambda _: False
+) -> None:
+    """Make a local copy stand for the URL: its small files, and a stub of each folder.
 
-    def __init__(self, bucket: Bucket, root: Path, fence: Callable[[], None]) -> None:
-        self._bucket, self._root, self._fence = bucket, root, fence
-        self.folders = Folders(bucket, root, fence)
+    A copy that is ahead of the URL keeps its small files, the folders that the URL lacks, and those that `keep` picks.
+    """
+    for folder, files in counted(entries).items():
+        if not keep(folder):
+            shutil.rmtree(root / folder, ignore_errors=True)
+            local_copy.make_stub(root, folder, seals[folder], own_files(folder, seals[folder], files))
+    wanted = [name for name in (*_BEFORE, *_AFTER) if name in entries and not (root / name).exists()]
+    each(lambda name: local_copy.download(bucket, name, root / name), wanted)
+    (root / "logs").mkdir(exist_ok=True)
+    for name in entries:
+        if name.rpartition("/")[0] == "logs":
+            (root / name).touch()  # so that new workers take new numbers
+
+
+class Mirror:
+    """One thread at a time may `survey` or `push`."""
+
+    def __init__(self, reader: Bucket, bucket: FencedBucket, root: Path) -> None:
+        self._reader, self._bucket, self._root = reader, bucket, root
+        self._folders = Folders(bucket)
         self.stored: Seals = {}
-        """What the URL is known to hold."""
+        """The folders that the URL is known to have."""
+        self._incomplete: set[str] = set()
         self._unwanted: set[str] = set()
         self._surveyed = False
         self._sent: dict[str, object] = {}
 
-    def pull(self, *, repair: bool, is_sound: Callable[[str], bool] | None = None) -> None:
-        """Make the local copy stand for the URL: its small files, and a stub of each folder.
+    def survey(self) -> dict[str, Entry]:
+        """Repair the URL, and learn what it holds. Returns all of its files."""
+        entries = self._folders.repair()
+        folders = counted(entries)
+        seals = read_seals(self._reader, folders)
+        self._incomplete = {name for name, files in folders.items() if not is_whole(name, seals[name], files)}
+        self.stored, self._surveyed = seals, True
+        return entries
 
-        With `is_sound`, the copy is ahead of the URL. It keeps its small files, and those of its folders that are
-        sound and that the URL lacks.
-        """
-        sizes = self._survey() if repair else self._bucket.sizes()
-        folders = {name: files for name, files in by_folder(sizes).items() if not is_abandoned(name, files)}
-        seals = self.stored if repair else self.folders.read_seals(folders)
-        for folder, names in folders.items():
-            if not (is_sound and self.folders.differs(folder, seals[folder]) and is_sound(folder)):
-                shutil.rmtree(self._root / folder, ignore_errors=True)
-                self.folders.make_stub(folder, seals[folder], names)
-        wanted = [name for name in (*_BEFORE, *_AFTER) if name in sizes and not (self._root / name).exists()]
-        each(lambda name: self._bucket.download(name, self._root / name), wanted)
-        (self._root / "logs").mkdir(exist_ok=True)
-        for name in sizes:
-            if name.rpartition("/")[0] == "logs":
-                (self._root / name).touch()  # so that new workers take new numbers
+    def holds(self, folder: str, seal: bytes) -> bool:
+        """Whether the URL has all of this version of the folder."""
+        return self.stored.get(folder) == seal and folder not in self._incomplete
 
     def discard(self, folder: str) -> None:
         """Let it be removed at the URL, once it has gone here. Its mere absence here might be an accident."""
         self._unwanted.add(folder)
 
-    def push(self, on_stored: Callable[[str], None]) -> None:
+    def push(self, on_stored: Callable[[str], None], *, verify: bool = False) -> None:
+        """With `verify`, and before any removal, it checks that what was stored earlier is still there."""
         if not self._surveyed:
-            self._survey()
+            self.survey()
         self._surveyed, outgoing = False, self._root / ".outgoing"  # until this has gone through
         try:
             after = self._read(_AFTER)
             seals = self._pin_new(outgoing)
             self._send(self._read(_BEFORE))
-            for folder, seal in seals.items():
-                if self.stored.get(folder) != seal and (outgoing / folder).exists():
-                    self.folders.upload(outgoing / folder, folder, replacing=folder in self.stored)
-                    self.stored[folder] = seal
-                    on_stored(folder)
+            new = [folder for folder in seals if (outgoing / folder).exists()]
+            for folder in new:
+                self._folders.upload(outgoing / folder, folder)
+                self.stored[folder] = seals[folder]
+                self._incomplete.discard(folder)
+                on_stored(folder)
             self._send_grown("damaged")  # before the checkpoints that they were are removed
-            for folder in (self.stored.keys() - seals.keys()) & self._unwanted.copy():
-                self.folders.remove(folder)
+            unwanted = (self.stored.keys() - seals.keys()) & self._unwanted.copy()
+            if verify or unwanted:
+                self._verify({folder: seal for folder, seal in seals.items() if folder not in new})
+            for folder in unwanted:
+                self._folders.remove(folder)
                 del self.stored[folder]
             self._send(after)
             self._send_grown("logs")
@@ -76,21 +97,23 @@ class Mirror:
             shutil.rmtree(outgoing, ignore_errors=True)
         self._surveyed = True
 
-    def _survey(self) -> dict[str, int]:
-        self.stored, sizes = self.folders.repair()
-        self._surveyed = True
-        return sizes
+    def _verify(self, seals: Seals) -> None:
+        """Only a folder whose files are here can be uploaded again, which the next push then does."""
+        for folder, seal in seals.items():
+            is_here = local_copy.has_files(self._root / folder, folder)
+            if is_here and not is_whole(folder, seal, self._folders.files(folder)):
+                raise StorageError(f"{folder} has lost a file there, and is to be uploaded again")
 
     def _pin_new(self, outgoing: Path) -> Seals:
         """The local folders at one moment. The controller may replace or prune any while it is uploaded."""
         for _ in range(100):
             shutil.rmtree(outgoing, ignore_errors=True)
             with contextlib.suppress(FileNotFoundError):
-                seals = self.folders.local_seals()
+                seals = local_copy.seals_in(self._root)
                 for folder, seal in seals.items():
-                    if self.stored.get(folder) != seal and not (self._root / folder / STUB).exists():
-                        pin(self._root / folder, outgoing / folder)
-                if seals == self.folders.local_seals():
+                    if not self.holds(folder, seal) and local_copy.has_files(self._root / folder, folder):
+                        local_copy.pin(self._root / folder, outgoing / folder)
+                if seals == local_copy.seals_in(self._root):
                     return seals
         raise OSError(f"the folders in {self._root} keep changing, or one has lost its manifest")
 
@@ -103,8 +126,6 @@ class Mirror:
         return changed
 
     def _send(self, files: dict[str, tuple[object, bytes]]) -> None:
-        if files:
-            self._fence()
         for name, (version, data) in files.items():
             self._bucket.write(name, data)
             self._sent[name] = version

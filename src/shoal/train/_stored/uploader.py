@@ -1,13 +1,12 @@
-"""The threads that keep a URL in step with its local copy, through outages."""
+"""The thread that keeps a URL in step with its local copy, through outages."""
 
-import contextlib
 import math
 import threading
 import time
 from collections.abc import Callable
 
-from shoal.errors import RunDirectoryError, StorageError
-from shoal.train._stored.lease import RENEW_S, Lease
+from shoal.errors import RunDirectoryError
+from shoal.train._stored.lease import Lease
 from shoal.train._stored.mirror import Mirror
 
 PATIENCE_S = 300.0
@@ -27,12 +26,14 @@ class Uploader:
         self._ended = False
         self._given_up = False
         self._failed_at = self._told_at = -math.inf
-        self._answered_at = time.monotonic()
         self._waiting_since: float | None = None
-        self.ousted: RunDirectoryError | None = None
-        self._renewing = threading.Lock()
-        for work in (self._push, self._renew):
-            threading.Thread(target=work, name="shoal-uploader", daemon=True).start()
+        self._fatal: RunDirectoryError | None = None
+        threading.Thread(target=self._push, name="shoal-uploader", daemon=True).start()
+
+    @property
+    def ousted(self) -> RunDirectoryError | None:
+        """Why this driver may write nothing more."""
+        return self._lease.lost or self._fatal
 
     @property
     def busy(self) -> bool:
@@ -68,22 +69,13 @@ class Uploader:
             raise self.ousted
         return None
 
-    def close(self, *, release: bool) -> None:
+    def close(self) -> None:
         with self._changed:
             self._ended = True
             self._changed.notify_all()
-        if release and not self._is_silent:
-            with self._renewing, contextlib.suppress(StorageError):  # it then expires
-                self._lease.write(live=False)
-
-    def fence(self) -> None:
-        if self._ended:
-            raise RunDirectoryError(f"This process no longer writes {self._url}.")
-        self._lease.check_copy()
-        self._lease.check()
 
     def look(self) -> None:
-        """Warn of an outage, now and then. It is called from outside, since both threads may be stuck in it."""
+        """Warn of an outage, now and then. It is called from outside, since the thread may be stuck in it."""
         now, trouble = time.monotonic(), self._trouble
         if trouble is None and self._told_at > -math.inf:
             self._told_at = -math.inf
@@ -95,7 +87,7 @@ class Uploader:
 
     @property
     def _is_silent(self) -> bool:
-        return time.monotonic() - self._answered_at > _UNANSWERED_S
+        return time.monotonic() - self._lease.answered_at > _UNANSWERED_S
 
     @property
     def _trouble(self) -> str | None:
@@ -110,7 +102,7 @@ class Uploader:
                 if self._ended or self.ousted is not None:
                     return
                 asked, started = self._asked, time.monotonic()
-            failure = self._try_push()
+            failure = self._try_push(verify=self._done < asked)
             if failure is None:
                 # Growing files are sent whole, so a long run sends them less often.
                 pause = min(max(_EVERY_S, 10 * (time.monotonic() - started)), 60)
@@ -121,29 +113,16 @@ class Uploader:
                 self._failure, self._done = failure, asked if failure is None else self._done
                 self._changed.notify_all()
 
-    def _try_push(self) -> Exception | None:
+    def _try_push(self, *, verify: bool) -> Exception | None:
         def on_stored(folder: str) -> None:
             if folder.startswith("checkpoints/"):
                 self._tell("checkpoint_stored", f"Stored {self._url}/{folder}.", False)
 
         try:
-            self._mirror.push(on_stored)
+            self._mirror.push(on_stored, verify=verify)
         except RunDirectoryError as error:
-            self.ousted = error
+            self._fatal = error
             return error
         except Exception as error:  # whatever it is, `flush` must hear of it rather than wait for ever
             return error
         return None
-
-    def _renew(self) -> None:
-        while self.ousted is None:
-            with self._changed:
-                if self._changed.wait_for(lambda: self._ended, RENEW_S):
-                    return
-            try:
-                with self._renewing, contextlib.suppress(StorageError):
-                    self.fence()
-                    self._lease.write()
-                    self._answered_at = time.monotonic()
-            except RunDirectoryError as error:
-                self.ousted = error

@@ -1,0 +1,74 @@
+"""The sealed folders of a run's local copy.
+
+One whose files are only at the URL is a *stub*: it has its seal, a marker, and an empty file for each other file.
+"""
+
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from shoal._base.files import files_in
+from shoal.train._checkpoint import STUB
+from shoal.train._stored.bucket import Bucket, each
+from shoal.train._stored.seals import GLOBS, Seals, is_whole, own_files, seal_name, split
+
+
+def seals_in(root: Path) -> Seals:
+    """Raises `FileNotFoundError` if a folder goes meanwhile."""
+    folders = (str(path.relative_to(root)) for pattern in GLOBS for path in root.glob(pattern))
+    return {folder: seal_of(root / folder, folder) for folder in folders if split(f"{folder}/")}
+
+
+def seal_of(path: Path, folder: str) -> bytes:
+    seal = path / seal_name(folder)
+    return b"" if (path / STUB).exists() and not seal.exists() else seal.read_bytes()
+
+
+def has_files(path: Path, folder: str) -> bool:
+    """Whether it is no stub, and has its seal and every file that the seal lists."""
+    try:
+        return not (path / STUB).exists() and is_whole(folder, seal_of(path, folder), set(files_in(path)))
+    except FileNotFoundError:
+        return False
+
+
+def make_stub(root: Path, folder: str, seal: bytes, names: Iterable[str]) -> None:
+    path = root / folder
+    path.mkdir(parents=True, exist_ok=True)
+    (path / STUB).touch()
+    for name in own_files(folder, b"", names):
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).unlink(missing_ok=True)  # not truncated: it may be open, or have another link
+        (path / name).touch()
+    if seal and not (path / seal_name(folder)).exists():
+        (path / seal_name(folder)).write_bytes(seal)
+
+
+def fill_stub(bucket: Bucket, root: Path, folder: str) -> None:
+    """A file that is missing at the URL goes here too, for the folder's checksums to find."""
+    path = root / folder
+
+    def fill(name: str) -> None:
+        if not bucket.download(f"{folder}/{name}", path / name):
+            (path / name).unlink(missing_ok=True)
+
+    each(fill, list(own_files(folder, b"", files_in(path))))
+    (path / STUB).unlink()
+
+
+def download(bucket: Bucket, name: str, target: Path) -> None:
+    """Whole or not at all, since a small file that is here counts as newer than the URL's."""
+    partial = target.with_name(f".{target.name}.partial")
+    if bucket.download(name, partial):
+        partial.replace(target)
+
+
+def pin(source: Path, target: Path) -> None:
+    """Keep a folder's files as they are now, whatever becomes of the folder."""
+    for name in files_in(source):
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(source / name, target / name)
+        except OSError:  # a file system without links; a missing file fails here too
+            shutil.copyfile(source / name, target / name)
