@@ -9,6 +9,7 @@ import time
 import types
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import aiobotocore.session
 import fsspec
@@ -291,7 +292,7 @@ def test_a_lease_of_the_first_release_is_taken_over(s3, machine, monkeypatch):
 
 def test_a_refusal_after_the_lease_is_taken_releases_it(s3, machine, monkeypatch):
     directory = machine("a")
-    monkeypatch.setattr(directory, "write_status", lambda status: open("/dev/full", "wb", buffering=0).write(b"x"))  # noqa: SIM115
+    monkeypatch.setattr(directory, "write_status", lambda status: Path("/dev/full").write_bytes(b"x"))
     with pytest.raises(RunDirectoryError, match="No space left"), directory:
         pass
     assert not json.loads(s3.read("run/.lock"))["live"]

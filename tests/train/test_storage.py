@@ -184,6 +184,8 @@ def test_a_checkpoint_damaged_in_the_bucket_is_set_aside_there(s3, tmp_path):
     counter(tmp_path, s3.url, to=3).fit()
     s3.fs.pipe_file(f"{s3.url}/run/checkpoints/checkpoint-000003/inner/count", b"9")
     s3.fs.rm_file(f"{s3.url}/run/checkpoints/checkpoint-000002/inner/count")
+    with pytest.raises(CheckpointError, match="inner/count is missing"):
+        Checkpoint(f"{s3.url}/run/checkpoints/checkpoint-000002").to_directory(tmp_path / "out")
     assert counter(tmp_path, s3.url, to=2).fit().metrics == {"count": 2, "start": 1}
     aside = [name for name in s3.names("run/damaged") if name.startswith("checkpoint-000003") and "count" in name]
     assert [s3.read(f"run/damaged/{name}") for name in aside] == [b"9"]
@@ -208,7 +210,7 @@ def test_unusable_storage_is_refused_before_any_worker_starts(s3, tmp_path):
     for url, error, text in [
         (f"{s3.url}/locked", RunDirectoryError, "would overwrite its .lock"),
         (s3.url, RunDirectoryError, "would overwrite its metrics.jsonl"),
-        ("s3://no-such-bucket", RunDirectoryError, "Cannot write the run directory s3://no-such-bucket/run.*bucket"),
+        ("s3://no-such-bucket", RunDirectoryError, "Cannot write the run directory s3://no-such-bucket/run.*NoSuchB"),
         ("nonsense://place", ConfigError, "Cannot open nonsense://place/run"),
     ]:
         with pytest.raises(error, match=text):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from shoal._base.files import files_in, listed, sum_file
 from shoal.errors import CheckpointError, StorageError
-from shoal.train._stored.bucket import Bucket, each, url_of
+from shoal.train._stored.bucket import Bucket, each, is_plain, url_of
 
 MANIFEST = ".shoal-checkpoint.json"
 UNFINISHED = ".shoal-uploading"
@@ -75,17 +75,20 @@ class Checkpoint:
         return self._nearby if is_whole else None
 
     def _download(self, target: Path) -> None:
+        from shoal.train._stored.seals import listed_files
+
         bucket = Bucket(self.path)
 
         def download(name: str) -> None:
             if not bucket.download(name, target / name):
-                raise StorageError(f"{name} has gone")
+                raise StorageError(f"{name} is missing")
 
         try:
             manifest = bucket.read(MANIFEST)
             target.mkdir(parents=True, exist_ok=True)
             if manifest is not None:
-                each(download, sorted(bucket.sizes().keys() - {MANIFEST, UNFINISHED}))
+                names = {*bucket.sizes(), *filter(is_plain, listed_files(manifest) or ())}
+                each(download, sorted(names - {MANIFEST, UNFINISHED}))
             if manifest is None or manifest != bucket.read(MANIFEST):
                 raise StorageError("it is not there, or is being replaced")
         except StorageError as error:
