@@ -142,14 +142,3 @@ def test_a_tls_client_that_checks_nothing_must_still_have_the_secret(listener, t
         with contextlib.suppress(OSError):
             stranger.sendall(_streams.frame("let me in"))
         assert "the secret is wrong" in str(heard.exception(30))
-
-
-def test_a_password_shown_at_one_address_opens_no_other(listener):
-    address, heard = listener
-    with socket.create_server(("127.0.0.1", 0)) as other, ThreadPoolExecutor(1) as pool:
-        dialling = pool.submit(Stream.connect, other.getsockname(), "secret")
-        with other.accept()[0] as connection, socket.create_connection(address, 30) as replay:
-            connection.sendall(shown := connection.recv(64, socket.MSG_WAITALL))
-            replay.sendall(shown)
-            assert "the secret is wrong" in str(dialling.exception(30))
-            assert "the secret is wrong" in str(heard.exception(30))

@@ -1,15 +1,14 @@
 """Plain connections, for what ZeroMQ hides: a peer's death, and bytes that go straight to their place.
 
-Both ends prove a secret before anything else is read. After that come frames: a length, then a msgpack message. Raw
-bytes may follow a message that announces them.
+Both ends prove a secret in a TLS handshake, before anything else is read. After that come frames: a length, then a
+msgpack message. Raw bytes may follow a message that announces them.
 
-A connection that leaves its host uses TLS: for its frames always, and for its raw bytes unless the end that dialled
-says otherwise. On one host nobody can listen in, so each end only shows a password, which is many times faster.
+A connection that leaves its host stays in TLS: for its frames always, and for its raw bytes unless the end that dialled
+says otherwise. On one host nobody can listen in, so nothing after the handshake is encrypted.
 """
 
 import asyncio
 import contextlib
-import hmac
 import ipaddress
 import os
 import select
@@ -22,7 +21,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from shoal.errors import UsageError
-from shoal.wire._tls import BLOCK_BYTES, Tls
+from shoal.wire._tls import BLOCK_BYTES, Encrypts, Tls
 
 _MAX_FRAME_BYTES = 1 << 28
 
@@ -30,9 +29,7 @@ Endpoint = tuple[str, int] | str
 """A host and a port, or the name of a Unix socket."""
 
 _LENGTH = struct.Struct("<I")
-_PASSWORD_BYTES = 64
-_TLS_HELLO = b"\x16"  # the first byte of a TLS connection, and of no password
-_TLS_HEADER = struct.Struct("!3xH")
+_TLS_HEADER = struct.Struct("!xBxH")  # the major version, and the length
 _HANDSHAKE_S = 20.0
 _BUFFERS_A_CALL = 512
 
@@ -79,23 +76,14 @@ class Stream:
 
     def greet(self, secret: str, *, encrypt_bulk: bool = True) -> None:
         with self._handshake():
-            if _leaves_host(self.socket):
-                self._start_tls(Tls(secret, server=False, encrypt_bulk=encrypt_bulk))
-            else:
-                ours, theirs = _passwords(secret, self.socket.getpeername())
-                self.send_bytes([ours])
-                _verify(self._read(_PASSWORD_BYTES), theirs)
+            between_hosts = Encrypts.ALL if encrypt_bulk else Encrypts.FRAMES
+            self._start_tls(Tls(secret, between_hosts if _leaves_host(self.socket) else Encrypts.NOTHING))
 
     @classmethod
     def accept(cls, connection: socket.socket, secret: str) -> Self:
         stream = cls(connection)
         with stream._handshake():
-            if connection.recv(1, socket.MSG_PEEK) == _TLS_HELLO:
-                stream._start_tls(Tls(secret, server=True))
-            else:
-                theirs, ours = _passwords(secret, connection.getsockname())
-                _verify(stream._read(_PASSWORD_BYTES), theirs)
-                stream.send_bytes([ours])
+            stream._start_tls(Tls(secret))
         return stream
 
     def send(self, message: object, buffers: Iterable[Any] = ()) -> None:
@@ -134,14 +122,14 @@ class Stream:
 
     @property
     def _bulk_tls(self) -> Tls | None:
-        return self._tls if self._tls and self._tls.encrypts_bulk else None
+        return self._tls if self._tls and self._tls.encrypts is Encrypts.ALL else None
 
     def _start_tls(self, tls: Tls) -> None:
         self._send([tls.handshake()], None)
-        while not tls.established:
+        while tls.encrypts is None:
             self._feed(tls)
             self._send([tls.handshake()], None)
-        self._tls = tls
+        self._tls = None if tls.encrypts is Encrypts.NOTHING else tls
 
     def _send(self, buffers: Iterable[Any], tls: Tls | None) -> None:
         for some in [buffers] if tls is None else ([records] for records in tls.encrypt(buffers)):
@@ -156,11 +144,11 @@ class Stream:
                 self._feed(tls)
 
     def _feed(self, tls: Tls) -> None:
-        if tls.encrypts_bulk:
+        if tls.encrypts is Encrypts.ALL:
             tls.feed(self.socket.recv(BLOCK_BYTES))
         else:  # exactly one record, since raw bytes may follow it
             header = self._read(_TLS_HEADER.size)
-            tls.feed(header + self._read(*_TLS_HEADER.unpack(header)))
+            tls.feed(header + self._read(_record_length(header)))
 
     def _read(self, size: int, tls: Tls | None = None) -> bytearray:
         buffer = bytearray(size)
@@ -193,17 +181,13 @@ class AsyncStream:
         return adopted
 
     async def accept(self, secret: str) -> None:
+        tls = Tls(secret)
         async with asyncio.timeout(_HANDSHAKE_S):
-            if (first := await self._read(1)) != _TLS_HELLO:
-                theirs, ours = _passwords(secret, self._writer.get_extra_info("sockname"))
-                _verify(first + await self._read(_PASSWORD_BYTES - 1), theirs)
-                self._writer.write(ours)
-                return
-            (tls := Tls(secret, server=True)).feed(first)
-            while not tls.established:
-                tls.feed(await self._reader.read(BLOCK_BYTES))
+            while tls.encrypts is None:  # a record at a time, since plain bytes may follow the last
+                header = await self._read(_TLS_HEADER.size)
+                tls.feed(header + await self._read(_record_length(header)))
                 self._writer.write(tls.handshake())
-            self._tls = tls
+        self._tls = None if tls.encrypts is Encrypts.NOTHING else tls
 
     def send(self, message: object) -> None:
         if not self._writer.is_closing():
@@ -247,22 +231,18 @@ def _length(header: bytes | bytearray) -> int:
     return int(length)
 
 
+def _record_length(header: bytes | bytearray) -> int:
+    version, length = _TLS_HEADER.unpack(header)
+    if version != 3:
+        raise ConnectionError("the peer does not speak TLS")
+    return int(length)
+
+
 def _decode(decoder: msgspec.msgpack.Decoder[_Message], body: bytes | bytearray) -> _Message:
     try:
         return decoder.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ConnectionError(f"a message was malformed: {error}") from None
-
-
-def _passwords(secret: str, listener: object) -> tuple[bytes, bytes]:
-    """The dialler's and the listener's. They fit only this address, which a stranger may take over later."""
-    both = hmac.digest(secret.encode(), repr(listener).encode(), "sha512").hex().encode()
-    return both[:_PASSWORD_BYTES], both[_PASSWORD_BYTES:]
-
-
-def _verify(shown: bytes | bytearray, password: bytes) -> None:
-    if not hmac.compare_digest(shown, password):
-        raise ConnectionError("the secret is wrong")
 
 
 def _leaves_host(connection: socket.socket) -> bool:

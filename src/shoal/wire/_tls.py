@@ -5,6 +5,7 @@ The certificate is valid at any date, so clocks do not matter.
 """
 
 import contextlib
+import enum
 import functools
 import hmac
 import os
@@ -16,17 +17,25 @@ from typing import Any
 
 BLOCK_BYTES = 1 << 16
 """How much to encrypt or decrypt at a time. Larger blocks were measured to be slower."""
-# The end that dials chooses one of these by ALPN, so that nobody on the way can change the choice.
-_ALL, _FRAMES_ONLY = "shoal", "shoal-frames-only"
+
+
+class Encrypts(enum.StrEnum):
+    """What follows the handshake in TLS. The end that dials chooses by ALPN, so nobody on the way can change that."""
+
+    ALL = "shoal"
+    FRAMES = "shoal-frames-only"
+    NOTHING = "shoal-handshake-only"
 
 
 class Tls:
     """One end of a session. It does no I/O, and one thread may encrypt while another decrypts."""
 
-    def __init__(self, secret: str, *, server: bool, encrypt_bulk: bool = True) -> None:
+    def __init__(self, secret: str, asks: Encrypts | None = None) -> None:
+        """`asks` is the choice of the end that dials. The listener has none."""
         self._incoming, self._outgoing, self._lock = ssl.MemoryBIO(), ssl.MemoryBIO(), threading.Lock()
-        self._session = _context(secret, server, encrypt_bulk).wrap_bio(self._incoming, self._outgoing, server)
-        self.established = self.encrypts_bulk = False
+        self._session = _context(secret, asks).wrap_bio(self._incoming, self._outgoing, server_side=asks is None)
+        self.encrypts: Encrypts | None = None
+        """Set once the handshake is over."""
 
     @property
     def has_unread(self) -> bool:
@@ -43,7 +52,7 @@ class Tls:
         """Go as far as what has been fed allows, and return what to send."""
         with _failing_as("the secret is wrong"):
             self._session.do_handshake()
-            self.established, self.encrypts_bulk = True, self._session.selected_alpn_protocol() != _FRAMES_ONLY
+            self.encrypts = Encrypts(self._session.selected_alpn_protocol() or Encrypts.ALL)
         return self._outgoing.read()
 
     def encrypt(self, buffers: Iterable[Any]) -> Iterator[bytes]:
@@ -80,12 +89,12 @@ def _failing_as(cause: str) -> Iterator[None]:
 
 
 @functools.lru_cache(16)
-def _context(secret: str, server: bool, encrypt_bulk: bool) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+def _context(secret: str, asks: Encrypts | None) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if asks is None else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
-    context.set_alpn_protocols([_ALL, _FRAMES_ONLY] if server else [_ALL if encrypt_bulk else _FRAMES_ONLY])
-    if server:
+    context.set_alpn_protocols(list(Encrypts) if asks is None else [asks])
+    if asks is None:
         context.num_tickets = 0  # so that no record comes unasked, between bytes that are not encrypted
     key, certificate = _credentials(secret)
     context.load_verify_locations(cadata=certificate.decode())
@@ -96,7 +105,7 @@ def _context(secret: str, server: bool, encrypt_bulk: bool) -> ssl.SSLContext:
 
 
 def _credentials(secret: str) -> tuple[bytes, bytes]:
-    """The key and its certificate, as PEM. The imports are here because a run on one machine never needs them."""
+    """The key and its certificate, as PEM. The imports are here because they are slow, and most runs open no stream."""
     from cryptography import x509
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
     from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
