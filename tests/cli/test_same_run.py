@@ -16,7 +16,8 @@ from shoal.recipes._grpo.reward_specs import parse_rewards
 from shoal.recipes._settings import flag
 from shoal.recipes._sweep.inputs import OPERATIONAL
 from tests.cli.conftest import metrics
-from tests.support import ROOT
+from tests.grpo.conftest import SMALL, policy  # noqa: F401
+from tests.support import ROOT, events
 
 LENGTH = "def score(completions):\n    return [len(one) for one in completions]\n"
 
@@ -130,6 +131,29 @@ def test_a_base_that_names_its_weights_resumes_from_the_first_releases_fingerpri
     assert "already finished" in sft("--model", base, "--steps", 1).out
     edit_identity(run, lambda identity: identity["facts"]["engine"].update(value=True))  # which loaded the other file
     assert "--model has changed" in sft("--model", base, "--steps", 1, "--engine", "fsdp", expect=2).err
+
+
+def test_grpo_keeps_its_base_and_its_reward(sft, shoal, policy, data, tmp_path):  # noqa: F811
+    def grpo(file, steps, *words, expect=0):
+        given = ["--model", tmp_path / "run/model", "--data", data, "--out", run, "--device", "cpu", "--lora", 2]
+        return shoal("grpo", *given, *SMALL, "--reward", f"{file}:score", "--steps", steps, *words, expect=expect)
+
+    run, a, b = tmp_path / "rl", tmp_path / "a.py", tmp_path / "b.py"
+    a.write_text(LENGTH)
+    b.write_text(LENGTH.replace("len(", "-len("))
+    sft("--model", policy, "--steps", 1, "--lr", 1e-2)
+    grpo(a, 1)
+    first = load_file(tmp_path / "run/model/model.safetensors")["model.norm.weight"]
+    sft("--model", policy, "--steps", 3, "--lr", 1e-2)
+    assert not load_file(tmp_path / "run/model/model.safetensors")["model.norm.weight"].equal(first)
+
+    refusal = grpo(b, 2, expect=2).err
+    assert re.search(r"another run:\n  the code of --reward was a.py \(code \w+\), and is now b.py .*\nTo", refusal)
+    grpo(b, 2, "--may-change", "reward")
+    assert load_file(run / "model/model.safetensors")["model.norm.weight"].equal(first)
+    assert len(events(run, "setting_changed")) == 1 and "may_change = []" in (run / "config.toml").read_text()
+    shutil.rmtree(tmp_path / "run/model")
+    assert "already finished" in grpo(b, 2).out
 
 
 FILES = {

@@ -18,13 +18,16 @@ from shoal.recipes._data.prompts import Prompts, prepare_prompts
 from shoal.recipes._grpo.answers import check_answers
 from shoal.recipes._grpo.config import REWARD, SAMPLER, GRPOConfig, PromptConfig
 from shoal.recipes._grpo.job import GRPOJob, Shared
+from shoal.recipes._grpo.reward_code import code_fact
 from shoal.recipes._grpo.reward_columns import columns_in_use
 from shoal.recipes._run import sharding
 from shoal.recipes._run.driver import Driver
 from shoal.recipes._run.resolving import data_options, uses_gpus
+from shoal.recipes._run.resume import REWARD_CODE
 from shoal.recipes._run.trainer import Entry
 from shoal.recipes._settings import parse_workers
 from shoal.train._function import pickled
+from shoal.train._identity import Facts
 from shoal.train._work import StageWork, Work
 
 _SAMPLING, _SCORING = "shoal.recipes._grpo.sampling", "shoal.recipes._grpo.scoring"
@@ -42,6 +45,9 @@ class GRPODriver(Driver[GRPOConfig, Prompts]):
 
     def preload(self) -> tuple[str, ...]:
         return *super().preload(), _SCORING, "shoal.queue._values"
+
+    def code(self, config: GRPOConfig) -> Facts:
+        return {REWARD_CODE: code_fact(config.rewards)}
 
     def saves_samples(self, config: GRPOConfig) -> bool:
         return config.saved_prompts > 0

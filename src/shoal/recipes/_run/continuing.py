@@ -5,12 +5,12 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from shoal._base.exports import read_record
 from shoal._base.json_lines import JsonLines
 from shoal.engine._optimizer import warm_up_again
 from shoal.recipes._data.store import stored_entries
 from shoal.recipes._run import resume
 from shoal.recipes._run.job import AnyJob, Config, Job, Rows, evaluated_in
-from shoal.recipes._run.publish import read_published
 from shoal.train._directory import RunDirectory
 from shoal.train._store import scan
 
@@ -22,7 +22,7 @@ _log = logging.getLogger("shoal")
 def continued(job: Job[Config, Rows], directory: RunDirectory) -> Job[Config, Rows]:
     """Call it before the token cache is cleared of its other entries."""
     saved = [stored.manifest for stored in scan(directory.checkpoints)[0]]
-    published = read_published(directory.model)
+    published = read_record(directory.model)
     start = max([manifest.step or 0 for manifest in saved] or [published.step if published else 0])
     # A checkpoint has the line of its own step, even if metrics.jsonl has lost it.
     lines = [*(manifest.metrics for manifest in saved), *JsonLines(directory.metrics).rows]

@@ -17,8 +17,6 @@ from shoal.train import Callback, Result
 from shoal.train._directory import RunDirectory
 from shoal.train._store import scan
 
-read_published = read_record
-
 _log = logging.getLogger("shoal")
 
 

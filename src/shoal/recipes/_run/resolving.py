@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from shoal._base.extras import require
-from shoal._base.paths import absolute, model_folder
+from shoal._base.kept_exports import kept_exports
+from shoal._base.paths import absolute, expand, model_folder
 from shoal.cluster import Cluster
 from shoal.engine._lm.source import ModelSource
 from shoal.errors import ConfigError
@@ -24,7 +25,10 @@ def locate(config: Config) -> Config:
     """Make paths absolute, and refuse what is missing, and inputs that the run would replace."""
     for tracker in config.report_to:
         require(tracker, tracker)
-    inputs = {"data": config.data, "eval_data": config.eval_data, "model": model_folder(config.model) and config.model}
+    # Another run's model/ may be gone, and this run may be based on an export that it has kept.
+    is_gone = not expand(config.model).exists() and bool(kept_exports(expand(config.model)))
+    model = None if is_gone else model_folder(config.model) and config.model
+    inputs = {"data": config.data, "eval_data": config.eval_data, "model": model}
     paths: dict[str, Any] = {name: absolute(path) for name, path in inputs.items() if path}
     out = url_of(config.out) or absolute(config.out.removeprefix("file://"))
     for name, path in paths.items():
