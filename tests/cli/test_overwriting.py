@@ -62,6 +62,29 @@ def test_a_users_files_are_safe_in_a_folder_that_is_no_run(sft, tmp_path, name):
     assert "is not a run directory" in sft(expect=2).err and mine.read_text() == "mine"
 
 
+@pytest.mark.parametrize("lock", ["", "1234", "locked by an editor"])
+@pytest.mark.parametrize("name", ["metrics.jsonl", "checkpoints/last/weights.pt", "samples/step-00000001.jsonl"])
+def test_another_programs_lock_does_not_make_a_folder_a_run(sft, tmp_path, lock, name):
+    mine = put(tmp_path / "run" / name)
+    (tmp_path / "run/.lock").write_text(lock)
+    assert "is not a run directory" in sft(expect=2).err
+    assert mine.read_text() == "mine" and (tmp_path / "run/.lock").read_text() == lock
+
+
+def test_another_programs_lock_is_not_overwritten(sft, tmp_path):
+    lock = put(tmp_path / "run/.lock")
+    assert "overwrite its .lock" in sft(expect=2).err and lock.read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["model", "exports"])
+def test_a_link_in_the_exports_way_is_refused_before_training(sft, tmp_path, name):
+    run, elsewhere = tmp_path / "run", tmp_path / "elsewhere"
+    run.mkdir(), elsewhere.mkdir()
+    (run / name).symlink_to(elsewhere)
+    assert f"{name} is a link" in sft("--steps", 1, expect=2).err
+    assert (run / name).is_symlink() and not metrics(run, "step")
+
+
 def test_a_run_does_not_replace_the_model_that_it_starts_from(sft, model, tmp_path):
     (tmp_path / "link").symlink_to(shutil.copytree(model, tmp_path / "run" / "model"))
     assert "would put its own model" in sft("--model", tmp_path / "link", expect=2).err

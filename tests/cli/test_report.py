@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from shoal import tune
 from shoal.cli._report.charts import Series, curves, is_number
+from shoal.cli._report.runs import describe_run
 from shoal.cli._report.timeline import timeline_of
 from shoal.train._directory import RunDirectory, Status
 from tests.grpo.conftest import flags, grpo, policy, samples  # noqa: F401
@@ -153,6 +154,28 @@ def test_a_run_at_a_url_gets_its_page_there(shoal, tmp_path):
     shoal("report", url)
     ((prompt, _, reward, _),) = Page(store.cat(f"{url}/report.html").decode()).tables["samples"]
     assert prompt == "userWhy?" and reward == "2"
+
+
+def test_each_held_out_set_has_its_own_series_and_the_last_one_leads(shoal, tmp_path):
+    rows = [{"step": n, "reward": n / 8} for n in range(1, 5)]
+    rows[1] |= {"eval_reward": 0.111}
+    rows[2] |= {"initial_eval2_reward": 0.7}
+    rows[3] |= {"eval2_reward": 0.777}
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "samples").mkdir(0o700)
+    for name in ("eval-00000002", "eval2-00000002"):
+        (tmp_path / f"samples/{name}.jsonl").write_text(json.dumps({"prompt": name, "reward": 1}) + "\n")
+    (directory := RunDirectory(tmp_path)).write_status(Status(state="finished"))
+
+    run = describe_run(directory)
+    assert run.figures == {"reward": 0.5, "eval2_reward": 0.777}
+    assert [(one.name, one.points) for one in run.leading[0].series if one.dots] == [
+        ("eval_reward", [(2, 0.111)]),
+        ("eval2_reward", [(2, 0.7), (4, 0.777)]),
+    ]
+    assert [row["prompt"] for rows in run.samples.values() for row in rows] == ["eval2-00000002"]
+    shoal("report", tmp_path)
+    assert (tmp_path / "report.html").stat().st_mode & 0o777 == 0o600  # since it quotes the samples
 
 
 def test_time_between_drivers_does_not_count_and_a_replay_is_a_cost():

@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shoal._base import files
 from shoal.engine import _exchange
 from shoal.engine._blocks import Block, Region
 from shoal.engine._lm import export
@@ -147,6 +148,51 @@ def test_a_save_replaces_no_files_of_the_users(engine, saved, tmp_path):
         engine.export(saved())
     assert (tmp_path / "notes.txt").read_text() == "mine" and reference.load(saved())
 
+    dcp.save({"mine": torch.ones(2)}, checkpoint_id=tmp_path / "torch", no_dist=True)
+    with pytest.raises(CheckpointError, match=r"no engine\.json that this Shoal wrote"):
+        engine.save(tmp_path / "torch")
+    assert "mine" in dcp.FileSystemReader(tmp_path / "torch").read_metadata().state_dict_metadata
+
+
+def test_a_save_that_was_killed_between_two_renames_on_nfs_leaves_the_last_one(engine, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "exchange", lambda *_: False)
+    before = support.weights(engine)
+    (tmp_path / "saved").rename(tmp_path / ".replaced-saved")
+    engine.train_batch(BATCHES[1])
+    engine.load(tmp_path / "saved")
+    assert_close(support.weights(engine), before, 0)
+    engine.save(tmp_path / "saved")
+    assert [entry.name for entry in tmp_path.iterdir()] == ["saved"]
+
+
+def test_an_export_replaces_an_earlier_one_and_nothing_else(engine, saved, tmp_path, monkeypatch):
+    out, theirs = tmp_path / "out", shutil.copytree(saved(), tmp_path / "theirs")
+    with pytest.raises(CheckpointError, match=r"not as Shoal wrote them: config\.json.*model\.safetensors"):
+        engine.export(theirs)
+    assert_close(reference.load(theirs).state_dict(), reference.load(saved()).state_dict(), 0)
+
+    engine.export(out)
+    for folder in (tmp_path, out):  # by one rename, and then into the working directory, which must not be replaced
+        monkeypatch.chdir(folder)
+        engine.train_batch(BATCHES[1])
+        engine.export(out)
+        assert_close(dict(reference.load(out).named_parameters()), support.weights(engine), 0)
+        assert os.path.samefile(".", folder)
+
+    (out / "README.md").write_text("mine")
+    before = (out / "model.safetensors").read_bytes()
+    engine.train_batch(BATCHES[1])
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="No space left"):
+        patch.setattr(export, "_write_json", lambda *_: open("/dev/full", "wb", 0).write(b" "))  # noqa: PTH123, SIM115
+        engine.export(out)
+    assert (out / "model.safetensors").read_bytes() == before and not list(out.glob(".out*"))
+    engine.export(out)
+    assert (out / "model.safetensors").read_bytes() != before and (out / "README.md").read_text() == "mine"
+
+    (out / "generation_config.json").write_text('{"temperature": 0.5}')
+    with pytest.raises(CheckpointError, match=r"not as Shoal wrote them: generation_config\.json\."):
+        engine.export(out)
+
 
 def test_a_full_disk_on_one_worker_fails_the_save_on_all_and_keeps_the_last(saved, tmp_path):
     folder = saved()
@@ -178,9 +224,9 @@ def test_a_large_export_is_in_several_files_under_the_models_own_names(saved, tm
     monkeypatch.setattr(export, "_FILE_BYTES", 10_000)
     engine.export(tmp_path)
     engine.destroy()
-    files = sorted(tmp_path.glob("*.safetensors"))
-    assert len(files) > 4
-    exported = {name: weight for file in files for name, weight in load_file(file).items()}
+    shards = sorted(tmp_path.glob("*.safetensors"))
+    assert len(shards) > 4
+    exported = {name: weight for file in shards for name, weight in load_file(file).items()}
     assert_close(exported, load_file(f"{saved('mixtral')}/model.safetensors"), 0)
     assert_close(reference.load(tmp_path).state_dict(), reference.load(saved("mixtral")).state_dict(), 0)
 
