@@ -177,7 +177,7 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(engine, saved, tmp_p
         engine.train_batch(BATCHES[1])
         engine.export(out)
         assert_close(dict(reference.load(out).named_parameters()), support.weights(engine), 0)
-        assert os.path.samefile(".", folder)
+        assert folder.samefile(".")
 
     (out / "README.md").write_text("mine")
     before = (out / "model.safetensors").read_bytes()

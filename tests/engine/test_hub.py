@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -32,6 +33,9 @@ class Handler(BaseHTTPRequestHandler):
         listing = [{"type": "file", "path": path, "size": len(data), "oid": "0"} for path, data in files.items()]
         data = json.dumps(listing).encode() if name == "listing" else files.get(name)
         fault = faults.get(name) or faults.get("all")
+        self.server.asked.append(self.path)
+        if fault not in (None, CUT_SHORT):
+            data = b""
         self.send_response(fault or (404 if data is None else 200))
         if fault in (None, CUT_SHORT):
             self.send_header("X-Repo-Commit", COMMIT)
@@ -51,6 +55,8 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.faults = WANTED | {"q4.gguf": b"old", "onnx/model.onnx": b"older"}, {}
+        server.asked = []
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
         settings = {"ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": False}
@@ -92,10 +98,12 @@ def test_a_file_is_missing_if_the_hub_says_so(hub):
         fetch()
 
 
-def test_a_model_that_was_fetched_needs_no_hub(hub, caplog, monkeypatch):
+def test_a_model_that_was_fetched_needs_no_hub(hub, caplog, monkeypatch, tmp_path):
     del hub.files["generation_config.json"]
     first = fetch()
-    hub.faults["all"] = 503
+    hub.faults["all"], hub.asked = 503, []
+    assert fetch(COMMIT) == first and not hub.asked
+    shutil.rmtree(tmp_path / "cache")  # as if another program had fetched it
     assert fetch(COMMIT) == first and "does not list the files" in caplog.text
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert fetch() == first

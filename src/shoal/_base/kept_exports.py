@@ -12,7 +12,7 @@ import shutil
 from pathlib import Path
 
 from shoal._base.exports import RECORD, Record, is_as_written, is_loaded, read_record
-from shoal._base.files import exchange, flush_to_disk, listed
+from shoal._base.files import exchange, files_in, flush_to_disk, listed
 
 KEPT = "exports"
 _LINK = Path("..", "model")
@@ -119,33 +119,34 @@ def _stays(folder: Path, name: str, record: Record | None) -> bool:
 
 def _keep(earlier: Path, model: Path) -> None:
     record, new = read_record(earlier), read_record(model)
-    stayed = _unlink_second_names(earlier, model)
+    stayed, left = _unlink_second_names(earlier, model), []
+    for name in files_in(earlier):
+        # The export's own weights are not read again only to say whether they have been edited.
+        is_weights = record is not None and name in record.files and name.endswith(".safetensors")
+        if name != RECORD and not is_weights and not is_as_written(earlier, name, record):
+            # On a disk without hard links, a user's file has been copied.
+            is_copied = not is_loaded(name) and (model / name).exists() and not is_as_written(model, name, new)
+            (stayed if is_copied else left).append(name)
+    if stayed:
+        text = "These files of yours are still in %s, and were made for the earlier weights: %s."
+        _log.warning(text, model, listed(stayed))
     if not any(earlier.iterdir()):
         earlier.rmdir()
         return
-    own = record.files if record else []
-    names = (str(path.relative_to(earlier)) for path in earlier.rglob("*") if not path.is_dir())
-    # An export's own weights are not read again only to say whether they have been edited.
-    unsure = (name for name in names if name != RECORD and not (name in own and name.endswith(".safetensors")))
-    moved = [name for name in unsure if not is_as_written(earlier, name, record) and not _is_copy(name, new, model)]
     name = "replaced" if record is None else f"step-{record.step}"
     # If a step is exported again, its name must mean the export that is whole.
     kept = keep_aside(model.parent, earlier, f"{name}-replaced" if record and new and record.step == new.step else name)
     _log.info("The earlier model is now in %s. Delete it when no run or adapter needs it.", kept)
-    if stayed:
-        _log.warning("These files of yours are still in %s, and were made for the earlier weights: %s.", model, stayed)
-    if moved:
-        _log.warning(
+    if left:
+        text = (
             "These files that you added or edited are with the earlier model, in %s: %s. In %s they could change what "
-            "loads. Copy back any that the new model needs.",
-            kept,
-            listed(moved),
-            model,
+            "loads. Copy back any that the new model needs."
         )
+        _log.warning(text, kept, listed(left), model)
 
 
-def _unlink_second_names(earlier: Path, model: Path) -> str:
-    """Finish the move that `_link_users_files` began. Returns what has moved, as text."""
+def _unlink_second_names(earlier: Path, model: Path) -> list[str]:
+    """Finish the move that `_link_users_files` began. Returns the files that are now only in `model`."""
     moved = []
     for path in sorted(earlier.rglob("*"), reverse=True):  # a folder comes after its entries
         twin = model / (name := path.relative_to(earlier))
@@ -153,15 +154,15 @@ def _unlink_second_names(earlier: Path, model: Path) -> str:
             if path.is_dir() and not path.is_symlink():
                 if twin.is_dir():
                     path.rmdir()
-            elif path.readlink() == twin.readlink() if path.is_symlink() else path.samefile(twin):
+            elif _is_second_name(path, twin):
                 path.unlink()
                 moved.append(str(name))
-    return listed(moved)
+    return moved
 
 
-def _is_copy(name: str, new: Record | None, model: Path) -> bool:
-    """On a disk without hard links, a user's file is in both folders."""
-    return not is_loaded(name) and (model / name).exists() and not is_as_written(model, name, new)
+def _is_second_name(path: Path, twin: Path) -> bool:
+    """Whether `twin` is a hard link to it, or the same symbolic link."""
+    return path.readlink() == twin.readlink() if path.is_symlink() else os.path.samestat(path.lstat(), twin.lstat())
 
 
 def _free_name(run: Path, name: str) -> Path:

@@ -1,10 +1,15 @@
 """Fetches the files of one commit on the Hub. A file is missing only if the Hub has said so."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import xxhash
+
+from shoal._base.files import cache_folder, write_json
+from shoal._base.formats import decode_json
 from shoal.engine._lm.side_files import side_files
 from shoal.errors import ConfigError
 
@@ -47,7 +52,7 @@ class HubCommit:
         """Before training, so that an export needs no network."""
         from huggingface_hub import constants, list_repo_files
 
-        if constants.HF_HUB_OFFLINE:
+        if constants.HF_HUB_OFFLINE or cached_side_files(self.name, self.revision) is not None:
             return
         try:
             names = list_repo_files(self.name, revision=self.revision)
@@ -60,8 +65,30 @@ class HubCommit:
                 cause_of(error),
             )
             return
-        for file in side_files(names):
+        for file in (wanted := side_files(names)):
             self.fetch([file])
+        with contextlib.suppress(OSError):  # The Hub is then asked again.
+            (listing := _listing(self.name, self.revision)).parent.mkdir(parents=True, exist_ok=True)
+            write_json(listing, wanted)
+
+
+def cached_side_files(name: str, revision: str | None) -> list[str] | None:
+    """A commit's side files, if the cache has them all. A commit never changes, so the Hub need not be asked."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        files = decode_json(_listing(name, revision).read_bytes(), list[str])
+    except (OSError, ValueError):
+        return None
+    found = (try_to_load_from_cache(name, file, revision=revision) for file in files)
+    return files if all(isinstance(path, str) for path in found) else None
+
+
+def _listing(name: str, revision: str | None) -> Path:
+    from huggingface_hub import constants
+
+    commit = f"{constants.ENDPOINT}/{name}@{revision}"
+    return cache_folder() / "hub" / f"{xxhash.xxh3_128_hexdigest(commit.encode(errors='replace'))}.json"
 
 
 def cause_of(error: BaseException) -> str:
