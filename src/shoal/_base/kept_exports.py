@@ -119,7 +119,7 @@ def _stays(folder: Path, name: str, record: Record | None) -> bool:
 
 def _keep(earlier: Path, model: Path) -> None:
     record, new = read_record(earlier), read_record(model)
-    stayed, left = _unlink_second_names(earlier, model), []
+    stayed, left = _unlink_second_names(earlier, model), list[str]()
     for name in files_in(earlier):
         # The export's own weights are not read again only to say whether they have been edited.
         is_weights = record is not None and name in record.files and name.endswith(".safetensors")
