@@ -165,7 +165,7 @@ def test_a_save_that_was_killed_between_two_renames_on_nfs_leaves_the_last_one(e
     assert [entry.name for entry in tmp_path.iterdir()] == ["saved"]
 
 
-def test_an_export_replaces_an_earlier_one_and_nothing_else(engine, saved, tmp_path, monkeypatch):
+def test_an_export_replaces_an_earlier_one_and_nothing_else(engine, saved, tmp_path, monkeypatch, caplog):
     out, theirs = tmp_path / "out", shutil.copytree(saved(), tmp_path / "theirs")
     with pytest.raises(CheckpointError, match=r"not as Shoal wrote them: config\.json.*model\.safetensors"):
         engine.export(theirs)
@@ -190,7 +190,11 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(engine, saved, tmp_p
     assert (out / "model.safetensors").read_bytes() != before and (out / "README.md").read_text() == "mine"
 
     (out / "generation_config.json").write_text('{"temperature": 0.5}')
-    with pytest.raises(CheckpointError, match=r"not as Shoal wrote them: generation_config\.json\."):
+    engine.export(out)
+    assert "in place of the export's own: generation_config.json." in caplog.text
+    assert (out / "generation_config.json").read_text() == '{"temperature": 0.5}'
+    shutil.copyfile(theirs / "model.safetensors", out / "model.safetensors")
+    with pytest.raises(CheckpointError, match=r"not as Shoal wrote them: .*model\.safetensors"):
         engine.export(out)
 
 

@@ -9,6 +9,7 @@ import itertools
 import logging
 import os
 import shutil
+import stat
 from pathlib import Path
 
 from shoal._base.exports import RECORD, Record, is_as_written, is_loaded, read_record
@@ -76,6 +77,8 @@ def keep_aside(run: Path, folder: Path, name: str) -> Path:
     (run / KEPT).mkdir(exist_ok=True)
     if (kept := _free_name(run, name)).is_symlink():
         kept.unlink()
+    with contextlib.suppress(OSError):  # A folder that has been made read-only cannot move to another parent.
+        folder.chmod(folder.stat().st_mode | stat.S_IWUSR)
     folder.rename(kept)
     flush_to_disk([kept.parent, run])
     return kept
@@ -127,15 +130,17 @@ def _keep(earlier: Path, model: Path) -> None:
             # On a disk without hard links, a user's file has been copied.
             is_copied = not is_loaded(name) and (model / name).exists() and not is_as_written(model, name, new)
             (stayed if is_copied else left).append(name)
-    if stayed:
+    is_same_step = record is not None and new is not None and record.step == new.step
+    if stayed and not is_same_step:
         text = "These files of yours are still in %s, and were made for the earlier weights: %s."
         _log.warning(text, model, listed(stayed))
-    if not any(earlier.iterdir()):
+    if all(path.name == RECORD for path in earlier.iterdir()):
+        (earlier / RECORD).unlink(missing_ok=True)
         earlier.rmdir()
         return
     name = "replaced" if record is None else f"step-{record.step}"
     # If a step is exported again, its name must mean the export that is whole.
-    kept = keep_aside(model.parent, earlier, f"{name}-replaced" if record and new and record.step == new.step else name)
+    kept = keep_aside(model.parent, earlier, f"{name}-replaced" if is_same_step else name)
     _log.info("The earlier model is now in %s. Delete it when no run or adapter needs it.", kept)
     if left:
         text = (

@@ -3,7 +3,9 @@
 import contextlib
 import filecmp
 import glob
+import logging
 import os
+import re
 import shutil
 import uuid
 from pathlib import Path
@@ -16,6 +18,8 @@ from shoal.engine._lm.side_files import copy_side_files, side_files
 from shoal.errors import CheckpointError, ConfigError
 
 _INCOMING = ".shoal-incoming"
+
+_log = logging.getLogger("shoal")
 
 
 class ExportFolder:
@@ -41,12 +45,16 @@ class ExportFolder:
         if (folder / _INCOMING).exists():
             self._move_files_in()
         record = read_record(folder)
-        names = (str(path.relative_to(folder)) for pattern in ("*", "*/*") for path in folder.glob(pattern))
-        if others := [name for name in names if is_loaded(name) and not self._is_ours(name, record)]:
+        paths = (path for inner in ("", "adapter", "additional_chat_templates") for path in (folder / inner).glob("*"))
+        names = (str(path.relative_to(folder)) for path in paths)
+        others = [name for name in names if is_loaded(name) and not self._is_ours(name, record)]
+        if others and (record is None or any(map(_defines_weights, others))):
             raise CheckpointError(
                 f"{folder} holds files of a model that are not as Shoal wrote them: {listed(others)}. An export would "
                 "replace them, or load wrongly beside them. Export to another folder, or move them."
             )
+        if others:  # as after a tokenizer's `save_pretrained` into the earlier export
+            _log.warning("These files of yours stay in %s, in place of the export's own: %s.", folder, listed(others))
         for parent in (folder, folder.parent):
             for killed in parent.glob(glob.escape(self._prefix) + "[0-9a-f]" * 8):
                 shutil.rmtree(killed, ignore_errors=True)
@@ -78,7 +86,8 @@ class ExportFolder:
         paths = (path for path in self._folder.rglob("*") if not path.is_relative_to(self.partial))
         if any(str(path.relative_to(self._folder)) not in known for path in paths):
             return False
-        return all(is_loaded(name) or is_as_written(self._folder, name, record) for name in files)
+        # `begin` has read the weights.
+        return all(_defines_weights(name) or is_as_written(self._folder, name, record) for name in files)
 
     def _swap(self) -> bool:
         """Replace the whole folder by one rename. False if it must stay, as a mount point must."""
@@ -118,3 +127,8 @@ class ExportFolder:
             move("config.json")
             (incoming / RECORD).replace(folder / RECORD)
         shutil.rmtree(incoming)
+
+
+def _defines_weights(name: str) -> bool:
+    """Of the files that a loader reads, those that are not a tokenizer's or settings for generation."""
+    return is_loaded(name) and re.search(r"^config\.json|^adapter|\.safetensors|\.bin", name) is not None
