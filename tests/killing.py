@@ -17,6 +17,7 @@ from shoal.cluster import _forkserver
 from shoal.cluster._environment import worker_environment
 from shoal.cluster._runtime import Exited, ProcessSpec
 from shoal.cluster._spawner import spawner_for
+from tests.support import ROOT
 
 _CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.symlink", "os.chmod", "os.utime"}
 
@@ -61,6 +62,19 @@ def killed_at(folder, number, action, *, nfs=False):
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     assert code in (0, -signal.SIGKILL)
     return code != 0
+
+
+def in_a_small_process(test):
+    """Run a test in a new interpreter, which forks far faster than one that has imported torch."""
+
+    @functools.wraps(test)
+    def run(**arguments):
+        imports = f"from pathlib import PosixPath; from {test.__module__} import {test.__name__} as test"
+        call = f"{imports}; test.__wrapped__(**{arguments})"
+        done = subprocess.run([sys.executable, "-c", call], cwd=ROOT, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stderr[-4000:]
+
+    return run
 
 
 def command_killed_at(folder, number, words):

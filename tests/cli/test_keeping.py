@@ -16,12 +16,12 @@ from shoal.engine._lm.local_paths import remove_local_paths
 from shoal.errors import ConfigError
 from shoal.recipes._run import publish
 from tests.cli import first_scope, reference
-from tests.cli.test_kills import STAYING, holds, save_and_publish, weights_of, write
 from tests.engine import support
 from tests.engine.sources import logits
 from tests.engine.test_hub import COMMIT, NAME, hub  # noqa: F401
 from tests.released import make
 from tests.released.conftest import ARCHIVES, unpack
+from tests.test_kills import STAYING, holds, save_and_publish, weights_of, write
 
 
 def contents(folder):
@@ -187,8 +187,9 @@ def test_a_relative_path_does_not_spell_out_an_absolute_one(tmp_path, monkeypatc
 def test_an_export_while_the_hub_is_down_has_the_pinned_commits_files(sft, model, hub, tmp_path):  # noqa: F811
     run, hub.files = tmp_path / "run", contents(model) | {"LICENSE": b"free"}
     sft("--model", NAME, "--lora", 2, "--steps", 1)
-    before, hub.faults["all"] = contents(run / "model"), 503
+    before, hub.faults["all"], hub.asked = contents(run / "model"), 503, []
     sft("--model", NAME, "--lora", 2, "--steps", 2)
+    assert not hub.asked  # so one that never answers holds up nothing either
 
     after = contents(run / "model")
     changed = {name for name in before | after if before.get(name) != after.get(name)}

@@ -7,6 +7,7 @@ from typing import Any
 import xxhash
 
 from shoal._base.paths import model_folder
+from shoal.engine._lm.hub import cached_side_files
 from shoal.errors import ConfigError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model")
@@ -28,8 +29,12 @@ def load_tokenizer(model: str, revision: str | None = None, ask_processor: bool 
     from transformers import AutoTokenizer
 
     folder = model_folder(model)
+    # A resume need not wait for the Hub. Without a tokenizer.json, transformers needs its listing to find the files.
+    is_cached = folder is None and "tokenizer.json" in (cached_side_files(model, revision) or ())
     try:
-        tokenizer = AutoTokenizer.from_pretrained(str(folder or model), revision=revision, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            str(folder or model), revision=revision, trust_remote_code=False, local_files_only=is_cached
+        )
     except Exception as error:  # The hub client, transformers and tokenizers share no narrower base.
         raise ConfigError(_explain(model, folder, error)) from error
     # From a folder with a config and no vocabulary, transformers builds a tokenizer that knows no words.
