@@ -69,8 +69,9 @@ def in_a_small_process(test):
 
     @functools.wraps(test)
     def run(**arguments):
-        imports = f"from pathlib import PosixPath; from {test.__module__} import {test.__name__} as test"
-        call = f"{imports}; test.__wrapped__(**{arguments})"
+        imports = f"import os; from pathlib import PosixPath; from {test.__module__} import {test.__name__} as test"
+        # A flush takes most of the time, and makes no difference to what a kill leaves.
+        call = f"{imports}; os.fsync = lambda _: None; test.__wrapped__(**{arguments})"
         done = subprocess.run([sys.executable, "-c", call], cwd=ROOT, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stderr[-4000:]
 
