@@ -46,7 +46,8 @@ class Checkpoint:
             yield folder
             return
         with tempfile.TemporaryDirectory(prefix="checkpoint-") as folder:
-            yield self.to_directory(folder)
+            self._download(Path(folder))
+            yield folder
 
     def to_directory(self, path: str | os.PathLike[str] | None = None) -> str:
         """Copy the files into `path`, or into a new temporary folder, and return that.
