@@ -65,7 +65,7 @@ class Moto:
 
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         # One request at a time, since moto does not test a condition and write in one step.
-        self._server = make_server("127.0.0.1", 0, DomainDispatcherApplication(create_backend_app, "s3"))
+        self._server = make_server("127.0.0.1", 0, DomainDispatcherApplication(create_backend_app))
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def send(self, *request):
