@@ -25,6 +25,8 @@ from typing import NoReturn
 
 import msgspec
 
+from shoal._base.printing import never_fail_to_print
+
 _PR_SET_PDEATHSIG = 1
 _IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # The kernel counts an out-of-memory kill when it sends it. A large process can take this long to die.
@@ -174,10 +176,14 @@ class _Server:
 
 def _adopt(request: Spawn) -> None:
     """Take on the log, the surroundings and the priority of a worker."""
-    log = os.open(request.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    try:
+        log = os.open(request.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    except OSError:  # a full disk may refuse even an empty file
+        log = os.open(os.devnull, os.O_WRONLY)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
+    never_fail_to_print()
     os.environ.clear()
     os.environb.update(request.environment)
     os.chdir(request.cwd)

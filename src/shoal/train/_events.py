@@ -31,4 +31,5 @@ class EventLog:
         self.tell(lambda callback: callback.on_event(dict(row)))
 
     def flush(self) -> None:
-        self._events.flush()
+        if warning := self._events.flush():
+            _log.warning("%s", warning)

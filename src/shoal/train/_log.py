@@ -38,7 +38,7 @@ class Log:
                 data = data[: data.rfind(b"\n") + 1]
             self._echoed += len(data)
             sys.stderr.writelines(f"[{self._name}] {line}\n" for line in data.decode(errors="replace").splitlines())
-        except OSError:  # no log yet, or no terminal any more
+        except (OSError, ValueError):  # no log yet, or nowhere to copy it to
             return False
         return bool(data)
 

@@ -161,7 +161,8 @@ class Recorder(EventLog):
     def close(self) -> None:
         self._drop_parts()
         self.store.close()
-        self.history.flush()
+        if warning := self.history.flush():
+            self.log("storage_failed", warning, True)
         self.flush()
 
     def _metrics_before(self, rows: int) -> dict[str, Any]:
@@ -185,6 +186,7 @@ class Recorder(EventLog):
         rows, final = len(self._steps), any(part.final for part in parts)
         while rows and self._steps[rows - 1] >= step:  # the run has gone on meanwhile
             rows -= 1
+        self.history.flush()  # a resume from this checkpoint keeps those rows
         try:
             stored = self.store.publish(
                 [part.files for part in parts if part.files is not None],

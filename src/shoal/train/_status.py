@@ -1,6 +1,5 @@
 """Keeps `status.json` in step with a live run."""
 
-import contextlib
 from collections.abc import Sequence
 
 from shoal.cluster._runtime import spelled
@@ -18,6 +17,7 @@ class StatusBoard:
         self._directory, self._coordinator, self._roster = directory, coordinator, coordinator.roster
         self._crew, self._stages, self._recorder = crew, stages, recorder
         self.status = Status()
+        self._written = Status()
 
     @property
     def step(self) -> int:
@@ -68,10 +68,15 @@ class StatusBoard:
             error=error,
             checkpoints=[stored.path.name for stored in self._recorder.store.ranked()],
         )
-        if status != self.status:
-            self.status = status
-            with contextlib.suppress(OSError):  # a full disk must not end the run
+        self.status = status
+        try:
+            if status != self._written:
                 self._directory.write_status(status)
+                self._written = status
+        except OSError as problem:  # a full disk must not end the run
+            if state in ("finished", "stopped", "failed"):
+                text = f"The run has {state}, but its status.json cannot be written to say so: {problem.strerror}."
+                self._directory.tell_now("storage_failed", text, True)
 
 
 def span(minimum: int, maximum: int) -> str:

@@ -1,0 +1,29 @@
+"""Standard output and error for a process whose work matters more than what it prints."""
+
+import contextlib
+import io
+import sys
+from typing import Any
+
+
+class _LossyFile(io.FileIO):
+    def write(self, data: Any, /) -> int:
+        view = rest = memoryview(data).cast("B")
+        with contextlib.suppress(OSError):
+            while rest and (written := super().write(rest)):
+                rest = rest[written:]
+        return len(view)
+
+
+def never_fail_to_print() -> None:
+    """From now on, what a full disk or a closed pipe refuses is dropped, and `print` does not raise."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is not None and stream is getattr(sys, f"__{name}__"):  # else somebody captures it
+            with contextlib.suppress(OSError):
+                stream.flush()
+            file = _LossyFile(stream.fileno(), "w", closefd=False)
+            file.name = stream.name
+            lossy = io.TextIOWrapper(file, stream.encoding, "backslashreplace", write_through=True)
+            setattr(sys, name, lossy)
+            setattr(sys, f"__{name}__", lossy)
