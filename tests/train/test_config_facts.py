@@ -35,6 +35,7 @@ class Optimizer:
 class Thing:
     def __init__(self, value):
         self._value, self.itself, self.names = value, self, {"a", "b", "c"}
+        self._hash = hash("text")
 
     @functools.cached_property
     def cached(self):

@@ -5,6 +5,7 @@ content. A pickle would not do, since its bytes depend on the hash seed and on w
 """
 
 import bisect
+import contextlib
 import copyreg
 import dataclasses
 import dis
@@ -15,7 +16,7 @@ import re
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set, ValuesView
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -34,6 +35,8 @@ _ABOVE_TRIAL = re.compile(r"^/.*(?=/trials/[0-9a-f]{8}_\d{5})")  # A sweep may m
 _Split = tuple[list[Any], dict[str, Any]]
 """What a value is made of: its content that has no name, and its parts by name."""
 
+_INCIDENTAL = re.compile(r"_\w*(hash|cache)|(transformers|peft)_version")
+"""Attributes that depend on the process, or on the version of a library."""
 _PRIVATE_NAME = re.compile(r"token(?!s|iz)|key|secret|pass|pwd?\b|auth|credential|cookie", re.IGNORECASE)
 _CREDENTIAL_NAME = re.compile(r"(passw(or)?d|authorization|(api|access|secret|private)[-_]?key(_id)?)$", re.IGNORECASE)
 _TOKEN_NAME = re.compile(r"(token|secret)$", re.IGNORECASE)
@@ -47,7 +50,12 @@ def config_facts(config: Any, *, whole: tuple[type, ...] = ()) -> Facts:
     Args:
         whole: Values of these types are not split into keys, and are shown by their `repr`.
     """
-    return dict(_Reader(whole).facts(config, ()))
+    facts: Facts = {}
+    for key, fact in _Reader(whole).facts(config, ()):
+        while key in facts:  # as in {"a/b": 1, "a": {"b": 2}}
+            key += "'"
+        facts[key] = fact
+    return facts
 
 
 def is_installed(path: str) -> bool:
@@ -65,7 +73,7 @@ class _Reader:
 
     def facts(self, value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Fact]]:
         name = "/".join(path)
-        if isinstance(value, str | bytes) and _is_credential(name, value):
+        if type(value) in (str, bytes, int) and _is_credential(name, value):
             return  # a new password does not make another run
         if path and (self._is_plain(value) or len(path) >= _MAX_KEY_DEPTH or id(value) in self._opened):
             yield name, self._fact(name, value, self._hash(value, 0))
@@ -83,7 +91,7 @@ class _Reader:
     def _fact(self, name: str, value: Any, text: str) -> Fact:
         digest = xxhash.xxh3_128_hexdigest(text.encode(errors="backslashreplace"))
         python = f"{sys.version_info.major}.{sys.version_info.minor}" if text.startswith(_CODE) else ""
-        return Fact(digest, self._shown(name, value) or f"a {type(value).__name__} (content {digest[:8]})", python)
+        return Fact(digest, self._shown(name, value) or f"<{type(value).__name__} {digest[:8]}>", python)
 
     def _shown(self, name: str, value: Any) -> str | None:
         if isinstance(value, type | types.FunctionType):
@@ -150,22 +158,26 @@ class _Reader:
             if 0 < len(value) <= _MAX_ITEMS:
                 return [], {str(index): item for index, item in enumerate(value)}
             return ["list", *value], {}
-        try:
-            if isinstance(value, Mapping):
-                return [], {self._key(key): item for key, item in value.items()}
-            if isinstance(value, Set):
-                return ["set", *sorted(self._hash(item, 0) for item in value)], {}
-            return _code_content(value) or _data_content(value) or _object_content(value)
-        except Exception:  # Reading an object runs its own code, which may raise anything. Then only its class counts.
-            return [type(value).__name__], {}
+        for read in (self._collection_content, _code_content, _data_content, _object_content):
+            with contextlib.suppress(Exception):  # Reading an object runs its own code, which may raise anything.
+                if (found := read(value)) is not None:
+                    return found
+        return [type(value).__name__], {}
+
+    def _collection_content(self, value: Any) -> _Split | None:
+        if isinstance(value, Mapping):
+            return [], {self._key(key): item for key, item in value.items()}
+        if isinstance(value, Set):
+            return ["set", *sorted(self._hash(item, 0) for item in value)], {}
+        return self._split(list(value)) if isinstance(value, ValuesView) else None
 
     def _key(self, key: Any) -> str:
         if isinstance(key, str):
-            return str.encode(key, errors="backslashreplace").decode().replace("/", "\\/") or "''"
+            return str.encode(key, errors="backslashreplace").decode() or "''"
         return f"[{key!r}]" if type(key) in _SCALARS else f"[{self._hash(key, 0).removeprefix(_CODE)}]"
 
 
-def _is_credential(name: str, value: str | bytes) -> bool:
+def _is_credential(name: str, value: str | bytes | int) -> bool:
     return bool(_CREDENTIAL_NAME.search(name) or (_TOKEN_NAME.search(name) and _RANDOM_WORD.search(repr(value))))
 
 
@@ -270,7 +282,7 @@ def _object_content(value: Any) -> _Split:
     parts = _class_settings(kind)
     if isinstance(state, dict) and all(isinstance(name, str) for name in state):
         caches = {name for name in state if isinstance(getattr(kind, name, None), functools.cached_property)}
-        parts |= {name: one for name, one in state.items() if name not in caches}
+        parts |= {name: one for name, one in state.items() if name not in caches and not _INCIDENTAL.fullmatch(name)}
         state = {name: parts.pop(name) for name in list(parts) if name.startswith("_")}
     code = _methods(kind) if callable(value) else None
     arguments = [one for one in arguments or () if one is not kind]

@@ -171,7 +171,8 @@ class Tuner:
 
         def is_fixed(name: str) -> bool:
             key = name.removeprefix(_SPACE)
-            return key != name and not any(_identity.is_within(one, [key]) for one in searched)
+            holds_a_search = any(_identity.is_within(one, [key]) for one in searched)
+            return key != name and not holds_a_search and not _identity.is_within(key, searched)
 
         changes = _identity.differences(before, after, _label)
         free = [_SPACE + key for key in self._may_change]

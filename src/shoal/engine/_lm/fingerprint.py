@@ -45,7 +45,7 @@ def sampled_fingerprint(folder: Path, *, standard_names: bool = False) -> str | 
             with path.open("rb") as file:
                 for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
                     digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
-    except OSError:
+    except (OSError, ValueError):
         return None
     return digest.hexdigest()
 

@@ -1,5 +1,6 @@
 """What a recipe's run was started with, so that it is never resumed as another run."""
 
+import logging
 import re
 import secrets
 import tomllib
@@ -26,6 +27,8 @@ from shoal.train._store import scan
 REWARD_CODE = "reward_code"
 _EVERY_BYTE = "all:"  # starts a model's fact, unless an earlier version took it from samples of the weights
 _AFRESH = "To start afresh, choose a new --out."
+
+_log = logging.getLogger("shoal")
 
 
 class _DataRecord(msgspec.Struct):
@@ -72,8 +75,9 @@ def find_base(directory: RunDirectory, model: str) -> tuple[str, str | None]:
     if not has_results(directory):
         return model, None
     stored = _read(directory)
-    weights = stored.facts["model"].value.removeprefix(_EVERY_BYTE) if "model" in stored.facts else ""
-    return export_with(model, weights), stored.revisions.get(model)
+    if (found := export_with(model, _stored_weights(stored).removeprefix(_EVERY_BYTE))) != model:
+        _log.warning("%s no longer holds the model that this run began with. It goes on with %s.", model, found)
+    return found, stored.revisions.get(model)
 
 
 def export_with(model: str, weights: str) -> str:
@@ -196,7 +200,7 @@ def has_results(directory: RunDirectory) -> bool:
 def _migrate(stored: _RunIdentity, directory: RunDirectory, job: AnyJob, facts: Facts) -> None:
     """Bring what an earlier version recorded to today's form. What it did not record is not compared."""
     stored.facts = {"engine": _presence(None), "swarm": _presence(None), **stored.facts}
-    if "model" in stored.facts and not (weights := stored.facts["model"].value).startswith(_EVERY_BYTE):
+    if not (weights := _stored_weights(stored)).startswith(_EVERY_BYTE):
         samples = [sampled_fingerprint(job.model_folder)]
         # The first release sampled model.safetensors even if the config named another file. Without an engine it
         # trained that other file, as runs do today. With one it did not, and so the base is no longer the same.
@@ -210,7 +214,12 @@ def _migrate(stored: _RunIdentity, directory: RunDirectory, job: AnyJob, facts: 
         except (OSError, ValueError):
             return
         if (dtype := settings.get("dtype")) in ("float32", "bfloat16"):
-            stored.facts["dtype"], stored.auto_dtype = Fact(dtype, dtype), "dtype" in settings.get("derived", {})
+            stored.facts["dtype"] = Fact(dtype, dtype)
+            stored.auto_dtype = isinstance(derived := settings.get("derived"), dict) and "dtype" in derived
+
+
+def _stored_weights(stored: _RunIdentity) -> str:
+    return str(stored.facts["model"].value) if "model" in stored.facts else ""
 
 
 def _was_stopped_by_reward(directory: RunDirectory, stored: _RunIdentity) -> bool:

@@ -1,5 +1,6 @@
 """The files that a sweep's trials read. Trials are ranked together, so all must have read the same ones."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +31,8 @@ OPERATIONAL = (
 )
 """The settings that say how trials are spread, saved and watched. A sweep resumes with other values for them."""
 
+_log = logging.getLogger("shoal")
+
 
 @dataclass
 class Inputs:
@@ -41,6 +44,8 @@ class Inputs:
 
     def note(self, setting: str, value: Any) -> Fact:
         fact = self.facts[setting, value] = self._fact(setting, value)
+        if setting == "model" and fact.value is not None and (found := self.base(value)[0]) != value:
+            _log.warning("%s no longer holds the model that this sweep began with. It goes on with %s.", value, found)
         return fact
 
     def check(self, settings: Mapping[str, Any]) -> None:
@@ -98,16 +103,19 @@ class RecipeTuner(tune.Tuner):
         named = [name.replace("-", "_") for name in tree["may_change"]] if type(tree.get("may_change")) is tuple else []
         self._may_change = (*OPERATIONAL, *named, *(_FILES if recorded else ()))
         if recorded is not None:
-            # A file may be mended if no trial that has results, and has not failed, has read it.
-            trials = (trial for trial in tune.ResultGrid.from_path(directory.path) if trial.metrics and not trial.error)
-            ranked = {trial.trial_id for trial in trials}
-            draws = [one.draws for one in directory.read_trials(self._space) if one.id in ranked]
-            read = {_name(setting, one.get(setting)) for one in draws for setting in _FILES if setting not in named}
-            for name in {*recorded.facts, *identity.facts} - read:
-                if name.partition("/")[0] in _FILES:
-                    recorded.facts.pop(name, None)
+            binding = self._read_by_ranked_trials(directory, [setting for setting in _FILES if setting not in named])
+            for name in {*recorded.facts, *identity.facts}:
+                was_unreadable = name in recorded.facts and recorded.facts[name].value is None
+                if name.partition("/")[0] in _FILES and (was_unreadable or name not in binding):
+                    recorded.facts.pop(name, None)  # so that it may be mended
                     recorded.facts |= {name: identity.facts[name]} if name in identity.facts else {}
         return identity
+
+    def _read_by_ranked_trials(self, directory: SweepDirectory, settings: list[str]) -> set[str]:
+        """The names of the facts of the files that trials have read, if they have results and have not failed."""
+        ranked = {one.trial_id for one in tune.ResultGrid.from_path(directory.path) if one.metrics and not one.error}
+        records = (one for one in directory.read_trials(self._space) if one.id in ranked)
+        return {_name(setting, one.draws.get(setting)) for one in records for setting in settings}
 
     def _advice(self, directory: SweepDirectory, fixed: list[str]) -> Iterator[str]:
         yield "To start afresh, choose a new --out."
@@ -116,7 +124,7 @@ class RecipeTuner(tune.Tuner):
 
 def _name(setting: str, index: float | None) -> str:
     """`index` is the file's place in a grid or a choice."""
-    return setting if index is None else f"{setting}/{index}"
+    return setting if index is None else f"{setting}/{int(index)}"
 
 
 def _is_of_tokenizer(path: Path) -> bool:
