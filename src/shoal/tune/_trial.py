@@ -114,7 +114,8 @@ class Trial:
         with self._open:
             self._store.in_use = None
             self._store.prune()
-            self.history.flush()
+            if (problem := self.history.flush()) is not None:
+                self._warn("storage_failed", problem)
             if self.outcome == "finished" and self._unsaved is not None:
                 text = f"The last checkpoint of trial {self.record.id} was not saved: {self._unsaved}"
                 self.outcome, self.error = "failed", ErrorStatus(text, "CheckpointError", text)
