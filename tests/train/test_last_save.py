@@ -49,7 +49,7 @@ class MakesRoom(Callback):
     def on_event(self, event):
         if event["event"] == "worker_started":
             self.pids.append(event["pid"])
-        if event["event"] == "waiting" and "Trying again" in event["message"]:
+        if event["event"] == "checkpoint_failed" and "Trying again" in event["message"]:
             for pid in self.pids:
                 with contextlib.suppress(ProcessLookupError):
                     resource.prlimit(pid, resource.RLIMIT_FSIZE, UNLIMITED)
@@ -102,7 +102,10 @@ def ending(folder, how, workers, *callbacks, **config):
 @pytest.mark.parametrize(("how", "workers", "step"), [("end", 2, 8), ("break", 2, 6), ("stop", 2, 6), ("notice", 1, 7)])
 def test_a_failed_last_save_is_tried_again(tmp_path, how, workers, step):
     ending(tmp_path, how, workers, MakesRoom()).fit()
-    assert step in steps_saved(tmp_path) and "File too large" in events(tmp_path / "run", "waiting")[0]["message"]
+    assert (
+        step in steps_saved(tmp_path)
+        and "File too large" in events(tmp_path / "run", "checkpoint_failed")[0]["message"]
+    )
 
 
 @pytest.mark.parametrize(("how", "workers"), [("end", 2), ("break", 2), ("stop", 2), ("notice", 1)])
@@ -115,7 +118,7 @@ def test_a_last_save_that_keeps_failing_fails_the_run(tmp_path, impatient, how, 
 
 def test_the_last_save_of_shards_is_tried_again(tmp_path, saved):  # noqa: F811
     ending(tmp_path, "end", 2, MakesRoom(), model=saved()).fit()
-    assert steps_saved(tmp_path) == [4, 8] and events(tmp_path / "run", "waiting")
+    assert steps_saved(tmp_path) == [4, 8] and events(tmp_path / "run", "checkpoint_failed")
 
 
 def test_a_report_is_tried_again(tmp_path):
@@ -126,7 +129,7 @@ def test_a_report_is_tried_again(tmp_path):
         report({}, Checkpoint.from_directory(tmp_path / "state"))
 
     result = toy.trainer(tmp_path, 1, function=function, run={"callbacks": [MakesRoom()]}).fit()
-    assert Path(result.checkpoint.path, "weights").read_text() == "trained" and events(result.path, "waiting")
+    assert Path(result.checkpoint.path, "weights").read_text() == "trained" and events(result.path, "checkpoint_failed")
 
 
 @pytest.mark.parametrize("mended", [True, False])
@@ -140,7 +143,7 @@ def test_the_driver_tries_again_to_publish(tmp_path, impatient, plain, mended):
             folder.touch()
 
         def on_event(self, event):
-            if event["event"] == "waiting" and mended:
+            if "Trying again" in event["message"] and mended:
                 folder.unlink()
 
     def function():

@@ -7,11 +7,15 @@ from typing import Any
 
 
 class _LossyFile(io.FileIO):
+    pipe_closed = False
+
     def write(self, data: Any, /) -> int:
         view = rest = memoryview(data).cast("B")
-        with contextlib.suppress(OSError):
+        try:
             while rest and (written := super().write(rest)):
                 rest = rest[written:]
+        except OSError as error:
+            self.pipe_closed |= isinstance(error, BrokenPipeError)
         return len(view)
 
 
@@ -27,3 +31,9 @@ def never_fail_to_print() -> None:
             lossy = io.TextIOWrapper(file, stream.encoding, "backslashreplace", write_through=True)
             setattr(sys, name, lossy)
             setattr(sys, f"__{name}__", lossy)
+
+
+def reader_has_gone() -> bool:
+    """Whether standard output has dropped text because its pipe was closed."""
+    file = getattr(sys.stdout, "buffer", None)
+    return isinstance(file, _LossyFile) and file.pipe_closed

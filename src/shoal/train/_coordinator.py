@@ -102,7 +102,7 @@ class Coordinator:
                 if gave_up:
                     self._write_error = text
                 else:
-                    group.log("waiting", text, worker, warning=True)
+                    group.log("checkpoint_failed", text, worker, warning=True)
             case m.Ended(error, holds, pieces):
                 if holds is not None:
                     worker.raised_at, worker.holds, worker.pieces = holds, holds, pieces

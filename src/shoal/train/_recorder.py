@@ -48,7 +48,8 @@ class Recorder(EventLog):
         self.error: ShoalError | None = None
         """Why a reported checkpoint could not be published. The run then fails."""
         retrier = _retrying.Retrier(
-            _retrying.PATIENCE_S, lambda text: self.log("waiting", f"Cannot publish a checkpoint: {text}", True)
+            _retrying.PATIENCE_S,
+            lambda text: self.log("checkpoint_failed", f"Cannot publish a checkpoint: {text}", True),
         )
         self._retrying = functools.partial(retrier.run, unless=hurried)
         self.history = JsonLines(directory.metrics)
