@@ -21,7 +21,7 @@ from tests.engine.sources import logits
 from tests.engine.test_hub import COMMIT, NAME, hub  # noqa: F401
 from tests.released import make
 from tests.released.conftest import ARCHIVES, unpack
-from tests.test_kills import STAYING, holds, save_and_publish, weights_of, write
+from tests.test_kills import STAYING, export_of, holds, save_and_publish, weights_of, write
 
 
 def contents(folder):
@@ -121,6 +121,15 @@ def test_a_disk_without_links_loses_nothing(tmp_path, monkeypatch, caplog):
         save_and_publish(run, 2)
     assert holds(run / "model", weights_of(2) | STAYING) and holds(run / "exports/step-1", weights_of(1))
     assert "made for the earlier weights: .git/" in caplog.text and "could change" not in caplog.text
+
+    def copy_a_part(source, target):
+        Path(target).write_text("cut")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(shutil, "copy2", copy_a_part)
+    save_and_publish(run, 3)
+    assert contents(run / "model").keys() == {exports.RECORD, *export_of(3)} and holds(run / "model", export_of(3))
+    assert holds(run / "exports/step-2", STAYING) and "exports/step-2: .git/, README.md" in caplog.text
 
 
 def test_an_export_is_on_the_disk_before_it_appears(sft, tmp_path, monkeypatch):

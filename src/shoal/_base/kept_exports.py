@@ -105,11 +105,16 @@ def _link_users_files(earlier: Path, new: Path) -> None:
         return [entry for entry, name in names.items() if not _stays(earlier, name, record)]
 
     def link(source: str, target: str) -> None:
-        Path(target).unlink(missing_ok=True)  # the new export's own README, say
+        """The target may be the new export's own README, say. A copy that fails leaves that as it is."""
+        (partial := new / ".shoal-partial").unlink(missing_ok=True)
         try:
-            os.link(source, target)
-        except OSError:
-            shutil.copy2(source, target)
+            try:
+                os.link(source, partial)
+            except OSError:
+                shutil.copy2(source, partial)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
 
     with contextlib.suppress(shutil.Error):  # What can be neither linked nor copied goes with the earlier export.
         shutil.copytree(earlier, new, symlinks=True, ignore=left_behind, copy_function=link, dirs_exist_ok=True)
@@ -117,6 +122,8 @@ def _link_users_files(earlier: Path, new: Path) -> None:
 
 def _stays(folder: Path, name: str, record: Record | None) -> bool:
     """Whether it belongs in `model/` under any weights. Of a folder, each entry is asked too."""
+    if record is not None and name in record.files and not record.sums:
+        return False  # Without checksums, a copy of the folder would look like an edit of each file.
     return name != RECORD and not is_loaded(name) and not is_as_written(folder, name, record)
 
 
@@ -145,7 +152,7 @@ def _keep(earlier: Path, model: Path) -> None:
     if left:
         text = (
             "These files that you added or edited are with the earlier model, in %s: %s. In %s they could change what "
-            "loads. Copy back any that the new model needs."
+            "loads, or they could not be copied. Copy back any that the new model needs."
         )
         _log.warning(text, kept, listed(left), model)
 
