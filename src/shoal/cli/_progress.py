@@ -11,6 +11,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from shoal._base.kept_exports import kept_exports
 from shoal.cli._text import counted, duration, visible
 from shoal.recipes._run.job import AnyJob
 from shoal.train import Callback, Checkpoint, Result
@@ -119,6 +120,8 @@ class Display(Screen):
         if self._bar is not None:
             self._bar.stop()
         if self._model is not None:
+            if kept_exports(model := Path(self._model)):
+                self.say(f"Earlier exports are in {model.with_name('exports')}. Delete those that nothing is based on.")
             self.say(f"Done. The model is in {self._model}")
         elif result.error is None:
             saved = "before the first checkpoint" if result.checkpoint is None else f"at {result.checkpoint.path}"

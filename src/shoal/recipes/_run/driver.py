@@ -150,9 +150,9 @@ class Driver(Generic[Config, Rows]):
         warm_up = runtime_of(cluster).warm_up  # the fork server imports while this process does
         warm_up((*PRELOAD, *self.preload(), *sharding.preload_modules(config)))
         model, revision = resume.find_base(directory, config.model)
-        self.source = describe_model(model, revision := revision or self.revision)
+        self.source = describe_model(model, revision or self.revision)
         # A run of the first release keeps the template that made its tokens, and that release read no processor's.
-        self.tokenizer = load_tokenizer(model, revision, resume.stored_scope(directory) != FIRST_SCOPE)
+        self.tokenizer = load_tokenizer(model, self.source.revision, resume.stored_scope(directory) != FIRST_SCOPE)
         warm_up(preload_modules(self.source.model_type, lora=bool(config.lora)))
         sharding.check_model(config, self.source.folder)
         self.cluster, self.gpus = cluster, sum(node.gpus for node in cluster.nodes)
