@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from shoal import __version__, errors
+from shoal._base.printing import never_fail_to_print, reader_has_gone
 from shoal.cli._bench import add_benchmarks
 from shoal.cli._text import visible
 from shoal.errors import ShoalError, TrainingFailedError
@@ -32,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # users' text must print in any locale
     arguments = _parse(argv)
+    if arguments["command"] in ("sft", "grpo", "tune"):
+        never_fail_to_print()
     try:
         with _unwinding_signals():
             importlib.import_module(f"shoal.cli._{arguments.pop('command')}").run(**arguments)
@@ -45,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return 0
+    return 141 if reader_has_gone() else 0
 
 
 def _explain(error: ShoalError) -> tuple[str, int]:
@@ -54,7 +57,7 @@ def _explain(error: ShoalError) -> tuple[str, int]:
         return str(error), 2
     if error.error_type not in errors.__all__:
         return str(error), 1
-    advice = re.findall("^The worker ran out of memory.*", str(error), re.MULTILINE)
+    advice = re.findall(r"^(?:The worker ran out of memory|Step \d+ is saved).*", str(error), re.MULTILINE)
     bad_input = error.error_type in errors._BAD_INPUT
     return "\n".join([error.error_message, *advice]), 2 if bad_input else 1
 

@@ -122,7 +122,7 @@ class Display(Screen):
         if self._model is not None:
             if kept_exports(model := Path(self._model)):
                 self.say(f"Earlier exports are in {model.with_name('exports')}. Delete those that nothing is based on.")
-            self.say(f"Done. The model is in {self._model}")
+            self.say(f"{'Done. ' if result.error is None else ''}The model is in {self._model}")
         elif result.error is None:
             saved = "before the first checkpoint" if result.checkpoint is None else f"at {result.checkpoint.path}"
             self.say(f"Stopped {saved}. The same command resumes.")

@@ -126,12 +126,6 @@ def deliver(
     call.retry(attempt, agree=agree)
 
 
-def delivery(name: str) -> AbstractContextManager[Path]:
-    """For recipes: a path to make a folder at, which then reaches the driver's staging area under that name."""
-    assert current is not None
-    return current.courier.delivery(name)
-
-
 def tell(message: Message) -> None:
     """For recipes: send the controller a `Warn`, `Samples` or `Amend`."""
     if current is not None:

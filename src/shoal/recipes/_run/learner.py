@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from shoal._base.cards import has_bfloat16
+from shoal.engine._link import gather
 from shoal.engine._lm import export_model, load_model
 from shoal.engine._lm.model import named_parameters
 from shoal.engine._optimizer import WarmupDecay, adamw, learning_rate
-from shoal.errors import ClusterError
+from shoal.errors import CheckpointError, ClusterError
 from shoal.recipes._run.job import AnyJob, evaluated_in
 from shoal.recipes._run.loop import RecipeLoop, RecipeSwarmLoop
 from shoal.recipes._run.sharding import build_engine
 from shoal.train import ElasticLoop, Step, get_context, get_device, report
-from shoal.train._context import delivery, fetched, tell
+from shoal.train._context import deliver, fetched, tell
 from shoal.train._messages import Amend, Warn
 
 Weights = Iterable[Mapping[str, Tensor]]
@@ -116,8 +118,15 @@ class Whole(_Learner):
         to = self._job.export_to
         # An earlier run or group may have got this far.
         if to is not None and get_context().get_world_rank() == 0 and not to.exists():
-            with delivery(to.name) as partial_folder:
-                export_model(self.model, partial_folder, stop_ids)
+            deliver(to.name, lambda folder: self._write_export(folder, stop_ids))
+
+    def _write_export(self, folder: Path, stop_ids: Sequence[int]) -> None:
+        try:
+            export_model(self.model, folder, stop_ids)
+        except CheckpointError:
+            raise
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(f"Cannot write the model in {folder.parent}: {error}. Make room there.") from error
 
 
 class Sharded(_Learner):
@@ -147,8 +156,12 @@ class Sharded(_Learner):
 
     def export(self, stop_ids: Sequence[int]) -> None:
         if (to := self._job.export_to) is not None:
-            with delivery(to.name) if get_context().get_world_rank() == 0 else nullcontext(to) as partial_folder:
-                self.engine._export_weights(partial_folder, stop_ids)
+            link = self.engine._placed().mesh.link
+            deliver(
+                to.name if link.rank == 0 else None,
+                lambda folder: self.engine._export_weights(folder, stop_ids),
+                agree=lambda again: gather(link, again, bool)[0],
+            )
 
 
 def check_device(job: AnyJob) -> None:
