@@ -20,6 +20,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import fsspec
+from aiobotocore.session import AioSession
 
 from tests import isolation
 from tests.support import wait_for
@@ -76,6 +77,11 @@ class Moto:
 def server():
     """One for all the tests of a process. Each has a prefix of its own."""
     return Seaweed() if shutil.which("weed") and not isolation.obstacle() else Moto()
+
+
+@functools.cache
+def _session():
+    return AioSession()
 
 
 def _exchange(connection, method, target, body, headers):
@@ -159,6 +165,8 @@ class S3:
     def serving(self, monkeypatch):
         for name, value in self.environment.items():
             monkeypatch.setenv(name, value)
+        # Most of a new client's time would go into reading S3's description and the certificates.
+        monkeypatch.setitem(fsspec.config.conf, "s3", {"session": _session(), "client_kwargs": {"verify": False}})
         try:
             server()
             self.fs = fsspec.filesystem("s3", use_listings_cache=False, skip_instance_cache=True)

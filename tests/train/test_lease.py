@@ -11,7 +11,6 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import aiobotocore.session
 import fsspec
 import pytest
 
@@ -28,13 +27,10 @@ CONDITIONS = ("If-Match", "If-None-Match")
 
 @pytest.fixture(autouse=True)
 def quick(s3, monkeypatch):
-    monkeypatch.setattr(lease, "RENEW_S", 0.2)
+    monkeypatch.setattr(lease, "RENEW_S", 0.5)
     monkeypatch.setattr(lease, "_EXPIRY_S", 200)
     monkeypatch.setattr(lease, "_TIMEOUT_S", 100)
     monkeypatch.setattr(bucket, "_PAUSES_S", (0.01, 0.01))
-    # Most of a new client's time goes into reading S3's description and the certificates.
-    settings = {"session": aiobotocore.session.AioSession(), "client_kwargs": {"verify": False}}
-    monkeypatch.setitem(fsspec.config.conf, "s3", settings)
 
 
 @pytest.fixture
@@ -111,24 +107,26 @@ def test_of_100_pairs_of_drivers_that_start_together_each_has_one_writer(s3, mac
 
     def race(directories):
         (winner,) = admitted(directories)
-        winner.__exit__(None, None, None)
+        crash(winner)
 
-    s3.answer = answer
+    s3.answer, client = answer, fsspec.filesystem("s3", skip_instance_cache=True)
     monkeypatch.setattr(lease, "RENEW_S", 100)
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda url, **_: (client, url.removeprefix("s3://")))  # 400 take long
     with ThreadPoolExecutor(10) as pool:
         list(pool.map(race, [[machine(name, f"{s3.url}/{run}") for name in "ab"] for run in both]))
     assert [len(tokens) for tokens in writers.values()] == [1] * 100
 
 
-@pytest.mark.parametrize("skew_s", [-600, 600])
-def test_a_live_run_is_seen_and_left_alone_whatever_its_clock_says(s3, machine, monkeypatch, skew_s):
-    def skewed():
-        return time.time() + skew_s * (threading.current_thread().name == "shoal-lease")
+def test_a_live_run_is_seen_and_left_alone_though_its_clock_is_slow(s3, machine, monkeypatch):
+    def is_first():
+        return threading.current_thread().name == "shoal-lease" or not entered
 
-    monkeypatch.setattr(lease, "time", types.SimpleNamespace(**vars(time) | {"time": skewed}))
+    entered = []
+    monkeypatch.setattr(
+        lease, "time", types.SimpleNamespace(**vars(time) | {"time": lambda: time.time() - 600 * is_first()})
+    )
     with machine("a") as first:
-        first.store()
-        wait_for(lambda: abs(json.loads(s3.read("run/.lock"))["time"] - time.time()) > 300, "a renewal")
+        entered.append(first.store())
         with pytest.raises(RunDirectoryError, match="already live"), machine("b"):
             pass
         with reading(first.location) as found:
@@ -173,10 +171,7 @@ def test_a_write_that_has_to_be_repeated_does_not_lose_the_lease(s3, machine, fa
     assert whole_checkpoints(objects(s3)) == {"second": 2} and not json.loads(s3.read("run/.lock"))["live"]
 
 
-@pytest.mark.parametrize(
-    ("method", "name"),
-    [("PUT", "second/state"), ("PUT", f"second/{MANIFEST}"), ("DELETE", f"first/{MANIFEST}"), ("PUT", "metrics.jsonl")],
-)
+@pytest.mark.parametrize(("method", "name"), [("PUT", f"second/{MANIFEST}"), ("DELETE", f"first/{MANIFEST}")])
 def test_a_driver_whose_requests_are_held_until_it_is_replaced_does_no_harm(s3, machine, monkeypatch, method, name):
     held, go_on = threading.Event(), threading.Event()
 

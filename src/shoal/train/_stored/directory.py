@@ -85,8 +85,9 @@ class StoredDirectory(_AtUrl):
 
     def __enter__(self) -> Self:
         with contextlib.suppress(OSError):  # which making the copy then reports
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.path.parent.chmod(0o700)  # the copies hold weights and data that the URL may keep private
+            self.path.mkdir(parents=True, exist_ok=True)
+            for folder in (self.path, self.path.parent):  # they hold weights and data that the URL may keep private
+                folder.chmod(0o700)
         self._lease = Lease(self.location, self.path / _TOKEN)
         self._mirror = Mirror(self._bucket, FencedBucket(self._bucket, self._lease), self.path)
         try:
@@ -203,7 +204,7 @@ class StoredDirectory(_AtUrl):
         (self.path / _TOKEN).unlink(missing_ok=True)  # first, so that what is left is never taken for the run
         folders = [str(path.relative_to(self.path)) for path in (*self.checkpoints.glob("*/"), self.model)]
         unsent = [self.path / folder for folder in folders if self._is_unsent(folder)]
-        if unsent := [*unsent, *self.exports.glob("*")]:
+        if unsent := [*unsent, *self.exports.glob("*")]:  # an export that could not be completed is there
             kept = Path(tempfile.mkdtemp(prefix="unsent-", dir=self.path.parent))
             for path in filter(Path.exists, (self.metrics, self.events, self.identity, self.config, *unsent)):
                 os.renames(path, kept / path.relative_to(self.path))

@@ -79,8 +79,8 @@ class Folders:
         sizes = {name: (source / name).stat().st_size for name in files_in(source) if name != seal}
         plan = _Plan(files=sizes, seal=(source / seal).read_bytes())
         self._fill(target, plan, lambda name: self._bucket.upload(source / name, f"{target}/{name}"))
-        if replacing:
-            self._swap_in(folder)
+        if replacing and not self._swap_in(folder):
+            raise StorageError(f"{target} has lost a file")
 
     def remove(self, folder: str) -> None:
         seal, files = self._seal_of(folder), self.files(folder)
@@ -105,14 +105,16 @@ class Folders:
         each(put, list(plan.files))
         self._check_and_seal(folder, plan.files, plan.seal)
 
-    def _swap_in(self, folder: str) -> None:
+    def _swap_in(self, folder: str) -> bool:
+        """Replace a folder by its incoming version. False if that is not whole, and has been dropped."""
         source = INCOMING + folder
         seal, files = self._seal_of(source), self.files(source)
-        if is_whole(source, seal, files):
+        if whole := is_whole(source, seal, files):
             new = {name: files[name] for name in own_files(source, b"", files)}
             self._replace(folder, new, seal)
         if files:
             self.remove(source)
+        return whole
 
     def _replace(self, folder: str, new: Files, seal: bytes) -> None:
         old_seal, files = self._seal_of(folder), self.files(folder)

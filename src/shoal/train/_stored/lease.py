@@ -92,11 +92,14 @@ class Lease:
             self.remember(found.record.token)  # both, since a crash may come before the next write or after it
         self._may_hold, self.answered_at = True, time.monotonic()
         self._version, started = found.version, time.monotonic()
-        rival = self._write()
-        if rival is None and not self._test_conditions():
-            self.is_conditional = False
+        rival = self._write(is_trial=True)
+        if rival is None:
+            self.is_conditional = self.is_conditional and self._refuses_false_conditions()
+            rival = self._write(is_trial=True) if self.is_conditional else None
+        if rival is None and not self.is_conditional:
             time.sleep(max(_SETTLE_S, time.monotonic() - started))
-        if (rival := rival or self._renew()) is not None:
+            rival = self._renew()
+        if rival is not None:
             raise self._already_live(rival)
         if not self.is_conditional:
             _log.warning(
@@ -146,14 +149,14 @@ class Lease:
         rival = None if self.is_conditional else self._rival_in(self._read())
         return rival or self._write(live=live)
 
-    def _write(self, *, live: bool = True) -> _Record | None:
+    def _write(self, *, live: bool = True, is_trial: bool = False) -> _Record | None:
         for _ in range(5):
             sent_at = time.monotonic()
             try:
                 self._version = self._put(self._version if self.is_conditional else None, live=live)
             except ConflictError:
                 found = self._read()
-                if found.version == self._version:  # some stores refuse even a condition that holds
+                if is_trial and found.version == self._version:  # some stores refuse even a condition that holds
                     self.is_conditional = False
                 elif (rival := self._rival_in(found)) is not None:
                     return rival
@@ -164,9 +167,9 @@ class Lease:
             return None
         raise StorageError(f"its {LOCK} keeps changing")
 
-    def _test_conditions(self) -> bool:
-        """Whether writes whose conditions are false fail. Some stores ignore conditions without a word."""
-        if not self.is_conditional or self._version == UNKNOWN:
+    def _refuses_false_conditions(self) -> bool:
+        """Some stores ignore conditions without a word."""
+        if self._version == UNKNOWN:
             return False
         for version in (ABSENT, _WRONG_VERSION):
             with contextlib.suppress(ConflictError):
@@ -203,7 +206,7 @@ class Lease:
     def _had_this_copy(self, record: _Record) -> bool:
         try:
             return record.token in self._token_file.read_text().split()
-        except FileNotFoundError:
+        except OSError:
             return False
 
     def _was_here(self, record: _Record) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shoal._base.files import files_in
 from shoal.errors import StorageError
+from shoal.train._checkpoint import STUB
 from shoal.train._stored import local_copy
 from shoal.train._stored.bucket import Bucket, Entry, each
 from shoal.train._stored.fence import FencedBucket
@@ -111,11 +112,17 @@ class Mirror:
             with contextlib.suppress(FileNotFoundError):
                 seals = local_copy.seals_in(self._root)
                 for folder, seal in seals.items():
-                    if not self.holds(folder, seal) and local_copy.has_files(self._root / folder, folder):
+                    if self._is_new(folder, seal):
                         local_copy.pin(self._root / folder, outgoing / folder)
                 if seals == local_copy.seals_in(self._root):
                     return seals
         raise OSError(f"the folders in {self._root} keep changing, or one has lost its manifest")
+
+    def _is_new(self, folder: str, seal: bytes) -> bool:
+        path = self._root / folder
+        if self.holds(folder, seal) or (path / STUB).exists():
+            return False
+        return folder not in self.stored or local_copy.has_files(path, folder)  # a damaged one replaces nothing
 
     def _read(self, names: tuple[str, ...]) -> dict[str, tuple[object, bytes]]:
         changed: dict[str, tuple[object, bytes]] = {}
@@ -133,7 +140,7 @@ class Mirror:
     def _send_grown(self, folder: str) -> None:
         def send(name: str) -> None:
             version = self._version(name)
-            if version[0] and version != self._sent.get(name):
+            if (version[0] or folder == "damaged") and version != self._sent.get(name):
                 if folder == "logs":  # it may grow while it is read
                     self._bucket.write(name, (self._root / name).read_bytes())
                 else:
