@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 from shoal._base import files
 from shoal.errors import RunDirectoryError, TrainingFailedError
 from shoal.train import (
+    Callback,
     Checkpoint,
     CheckpointConfig,
     ElasticLoop,
@@ -204,6 +205,24 @@ def test_rank_0s_files_join_those_that_were_published_while_it_reported_metrics(
     assert [(files_of(checkpoint), metrics) for checkpoint, metrics in result.best_checkpoints] == [
         ({f"epoch-{rank}": str(epoch) for rank in range(3)}, {"epoch": epoch}) for epoch in range(3)
     ]
+
+
+def test_a_stop_waits_for_rank_0s_part_of_the_first_checkpoint(tmp_path):
+    class Stopper(Callback):
+        def on_event(self, event):
+            if event["event"] == "checkpoint":
+                trainer.stop()
+
+    def function():
+        if get_context().get_world_rank() == 0:
+            report({"loss": 1})
+            wait_for(lambda: events(tmp_path / "run", "stopping"), "the stop")
+        for epoch in range(2):
+            report_epoch(epoch)
+            dist.barrier()
+
+    trainer = toy.trainer(tmp_path, 2, function=function, kind=TorchTrainer, run={"callbacks": [Stopper()]})
+    assert files_of(trainer.fit().checkpoint) == {"epoch-0": "0", "epoch-1": "0"}
 
 
 @pytest.mark.parametrize(

@@ -257,7 +257,7 @@ class Controller:
         if self._store.in_use is not None and self._ledger.has_moved_on:
             self._store.in_use = None
         if self._recorder.carry_out(outcomes):
-            self._coordinator.checkpointed()
+            self._coordinator.checkpointed(whole=not self._ledger.rank_0_may_join)
 
     def _on_process_events(self) -> None:
         for name, event in self._crew.events():

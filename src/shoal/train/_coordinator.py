@@ -121,10 +121,10 @@ class Coordinator:
         self.step = self._saved_step = step
         self._saved_at, self._unsavable = self.group.now, {}
 
-    def checkpointed(self) -> None:
-        """A reported checkpoint is whole."""
+    def checkpointed(self, *, whole: bool = True) -> None:
+        """A reported checkpoint is published. Unless it is known to be `whole`, the function is left to go on."""
         self._has_checkpoint, self._write_error = True, None
-        if self.awaits_checkpoint:
+        if whole and self.awaits_checkpoint:
             self.group.give_up()
 
     def doubt_checkpoint(self) -> None:

@@ -99,7 +99,7 @@ class Member(Solo):
         self._writer: threading.Thread | None = None
         self._snapshot: Snapshot[Any] | None = None
         self._saved: int | None = None
-        self._left_as: object = None  # the state's version when the loop last had it in hand
+        self._whole_version: object = None  # as of the last update or step boundary: a later change may be unfinished
         # It counts once the function returns: to the loop, an exception in its body looks like a `break`.
         self._saved_at_break: m.Saved | None = None
         self._whole_at_break = False
@@ -111,9 +111,6 @@ class Member(Solo):
             yield
         except (GeneratorExit, LoopEnded):
             self._leave_early()
-            raise
-        except Exception:
-            self._left_as = self._version()
             raise
         finally:
             self._session.looping, self._call.step = False, None
@@ -136,10 +133,10 @@ class Member(Solo):
         except BaseException:
             self._holds = None
             raise
-        self._left_as = self._version()
+        self._whole_version = self._version()
 
     def between_steps(self) -> None:
-        self._call.step = None
+        self._call.step, self._whole_version = None, self._version()
         orders, self._orders = self._orders, m.Commit()
         if orders.save:
             self._save(self._pieces.held, background=True)
@@ -192,7 +189,7 @@ class Member(Solo):
             return m.Ended(None)
         if self._saved_at_break is not None and not (self._whole_at_break and self._saved_at_break.step == self._holds):
             self._saved_at_break = None
-        whole = self._saved_at_break is not None or self._version() == self._left_as
+        whole = self._saved_at_break is not None or self._version() == self._whole_version
         return m.Ended(error, self._holds if whole else None, self._pieces)
 
     def save_after_error(self, pieces: list[int]) -> None:
@@ -266,7 +263,7 @@ class Member(Solo):
             self._session.send(m.Left())
             self._await_writer()
             if self._saves_unasked() and self._holds not in (None, self._saved):
-                self._whole_at_break = self._version() == self._left_as
+                self._whole_at_break = self._version() == self._whole_version
                 self._saved_at_break = self._write_now(self._pieces.held)
 
     def _describe(self, pieces: list[int]) -> m.Saved:

@@ -124,6 +124,11 @@ class ReportLedger:
         return 0 not in self._tally and not self._without_rank_0
 
     @property
+    def rank_0_may_join(self) -> bool:
+        """Whether the latest checkpoint is the first that lacks files of rank 0, which may be about to add its own."""
+        return len(self._without_rank_0) == 1
+
+    @property
     def undecided(self) -> bool:
         """Whether rank 0 has given files, and it is not yet known if the others take part."""
         return bool(self._pending) and not (self._sharded or self._alone)
@@ -194,7 +199,7 @@ class ReportLedger:
             outcomes.append(self._judge(one) if whole else Discard(one))
         silent_after = min((self._counts[rank] for rank in lost if rank), default=math.inf)
         doubted = [] if self._confirmed else [one for one in self._provisional if one.number > silent_after]
-        if doubted := doubted + (self._without_rank_0 if lost else []):
+        if doubted := doubted + self._without_rank_0:
             outcomes.append(Doubt(doubted))
         outcomes += [Announce(one) for one in self._unannounced]
         if 0 in lost:
