@@ -32,6 +32,10 @@ SECTIONS = {
     "Bad steps and bad disks": [
         "train/test_loop.py",
         "train/test_checkpoints.py",
+        "train/test_last_save.py",
+        "train/test_watchers.py",
+        "train/test_trackers.py",
+        "cli/test_full_storage.py",
         "train/test_storage.py",
         "train/test_mirror.py",
         "train/test_trainer.py::test_a_worker_that_the_kernel_kills_for_memory_says_so",
