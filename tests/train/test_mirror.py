@@ -11,6 +11,7 @@ import types
 import uuid
 
 import pytest
+from fsspec import AbstractFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 from shoal._base.exports import RECORD
@@ -20,7 +21,7 @@ from shoal.train._stored import bucket as buckets
 from shoal.train._stored.bucket import ABSENT, Bucket, ConflictError, Contents, Entry
 from shoal.train._stored.fence import FencedBucket
 from shoal.train._stored.mirror import Mirror, pull
-from tests.train.stored_folders import whole_checkpoints, write_checkpoint, write_model
+from tests.train.stored_folders import whole_checkpoints, write_checkpoint, write_folder, write_model
 
 USERS = {"model/README.md": b"mine", "model/.git/HEAD": b"mine", "checkpoints/first/notes.txt": b"mine"}
 
@@ -216,6 +217,28 @@ def test_files_of_the_user_that_a_new_folder_would_meet_are_kept(tmp_path, caplo
     assert store.objects["exports/step-1/extra.safetensors"] == b"mine"
     assert [data for name, data in store.objects.items() if "only-2" in name] == [b"mine"]
     assert "made for the earlier weights: README.md" in caplog.text and "step-1: extra.safetensors" in caplog.text
+
+
+def test_a_checkpoint_that_is_renamed_is_stored_before_its_name_is_taken(tmp_path):
+    store, seen = Store("memory://run"), []
+    (driver := Driver(store, tmp_path / "copy")).save("latest", 1, b"A")
+    (driver.root / "checkpoints/latest").rename(driver.root / "checkpoints/latest-000001")
+    write_checkpoint(driver.root, "latest", 2, {"state": b"B"})
+    write_folder(driver.root / "checkpoints/pruned", {"notes.txt": b"a callback's"})
+    store.on_change = lambda apply: seen.append(whole_checkpoints(store.objects)) or apply()
+    driver.push()
+    assert all(1 in checkpoints.values() for checkpoints in seen)
+    assert whole_checkpoints(store.objects) == {"latest": 2, "latest-000001": 1}
+
+
+def test_a_store_that_cannot_copy_keeps_the_earlier_model_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(MemoryFileSystem, "cp_file", AbstractFileSystem.cp_file)
+    driver = Driver(bucket := Bucket(f"memory://{uuid.uuid4().hex}"), tmp_path / "copy", conditional=False)
+    driver.save("first", 1, b"A")
+    driver.save("second", 2, b"B")
+    objects = {name: bucket.read(name) for name in bucket.sizes()}
+    assert whole_checkpoints(objects) == {"second": 2}
+    assert whole_models(objects) == {"model": b"B", "exports/step-1": b"A"}
 
 
 def test_what_the_first_release_left_half_done_is_finished(tmp_path):

@@ -15,21 +15,24 @@ from shoal.train._stored.seals import GLOBS, Seals, is_whole, own_files, seal_na
 
 
 def seals_in(root: Path) -> Seals:
-    """Raises `FileNotFoundError` if a folder goes meanwhile."""
+    """A folder without a seal is left out, unless it stands for one at the URL."""
     folders = (str(path.relative_to(root)) for pattern in GLOBS for path in root.glob(pattern))
-    return {folder: seal_of(root / folder, folder) for folder in folders if split(f"{folder}/")}
+    seals = {folder: seal_of(root / folder, folder) for folder in folders if split(f"{folder}/")}
+    return {folder: seal for folder, seal in seals.items() if seal or (root / folder / STUB).exists()}
 
 
 def seal_of(path: Path, folder: str) -> bytes:
-    seal = path / seal_name(folder)
-    return b"" if (path / STUB).exists() and not seal.exists() else seal.read_bytes()
+    try:
+        return (path / seal_name(folder)).read_bytes()
+    except FileNotFoundError:
+        return b""
 
 
 def has_files(path: Path, folder: str) -> bool:
     """Whether it is no stub, and has its seal and every file that the seal lists."""
     try:
         return not (path / STUB).exists() and is_whole(folder, seal_of(path, folder), set(files_in(path)))
-    except FileNotFoundError:
+    except FileNotFoundError:  # it has just been pruned
         return False
 
 

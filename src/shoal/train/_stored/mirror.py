@@ -75,22 +75,23 @@ class Mirror:
             self.survey()
         self._surveyed, outgoing = False, self._root / ".outgoing"  # until this has gone through
         try:
-            after = self._read(_AFTER)
+            after, discarded = self._read(_AFTER), self._unwanted.copy()
             seals = self._pin_new(outgoing)
             self._send(self._read(_BEFORE))
             new = [folder for folder in seals if (outgoing / folder).exists()]
-            for folder in new:
+            for folder in sorted(new, key=self.stored.__contains__):  # one may be the new name of one that is replaced
                 self._folders.upload(outgoing / folder, folder)
                 self.stored[folder] = seals[folder]
                 self._incomplete.discard(folder)
                 on_stored(folder)
             self._send_grown("damaged")  # before the checkpoints that they were are removed
-            unwanted = (self.stored.keys() - seals.keys()) & self._unwanted.copy()
+            unwanted = (self.stored.keys() - seals.keys()) & discarded
             if verify or unwanted:
                 self._verify({folder: seal for folder, seal in seals.items() if folder not in new})
             for folder in unwanted:
                 self._folders.remove(folder)
                 del self.stored[folder]
+            self._unwanted -= discarded - seals.keys()
             self._send(after)
             self._send_grown("logs")
             self._send_grown("samples")
@@ -116,7 +117,7 @@ class Mirror:
                         local_copy.pin(self._root / folder, outgoing / folder)
                 if seals == local_copy.seals_in(self._root):
                     return seals
-        raise OSError(f"the folders in {self._root} keep changing, or one has lost its manifest")
+        raise OSError(f"the folders in {self._root} keep changing")
 
     def _is_new(self, folder: str, seal: bytes) -> bool:
         path = self._root / folder
