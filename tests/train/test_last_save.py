@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shoal.errors import TrainingFailedError
+from shoal.errors import NonFiniteLossError, TrainingFailedError
 from shoal.train import (
     Callback,
     Checkpoint,
@@ -218,6 +218,16 @@ def test_doubtful_state_never_displaces_the_last_good_checkpoint(tmp_path, how, 
     run = {"checkpoint_config": CheckpointConfig(1)}
     with pytest.raises(TrainingFailedError, match=text):
         toy.trainer(tmp_path, 1, function=fails, how=how, ranks=[0], run=run, steps=8 + (how == "diverged")).fit()
+    assert steps_saved(tmp_path) == kept
+
+
+@pytest.mark.parametrize(("how", "kept"), [("loss", [4, 6]), ("nan", [4])])
+def test_a_function_may_catch_the_loops_error_and_finish(tmp_path, how, kept):
+    def function(config):
+        with contextlib.suppress(ValueError, NonFiniteLossError):
+            fails(config)
+
+    toy.trainer(tmp_path, 2, function=function, how=how, ranks=[0]).fit()
     assert steps_saved(tmp_path) == kept
 
 

@@ -32,7 +32,7 @@ class Coordinator:
         self._saved_step = 0  # of the loop's latest checkpoint
         self._unsavable: dict[int, str] = {}  # steps that were tried in vain, and why
         self._write_error: str | None = None  # a worker has given up on a write, since the last reported checkpoint
-        self._lost_before_stop = False
+        self._nothing_to_save = False  # the state was lost before the run began to end, so that is no failed save
         self._saved_at = 0.0
         self._votes: set[str] = set()
         self._joining: set[str] = set()
@@ -103,7 +103,8 @@ class Coordinator:
                     self._write_error = text
                 else:
                     group.log("checkpoint_failed", text, worker, warning=True)
-            case m.Ended(error, holds, pieces):
+            case m.Ended(error, holds, pieces, spoiled):
+                self._nothing_to_save |= spoiled
                 if holds is not None:
                     worker.raised_at, worker.holds, worker.pieces = holds, holds, pieces
                 self._on_ended(worker, error)
@@ -144,7 +145,7 @@ class Coordinator:
         if self.group.stop_by is None:
             savable = self._has_checkpoint or self.schedule is not None
             self.group.stop_by = self.group.now + (NOTICE_S if savable else GRACE_S)
-            self._lost_before_stop = not sources(list(self.roster.members.values()))
+            self._nothing_to_save = not sources(list(self.roster.members.values()))
 
     @property
     def stopping(self) -> bool:
@@ -315,7 +316,7 @@ class Coordinator:
             text = f"The steps after {self._saved_step} could not be saved, and a resume will replay them. {why}"
             self.group.log("checkpoint_failed", text, warning=True)
             end = dataclasses.replace(end, saved=text)
-            error = text if self.step in self._unsavable or not self._lost_before_stop else None
+            error = text if self.step in self._unsavable or not self._nothing_to_save else None
         elif self.step:
             end = dataclasses.replace(end, saved=f"Step {self.step} is saved, and a resume goes on from there.")
         elif end.state == "stopped":

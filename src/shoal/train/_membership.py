@@ -103,14 +103,18 @@ class Member(Solo):
         # It counts once the function returns: to the loop, an exception in its body looks like a `break`.
         self._saved_at_break: m.Saved | None = None
         self._whole_at_break = False
+        self._raised = False  # the loop did, when it was last iterated
 
     @contextlib.contextmanager
     def looping(self) -> Iterator[None]:
-        self._session.looping = True
+        self._session.looping, self._raised = True, False
         try:
             yield
         except (GeneratorExit, LoopEnded):
             self._leave_early()
+            raise
+        except Exception:
+            self._raised = True
             raise
         finally:
             self._session.looping, self._call.step = False, None
@@ -183,6 +187,11 @@ class Member(Solo):
             gc.collect()  # a reference cycle keeps the loop's iterator open
         if self._session.interrupted:
             return m.Ended(error)
+        if error is None and self._raised:  # the function has dealt with it, so it counts as a `break`
+            if self._holds is None or self._version() != self._whole_version or self._not_finite():
+                return m.Ended(None, spoiled=True)
+            if self._saves_unasked() and self._holds != self._saved:
+                self._saved_at_break = self._write_now(self._pieces.held)
         if error is None:
             if self._saved_at_break is not None:
                 self._session.send(self._saved_at_break)

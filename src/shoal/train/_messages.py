@@ -172,6 +172,8 @@ class Ended(Message):
     holds: int | None = None
     """If it raised and its loop's state is still whole, how many steps that has had. It then answers a `Save`."""
     pieces: Pieces = msgspec.field(default_factory=Pieces)
+    spoiled: bool = False
+    """The function caught an error from its loop that left no healthy state to save, and returned."""
 
 
 class StoreRequest(Message):
