@@ -44,12 +44,13 @@ def test_a_command_refuses_a_users_file_before_its_work(shoal, run, name, words)
 
 @pytest.mark.parametrize("words", [["report", "run"], QUEUE], ids=["report", "bench"])
 def test_a_command_replaces_an_empty_file_and_its_own_output_through_a_link(shoal, run, words):  # noqa: F811
-    (out := run.parent / "out").touch()
+    (out := run.parent / "out").touch(0o600)  # as `mktemp` makes it
     (link := run.parent / "link").symlink_to(out)
     shoal(*words, "--output", link)
     out.write_text(out.read_text() + "stale")
     shoal(*words, "--output", link)
     assert link.is_symlink() and out.read_text() and not out.read_text().endswith("stale")
+    assert out.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_report_goes_into_a_pipe_and_does_not_replace_it(shoal, run):  # noqa: F811

@@ -72,6 +72,13 @@ def test_a_column_is_left_out_only_if_the_reward_cannot_read_it(tmp_path, code, 
     assert columns_in_use(parse_rewards(["number", f"trl:{tmp_path}/mine.py:f"])) == columns
 
 
+def test_a_folder_of_copies_that_is_a_link_is_closed_too(customers, tmp_path):
+    (target := tmp_path / "other disk").mkdir(0o755)
+    (tmp_path / "samples").symlink_to(target)
+    restrict_copies(tmp_path / "samples", customers)
+    assert not target.stat().st_mode & 0o077
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_whoever_can_read_a_copy_can_read_its_source(seed):
     def may(path, groups, bit):

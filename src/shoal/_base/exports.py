@@ -1,6 +1,8 @@
 """The record in an exported model's folder. It tells the files that Shoal wrote from those that a user added."""
 
+import contextlib
 import re
+import shutil
 import uuid
 from pathlib import Path
 
@@ -38,6 +40,9 @@ def write_record(folder: Path, step: int) -> Record:
     files = files_in(folder)
     record = Record(_FORMAT, step, files, uuid.uuid4().hex, {name: sum_file(folder / name) for name in files})
     (folder / RECORD).write_bytes(msgspec.json.encode(record))
+    for name in files:  # safetensors writes its files for their owner alone, whatever the umask is
+        with contextlib.suppress(OSError):  # Some file systems have no permissions.
+            shutil.copymode(folder / RECORD, folder / name)
     flush_to_disk([*folder.rglob("*"), folder])
     return record
 

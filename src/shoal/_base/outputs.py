@@ -32,7 +32,9 @@ class OutputKind:
 
     def write(self, path: Path, content: bytes, mode: int = 0o666) -> None:
         self.check(path)
-        if path.exists() and not path.is_file():  # such as /dev/stdout, which a rename would replace
-            path.write_bytes(content)
-        else:
+        if not path.exists():
             write_atomically(path.resolve(), content, mode)
+        elif path.is_file():  # Whoever could not read it must not be let in by its replacement.
+            write_atomically(path.resolve(), content, mode & (path.stat().st_mode | 0o600))
+        else:  # such as /dev/stdout, which a rename would replace
+            path.write_bytes(content)

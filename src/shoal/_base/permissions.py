@@ -5,7 +5,7 @@ import stat
 from pathlib import Path
 
 
-def readers_of(source: Path, group: int) -> int:
+def _readers_of(source: Path, group: int) -> int:
     """The permission bits that a folder of copies may have, if it belongs to that group."""
     file, folders = source.stat(), [folder.stat() for folder in source.resolve().parents]
 
@@ -23,9 +23,9 @@ def readers_of(source: Path, group: int) -> int:
 def restrict_copies(folder: Path, *sources: Path) -> None:
     """Make it if need be, and close it and what it holds to all who cannot read the sources."""
     folder.mkdir(parents=True, exist_ok=True)
-    allowed = 0o777
+    folder, allowed = folder.resolve(), 0o777  # It may be a link to another disk.
     for source in sources:
-        allowed &= readers_of(source, folder.stat().st_gid)
+        allowed &= _readers_of(source, folder.stat().st_gid)
     for path in (folder, *folder.rglob("*")):
         status = path.lstat()
         if status.st_mode & 0o777 & ~allowed and status.st_uid == os.geteuid() and not stat.S_ISLNK(status.st_mode):
