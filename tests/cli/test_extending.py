@@ -82,10 +82,12 @@ def test_a_finished_run_is_evaluated_once_on_held_out_data_that_comes_late(sft, 
     assert "already finished" in sft("--steps", 2, "--eval-data", held_out, *flags).out
 
 
-def test_a_finished_run_with_no_checkpoint_says_how_to_evaluate_its_model(sft, tmp_path):
-    sft("--steps", 1)
-    shutil.rmtree(tmp_path / "run/checkpoints")
-    refused = sft("--steps", 1, "--eval-data", write_sums(tmp_path / "held.jsonl", 2), expect=2)
+def test_a_finished_run_without_its_last_checkpoint_says_how_to_evaluate_its_model(sft, tmp_path):
+    flags = ["--steps", 2, "--checkpoint-every", 1, "--eval-data", write_sums(tmp_path / "first.jsonl", 3)]
+    sft(*flags)
+    shutil.rmtree(tmp_path / "run/checkpoints/step-00000002")
+    assert "already finished" in sft(*flags).out
+    refused = sft("--steps", 2, "--eval-data", write_sums(tmp_path / "held.jsonl", 2), expect=2)
     assert f"--model {tmp_path}/run/model" in refused.err
 
 

@@ -23,7 +23,7 @@ def continued(job: Job[Config, Rows], directory: RunDirectory) -> Job[Config, Ro
     """Call it before the token cache is cleared of its other entries."""
     saved = [stored.manifest for stored in scan(directory.checkpoints)[0]]
     published = read_record(directory.model)
-    start = max([manifest.step or 0 for manifest in saved] or [published.step if published else 0])
+    start = max([published.step if published else 0, *(manifest.step or 0 for manifest in saved)])
     # A checkpoint has the line of its own step, even if metrics.jsonl has lost it.
     lines = [*(manifest.metrics for manifest in saved), *JsonLines(directory.metrics).rows]
     history = [row for row in lines if 0 < row.get("step", 0) <= start]
