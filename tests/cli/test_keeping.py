@@ -132,7 +132,7 @@ def test_a_disk_without_links_loses_nothing(tmp_path, monkeypatch, caplog):
     assert holds(run / "exports/step-2", STAYING) and "exports/step-2: .git/, README.md" in caplog.text
 
 
-def test_an_export_is_on_the_disk_before_it_appears(sft, tmp_path, monkeypatch):
+def test_an_export_is_on_the_disk_before_it_appears_and_follows_the_umask(sft, tmp_path, monkeypatch):
     flushed, model = set(), tmp_path / "run/model"
 
     def fsync(descriptor):
@@ -142,6 +142,9 @@ def test_an_export_is_on_the_disk_before_it_appears(sft, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", fsync)
     sft("--steps", 1, "--lora", 2)
     assert {path.stat().st_ino for path in (model, *model.rglob("*"))} <= flushed
+    assert {(model / name).stat().st_mode for name in files_in(model)} == {
+        (model.parent / "config.toml").stat().st_mode
+    }
 
 
 def test_an_export_that_cannot_be_completed_is_kept_if_no_checkpoint_has_its_weights(sft, tmp_path, monkeypatch):
@@ -166,9 +169,12 @@ def test_an_export_of_a_local_model_names_no_local_path(sft, model, tmp_path):
     for name, added in settings.items():
         (source / name).write_text(json.dumps(json.loads((source / name).read_text()) | added))
     write(source, {"README.md": f"---\nbase_model: {tmp_path}/oldest\n---\nTuned from {tmp_path}/oldest and {older}."})
+    arguments = {"output_dir": f"{tmp_path}/out", "datasets": [f"{tmp_path}/rows.jsonl"]}  # another trainer's
+    write(source, {"args.json": json.dumps(arguments)})
     sft("--model", source, "--lora", 2, "--steps", 1)
 
     export = tmp_path / "run/model"
+    assert json.loads((export / "args.json").read_text()) == {"output_dir": "out", "datasets": ["rows.jsonl"]}
     assert [name for name, data in contents(export).items() if tmp_path.name.encode() in data] == []
     assert (export / "adapter" / base_of(export)).resolve() == source
     assert reference.load(export).generation_config.stop_strings == ["/a/b"]
@@ -191,6 +197,15 @@ def test_a_relative_path_does_not_spell_out_an_absolute_one(tmp_path, monkeypatc
     write(tmp_path, {"adapter/adapter_config.json": json.dumps({"base_model_name_or_path": base})})
     remove_local_paths(tmp_path, Path(base), Path(final))
     assert base_of(tmp_path) == name and not any(b"ann" in data for data in contents(tmp_path).values())
+
+
+def test_an_export_needs_no_working_directory(tmp_path, monkeypatch):
+    (gone := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    write(export := tmp_path / "model", {"adapter/adapter_config.json": '{"r": 2}'})
+    remove_local_paths(export, tmp_path / "base", export)
+    assert base_of(export) == "../../base"
 
 
 def test_an_export_while_the_hub_is_down_has_the_pinned_commits_files(sft, model, hub, tmp_path):  # noqa: F811

@@ -1,5 +1,6 @@
 """People publish exports, so an export names no absolute path of the machine that made it."""
 
+import contextlib
 import json
 import os
 import re
@@ -8,7 +9,8 @@ from typing import Any
 
 _SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{40})")
 _PATH = re.compile(r"/[^/\n]+(/[^/\n]+)+/?")
-_PATH_KEY = re.compile(r"(path|file|dir|folder|model|tower|encoder|tokenizer|checkpoint|name)$")
+_PATH_KEY = re.compile(r"(path|file|dir|folder|model|tower|encoder|tokenizer|checkpoint|name|data|dataset)s?$")
+_VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.json", "added_tokens.json")
 _CARD_BASE = re.compile(r"^base_model:\s+(?:- )?['\"]?(/[^'\"\n]+)", re.MULTILINE)
 _CARD = """\
 ---
@@ -29,7 +31,9 @@ def remove_local_paths(export: Path, source: Path, final: Path) -> None:
     if _SNAPSHOT.fullmatch(str(source)):
         return  # Its files are public already.
     found = {str(source), str(source.resolve())}
-    for path in export.glob("**/*config.json"):
+    for path in export.glob("**/*.json"):
+        if path.name in _VOCABULARIES:
+            continue
         if (config := _read_json(path)) != (cleaned := _without_paths(config, found)):
             _write_json(path, cleaned)
     for path in export.glob("*.md"):
@@ -58,28 +62,25 @@ def _relative_path(base: Path, adapter: Path) -> tuple[str, str]:
     base, adapter = base.parent.resolve() / base.name, adapter.resolve()
     # From these, a relative path would spell out as much as an absolute one.
     too_high = {Path("/"), *Path(os.path.expanduser("~")).parents}  # noqa: PTH111
-    if base.is_relative_to(here := Path.cwd()) and here not in too_high:  # peft looks for the base from there
-        return f"./{base.relative_to(here)}", "a path from the folder in which the training was started"
+    with contextlib.suppress(FileNotFoundError):  # The working directory may have been deleted.
+        if base.is_relative_to(here := Path.cwd()) and here not in too_high:  # peft looks for the base from there
+            return f"./{base.relative_to(here)}", "a path from the folder in which the training was started"
     if Path(os.path.commonpath([base, adapter])) not in too_high:
-        return os.path.relpath(base, adapter), "a path from this folder"
+        return os.path.relpath(base, adapter), "a path from the folder that this adapter was exported to"
     return f"./{base.name}", "the name of a local folder"
 
 
-def _without_paths(value: Any, found: set[str]) -> Any:
+def _without_paths(value: Any, found: set[str], key: str = "") -> Any:
     """A setting keeps only the last part of its path. One that names a file goes, since loaders look in the folder."""
     if isinstance(value, list):
-        return [_without_paths(one, found) for one in value]
-    if not isinstance(value, dict):
-        return value
-    cleaned = {}
-    for key, one in value.items():
-        if not (isinstance(one, str) and _PATH.fullmatch(one) and (_PATH_KEY.search(key) or one in found)):
-            cleaned[key] = _without_paths(one, found)
-            continue
-        found.add(one)
-        if not key.endswith("_file"):
-            cleaned[key] = Path(one).name
-    return cleaned
+        return [_without_paths(one, found, key) for one in value]
+    if isinstance(value, dict):
+        cleaned = {name: _without_paths(one, found, name) for name, one in value.items()}
+        return {name: one for name, one in cleaned.items() if one == value[name] or not name.endswith("_file")}
+    if isinstance(value, str) and _PATH.fullmatch(value) and (_PATH_KEY.search(key) or value in found):
+        found.add(value)
+        return Path(value).name
+    return value
 
 
 def _read_json(path: Path) -> Any:
