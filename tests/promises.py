@@ -43,6 +43,9 @@ SECTIONS = {
     "Your files and models": [
         "test_kills.py",
         "test_outputs.py",
+        "train/test_lease.py",
+        "train/test_mirror.py",
+        "train/test_transfers.py",
         "cli/test_keeping.py",
         "cli/test_overwriting.py",
         "cli/test_same_run.py",
