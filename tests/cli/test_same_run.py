@@ -151,7 +151,7 @@ def test_grpo_keeps_its_base_and_its_reward(sft, shoal, policy, data, tmp_path):
     assert re.search(r"another run:\n  the code of --reward was a.py \(code \w+\), and is now b.py .*\nTo", refusal)
     grpo(b, 2, "--may-change", "reward")
     assert load_file(run / "model/model.safetensors")["model.norm.weight"].equal(first)
-    assert len(events(run, "setting_changed")) == 1 and "may_change = []" in (run / "config.toml").read_text()
+    assert len(events(run, "change_allowed")) == 1 and "may_change = []" in (run / "config.toml").read_text()
     shutil.rmtree(tmp_path / "run/model")
     assert "already finished" in grpo(b, 2).out
 

@@ -2,10 +2,12 @@
 
 import argparse
 import collections
+import copy
 import dataclasses
 import datetime
 import enum
 import functools
+import json
 import pickle
 import re
 import subprocess
@@ -17,12 +19,14 @@ import msgspec
 import numpy as np
 import pandas as pd
 import pytest
+import tomli_w
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal.train._config_facts import config_facts
 from shoal.train._identity import differences
+from tests.recipes.tokenizers import family_tokenizer
 from tests.support import ROOT
 
 
@@ -74,6 +78,8 @@ def samples(n):
         "dtype": [torch.float32, torch.bfloat16][n - 1],
         "library class": [torch.optim.SGD, torch.optim.AdamW][n - 1],
         "library function": [torch.relu, torch.nn.functional.silu][n - 1],
+        "namesake": [json.dumps, tomli_w.dumps][n - 1],
+        "eos_token": f"<unused00000{n}>",
         "lambda": [lambda x: x in {"a", "b"}, lambda x: x not in {"a", "b"}][n - 1],
         "closure": lambda x: x * n,
         "partial": functools.partial(torch.optim.SGD, lr=n),
@@ -125,15 +131,43 @@ def test_other_spellings_of_a_value_and_what_is_new_at_each_start_are_the_same()
     assert changed(before, config("127.0.0.1:2/b", "/new", a=[1.0, 2], b="x", c=0.1, d={"y": 2, "x": 1})) == {}
 
 
+def test_a_tokenizer_is_the_same_once_it_has_been_used():
+    tokenizer = copy.deepcopy(family_tokenizer("chatml"))
+    before = config_facts({"tokenizer": tokenizer})
+    tokenizer(["a b c", "d"], truncation=True, max_length=2, padding=True)
+    assert config_facts({"tokenizer": tokenizer}) == before
+    tokenizer.add_tokens(["<new>"])
+    assert differences(before, config_facts({"tokenizer": tokenizer}), str).keys() == {"tokenizer"}
+
+
+def test_a_shared_object_is_the_same_as_two_copies_and_a_cycle_is_read_once():
+    shared = Optimizer(1)
+    assert changed({"a": [shared, shared], "b": shared}, {"a": [Optimizer(1), Optimizer(1)], "b": Optimizer(1)}) == {}
+    (cycle := [1]).extend([cycle] * 15)
+    assert len(config_facts({"cycle": cycle})) == 16
+
+
+def test_a_list_that_knows_its_parent_counts_by_its_items():
+    def config(epochs, width):  # as OmegaConf builds one
+        parent = {"epochs": epochs, "widths": (widths := collections.UserList([width]))}
+        widths._parent = parent
+        return parent
+
+    assert changed(config(1, 8), config(2, 8)).keys() == {"epochs"}
+    assert changed(config(1, 8), config(1, 9)).keys() == {"widths/0"}
+
+
 def test_a_function_counts_by_its_code_and_what_that_uses():
     def config(source):
         exec(source, module := {"__name__": "__main__"})
         return {"reward": module["f"]}
 
-    first = "W = 2\ndef helper(x): return x * W\ndef f(x): return helper(x) if x else round(x, ndigits=1)"
+    first = "W = 2\nB = [4]\nreal = 5\nAPI_KEY = 'old'\ndef helper(x): return x.real * W + B[0] + len(API_KEY)\n"
+    first += "def f(x): return helper(x) if x else round(x, ndigits=1)"
     tidied = first.replace("def f(x): ", '\n# A comment.\ndef f(x):\n    """Its docstring."""\n    ')
     assert changed(config(first), config(tidied)) == {}
-    for old, new in [("W = 2", "W = 3"), ("x * W", "x + W"), ("ndigits", "digits")]:
+    assert changed(config(first), config(first.replace("real = 5", "real = 6").replace("old", "new"))) == {}
+    for old, new in [("W = 2", "W = 3"), ("[4]", "[5]"), ("* W", "+ W"), ("ndigits", "digits")]:
         assert changed(config(first), config(first.replace(old, new))) == {"reward": "reward has changed"}
     facts = config_facts(config(first))
     of_other_python = {"reward": msgspec.structs.replace(facts["reward"], value="other", python="3.0")}
@@ -146,6 +180,9 @@ def test_a_function_counts_by_its_code_and_what_that_uses():
         (lambda secret: {"hf_token": f"hf_{secret * 3}"}, False),
         (lambda secret: {"db": argparse.Namespace(password=secret)}, False),
         (lambda secret: {"OPENAI_API_KEY": secret}, False),
+        (lambda secret: {"hf_token": None if "22" in secret else f"hf_{secret * 3}"}, False),
+        (lambda secret: {"judge": functools.partial(print, api_key=secret)}, False),
+        (lambda secret: {"client": argparse.Namespace(_api_key=secret)}, False),
         (lambda secret: {"eos_token": secret}, True),
         (lambda secret: {"wandb": secret * 3}, True),
         (lambda secret: {"url": f"postgres://me:{secret}@host/db"}, True),

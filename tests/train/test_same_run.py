@@ -45,7 +45,7 @@ def test_another_config_is_refused_unless_its_keys_may_change(fit, tmp_path):
         "If a change is meant, such as more epochs, give the trainer may_change=['epochs', 'optimizer/lr'].",
     ]
     assert column(fit(2, 0.25, may_change=["epochs", "optimizer"]), "score") == [2, 4]
-    assert "epochs was 1, and is now 2" in events(tmp_path / "run", "setting_changed")[0]["message"]
+    assert "epochs was 1, and is now 2" in events(tmp_path / "run", "change_allowed")[0]["message"]
     assert column(fit(2, 0.25), "score") == [2, 4]
 
 

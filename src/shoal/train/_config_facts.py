@@ -11,12 +11,13 @@ import dataclasses
 import dis
 import enum
 import functools
+import json
 import os
 import re
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable, Iterator, Mapping, Set, ValuesView
+from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Set, ValuesView
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -25,6 +26,7 @@ import xxhash
 from shoal.train._identity import Fact, Facts
 
 _SCALARS = (type(None), bool, int, float, complex, str)
+_CONSTANTS = (list, tuple, dict, set, frozenset, re.Pattern)  # if their names are in capitals
 _MAX_KEYS, _MAX_ITEMS, _MAX_KEY_DEPTH = 256, 16, 6  # beyond these, a dict, a list or a nested value is one fact
 _MAX_DEPTH = 100
 _MAX_SHOWN = 120
@@ -41,6 +43,7 @@ _PRIVATE_NAME = re.compile(r"token(?!s|iz)|key|secret|pass|pwd?\b|auth|credentia
 _CREDENTIAL_NAME = re.compile(r"(passw(or)?d|authorization|(api|access|secret|private)[-_]?key(_id)?)$", re.IGNORECASE)
 _TOKEN_NAME = re.compile(r"(token|secret)$", re.IGNORECASE)
 _RANDOM_WORD = re.compile(r"[a-zA-Z0-9]{20}|(?=[a-zA-Z]{0,11}\d)(?=\d{0,11}[a-zA-Z])[a-zA-Z0-9]{12}")
+_SPECIAL_TOKEN = re.compile(r"\s*[<\[].*[>\]]\s*")  # a tokenizer's
 _HAS_LOGIN = re.compile(r"[@=?]|\bbearer\b", re.IGNORECASE)  # as in URLs, connection strings, flags and headers
 
 
@@ -51,7 +54,7 @@ def config_facts(config: Any, *, whole: tuple[type, ...] = ()) -> Facts:
         whole: Values of these types are not split into keys, and are shown by their `repr`.
     """
     facts: Facts = {}
-    for key, fact in _Reader(whole).facts(config, ()):
+    for key, fact in _Reader(whole).facts(config, (), {}, in_object=False):
         while key in facts:  # as in {"a/b": 1, "a": {"b": 2}}
             key += "'"
         facts[key] = fact
@@ -69,24 +72,30 @@ class _Reader:
     def __init__(self, whole: tuple[type, ...]) -> None:
         self._whole = whole
         self._hashes: dict[int, tuple[Any, str]] = {}  # with the value, so that its id is not given to another
-        self._opened: dict[int, Any] = {}
 
-    def facts(self, value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Fact]]:
+    def facts(
+        self, value: Any, path: tuple[str, ...], opened: dict[int, Any], *, in_object: bool
+    ) -> Iterator[tuple[str, Fact]]:
+        """`opened` are not split again: what this value is in, and what has been met in the same object.
+
+        Two keys that share an object get the same facts as two copies, which is what a restored sweep gives them.
+        """
         name = "/".join(path)
-        if type(value) in (str, bytes, int) and _is_credential(name, value):
-            return  # a new password does not make another run
-        if path and (self._is_plain(value) or len(path) >= _MAX_KEY_DEPTH or id(value) in self._opened):
+        if _is_credential(name, value):
+            return
+        if path and (self._is_plain(value) or len(path) >= _MAX_KEY_DEPTH or id(value) in opened):
             yield name, self._fact(name, value, self._hash(value, 0))
             return
         content, parts = self._split(value)
         if path and (len(parts) > _MAX_KEYS or not (parts or content)):
             yield name, self._fact(name, value, self._hash(value, 0))
             return
+        opened = opened if in_object else dict(opened)
+        opened[id(value)] = value
         if content:
-            self._opened[id(value)] = value
             yield name, self._fact(name, value, self._joined(content, {}, 0))
         for key in sorted(parts):
-            yield from self.facts(parts[key], (*path, key))
+            yield from self.facts(parts[key], (*path, key), opened, in_object=in_object or bool(content))
 
     def _fact(self, name: str, value: Any, text: str) -> Fact:
         digest = xxhash.xxh3_128_hexdigest(text.encode(errors="backslashreplace"))
@@ -147,7 +156,8 @@ class _Reader:
     def _joined(self, content: Iterable[Any], parts: Mapping[str, Any], depth: int) -> str:
         texts = [self._hash(item, depth) for item in content]
         for key in sorted(parts):
-            texts += repr(key), self._hash(parts[key], depth)
+            if not _is_credential(key, parts[key]):
+                texts += repr(key), self._hash(parts[key], depth)
         mark = _CODE if any(text.startswith(_CODE) for text in texts) else ""
         return mark + xxhash.xxh3_128_hexdigest(",".join(texts).encode())
 
@@ -158,7 +168,7 @@ class _Reader:
             if 0 < len(value) <= _MAX_ITEMS:
                 return [], {str(index): item for index, item in enumerate(value)}
             return ["list", *value], {}
-        for read in (self._collection_content, _code_content, _data_content, _object_content):
+        for read in (self._collection_content, _code_content, _library_content, _object_content):
             with contextlib.suppress(Exception):  # Reading an object runs its own code, which may raise anything.
                 if (found := read(value)) is not None:
                     return found
@@ -169,7 +179,7 @@ class _Reader:
             return [], {self._key(key): item for key, item in value.items()}
         if isinstance(value, Set):
             return ["set", *sorted(self._hash(item, 0) for item in value)], {}
-        return self._split(list(value)) if isinstance(value, ValuesView) else None
+        return self._split(list(value)) if isinstance(value, ValuesView | MutableSequence) else None
 
     def _key(self, key: Any) -> str:
         if isinstance(key, str):
@@ -177,8 +187,18 @@ class _Reader:
         return f"[{key!r}]" if type(key) in _SCALARS else f"[{self._hash(key, 0).removeprefix(_CODE)}]"
 
 
-def _is_credential(name: str, value: str | bytes | int) -> bool:
-    return bool(_CREDENTIAL_NAME.search(name) or (_TOKEN_NAME.search(name) and _RANDOM_WORD.search(repr(value))))
+@functools.lru_cache(maxsize=1024)  # A table's rows all have the same keys.
+def _may_name_credential(name: str) -> bool:
+    return bool(_CREDENTIAL_NAME.search(name) or _TOKEN_NAME.search(name))
+
+
+def _is_credential(name: str, value: Any) -> bool:
+    """A new password does not make another run. Nor does one that was not given before."""
+    if not _may_name_credential(name) or type(value) not in (str, bytes, int, type(None)):
+        return False
+    if value in (None, "") or _CREDENTIAL_NAME.search(name):
+        return True
+    return bool(_RANDOM_WORD.search(text := str(value)) and not _SPECIAL_TOKEN.fullmatch(text))
 
 
 def _code_content(value: Any) -> _Split | None:
@@ -188,17 +208,26 @@ def _code_content(value: Any) -> _Split | None:
     if isinstance(value, enum.Enum):
         return [type(value).__name__, value.name or value.value], {}
     if isinstance(value, type):
-        return [value.__name__, _methods(value)], _class_settings(value)
+        return [_name_of(value), _methods(value)], _class_settings(value)
     if not isinstance(value, types.FunctionType):
         return None
-    content: list[Any] = [value.__name__]
+    content: list[Any] = [_name_of(value)]
     if _is_users(value):
-        used = {name: value.__globals__.get(name) for name in _names_in(value.__code__) if not name.startswith("__")}
-        used = {name: one for name, one in used.items() if type(one) in _SCALARS[1:] or _is_users(one)}
+        used = {name: value.__globals__.get(name) for name in _globals_in(value.__code__) if not name.startswith("__")}
+        used = {name: one for name, one in used.items() if _is_constant(name, one) or _is_users(one)}
         content += value.__code__, value.__defaults__, value.__kwdefaults__, used
     elif "<" not in value.__qualname__:  # otherwise it was made by a call, and its closure has the arguments
         return content, {}
     return [*content, *(cell.cell_contents for cell in value.__closure__ or ())], {}
+
+
+def _name_of(value: type | types.FunctionType) -> str:
+    """Two libraries may each have an `AdamW`. The user's own code may move between modules."""
+    return value.__name__ if _is_users(value) else f"{value.__module__.partition('.')[0]}.{value.__name__}"
+
+
+def _is_constant(name: str, value: Any) -> bool:
+    return type(value) in _SCALARS[1:] or (name.isupper() and type(value) in _CONSTANTS)
 
 
 def _is_users(value: Any) -> bool:
@@ -227,8 +256,9 @@ def _class_settings(kind: type) -> dict[str, Any]:
     return {name: one for name, one in attributes if not name.startswith("_") and not hasattr(one, "__get__")}
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(one) for one in code.co_consts if isinstance(one, types.CodeType)))
+def _globals_in(code: types.CodeType) -> set[str]:
+    names = {one.argval for one in dis.get_instructions(code) if one.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    return names.union(*(_globals_in(one) for one in code.co_consts if isinstance(one, types.CodeType)))
 
 
 def _instructions(code: types.CodeType) -> Iterator[Any]:
@@ -243,8 +273,8 @@ def _instructions(code: types.CodeType) -> Iterator[Any]:
             yield code.co_consts[one.arg or 0] if one.opcode in dis.hasconst else one.argval
 
 
-def _data_content(value: Any) -> _Split | None:
-    """Tensors, arrays and tables count by their values, however they are laid out or cached."""
+def _library_content(value: Any) -> _Split | None:
+    """Tensors, arrays, tables and tokenizers count by their values, however they are laid out or cached."""
 
     def is_a(module: str, *names: str) -> bool:
         return module in sys.modules and isinstance(value, tuple(getattr(sys.modules[module], one) for one in names))
@@ -263,6 +293,16 @@ def _data_content(value: Any) -> _Split | None:
     if is_a("datasets", "Dataset"):  # its own fingerprint may be random, and depends on the times of its files
         batches = (repr(batch.to_pydict()).encode() for batch in value.with_format("arrow").iter(1024))
         return [*map(xxhash.xxh3_128_hexdigest, batches)], {}
+    if is_a("transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
+        # It remembers how it last padded and truncated, what it has warned of, and where its files were.
+        backend = json.loads(value.backend_tokenizer.to_str()) if hasattr(value, "backend_tokenizer") else {}
+        rules = json.dumps(
+            backend | {"padding": None, "truncation": None} if backend else value.get_vocab(), sort_keys=True
+        )
+        names = ("chat_template", "special_tokens_map", "padding_side", "truncation_side", "model_max_length")
+        return [rules.encode()], {name: getattr(value, name) for name in names}
+    if is_a("ray", "ObjectRef") or is_a("ray.actor", "ActorHandle"):  # Its id is new at every start.
+        return [type(value).__name__], {}
     return None
 
 

@@ -132,7 +132,7 @@ class DataParallelTrainer:
             advice.append(f"If a change is meant, such as more epochs, give the trainer may_change={named}.")
             _identity.refuse(directory.location, "run", refused.values(), advice)
         for change in changes.values():
-            directory.news.put(("setting_changed", f"{change}.", False))
+            directory.news.put(("change_allowed", f"{change}.", False))
 
     def _work(self) -> Work:
         function = pickled("training function", (self._function, self._arguments))

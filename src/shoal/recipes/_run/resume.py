@@ -158,7 +158,7 @@ def check_same_run(directory: RunDirectory, job: AnyJob, facts: Facts, given: Tr
             + "\n".join(_advice(directory))
         )
     for change in changes.values():
-        directory.news.put(("setting_changed", f"The run goes on although {change}.", True))
+        directory.news.put(("change_allowed", f"The run goes on although {change}.", True))
 
 
 def can_train_on(directory: RunDirectory) -> bool:
