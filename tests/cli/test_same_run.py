@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 import shutil
+import threading
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -11,12 +12,13 @@ from safetensors.torch import load_file, save_file
 from shoal.engine._lm.fingerprint import fingerprint, sampled_fingerprint
 from shoal.recipes._data import DataOptions
 from shoal.recipes._grpo.config import GRPOConfig
-from shoal.recipes._grpo.reward_code import code_fact
+from shoal.recipes._grpo.reward_code import read_code
 from shoal.recipes._grpo.reward_specs import parse_rewards
 from shoal.recipes._settings import flag
 from shoal.recipes._sweep.inputs import OPERATIONAL
-from tests.cli.conftest import metrics
-from tests.grpo.conftest import SMALL, policy  # noqa: F401
+from shoal.train._directory import ErrorStatus
+from tests.cli.conftest import metrics, write_sums
+from tests.grpo.conftest import SMALL, flags, grpo, policy  # noqa: F401
 from tests.support import ROOT, events
 
 LENGTH = "def score(completions):\n    return [len(one) for one in completions]\n"
@@ -61,6 +63,34 @@ def test_the_fingerprint_covers_every_piece_of_every_file(tmp_path, monkeypatch)
             flip(tmp_path / name, offset)
             seen.add(fingerprint(tmp_path))
     assert len(seen) == 43
+
+
+def test_a_slow_fingerprint_says_what_it_waits_for(model, monkeypatch):
+    told, lines = threading.Event(), []
+    monkeypatch.setattr("shoal.engine._lm.fingerprint._QUIET_S", 0)
+    monkeypatch.setattr("shoal.engine._lm.fingerprint._hash_piece", lambda *_: bytes(told.wait(60)))
+    monkeypatch.setattr(
+        "shoal.engine._lm.fingerprint._log.warning", lambda text, *values: (lines.append(text % values), told.set())
+    )
+    fingerprint(model)
+    assert lines == [f"Waiting to read all the weights in {model}, by which a run knows its model: 0% so far."]
+
+
+def test_a_refusal_leaves_the_folder_as_it_was(sft, data, tmp_path):
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in (tmp_path / "run").rglob("*")}
+
+    sft("--steps", 1)
+    before, other = contents(), write_sums(tmp_path / "other.jsonl", 9, seed=1)
+    assert "--data was" in sft("--steps", 2, "--data", other, "--eval-data", data, expect=2).err
+    assert contents() == before
+
+    sft("--steps", 1, "--eval-data", data)
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    (tmp_path / "run/checkpoints").mkdir()
+    before = contents()
+    assert "no checkpoint left to evaluate" in sft("--steps", 1, "--eval-data", other, expect=2).err
+    assert contents() == before
 
 
 def test_other_weights_another_dtype_and_another_warm_up_are_refused(sft, model, tmp_path, monkeypatch):
@@ -134,7 +164,7 @@ def test_a_base_that_names_its_weights_resumes_from_the_first_releases_fingerpri
 
 
 def test_grpo_keeps_its_base_and_its_reward(sft, shoal, policy, data, tmp_path):  # noqa: F811
-    def grpo(file, steps, *words, expect=0):
+    def on_top(file, steps, *words, expect=0):
         given = ["--model", tmp_path / "run/model", "--data", data, "--out", run, "--device", "cpu", "--lora", 2]
         return shoal("grpo", *given, *SMALL, "--reward", f"{file}:score", "--steps", steps, *words, expect=expect)
 
@@ -142,18 +172,64 @@ def test_grpo_keeps_its_base_and_its_reward(sft, shoal, policy, data, tmp_path):
     a.write_text(LENGTH)
     b.write_text(LENGTH.replace("len(", "-len("))
     sft("--model", policy, "--steps", 1, "--lr", 1e-2)
-    grpo(a, 1)
+    on_top(a, 1)
     first = load_file(tmp_path / "run/model/model.safetensors")["model.norm.weight"]
     sft("--model", policy, "--steps", 3, "--lr", 1e-2)
     assert not load_file(tmp_path / "run/model/model.safetensors")["model.norm.weight"].equal(first)
 
-    refusal = grpo(b, 2, expect=2).err
+    refusal = on_top(b, 2, expect=2).err
     assert re.search(r"another run:\n  the code of --reward was a.py \(code \w+\), and is now b.py .*\nTo", refusal)
-    grpo(b, 2, "--may-change", "reward")
+    on_top(b, 2, "--may-change", "reward")
     assert load_file(run / "model/model.safetensors")["model.norm.weight"].equal(first)
     assert len(events(run, "change_allowed")) == 1 and "may_change = []" in (run / "config.toml").read_text()
     shutil.rmtree(tmp_path / "run/model")
-    assert "already finished" in grpo(b, 2).out
+    assert "already finished" in on_top(b, 2).out
+
+
+EDITS_ITSELF = """
+import os, pathlib, helper
+
+def score(completions):
+    import late
+    if not (edited := pathlib.Path(__file__).with_name("edited")).exists():
+        edited.touch()
+        for name in ("helper.py", "late.py"):
+            edited.with_name(name).write_text("VALUE = 1000")
+        edited.with_name("mine.py").write_text("def score(completions): return [0] * len(completions)")
+        os._exit(1)
+    return [helper.VALUE + late.VALUE + index % 2 for index, _ in enumerate(completions)]
+"""
+
+
+def test_a_live_run_keeps_the_reward_that_it_started_with(grpo, tmp_path):  # noqa: F811
+    for name, text in {"mine.py": EDITS_ITSELF, "helper.py": "VALUE = 1", "late.py": "VALUE = 2"}.items():
+        (tmp_path / name).write_text(text)
+    words = ["--reward", f"{tmp_path}/mine.py:score", "--reward-workers", 1, "--steps"]
+    grpo(*words, 1)
+    assert metrics(tmp_path / "run", "reward") == [3.5]
+    assert "the code of --reward was" in grpo(*words, 2, expect=2).err
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("DataError", "Rewards failed on most samples: 9 of the last 9. Most often, first took over --reward-timeout."),
+        ("DataError", "Rewards failed on each of the first 8 prompts of --eval-data: first raised KeyError."),
+        ("ConfigError", "/x/data.py, line 1: the reward does not import: ImportError"),
+        ("ConfigError", "/x/shared.py, line 1: first returned 2 values for 4 completions."),
+    ],
+)
+def test_a_rewards_failure_lets_only_that_reward_be_mended(tmp_path, kind, message):
+    def read(first="data.py", edited=None):
+        for name in (first, "a.py", "shared.py"):
+            (tmp_path / name).write_text(f"import shared\nNAME = {name!r}\nMENDED = {name == edited}")
+        return read_code(parse_rewards([f"{tmp_path / first}:first", "exact", f"{tmp_path}/a.py:second"]))
+
+    before, error = read().fact, ErrorStatus("", kind, message)
+    assert read(edited="data.py").mends(before, error) and read(edited="shared.py").mends(before, error)
+    assert not read(edited="a.py").mends(before, error)
+    assert not read("other.py").mends(before, error)
+    assert not read(edited="data.py").mends(before, ErrorStatus("", "OSError", "No space left on device"))
 
 
 FILES = {
@@ -172,7 +248,7 @@ def code_of(folder, files, spec="trl:{}/reward.py:score"):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
-    return code_fact(parse_rewards(["exact", spec.format(folder)])).value
+    return read_code(parse_rewards(["exact", spec.format(folder)])).fact.value
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -1,8 +1,10 @@
 """Tells one model's weights from another's."""
 
+import logging
 import os
+import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import xxhash
@@ -14,6 +16,9 @@ _PIECE_BYTES = 32 << 20  # Stored fingerprints depend on it.
 _READ_BYTES = 1 << 20
 _THREADS = 8
 _SAMPLES, _SAMPLE_BYTES = 256, 1 << 14
+_QUIET_S, _REMINDER_S = 5.0, 60.0
+
+_log = logging.getLogger("shoal")
 
 
 def fingerprint(folder: Path) -> str:
@@ -23,9 +28,14 @@ def fingerprint(folder: Path) -> str:
         pieces = [(file, start) for file in files for start in range(0, file.stat().st_size, _PIECE_BYTES)]
         digest = xxhash.xxh3_128((folder / "config.json").read_bytes())
         threads = ThreadPoolExecutor(_THREADS, "shoal-fingerprint")
+        tell_at = time.monotonic() + _QUIET_S
         try:
-            for part in threads.map(lambda piece: _hash_piece(*piece), pieces):
-                digest.update(part)
+            for done, part in enumerate([threads.submit(_hash_piece, *piece) for piece in pieces]):
+                while not wait([part], max(tell_at - time.monotonic(), 0)).done:
+                    text = "Waiting to read all the weights in %s, by which a run knows its model: %d%% so far."
+                    _log.warning(text, folder, 100 * done // len(pieces))
+                    tell_at = time.monotonic() + _REMINDER_S
+                digest.update(part.result())
         finally:
             threads.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the rest of a large model
     except OSError as error:

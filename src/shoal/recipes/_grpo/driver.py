@@ -18,7 +18,7 @@ from shoal.recipes._data.prompts import Prompts, prepare_prompts
 from shoal.recipes._grpo.answers import check_answers
 from shoal.recipes._grpo.config import REWARD, SAMPLER, GRPOConfig, PromptConfig
 from shoal.recipes._grpo.job import GRPOJob, Shared
-from shoal.recipes._grpo.reward_code import code_fact
+from shoal.recipes._grpo.reward_code import RewardCode, read_code
 from shoal.recipes._grpo.reward_columns import columns_in_use
 from shoal.recipes._run import sharding
 from shoal.recipes._run.driver import Driver
@@ -26,6 +26,7 @@ from shoal.recipes._run.resolving import data_options, uses_gpus
 from shoal.recipes._run.resume import REWARD_CODE
 from shoal.recipes._run.trainer import Entry
 from shoal.recipes._settings import parse_workers
+from shoal.train._directory import ErrorStatus
 from shoal.train._function import pickled
 from shoal.train._identity import Facts
 from shoal.train._work import StageWork, Work
@@ -43,11 +44,17 @@ class GRPODriver(Driver[GRPOConfig, Prompts]):
     worker = "shoal.recipes._grpo.algorithm:train"
     rates = (1e-6, 1e-5)
 
+    _code: RewardCode
+
     def preload(self) -> tuple[str, ...]:
         return *super().preload(), _SCORING, "shoal.queue._values"
 
     def code(self, config: GRPOConfig) -> Facts:
-        return {REWARD_CODE: code_fact(config.rewards)}
+        self._code = read_code(config.rewards)
+        return {REWARD_CODE: self._code.fact}
+
+    def mends(self, before: Facts, error: ErrorStatus) -> bool:
+        return REWARD_CODE in before and self._code.mends(before[REWARD_CODE], error)
 
     def saves_samples(self, config: GRPOConfig) -> bool:
         return config.saved_prompts > 0
@@ -106,7 +113,7 @@ class GRPODriver(Driver[GRPOConfig, Prompts]):
         with SampleQueue.start(
             1, min(capacity, 1 << 40), cluster, node=slot.node, lease_timeout_s=None, max_attempts=None
         ) as queue:
-            shared = Shared(queue.address, self._stop_ids(job))
+            shared = Shared(queue.address, self._stop_ids(job), self._code.sources)
             scoring = pickled("reward stage", (Entry(f"{_SCORING}:serve", job, shared, self.tokenizer), ()))
             stages = [StageWork(REWARD, scoring, config.reward_workers, {}, "Lower --reward-workers.")]
             if config.samplers:

@@ -1,6 +1,7 @@
 """What the driver tells every process of the run."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from shoal.recipes._data.prompts import Prompts
 from shoal.recipes._grpo.config import GRPOConfig
@@ -14,3 +15,5 @@ class Shared:
     queue: str = field(repr=False)
     stop_ids: list[int]
     """All that the model, its tokenizer and its chat template declare."""
+    reward_sources: dict[Path, bytes] = field(repr=False)
+    """The code of the rewards as the driver read it, which is what every process runs."""

@@ -1,6 +1,7 @@
 """Loads a reward, calls it, and checks what it returns."""
 
 import asyncio
+import importlib.machinery
 import importlib.util
 import inspect
 import json
@@ -13,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from shoal import rewards
@@ -64,6 +65,18 @@ Reward = Callable[[Call], list[Verdict]]
 
 class CallFailed(Exception):
     """No sample of the call has a verdict. The text says why."""
+
+
+def pin_sources(sources: Mapping[Path, bytes]) -> None:
+    """From now on, this process and its forks import these files as given, whatever has been saved over them."""
+    loader: Any = importlib.machinery.SourceFileLoader
+    from_disk = loader.get_code
+
+    def get_code(self: importlib.machinery.SourceFileLoader, name: str) -> CodeType:
+        source = sources.get(Path(self.path).absolute())
+        return from_disk(self, name) if source is None else compile(source, self.path, "exec", dont_inherit=True)
+
+    loader.get_code = get_code
 
 
 def load_rewards(specs: Sequence[RewardSpec], facts: RunFacts) -> list[Reward]:

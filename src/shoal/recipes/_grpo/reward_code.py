@@ -1,10 +1,12 @@
-"""Tells whether the code of a reward has changed, without running it."""
+"""Reads the code of the rewards without running it, and tells whether it has changed."""
 
 import ast
 import itertools
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +15,54 @@ import xxhash
 from shoal.errors import ConfigError
 from shoal.recipes._grpo.reward_specs import RewardSpec
 from shoal.train._config_facts import is_installed
+from shoal.train._directory import ErrorStatus
 from shoal.train._identity import Fact
 
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
-def code_fact(specs: Sequence[RewardSpec]) -> Fact:
-    """It covers each reward's file and the user's own modules that it imports. Where they are does not matter."""
-    hashes, shown = [], dict[Path, str]()
+@dataclass(frozen=True)
+class RewardCode:
+    """Each reward's file, and the user's own modules that it imports."""
+
+    specs: list[RewardSpec]
+    """The rewards that have a file."""
+    fact: Fact
+    """For each of them, the hashes of its modules by name. Where they are does not matter."""
+    sources: dict[Path, bytes]
+
+    def mends(self, before: Fact, error: ErrorStatus) -> bool:
+        """Whether the error blames a reward, and all that has changed since is in that reward's code."""
+        if len(before.value) != len(self.specs):
+            return False
+        changed, of_blamed = set[tuple[str, str]](), set[tuple[str, str]]()
+        for spec, old, new in zip(self.specs, before.value, self.fact.value, strict=True):
+            changed |= old.items() ^ new.items()
+            name = Path(spec.file or "").name
+            if _blames(error, spec, name) and f", {name} (" in f", {before.shown}":  # and not another in its place
+                of_blamed |= old.items() | new.items()
+        return changed <= of_blamed
+
+
+def read_code(specs: Sequence[RewardSpec]) -> RewardCode:
+    hashes, shown, sources = [], dict[Path, str](), dict[Path, bytes]()
     for file in (Path(spec.file) for spec in specs if spec.file):
-        modules = _modules(file)
-        hashes.append(_hash(repr(sorted((name, digest) for name, (_, digest) in modules.items()))))
+        modules = _modules(file, sources)
+        hashes.append({name: digest for name, (_, digest) in modules.items()})
         shown |= {path: f"{path.name} (code {digest[:8]})" for path, digest in modules.values()}
-    return Fact(hashes, ", ".join(shown.values()) or "built in")
+    fact = Fact(hashes, ", ".join(shown.values()) or "built in")
+    return RewardCode([spec for spec in specs if spec.file], fact, sources)
 
 
-def _modules(file: Path) -> dict[str, tuple[Path, str]]:
-    """The path and the hash of each, by its name. The reward's own file has the empty name."""
+def _blames(error: ErrorStatus, spec: RewardSpec, file_name: str) -> bool:
+    """These errors have told the user to mend the reward, and to give the same command."""
+    if error.type == "ConfigError":  # It does not import, or takes or returns the wrong things.
+        return bool(re.search(rf"/{re.escape(file_name)}\b|line \d+: {spec.function} ", error.message))
+    return bool(re.match(rf"Rewards failed .*?(Most often,|--eval-data:) {spec.name} ", error.message))
+
+
+def _modules(file: Path, sources: dict[Path, bytes]) -> dict[str, tuple[Path, str]]:
+    """The path and the hash of each, by its name. The reward's own file has the empty name. It adds to `sources`."""
     folders = [file.parent, *(Path(folder).absolute() for folder in sys.path if not is_installed(folder))]
     found: dict[str, tuple[Path, str]] = {}
     waiting = [("", file)]
@@ -38,7 +71,7 @@ def _modules(file: Path) -> dict[str, tuple[Path, str]]:
         if name in found or (name and path == file):
             continue
         try:
-            source = path.read_bytes()
+            source = sources.setdefault(path, path.read_bytes())
             tree = ast.parse(source)
             # A docstring is no code, unless the program reads it, as it may for a prompt.
             code = repr(_plain(tree, keep_docstrings=b"__doc__" in source or b"getdoc" in source))
@@ -46,7 +79,7 @@ def _modules(file: Path) -> dict[str, tuple[Path, str]]:
             raise ConfigError(f"Cannot read {path}, which --reward needs: {error.strerror}.") from None
         except (SyntaxError, ValueError, RecursionError):  # Importing it tells of that, if it is ever imported.
             tree, code = ast.Module([], []), repr(source)
-        found[name] = path, _hash(code)
+        found[name] = path, xxhash.xxh3_128_hexdigest(code.encode())
         package = name if path.name == "__init__.py" else name.rpartition(".")[0]
         for imported in sorted(set(_imports(tree, package))):
             if imported.partition(".")[0] != "shoal":  # which may be installed from its source tree
@@ -91,7 +124,3 @@ def _plain(node: Any, *, keep_docstrings: bool) -> Any:
         fields["body"] = node.body[1:]
     parts = ((name, _plain(value, keep_docstrings=keep_docstrings)) for name, value in sorted(fields.items()))
     return [type(node).__name__, *parts]
-
-
-def _hash(text: str) -> str:
-    return xxhash.xxh3_128_hexdigest(text.encode())

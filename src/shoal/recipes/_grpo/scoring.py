@@ -13,7 +13,7 @@ from shoal.recipes._grpo.board import Board, held_out_name, most_urgent
 from shoal.recipes._grpo.groups import Score
 from shoal.recipes._grpo.job import GRPOJob, Shared
 from shoal.recipes._grpo.judge import Judge
-from shoal.recipes._grpo.reward_calls import Call, RunFacts
+from shoal.recipes._grpo.reward_calls import Call, RunFacts, pin_sources
 from shoal.recipes._grpo.reward_specs import RewardSpec
 from shoal.recipes._grpo.texts import ReplyDecoder
 from shoal.train import report
@@ -27,9 +27,9 @@ _TRIAL = 8
 def serve(job: GRPOJob, shared: Shared, tokenizer: Any) -> None:
     specs = job.config.rewards
     decoder = ReplyDecoder(tokenizer, parses=any(spec.file for spec in specs))
-    judge = Judge(
-        [*map(_here, specs)], _facts(job), job.config.reward_timeout, lambda text: tell(Warn("waiting", text))
-    )
+    specs_here, sources = _here(specs, shared.reward_sources)
+    pin_sources(sources)
+    judge = Judge(specs_here, _facts(job), job.config.reward_timeout, lambda text: tell(Warn("waiting", text)))
     with contextlib.closing(judge), connect(shared.queue) as client:
         board, first = Board(client), list[Score]()
         while True:
@@ -82,7 +82,12 @@ def _facts(job: GRPOJob) -> RunFacts:
     return RunFacts(summary.columns, summary.spellings, steps_per_epoch, trainer_state)
 
 
-def _here(spec: RewardSpec) -> RewardSpec:
-    if spec.file is None:
-        return spec
-    return dataclasses.replace(spec, file=str(fetched(Path(spec.file).parent) / Path(spec.file).name))
+def _here(specs: list[RewardSpec], sources: dict[Path, bytes]) -> tuple[list[RewardSpec], dict[Path, bytes]]:
+    """The same, with the paths at which this process finds the files."""
+    folders = {folder: fetched(folder) for folder in {Path(spec.file).parent for spec in specs if spec.file}}
+
+    def here(path: Path) -> Path:
+        return folders.get(path.parent, path.parent) / path.name
+
+    specs = [dataclasses.replace(spec, file=spec.file and str(here(Path(spec.file)))) for spec in specs]
+    return specs, {here(path): source for path, source in sources.items()}

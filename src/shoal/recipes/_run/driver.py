@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol
 
@@ -16,7 +17,7 @@ from shoal.engine._lm import preload_modules
 from shoal.engine._lm.fingerprint import fingerprint
 from shoal.engine._lm.scope import FIRST_SCOPE
 from shoal.engine._lm.source import ModelSource, describe_model, fetch_weights
-from shoal.errors import ConfigError, RunDirectoryError
+from shoal.errors import ConfigError, RunDirectoryError, ShoalError
 from shoal.recipes._data import StoredRows, load_tokenizer
 from shoal.recipes._run import resolving, resume, sharding, swarm
 from shoal.recipes._run.config import TrainConfig, derived_settings
@@ -27,7 +28,7 @@ from shoal.recipes._run.recorded_config import RecordedConfig
 from shoal.recipes._run.scoping import choose_scope
 from shoal.recipes._run.trainer import Entry, RecipeTrainer
 from shoal.train import Callback
-from shoal.train._directory import RunDirectory
+from shoal.train._directory import ErrorStatus, RunDirectory
 from shoal.train._identity import Facts
 from shoal.train._stored.directory import directory_at
 from shoal.train._trainer import PRELOAD
@@ -35,6 +36,7 @@ from shoal.train._work import Work
 
 # Below the first, a device is not kept busy. Above the second, memory grows and speed does not.
 _MICRO_BATCH_TOKENS = {"cpu": (256, 1024), "cuda": (1024, 8192)}
+_TOKENS = ".tokens"
 _GPUS_ON_RAY = 8  # that a step is cut for, since the true number changes from one resume to the next
 
 _log = logging.getLogger("shoal")
@@ -98,6 +100,10 @@ class Driver(Generic[Config, Rows]):
         """The user's own code that the run calls, which a resume may not change."""
         return {}
 
+    def mends(self, before: Facts, error: ErrorStatus) -> bool:
+        """Whether that code differs from the stored facts only where the error that stopped the run asked for it."""
+        return False
+
     def saves_samples(self, config: Config) -> bool:
         return False
 
@@ -111,30 +117,25 @@ class Driver(Generic[Config, Rows]):
             self.resuming = resume.has_results(directory)
             member = stack.enter_context(swarm.reached(config, directory, cluster)) if config.swarm else None
             config = self._open_model(config, cluster, directory)
-            rows = self._tokenize(config, config.data, directory, "train", watcher)
-            held_out = (
-                self._tokenize(config, config.eval_data, directory, "eval", watcher) if config.eval_data else None
-            )
-            job = self._plan(config, rows, held_out, directory)
-            fetch_weights(config.model, self.source)
-            facts = resume.facts_of(job, weights := fingerprint(self.source.folder)) | self.code(config)
-            resume.check_same_run(directory, job, facts, given)
-            job = continued(job, directory)
-            # Not sooner: a template that writes the date cannot make the run's own tokens again.
-            for accepted in filter(None, (rows, held_out)):
-                for entry in accepted.folder.parent.glob("*/"):
-                    directory.discard(entry)  # which affects only those that now go
-                accepted.evict_others()
-            if holds_step(directory.model, job.steps):
-                if _has_nothing_to_do(job, directory):
+            with _leaving_no_tokens_if_refused(directory):
+                job = self._plan(config, directory, watcher)
+                fetch_weights(config.model, self.source)
+                facts = resume.facts_of(job, weights := fingerprint(self.source.folder)) | self.code(config)
+                resume.check_same_run(directory, job, facts, given, self.mends)
+                job = continued(job, directory)
+                if not holds_step(directory.model, job.steps):
+                    check_can_publish(directory)
+                elif _has_nothing_to_do(job, directory):
+                    _evict_other_tokens(job, directory)
                     watcher.already_finished(directory.locate(directory.model))
                     return
-                job = dataclasses.replace(job, export_to=None)
-            else:
-                check_can_publish(directory)
-            job = dataclasses.replace(job, scope=resume.stored_scope(directory) or choose_scope(job, self.tokenizer))
-            if member is not None:
-                job = member.enter(job, given, weights, watcher.invite)
+                else:
+                    job = dataclasses.replace(job, export_to=None)
+                scope = resume.stored_scope(directory) or choose_scope(job, self.tokenizer)
+                job = dataclasses.replace(job, scope=scope)
+                if member is not None:
+                    job = member.enter(job, given, weights, watcher.invite)
+            _evict_other_tokens(job, directory)
             resume.record(directory, job, facts, given, self.source.revision)
             recorded = RecordedConfig(job, directory, derived_settings(given, job.config))
             if self.saves_samples(config):
@@ -160,7 +161,7 @@ class Driver(Generic[Config, Rows]):
 
     def _tokenize(self, config: Config, file: str, directory: RunDirectory, cache: str, watcher: Watcher) -> Rows:
         path = Path(file)
-        for entry in (entries := directory.path / ".tokens" / cache).glob("*/"):
+        for entry in (entries := directory.path / _TOKENS / cache).glob("*/"):
             directory.fetch(entry)
         _restrict(entries, file)  # while the copy is written
         rows = self.read(config, path, entries, lambda count: watcher.reading(path, count))
@@ -170,8 +171,10 @@ class Driver(Generic[Config, Rows]):
             _log.warning("%s: %s", path.name, warning)
         return rows
 
-    def _plan(self, config: Config, rows: Rows, held_out: Rows | None, directory: RunDirectory) -> Job[Config, Rows]:
-        """Fill in what depends on the data. None of it may depend on the workers, or the result would."""
+    def _plan(self, config: Config, directory: RunDirectory, watcher: Watcher) -> Job[Config, Rows]:
+        """Read the data, and fill in what depends on it. If that depended on the workers, so would the result."""
+        rows = self._tokenize(config, config.data, directory, "train", watcher)
+        held_out = self._tokenize(config, config.eval_data, directory, "eval", watcher) if config.eval_data else None
         steps = config.steps or (config.epochs or 1) * self.steps_per_epoch(config, rows)
         warmup = int(0.03 * steps) if config.warmup_steps is None else config.warmup_steps
         step_tokens, together = self.tokens(config, rows)
@@ -206,6 +209,31 @@ def cluster_for(config: TrainConfig) -> Cluster:
     if config.cluster == "ray":
         return RayCluster(interface=config.interface, encrypt_bulk=config.encrypt_bulk)
     return LocalCluster()
+
+
+@contextlib.contextmanager
+def _leaving_no_tokens_if_refused(directory: RunDirectory) -> Iterator[None]:
+    """A run that has no results keeps them, since it may soon be started again with the same data."""
+
+    def caches_and_entries() -> set[Path]:
+        return {*directory.path.glob(f"{_TOKENS}/*/"), *directory.path.glob(f"{_TOKENS}/*/*/")}
+
+    before = caches_and_entries()
+    try:
+        yield
+    except ShoalError:
+        for folder in caches_and_entries() - before if resume.has_results(directory) else ():
+            directory.discard(folder)
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _evict_other_tokens(job: AnyJob, directory: RunDirectory) -> None:
+    """Only once the run is accepted: a template that writes the date cannot make the run's own tokens again."""
+    for rows in filter(None, (job.rows, job.held_out)):
+        for entry in rows.folder.parent.glob("*/"):
+            directory.discard(entry)  # which affects only those that now go
+        rows.evict_others()
 
 
 def _has_nothing_to_do(job: AnyJob, directory: RunDirectory) -> bool:

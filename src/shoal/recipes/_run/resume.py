@@ -1,9 +1,9 @@
 """What a recipe's run was started with, so that it is never resumed as another run."""
 
 import logging
-import re
 import secrets
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.publish import holds_step
 from shoal.recipes._settings import flag
 from shoal.train import _identity
-from shoal.train._directory import RunDirectory, is_occupied
+from shoal.train._directory import ErrorStatus, RunDirectory, is_occupied
 from shoal.train._identity import Fact, Facts, Identity
 from shoal.train._store import scan
 
@@ -124,8 +124,13 @@ def facts_of(job: AnyJob, weights: str) -> Facts:
     }
 
 
-def check_same_run(directory: RunDirectory, job: AnyJob, facts: Facts, given: TrainConfig) -> None:
-    """Refuse to go on from results of other data, weights, code or settings, or to train over a later model."""
+def check_same_run(
+    directory: RunDirectory, job: AnyJob, facts: Facts, given: TrainConfig, mends: Callable[[Facts, ErrorStatus], bool]
+) -> None:
+    """Refuse to go on from results of other data, weights, code or settings, or to train over a later model.
+
+    `mends` is `Driver.mends`.
+    """
     if not has_results(directory):
         return
     stored = _read(directory)
@@ -140,7 +145,7 @@ def check_same_run(directory: RunDirectory, job: AnyJob, facts: Facts, given: Tr
     allowed = {name for name in changes if _changeable_as(name) in given.may_change}
     if stored.auto_dtype and given.dtype == "auto":
         allowed.add("dtype")
-    if _was_stopped_by_reward(directory, stored):
+    if (error := directory.before.error) is not None and mends(stored.facts, error):
         allowed.add(REWARD_CODE)
     refused = {name: change for name, change in changes.items() if name not in allowed}
     if done > job.steps:
@@ -220,15 +225,6 @@ def _migrate(stored: _RunIdentity, directory: RunDirectory, job: AnyJob, facts: 
 
 def _stored_weights(stored: _RunIdentity) -> str:
     return str(stored.facts["model"].value) if "model" in stored.facts else ""
-
-
-def _was_stopped_by_reward(directory: RunDirectory, stored: _RunIdentity) -> bool:
-    """Such a run has told the user to mend the reward's code, and to give the same command."""
-    error, code = directory.before.error, stored.facts.get(REWARD_CODE)
-    if error is None or code is None:
-        return False
-    names_a_file = any(file in error.message for file in re.findall(r"\S+\.py\b", code.shown))
-    return (error.type == "ConfigError" and names_a_file) or error.message.startswith("Rewards failed")
 
 
 def _steps_done(directory: RunDirectory) -> int:

@@ -15,7 +15,7 @@ from shoal._base.paths import expand, model_folder
 from shoal.engine._lm.fingerprint import fingerprint
 from shoal.engine._lm.source import latest_revision
 from shoal.errors import ConfigError
-from shoal.recipes._grpo.reward_code import code_fact
+from shoal.recipes._grpo.reward_code import read_code
 from shoal.recipes._grpo.reward_specs import parse_rewards
 from shoal.recipes._run.resume import export_with
 from shoal.train._identity import Fact
@@ -69,7 +69,7 @@ class Inputs:
             if setting == "model":
                 return self._model_fact(value)
             if setting == "reward":
-                code = code_fact(specs := [spec.located() for spec in parse_rewards(value)])
+                code = read_code(specs := [spec.located() for spec in parse_rewards(value)]).fact
                 return Fact([*(spec.portable for spec in specs), *code.value], f"{' '.join(value)}: {code.shown}")
             content = sum_file(expand(value))
             return Fact(content.xxh3, f"{value} ({content.size:,} bytes, content {content.xxh3[:8]})")
