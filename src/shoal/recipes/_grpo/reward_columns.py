@@ -24,22 +24,24 @@ def columns_in_use(specs: Sequence[RewardSpec]) -> frozenset[str] | None:
 
 def _definition(module: ast.Module, name: str) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
     """Only a plain `def` that nothing else could replace says for certain what is called."""
-    bindings = [node for node in ast.walk(module) if _binds(node, name)]
-    match bindings:
-        case [ast.FunctionDef(decorator_list=[]) | ast.AsyncFunctionDef(decorator_list=[]) as function]:
-            return function if function in module.body else None
-    return None
+    for node in ast.walk(module):
+        match node:
+            case ast.Name("globals" | "setattr" | "exec"):
+                return None
+            case ast.Global(names) if name in names:
+                return None
+    last = next((statement for statement in reversed(module.body) if _binds(statement, name)), None)
+    return last if isinstance(last, ast.FunctionDef | ast.AsyncFunctionDef) and not last.decorator_list else None
 
 
 def _binds(node: ast.AST, name: str) -> bool:
+    """In the module's own scope. A local variable or a method may have the same name."""
     match node:
-        case ast.Name(id=found, ctx=ast.Store()):
+        case ast.Name(found, ast.Store()) | ast.FunctionDef(found) | ast.AsyncFunctionDef(found) | ast.ClassDef(found):
             return found == name
-        case ast.Name(id="globals" | "setattr" | "exec") | ast.alias(name="*"):
-            return True
         case ast.alias():
-            return (node.asname or node.name) == name
-    return getattr(node, "name", None) == name
+            return (node.asname or node.name) in (name, "*")
+    return any(_binds(child, name) for child in ast.iter_child_nodes(node))
 
 
 def _names_read(function: ast.FunctionDef | ast.AsyncFunctionDef) -> set[str] | None:
