@@ -201,13 +201,15 @@ def score(completions):
 """
 
 
-def test_a_live_run_keeps_the_reward_that_it_started_with(grpo, tmp_path):  # noqa: F811
+def test_a_live_run_keeps_the_reward_that_it_started_with(grpo, policy, tmp_path):  # noqa: F811
     for name, text in {"mine.py": EDITS_ITSELF, "helper.py": "VALUE = 1", "late.py": "VALUE = 2"}.items():
         (tmp_path / name).write_text(text)
     words = ["--reward", f"{tmp_path}/mine.py:score", "--reward-workers", 1, "--steps"]
     grpo(*words, 1)
     assert metrics(tmp_path / "run", "reward") == [3.5]
-    assert "the code of --reward was" in grpo(*words, 2, expect=2).err
+    (shutil.copytree(policy, tmp_path / "base") / "generation_config.json").write_text('{"eos_token_id": 7}')
+    refusal = grpo(*words, 2, "--model", tmp_path / "base", expect=2).err
+    assert "the code of --reward was" in refusal and "tokens that end a completion of --model was" in refusal
 
 
 @pytest.mark.parametrize(
@@ -249,6 +251,13 @@ def code_of(folder, files, spec="trl:{}/reward.py:score"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     return read_code(parse_rewards(["exact", spec.format(folder)])).fact.value
+
+
+def test_a_library_on_the_path_is_not_part_of_a_reward(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path / "target")
+    files = {"reward.py": "import library", "target/library.py": ""}
+    assert code_of(tmp_path, files)[0].keys() == {"", "library"}
+    assert code_of(tmp_path, {"target/library-1.0.dist-info/RECORD": ""})[0].keys() == {""}
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -27,7 +27,7 @@ from hypothesis import strategies as st
 from shoal.train._config_facts import config_facts
 from shoal.train._identity import differences
 from tests.recipes.tokenizers import family_tokenizer
-from tests.support import ROOT
+from tests.support import ROOT, wait_for
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -155,6 +155,17 @@ def test_a_list_that_knows_its_parent_counts_by_its_items():
 
     assert changed(config(1, 8), config(2, 8)).keys() == {"epochs"}
     assert changed(config(1, 8), config(1, 9)).keys() == {"widths/0"}
+
+
+def test_a_config_that_is_slow_to_read_says_so(monkeypatch, caplog):
+    class Slow:
+        def __reduce__(self):
+            wait_for(lambda: caplog.text)
+            return "read"
+
+    monkeypatch.setattr("shoal.train._config_facts._QUIET_S", 0)
+    config_facts({"rows": Slow()})
+    assert "Waiting to read all the data in the config" in caplog.text
 
 
 def test_a_function_counts_by_its_code_and_what_that_uses():

@@ -12,10 +12,12 @@ import dis
 import enum
 import functools
 import json
+import logging
 import os
 import re
 import sys
 import sysconfig
+import threading
 import types
 from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Set, ValuesView
 from pathlib import Path, PurePath
@@ -30,6 +32,11 @@ _CONSTANTS = (list, tuple, dict, set, frozenset, re.Pattern)  # if their names a
 _MAX_KEYS, _MAX_ITEMS, _MAX_KEY_DEPTH = 256, 16, 6  # beyond these, a dict, a list or a nested value is one fact
 _MAX_DEPTH = 100
 _MAX_SHOWN = 120
+_QUIET_S = 5.0
+_SLOW = (
+    "Waiting to read all the data in the config, by which a resume knows that it is the same. To save that time, "
+    "load the data inside the function."
+)
 _CODE = "\0"  # starts the hash of whatever has bytecode in it
 _QUEUE = "shoal-queue://"
 _ABOVE_TRIAL = re.compile(r"^/.*(?=/trials/[0-9a-f]{8}_\d{5})")  # A sweep may move, and a trial's id is unique.
@@ -54,10 +61,15 @@ def config_facts(config: Any, *, whole: tuple[type, ...] = ()) -> Facts:
         whole: Values of these types are not split into keys, and are shown by their `repr`.
     """
     facts: Facts = {}
-    for key, fact in _Reader(whole).facts(config, (), {}, in_object=False):
-        while key in facts:  # as in {"a/b": 1, "a": {"b": 2}}
-            key += "'"
-        facts[key] = fact
+    (notice := threading.Timer(_QUIET_S, logging.getLogger("shoal").warning, [_SLOW])).start()
+    try:
+        for key, fact in _Reader(whole).facts(config, (), {}, in_object=False):
+            while key in facts:  # as in {"a/b": 1, "a": {"b": 2}}
+                key += "'"
+            facts[key] = fact
+    finally:
+        notice.cancel()
+        notice.join()
     return facts
 
 

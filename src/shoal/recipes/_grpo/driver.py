@@ -23,12 +23,12 @@ from shoal.recipes._grpo.reward_columns import columns_in_use
 from shoal.recipes._run import sharding
 from shoal.recipes._run.driver import Driver
 from shoal.recipes._run.resolving import data_options, uses_gpus
-from shoal.recipes._run.resume import REWARD_CODE
+from shoal.recipes._run.resume import REWARD_CODE, STOP_IDS
 from shoal.recipes._run.trainer import Entry
 from shoal.recipes._settings import parse_workers
 from shoal.train._directory import ErrorStatus
 from shoal.train._function import pickled
-from shoal.train._identity import Facts
+from shoal.train._identity import Fact, Facts
 from shoal.train._work import StageWork, Work
 
 _SAMPLING, _SCORING = "shoal.recipes._grpo.sampling", "shoal.recipes._grpo.scoring"
@@ -49,9 +49,9 @@ class GRPODriver(Driver[GRPOConfig, Prompts]):
     def preload(self) -> tuple[str, ...]:
         return *super().preload(), _SCORING, "shoal.queue._values"
 
-    def code(self, config: GRPOConfig) -> Facts:
-        self._code = read_code(config.rewards)
-        return {REWARD_CODE: self._code.fact}
+    def own_facts(self, job: GRPOJob) -> Facts:
+        self._code, stop_ids = read_code(job.config.rewards), self._stop_ids(job)
+        return {REWARD_CODE: self._code.fact, STOP_IDS: Fact(stop_ids, str(stop_ids))}
 
     def mends(self, before: Facts, error: ErrorStatus) -> bool:
         return REWARD_CODE in before and self._code.mends(before[REWARD_CODE], error)

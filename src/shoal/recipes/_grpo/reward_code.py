@@ -63,7 +63,7 @@ def _blames(error: ErrorStatus, spec: RewardSpec, file_name: str) -> bool:
 
 def _modules(file: Path, sources: dict[Path, bytes]) -> dict[str, tuple[Path, str]]:
     """The path and the hash of each, by its name. The reward's own file has the empty name. It adds to `sources`."""
-    folders = [file.parent, *(Path(folder).absolute() for folder in sys.path if not is_installed(folder))]
+    folders = [file.parent, *(Path(folder).absolute() for folder in sys.path if not _has_libraries(folder))]
     found: dict[str, tuple[Path, str]] = {}
     waiting = [("", file)]
     while waiting:
@@ -85,6 +85,11 @@ def _modules(file: Path, sources: dict[Path, bytes]) -> dict[str, tuple[Path, st
             if imported.partition(".")[0] != "shoal":  # which may be installed from its source tree
                 waiting += _sources(imported, folders)
     return found
+
+
+def _has_libraries(folder: str) -> bool:
+    """`pip install --target` puts them in a folder of any name."""
+    return is_installed(folder) or any(Path(folder).glob("*.dist-info"))
 
 
 def _imports(tree: ast.AST, package: str) -> Iterator[str]:

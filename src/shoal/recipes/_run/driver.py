@@ -96,8 +96,8 @@ class Driver(Generic[Config, Rows]):
         """While the run lasts: the worker's arguments after the job, and what the recipe adds to its work."""
         return contextlib.nullcontext(((), lambda work: work))
 
-    def code(self, config: Config) -> Facts:
-        """The user's own code that the run calls, which a resume may not change."""
+    def own_facts(self, job: Job[Config, Rows]) -> Facts:
+        """What else a resume of this recipe may not change, such as the user's own code that it calls."""
         return {}
 
     def mends(self, before: Facts, error: ErrorStatus) -> bool:
@@ -120,7 +120,7 @@ class Driver(Generic[Config, Rows]):
             with _leaving_no_tokens_if_refused(directory):
                 job = self._plan(config, directory, watcher)
                 fetch_weights(config.model, self.source)
-                facts = resume.facts_of(job, weights := fingerprint(self.source.folder)) | self.code(config)
+                facts = resume.facts_of(job, weights := fingerprint(self.source.folder)) | self.own_facts(job)
                 resume.check_same_run(directory, job, facts, given, self.mends)
                 job = continued(job, directory)
                 if not holds_step(directory.model, job.steps):

@@ -24,7 +24,8 @@ from shoal.train._directory import ErrorStatus, RunDirectory, is_occupied
 from shoal.train._identity import Fact, Facts, Identity
 from shoal.train._store import scan
 
-REWARD_CODE = "reward_code"
+REWARD_CODE, STOP_IDS = "reward_code", "stop_ids"
+_LABELS = {REWARD_CODE: "the code of --reward", STOP_IDS: "the list of tokens that end a completion of --model"}
 _EVERY_BYTE = "all:"  # starts a model's fact, unless an earlier version took it from samples of the weights
 _AFRESH = "To start afresh, choose a new --out."
 
@@ -244,7 +245,7 @@ def _advice(directory: RunDirectory) -> list[str]:
 
 
 def _label(name: str) -> str:
-    return "the code of --reward" if name == REWARD_CODE else flag(name)
+    return _LABELS.get(name) or flag(name)
 
 
 def _changeable_as(name: str) -> str:
