@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, PeftModel
 
 from shoal._base import exports, kept_exports
 from shoal._base.files import files_in
@@ -67,6 +67,7 @@ def test_an_adapter_goes_on_naming_its_base_when_that_run_is_extended(shoal, sft
     shoal(*words, *first_scope.SAMPLING, "--batch-size", 2, "--lr", 1e-2, "--steps", 2)
     adapted = AutoPeftModelForCausalLM.from_pretrained("rl/model/adapter")
     support.assert_close(logits(adapted), logits(reference.load("rl/model")))
+    assert f'model = "{tmp_path}/run/exports/step-1"' in (tmp_path / "rl/config.toml").read_text()
     assert base_of(tmp_path / "rl/model") == "./run/exports/step-1"
 
 
@@ -83,6 +84,24 @@ def test_a_live_engine_keeps_its_base_and_cannot_export_over_a_runs_model(sft, t
     support.assert_close(reference.load(tmp_path / "out").state_dict(), base, 0)
     assert base_of(tmp_path / "out") == "../../run/exports/step-1"
     assert not any(bytes(tmp_path) in data for data in contents(tmp_path / "out").values())
+
+
+def test_an_adapter_is_not_merged_into_a_base_that_changed_during_the_run(sft, model, tmp_path, at_step):
+    base = shutil.copytree(model, tmp_path / "base")
+    weights, flags = base / "model.safetensors", ["--model", base, "--lora", 2, "--steps", 2]
+    original = weights.read_bytes()
+
+    def replace_weights():
+        (new := tmp_path / "new").write_bytes(original[:-4] + bytes(byte ^ 1 for byte in original[-4:]))
+        new.replace(weights)
+
+    at_step[1] = replace_weights
+    assert "has changed since this run started" in sft(*flags, expect=2).err
+    assert not (tmp_path / "run/model").exists()
+    weights.write_bytes(original)
+    sft(*flags)
+    adapted = PeftModel.from_pretrained(reference.load(base), tmp_path / "run/model/adapter")
+    support.assert_close(logits(adapted), logits(reference.load(tmp_path / "run/model")))
 
 
 def test_the_first_releases_export_is_kept_too(shoal, tmp_path, monkeypatch):

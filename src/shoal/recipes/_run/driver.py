@@ -142,7 +142,7 @@ class Driver(Generic[Config, Rows]):
                 _restrict(directory.samples, *filter(None, (config.data, config.eval_data)))
             _warn_of_settings(job)
             with watcher.training(job) as progress, self.plan_work(job, cluster) as (arguments, amend):
-                callbacks = [recorded, Publisher(job, directory, self.tokenizer, watcher.published), progress]
+                callbacks = [recorded, Publisher(job, directory, self.tokenizer, weights, watcher.published), progress]
                 RecipeTrainer(Entry(self.worker, job, *arguments), job, amend, cluster, directory, callbacks).fit()
             if member is not None and holds_step(directory.model, job.steps):
                 member.linger()
@@ -157,7 +157,7 @@ class Driver(Generic[Config, Rows]):
         warm_up(preload_modules(self.source.model_type, lora=bool(config.lora)))
         sharding.check_model(config, self.source.folder)
         self.cluster, self.gpus = cluster, sum(node.gpus for node in cluster.nodes)
-        return self.resolve(config)
+        return self.resolve(dataclasses.replace(config, model=model))
 
     def _tokenize(self, config: Config, file: str, directory: RunDirectory, cache: str, watcher: Watcher) -> Rows:
         path = Path(file)

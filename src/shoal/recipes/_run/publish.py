@@ -8,9 +8,10 @@ from typing import Any
 
 from shoal._base.exports import read_record, write_record
 from shoal._base.kept_exports import keep_aside
+from shoal.engine._lm.fingerprint import fingerprint
 from shoal.engine._lm.local_paths import remove_local_paths
 from shoal.engine._lm.side_files import copy_side_files
-from shoal.errors import RunDirectoryError
+from shoal.errors import ConfigError, RunDirectoryError
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.untrained import untrained_error
 from shoal.train import Callback, Result
@@ -37,11 +38,17 @@ def check_can_publish(directory: RunDirectory) -> None:
 
 
 class Publisher(Callback):
-    """Moves the exported model into place. As a callback, it runs before a pending Ctrl-C takes effect."""
+    """Moves the exported model into place. As a callback, it runs before a pending Ctrl-C takes effect.
 
-    def __init__(self, job: AnyJob, directory: RunDirectory, tokenizer: Any, announce: Callable[[str], None]) -> None:
+    Args:
+        base: The fingerprint that the base model had when the driver started.
+    """
+
+    def __init__(
+        self, job: AnyJob, directory: RunDirectory, tokenizer: Any, base: str, announce: Callable[[str], None]
+    ) -> None:
         self._job, self._directory, self._target = job, directory, directory.model
-        self._tokenizer, self._announce = tokenizer, announce
+        self._tokenizer, self._base, self._announce = tokenizer, base, announce
 
     def on_end(self, result: Result) -> None:
         exported = self._job.export_to
@@ -56,6 +63,11 @@ class Publisher(Callback):
     def _publish(self, exported: Path) -> None:
         try:
             job = self._job
+            if job.config.lora and fingerprint(job.model_folder) != self._base:
+                raise ConfigError(
+                    f"The model in {job.model_folder} has changed since this run started, and the adapter does not "
+                    "belong to these weights. Put the earlier ones back; the same command then exports the model."
+                )
             inputs = map(Path, filter(None, (job.config.data, job.config.eval_data)))
             copy_side_files(job.model_folder, exported, without=[self._directory.path, *inputs])
             _keep_template(self._tokenizer, exported)
