@@ -14,9 +14,10 @@ from shoal.recipes._data import DataOptions
 from shoal.recipes._grpo.config import GRPOConfig
 from shoal.recipes._grpo.reward_code import read_code
 from shoal.recipes._grpo.reward_specs import parse_rewards
+from shoal.recipes._run.resume import _advice
 from shoal.recipes._settings import flag
 from shoal.recipes._sweep.inputs import OPERATIONAL
-from shoal.train._directory import ErrorStatus
+from shoal.train._directory import ErrorStatus, RunDirectory
 from tests.cli.conftest import metrics, write_sums
 from tests.grpo.conftest import SMALL, flags, grpo, policy  # noqa: F401
 from tests.support import ROOT, events
@@ -147,6 +148,8 @@ def test_an_unfinished_run_says_how_to_export_its_weights(sft, tmp_path):
     assert "first export them, by resuming it with --steps 1" in sft("--steps", 9, "--lr", 1, expect=2).err
     sft("--steps", 1)
     assert (run / "model/model.safetensors").exists() and metrics(run, "step") == [1]
+    (at_a_url := RunDirectory(run)).location = "s3://bucket/run"  # which --model does not take
+    assert "--model a folder that you have downloaded s3://bucket/run/model to" in _advice(at_a_url)[1]
 
 
 def test_a_base_that_names_its_weights_resumes_from_the_first_releases_fingerprint(sft, model, tmp_path):

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from shoal._base.exports import read_record
 from shoal._base.json_lines import JsonLines
 from shoal.engine._optimizer import warm_up_again
 from shoal.recipes._data.store import stored_entries
@@ -22,8 +21,7 @@ _log = logging.getLogger("shoal")
 def continued(job: Job[Config, Rows], directory: RunDirectory) -> Job[Config, Rows]:
     """Call it before the token cache is cleared of its other entries."""
     saved = [stored.manifest for stored in scan(directory.checkpoints)[0]]
-    published = read_record(directory.model)
-    start = max([published.step if published else 0, *(manifest.step or 0 for manifest in saved)])
+    start = resume.steps_done(directory)
     # A checkpoint has the line of its own step, even if metrics.jsonl has lost it.
     lines = [*(manifest.metrics for manifest in saved), *JsonLines(directory.metrics).rows]
     history = [row for row in lines if 0 < row.get("step", 0) <= start]

@@ -23,6 +23,7 @@ from shoal.train import _identity
 from shoal.train._directory import ErrorStatus, RunDirectory, is_occupied
 from shoal.train._identity import Fact, Facts, Identity
 from shoal.train._store import scan
+from shoal.train._stored.bucket import url_of
 
 REWARD_CODE, STOP_IDS = "reward_code", "stop_ids"
 _LABELS = {REWARD_CODE: "the code of --reward", STOP_IDS: "the list of tokens that end a completion of --model"}
@@ -137,7 +138,7 @@ def check_same_run(
     stored = _read(directory)
     _identity.check_same_kind(directory.location, stored, job.recipe, " ".join(_advice(directory)))
     _migrate(stored, directory, job, facts)
-    done = _steps_done(directory)
+    done = steps_done(directory)
     if job.steps == done or job.steps != stored.steps:  # No step is left to use it, or it follows the new length.
         stored.facts.pop("warmup_steps", None)
     now = {name: facts.get(name, Fact(None, "unknown to this Shoal")) for name in stored.facts}
@@ -228,14 +229,15 @@ def _stored_weights(stored: _RunIdentity) -> str:
     return str(stored.facts["model"].value) if "model" in stored.facts else ""
 
 
-def _steps_done(directory: RunDirectory) -> int:
+def steps_done(directory: RunDirectory) -> int:
     exported = read_record(directory.model)
     return max([exported.step if exported else 0, *(one.manifest.step or 0 for one in scan(directory.checkpoints)[0])])
 
 
 def _advice(directory: RunDirectory) -> list[str]:
     """How to start afresh, and how to start from the run's weights."""
-    model, done = f"--model {directory.locate(directory.model)}", _steps_done(directory)
+    where, done = directory.locate(directory.model), steps_done(directory)
+    model = f"--model a folder that you have downloaded {where} to" if url_of(where) else f"--model {where}"
     if holds_step(directory.model, done):
         return [_AFRESH, f"To start a new run from its weights, also give {model}."]
     if not is_occupied(directory.checkpoints):
