@@ -241,9 +241,9 @@ class World:
                 self.parts.setdefault((step, pieces.layout), set()).update(pieces.held)
                 if len(self.parts[step, pieces.layout]) == pieces.of:
                     self.saved = max(self.saved, step)
-                    self.coordinator.saved(step)
+                    self.coordinator.saves.published(step)
             case m.Saved(step, _, error, _, True):
-                self.coordinator.cannot_save(step, error)
+                self.coordinator.saves.failed(step, error)
             case m.Report(metrics):
                 worker.inbox.append(m.Proceed())
                 if worker.name == next(iter(self.coordinator.roster.members), None):
@@ -294,9 +294,10 @@ class World:
                     self.turn()
             self.fault(kind)
         self.capacity = 6
-        for _ in range(5000):
+        for turn in range(5000):
             if self.end is not None:
                 return self.end
+            self.full &= turn < 500
             self.turn()
         pytest.fail(f"stuck in {self.coordinator.group.phase} with {self.coordinator.roster.workers}")
 
@@ -353,6 +354,40 @@ def test_a_run_fails_exactly_when_its_last_step_is_not_stored(seed, layout, scri
     end = world.play(script)
     assert end.state == "failed" or world.saved == min(len(world.commits), STEPS)
     assert end.state != "failed" or (world.saved < len(world.commits) and "The disk is full" in end.failure.text)
+
+
+@pytest.mark.parametrize("then", ["capacity", "room", "stop", "room and stop"])
+@pytest.mark.parametrize("loss", ["kill", "notice"])
+def test_too_few_workers_on_a_full_disk_keep_the_state_and_wait(loss, then):
+    world = World(0, 2, 2, elastic=True)
+    while not world.commits:
+        world.turn()
+    world.full, world.capacity = True, 0
+    if loss == "kill":
+        world.die("w1")
+    else:
+        for name in world.workers:
+            world.coordinator.noticed(name, 30)
+
+    def wait(seconds):
+        for _ in range(seconds * 50):
+            if world.end is None:
+                world.turn()
+
+    wait(70)
+    assert world.end is None and world.saved == 0
+    world.full = "room" not in then
+    if "stop" in then:
+        world.coordinator.stop()
+    elif then == "room":
+        wait(31)
+        assert world.saved == len(world.commits)
+    end = world.play([])
+    if then == "stop" or (then, loss) == ("capacity", "kill"):  # the disk is still full at the end
+        assert end.state == "failed" and "The disk is full" in end.failure.text
+    else:
+        assert end.state != "failed" and world.saved == min(len(world.commits), STEPS)
+    assert set(world.commits.values()) == {1} and (len(world.commits) > STEPS) == ("stop" not in then)
 
 
 def test_a_stop_saves_shards_that_only_newcomers_hold():

@@ -18,6 +18,7 @@ from shoal.train import (
     ElasticLoop,
     Result,
     _retrying,
+    _saves,
     _snapshot,
     get_context,
     report,
@@ -43,13 +44,13 @@ def refuse_writes():
 class MakesRoom(Callback):
     """Lifts the workers' limit on files, once the run says that it is waiting."""
 
-    def __init__(self):
-        self.pids = []
+    def __init__(self, sign="Trying again"):
+        self.pids, self.sign = [], sign
 
     def on_event(self, event):
         if event["event"] == "worker_started":
             self.pids.append(event["pid"])
-        if event["event"] == "checkpoint_failed" and "Trying again" in event["message"]:
+        if self.sign in event["message"]:
             for pid in self.pids:
                 with contextlib.suppress(ProcessLookupError):
                     resource.prlimit(pid, resource.RLIMIT_FSIZE, UNLIMITED)
@@ -108,11 +109,31 @@ def test_a_failed_last_save_is_tried_again(tmp_path, how, workers, step):
     )
 
 
-@pytest.mark.parametrize(("how", "workers"), [("end", 2), ("break", 2), ("stop", 2), ("notice", 1)])
+@pytest.mark.parametrize(("how", "workers"), [("end", 2), ("break", 2), ("stop", 2)])
 def test_a_last_save_that_keeps_failing_fails_the_run(tmp_path, impatient, how, workers):
     with pytest.raises(TrainingFailedError, match=r"steps after 4 could not be saved.*File too large") as raised:
         ending(tmp_path, how, workers).fit()
     assert raised.value.error_type == "CheckpointError" and status(tmp_path / "run")["state"] == "failed"
+    assert steps_saved(tmp_path) == [4]
+
+
+def test_a_worker_with_notice_stays_until_its_state_is_saved(tmp_path, impatient, monkeypatch):
+    monkeypatch.setattr(_saves, "_RETRY_S", 0.1)
+    result = ending(tmp_path, "notice", 1, MakesRoom("Only the workers hold the steps after 4")).fit()
+    assert steps_saved(tmp_path) == [4, 7, 8] and "step-00000007" in events(result.path, "regrouped")[-1]["message"]
+
+
+def test_a_run_does_not_wait_to_save_weights_that_are_not_finite(tmp_path):
+    def function():
+        model, _, loop = new_loop({})
+        for step in loop:
+            if step.index == 5:
+                os.kill(os.getpid(), signal.SIGTERM)
+                wait_for(lambda: events(tmp_path / "run", "worker_draining"), "the notice to arrive")
+                model.last.bias.data.fill_(math.nan)
+
+    with pytest.raises(TrainingFailedError, match=r"last\.bias is not finite"):
+        toy.trainer(tmp_path, 1, function=function).fit()
     assert steps_saved(tmp_path) == [4]
 
 

@@ -223,9 +223,9 @@ class Controller:
         if (outcome := self._recorder.save_loop(part)) is None:
             return
         if outcome.error is None:
-            self._coordinator.saved(outcome.step)
+            self._coordinator.saves.published(outcome.step)
         elif outcome.final:
-            self._coordinator.cannot_save(outcome.step, outcome.error)
+            self._coordinator.saves.failed(outcome.step, outcome.error)
 
     def _on_report(self, peer: str, rank: int | None, report: m.Report) -> None:
         if rank is not None:

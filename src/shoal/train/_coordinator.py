@@ -1,20 +1,19 @@
 """The rules of membership and commit. Events go in and actions come out: no clock, socket or file is here.
 
-`Assembly` holds the phase and the generation, and `Supervisor` decides what has failed.
+`Assembly` holds the phase and the generation, `Supervisor` decides what has failed, and `Saves` what is stored.
 """
 
-import dataclasses
 import math
 from collections.abc import Mapping
 
-from shoal.errors import CheckpointError
 from shoal.train import _messages as m
 from shoal.train._actions import Acquire, Action, End, Launch, Regroup, Send
 from shoal.train._assembly import GRACE_S, NOTICE_S, Assembly, Phase
-from shoal.train._budget import Failure, failure_from
+from shoal.train._budget import Failure
 from shoal.train._config import FailureConfig
 from shoal.train._pieces import holders_of, parking, sources
 from shoal.train._roster import Roster, State, Worker
+from shoal.train._saves import Saves
 from shoal.train._supervisor import Supervisor
 
 
@@ -27,13 +26,9 @@ class Coordinator:
         self.schedule: m.Schedule | None = None
         """Set once the function turns out to run an `ElasticLoop`."""
         self.starved = False
+        self.saves = Saves(self.group)
         self._supervisor = Supervisor(self.group, config)
         self._has_checkpoint = has_checkpoint
-        self._saved_step = 0  # of the loop's latest checkpoint
-        self._unsavable: dict[int, str] = {}  # steps that were tried in vain, and why
-        self._write_error: str | None = None  # a worker has given up on a write, since the last reported checkpoint
-        self._nothing_to_save = False  # the state was lost before the run began to end, so that is no failed save
-        self._saved_at = 0.0
         self._votes: set[str] = set()
         self._joining: set[str] = set()
 
@@ -95,36 +90,23 @@ class Coordinator:
                 group.steady, group.progress_at = not self._joining, group.now
             case m.Left() if member:
                 group.steady, group.progress_at = False, group.now
-            case m.Saved():
-                worker.saves, worker.retrying = max(worker.saves - 1, 0), False
-            case m.Retrying(text, gave_up):
-                worker.retrying = not gave_up
-                if gave_up:
-                    self._write_error = text
-                else:
-                    group.log("checkpoint_failed", text, worker, warning=True)
+            case m.Saved() | m.Retrying():
+                self.saves.heard(worker, message)
             case m.Ended(error, holds, pieces, spoiled):
-                self._nothing_to_save |= spoiled
+                self.saves.excused |= spoiled
                 if holds is not None:
                     worker.raised_at, worker.holds, worker.pieces = holds, holds, pieces
                 self._on_ended(worker, error)
 
-    def saved(self, step: int) -> None:
-        """The loop's checkpoint of this step is published."""
-        self._saved_step = max(self._saved_step, step)
-
-    def cannot_save(self, step: int, error: str) -> None:
-        """The loop's checkpoint of this step has failed, and another attempt would fail too."""
-        self._unsavable[step] = error
-
     def restored(self, step: int) -> None:
         """The last `Regroup` starts from a checkpoint of this step."""
-        self.step = self._saved_step = step
-        self._saved_at, self._unsavable = self.group.now, {}
+        self.step = step
+        self.saves.restored(step)
 
     def checkpointed(self, *, whole: bool = True) -> None:
         """A reported checkpoint is published. Unless it is known to be `whole`, the function is left to go on."""
-        self._has_checkpoint, self._write_error = True, None
+        self._has_checkpoint = True
+        self.saves.reported()
         if whole and self.awaits_checkpoint:
             self.group.give_up()
 
@@ -145,7 +127,7 @@ class Coordinator:
         if self.group.stop_by is None:
             savable = self._has_checkpoint or self.schedule is not None
             self.group.stop_by = self.group.now + (NOTICE_S if savable else GRACE_S)
-            self._nothing_to_save = not sources(list(self.roster.members.values()))
+            self.saves.excused = not sources(list(self.roster.members.values()))
 
     @property
     def stopping(self) -> bool:
@@ -232,25 +214,14 @@ class Coordinator:
             return
         self._supervisor.progress(step)
         self.step = step + 1
-        every, minutes = self.schedule.checkpoint_every, self.schedule.checkpoint_minutes
-        save = self.step < self.schedule.total_steps and (  # the loop's end has a checkpoint of its own
-            group.save_owed
-            or (every is not None and self.step % every == 0)
-            or (minutes is not None and group.now - self._saved_at >= minutes * 60)
-        )
         members = list(self.roster.members.values())
         grows = len(self.roster.having(State.READY)) >= self.roster.unit
         regroup = grows or self.stopping or any(worker.leave_by is not None for worker in members)
-        writers = self._order_save(sources(members)) if save else {}
+        if writers := sources(members) if self.saves.is_due(self.step, self.schedule) else {}:
+            self.saves.order(writers)
         group.actions += [Send(worker.name, m.Commit(worker in writers, regroup)) for worker in members]
         if regroup:
             group.phase = Phase.REGROUPING
-
-    def _order_save(self, writers: dict[Worker, list[int]]) -> dict[Worker, list[int]]:
-        for writer in writers:
-            writer.saves += 1
-        self._saved_at, self.group.save_owed = self.group.now, False
-        return writers
 
     def _leave_loop(self) -> None:
         group = self.group
@@ -279,8 +250,8 @@ class Coordinator:
         ready = [worker for worker in self.roster.members.values() if worker.state is State.READY]
         raised = [worker for worker in self.roster.having(State.IDLE) if worker.raised_at == self.step]
         group.close()
-        if not self._awaits_last_save(sources([*ready, *raised])):
-            self._end(group.failure or End("stopped"))
+        if not self.saves.save_now(self.step, sources([*ready, *raised])):
+            group.end(self.saves.verdict(self.step, group.failure or End("stopped")))
 
     def _awaits_members(self, deadline: float) -> bool:
         """In a run that is stopping, whether some have yet to reach a point at which they can save."""
@@ -299,38 +270,12 @@ class Coordinator:
         # After the deadline, only those that are at work, as in a long save, are still waited for.
         return any(group.now < max(deadline, worker.progress_at + NOTICE_S) for worker in running)
 
-    def _awaits_last_save(self, whole: dict[Worker, list[int]]) -> bool:
-        """Have these pieces saved, unless the step is saved or cannot be. Returns whether a save is under way."""
-        if any(worker.saves for worker in self.roster.having(State.READY, State.IDLE)):
-            return True
-        if not whole or self._saved_step >= self.step or self.step in self._unsavable:
-            return False
-        self.group.actions += [Send(one.name, m.Save(pieces)) for one, pieces in self._order_save(whole).items()]
-        return True
-
-    def _end(self, end: End) -> None:
-        """A run has finished or stopped only if its work is stored. Otherwise it has failed."""
-        error = None
-        if self._saved_step < self.step:
-            why = self._unsavable.get(self.step, "No worker could give the whole state.")
-            text = f"The steps after {self._saved_step} could not be saved, and a resume will replay them. {why}"
-            self.group.log("checkpoint_failed", text, warning=True)
-            end = dataclasses.replace(end, saved=text)
-            error = text if self.step in self._unsavable or not self._nothing_to_save else None
-        elif self.step:
-            end = dataclasses.replace(end, saved=f"Step {self.step} is saved, and a resume goes on from there.")
-        elif end.state == "stopped":
-            error = self._write_error
-        if error is not None and end.state != "failed":
-            end = End("failed", "The last save failed.", failure_from(CheckpointError(error)))
-        self.group.end(end)
-
     # Putting groups together.
 
     def _arrange(self, room: int) -> None:
         group, roster = self.group, self.roster
         if group.phase is Phase.TOGETHER and all(worker.returned for worker in roster.members.values()):
-            self._end(End("finished"))
+            group.end(self.saves.verdict(self.step, End("finished")))
         if group.ended or self.stopping:
             return
         for worker in roster.outsiders():
@@ -406,11 +351,9 @@ class Coordinator:
         kept = sources([worker for worker in members if worker in stay])
         parks = bool(whole) and not kept and enough and self._sharded
         if whole and (self.starved or not (kept or parks)):
-            if self._awaits_last_save(whole):
-                return
-            if self._saved_step < self.step:
-                self.stop()  # which fails, since nothing more can be saved
-                return
+            saving = self.saves.keep_trying(self.step, whole)
+            if saving or self.stopping or not (kept or parks or self.saves.is_stored(self.step)):
+                return  # workers with notice stay for as long as they have the only copy
         if self._sharded and not whole and any(worker.saves for worker in ready):
             return  # the checkpoint that they are writing may yet be whole
         if parks:

@@ -281,7 +281,8 @@ class Member(Solo):
         part = msgspec.structs.replace(self._pieces, held=pieces)
         saved = m.Saved(self._holds, None, None, part, troubled=bool(self._get_position()["non_finite"]))
         if name := self._not_finite():
-            saved.error, saved.final = f"{name} is not finite. Lower the learning rate.", True
+            saved.error = f"{name} is not finite. Lower the learning rate."
+            saved.final = saved.not_finite = True
         return saved
 
     def _write_in_background(self, snapshot: Snapshot[Any], saved: m.Saved) -> None:

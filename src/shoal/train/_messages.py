@@ -131,6 +131,8 @@ class Saved(Message):
     """No later save will make up for this one. If it failed, trying again has not helped, or cannot."""
     troubled: bool = False
     """The worker had raised, or was skipping steps."""
+    not_finite: bool = False
+    """That is why the weights were not written."""
 
 
 class Retrying(Message):
