@@ -241,6 +241,86 @@ def test_reports_that_do_not_belong_together_fail_the_run(tmp_path, programs, wh
     with pytest.raises(TrainingFailedError, match=f"{why}. Call report"):
         toy.trainer(tmp_path, 2, function=function).fit()
     assert files_of(Result.from_path(tmp_path / "run").checkpoint) == {"epoch-0": "a", "epoch-1": "a"}
+    assert "b" in texts_in(tmp_path / "run/damaged").values()
+
+
+def test_a_resume_never_gets_a_checkpoint_that_another_ranks_further_reports_have_mixed(tmp_path):
+    def function():
+        if get_context().get_world_rank() == 1:
+            report({"ready": True})
+        for name in "abc":
+            report_epoch(name)
+
+    with pytest.raises(TrainingFailedError, match="rank 1 gave files after rank 0's last report"):
+        toy.trainer(tmp_path, 2, function=function).fit()
+    kept = Result.from_path(tmp_path / "run").best_checkpoints
+    assert all(len(set(files_of(checkpoint).values())) == 1 for checkpoint, _ in kept)
+    assert sorted(texts_in(tmp_path / "run/damaged").values())[-4:] == list("bbcc")
+
+
+def play(*programs, ledger=None, **options):
+    """The ranks report in turn. A report is "name=content ...", or "-" without files. Returns what stands.
+
+    `options` make the `name` or the `metrics` of a report from its rank and its files.
+    """
+    ledger, standing, outcomes = ledger or ReportLedger(), {}, []
+    ledger.begin(len(programs))
+    for turn in range(max(map(len, programs)) + 1):
+        for rank, program in enumerate(programs):
+            if turn == len(program):
+                ledger.returned(rank)
+            elif turn < len(program) and program[turn] == "-":
+                outcomes += ledger.report(rank, Report({}, None, None, None), 0)
+            elif turn < len(program):
+                given = dict(file.split("=") for file in program[turn].split())
+                made = {"metrics": {}, "name": None} | {key: make(rank, given) for key, make in options.items()}
+                outcomes += ledger.staging(rank)
+                outcomes += ledger.report(rank, Report(made["metrics"], None, Staged("", given), made["name"]), 0)
+    for outcome in outcomes + ledger.close(frozenset()):
+        if isinstance(outcome, Refuse):
+            return outcome.why
+        if isinstance(outcome, Publish):
+            merged = {name: text for part in outcome.round.parts[::-1] for name, text in part.files.items()}
+            standing[outcome.round] = " ".join(f"{name}={text}" for name, text in sorted(merged.items()))
+        elif isinstance(outcome, Retract):
+            del standing[outcome.round]
+    return list(standing.values())
+
+
+LACKS_A_PART = "rank 1 returned without giving its part"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        (["m=1", "m=2"], ["m=1"], ["m=1", "m=2"]),
+        (["m=1"], ["m=1", "m=2"], ["m=1", "m=2"]),
+        (["m=1", "m=best", "m=2"], ["m=1", "m=2"], ["m=1", "m=best", "m=2"]),
+        (["m=1", "-", "m=3", "-"], ["-", "m=2", "-", "m=4"], ["m=1", "m=2", "m=3", "m=4"]),
+        (["-", "-"], ["m=1", "m=2"], ["m=1", "m=2"]),
+        (["m=1", "m=2 s0=2"], ["-", "s1=2"], ["m=1", "m=2 s0=2 s1=2"]),
+        (["m=1 s0=1", "m=2"], ["s1=1"], ["m=1 s0=1 s1=1", "m=2"]),
+        (["s0=1", "s0=2 notes=2"], ["s1=1"], LACKS_A_PART),
+        (["s0-e1=1", "s0-e2=2"], ["s1-e1=1"], LACKS_A_PART),
+    ],
+)
+def test_only_reports_that_lack_a_part_are_refused(first, second, expected):
+    assert play(first, second) == expected
+
+
+def test_ranks_that_give_the_same_files_may_name_them_differently():
+    assert play(["m=1", "m=2"], ["m=1", "m=2"], name=lambda rank, _: f"rank-{rank}") == ["m=1", "m=2"]
+
+
+def test_parts_from_different_epochs_are_refused():
+    why = play(["s0=1", "s0=2"], ["-", "s1=1"], metrics=lambda _, given: {"epoch": int(*given.values())})
+    assert why == "they have different epochs: 2 on rank 0, 1 on rank 1"
+
+
+def test_the_last_rank_may_give_the_checkpoints_of_a_run_that_grows_from_one_worker():
+    ledger = ReportLedger()
+    assert play(["m1=1"], ledger=ledger) == ["m1=1"]
+    assert play(["-", "-"], ["m2=2", "m3=3"], ledger=ledger) == ["m2=2", "m3=3"]
 
 
 def test_files_that_come_very_late_join_the_checkpoint(tmp_path):

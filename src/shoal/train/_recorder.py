@@ -22,7 +22,8 @@ from shoal.train._store import CheckpointStore, Stored
 
 _SAME_REPORTS = (
     "Call report() on every rank for every checkpoint, with the same checkpoint_dir_name. "
-    "Only rank 0 may make further reports, without files."
+    "Only rank 0 may make further reports, without files. "
+    "If rank 0 gives files at all, let it give some to every checkpoint."
 )
 
 
@@ -76,9 +77,12 @@ class Recorder(EventLog):
                     self._steps.append(-1 if report.step is None else report.step)
                 case Publish(one, absent) if self._gone.isdisjoint(part.folder for part in one.parts):
                     published |= self._publish(one, absent)
-                case Refuse(one, why):
-                    self.store.discard(one.parts)
-                    self._refuse(UsageError(f"The ranks' reports do not make one checkpoint: {why}. {_SAME_REPORTS}"))
+                case Refuse(one, why, mixed):
+                    self.store.keep_refused(one.parts)
+                    for old in [old for old in mixed if old in self._published]:
+                        self.store.reject(self._published.pop(old), "it may mix the files of different reports")
+                    text = f"The ranks' reports do not make one checkpoint: {why}. {_SAME_REPORTS}"
+                    self._refuse(UsageError(f"{text} The files that they gave are in the run's damaged/ folder."))
                 case Publish(one) | Discard(one):
                     self.store.discard(one.parts)
                 case Retract(one):
@@ -219,8 +223,9 @@ class Recorder(EventLog):
         return True
 
     def _refuse(self, error: ShoalError) -> None:
-        self.error = self.error or error
-        self.log("checkpoint_failed", str(error), True)
+        if self.error is None:
+            self.error = error
+            self.log("checkpoint_failed", str(error), True)
 
     def _saved(self, stored: Stored) -> str:
         location = self._directory.locate(stored.path)

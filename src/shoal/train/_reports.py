@@ -7,12 +7,14 @@ rank dies with that still unknown, the checkpoints are doubted: they stand unles
 
 Rank 0 often makes more reports than the others, since only its metrics count. So if it gives files at all, a report
 in which it gives none is passed over by the others' files, which join its next. A round whose parts still do not
-belong together is refused.
+belong together is refused, and so is every later one.
 """
 
+import itertools
 import math
+import re
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +38,10 @@ class Round:
     @property
     def parts(self) -> list[Staged]:
         return [report.files for report in self.given.values() if report.files is not None]
+
+    def files(self, ranks: Iterable[int] | None = None) -> set[str]:
+        """The names of the files that these ranks gave; by default, all of them."""
+        return {name for part in self.parts if ranks is None or part.rank in ranks for name in part.files}
 
     @property
     def name(self) -> str | None:
@@ -66,6 +72,8 @@ class Refuse:
 
     round: Round
     why: str
+    mixed: list[Round]
+    """These are published, but the ranks may have been out of step by then."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +109,10 @@ class ReportLedger:
         self._alone = False  # rank 0's files have been seen to stand alone
         self._confirmed = False  # and every other rank has had its say on some of them
         self._rank_0_gives = False
+        self._rank_0_files: set[str] = set()  # the names in its latest checkpoint
+        self._rank_0_suffices = False  # every other rank has answered some of its files with a report without any
+        self._copies = False  # the ranks have been seen to give the same files, so any one part is whole
+        self._refusal = ""
         self.begin(0)
 
     def begin(self, world_size: int) -> None:
@@ -113,7 +125,7 @@ class ReportLedger:
         self._passed_over: set[int] = set()  # rounds that only rank 0 has a report in
         self._last_rounds: dict[int, float] = {}  # of the ranks that have returned
         self._givers: set[int] = set()
-        self._shard_names: set[str] = set()  # the files of checkpoints that several ranks made
+        self._published: dict[int, Round] = {}
         self._unannounced: deque[Round] = deque()
         self._patient_until = math.inf
         self._latest: dict[int, list[Report]] = {}  # each rank's reports in its latest loop step
@@ -136,11 +148,13 @@ class ReportLedger:
     def staging(self, rank: int) -> list[Outcome]:
         early: list[Round] = []
         if rank == 0:
-            early, self._without_rank_0, self._rank_0_gives = self._without_rank_0, [], True
+            early, self._without_rank_0 = self._without_rank_0, []
+            self._rank_0_gives = len(self._counts) > 1  # a lone worker is also the last rank
         elif not self._sharded:
             early = [one for one in self._provisional if one.number > min(self._tally)]
             self._provisional, self._sharded = [], True
         for one in early:
+            self._published.pop(one.number, None)
             self._pending[one.number] = self._rounds[one.number] = one
         return [Retract(one) for one in early]
 
@@ -158,6 +172,8 @@ class ReportLedger:
             if report.files is not None:
                 report.files.rank = rank
                 self._givers.add(rank)
+                if rank == 0:
+                    self._rank_0_files = set(report.files.files)
                 self._pending[number] = one
                 self._patient_until = min(self._patient_until, now + _PATIENCE_S)
         elif not self._pending:
@@ -179,7 +195,8 @@ class ReportLedger:
                     one = self._pending.pop(number)
                     outcomes.append(self._judge(one))
                     self._alone |= len(self._counts) > 1
-                    self._confirmed |= len(self._counts) > 1 and number <= complete
+                    self._confirmed |= (answered := len(self._counts) > 1 and number <= complete)
+                    self._rank_0_suffices |= answered and list(one.given) == [0]
                     if number > complete:
                         self._provisional.append(one)
             while self._rounds and (number := next(iter(self._rounds))) <= complete:
@@ -211,7 +228,7 @@ class ReportLedger:
     def _align(self) -> None:
         """Move the other ranks' files on from each round in which rank 0 has given none."""
         made = self._last_rounds.get(0, self._counts[0]) if self._rank_0_gives and self._counts else 0
-        while surplus := [number for number, one in self._pending.items() if number <= made and 0 not in one.given]:
+        while surplus := [number for number, one in self._pending.items() if number <= made and self._awaits_0(one)]:
             self._passed_over.add(first := min(surplus))
             for rank, count in enumerate(self._counts):
                 if rank and count >= first:
@@ -226,6 +243,13 @@ class ReportLedger:
                 if not source.given:
                     del self._pending[number]
 
+    def _awaits_0(self, one: Round) -> bool:
+        """Whether the round lacks files of rank 0. It does not where the ranks take turns to give the same ones."""
+        return 0 not in one.given and not (self._rank_0_suffices and self._has_files_of_0(one))
+
+    def _has_files_of_0(self, one: Round) -> bool:
+        return bool(self._rank_0_files) and self._rank_0_files <= one.files()
+
     def _after(self, number: float) -> float:
         """The next round for any rank but 0."""
         number += 1
@@ -235,23 +259,41 @@ class ReportLedger:
 
     def _judge(self, one: Round) -> Publish | Refuse:
         """For a round that no rank will add to, as far as is known."""
-        given, files = one.given, {name for part in one.parts for name in part.files}
+        first, *others = one.parts
+        self._copies |= bool(others) and all(part.files == first.files for part in others)
+        absent = tuple(sorted(rank for rank in self._givers if self._last_rounds.get(rank, math.inf) < one.number))
+        self._refusal = self._refusal or self._mismatch(one) or self._gap(one, absent)
+        if self._refusal:
+            doubted = itertools.dropwhile(lambda old: old.given.keys() == self._givers, self._published.values())
+            return Refuse(one, self._refusal, [old for old in doubted if len(old.given) > 1])
+        if 0 not in one.given and not self._rank_0_gives:
+            self._without_rank_0.append(one)
+        self._published[one.number] = one
+        return Publish(one, () if self._copies else absent)
+
+    def _mismatch(self, one: Round) -> str:
+        """Why its parts cannot be from one report, if they cannot."""
+        given = {} if self._copies else one.given
         names = {rank: report.name for rank, report in given.items() if report.name}
         steps = {rank: report.step for rank, report in given.items()}
-        absent = tuple(sorted(rank for rank in self._givers if self._last_rounds.get(rank, math.inf) < one.number))
-        if len(set(names.values())) > 1:
-            return Refuse(one, f"they have different names: {_by_rank(names)}")
-        if len(set(steps.values())) > 1:
-            return Refuse(one, f"they are from different steps: {_by_rank(steps)}")
-        if self._rank_0_gives and 0 not in given:
-            return Refuse(one, f"rank {min(given)} gave files after rank 0's last report")
-        if absent and files <= self._shard_names:
-            return Refuse(one, f"rank {absent[0]} returned without giving its part")
-        if len(given) > 1:
-            self._shard_names |= files
-        if 0 not in given:
-            self._without_rank_0.append(one)
-        return Publish(one, absent)
+        epochs = {rank: epoch for rank, report in given.items() if type(epoch := report.metrics.get("epoch")) is int}
+        for kind, values in (("names", names), ("steps", steps), ("epochs", epochs)):
+            if len(set(values.values())) > 1:
+                return f"they have different {kind}: {_by_rank(values)}"
+        return ""
+
+    def _gap(self, one: Round, absent: tuple[int, ...]) -> str:
+        """Whose part it lacks, if it lacks one."""
+        given = one.given
+        if self._rank_0_gives and 0 not in given and not self._has_files_of_0(one):
+            return f"rank {min(given)} gave files after rank 0's last report"
+        for rank in absent:
+            joint = next((old for old in reversed(self._published.values()) if rank in old.given), Round(0))
+            usual = joint.files(given)
+            # Unless these ranks repeat their parts of that checkpoint, this is another kind, such as a final model.
+            if usual and joint.files([rank]) - usual and _without_numbers(usual) <= _without_numbers(one.files()):
+                return f"rank {rank} returned without giving its part"
+        return ""
 
     def _count(self, rank: int, count: float) -> None:
         before, self._counts[rank] = self._counts[rank], count
@@ -264,6 +306,10 @@ class ReportLedger:
         step = max((reports[0].step or 0 for reports in self._latest.values()), default=None)
         of_step = {rank: reports for rank, reports in sorted(self._latest.items()) if reports[0].step == step}
         return max(of_step.values(), key=len, default=[])[len(of_step.get(0, ())) :]
+
+
+def _without_numbers(names: set[str]) -> set[str]:
+    return {re.sub(r"\d+", "0", name) for name in names}
 
 
 def _by_rank(values: Mapping[int, object]) -> str:

@@ -103,7 +103,7 @@ class CheckpointStore:
     ) -> None:
         self._directory, self._config, self._on_damage = directory, config, on_damage
         self._folder, self._staging = directory.checkpoints, directory.staging
-        # Deleting takes seconds for a large model, and steps wait for the controller.
+        # Flushing and deleting take seconds for a large model, and steps wait for the controller.
         self._chores = ThreadPoolExecutor(1, "shoal-checkpoints")
         self.in_use: Stored | None = None
         """What the function was entered with. A slow rank may still be reading it, so it is not deleted."""
@@ -176,8 +176,7 @@ class CheckpointStore:
             _flush([self._folder])
         finally:
             self.discard(parts)
-        with contextlib.suppress(OSError):
-            _flush([self._directory.metrics])
+        self._chores.submit(flush_to_disk, [self._directory.metrics])
         self._directory.store_soon()
         self._warn_of_doubts(stored, [file for merged_name, (_, file) in moves.items() if merged_name != file])
         return stored
@@ -200,6 +199,12 @@ class CheckpointStore:
     def discard(self, parts: Sequence[Staged]) -> None:
         for part in parts:
             self._delete(self._staging / part.folder)
+
+    def keep_refused(self, parts: Sequence[Staged]) -> None:
+        """They make no checkpoint, but may be the only copy of trained weights."""
+        self._sequence += 1
+        for part in parts:
+            self._move_to_damaged(self._staging / part.folder, f"report-{self._sequence:06d}-rank-{part.rank}")
 
     def sweep(self, living: Collection[str], needed: Collection[str] = ()) -> None:
         """Delete what workers that have gone left half written, but for the `needed` folders."""
@@ -309,13 +314,16 @@ class CheckpointStore:
         self._chores.submit(_erase, trash)
 
     def _set_aside(self, path: Path, damage: str) -> None:
-        aside = self._directory.path / "damaged" / f"{path.name}-{uuid.uuid4().hex[:6]}"
         self._directory.fetch(path)
         self._directory.discard(path)
+        self._move_to_damaged(path, path.name)
+        self._on_damage(path.name, damage)
+
+    def _move_to_damaged(self, path: Path, name: str) -> None:
+        aside = self._directory.path / "damaged" / f"{name}-{uuid.uuid4().hex[:6]}"
         with contextlib.suppress(OSError):
             aside.parent.mkdir(exist_ok=True)
             path.rename(aside)
-        self._on_damage(path.name, damage)
 
 
 def _merge_plan(parts: Sequence[Staged]) -> dict[str, tuple[Staged, str]]:
