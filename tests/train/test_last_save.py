@@ -252,10 +252,12 @@ def test_a_function_may_catch_the_loops_error_and_finish(tmp_path, how, kept):
     assert steps_saved(tmp_path) == kept
 
 
-def test_a_weight_that_was_built_infinite_is_saved(tmp_path):
+def test_weights_that_were_built_infinite_or_in_inference_mode_are_saved(tmp_path):
     def function():
         model, optimizer, _, dataset = toy.build()
         model.mask = torch.nn.Parameter(torch.tensor([0, -math.inf]))
+        with torch.inference_mode():
+            model.teacher = torch.nn.Linear(1, 1).requires_grad_(False)
         list(ElasticLoop(model, optimizer, dataset, toy.loss_fn, global_batch_size=25))
 
     toy.trainer(tmp_path, 1, function=function).fit()

@@ -57,7 +57,7 @@ class WholeMember(Member):
         return self._call.placement.rank == 0
 
     def _version(self) -> object:
-        return sum(weight._version for weight in self._weights.values())
+        return sum(weight._version for weight in self._weights.values() if not weight.is_inference())
 
     def _not_finite(self) -> str | None:
         return next((name for name in _not_finite(self._trained()) if name not in self._built_infinite), None)
