@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import json
+import shutil
 import stat
 import threading
 import time
@@ -240,6 +241,55 @@ def test_a_store_without_conditional_writes_works_with_a_warning(s3, machine, mo
         with pytest.raises(RunDirectoryError, match="already live"), machine("b"):
             pass
     assert whole_checkpoints(objects(s3)) == {"second": 2} and "cannot make conditional writes" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "refusal"),
+    [
+        ("copies", (412, "PreconditionFailed")),
+        ("removals", (400, "InvalidArgument")),
+        ("removals", (501, "NotImplemented")),
+    ],
+)
+def test_a_store_that_lacks_one_kind_of_condition_works_with_a_warning(s3, machine, caplog, kind, refusal):
+    def answer(request):
+        is_kind = request.command == "DELETE" if kind == "removals" else "x-amz-copy-source" in request.headers
+        is_refused = is_kind and any(name in request.headers for name in CONDITIONS)
+        return error_answer(*refusal) if is_refused else request.forward()
+
+    s3.answer = answer
+    with machine("a") as directory:
+        save(directory, "first", 1)
+        save(directory, "second", 2)
+    assert whole_checkpoints(objects(s3)) == {"second": 2} and f"cannot make conditional {kind}" in caplog.text
+    assert "conditional writes" not in caplog.text and "conditional uploads" not in caplog.text
+
+
+def test_a_disk_that_is_restored_from_a_snapshot_does_not_take_the_run_back(s3, machine, tmp_path):
+    (first := machine("a").__enter__()).metrics.write_text("1")
+    save(first, "latest", 1, b"older")
+    shutil.copytree(tmp_path / "a", tmp_path / "restored", ignore=shutil.ignore_patterns(".outgoing"))
+    first.metrics.write_text("12")
+    write_checkpoint(first.path, "latest", 2, {"state": b"newer"})
+    first.store()
+    crash(first)
+    with machine("restored"):
+        pass
+    assert whole_checkpoints(objects(s3)) == {"latest": 2} and s3.read("run/metrics.jsonl") == b"12"
+
+
+def test_a_refused_resume_writes_only_the_lease_and_keeps_what_a_crash_held_back(s3, machine):
+    save(first := machine("a").__enter__(), "first", 1)
+    crash(first)
+    write_checkpoint(first.path, "second", 2, {"state": b"only here"})
+    written = set()
+    s3.refuses = lambda method, key: method not in ("GET", "HEAD") and written.add(key.rpartition("/")[2])
+    with pytest.raises(ValueError, match="another run"), machine("a"):
+        raise ValueError("another run")
+    assert written == {".lock"}
+    with machine("a"):
+        pass
+    assert whole_checkpoints(objects(s3)) == {"first": 1, "second": 2}
 
 
 def test_the_same_machine_goes_on_at_once_and_uploads_what_a_crash_held_back(s3, machine):

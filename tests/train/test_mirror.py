@@ -219,6 +219,22 @@ def test_files_of_the_user_that_a_new_folder_would_meet_are_kept(tmp_path, caplo
     assert "made for the earlier weights: README.md" in caplog.text and "step-1: extra.safetensors" in caplog.text
 
 
+def test_objects_that_no_disk_could_hold_are_left_alone(tmp_path):
+    store = Store("memory://run")
+    odd = {f"{folder}/{name}": b"mine" for folder in ("model", "checkpoints/mine") for name in ("a", "a/b", "é" * 200)}
+    store.objects |= odd
+    write_model((driver := Driver(store, tmp_path / "copy")).root, 1, {"config.json": b"{}", "model.safetensors": b"A"})
+    driver.push()
+    assert odd.items() <= store.objects.items() and whole_models(store.objects) == {"model": b"A"}
+
+
+def test_samples_that_are_being_written_are_not_uploaded(tmp_path):
+    driver = Driver(store := Store("memory://run"), tmp_path / "copy")
+    write_folder(driver.root / "samples", {"step-1.jsonl": b"whole", ".step-2.jsonl.partial": b"half"})
+    driver.push()
+    assert list(store.objects) == ["samples/step-1.jsonl"]
+
+
 def test_a_checkpoint_that_is_renamed_is_stored_before_its_name_is_taken(tmp_path):
     store, seen = Store("memory://run"), []
     (driver := Driver(store, tmp_path / "copy")).save("latest", 1, b"A")

@@ -172,6 +172,13 @@ def test_sft_exports_again_a_model_that_has_lost_a_file_and_keeps_it_when_extend
     assert main(command) == 0
     assert s3.read("run/model/model.safetensors") == weights
 
+    def versions():
+        found = s3.fs.find(s3.url, detail=True)
+        return {name: (info["ETag"], info["LastModified"]) for name, info in found.items() if ".lock" not in name}
+
+    before, other = versions(), write_sums(tmp_path / "other.jsonl", 8, seed=1)
+    assert main([*command, "--data", str(other)]) == 2 and versions() == before
+
     mine = ["README.md", "model.gguf", ".git/HEAD"]
     for name in mine:
         s3.write(f"run/model/{name}", b"mine")
@@ -206,9 +213,11 @@ def test_a_driver_that_has_been_replaced_stops_its_run(s3, tmp_path, monkeypatch
 def test_unusable_storage_is_refused_before_any_worker_starts(s3, tmp_path):
     s3.fs.pipe_file(f"{s3.url}/run/metrics.jsonl", b"mine")
     s3.write("locked/run/.lock", b"mine")
+    s3.write("sampled/run/samples/step-00000001.jsonl", b"mine")
     s3.answer = lambda request: error_answer(404, "NoSuchBucket") if "no-such" in request.key else request.forward()
     for url, error, text in [
         (f"{s3.url}/locked", RunDirectoryError, "would overwrite its .lock"),
+        (f"{s3.url}/sampled", RunDirectoryError, "would overwrite its samples"),
         (s3.url, RunDirectoryError, "would overwrite its metrics.jsonl"),
         ("s3://no-such-bucket", RunDirectoryError, "Cannot write the run directory s3://no-such-bucket/run.*NoSuchB"),
         ("nonsense://place", ConfigError, "Cannot open nonsense://place/run"),

@@ -3,13 +3,14 @@
 import random
 import threading
 import time
+import types
 
 import fsspec
 import pytest
 
 from shoal.errors import StorageError
 from shoal.train._stored import bucket as buckets
-from shoal.train._stored import lease
+from shoal.train._stored import lease, uploader
 from shoal.train._stored import s3 as s3_module
 from shoal.train._stored.bucket import ABSENT, Bucket, ConflictError
 from shoal.train._stored.directory import directory_at
@@ -17,6 +18,7 @@ from tests.support import wait_for
 from tests.train.s3 import BUCKET, error_answer
 from tests.train.stored_folders import write_checkpoint
 
+PAUSES_S = buckets._PAUSES_S
 PART = 5 << 20  # the least that S3 allows
 DATA = random.Random(0).randbytes(2 * PART + 7)
 
@@ -51,6 +53,44 @@ def test_a_large_file_goes_in_parts_of_which_only_the_failed_one_is_repeated(s3,
     with pytest.raises(ConflictError):
         bucket.upload(tmp_path / "up", "copy", ABSENT)
     assert not unfinished(s3)
+
+
+def test_a_store_that_cannot_copy_gets_the_bytes_again(s3):
+    bucket = Bucket(s3.url)
+    s3.answer = lambda one: error_answer(501, "NotImplemented") if "x-amz-copy-source" in one.headers else one.forward()
+    for data in (b"small", DATA):
+        bucket.write("source", data)
+        bucket.copy("source", "copy")
+        assert s3.read("copy") == data
+
+
+def test_a_copy_carries_the_users_encryption_key_for_its_source(s3, monkeypatch):
+    settings, keys = {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32}, []
+
+    def answer(request):
+        if "x-amz-copy-source" in request.headers:
+            keys.extend(
+                request.headers[f"x-amz-{of}server-side-encryption-customer-key"] for of in ("", "copy-source-")
+            )
+        return request.forward()
+
+    monkeypatch.setitem(fsspec.config.conf["s3"], "s3_additional_kwargs", settings)
+    s3.answer, bucket = answer, Bucket(s3.url)
+    bucket.write("source", b"1")
+    bucket.copy("source", "copy")
+    assert keys[0] == keys[1] is not None
+
+
+def test_a_store_that_takes_one_write_a_second_to_a_file_can_be_written(s3, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(buckets, "_PAUSES_S", PAUSES_S)
+    monkeypatch.setattr(buckets, "time", types.SimpleNamespace(sleep=pauses.append))
+    s3.answer = lambda request: error_answer(429, "TooManyRequests") if sum(pauses) < 1 else request.forward()
+    bucket = Bucket(s3.url)
+    for _ in range(20):
+        pauses.clear()
+        bucket.write("file", b"1")
+    assert s3.read("file") == b"1"
 
 
 def test_a_request_is_tried_three_times(s3):
@@ -93,6 +133,34 @@ def test_an_upload_that_stalls_is_tried_again_and_one_that_is_slow_is_not(s3):
         assert Bucket(s3.url, timeout_s=2).write("file", data) == '"slow"'
     finally:
         ended.set()
+
+
+def test_a_slow_link_behind_a_large_buffer_gets_more_time(s3, monkeypatch):
+    def answer(request):
+        request.body()
+        time.sleep(0.5)  # the link's speed
+        return request.forward()
+
+    monkeypatch.setattr(s3_module, "_TIMEOUT_S", 0.4)
+    s3.answer = answer
+    Bucket(s3.url).write("file", b"1")
+    assert s3.read("file") == b"1"
+
+
+def test_a_long_wait_for_a_transfer_says_what_it_is_for(s3, monkeypatch, caplog):
+    def answer(request):
+        if request.key.endswith("/state"):
+            text = f"Waiting for the {'upload to' if request.command == 'PUT' else 'download of'} {s3.url}/run"
+            wait_for(lambda: text in caplog.text, text)
+        return request.forward()
+
+    monkeypatch.setattr(uploader, "SLOW_S", 0.05)
+    s3.answer = answer
+    with directory_at(f"{s3.url}/run") as directory:
+        write_checkpoint(directory.staging, "first", 1, {"state": b"1"}).rename(directory.checkpoints / "first")
+    with directory_at(f"{s3.url}/run") as directory:
+        directory.fetch(directory.checkpoints / "first")
+        assert (directory.checkpoints / "first/state").read_bytes() == b"1"
 
 
 def test_the_lease_is_renewed_while_every_transfer_is_busy(s3, monkeypatch):

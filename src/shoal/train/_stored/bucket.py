@@ -13,7 +13,8 @@ from urllib.parse import urlsplit
 from shoal._base.extras import install_line
 from shoal.errors import ConfigError, StorageError
 
-_PAUSES_S = (0.2, 1.0)  # before each further attempt. More would hide an outage, which callers report.
+_PAUSES_S = (0.2, 1.0)
+"""Before each further attempt. R2 takes one write a second to a file. More would hide an outage from the callers."""
 
 ABSENT = "absent"
 """The version of a file that does not exist."""
@@ -25,7 +26,7 @@ _Result = TypeVar("_Result")
 
 
 class ConflictError(StorageError):
-    """A conditional write found another version of the file, and changed nothing."""
+    """The store refused a write's condition, and changed nothing. Most often the file has another version."""
 
 
 class Entry(NamedTuple):
@@ -174,12 +175,12 @@ class Bucket:
                 if not pauses or isinstance(error, FileNotFoundError | PermissionError):
                     raise StorageError(" ".join(str(error).split()).rstrip(".") or type(error).__name__) from error
                 # Two writers whose requests collided must not try again at the same moment.
-                time.sleep(pauses.pop(0) * random.SystemRandom().uniform(0.5, 1.5))
+                time.sleep(pauses.pop(0) * random.SystemRandom().uniform(1, 1.5))
 
 
 def is_plain(name: str) -> bool:
-    """Whether it names a file inside the folder that it is relative to."""
-    return {"", ".", ".."}.isdisjoint(name.split("/"))
+    """Whether a file can have that name, inside the folder that it is relative to."""
+    return all(part not in ("", ".", "..") and len(part.encode(errors="replace")) <= 255 for part in name.split("/"))
 
 
 def each(work: Callable[[_Item], object], items: Sequence[_Item], at_once: int = 4) -> None:

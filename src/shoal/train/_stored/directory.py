@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import re
 import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +25,7 @@ from shoal.train._stored.fence import FencedBucket
 from shoal.train._stored.folders import counted, read_seals
 from shoal.train._stored.lease import LOCK, Lease
 from shoal.train._stored.mirror import Mirror, pull
+from shoal.train._stored.seals import newest
 
 _TOKEN = ".lease"
 
@@ -76,12 +79,15 @@ class _Copy(_AtUrl):
 
 
 class StoredDirectory(_AtUrl):
-    """Its local copy is removed once the URL has all of it. One that is left is the next run's head start."""
+    """Its local copy is removed once the URL has all of it. One that is left is the next run's head start.
+
+    Uploads to an earlier run begin with the controller, so a resume that is refused changes only the lease.
+    """
 
     def __init__(self, url: str) -> None:
         super().__init__(url, _local_copy(url))
         self._uploader: uploader.Uploader | None = None
-        self._given_up = False
+        self._given_up = self._is_refused = self._has_copy = self._is_new = False
 
     def __enter__(self) -> Self:
         with contextlib.suppress(OSError):  # which making the copy then reports
@@ -96,6 +102,10 @@ class StoredDirectory(_AtUrl):
             self._lease.release()
             raise
 
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._is_refused = error is not None and self._uploader is not None and not self._uploader.has_begun
+        super().__exit__(kind, error, trace)
+
     @property
     def storing(self) -> bool:
         return self._uploader is not None and self._uploader.busy
@@ -104,6 +114,8 @@ class StoredDirectory(_AtUrl):
         if self._uploader is not None:
             if self._uploader.ousted is not None:
                 raise self._uploader.ousted
+            if not self._uploader.has_begun:
+                self._uploader.ask()
             self._uploader.look()
 
     def store_soon(self) -> None:
@@ -123,18 +135,13 @@ class StoredDirectory(_AtUrl):
             self._uploader.give_up()
 
     def fetch(self, path: Path) -> None:
-        started = None
-        while (path / STUB).exists():
+        if (path / STUB).exists():
+            news = ("waiting", f"Waiting for the download of {self.locate(path)} to finish.", True)
+            (timer := threading.Timer(uploader.SLOW_S, self.tell_now, news)).start()
             try:
-                local_copy.fill_stub(self._bucket, self.path, str(path.relative_to(self.path)))
-            except StorageError as error:
-                text = f"Cannot read {self.locate(path)}: {error}."
-                if started is None:
-                    started = time.monotonic()
-                    self.tell_now("waiting", f"{text} Trying again for {uploader.PATIENCE_S:g} s.", True)
-                if self._given_up or time.monotonic() - started > uploader.PATIENCE_S:
-                    raise StorageError(f"{text} Run again when it is back.") from error
-                time.sleep(1)
+                self._download(path)
+            finally:
+                timer.cancel()
 
     def release(self, checkpoint: Path) -> bool:
         name = str(checkpoint.relative_to(self.path))
@@ -150,9 +157,12 @@ class StoredDirectory(_AtUrl):
     def _open(self) -> None:
         try:
             self._check_is_ours()
-            has_copy = self._lease.take()
+            was_last = self._lease.take()
             entries = self._mirror.survey()
-            if not has_copy:
+            # A disk that was restored from a snapshot has the last driver's copy, but as it was some time ago.
+            self._has_copy = was_last and newest(local_copy.seals_in(self.path)) >= newest(self._mirror.stored)
+            self._is_new = "status.json" not in entries
+            if not self._has_copy:
                 self._empty()
             pull(self._bucket, self.path, entries, self._mirror.stored, keep=self._is_unsent)
             self._lease.remember()
@@ -168,26 +178,47 @@ class StoredDirectory(_AtUrl):
 
     def _opened(self) -> None:
         self._uploader = uploader.Uploader(self.location, self._mirror, self._lease, lambda *news: self.tell(*news))
+        if self._is_new:
+            self._uploader.ask()
 
     def _close(self) -> None:
         assert self._uploader is not None
         try:
-            self.store()
+            if not self._is_refused:
+                self.store()
         finally:
             self._uploader.close()
             self._lease.release()
-        with contextlib.suppress(OSError):
-            self._empty()
-            shutil.rmtree(self.path)
+        if not (self._is_refused and self._has_copy):  # or else it may still have what the URL lacks
+            with contextlib.suppress(OSError):
+                self._empty()
+                shutil.rmtree(self.path)
+
+    def _download(self, path: Path) -> None:
+        started = None
+        while (path / STUB).exists():
+            try:
+                local_copy.fill_stub(self._bucket, self.path, str(path.relative_to(self.path)))
+            except StorageError as error:
+                text = f"Cannot read {self.locate(path)}: {error}."
+                if started is None:
+                    started = time.monotonic()
+                    self.tell_now("waiting", f"{text} Trying again for {uploader.PATIENCE_S:g} s.", True)
+                if self._given_up or time.monotonic() - started > uploader.PATIENCE_S:
+                    raise StorageError(f"{text} Run again when it is back.") from error
+                time.sleep(1)
 
     def _check_is_ours(self) -> None:
         if parse_status(self.location, self._bucket.read("status.json") or b"") is None:
             # Listed first: a driver that starts at the same moment writes the lease before any other file.
-            present = {name.partition("/")[0] for name in self._bucket.sizes()}
+            names = self._bucket.sizes()
+            present = {name.partition("/")[0] for name in names}
             if present and self._lease.was_taken_here() is None:
                 self._refuse_to_overwrite(lambda path: path.name in present)
                 if LOCK in present:
                     self._refuse(self._lock_path)
+                if any(re.fullmatch(r"samples/(step|eval.*)-\d{8}\.jsonl", name) for name in names):
+                    self._refuse(self.samples)
 
     def _is_unsent(self, folder: str) -> bool:
         """Whether the local copy has this checkpoint or model undamaged, and the URL has not."""
@@ -201,7 +232,7 @@ class StoredDirectory(_AtUrl):
 
     def _empty(self) -> None:
         """Weights that the URL lacks are first moved to a folder beside the local copy."""
-        (self.path / _TOKEN).unlink(missing_ok=True)  # first, so that what is left is never taken for the run
+        self._lease.forget()  # first, so that what is left is never taken for the run
         folders = [str(path.relative_to(self.path)) for path in (*self.checkpoints.glob("*/"), self.model)]
         unsent = [self.path / folder for folder in folders if self._is_unsent(folder)]
         if unsent := [*unsent, *self.exports.glob("*")]:  # an export that could not be completed is there

@@ -5,11 +5,14 @@ driver has taken over. So each change is also conditional on the version of the 
 it accepts a version only if it still had the lease after seeing it. A late request then cannot undo a successor's work.
 """
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
 from shoal.train._stored.bucket import ABSENT, Bucket, ConflictError, Entry
-from shoal.train._stored.lease import Lease
+from shoal.train._stored.lease import NO_CONDITIONS, Lease
+
+_log = logging.getLogger("shoal")
 
 
 class FencedBucket:
@@ -18,6 +21,8 @@ class FencedBucket:
     def __init__(self, bucket: Bucket, lease: Lease) -> None:
         self.url, self._bucket, self._lease = bucket.url, bucket, lease
         self._versions: dict[str, str] = {}
+        self._unconditional: set[str] = set()
+        """The kinds of change for which the store has refused a condition that was true."""
 
     def entries(self, folder: str = "") -> dict[str, Entry]:
         entries = self._bucket.entries(folder)
@@ -29,16 +34,18 @@ class FencedBucket:
         return self._bucket.read(name)
 
     def write(self, name: str, data: bytes) -> None:
-        self._change(name, lambda expects: self._bucket.write(name, data, expects))
+        self._change("writes", name, lambda expects: self._bucket.write(name, data, expects))
 
     def upload(self, source: Path, name: str) -> None:
-        self._change(name, lambda expects: self._bucket.upload(source, name, expects))
+        self._change("uploads", name, lambda expects: self._bucket.upload(source, name, expects))
 
     def copy(self, source: str, name: str) -> None:
-        self._change(name, lambda expects: self._bucket.copy(source, name, expects))
+        self._change("copies", name, lambda expects: self._bucket.copy(source, name, expects))
 
     def remove(self, name: str) -> None:
-        self._change(name, lambda expects: ABSENT if expects == ABSENT else self._bucket.remove(name, expects))
+        self._change(
+            "removals", name, lambda expects: ABSENT if expects == ABSENT else self._bucket.remove(name, expects)
+        )
 
     def abort_uploads(self, is_ours: Callable[[str], bool]) -> None:
         """Drop the parts of unfinished uploads. A store bills them, and shows them in no listing of files."""
@@ -47,16 +54,21 @@ class FencedBucket:
         for name, upload in uploads:
             self._bucket.abort_upload(name, upload)
 
-    def _change(self, name: str, request: Callable[[str | None], str]) -> None:
+    def _change(self, kind: str, name: str, request: Callable[[str | None], str]) -> None:
         for attempts_left in (2, 1, 0):
             self._lease.check()
+            is_conditional = self._lease.is_conditional and kind not in self._unconditional
+            expects = self._versions.get(name, ABSENT) if is_conditional else None
             try:
-                version = request(self._versions.get(name, ABSENT) if self._lease.is_conditional else None)
+                version = request(expects)
                 break
             except ConflictError:
                 # If the lease is still ours, this met a late request, or its own first attempt.
-                if name not in self.entries(name):
+                if (found := self.entries(name).get(name)) is None:
                     self._versions.pop(name, None)
+                if (found.version if found else ABSENT) == expects and kind not in self._unconditional:
+                    self._unconditional.add(kind)
+                    _log.warning(NO_CONDITIONS, kind, self.url)
                 if not attempts_left:
                     raise
         if version == ABSENT:

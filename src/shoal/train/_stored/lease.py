@@ -29,6 +29,10 @@ _VALID_S = 8.0  # how long the holder trusts a renewal, from when it was sent
 _EXPIRY_S = 12.0
 _SETTLE_S = 1.0  # without conditional writes, how long a rival's write is given to arrive
 _WRONG_VERSION = f'"{"0" * 32}"'
+NO_CONDITIONS = (
+    "Shoal cannot make conditional %s at %s. It refuses a second driver, but one that stalls and is replaced could "
+    "still damage the run. Start another only when this one has ended."
+)
 
 _log = logging.getLogger("shoal")
 
@@ -79,7 +83,7 @@ class Lease:
         return later is not None and later != found.record and later.live
 
     def take(self) -> bool:
-        """Take it and keep it renewed. Returns whether the local copy is the last driver's, and so is up to date.
+        """Take it and keep it renewed. Returns whether the local copy is the last driver's.
 
         The caller holds the local copy's own lock, so a driver that used the copy on this machine has ended.
         """
@@ -102,11 +106,7 @@ class Lease:
         if rival is not None:
             raise self._already_live(rival)
         if not self.is_conditional:
-            _log.warning(
-                "Shoal cannot make conditional writes to %s. It refuses a second driver, but one that stalls and is "
-                "replaced could still damage the run. Start another only when this one has ended.",
-                self._bucket.url,
-            )
+            _log.warning(NO_CONDITIONS, "writes", self._bucket.url)
         threading.Thread(target=self._keep_renewing, name="shoal-lease", daemon=True).start()
         return self._has_copy
 
@@ -114,6 +114,11 @@ class Lease:
         """The local copy is now all that the URL holds, or more."""
         write_atomically(self._token_file, f"{self._token} {earlier_token}".encode())
         self._has_copy = True
+
+    def forget(self) -> None:
+        """The local copy no longer stands for the run."""
+        self._has_copy = False
+        self._token_file.unlink(missing_ok=True)
 
     def check(self) -> None:
         """Raise unless this driver may write. It asks the store only if the last renewal is too old to trust."""

@@ -40,7 +40,9 @@ def make_stub(root: Path, folder: str, seal: bytes, names: Iterable[str]) -> Non
     path = root / folder
     path.mkdir(parents=True, exist_ok=True)
     (path / STUB).touch()
-    for name in own_files(folder, b"", names):
+    own = own_files(folder, b"", names)
+    parents = {str(parent) for name in own for parent in Path(name).parents}
+    for name in own - parents:  # a bucket can have a file and a folder of the same name
         (path / name).parent.mkdir(parents=True, exist_ok=True)
         (path / name).unlink(missing_ok=True)  # not truncated: it may be open, or have another link
         (path / name).touch()

@@ -148,7 +148,8 @@ class Mirror:
                     self._bucket.upload(self._root / name, name)
                 self._sent[name] = version
 
-        each(send, [f"{folder}/{name}" for name in files_in(self._root / folder)])
+        names = [name for name in files_in(self._root / folder) if not name.startswith(".")]  # not half-written ones
+        each(send, [f"{folder}/{name}" for name in names])
 
     def _version(self, name: str) -> tuple[int, int, int]:
         status = (self._root / name).stat()

@@ -19,9 +19,12 @@ from shoal.errors import StorageError
 from shoal.train._stored.bucket import ABSENT, Bucket, ConflictError, Contents, Entry, each
 
 _TIMEOUT_S = 20.0
+_LONGEST_TIMEOUT_S = 180.0
 _PART_BYTES = 16 << 20
 _MOST_PARTS = 10_000
 _TRANSFERS = 10  # at once, each with one part in memory
+_REFUSALS = ("PreconditionFailed", "NoSuchKey", "NotImplemented", "InvalidArgument", "InvalidRequest", "412", "501")
+"""How stores refuse a condition that is false, or one that they do not support."""
 
 _Answer = dict[str, Any]
 
@@ -39,9 +42,11 @@ class S3Bucket(Bucket):
             "max_pool_connections": 2 * _TRANSFERS,
             **self._fs.config_kwargs,
         }
+        settings = self._fs.s3_additional_kwargs  # with the user's own encryption key, a copy needs it twice
+        keys = {f"CopySource{name}": value for name, value in settings.items() if name.startswith("SSECustomer")}
+        self._fs.s3_additional_kwargs = keys | settings
         self._transfers = threading.Semaphore(_TRANSFERS)
         self._sent_at = -math.inf
-        self._takes_no_condition: set[str] = set()
 
     def get(self, name: str) -> Contents | None:
         if (answer := self._unless_missing(lambda: self._request("get_object", name))) is None:
@@ -88,13 +93,19 @@ class S3Bucket(Bucket):
         return self._in_parts(name, parts, put, expects)
 
     def copy(self, source: str, name: str, expects: str | None = None) -> str:
+        """The bytes go through this machine only if the store cannot copy them."""
         origin = {"Bucket": self._bucket, "Key": self._prefix + source}
         if len(parts := _parts(self._call("head_object", source)["ContentLength"])) < 2:
-            return str(self._change("copy_object", name, expects, CopySource=origin)["CopyObjectResult"]["ETag"])
+            if answer := _if_implemented(lambda: self._change("copy_object", name, expects, CopySource=origin)):
+                return str(answer["CopyObjectResult"]["ETag"])
+            return self.write(name, self._call("get_object", source)["Body"], expects)
 
         def put(part: range, **place: Any) -> str:
-            answer = self._call("upload_part_copy", name, CopySource=origin, CopySourceRange=_span(part), **place)
-            return str(answer["CopyPartResult"]["ETag"])
+            arguments = {"CopySource": origin, "CopySourceRange": _span(part), **place}
+            if answer := _if_implemented(lambda: self._call("upload_part_copy", name, **arguments)):
+                return str(answer["CopyPartResult"]["ETag"])
+            data = self._call("get_object", source, Range=_span(part))["Body"]
+            return str(self._call("upload_part", name, Body=data, **place)["ETag"])
 
         return self._in_parts(name, parts, put, expects)
 
@@ -144,20 +155,15 @@ class S3Bucket(Bucket):
         return str(answer["ETag"])
 
     def _change(self, operation: str, name: str, expects: str | None, **arguments: Any) -> _Answer:
+        condition = {} if expects is None else {"IfNoneMatch": "*"} if expects == ABSENT else {"IfMatch": expects}
+
         def attempt() -> _Answer:
-            if expects is not None and operation not in self._takes_no_condition:
-                condition = {"IfNoneMatch": "*"} if expects == ABSENT else {"IfMatch": expects}
-                try:
-                    return self._request(operation, name, **arguments, **condition)
-                except OSError as error:
-                    # A 409 says only that two requests collided, so `_do` tries it again.
-                    code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
-                    if code in ("PreconditionFailed", "NoSuchKey"):
-                        raise ConflictError(f"{name} was changed by someone else") from error
-                    if code != "NotImplemented":
-                        raise
-                    self._takes_no_condition.add(operation)
-            return self._request(operation, name, **arguments)
+            try:
+                return self._request(operation, name, **arguments, **condition)
+            except OSError as error:
+                if condition and _code(error) in _REFUSALS:  # a 409 says only that two requests collided
+                    raise ConflictError(f"{name} was changed by someone else") from error
+                raise
 
         return self._do(attempt)
 
@@ -173,8 +179,19 @@ class S3Bucket(Bucket):
         return answer
 
     async def _exchange(self, operation: str, arguments: dict[str, Any]) -> _Answer:
-        if "Body" in arguments:
-            return await self._send(operation, arguments)
+        """Buffers and proxies take megabytes at once, and then a slow link looks stalled. So timeouts grow."""
+        settings, started = self._fs.config_kwargs, time.monotonic()
+        limit_s = settings["read_timeout"] or math.inf
+        try:
+            return await (self._send if "Body" in arguments else self._receive)(operation, arguments)
+        except Exception:
+            may_grow = self._timeout_s is None and settings["read_timeout"] == limit_s < _LONGEST_TIMEOUT_S
+            if may_grow and time.monotonic() - started >= limit_s:
+                settings["read_timeout"] = min(3 * limit_s, _LONGEST_TIMEOUT_S)
+                await self._fs.set_session(refresh=True)
+            raise
+
+    async def _receive(self, operation: str, arguments: dict[str, Any]) -> _Answer:
         answer: _Answer = await self._fs._call_s3(operation, **arguments)
         if (body := answer.get("Body")) is not None:
             with contextlib.closing(body):
@@ -209,6 +226,22 @@ class _WatchedBody(io.BytesIO):
     def read(self, size: int | None = -1) -> bytes:
         self._on_read()
         return super().read(size)
+
+
+def _code(error: BaseException | None) -> str | None:
+    """S3's name for the failure behind an error."""
+    if isinstance(response := getattr(error, "response", None), dict):
+        return str(response.get("Error", {}).get("Code"))
+    return None if error is None else _code(error.__cause__)
+
+
+def _if_implemented(call: Callable[[], _Answer]) -> _Answer | None:
+    try:
+        return call()
+    except StorageError as error:
+        if isinstance(error, ConflictError) or _code(error) not in ("NotImplemented", "501"):
+            raise
+        return None
 
 
 def _parts(size: int) -> list[range]:

@@ -35,6 +35,7 @@ _Value = TypeVar("_Value")
 
 class _Listing(msgspec.Struct):
     files: list[str] | dict[str, Any] | None = None
+    sequence: int = 0
     manifest: "_Listing | None" = None
 
 
@@ -59,12 +60,12 @@ def by_folder(files: Mapping[str, _Value]) -> dict[str, dict[str, _Value]]:
 
 def listed_files(seal: bytes) -> set[str] | None:
     """None if the seal is unreadable, or is that of tokenized rows, which lists nothing."""
-    try:
-        listing = decode_json(seal, _Listing)
-    except ValueError:
-        return None
-    files = (listing.manifest or listing).files
-    return None if files is None else set(files)
+    return None if (files := _parse(seal).files) is None else set(files)
+
+
+def newest(seals: Seals) -> int:
+    """The number of the latest checkpoint among these folders, or 0."""
+    return max((_parse(seal).sequence for seal in seals.values()), default=0)
 
 
 def own_files(folder: str, seal: bytes, present: Iterable[str]) -> set[str]:
@@ -75,3 +76,11 @@ def own_files(folder: str, seal: bytes, present: Iterable[str]) -> set[str]:
 
 def is_whole(folder: str, seal: bytes, present: Collection[str]) -> bool:
     return seal_name(folder) in present and all(name in present for name in listed_files(seal) or ())
+
+
+def _parse(seal: bytes) -> _Listing:
+    try:
+        listing = decode_json(seal, _Listing)
+    except ValueError:
+        return _Listing()
+    return listing.manifest or listing

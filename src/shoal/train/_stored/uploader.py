@@ -15,9 +15,13 @@ _EVERY_S = 2.0
 _RETRY_S = (0.25, 8.0)
 _UNANSWERED_S = 20.0  # a transfer may rightly take longer, but not the lease's renewal
 _REMINDER_S = 60.0
+SLOW_S = 10.0
+"""A wait for a healthy transfer is announced once it has lasted this long."""
 
 
 class Uploader:
+    """It writes nothing until it is first asked to."""
+
     def __init__(self, url: str, mirror: Mirror, lease: Lease, tell: Callable[[str, str, bool], None]) -> None:
         self._url, self._mirror, self._lease, self._tell = url, mirror, lease, tell
         self._changed = threading.Condition()
@@ -40,6 +44,10 @@ class Uploader:
         """Whether it has been asked for something that it can be expected to finish."""
         return self._done < self._asked and self._trouble is None
 
+    @property
+    def has_begun(self) -> bool:
+        return self._asked > 0
+
     def ask(self) -> None:
         with self._changed:
             self._asked += 1
@@ -52,6 +60,7 @@ class Uploader:
     def flush(self) -> str | None:
         """Wait until the URL has all that is here now. Returns why it has not."""
         self.ask()
+        tell_at = time.monotonic() + SLOW_S
         with self._changed:
             while self._done < self._asked and self.ousted is None:
                 trouble, now = self._trouble, time.monotonic()
@@ -59,9 +68,13 @@ class Uploader:
                     return trouble or "the upload was stopped"
                 if trouble is None:
                     self._waiting_since = None
+                    if now >= tell_at:
+                        tell_at = math.inf
+                        self._tell("waiting", f"Waiting for the upload to {self._url} to finish.", True)
                 elif self._waiting_since is None:
                     self._waiting_since = now
-                    self._tell("waiting", f"Waiting up to {PATIENCE_S:g} s for {self._url} to come back.", True)
+                    text = f"Cannot write {self._url}: {trouble}. Waiting up to {PATIENCE_S:g} s for it to come back."
+                    self._tell("waiting", text, True)
                 elif (now if self._is_silent else self._failed_at) - self._waiting_since >= PATIENCE_S:
                     return trouble  # never in the middle of an attempt that is getting somewhere
                 self._changed.wait(0.1)
@@ -95,6 +108,8 @@ class Uploader:
         return str(failure) if failure is not None else "it does not answer" if self._is_silent else None
 
     def _push(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._ended or self.has_begun)
         pause = 0.0
         while True:
             with self._changed:
