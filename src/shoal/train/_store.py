@@ -72,6 +72,14 @@ class Stored:
                 return f"{name} cannot be read: {error.strerror}"
         return None
 
+    def fetch_and_check(self, directory: RunDirectory) -> str | None:
+        """Bring its files here, and return their `damage`."""
+        directory.fetch(self.path)
+        if (damage := self.damage()) is None or not directory.release(self.path):
+            return damage
+        directory.fetch(self.path)  # only the local copy may be at fault
+        return self.damage()
+
 
 def scan(folder: Path) -> tuple[list[Stored], list[Path]]:
     """The checkpoints in a folder, oldest first, and the subfolders that have no sound manifest."""
@@ -123,11 +131,7 @@ class CheckpointStore:
     def latest_sound(self, *, of_loop: bool) -> Stored | None:
         """The newest checkpoint whose files match their checksums. Those that do not are set aside."""
         while stored := self.latest(of_loop=of_loop):
-            self._directory.fetch(stored.path)
-            if (damage := stored.damage()) is not None and self._directory.release(stored.path):
-                self._directory.fetch(stored.path)  # only the local copy may be at fault
-                damage = stored.damage()
-            if damage is None:
+            if (damage := stored.fetch_and_check(self._directory)) is None:
                 self._handed_out.add(stored)
                 break
             self.reject(stored, damage)

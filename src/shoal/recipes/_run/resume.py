@@ -172,15 +172,8 @@ def can_train_on(directory: RunDirectory) -> bool:
     """Whether a resume would start no earlier than the exported model, if there is one. This reads a checkpoint."""
     if (exported := read_record(directory.model)) is None:
         return True
-    for stored in reversed(scan(directory.checkpoints)[0]):
-        if (stored.manifest.step or 0) >= exported.step:
-            directory.fetch(stored.path)
-            if (damage := stored.damage()) is not None and directory.release(stored.path):
-                directory.fetch(stored.path)  # only the local copy may be at fault
-                damage = stored.damage()
-            if damage is None:
-                return True
-    return False
+    recent = [one for one in scan(directory.checkpoints)[0] if (one.manifest.step or 0) >= exported.step]
+    return any(one.fetch_and_check(directory) is None for one in reversed(recent))
 
 
 def record(directory: RunDirectory, job: AnyJob, facts: Facts, given: TrainConfig, revision: str | None) -> None:
