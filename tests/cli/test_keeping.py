@@ -15,6 +15,7 @@ from shoal._base.files import files_in
 from shoal.engine._lm.local_paths import remove_local_paths
 from shoal.errors import ConfigError
 from shoal.recipes._run import publish
+from shoal.train import _retrying
 from tests.cli import first_scope, reference
 from tests.engine import support
 from tests.engine.sources import logits
@@ -166,14 +167,29 @@ def test_an_export_is_on_the_disk_before_it_appears_and_follows_the_umask(sft, t
     }
 
 
+def test_an_export_is_completed_once_there_is_room_again(sft, tmp_path, monkeypatch):
+    flush, model = exports.flush_to_disk, tmp_path / "run/model"
+
+    def fail_once(_):
+        monkeypatch.setattr(exports, "flush_to_disk", flush)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(exports, "flush_to_disk", fail_once)
+    assert "Trying again" in sft("--steps", 1, "--lora", 2).err
+    record = exports.read_record(model)
+    assert [name for name in files_in(model) if not exports.is_as_written(model, name, record)] == [exports.RECORD]
+    assert exports.RECORD not in record.files
+
+
 def test_an_export_that_cannot_be_completed_is_kept_if_no_checkpoint_has_its_weights(sft, tmp_path, monkeypatch):
     run = tmp_path / "run"
 
     def fail(*_, **__):
-        shutil.rmtree(run / "checkpoints")
+        shutil.rmtree(run / "checkpoints", ignore_errors=True)
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(publish, "copy_side_files", fail)
+    monkeypatch.setattr(_retrying, "PATIENCE_S", 0.2)
     assert "kept in" in sft("--steps", 1, expect=2).err
     assert reference.load(run / "exports/step-1-unfinished") and not (run / "model").exists()
 

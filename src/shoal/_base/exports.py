@@ -37,7 +37,7 @@ class Record(msgspec.Struct):
 
 def write_record(folder: Path, step: int) -> Record:
     """The last part of an export. Afterwards, all of it is on the disk."""
-    files = files_in(folder)
+    files = [name for name in files_in(folder) if name != RECORD]  # which a failed attempt may have left
     record = Record(_FORMAT, step, files, uuid.uuid4().hex, {name: sum_file(folder / name) for name in files})
     (folder / RECORD).write_bytes(msgspec.json.encode(record))
     for name in files:  # safetensors writes its files for their owner alone, whatever the umask is

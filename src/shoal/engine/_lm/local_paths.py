@@ -7,6 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from shoal._base.files import write_atomically
+
 _SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{40})")
 _PATH = re.compile(r"/[^/\n]+(/[^/\n]+)+/?")
 _PATH_KEY = re.compile(r"(path|file|dir|folder|model|tower|encoder|tokenizer|checkpoint|name|data|dataset)s?$")
@@ -91,4 +93,4 @@ def _read_json(path: Path) -> Any:
 
 
 def _write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n")
+    write_atomically(path, json.dumps(value, indent=2).encode() + b"\n")  # so that a failed export can be repeated

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal._base.exports import read_record, write_record
+from shoal._base.files import write_atomically
 from shoal._base.kept_exports import keep_aside
 from shoal.engine._lm.fingerprint import fingerprint
 from shoal.engine._lm.local_paths import remove_local_paths
@@ -14,7 +15,7 @@ from shoal.engine._lm.side_files import copy_side_files
 from shoal.errors import ConfigError, RunDirectoryError
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.untrained import untrained_error
-from shoal.train import Callback, Result
+from shoal.train import Callback, Result, _retrying
 from shoal.train._directory import RunDirectory
 from shoal.train._store import scan
 
@@ -68,11 +69,7 @@ class Publisher(Callback):
                     f"The model in {job.model_folder} has changed since this run started, and the adapter does not "
                     "belong to these weights. Put the earlier ones back; the same command then exports the model."
                 )
-            inputs = map(Path, filter(None, (job.config.data, job.config.eval_data)))
-            copy_side_files(job.model_folder, exported, without=[self._directory.path, *inputs])
-            _keep_template(self._tokenizer, exported)
-            remove_local_paths(exported, job.model_folder, self._target)
-            write_record(exported, job.steps)
+            _retrying.Retrier(_retrying.PATIENCE_S, _log.warning).run(lambda: self._complete(exported))
             self._directory.replace_model(exported)
         except OSError as error:
             raise RunDirectoryError(
@@ -80,6 +77,14 @@ class Publisher(Callback):
             ) from error
         finally:
             self._rescue(exported)
+
+    def _complete(self, exported: Path) -> None:
+        job = self._job
+        inputs = map(Path, filter(None, (job.config.data, job.config.eval_data)))
+        copy_side_files(job.model_folder, exported, without=[self._directory.path, *inputs])
+        _keep_template(self._tokenizer, exported)
+        remove_local_paths(exported, job.model_folder, self._target)
+        write_record(exported, job.steps)
 
     def _rescue(self, exported: Path) -> None:
         """The staging area is about to be emptied, and may hold the only copy of the last step's weights."""
@@ -97,6 +102,6 @@ def _keep_template(tokenizer: Any, folder: Path) -> None:
     if AutoTokenizer.from_pretrained(folder, trust_remote_code=False).chat_template == tokenizer.chat_template:
         return
     if isinstance(tokenizer.chat_template, str):
-        (folder / "chat_template.jinja").write_text(tokenizer.chat_template, encoding="utf-8")
+        write_atomically(folder / "chat_template.jinja", tokenizer.chat_template.encode())
     else:
         tokenizer.save_pretrained(folder)
