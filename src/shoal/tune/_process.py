@@ -24,6 +24,7 @@ from shoal.train._courier.client import Courier
 from shoal.train._function import reseed, unpickled, warm_modules
 from shoal.train._messages import Boot, Raised
 from shoal.train._raised import describe_error
+from shoal.train._retrying import PATIENCE_S, Retrier
 from shoal.tune import _messages as m
 from shoal.tune._link import Link
 from shoal.tune._share import AWAITS_TURN, Share, TrialCluster
@@ -49,6 +50,7 @@ class RunningTrial:
         link.listeners.append(self._on_message)
         self.job: m.Job = link.ask(m.Hello(), m.Job)
         self._courier = Courier(self.job.depot, Path(self.job.staging), "driver", lambda: None)
+        self._retrier = Retrier(PATIENCE_S, lambda text: link.send(m.Warn("checkpoint_failed", text)))
         self.forwarded: dict[str, list[Forwarded | None]] = {
             run: [None] * count for run, count in self.job.forwarded.items()
         }
@@ -87,7 +89,11 @@ class RunningTrial:
         report = m.Report(next(self._serials), metrics, None, name)
         if checkpoint is not None:
             with checkpoint.as_directory() as folder:
-                report.files = self._courier.send(Path(folder))
+
+                def copy() -> None:
+                    report.files = self._courier.send(Path(folder))
+
+                self._retrier.run(copy)
             report.forwarded = {run: len(reports) for run, reports in self.forwarded.items()}
         if checkpoint is not None or self.job.judged:
             self.link.ask(report)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import math
 import time
@@ -15,7 +16,7 @@ from shoal._base.clock import LoopClock
 from shoal.cluster._environment import usable_cpus
 from shoal.cluster._runtime import Divisible, Slot
 from shoal.errors import ClusterError, ConfigError
-from shoal.train import RunConfig
+from shoal.train import RunConfig, _retrying
 from shoal.train._events import EventLog
 from shoal.train._function import takes_config
 from shoal.train._metrics import ITERATION, last_value, never_reported
@@ -64,6 +65,10 @@ class Sweep:
         self._owners: dict[str, str] = {}  # of trainers' runs
         self._cpus = max(usable_cpus(), 2)
         self._stop_requests, self._stopping = 0, False
+        retrier = _retrying.Retrier(
+            _retrying.PATIENCE_S, lambda text: self._warn("checkpoint_failed", f"Cannot publish a checkpoint: {text}")
+        )
+        self._retrying = functools.partial(retrier.run, unless=lambda: self._stop_requests > 1)
         self._error: Exception | None = None
         self._now = self._shown_at = self._unblocked_at = 0.0
         self._listener: Listener[m.ToSweep] = Listener(m.ToSweep, runtime.host)
@@ -234,7 +239,7 @@ class Sweep:
     def _on_report(self, trial: Trial, attempt: Attempt, report: m.Report) -> None:
         if trial.outcome in ("pruned", "finished"):  # it has been judged by an earlier one
             return
-        checkpoint, rows, record = trial.add(report), trial.history.rows, trial.record
+        checkpoint, rows, record = trial.add(report, self._retrying), trial.history.rows, trial.record
         for budget in (trial.budget, trial.interruptions):
             budget.progress(self._now, len(rows))
         self._broker.admission.driver_reported(attempt.tenant.name)

@@ -72,7 +72,7 @@ class Trial:
         self._write_status(Status(state="running", step=self._kept))
         return None if stored is None else str(stored.path), self._kept
 
-    def add(self, report: m.Report) -> Checkpoint | None:
+    def add(self, report: m.Report, retrying: Callable[[Callable[[], None]], None]) -> Checkpoint | None:
         if self._kept is not None:
             if self._kept < len(self.history.rows):
                 self.history.replace(self.history.rows[: self._kept])
@@ -82,7 +82,9 @@ class Trial:
         if report.files is None:
             return None
         try:
-            stored = self._store.publish([report.files], report.name, report.metrics, history_rows=len(self._serials))
+            stored = self._store.publish(
+                [report.files], report.name, report.metrics, history_rows=len(self._serials), retrying=retrying
+            )
         except OSError as error:
             self._unsaved = str(error)
             self._warn("checkpoint_failed", f"A checkpoint of trial {self.record.id} was not saved: {error}")
