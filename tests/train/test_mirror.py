@@ -228,11 +228,13 @@ def test_objects_that_no_disk_could_hold_are_left_alone(tmp_path):
     assert odd.items() <= store.objects.items() and whole_models(store.objects) == {"model": b"A"}
 
 
-def test_samples_that_are_being_written_are_not_uploaded(tmp_path):
+def test_whole_samples_are_stored_before_the_checkpoint_of_their_step(tmp_path):
     driver = Driver(store := Store("memory://run"), tmp_path / "copy")
     write_folder(driver.root / "samples", {"step-1.jsonl": b"whole", ".step-2.jsonl.partial": b"half"})
+    write_checkpoint(driver.root, "first", 1, {"state": b"A"})
     driver.push()
-    assert list(store.objects) == ["samples/step-1.jsonl"]
+    first, *others = store.objects
+    assert first == "samples/step-1.jsonl" and all(name.startswith("checkpoints/") for name in others)
 
 
 def test_a_checkpoint_that_is_renamed_is_stored_before_its_name_is_taken(tmp_path):

@@ -78,6 +78,7 @@ class Mirror:
             after, discarded = self._read(_AFTER), self._unwanted.copy()
             seals = self._pin_new(outgoing)
             self._send(self._read(_BEFORE))
+            self._send_grown("samples")  # a resume does not write those of earlier steps again
             new = [folder for folder in seals if (outgoing / folder).exists()]
             for folder in sorted(new, key=self.stored.__contains__):  # one may be the new name of one that is replaced
                 self._folders.upload(outgoing / folder, folder)
@@ -94,7 +95,6 @@ class Mirror:
             self._unwanted -= discarded - seals.keys()
             self._send(after)
             self._send_grown("logs")
-            self._send_grown("samples")
         finally:
             shutil.rmtree(outgoing, ignore_errors=True)
         self._surveyed = True
