@@ -30,6 +30,7 @@ ELSEWHERE = {
     ("engines", "python"): (3, "engine/test_real_use.py"),
     ("migrating", "python"): (3, "cluster/test_ray.py"),
     ("models", "sh"): (1, "cli/test_exports.py"),
+    ("object-storage", "sh"): (1, "train/test_storage.py"),
     ("queue", "python"): (1, "queue/test_calls.py"),
     ("rewards", "python"): (3, "grpo/test_manual.py"),
     ("rewards", "sh"): (2, "grpo/test_manual.py"),

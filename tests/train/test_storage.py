@@ -1,6 +1,7 @@
 """Runs whose `storage_path` is a URL."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -164,8 +165,11 @@ def test_a_copy_left_by_a_failure_never_costs_what_is_stored(s3, tmp_path, monke
 
 def test_sft_exports_again_a_model_that_has_lost_a_file_and_keeps_it_when_extended(s3, tmp_path, capsys):
     model, data = tiny_folder(tmp_path / "model"), write_sums(tmp_path / "sums.jsonl", 8)
-    command = ["sft", "--model", str(model), "--data", str(data), "--out", f"{s3.url}/run", "--steps", "2"]
-    assert main(command) == 0
+    filled = {"NAME": str(model), "train.jsonl": str(data), "s3://bucket/runs/first": f"{s3.url}/run"}
+    lines = re.findall("^shoal (.*)", (ROOT / "docs/object-storage.md").read_text(), re.MULTILINE)
+    command, status = ([filled.get(word, word) for word in line.split()] for line in lines)
+    command += ["--steps", "2"]
+    assert main(command) == main(status) == 0 and "finished at step 2" in capsys.readouterr().out
     weights = s3.read("run/model/model.safetensors")
     assert main(command) == 0 and f"already finished. The model is in {s3.url}/run/model" in capsys.readouterr().out
     s3.fs.rm_file(f"{s3.url}/run/model/model.safetensors")
