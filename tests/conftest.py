@@ -4,8 +4,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from shoal._supervision import user_function as _function
 from shoal.cluster import LocalCluster
-from shoal.train import _function
 from tests.support import wait_for, worker_processes
 
 pytest_plugins = ["pytester", "tests.isolation", "tests.parallel", "tests.promises"]

@@ -12,11 +12,12 @@ import traceback
 from pathlib import Path
 from types import SimpleNamespace
 
-from shoal._base import files, kept_exports
-from shoal.cluster import _forkserver
+from shoal._base import earlier_exports as kept_exports
+from shoal._base import files
 from shoal.cluster._environment import worker_environment
+from shoal.cluster._fork_server import server as _forkserver
+from shoal.cluster._fork_server.handle import spawner_for
 from shoal.cluster._runtime import Exited, ProcessSpec
-from shoal.cluster._spawner import spawner_for
 from tests.support import ROOT
 
 _CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.symlink", "os.chmod", "os.utime"}
@@ -95,7 +96,7 @@ _DRIVER_MODULES = ("shoal.cli._sft", "shoal.recipes._sft.worker", "transformers.
 
 def _command(payload):
     from shoal.cli import main
-    from shoal.cluster import _spawner
+    from shoal.cluster._fork_server import handle as _spawner
 
     folder, number, trace, words = json.loads(payload)
     _spawner.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _fork_the_fork_server})

@@ -13,20 +13,22 @@ import torch
 import xxhash
 
 from shoal import tune
+from shoal._data.options import DataOptions
+from shoal._data.pipeline import inspect
+from shoal._data.prompts import prepare_prompts
+from shoal._runs.run_directory import RunDirectory
 from shoal.cli import main
 from shoal.engine import ModelAllocation
-from shoal.engine._checkpoint import read_header
+from shoal.engine._state.checkpoint import read_header
 from shoal.errors import DataError, ShoalError, UsageError
 from shoal.queue import _protocol as p
-from shoal.queue import _snapshot, _values
-from shoal.queue._ledger import Ledger
-from shoal.recipes._data import DataOptions, inspect
-from shoal.recipes._data.prompts import prepare_prompts
+from shoal.queue._client import snapshot as _snapshot
+from shoal.queue._client import values as _values
+from shoal.queue._server.ledger import Ledger
 from shoal.recipes._run import resume
 from shoal.recipes._run.config import TrainConfig, load_config
 from shoal.train import Result, report
 from shoal.train import _messages as m
-from shoal.train._directory import RunDirectory
 from shoal.wire import Connection, Listener
 from tests.recipes.tokenizers import family_tokenizer
 from tests.released import make

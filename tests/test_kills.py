@@ -7,14 +7,14 @@ import shutil
 
 import pytest
 
-from shoal._base.exports import RECORD, read_record, write_record
+from shoal._base.earlier_exports import lasting_name
+from shoal._base.export_record import RECORD, read_record, write_record
 from shoal._base.files import files_in
-from shoal._base.kept_exports import lasting_name
-from shoal.engine._export_folder import ExportFolder
+from shoal._runs.checkpoint_staging import StagingFolder
+from shoal._runs.checkpoint_store import CheckpointStore, scan
+from shoal._runs.run_directory import RunDirectory
+from shoal.engine._state.export_folder import ExportFolder
 from shoal.train import CheckpointConfig
-from shoal.train._directory import RunDirectory
-from shoal.train._staging import Stage
-from shoal.train._store import CheckpointStore, scan
 from tests.killing import in_a_small_process, killed_at
 
 STAYING = {"README.md": "my card", ".git/HEAD": "ref", "q4.gguf": "GGUF", "adapter/notes.txt": "notes"}
@@ -52,7 +52,7 @@ def save_and_publish(run, step):
         write(run, {"identity.json": "{}", "config.toml": ""})
         store = CheckpointStore(directory, CheckpointConfig(num_to_keep=1), pytest.fail)
         if step not in whole_checkpoints(run):
-            with Stage(directory.staging, "worker", lambda: None) as stage, stage.create("state.pt") as file:
+            with StagingFolder(directory.staging, "worker", lambda: None) as stage, stage.create("state.pt") as file:
                 file.write(b"step %d" % step)
             store.publish([stage.staged], f"step-{step}", {}, step=step)
         store.close()

@@ -6,10 +6,10 @@ import threading
 import fsspec
 import pytest
 
+from shoal._runs.run_directory import RunDirectory, Status
 from shoal.errors import CheckpointError, ConfigError
 from shoal.queue import SampleQueue
 from shoal.train import Checkpoint
-from shoal.train._directory import RunDirectory, Status
 from tests.cli.conftest import shoal  # noqa: F401
 
 MINE = '{"text": "my only copy"}\n'

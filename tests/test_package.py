@@ -140,7 +140,7 @@ def test_each_missing_extra_gives_its_own_line(installed, flags, tmp_path):
         assert code == 2 and f"'shoal[{extra}]'" in errors and "Traceback" not in errors
     calls = {
         "swarm": "from shoal.swarm import HivemindStrategy; HivemindStrategy(8)",
-        "cuda": "from shoal.engine._offload import memory_saver; memory_saver()",  # which only a GPU would lead to
+        "cuda": "from shoal._step.offload import memory_saver; memory_saver()",  # which only a GPU would lead to
     }
     for extra, code in calls.items():
         assert f"'shoal[{extra}]'" in installed.run("python", "-c", code, expect=1).stderr

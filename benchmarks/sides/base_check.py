@@ -8,8 +8,8 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
-from shoal.engine._lm.fingerprint import fingerprint
-from shoal.engine._lm.source import files_to_load
+from shoal._lm.source import files_to_load
+from shoal._lm.weights_fingerprint import fingerprint
 
 
 def main(name: str) -> dict[str, float]:

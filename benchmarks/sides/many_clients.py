@@ -13,8 +13,8 @@ from typing import Any
 
 from shoal.errors import EndOfPartition
 from shoal.queue import _protocol as p
-from shoal.queue._callers import Client
-from shoal.queue._ledger import Ledger
+from shoal.queue._server.callers import Client
+from shoal.queue._server.ledger import Ledger
 
 ROWS, ROW_BYTES = 2048, 64
 PUT = p.Reserve("rows", 1, [p.Column(("a",), p.Kind("dense", "uint8", 1, 1, (ROW_BYTES,)), None)])

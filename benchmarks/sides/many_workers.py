@@ -16,8 +16,9 @@ import msgspec
 import zmq
 
 from shoal._base.files import allow_many_open
+from shoal._supervision.processes import Boot
 from shoal.cluster import LocalCluster
-from shoal.cluster._local import _LocalRuntime, _Process
+from shoal.cluster._local.cluster import _LocalRuntime, _Process
 from shoal.cluster._runtime import Exited, ProcessEvent, ProcessSpec, Slot, Started
 from shoal.train import Callback, DataParallelTrainer, RunConfig, ScalingConfig
 from shoal.train import _messages as m
@@ -27,7 +28,7 @@ NODE_SIZE = 8
 
 
 class Simulated:
-    def __init__(self, context: zmq.Context[Any], boot: m.Boot) -> None:
+    def __init__(self, context: zmq.Context[Any], boot: Boot) -> None:
         self.socket = context.socket(zmq.DEALER)
         self.socket.routing_id = boot.name.encode()
         self.socket.curve_publickey, self.socket.curve_secretkey = zmq.curve_keypair()
@@ -94,7 +95,7 @@ class Runtime(_LocalRuntime):
         pass
 
     def start(self, slot: Slot, spec: ProcessSpec, notify: Callable[[ProcessEvent], None]) -> None:
-        boot = msgspec.msgpack.decode(spec.payload, type=m.Boot)
+        boot = msgspec.msgpack.decode(spec.payload, type=Boot)
 
         def kill() -> None:
             self._orders.send(boot.name)

@@ -8,8 +8,8 @@ import tomllib
 import pytest
 import torch
 
+from shoal._step.optimizer import learning_rate, warm_up_again
 from shoal.engine import OptimizerConfig
-from shoal.engine._optimizer import learning_rate, warm_up_again
 from tests.cli import reference
 from tests.cli.conftest import metrics, write_sums
 from tests.support import events, read_lines

@@ -4,8 +4,8 @@ import resource
 
 import pytest
 
+from shoal._runs import retrying as _retrying
 from shoal.cli._progress import Display
-from shoal.train import _retrying
 from tests.support import events, status
 
 UNLIMITED = resource.getrlimit(resource.RLIMIT_FSIZE)

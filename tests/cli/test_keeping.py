@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 from peft import AutoPeftModelForCausalLM, PeftModel
 
-from shoal._base import exports, kept_exports
+from shoal._base import earlier_exports as kept_exports
+from shoal._base import export_record as exports
 from shoal._base.files import files_in
-from shoal.engine._lm.local_paths import remove_local_paths
+from shoal._lm.local_paths import remove_local_paths
+from shoal._runs import retrying as _retrying
 from shoal.errors import ConfigError
 from shoal.recipes._run import publish
-from shoal.train import _retrying
 from tests.cli import first_scope, reference
 from tests.engine import support
 from tests.engine.sources import logits

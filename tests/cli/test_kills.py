@@ -6,7 +6,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
-from shoal._base.exports import is_as_written, read_record
+from shoal._base.export_record import is_as_written, read_record
 from tests.cli.conftest import metrics
 from tests.killing import command_killed_at
 from tests.test_kills import STAYING, holds, whole_checkpoints, write

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from shoal.engine._lm.source import describe_model
+from shoal._lm.source import describe_model
 from shoal.errors import ConfigError
 from tests.engine.models import FAMILIES, save_tiny_model, tiny_model
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
-from shoal.recipes._data import load_tokenizer
+from shoal._data.tokenizer import load_tokenizer
 from shoal.recipes._run import driver
 from shoal.recipes._run.publish import Publisher
 from tests.cli.conftest import metrics, tiny_folder, write_sums

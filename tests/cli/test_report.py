@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal import tune
+from shoal._runs.run_directory import RunDirectory, Status
 from shoal.cli._report.charts import Series, curves, is_number
 from shoal.cli._report.runs import describe_run
 from shoal.cli._report.timeline import timeline_of
-from shoal.train._directory import RunDirectory, Status
 from tests.grpo.conftest import flags, grpo, policy, samples  # noqa: F401
 from tests.support import events, status
 

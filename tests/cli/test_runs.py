@@ -13,11 +13,11 @@ import psutil
 import pytest
 import torch
 
+from shoal._supervision.exceptions import Raised
+from shoal._supervision.failure_budget import Failure
 from shoal.errors import TrainingFailedError
-from shoal.train._actions import End
-from shoal.train._budget import Failure
-from shoal.train._ending import describe
-from shoal.train._messages import Raised
+from shoal.train._driver.failure_message import describe
+from shoal.train._rules.actions import End
 from tests.cli import reference
 from tests.cli.conftest import metrics, tiny_folder, write_sums
 from tests.support import events, is_alive, status, wait_for

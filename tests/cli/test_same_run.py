@@ -9,15 +9,15 @@ import threading
 import pytest
 from safetensors.torch import load_file, save_file
 
-from shoal.engine._lm.fingerprint import fingerprint, sampled_fingerprint
-from shoal.recipes._data import DataOptions
+from shoal._data.options import DataOptions
+from shoal._lm.weights_fingerprint import fingerprint, sampled_fingerprint
+from shoal._runs.run_directory import ErrorStatus, RunDirectory
 from shoal.recipes._grpo.config import GRPOConfig
 from shoal.recipes._grpo.reward_code import read_code
 from shoal.recipes._grpo.reward_specs import parse_rewards
 from shoal.recipes._run.resume import _advice
 from shoal.recipes._settings import flag
 from shoal.recipes._sweep.inputs import OPERATIONAL
-from shoal.train._directory import ErrorStatus, RunDirectory
 from tests.cli.conftest import metrics, write_sums
 from tests.grpo.conftest import SMALL, flags, grpo, policy  # noqa: F401
 from tests.support import ROOT, events
@@ -52,8 +52,8 @@ def test_every_setting_is_either_compared_or_free_to_change():
 
 
 def test_the_fingerprint_covers_every_piece_of_every_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("shoal.engine._lm.fingerprint._PIECE_BYTES", 8)
-    monkeypatch.setattr("shoal.engine._lm.fingerprint._READ_BYTES", 4)
+    monkeypatch.setattr("shoal._lm.weights_fingerprint._PIECE_BYTES", 8)
+    monkeypatch.setattr("shoal._lm.weights_fingerprint._READ_BYTES", 4)
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / "pytorch_model.bin.index.json").write_text('{"metadata": {}, "weight_map": {"a": "1", "b": "2"}}')
     for name in "12":
@@ -68,10 +68,10 @@ def test_the_fingerprint_covers_every_piece_of_every_file(tmp_path, monkeypatch)
 
 def test_a_slow_fingerprint_says_what_it_waits_for(model, monkeypatch):
     told, lines = threading.Event(), []
-    monkeypatch.setattr("shoal.engine._lm.fingerprint._QUIET_S", 0)
-    monkeypatch.setattr("shoal.engine._lm.fingerprint._hash_piece", lambda *_: bytes(told.wait(60)))
+    monkeypatch.setattr("shoal._lm.weights_fingerprint._QUIET_S", 0)
+    monkeypatch.setattr("shoal._lm.weights_fingerprint._hash_piece", lambda *_: bytes(told.wait(60)))
     monkeypatch.setattr(
-        "shoal.engine._lm.fingerprint._log.warning", lambda text, *values: (lines.append(text % values), told.set())
+        "shoal._lm.weights_fingerprint._log.warning", lambda text, *values: (lines.append(text % values), told.set())
     )
     fingerprint(model)
     assert lines == [f"Waiting to read all the weights in {model}, by which a run knows its model: 0% so far."]
@@ -98,7 +98,7 @@ def test_other_weights_another_dtype_and_another_warm_up_are_refused(sft, model,
     run, base = tmp_path / "run", shutil.copytree(model, tmp_path / "base")
     words = ["--model", base, "--lora", 2, "--steps"]
     sft(*words, 1)
-    monkeypatch.setattr("shoal.engine._lm.fingerprint._SAMPLE_BYTES", 1)
+    monkeypatch.setattr("shoal._lm.weights_fingerprint._SAMPLE_BYTES", 1)
     sample = sampled_fingerprint(base)
     flip(base / "model.safetensors", -3)
     assert sampled_fingerprint(base) == sample

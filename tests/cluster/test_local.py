@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from shoal.cluster import LocalCluster, _local
+from shoal.cluster import LocalCluster
+from shoal.cluster._local import cluster as _local
 from shoal.cluster._runtime import Draining, Exited, ProcessSpec, runtime_of
 from shoal.errors import ClusterError, ConfigError
 from tests.cluster import processes

@@ -5,8 +5,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from shoal.engine import _checkpoint, _elastic, _exchange
-from shoal.engine._sharded import ShardedModel
+from shoal.engine._state import block_exchange as _exchange
+from shoal.engine._state import checkpoint as _checkpoint
+from shoal.engine._state import stepper as _elastic
+from shoal.engine._state.sharded import ShardedModel
 from shoal.train import ElasticLoop, get_context, report
 from tests.engine import reference, support
 from tests.support import read_lines, wait_for

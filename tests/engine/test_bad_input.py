@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shoal._lm.packed_attention import RowLayout
 from shoal.engine import (
     FinetuneSpec,
     FSDPEngine,
@@ -18,7 +19,6 @@ from shoal.engine import (
     ParallelStrategy,
     TrainEngineConfig,
 )
-from shoal.engine._lm.attention import RowLayout
 from shoal.errors import ConfigError, DataError, UsageError
 from shoal.train import get_context
 from tests.engine import reference, support

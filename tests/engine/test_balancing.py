@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from shoal.engine._lm import TargetLoss
+from shoal._lm.loss import TargetLoss
 from shoal.errors import ConfigError
 from shoal.train import ElasticLoop
 from tests.engine import reference, sources, support

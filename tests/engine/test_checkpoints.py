@@ -13,12 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal._base import files
-from shoal.engine import _exchange
-from shoal.engine._blocks import Block, Region
-from shoal.engine._lm import export
+from shoal._lm import export
+from shoal._step.blocks import Block, Region
 from shoal.engine._megatron.names import flat_range
+from shoal.engine._state import block_exchange as _exchange
 from shoal.errors import CheckpointError, ConfigError
-from shoal.train import _context
+from shoal.train._worker.context import current_call
 from tests.engine import reference, support
 from tests.engine.support import assert_close, build, on_workers, own_rows
 
@@ -248,7 +248,7 @@ def test_any_flat_range_of_fused_weights_is_rectangles_of_them(heights, width, d
 
 def test_blocks_reach_any_other_layout_in_many_small_rounds():
     def reshard():
-        _exchange._ROUND_BYTES, link = 90, _context.current.group()
+        _exchange._ROUND_BYTES, link = 90, current_call().group()
         for seed, dtype in itertools.product(range(8), (torch.float32, torch.bfloat16)):
             torch.manual_seed(seed)
             values = torch.randn(torch.randint(1, 12, (2,)).tolist()).to(dtype)

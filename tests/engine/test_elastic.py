@@ -9,7 +9,7 @@ from shoal.cluster import LocalCluster
 from shoal.engine import OptimizerConfig
 from shoal.errors import ConfigError, TrainingFailedError
 from shoal.train import ElasticLoop
-from shoal.train._remote import rescale
+from shoal.train._driver.rescale_request import rescale
 from tests.engine import job, reference, support
 from tests.support import events, fitting, status, wait_for
 from tests.train import toy

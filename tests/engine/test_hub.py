@@ -13,7 +13,7 @@ from huggingface_hub import constants, hf_api
 from huggingface_hub.utils import _http
 from safetensors.numpy import save
 
-from shoal.engine._lm.source import describe_model, fetch_weights
+from shoal._lm.source import describe_model, fetch_weights
 from shoal.errors import ConfigError
 
 NAME, COMMIT, CUT_SHORT = "org/model", "a" * 40, 200

@@ -10,10 +10,14 @@ from peft import PeftModel
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from shoal.engine._lm import TargetLoss, export, export_model, load_model, pack
-from shoal.engine._lm.scope import Scope
-from shoal.engine._lm.side_files import copy_side_files, side_files
-from shoal.engine._lm.source import describe_model
+from shoal._base.model_files import copy_side_files, side_files
+from shoal._lm import export
+from shoal._lm.export import export_model
+from shoal._lm.loading import load_model
+from shoal._lm.loss import TargetLoss
+from shoal._lm.packing import pack
+from shoal._lm.source import describe_model
+from shoal._lm.trained_weights import Scope
 from shoal.errors import ConfigError
 from tests.engine import sources
 from tests.engine.models import save_tiny_model

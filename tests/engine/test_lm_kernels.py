@@ -8,9 +8,11 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shoal.engine._lm import TargetLoss, kernels, pack
-from shoal.engine._lm.decoding import Decoders
-from shoal.engine._lm.probe import find_shortcuts
+from shoal._lm import attention_kernels as kernels
+from shoal._lm.decoding import Decoders
+from shoal._lm.loss import TargetLoss
+from shoal._lm.packing import pack
+from shoal._lm.shortcut_probe import find_shortcuts
 from tests.engine.models import VOCABULARY, tiny_model
 from tests.engine.test_lm_loss import assert_matches_plain, make_rows
 

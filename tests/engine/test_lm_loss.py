@@ -10,8 +10,12 @@ import pytest
 import torch
 from torch.nn import functional
 
-from shoal.engine._lm import PackedRows, TargetLoss, attention, head, load_model, pack
-from shoal.engine._lm.recompute import recompute_elementwise
+from shoal._lm import chunked_head as head
+from shoal._lm import packed_attention as attention
+from shoal._lm.loading import load_model
+from shoal._lm.loss import TargetLoss
+from shoal._lm.packing import PackedRows, pack
+from shoal._lm.recompute import recompute_elementwise
 from tests.engine.models import FAMILIES, VOCABULARY, save_tiny_model, tiny_model
 
 CPU = torch.device("cpu")

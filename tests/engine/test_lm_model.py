@@ -8,7 +8,11 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from shoal.engine._lm import TargetLoss, export_model, load_model, pack, preload_modules
+from shoal._lm.export import export_model
+from shoal._lm.loading import load_model
+from shoal._lm.loss import TargetLoss
+from shoal._lm.packing import pack
+from shoal._lm.preload import preload_modules
 from shoal.errors import ConfigError
 from tests.engine.models import save_tiny_model, tiny_model
 

@@ -2,8 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.engine._lm import pack
-from shoal.engine._lm.packing import unpack
+from shoal._lm.packing import pack, unpack
 
 # Two token values make shared prefixes common.
 rows = st.lists(st.tuples(st.integers(0, 1), st.booleans()), min_size=1, max_size=8)

@@ -4,8 +4,8 @@ import pytest
 import torch
 from peft import PeftModel
 
+from shoal._lm.loading import load_model
 from shoal.engine import FinetuneSpec, OptimizerConfig
-from shoal.engine._lm import load_model
 from tests.engine import reference, support
 from tests.engine.models import FAMILIES, tiny_model
 from tests.engine.support import assert_close, build, on_workers, own_rows

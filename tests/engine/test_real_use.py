@@ -10,8 +10,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from shoal._lm.source import describe_model, fetch_weights
 from shoal.engine import OptimizerConfig
-from shoal.engine._lm.source import describe_model, fetch_weights
 from tests.engine import reference
 from tests.engine.models import tiny_model
 from tests.engine.support import build, on_workers, own_rows

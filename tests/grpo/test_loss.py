@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.engine._lm import TargetLoss
+from shoal._lm.loss import TargetLoss
 from shoal.recipes._grpo.config import GRPOConfig
 from shoal.recipes._grpo.groups import Completion, Group, Request, Samples, Score
 from shoal.recipes._grpo.loss import PolicyLoss, advantages_of, rewards_of

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from shoal._base.permissions import restrict_copies
-from shoal.recipes._data import DataOptions
-from shoal.recipes._data.prompts import PromptRow, prepare_prompts
+from shoal._data.options import DataOptions
+from shoal._data.prompts import PromptRow, prepare_prompts
 from shoal.recipes._grpo.reward_columns import columns_in_use
 from shoal.recipes._grpo.reward_specs import parse_rewards
 from tests.recipes.tokenizers import family_tokenizer

@@ -4,8 +4,8 @@ import textwrap
 
 import pytest
 
+from shoal._data.prompts import PromptRow
 from shoal.errors import ConfigError
-from shoal.recipes._data.prompts import PromptRow
 from shoal.recipes._grpo.judge import Judge
 from shoal.recipes._grpo.reward_calls import Call, RunFacts
 from shoal.recipes._grpo.reward_specs import parse_rewards

@@ -6,9 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.engine._lm import TargetLoss, load_model, pack
-from shoal.engine._lm.model import without_dropout
-from shoal.engine._lm.products import streaming_weights
+from shoal._lm.cpu_linear import streaming_weights
+from shoal._lm.loading import load_model, without_dropout
+from shoal._lm.loss import TargetLoss
+from shoal._lm.packing import pack
 from shoal.recipes._grpo.groups import Request
 from shoal.recipes._grpo.rows import example
 from shoal.recipes._grpo.sampler import ModelSampler, draw

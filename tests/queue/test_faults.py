@@ -15,7 +15,8 @@ import pytest
 import torch
 
 from shoal.errors import CheckpointError
-from shoal.queue import EndOfPartition, QueueClosedError, RowsLostError, StaleMetaError, _transport, connect
+from shoal.queue import EndOfPartition, QueueClosedError, RowsLostError, StaleMetaError, connect
+from shoal.queue._client import transport as _transport
 from shoal.wire import Stream
 from tests.queue.rows import MB, WIDE, forks, numbers_in, read, room_in_use, rows, take
 from tests.support import is_alive, run_with_own_mounts, wait_for

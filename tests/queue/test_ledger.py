@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from benchmarks.sides import many_clients
 from shoal.errors import DataError, EndOfPartition, QueueTimeoutError, RowsLostError, StaleMetaError, UsageError
 from shoal.queue import _protocol as p
-from shoal.queue._ledger import Ledger
+from shoal.queue._server.ledger import Ledger
 from tests.queue.test_space import assert_apart
 
 CAPACITY, SHARDS = 16 << 20, 3

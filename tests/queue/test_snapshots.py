@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from shoal.errors import CheckpointError, ConfigError
-from shoal.queue import EndOfPartition, RowsLostError, StaleMetaError, WholeGroups, _snapshot, connect
+from shoal.queue import EndOfPartition, RowsLostError, StaleMetaError, WholeGroups, connect
+from shoal.queue._client import snapshot as _snapshot
 from tests.queue.rows import MB, WIDE, numbers_in, read, room_in_use, rows, take
 from tests.support import wait_for
 

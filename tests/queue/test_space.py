@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.queue import _protocol as p
-from shoal.queue._space import Space
+from shoal.queue._server.allocator import Space
 
 
 def assert_apart(extents):

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from shoal.recipes._data import DataOptions, inspect
+from shoal._data.options import DataOptions
+from shoal._data.pipeline import inspect
 
 
 def trained(*views) -> list[str]:

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from shoal.recipes._data import DataOptions, inspect
-from shoal.recipes._data.prompts import inspect_prompts
+from shoal._data.options import DataOptions
+from shoal._data.pipeline import inspect
+from shoal._data.prompts import inspect_prompts
 from tests.recipes.conftest import trained, whole
 from tests.recipes.tokenizers import real_tokenizer
 

@@ -7,8 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shoal._data import segments
+from shoal._data.options import DataOptions
+from shoal._data.pipeline import prepare
+from shoal._data.tokenizer import load_tokenizer
 from shoal.errors import DataError
-from shoal.recipes._data import DataOptions, load_tokenizer, prepare, segments
 from tests.recipes.conftest import chat
 from tests.recipes.tokenizers import SMOLLM, family_tokenizer, tiny_tokenizer
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from shoal._data.options import DataOptions
+from shoal._data.prompts import PromptRow, inspect_prompts, prepare_prompts
 from shoal.errors import DataError
-from shoal.recipes._data import DataOptions
-from shoal.recipes._data.prompts import PromptRow, inspect_prompts, prepare_prompts
 from tests.recipes.tokenizers import family_tokenizer, real_tokenizer
 
 USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "4"}

@@ -11,9 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shoal._data.readers import json_rows
+from shoal._data.readers.formats import read_records
+from shoal._data.record import MAX_ROW_SIZE
 from shoal.errors import DataError
-from shoal.recipes._data import MAX_ROW_SIZE, read_records
-from shoal.recipes._data.readers import json_rows
 
 COLUMNS = ("question", "answer")
 ROWS = [

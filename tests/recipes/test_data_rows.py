@@ -4,8 +4,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from shoal._data.options import DataOptions
+from shoal._data.pipeline import inspect
 from shoal.errors import ConfigError, DataError
-from shoal.recipes._data import DataOptions, inspect
 from tests.recipes.tokenizers import family_tokenizer
 
 USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}

@@ -8,8 +8,9 @@ import sys
 import numpy as np
 import pytest
 
+from shoal._data.options import DataOptions
+from shoal._data.pipeline import inspect, prepare
 from shoal.errors import DataError, RunDirectoryError
-from shoal.recipes._data import DataOptions, inspect, prepare
 from tests.recipes.tokenizers import family_tokenizer
 
 ROWS = [{"question": f"{index}+1", "answer": f"{index + 1}"} for index in range(300)]
@@ -119,5 +120,5 @@ def test_a_file_that_changes_while_it_is_read(data):
 
 
 def test_the_package_imports_nothing_slow():
-    code = "import sys, shoal.recipes._data; assert not {'torch', 'transformers', 'pyarrow'} & set(sys.modules)"
+    code = "import sys, shoal._data; assert not {'torch', 'transformers', 'pyarrow'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

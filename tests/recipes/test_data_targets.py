@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AddedToken, AutoTokenizer, ByT5Tokenizer, GPT2Config, PreTrainedTokenizerFast
 
+from shoal._data.options import DataOptions
+from shoal._data.pipeline import prepare
+from shoal._data.tokenizer import load_tokenizer
 from shoal.errors import ConfigError, DataError
-from shoal.recipes._data import DataOptions, load_tokenizer, prepare
 from tests.recipes.conftest import chat, trained, turn, whole
 from tests.recipes.tokenizers import (
     CHANNELS,

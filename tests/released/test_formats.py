@@ -1,16 +1,20 @@
 """What users have stored opens whole. The archives beside this file are never rewritten."""
 
+import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from shoal import tune
-from shoal.engine._lm.fingerprint import fingerprint
+from shoal import train, tune
+from shoal._lm.weights_fingerprint import fingerprint
+from shoal.engine import OptimizerConfig
 from shoal.errors import CheckpointError, ConfigError, EndOfPartition
 from shoal.queue import SampleQueue, connect
 from shoal.train import Result
+from shoal.tune._search.stored_space import decode
 from tests.cli.test_same_run import flip
 from tests.released import make
 from tests.released.conftest import OTHER_TOKENS, unpack
@@ -120,3 +124,16 @@ def test_a_newer_snapshot_is_refused(stored):
     (path := stored / "queue.snapshot").write_bytes(path.read_bytes().replace(b"\n\1\0\0\0", b"\n\xe7\3\0\0", 1))
     with pytest.raises(CheckpointError, match=r"has format 999.*Upgrade Shoal"):
         SampleQueue.start(1, 1 << 20, restore=path)
+
+
+def test_a_sweep_finds_the_objects_that_version_1_pickled_under_other_modules():
+    stored = json.loads(Path(__file__).with_name("pickled-values-1.json").read_text())
+    *configs, nested = decode(stored, unpickle=True)
+    assert configs == [
+        train.ScalingConfig(2),
+        train.CheckpointConfig(3),
+        OptimizerConfig(0.5),
+        train.report,
+        tune.get_context,
+    ]
+    assert nested.a == tune.uniform(0, 1)

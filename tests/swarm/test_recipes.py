@@ -22,7 +22,7 @@ from shoal.cli import main
 from shoal.cli._progress import Display
 from shoal.errors import ConfigError
 from shoal.swarm._diloco import outer
-from shoal.train._batches import Order
+from shoal.train._loop.batches import Order
 from tests.cli import reference
 from tests.cli.conftest import data, metrics, model, sft, shoal, tiny_folder, write_sums  # noqa: F401
 from tests.grpo.conftest import SMALL, VARIETY, assert_same_weights, policy, samples  # noqa: F401

@@ -18,6 +18,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal._base import files
+from shoal._runs import retrying as _retrying
+from shoal._runs.checkpoint import MANIFEST
+from shoal._runs.checkpoint_staging import Staged, StagingFolder, SummingWriter
+from shoal._runs.checkpoint_store import CheckpointStore
+from shoal._runs.run_directory import RunDirectory
 from shoal.errors import RunDirectoryError, TrainingFailedError
 from shoal.train import (
     Callback,
@@ -26,18 +31,13 @@ from shoal.train import (
     ElasticLoop,
     Result,
     TorchTrainer,
-    _retrying,
-    _snapshot,
     get_checkpoint,
     get_context,
     report,
 )
-from shoal.train._checkpoint import MANIFEST
-from shoal.train._directory import RunDirectory
+from shoal.train._loop import checkpoint_files as _snapshot
 from shoal.train._messages import Report
-from shoal.train._reports import Announce, Discard, Publish, Refuse, ReportLedger, Retract
-from shoal.train._staging import Stage, Staged, SummingWriter
-from shoal.train._store import CheckpointStore
+from shoal.train._rules.report_ledger import Announce, Discard, Publish, Refuse, ReportLedger, Retract
 from tests.support import events, first_time, run_with_own_mounts, wait_for
 from tests.train import toy
 from tests.train.test_trainer import report_epoch, resumed_epoch
@@ -356,7 +356,7 @@ def publish(store, metrics, *ranks, name=None, **options):
     """Each of `ranks` has the text of its files by name."""
     parts = []
     for rank, texts in enumerate(ranks or [{"weights": str(metrics)}]):
-        with Stage(store._staging, "worker", lambda: None) as stage:
+        with StagingFolder(store._staging, "worker", lambda: None) as stage:
             for file, text in texts.items():
                 with stage.create(file) as writer:
                     writer.write(text.encode())
@@ -493,14 +493,14 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path, file):
 
 
 def slow_disk(config):
-    create, _snapshot._PART_BYTES, _snapshot._OWN_PAGES_BYTES = Stage.create, 600, 100
+    create, _snapshot._PART_BYTES, _snapshot._OWN_PAGES_BYTES = StagingFolder.create, 600, 100
 
     def late(stage, name):
         if name == config["stalls_at"]:
             wait_for(lambda: len(toy.notes(config["folder"], "step")) >= 7, "training to go on")
         return create(stage, name)
 
-    Stage.create = late
+    StagingFolder.create = late
     toy.train(config)
 
 

@@ -24,8 +24,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.train._config_facts import config_facts
-from shoal.train._identity import differences
+from shoal._runs.config_facts import facts_of_config
+from shoal._runs.same_run import differences
 from tests.recipes.tokenizers import family_tokenizer
 from tests.support import ROOT, wait_for
 
@@ -96,7 +96,7 @@ def samples(n):
 
 
 def changed(before, after):
-    return differences(config_facts(before), config_facts(after), str)
+    return differences(facts_of_config(before), facts_of_config(after), str)
 
 
 def test_every_kind_of_value_is_compared_by_its_content():
@@ -108,7 +108,7 @@ def test_the_facts_are_the_same_in_a_process_with_another_hash_seed():
     code = f"from {__name__} import *; sys.stdout.buffer.write(msgspec.json.encode(config_facts(samples(1))))"
     environment = {"PYTHONHASHSEED": "12345", "PYTHONPATH": f"{ROOT / 'src'}:{ROOT}"}
     other = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, check=True).stdout
-    assert msgspec.json.decode(other) == msgspec.to_builtins(config_facts(samples(1))) and len(other) < 20_000
+    assert msgspec.json.decode(other) == msgspec.to_builtins(facts_of_config(samples(1))) and len(other) < 20_000
 
 
 def test_a_nested_key_is_named_with_both_values():
@@ -133,18 +133,18 @@ def test_other_spellings_of_a_value_and_what_is_new_at_each_start_are_the_same()
 
 def test_a_tokenizer_is_the_same_once_it_has_been_used():
     tokenizer = copy.deepcopy(family_tokenizer("chatml"))
-    before = config_facts({"tokenizer": tokenizer})
+    before = facts_of_config({"tokenizer": tokenizer})
     tokenizer(["a b c", "d"], truncation=True, max_length=2, padding=True)
-    assert config_facts({"tokenizer": tokenizer}) == before
+    assert facts_of_config({"tokenizer": tokenizer}) == before
     tokenizer.add_tokens(["<new>"])
-    assert differences(before, config_facts({"tokenizer": tokenizer}), str).keys() == {"tokenizer"}
+    assert differences(before, facts_of_config({"tokenizer": tokenizer}), str).keys() == {"tokenizer"}
 
 
 def test_a_shared_object_is_the_same_as_two_copies_and_a_cycle_is_read_once():
     shared = Optimizer(1)
     assert changed({"a": [shared, shared], "b": shared}, {"a": [Optimizer(1), Optimizer(1)], "b": Optimizer(1)}) == {}
     (cycle := [1]).extend([cycle] * 15)
-    assert len(config_facts({"cycle": cycle})) == 16
+    assert len(facts_of_config({"cycle": cycle})) == 16
 
 
 def test_a_list_that_knows_its_parent_counts_by_its_items():
@@ -163,8 +163,8 @@ def test_a_config_that_is_slow_to_read_says_so(monkeypatch, caplog):
             wait_for(lambda: caplog.text)
             return "read"
 
-    monkeypatch.setattr("shoal.train._config_facts._QUIET_S", 0)
-    config_facts({"rows": Slow()})
+    monkeypatch.setattr("shoal._runs.config_facts._QUIET_S", 0)
+    facts_of_config({"rows": Slow()})
     assert "Waiting to read all the data in the config" in caplog.text
 
 
@@ -180,7 +180,7 @@ def test_a_function_counts_by_its_code_and_what_that_uses():
     assert changed(config(first), config(first.replace("real = 5", "real = 6").replace("old", "new"))) == {}
     for old, new in [("W = 2", "W = 3"), ("[4]", "[5]"), ("* W", "+ W"), ("ndigits", "digits")]:
         assert changed(config(first), config(first.replace(old, new))) == {"reward": "reward has changed"}
-    facts = config_facts(config(first))
+    facts = facts_of_config(config(first))
     of_other_python = {"reward": msgspec.structs.replace(facts["reward"], value="other", python="3.0")}
     assert differences(of_other_python, facts, str) == {}
 
@@ -203,7 +203,7 @@ def test_a_function_counts_by_its_code_and_what_that_uses():
 )
 def test_a_secret_is_neither_stored_nor_shown(make, is_compared):
     found = changed(make("hunter22"), make("hunter33"))
-    assert "hunter" not in f"{found} {config_facts(make('hunter22'))}" and bool(found) == is_compared
+    assert "hunter" not in f"{found} {facts_of_config(make('hunter22'))}" and bool(found) == is_compared
 
 
 _LEAVES = st.none() | st.integers(2, 5) | st.sampled_from(["", "a", "a/b", "2"])

@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shoal._supervision.exceptions import Raised
+from shoal._supervision.failure_budget import Failure, FailureBudget
 from shoal.train import FailureConfig
-from shoal.train import _actions as a
 from shoal.train import _messages as m
-from shoal.train._budget import Failure, FailureBudget
-from shoal.train._coordinator import Coordinator
-from shoal.train._roster import Roster, State
+from shoal.train._rules import actions as a
+from shoal.train._rules.coordinator import Coordinator
+from shoal.train._rules.worker_table import State, WorkerTable
 
 STEPS = 8
 KILLED = Failure("killed", "was killed")
@@ -35,7 +36,7 @@ class FakeWorker:
         self.inbox, self.outbox, self.received = deque(), deque([m.Hello()]), deque()
         self.aborted, self.interrupted, self.frozen, self.raises = 0, False, False, False
         self.generation = self.state = None
-        self.pieces = m.Pieces()
+        self.shards = m.HeldShards()
         self.program = self.live()
 
     def deliver(self):
@@ -66,14 +67,14 @@ class FakeWorker:
         while True:
             while not isinstance(order := self.received and self.received.popleft(), m.Enter):
                 if isinstance(order, m.Save) and not self.interrupted:
-                    self.save(order.pieces)
+                    self.save(order.shards)
                 yield
             try:
                 with contextlib.suppress(Unwind):
                     yield from self.loop() if self.world.elastic else self.plain()
                 self.outbox.append(m.Ended(None))
             except Bug:
-                self.outbox.append(m.Ended(m.Raised("Bug", "", ""), len(self.state), self.pieces))
+                self.outbox.append(m.Ended(Raised("Bug", "", ""), len(self.state), self.shards))
 
     def plain(self):
         for epoch in range(self.world.saved, STEPS):
@@ -84,22 +85,22 @@ class FakeWorker:
             yield from self.expect(m.Proceed)
 
     def loop(self):
-        self.state, self.pieces = None, m.Pieces()
+        self.state, self.shards = None, m.HeldShards()
         while True:
             holds = None if self.state is None else len(self.state)
-            self.outbox.append(m.Ready(holds, self.world.schedule, None, self.pieces))
+            self.outbox.append(m.Ready(holds, self.world.schedule, None, self.shards))
             while isinstance(plan := (yield from self.expect(m.Plan, m.Save)), m.Save):
-                self.save(plan.pieces)
+                self.save(plan.shards)
             self.generation, self.rank = plan.generation, plan.placement.rank
             if (yield from self.join(plan)):
-                self.outbox.append(m.Joined(self.pieces))
+                self.outbox.append(m.Joined(self.shards))
                 if (yield from self.steps()):
                     return
 
-    def save(self, pieces, *, final=True):
-        assert set(pieces) <= set(self.pieces.held)
+    def save(self, shards, *, final=True):
+        assert set(shards) <= set(self.shards.held)
         error = "The disk is full." if self.world.full else None
-        part = m.Pieces(self.pieces.layout, pieces, self.pieces.of)
+        part = m.HeldShards(self.shards.layout, shards, self.shards.of)
         self.outbox.append(m.Saved(len(self.state), None, error, part, final))
 
     def wait_until(self, condition):
@@ -127,8 +128,8 @@ class FakeWorker:
             if self.raises:
                 self.raises = False
                 raise Bug
-            if len(self.state) == STEPS and self.rank < self.pieces.of:
-                self.save(self.pieces.held)
+            if len(self.state) == STEPS and self.rank < self.shards.of:
+                self.save(self.shards.held)
             self.outbox.append(m.Vote(len(self.state)))
             commit = yield from self.expect(m.Commit, abortable=True)
             if commit is None:
@@ -140,7 +141,7 @@ class FakeWorker:
             self.state.append(len(self.state))
             yield
             if commit.save:
-                self.save(self.pieces.held, final=False)
+                self.save(self.shards.held, final=False)
             if commit.regroup:
                 return False
 
@@ -150,27 +151,27 @@ class ShardedWorker(FakeWorker):
 
     def join(self, plan):
         size, rank = plan.placement.world_size, plan.placement.rank
-        if plan.layout != self.pieces.layout:
+        if plan.layout != self.shards.layout:
             self.state = None
         offers = self.world.handed.setdefault(plan.generation, {})
-        offers[rank] = self.state and list(self.state), self.pieces
+        offers[rank] = self.state and list(self.state), self.shards
         if not (yield from self.wait_until(lambda: len(offers) == size)):
             return False
         if plan.layout is None:
             state = list(range(int(plan.checkpoint)))
         else:
-            given = [(state, pieces) for state, pieces in offers.values() if state is not None]
+            given = [(state, shards) for state, shards in offers.values() if state is not None]
             state, of = list(given[0][0]), given[0][1].of
             assert all(theirs == state for theirs, _ in given)
-            assert {piece for _, pieces in given for piece in pieces.held} == set(range(of))
-        if plan.parks is not None:
-            if held := [*(self.pieces.held if self.state is not None else ()), *plan.parks]:
-                self.state, self.pieces = state, m.Pieces(plan.layout, held, of)
+            assert {shard for _, shards in given for shard in shards.held} == set(range(of))
+        if plan.hand_overs is not None:
+            if held := [*(self.shards.held if self.state is not None else ()), *plan.hand_overs]:
+                self.state, self.shards = state, m.HeldShards(plan.layout, held, of)
             return False
         unit = self.world.schedule.unit
         assert size % unit == 0
         of = size // 2 if self.world.replicated and size % (2 * unit) == 0 else size
-        self.state, self.pieces = state, m.Pieces(plan.generation, [rank % of], of)
+        self.state, self.shards = state, m.HeldShards(plan.generation, [rank % of], of)
         return True
 
 
@@ -178,7 +179,7 @@ class World:
     def __init__(self, seed, minimum, maximum, *, elastic, max_failures=-1, unit=None):
         self.schedule, self.replicated, self.parts = m.Schedule(STEPS, 3, None, unit), seed % 2, {}
         self.random, self.elastic = random.Random(seed), elastic
-        self.coordinator = Coordinator(Roster(minimum, maximum, 0.5), FailureConfig(max_failures, 3))
+        self.coordinator = Coordinator(WorkerTable(minimum, maximum, 0.5), FailureConfig(max_failures, 3))
         self.workers, self.deaths, self.handed, self.finished_with = {}, deque(), {}, []
         self.capacity, self.now, self.hired, self.saved, self.end = maximum, 0.0, 0, 0, None
         self.votes, self.commits, self.full = {}, Counter(), False
@@ -237,9 +238,9 @@ class World:
         match message:
             case m.Vote(step):
                 self.votes[worker.name] = step
-            case m.Saved(step, _, None, pieces):
-                self.parts.setdefault((step, pieces.layout), set()).update(pieces.held)
-                if len(self.parts[step, pieces.layout]) == pieces.of:
+            case m.Saved(step, _, None, shards):
+                self.parts.setdefault((step, shards.layout), set()).update(shards.held)
+                if len(self.parts[step, shards.layout]) == shards.of:
                     self.saved = max(self.saved, step)
                     self.coordinator.saves.published(step)
             case m.Saved(step, _, error, _, True):
@@ -276,8 +277,8 @@ class World:
             case a.Launch(messages, generation) | a.Regroup(messages, generation):
                 if generation is not None:
                     roster, self.members, self.votes = self.coordinator.roster, list(messages), {}
-                    parks = any(getattr(one, "parks", None) for one in messages.values())
-                    assert parks or roster.minimum <= len(messages) <= roster.maximum
+                    hand_overs = any(getattr(one, "parks", None) for one in messages.values())
+                    assert hand_overs or roster.minimum <= len(messages) <= roster.maximum
                     assert [one.placement.rank for one in messages.values()] == list(range(len(messages)))
                 if isinstance(action, a.Regroup) and action.restore:
                     self.coordinator.restored(self.saved)

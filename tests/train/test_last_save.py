@@ -10,19 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from shoal._runs import retrying as _retrying
 from shoal.errors import NonFiniteLossError, TrainingFailedError
-from shoal.train import (
-    Callback,
-    Checkpoint,
-    CheckpointConfig,
-    ElasticLoop,
-    Result,
-    _retrying,
-    _saves,
-    _snapshot,
-    get_context,
-    report,
-)
+from shoal.train import Callback, Checkpoint, CheckpointConfig, ElasticLoop, Result, get_context, report
+from shoal.train._loop import checkpoint_files as _snapshot
+from shoal.train._rules import saving as _saves
 from tests.engine import job, reference, support
 from tests.engine.conftest import saved  # noqa: F401
 from tests.support import events, first_time, status, wait_for

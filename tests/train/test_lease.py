@@ -15,10 +15,10 @@ from pathlib import Path
 import fsspec
 import pytest
 
+from shoal._runs.checkpoint import MANIFEST
+from shoal._runs.object_storage import bucket, lease
+from shoal._runs.object_storage.directory import directory_at, reading
 from shoal.errors import RunDirectoryError
-from shoal.train._checkpoint import MANIFEST
-from shoal.train._stored import bucket, lease
-from shoal.train._stored.directory import directory_at, reading
 from tests.support import wait_for
 from tests.train.s3 import error_answer
 from tests.train.stored_folders import whole_checkpoints, write_checkpoint, write_folder, write_model

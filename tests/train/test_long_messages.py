@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shoal.engine._protocol import GroupBroken
-from shoal.train import ElasticLoop, _context, get_context, report
-from shoal.train._group import ProcessGroup
+from shoal._step.protocol import GroupBroken
+from shoal.train import ElasticLoop, get_context, report
+from shoal.train._worker.context import current_call
+from shoal.train._worker.process_group import ProcessGroup
 from tests.support import events, first_time, status, wait_for
 from tests.train import toy
 
@@ -80,7 +81,7 @@ def test_survivors_go_on_at_once(tmp_path, sabotage):
 @pytest.mark.parametrize("operation", ["broadcast", "send"])
 def test_a_collective_that_an_engines_library_waits_for_ends_too(tmp_path, operation):
     def function():
-        group, tensor = _context.current.group(), torch.full([4 * SIZE], float(get_context().get_world_rank()))
+        group, tensor = current_call().group(), torch.full([4 * SIZE], float(get_context().get_world_rank()))
         if group.rank == 1 and first_time(tmp_path / "struck"):
             threading.Thread(target=die_once_it_arrives, args=[tensor]).start()
         try:

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from shoal._step.micro_batches import balance, split_by_tokens
 from shoal.cluster import LocalCluster
-from shoal.engine._split import balance, split_by_tokens
 from shoal.errors import ConfigError, NonFiniteLossError, TrainingFailedError, UsageError
 from shoal.train import ElasticLoop, get_context, report
-from shoal.train._group import ProcessGroup
+from shoal.train._worker.process_group import ProcessGroup
 from tests.support import events, first_time, fitting, status, wait_for
 from tests.train import toy
 

@@ -14,13 +14,13 @@ import pytest
 from fsspec import AbstractFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
-from shoal._base.exports import RECORD
+from shoal._base.export_record import RECORD
+from shoal._runs.checkpoint import MANIFEST, UNFINISHED
+from shoal._runs.object_storage import bucket as buckets
+from shoal._runs.object_storage.bucket import ABSENT, Bucket, ConflictError, Contents, Entry
+from shoal._runs.object_storage.fence import FencedBucket
+from shoal._runs.object_storage.mirror import Mirror, pull
 from shoal.errors import StorageError
-from shoal.train._checkpoint import MANIFEST, UNFINISHED
-from shoal.train._stored import bucket as buckets
-from shoal.train._stored.bucket import ABSENT, Bucket, ConflictError, Contents, Entry
-from shoal.train._stored.fence import FencedBucket
-from shoal.train._stored.mirror import Mirror, pull
 from tests.train.stored_folders import whole_checkpoints, write_checkpoint, write_folder, write_model
 
 USERS = {"model/README.md": b"mine", "model/.git/HEAD": b"mine", "checkpoints/first/notes.txt": b"mine"}

@@ -16,7 +16,10 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import ErrorType
 
 from shoal.errors import TrainingFailedError
-from shoal.train import TorchTrainer, _context, _group, _nccl, get_context, report
+from shoal.train import TorchTrainer, get_context, report
+from shoal.train._worker import nccl_abort as _nccl
+from shoal.train._worker import process_group as _group
+from shoal.train._worker.context import current_call
 from tests.support import events, first_time, wait_for
 from tests.train import toy
 from tests.train.toy import Fault, Outcome
@@ -101,7 +104,7 @@ def test_an_error_that_only_nccl_sees_repeats_the_step(tmp_path, calm):
 
 def test_a_plain_function_cannot_report_what_an_aborted_collective_has_left(tmp_path):
     def function():
-        backends, call = play_nccl(), _context.current
+        backends, call = play_nccl(), current_call()
         call.leave_group()
         call.group()
         backends[dist.group.WORLD].error = ErrorType.COMM_ERROR

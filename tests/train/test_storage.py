@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from shoal._runs.object_storage import lease, uploader
 from shoal.cli import main
 from shoal.errors import CheckpointError, ConfigError, RunDirectoryError, StorageError, TrainingFailedError
 from shoal.train import Callback, Checkpoint, CheckpointConfig, Result, get_checkpoint, report
-from shoal.train._stored import lease, uploader
 from tests.cli.conftest import tiny_folder, write_sums
 from tests.support import ROOT, fitting, wait_for
 from tests.train import toy

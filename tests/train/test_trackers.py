@@ -8,7 +8,8 @@ import pytest
 
 from shoal import tune
 from shoal.errors import ConfigError
-from shoal.train import Callback, TensorBoardCallback, WandbCallback, _outbox, report
+from shoal.train import Callback, TensorBoardCallback, WandbCallback, report
+from shoal.train._driver import tracker_thread as _outbox
 from tests.cli.conftest import data, metrics, model, sft, shoal  # noqa: F401
 from tests.support import read_lines, wait_for
 from tests.train import toy

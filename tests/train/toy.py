@@ -13,26 +13,26 @@ import psutil
 import torch
 from torch import nn
 
-from shoal.engine._replicated import ReplicatedEngine
+from shoal._runs.checkpoint_staging import SummingWriter
+from shoal._step.replicated import ReplicatedEngine
+from shoal._supervision.user_function import takes_config
 from shoal.train import (
     DataParallelTrainer,
     ElasticLoop,
     FailureConfig,
     RunConfig,
     ScalingConfig,
-    _context,
     _messages,
-    _nccl,
-    _snapshot,
-    _state,
     get_context,
     get_device,
     report,
 )
-from shoal.train._function import takes_config
-from shoal.train._group import ProcessGroup, _ControllerStore
-from shoal.train._session import Session
-from shoal.train._staging import SummingWriter
+from shoal.train._loop import checkpoint_files as _snapshot
+from shoal.train._loop import state_transfer as _state
+from shoal.train._worker import nccl_abort as _nccl
+from shoal.train._worker.context import current_call
+from shoal.train._worker.controller_link import Session
+from shoal.train._worker.process_group import ProcessGroup, _ControllerStore
 from tests.support import events, first_time, read_lines, wait_for
 
 SAMPLES, BATCH, EPOCHS = 50, 12, 3  # five steps an epoch, the last of two samples
@@ -102,7 +102,7 @@ class Saboteur:
                 and fault.step in (None, self.step)
                 and fault.rank in (None, get_context().get_world_rank())
                 and (fault.after is None or (self.folder / f"fault-{fault.after}").exists())
-                and fault.generation in (None, _context.current and _context.current.session.generation)
+                and fault.generation in (None, current_call() and current_call().session.generation)
                 and first_time(self.folder / f"fault-{index}")
             ):
                 time.sleep(fault.delay)

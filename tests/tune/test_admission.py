@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal.cluster import Node
-from shoal.cluster._pool import Pool
-from shoal.tune._admission import EVICTION_S, Admission, Evict, Lend, Notice, Refuse, Request
-from shoal.tune._capacity import Capacity, names_in, shape_of
+from shoal.cluster._local.pool import Pool
+from shoal.tune._sharing.admission import EVICTION_S, Admission, Evict, Lend, Notice, Refuse, Request
+from shoal.tune._sharing.capacity import Capacity, names_in, shape_of
 
 CPU, GPU = {"CPU": 1}, {"GPU": 1}
 SHAPES = [CPU, CPU, GPU, {"CPU": 2}, {"GPU": 0.5}, {"CPU": 1, "GPU": 1}, {"CPU": 0.5, "licence": 1}]

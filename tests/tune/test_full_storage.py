@@ -6,7 +6,8 @@ import resource
 from pathlib import Path
 
 from shoal import tune
-from shoal.train import Callback, _store
+from shoal._runs import checkpoint_store as _store
+from shoal.train import Callback
 from tests.support import events, first_time
 from tests.train.test_last_save import UNLIMITED, refuse_writes
 

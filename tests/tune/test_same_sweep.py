@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from shoal import tune
+from shoal._runs.checkpoint_store import CheckpointStore
 from shoal.errors import ConfigError, RunDirectoryError
 from shoal.recipes._sweep.inputs import Inputs
-from shoal.train._store import CheckpointStore
 from tests.cli.conftest import data, shoal, write_sums  # noqa: F401
 from tests.cli.test_same_run import LENGTH, flip
 from tests.grpo.conftest import policy  # noqa: F401

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from shoal import tune
 from shoal.errors import ConfigError
-from shoal.tune._search import search_for
-from shoal.tune._space import Space
-from shoal.tune._values import decode, encode
+from shoal.tune._search.search import search_for
+from shoal.tune._search.space import Space
+from shoal.tune._search.stored_space import decode, encode
 
 
 def configs(tree, count, seed=0):

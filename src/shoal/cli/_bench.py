@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shoal._base.outputs import OutputKind
+from shoal._base import OutputKind
 from shoal.cli._bench_sizes import SIZES
 from shoal.errors import ConfigError
-from shoal.recipes._settings import nearest
+from shoal.recipes import nearest
 
 _RESULTS = OutputKind(
     "a benchmark's results", rb'\[\s*\{\s*"scenario": "shoal\.queue|\{\s*"engine": "\w+",\s*"memory_saver": '

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from shoal._base.files import cache_folder
-from shoal._base.memory import available_memory
+from shoal._base import available_memory, cache_folder
+from shoal._lm import no_progress_bars, read_model
+from shoal._step import current_platform
 from shoal.cli._bench import check_output, write_output
 from shoal.cli._text import counted
-from shoal.engine import Engine, FSDPEngine, MegatronEngine, TrainEngineConfig, current_platform
-from shoal.engine._lm.model import no_progress_bars, read_model
+from shoal.engine import Engine, FSDPEngine, MegatronEngine, TrainEngineConfig
 from shoal.errors import ConfigError
 
 Rates = tuple[float, float]

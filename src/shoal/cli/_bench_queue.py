@@ -11,8 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shoal._base.memory import available_memory
-from shoal._base.outputs import OutputKind
+from shoal._base import OutputKind, available_memory
 from shoal.cli._bench import check_output, write_output
 from shoal.cli._bench_sizes import SIZES, Size
 from shoal.cli._text import counted

@@ -8,16 +8,12 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from shoal._base.paths import expand
+from shoal._base import expand
+from shoal._data import RowView, inspect, inspect_prompts, load_tokenizer
+from shoal._lm import describe_model
 from shoal.cli._text import counted, visible
-from shoal.engine._lm.source import describe_model
 from shoal.errors import ConfigError
-from shoal.recipes._data import RowView, inspect, load_tokenizer
-from shoal.recipes._data.prompts import inspect_prompts
-from shoal.recipes._grpo.config import GRPOConfig, PromptConfig
-from shoal.recipes._grpo.driver import prompt_options
-from shoal.recipes._run.config import DataConfig, TrainConfig, load_config
-from shoal.recipes._run.resolving import data_options
+from shoal.recipes import DataConfig, GRPOConfig, PromptConfig, TrainConfig, data_options, load_config, prompt_options
 
 
 def run(file: str | None, config: Path | None, rows: int, as_json: bool, prompts: bool, **flags: Any) -> None:

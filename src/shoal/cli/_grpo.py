@@ -5,10 +5,7 @@ from typing import Any
 
 from shoal.cli._progress import Display
 from shoal.cli._text import counted
-from shoal.recipes._grpo.config import GRPOConfig
-from shoal.recipes._grpo.driver import GRPODriver
-from shoal.recipes._run.config import load_config
-from shoal.recipes._run.job import AnyJob
+from shoal.recipes import AnyJob, GRPOConfig, GRPODriver, load_config
 
 _LEFT_OUT = ("failed", "unscored")
 

@@ -14,13 +14,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from shoal import __version__, errors
-from shoal._base.printing import never_fail_to_print, reader_has_gone
+from shoal._base import never_fail_to_print, reader_has_gone
 from shoal.cli._bench import add_benchmarks
 from shoal.cli._text import visible
 from shoal.errors import ShoalError, TrainingFailedError
-from shoal.recipes._grpo.config import GRPOConfig, PromptConfig
-from shoal.recipes._run.config import ALIASES, TrainConfig
-from shoal.recipes._settings import flag, nearest, settings_of
+from shoal.recipes import ALIASES, GRPOConfig, PromptConfig, TrainConfig, flag, nearest, settings_of
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -11,10 +11,10 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from shoal._base.kept_exports import kept_exports
+from shoal._base import kept_exports
+from shoal._runs import Callback, Checkpoint, Result
 from shoal.cli._text import counted, duration, visible
-from shoal.recipes._run.job import AnyJob
-from shoal.train import Callback, Checkpoint, Result
+from shoal.recipes import AnyJob
 
 _SHOWN_EVENTS = {"regrouped", "checkpoint", "checkpoint_stored", "storage_back", "rescaled", "worker_draining"}
 _SHOWN_EVENTS |= {"peer_joined", "peer_left", "round", "fetching"}

@@ -2,9 +2,8 @@
 
 from shoal.cli._text import counted
 from shoal.errors import ConfigError
-from shoal.recipes._grpo.config import MAX_PROCESSES, REWARD, SAMPLER
-from shoal.recipes._settings import parse_workers
-from shoal.train._remote import rescale
+from shoal.recipes import MAX_PROCESSES, REWARD, SAMPLER, parse_workers
+from shoal.train import rescale
 
 
 def run(directory: str, workers: str | None, samplers: int | None, reward_workers: int | None) -> None:

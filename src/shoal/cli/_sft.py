@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.cli._progress import Display
-from shoal.recipes._run.config import TrainConfig, load_config
-from shoal.recipes._sft.driver import SFTDriver
+from shoal.recipes import SFTDriver, TrainConfig, load_config
 
 
 def run(config: Path | None, **flags: Any) -> None:

@@ -2,10 +2,10 @@
 
 import msgspec
 
-from shoal._base.paths import expand
+from shoal._base import expand
+from shoal._runs import reading
 from shoal.cli._text import visible
 from shoal.cluster import Node
-from shoal.train._stored.directory import reading
 
 
 def run(directory: str, as_json: bool) -> None:
@@ -34,8 +34,7 @@ def run(directory: str, as_json: bool) -> None:
 
 def _show_sweep(directory: str, as_json: bool) -> None:
     from shoal.cli._trials import print_table
-    from shoal.tune import ResultGrid
-    from shoal.tune._values import plain
+    from shoal.tune import ResultGrid, plain
 
     grid = ResultGrid.from_path(directory)
     if as_json:

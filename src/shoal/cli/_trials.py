@@ -10,12 +10,10 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from shoal._runs import Checkpoint, last_value, value_of
 from shoal.cli._progress import Screen
 from shoal.cli._text import counted, duration, visible
-from shoal.train import Checkpoint
-from shoal.train._metrics import last_value, value_of
-from shoal.tune import ResultGrid, TrialResult
-from shoal.tune._values import plain
+from shoal.tune import ResultGrid, TrialResult, plain
 
 _OTHER_LINES = 6  # of the terminal, that the live table leaves free
 

@@ -4,11 +4,10 @@ from pathlib import Path
 
 import tomli_w
 
+from shoal._runs import last_value
 from shoal.cli._text import counted, visible
 from shoal.cli._trials import SweepDisplay, print_table, shown
-from shoal.recipes._sweep.file import read_sweep
-from shoal.recipes._sweep.trial import run_of, run_sweep
-from shoal.train._metrics import last_value
+from shoal.recipes import read_sweep, run_of, run_sweep
 from shoal.tune import ResultGrid
 
 _SHOWN_TRIALS = 20

@@ -3,7 +3,9 @@
 import os
 import sys
 import threading
+from typing import cast
 
+from shoal._base import this_process
 from shoal.cluster._local import LocalCluster
 from shoal.cluster._ray import RayCluster
 from shoal.cluster._runtime import Cluster
@@ -11,8 +13,10 @@ from shoal.cluster._runtime import Cluster
 _lock = threading.Lock()
 _made: dict[object, Cluster] = {}
 
-trial_cluster: Cluster | None = None
-"""In a trial's process, its share of the sweep's cluster."""
+
+def trial_cluster() -> Cluster | None:
+    """In a trial's process, its share of the sweep's cluster."""
+    return None if this_process.trial is None else cast(Cluster, this_process.trial.cluster)
 
 
 def default_cluster() -> Cluster:
@@ -20,12 +24,12 @@ def default_cluster() -> Cluster:
 
     Runs in one process share it, and its warm servers.
     """
-    if trial_cluster is not None:
-        return trial_cluster
+    if (cluster := trial_cluster()) is not None:
+        return cluster
     ray = sys.modules.get("ray")
     joined = ray is not None and ray.is_initialized()
     if joined:
-        from shoal.cluster._ray.joining import joiner
+        from shoal.cluster._ray import joiner
 
         if (open_cluster := joiner()) is not None:
             return open_cluster

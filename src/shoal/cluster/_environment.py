@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from shoal._base.memory_saver import worker_variables
+from shoal._base import worker_variables
 
 # By default malloc maps each large tensor afresh and unmaps it when freed, and the page faults cost a third
 # of a training step on a CPU. With these it maps nothing, keeps what is freed, and asks for huge pages.

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from shoal._base.cards import has_bfloat16
+from shoal._base import has_bfloat16
 from shoal.errors import ClusterError
 
 # Ray tells a card's name and not its compute capability. These are its names for NVIDIA's cards from before Ampere.

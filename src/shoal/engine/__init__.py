@@ -2,17 +2,19 @@
 
 from typing import TYPE_CHECKING
 
-from shoal._base.lazy import lazy_names
-from shoal._base.memory_saver import get_tms_env_vars
+from shoal._base import get_tms_env_vars, lazy_exports
+from shoal._step import OptimizerConfig
 from shoal.engine._allocation import ModelAllocation, ParallelStrategy
-from shoal.engine._config import FinetuneSpec, MegatronEngineConfig, OptimizerConfig, TrainEngineConfig
+from shoal.engine._config import FinetuneSpec, MegatronEngineConfig, TrainEngineConfig
 
 if TYPE_CHECKING:
+    from shoal._step import Transfer, current_platform
     from shoal.engine._engine import Engine
     from shoal.engine._fsdp import FSDPEngine
     from shoal.engine._megatron import MegatronEngine
-    from shoal.engine._offload import Transfer
-    from shoal.engine._platform import current_platform
+    from shoal.engine._state import Header, ShardedStepper, collate_rows, read_header, write_header, write_shard
+else:
+    __getattr__ = lazy_exports(__name__)
 
 __all__ = [
     "Engine",
@@ -28,15 +30,3 @@ __all__ = [
     "current_platform",
     "get_tms_env_vars",
 ]
-
-# These import torch, which a driver can do without.
-_LAZY = {
-    "Engine": "_engine",
-    "FSDPEngine": "_fsdp",
-    "MegatronEngine": "_megatron",
-    "Transfer": "_offload",
-    "current_platform": "_platform",
-}
-
-if not TYPE_CHECKING:
-    __getattr__ = lazy_names(__name__, _LAZY)

@@ -5,7 +5,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from shoal._base.checks import check_count
+from shoal._base import check_count
 from shoal.errors import ConfigError
 
 _FIELDS = {"d": "data_parallel_size", "p": "pipeline_parallel_size", "t": "tensor_parallel_size", "r": "replicas"}

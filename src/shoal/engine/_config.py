@@ -2,52 +2,13 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from shoal._base.checks import check_choice, check_count, check_kind, check_positive, check_range
+from shoal._base import check_choice, check_count, check_kind, check_positive
+from shoal._step import OptimizerConfig
 from shoal.engine._allocation import ModelAllocation
 from shoal.errors import ConfigError
-
-
-@dataclass(frozen=True)
-class OptimizerConfig:
-    """AdamW, with clipping and a schedule.
-
-    Attributes:
-        lr: The peak learning rate.
-        weight_decay: It applies to matrices only.
-        max_grad_norm: Clip the gradient of the step's mean loss to this norm. None does not clip.
-        schedule: The decay after warm-up: "constant", "linear" or "cosine". The last two need the run's length.
-        lr_overrides: The rates of particular steps, counted from 0, in place of the schedule's.
-    """
-
-    lr: float = 2e-5
-    _: KW_ONLY
-    weight_decay: float = 0.0
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
-    max_grad_norm: float | None = 1.0
-    schedule: str = "constant"
-    warmup_steps: int = 0
-    lr_overrides: Mapping[int, float] = field(default_factory=dict, hash=False)
-
-    def __post_init__(self) -> None:
-        check_range("lr", self.lr)
-        check_range("weight_decay", self.weight_decay)
-        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
-            raise ConfigError(f"betas must be a pair, such as (0.9, 0.999), not {self.betas!r}.")
-        for beta in self.betas:
-            check_range("Each of betas", beta, below=1)
-        check_positive("eps", self.eps)
-        if self.max_grad_norm is not None:
-            check_positive("max_grad_norm", self.max_grad_norm)
-        check_choice("schedule", self.schedule, "constant", "linear", "cosine")
-        check_count("warmup_steps", self.warmup_steps, 0)
-        check_kind("lr_overrides", self.lr_overrides, Mapping)
-        for step, rate in self.lr_overrides.items():
-            check_count("Each step in lr_overrides", step, 0)
-            check_range("Each rate in lr_overrides", rate)
 
 
 @dataclass(frozen=True, kw_only=True)

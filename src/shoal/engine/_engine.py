@@ -11,27 +11,48 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from shoal._base.cards import has_bfloat16
-from shoal._base.checks import check_kind
-from shoal._base.files import last_whole
-from shoal._base.paths import expand
-from shoal.engine import _checkpoint, _export, _link, _saving
+from shoal._base import check_kind, expand, has_bfloat16, last_whole
+from shoal._lm import Scope, balancing_coefficient, describe_model, fetch_weights, read_config
+from shoal._step import (
+    GRADIENTS,
+    WEIGHTS,
+    Block,
+    DefaultLink,
+    Gradients,
+    Link,
+    Region,
+    Transfer,
+    current_platform,
+    current_trainer,
+    gather,
+    launched_size,
+    learning_rate,
+    memory_saver,
+    together,
+)
 from shoal.engine._allocation import ModelAllocation, ParallelStrategy, check_supported, resized
-from shoal.engine._blocks import GRADIENTS, WEIGHTS, Block, Region
 from shoal.engine._config import FinetuneSpec, TrainEngineConfig
-from shoal.engine._exchange import exchange
-from shoal.engine._link import DefaultLink, Link, together
-from shoal.engine._lm.scope import Scope
-from shoal.engine._lm.source import balancing_coefficient, describe_model, fetch_weights, read_config
-from shoal.engine._mesh import Mesh
-from shoal.engine._offload import Transfer, memory_saver
-from shoal.engine._optimizer import learning_rate
-from shoal.engine._passes import LossFn, MakePass, MicroBatch, Pass, ScoringPass, plan_passes, training_pass
-from shoal.engine._platform import current_platform
-from shoal.engine._pretrained import Pretrained
-from shoal.engine._protocol import Gradients
-from shoal.engine._rows import Batch
-from shoal.engine._sharded import Backend, ShardedModel
+from shoal.engine._state import (
+    Backend,
+    Batch,
+    Header,
+    LossFn,
+    MakePass,
+    Mesh,
+    MicroBatch,
+    Pass,
+    Pretrained,
+    ScoringPass,
+    ShardedModel,
+    exchange,
+    export_sharded,
+    load_state,
+    plan_passes,
+    read_header,
+    save_state,
+    training_pass,
+    write_weights,
+)
 from shoal.errors import ConfigError, UsageError
 
 PathLike = str | os.PathLike[str]
@@ -58,7 +79,7 @@ class Engine:
         self._own_link: DefaultLink | None = None
         self._pretrained: Pretrained | None = None
         self._model: ShardedModel | None = None
-        self._progress = _checkpoint.Header(
+        self._progress = Header(
             lora_alpha=float(config.lora_alpha or 2 * config.lora_rank) or None,
             scope=Scope(tokens=tuple(sorted({int(token) for token in config.lora_tokens}))),
             experiment_name=str(config.experiment_name),
@@ -85,8 +106,8 @@ class Engine:
             raise UsageError("The layout is fixed once the engine is initialized. Save, and load into a new engine.")
         layout = parallel or self._layout
         check_supported(self._kind, layout)
-        if _link.trainer is None and self._own_link is None:
-            if (size := _link.launched_size()) != layout.world_size:
+        if current_trainer() is None and self._own_link is None:
+            if (size := launched_size()) != layout.world_size:
                 raise ConfigError(
                     f"The layout {layout} takes {layout.world_size} processes, and WORLD_SIZE is {size}. Start that "
                     f"many with torchrun or a Shoal trainer, or use {self._kind}:{_nearest_layout(layout, size)}."
@@ -117,7 +138,7 @@ class Engine:
         self._pretrained = Pretrained(source.folder, self.config, dtype, self._progress.scope)
         if ft_spec is not None:
             self._spec, self._total_steps = ft_spec, ft_spec.total_train_steps
-        if _link.trainer is None:
+        if current_trainer() is None:
             self._placed()
 
     @property
@@ -130,7 +151,7 @@ class Engine:
 
     @property
     def is_offloaded(self) -> bool:
-        return self._model is not None and self._model.stash.offloaded
+        return self._model is not None and self._model.offload_buffer.offloaded
 
     def train_batch(self, batch: Batch, loss_fn: LossFn | None = None) -> dict[str, Any]:
         """One optimizer step: `compute_gradients`, then `apply_gradients`."""
@@ -199,7 +220,7 @@ class Engine:
             OffloadError: There is no room below. The engine is as it was.
         """
         model = self._model or self._placed()
-        return Transfer() if model.stash.offloaded else _timed(model.offload)
+        return Transfer() if model.offload_buffer.offloaded else _timed(model.offload)
 
     def onload(self) -> Transfer:
         """Bring them back.
@@ -208,7 +229,7 @@ class Engine:
             OffloadError: There is no room. The engine is still offloaded.
         """
         model = self._model or self._placed()
-        return _timed(model.stash.onload) if model.stash.offloaded else Transfer()
+        return _timed(model.offload_buffer.onload) if model.offload_buffer.offloaded else Transfer()
 
     def save(self, path: PathLike) -> None:
         """Write the trained weights and the optimizer's state. Any layout of either engine can load them.
@@ -217,14 +238,14 @@ class Engine:
         """
         model = self._placed()
         with model.mesh.link.guarded():
-            _saving.save(model, self._progress, expand(os.fspath(path)))
+            save_state(model, self._progress, expand(os.fspath(path)))
 
     def load(self, path: PathLike) -> None:
         """Go on from what `save` wrote, or from a checkpoint of an `ElasticLoop` that drove an engine."""
         self._check_not_driven("load")
         folder = last_whole(expand(os.fspath(path)))
-        if self._model is None and _link.trainer is not None:
-            _checkpoint.read_header(folder)
+        if self._model is None and current_trainer() is not None:
+            read_header(folder)
             self._start_from, self._trained = folder, False
             return
         model = self._onloaded()
@@ -251,7 +272,7 @@ class Engine:
         """
         link, folder = self._placed().mesh.link, expand(os.fspath(path))
         with link.guarded():
-            _export.export(link, self._initialized(), self._collect, folder, stop_ids, self._progress.step)
+            export_sharded(link, self._initialized(), self._collect, folder, stop_ids, self._progress.step)
 
     def destroy(self) -> None:
         """Free everything, and the process group if this engine made it. It may be called in any state, and twice."""
@@ -279,7 +300,7 @@ class Engine:
             if self._model is None:
                 raise UsageError("An ElasticLoop places this engine as it starts. Use it in or after the loop.")
             return self._model
-        link = self._own_link if _link.trainer is None else _link.trainer.group()
+        link = self._own_link if (trainer := current_trainer()) is None else trainer.group()
         assert link is not None
         if self._model is None or self._model.mesh.link is not link:
             if self._trained:
@@ -296,7 +317,7 @@ class Engine:
         """Build the model on a group of workers. `fill` writes its trained weights and the optimizer's state."""
         pretrained = self._initialized()
         with link.guarded():
-            if len(dtypes := set(_link.gather(link, str(pretrained.dtype), str))) > 1:
+            if len(dtypes := set(gather(link, str(pretrained.dtype), str))) > 1:
                 raise ConfigError(
                     f"The workers chose {' and '.join(sorted(dtypes))}, and must compute in one dtype. "
                     'If only some of their GPUs have bfloat16, set dtype="float32".'
@@ -337,7 +358,7 @@ class Engine:
 
     def _restore(self, model: ShardedModel, folder: Path) -> None:
         pretrained = self._initialized()
-        _saving.load(
+        load_state(
             model, {name: pretrained.shapes[name] for name in sorted(pretrained.trained)}, self._progress, folder
         )
 
@@ -370,13 +391,15 @@ class Engine:
         blocks = model.gradient_blocks() if kind == GRADIENTS else model.blocks()
         receiving = names if everywhere or model.mesh.link.rank == 0 else ()
         wanted = {name: Block.empty(regions[name], pretrained.dtypes[name]) for name in receiving}
-        exchange(model.mesh.link, {model.mesh.piece: [b for b in blocks if b.region.name in chosen]}, wanted.values())
+        exchange(
+            model.mesh.link, {model.mesh.state_shard: [b for b in blocks if b.region.name in chosen]}, wanted.values()
+        )
         return {name: block.tensor for name, block in wanted.items()}
 
     def _export_weights(self, folder: Path, stop_ids: Sequence[int]) -> None:
         link = self._placed().mesh.link
         with link.guarded():
-            _export.write_weights(link, self._initialized(), self._collect, folder, stop_ids, shown=folder)
+            write_weights(link, self._initialized(), self._collect, folder, stop_ids, shown=folder)
 
     def _rate(self) -> float:
         if (settings := self.config.optimizer) is None:
@@ -391,7 +414,7 @@ class Engine:
         return self._pretrained
 
     def _onloaded(self) -> ShardedModel:
-        if (model := self._placed()).stash.offloaded:
+        if (model := self._placed()).offload_buffer.offloaded:
             raise UsageError("The engine is offloaded. Call onload() first.")
         return model
 
@@ -406,7 +429,7 @@ class Engine:
 
 
 def _choose_device(config: TrainEngineConfig) -> torch.device:
-    offered = _link.trainer.device.type if _link.trainer else current_platform.device_type
+    offered = trainer.device.type if (trainer := current_trainer()) else current_platform.device_type
     if config.device == "cuda" and offered != "cuda":
         raise ConfigError('device="cuda" was asked for, and this process has no GPU. In a trainer, set use_gpu=True.')
     if config.device == "cpu" or offered == "cpu":
@@ -415,14 +438,14 @@ def _choose_device(config: TrainEngineConfig) -> torch.device:
         return torch.device("cpu")
     if config.memory_saver:
         memory_saver()
-    if _link.trainer is None and os.environ.get("LOCAL_RANK", "").isdecimal():
+    if current_trainer() is None and os.environ.get("LOCAL_RANK", "").isdecimal():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     return current_platform.current_device()
 
 
 def _stored_rules(link: Link, folder: Path) -> int:
     with link.guarded():
-        return together(link, lambda: _checkpoint.read_header(folder).scope.rules, int)[0]
+        return together(link, lambda: read_header(folder).scope.rules, int)[0]
 
 
 def _nearest_layout(layout: ParallelStrategy, workers: int) -> ParallelStrategy:

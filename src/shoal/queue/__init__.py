@@ -2,16 +2,23 @@
 
 from typing import TYPE_CHECKING
 
-from shoal._base.lazy import lazy_names
+from shoal._base import lazy_exports
 from shoal.errors import EndOfPartition, QueueClosedError, QueueTimeoutError, RowsLostError, StaleMetaError
 
 if TYPE_CHECKING:
-    from shoal.queue._client import QueueClient, connect
-    from shoal.queue._dataset import QueueDataset
-    from shoal.queue._meta import BatchMeta
+    from shoal.queue._client import (
+        BatchMeta,
+        MaxStaleness,
+        QueueClient,
+        QueueDataset,
+        TokenBalanced,
+        WholeGroups,
+        connect,
+    )
     from shoal.queue._queue import SampleQueue
-    from shoal.queue._samplers import MaxStaleness, TokenBalanced, WholeGroups
     from shoal.queue._stats import QueueStats, ShardStats, TaskStatus
+else:
+    __getattr__ = lazy_exports(__name__)
 
 __all__ = [
     "BatchMeta",
@@ -31,16 +38,3 @@ __all__ = [
     "WholeGroups",
     "connect",
 ]
-
-# On first use, so that the controller and the shards need neither NumPy nor torch.
-_LAZY = {
-    "_client": ("QueueClient", "connect"),
-    "_dataset": ("QueueDataset",),
-    "_meta": ("BatchMeta",),
-    "_queue": ("SampleQueue",),
-    "_samplers": ("MaxStaleness", "TokenBalanced", "WholeGroups"),
-    "_stats": ("QueueStats", "ShardStats", "TaskStatus"),
-}
-
-if not TYPE_CHECKING:
-    __getattr__ = lazy_names(__name__, {name: module for module, names in _LAZY.items() for name in names})

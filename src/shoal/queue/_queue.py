@@ -13,17 +13,11 @@ from typing import BinaryIO, Self
 import msgspec
 import psutil
 
-from shoal.cluster import Cluster, Node
-from shoal.cluster._default import default_cluster
-from shoal.cluster._runtime import Exited, ProcessEvent, ProcessSpec, Runtime, Slot, runtime_of
+from shoal.cluster import Cluster, Exited, Node, ProcessEvent, ProcessSpec, Runtime, Slot, default_cluster, runtime_of
 from shoal.errors import ClusterError, ConfigError
 from shoal.queue import _protocol as p
-from shoal.queue import _snapshot
-from shoal.queue._arguments import checked_count, checked_seconds
-from shoal.queue._client import connect
-from shoal.queue._link import format_address
-from shoal.queue._session import Session
-from shoal.queue._shard import spill_file
+from shoal.queue._client import Session, checked_count, checked_seconds, connect, format_address, restore_snapshot
+from shoal.queue._server import spill_file
 from shoal.wire import Listener
 
 _MAX_SHARDS = 256
@@ -103,7 +97,7 @@ class SampleQueue:
             if restore is not None:
                 session = Session(queue.address, local=True)
                 stack.callback(session.link.post, p.Bye(failed=False))
-                _snapshot.restore(session, Path(restore).expanduser())
+                restore_snapshot(session, Path(restore).expanduser())
                 session.link.call(p.Bye(failed=False))
             stack.pop_all()
         return queue
@@ -140,8 +134,8 @@ class SampleQueue:
             logs = stack.enter_context(tempfile.TemporaryDirectory())
             boot = p.Boot(listener.address, "", "", secrets.token_hex(16), settings)
             shards = {f"shard {number}": slot for number, slot in enumerate(slots)}
-            boot.shards = self._start(listener, logs, "_shard", shards, boot)
-            (controller,) = self._start(listener, logs, "_controller", {"controller": beside_us}, boot)
+            boot.shards = self._start(listener, logs, "shard", shards, boot)
+            (controller,) = self._start(listener, logs, "controller", {"controller": beside_us}, boot)
         self.address = format_address(controller.host, controller.port, boot.secret)
 
     def _free_unused(self, slots: list[Slot]) -> None:
@@ -162,7 +156,7 @@ class SampleQueue:
                     listener.wake()
 
             self._running[name] = slot
-            self._runtime.start(slot, ProcessSpec(f"shoal.queue.{module}:main", payload, path), notify)
+            self._runtime.start(slot, ProcessSpec(f"shoal.queue._server.{module}:main", payload, path), notify)
         heard: dict[str, p.ShardAddress] = {}
         deadline = time.monotonic() + _START_S
         while len(heard) < len(slots):

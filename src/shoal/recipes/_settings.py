@@ -15,8 +15,7 @@ from typing import Any, TypeVar
 
 import tomli_w
 
-from shoal._base.formats import check_format
-from shoal._base.paths import expand
+from shoal._base import check_format, expand
 from shoal.errors import ConfigError
 
 _FORMAT = 1

@@ -5,7 +5,6 @@ not apply.
 """
 
 from shoal.rewards._built_in import exact, math, number, regex
-from shoal.rewards._trl import TRLReward as TRLReward
-from shoal.rewards._trl import from_trl
+from shoal.rewards._trl import TRLReward, from_trl
 
 __all__ = ["exact", "from_trl", "math", "number", "regex"]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from shoal._base.extras import require
+from shoal._base import require
 from shoal.errors import ConfigError
 from shoal.rewards import _math_process
 from shoal.rewards._final import final_number

@@ -1,6 +1,15 @@
 """Training between peers that have no cluster in common. hivemind is imported only when a swarm is joined."""
 
-from shoal.swarm._scheduler import HiveMindScheduler
-from shoal.swarm._strategy import HivemindStrategy
+from typing import TYPE_CHECKING
+
+from shoal._base import lazy_exports
+from shoal.swarm._lightning import HiveMindScheduler, HivemindStrategy
+
+if TYPE_CHECKING:
+    from shoal.swarm._diloco import Plan, Service, SwarmLoop, has_met_peers
+    from shoal.swarm._network import addresses
+    from shoal.swarm._secret import make_secret
+else:
+    __getattr__ = lazy_exports(__name__)
 
 __all__ = ["HiveMindScheduler", "HivemindStrategy"]

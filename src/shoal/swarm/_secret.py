@@ -4,7 +4,7 @@ import hashlib
 import secrets
 from pathlib import Path
 
-from shoal._base.files import cache_folder, write_atomically
+from shoal._base import cache_folder, write_atomically
 
 
 def make_secret(path: Path) -> None:

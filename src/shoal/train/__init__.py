@@ -2,20 +2,22 @@
 
 from typing import TYPE_CHECKING
 
-from shoal._base.lazy import lazy_names
+from shoal._base import lazy_exports
+from shoal._runs import Callback, Checkpoint, CheckpointConfig, Result
 from shoal.errors import TrainingFailedError
-from shoal.train._callback import Callback
-from shoal.train._checkpoint import Checkpoint
-from shoal.train._config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
-from shoal.train._context import TrainContext, get_checkpoint, get_context, report
-from shoal.train._result import Result
-from shoal.train._source import BatchSource, Turn
-from shoal.train._trackers import TensorBoardCallback, WandbCallback
-from shoal.train._trainer import DataParallelTrainer, TorchTrainer
+from shoal.train._config import FailureConfig, RunConfig, ScalingConfig
+from shoal.train._driver import DataParallelTrainer, TensorBoardCallback, TorchTrainer, WandbCallback
+from shoal.train._loop import BatchSource, Turn
+from shoal.train._worker import TrainContext, get_checkpoint, get_context, report
 
 if TYPE_CHECKING:
-    from shoal.train._loop import ElasticLoop, Step
-    from shoal.train._torch import get_device, prepare_data_loader, prepare_model
+    from shoal.train._driver import PRELOAD, StageWork, Work, rescale
+    from shoal.train._loop import ElasticLoop, Order, State, Step, deterministic_kernels, fixed_threads
+    from shoal.train._messages import Amend, Samples, Warn
+    from shoal.train._rules import FAILURES
+    from shoal.train._worker import deliver, fetched, get_device, headcount, prepare_data_loader, prepare_model, tell
+else:
+    __getattr__ = lazy_exports(__name__)
 
 __all__ = [
     "BatchSource",
@@ -42,15 +44,3 @@ __all__ = [
     "prepare_model",
     "report",
 ]
-
-# These import torch, which takes seconds, and which a driver can do without.
-_LAZY = {
-    "ElasticLoop": "_loop",
-    "Step": "_loop",
-    "get_device": "_torch",
-    "prepare_data_loader": "_torch",
-    "prepare_model": "_torch",
-}
-
-if not TYPE_CHECKING:
-    __getattr__ = lazy_names(__name__, _LAZY)

@@ -7,21 +7,12 @@ from typing import Any, Literal
 
 import msgspec
 
-from shoal.train._courier.protocol import Depot
-from shoal.train._staging import Staged
-from shoal.wire import Address
+from shoal._runs import FileServerAddress, Staged
+from shoal._supervision import Raised
 
 
 class Message(msgspec.Struct, tag=True):
     pass
-
-
-class Boot(msgspec.Struct):
-    """What a worker is started with."""
-
-    address: Address
-    name: str
-    beat_interval_s: float
 
 
 class Placement(msgspec.Struct):
@@ -42,21 +33,13 @@ class Schedule(msgspec.Struct):
     """If the state is sharded, what the number of workers must be a multiple of."""
 
 
-class Pieces(msgspec.Struct):
+class HeldShards(msgspec.Struct):
     """A part of a loop's state. By default, all of it."""
 
     layout: int = 0
     """The generation that cut it up."""
     held: list[int] = msgspec.field(default_factory=lambda: [0])
     of: int = 1
-
-
-class Raised(msgspec.Struct):
-    type: str
-    message: str
-    traceback: str
-    out_of_memory: bool = False
-    missing_path: str | None = None
 
 
 # From a worker.
@@ -103,13 +86,13 @@ class Ready(Message):
     schedule: Schedule
     error: str | None = None
     """How its group broke, if it did."""
-    pieces: Pieces = msgspec.field(default_factory=Pieces)
+    shards: HeldShards = msgspec.field(default_factory=HeldShards)
 
 
 class Joined(Message):
     """The worker has the state that its `Plan` called for."""
 
-    pieces: Pieces = msgspec.field(default_factory=Pieces)
+    shards: HeldShards = msgspec.field(default_factory=HeldShards)
 
 
 class Vote(Message):
@@ -126,7 +109,7 @@ class Saved(Message):
     step: int
     files: Staged | None
     error: str | None = None
-    pieces: Pieces = msgspec.field(default_factory=Pieces)
+    shards: HeldShards = msgspec.field(default_factory=HeldShards)
     final: bool = False
     """No later save will make up for this one. If it failed, trying again has not helped, or cannot."""
     troubled: bool = False
@@ -173,7 +156,7 @@ class Ended(Message):
     error: Raised | None
     holds: int | None = None
     """If it raised and its loop's state is still whole, how many steps that has had. It then answers a `Save`."""
-    pieces: Pieces = msgspec.field(default_factory=Pieces)
+    shards: HeldShards = msgspec.field(default_factory=HeldShards)
     spoiled: bool = False
     """The function caught an error from its loop that left no healthy state to save, and returned."""
 
@@ -208,7 +191,7 @@ class Job(Message):
     process_group: bool
     cpus: float
     gpus: float
-    depot: Depot | None
+    file_server: FileServerAddress | None
     patience_s: float
     """For how long to try a write again."""
 
@@ -236,7 +219,7 @@ class Plan(Message):
     """What the donor loads first, if nobody has live state. Of sharded state, every member loads its own piece."""
     layout: int | None = None
     """Which live pieces of sharded state count."""
-    parks: list[int] | None = None
+    hand_overs: list[int] | None = None
     """If set, the group does not step. This worker takes these pieces from others, and says `Ready` again."""
 
 
@@ -250,7 +233,7 @@ class Commit(Message):
 class Save(Message):
     """To a worker that is `Ready`, or has `Ended` with its state: write these pieces of a checkpoint now."""
 
-    pieces: list[int]
+    shards: list[int]
 
 
 class Abort(Message):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from shoal._base.checks import check_choice, check_count, check_positive
-from shoal.cluster._pool import check_resources
+from shoal._base import check_choice, check_count, check_positive
+from shoal.cluster import check_resources
 from shoal.errors import ConfigError
 
 

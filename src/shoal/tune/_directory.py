@@ -10,17 +10,12 @@ from typing import Any, Literal
 
 import msgspec
 
-from shoal._base.files import write_json
-from shoal._base.formats import decode_json, decode_versioned
-from shoal._base.locks import release_lock, take_lock
-from shoal._base.paths import absolute
+from shoal._base import absolute, decode_json, decode_versioned, release_lock, take_lock, write_json
+from shoal._runs import CheckpointConfig, Identity, read_identity, url_of
 from shoal.errors import ConfigError, RunDirectoryError
-from shoal.train import CheckpointConfig, FailureConfig
-from shoal.train._identity import Identity, read_identity
-from shoal.train._stored.bucket import url_of
+from shoal.train import FailureConfig
 from shoal.tune._config import ASHAScheduler, OptunaSearch
-from shoal.tune._space import Draws, Space
-from shoal.tune._values import decode
+from shoal.tune._search import Draws, Space, decode
 
 CHECKPOINT_PATH_KEY = "checkpoint_path"
 _FORMAT = 1

@@ -4,10 +4,9 @@ from typing import Any
 
 import msgspec
 
-from shoal.cluster._runtime import ExitCause, Node
-from shoal.train._courier.protocol import Depot
-from shoal.train._messages import Raised
-from shoal.train._staging import Staged
+from shoal._runs import FileServerAddress, Staged
+from shoal._supervision import Raised
+from shoal.cluster import ExitCause, Node
 
 
 class Message(msgspec.Struct, tag=True):
@@ -34,7 +33,7 @@ class Job(msgspec.Struct):
     sweep_name: str
     folder: str
     staging: str
-    depot: Depot | None
+    file_server: FileServerAddress | None
     checkpoint: str | None
     reports: int
     """How many the history has already."""

@@ -10,18 +10,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from shoal._base.checks import check_choice
-from shoal._base.json_lines import JsonLines
-from shoal._base.outputs import OutputKind
-from shoal._base.paths import expand
+from shoal._base import JsonLines, OutputKind, check_choice, expand
+from shoal._runs import (
+    ITERATION,
+    Checkpoint,
+    Result,
+    RunDirectory,
+    Status,
+    flattened,
+    last_value,
+    never_reported,
+    result_of,
+    value_of,
+)
 from shoal.errors import ConfigError, RunDirectoryError, TrainingFailedError
-from shoal.train import Checkpoint, Result
-from shoal.train._directory import RunDirectory, Status
-from shoal.train._metrics import ITERATION, flattened, last_value, never_reported, value_of
-from shoal.train._result import result_of
 from shoal.tune._directory import CHECKPOINT_PATH_KEY, SweepDirectory, TrialRecord, TrialState, as_moved
-from shoal.tune._space import Space
-from shoal.tune._values import plain
+from shoal.tune._search import Space, plain
 
 if TYPE_CHECKING:
     import pandas

@@ -12,24 +12,19 @@ from typing import Any
 
 import msgspec
 
-from shoal._base.clock import LoopClock
-from shoal.cluster._environment import usable_cpus
-from shoal.cluster._runtime import Divisible, Slot
+from shoal._base import LoopClock
+from shoal._runs import ITERATION, EventLog, Retrier, last_value, never_reported, patience_s
+from shoal._supervision import takes_config
+from shoal.cluster import Divisible, Slot, usable_cpus
 from shoal.errors import ClusterError, ConfigError
-from shoal.train import RunConfig, _retrying
-from shoal.train._events import EventLog
-from shoal.train._function import takes_config
-from shoal.train._metrics import ITERATION, last_value, never_reported
+from shoal.train import RunConfig
 from shoal.tune import _messages as m
-from shoal.tune._broker import Broker
 from shoal.tune._config import Trainable, TuneConfig
 from shoal.tune._directory import SweepDirectory, TrialRecord
-from shoal.tune._drivers import ENTRY_MODULE, Drivers
 from shoal.tune._results import ResultGrid, TrialResult, trial_result
-from shoal.tune._search import search_for
-from shoal.tune._space import Space
-from shoal.tune._trial import Attempt, Trial
-from shoal.tune._values import plain
+from shoal.tune._search import Space, plain, search_for
+from shoal.tune._sharing import Broker
+from shoal.tune._trials import ENTRY_MODULE, Attempt, Drivers, Trial
 from shoal.wire import Listener
 
 _TICK_S = 0.1
@@ -65,8 +60,8 @@ class Sweep:
         self._owners: dict[str, str] = {}  # of trainers' runs
         self._cpus = max(usable_cpus(), 2)
         self._stop_requests, self._stopping = 0, False
-        retrier = _retrying.Retrier(
-            _retrying.PATIENCE_S, lambda text: self._warn("checkpoint_failed", f"Cannot publish a checkpoint: {text}")
+        retrier = Retrier(
+            patience_s(), lambda text: self._warn("checkpoint_failed", f"Cannot publish a checkpoint: {text}")
         )
         self._retrying = functools.partial(retrier.run, unless=lambda: self._stop_requests > 1)
         self._error: Exception | None = None
@@ -226,7 +221,7 @@ class Sweep:
             sweep_name=self._directory.path.name,
             folder=str(trial.directory.path),
             staging=str(trial.directory.staging),
-            depot=None if trial.files is None else trial.files.depot,
+            file_server=None if trial.files is None else trial.files.file_server,
             checkpoint=checkpoint,
             reports=reports,
             forwarded=trial.record.runs if checkpoint else {},

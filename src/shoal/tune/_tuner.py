@@ -8,24 +8,29 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from shoal._base.checks import check_kind
-from shoal._base.signals import deferred_signals
-from shoal._base.stopping import StopSwitch
-from shoal.cluster import Cluster
-from shoal.cluster._default import default_cluster
-from shoal.cluster._runtime import Divisible, runtime_of
+from shoal._base import StopSwitch, check_kind, deferred_signals
+from shoal._runs import (
+    Callback,
+    Fact,
+    Facts,
+    checked_keys,
+    differences,
+    facts_of_config,
+    is_within,
+    kind_fact,
+    new_name,
+    refuse_changes,
+    write_identity,
+)
+from shoal._supervision import Pickler, pickled, takes_config, warm_modules
+from shoal.cluster import Cluster, Divisible, default_cluster, runtime_of
 from shoal.errors import ConfigError, RunDirectoryError, UsageError
-from shoal.train import Callback, RunConfig, _identity
-from shoal.train._config_facts import config_facts
-from shoal.train._directory import new_name
-from shoal.train._function import Pickler, pickled, takes_config, warm_modules
-from shoal.train._identity import Fact, Facts
+from shoal.train import RunConfig
 from shoal.tune._config import Trainable, TuneConfig
 from shoal.tune._directory import Plan, SweepDirectory, SweepIdentity
 from shoal.tune._results import ResultGrid
-from shoal.tune._space import Options, Range, Space
+from shoal.tune._search import Options, Range, Space, decode, encode
 from shoal.tune._sweep import Sweep
-from shoal.tune._values import decode, encode
 
 _SPACE = "param_space/"
 
@@ -62,7 +67,7 @@ class Tuner:
         if not takes_config("trainable", self._trainable.function) and self._space.dimensions:
             raise ConfigError("trainable takes no argument, so it would never see what is searched. Give it one.")
         self._tuning, self._config, self._cluster = tune_config or TuneConfig(), run_config or RunConfig(), cluster
-        self._may_change = _identity.checked_keys(may_change)
+        self._may_change = checked_keys(may_change)
         self._resume_errored = self._is_restored = False
         self._switch = StopSwitch()
 
@@ -148,7 +153,7 @@ class Tuner:
         if stored is not None:
             self._check_same_sweep(directory, (stored, plan), recorded, identity)
         directory.write_plan(plan)
-        _identity.write_identity(directory.identity, identity)
+        write_identity(directory.identity, identity)
         return plan
 
     def _identify(self, directory: SweepDirectory, recorded: SweepIdentity | None) -> SweepIdentity:
@@ -171,15 +176,15 @@ class Tuner:
 
         def is_fixed(name: str) -> bool:
             key = name.removeprefix(_SPACE)
-            holds_a_search = any(_identity.is_within(one, [key]) for one in searched)
-            return key != name and not holds_a_search and not _identity.is_within(key, searched)
+            holds_a_search = any(is_within(one, [key]) for one in searched)
+            return key != name and not holds_a_search and not is_within(key, searched)
 
-        changes = _identity.differences(before, after, _label)
+        changes = differences(before, after, _label)
         free = [_SPACE + key for key in self._may_change]
-        refused = [name for name in changes if not (is_fixed(name) and _identity.is_within(name, free))]
+        refused = [name for name in changes if not (is_fixed(name) and is_within(name, free))]
         if refused:
             advice = self._advice(directory, [_label(name) for name in refused if is_fixed(name)])
-            _identity.refuse(str(directory.path), "sweep", [changes[name] for name in refused], advice)
+            refuse_changes(str(directory.path), "sweep", [changes[name] for name in refused], advice)
 
     def _advice(self, directory: SweepDirectory, fixed: list[str]) -> Iterator[str]:
         """The ways on from a refusal. `fixed` are the keys of the fixed values that differ."""
@@ -225,8 +230,8 @@ class _Pickler(Pickler):
 
 def _facts(tree: Mapping[str, Any], seed: int) -> Facts:
     """What decides the trials' configs. How many trials there are, and how they are judged, may change."""
-    found = config_facts(tree, whole=(Options, Range))
-    own = _identity.kind_fact("sweep") | {"seed": Fact(str(seed), str(seed))}
+    found = facts_of_config(tree, whole=(Options, Range))
+    own = kind_fact("sweep") | {"seed": Fact(str(seed), str(seed))}
     return {f"{_SPACE}{key}": fact for key, fact in found.items()} | own
 
 

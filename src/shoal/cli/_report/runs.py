@@ -7,11 +7,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from shoal._base.json_lines import JsonLines
+from shoal._base import JsonLines
+from shoal._runs import RunDirectory, Status, flattened
 from shoal.cli._report.charts import Axis, Chart, Point, Series, curves, is_number
 from shoal.cli._report.timeline import Timeline, timeline_of
-from shoal.train._directory import RunDirectory, Status
-from shoal.train._metrics import flattened
 
 _LEADING = ("reward", "loss")
 _HELD_OUT = re.compile(r"^eval(\d*)[_-]")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shoal._runs import last_value
 from shoal.cli._report.charts import Axis, Chart, Series, curves, is_number
 from shoal.cli._report.runs import metric_points
 from shoal.cli._trials import shown
 from shoal.errors import ConfigError
-from shoal.train._metrics import last_value
 from shoal.tune import ResultGrid, TrialResult
 
 _COLORED, _MOST_CURVES, _MOST_CHARTS = 6, 100, 4

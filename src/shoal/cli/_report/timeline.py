@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shoal.cli._report.charts import Point, is_number
-from shoal.train._recovery import FAILURES
+from shoal.train import FAILURES
 
 _ENDS = ("run_finished", "run_stopped", "run_failed")
 

@@ -32,7 +32,7 @@ def actor_classes() -> tuple[Any, Any, Any]:
             return found
 
         def serve(self, payload: bytes) -> None:
-            from shoal.cluster._ray.agent import serve
+            from shoal.cluster._agents import serve
 
             serve(payload, ray.util.get_node_ip_address())
             ray.actor.exit_actor()

@@ -13,13 +13,12 @@ from dataclasses import dataclass
 
 import msgspec
 
-from shoal._base.clock import LoopClock
+from shoal._base import LoopClock
+from shoal.cluster._agents import AgentHandle, Boot, Quit, ToDriver
 from shoal.cluster._gpus import ray_cards_without_bfloat16
 from shoal.cluster._network import find_interface
-from shoal.cluster._ray import messages as m
 from shoal.cluster._ray.calls import DEATHS, Actor, Ending, RayCalls
 from shoal.cluster._ray.claim import RayClaim
-from shoal.cluster._ray.outpost import Outpost
 from shoal.cluster._runtime import CLOSED, Exited, Node, ProcessEvent, ProcessSpec, Resources, Slot
 from shoal.errors import ClusterError
 from shoal.wire import Listener
@@ -38,7 +37,7 @@ _log = logging.getLogger("shoal")
 
 @dataclass
 class _Tenancy:
-    outpost: Outpost
+    outpost: AgentHandle
     devices: tuple[str, ...]
     on_free: Callable[[Slot], None]
 
@@ -58,9 +57,9 @@ class RayRuntime:
         self._listed_at = -math.inf
         self._deaths: Counter[str] = Counter()
         self._interface, self._pid = interface, os.getpid()
-        self._listener: Listener[m.ToDriver] = Listener(m.ToDriver, self.host)
-        self._outposts: dict[str, Outpost] = {}  # by node
-        self._agents: dict[str, tuple[Outpost, Actor]] = {}  # by name
+        self._listener: Listener[ToDriver] = Listener(ToDriver, self.host)
+        self._outposts: dict[str, AgentHandle] = {}  # by node
+        self._agents: dict[str, tuple[AgentHandle, Actor]] = {}  # by name
         self._slots: dict[Slot, _Tenancy] = {}
         self._refused: dict[str, tuple[str, float]] = {}
         self._warm: dict[str, None] = {}
@@ -250,16 +249,16 @@ class RayRuntime:
             for node in draining.keys() & self._outposts.keys():
                 self._outposts[node].drain(draining[node])
 
-    def _outpost(self, node: Node) -> Outpost:
+    def _outpost(self, node: Node) -> AgentHandle:
         if node.id not in self._outposts:
-            outpost = self._outposts[node.id] = Outpost(node, self._listener.send, self._free)
-            boot = msgspec.msgpack.encode(m.Boot(self._listener.address, outpost.name, self._interface))
+            outpost = self._outposts[node.id] = AgentHandle(node, self._listener.send, self._free)
+            boot = msgspec.msgpack.encode(Boot(self._listener.address, outpost.name, self._interface))
             ended = functools.partial(self._on_agent_end, outpost)
             actor = self.calls.start_agent(node, boot, lambda: setattr(outpost, "running", True), ended)
             self._agents[outpost.name] = outpost, actor
         return self._outposts[node.id]
 
-    def _on_agent_end(self, outpost: Outpost, ending: Ending) -> None:
+    def _on_agent_end(self, outpost: AgentHandle, ending: Ending) -> None:
         with self.changed:
             node = outpost.node
             self._deaths[node.id] = 0 if outpost.beat else self._deaths[node.id] + 1
@@ -268,19 +267,19 @@ class RayRuntime:
             why = f"its agent failed: {ending.text}" if ending.cause == "unfit" else f"{node}, or its agent, has gone"
             self._dismiss(outpost, why, out_of_memory=ending.cause == "out_of_memory")
 
-    def _refuse(self, outpost: Outpost, reason: str, seconds: float) -> None:
+    def _refuse(self, outpost: AgentHandle, reason: str, seconds: float) -> None:
         text = f"Shoal cannot run on {outpost.node}. {reason}"
         self._refused[outpost.node.id] = text, self._now + seconds
         self._dismiss(outpost, text)
 
-    def _dismiss(self, outpost: Outpost, why: str, *, out_of_memory: bool = False) -> None:
+    def _dismiss(self, outpost: AgentHandle, why: str, *, out_of_memory: bool = False) -> None:
         if outpost.name not in self._agents:
             return
         _, actor = self._agents.pop(outpost.name)
         del self._outposts[outpost.node.id]
         if outpost.beat is not None and not outpost.silent:
             actor.wanted = False
-            outpost.send(m.Quit())  # not through Ray: an idle driver may be leaving that at any moment
+            outpost.send(Quit())  # not through Ray: an idle driver may be leaving that at any moment
         else:
             self.calls.kill(actor)
         outpost.lose(why, out_of_memory=out_of_memory)

@@ -1,26 +1,10 @@
 """The engine on FSDP2."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-from shoal.engine._allocation import ParallelStrategy
-from shoal.engine._config import TrainEngineConfig
-from shoal.engine._engine import Engine
-from shoal.engine._fsdp.backend import FSDPBackend
-from shoal.engine._fsdp.tensor_parallel import check_splittable
-from shoal.engine._mesh import Mesh
-from shoal.engine._pretrained import Pretrained
-from shoal.engine._sharded import Backend
+from shoal._base import lazy_exports
 
-
-class FSDPEngine(Engine):
-    """Any Hugging Face causal language model, with data, tensor and hybrid parallelism, and LoRA."""
-
-    _kind = "fsdp"
-
-    @classmethod
-    def _check_model(cls, model_config: Any, layout: ParallelStrategy, config: TrainEngineConfig) -> None:
-        if layout.tensor_parallel_size > 1:
-            check_splittable(model_config, layout)
-
-    def _backend(self, pretrained: Pretrained, mesh: Mesh) -> Backend:
-        return FSDPBackend(pretrained, mesh, self.config)
+if TYPE_CHECKING:
+    from shoal.engine._fsdp.engine import FSDPEngine
+else:
+    __getattr__ = lazy_exports(__name__)

@@ -12,18 +12,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from shoal.engine._blocks import Region, Shard
+from shoal._lm import Balancing, TargetLoss, named_parameters, unwrap, without_dropout
+from shoal._step import HeapWatch, Region, Shard, gather
 from shoal.engine._config import TrainEngineConfig
 from shoal.engine._fsdp.recovery import forget_step
 from shoal.engine._fsdp.tensor_parallel import Splits, parallelize
-from shoal.engine._link import gather
-from shoal.engine._lm.balancing import Balancing
-from shoal.engine._lm.loss import TargetLoss
-from shoal.engine._lm.model import named_parameters, unwrap, without_dropout
-from shoal.engine._mesh import REPLICA, SHARD, TENSOR, Mesh
-from shoal.engine._passes import Pass
-from shoal.engine._platform import HeapWatch
-from shoal.engine._pretrained import Pretrained, replace_parameters
+from shoal.engine._state import REPLICA, SHARD, TENSOR, Mesh, Pass, Pretrained, replace_parameters
 
 
 class _Root(nn.Module):

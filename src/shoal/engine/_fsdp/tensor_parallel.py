@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from shoal._lm import empty_model, text_decoder
 from shoal.engine._allocation import ParallelStrategy, check_divides
-from shoal.engine._lm.architecture import empty_model, text_decoder
 from shoal.errors import ConfigError
 
 # The dimension of a linear layer's weight that each of transformers' styles splits.

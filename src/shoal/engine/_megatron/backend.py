@@ -12,13 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.engine._blocks import Shard
+from shoal._step import Shard
 from shoal.engine._config import TrainEngineConfig
 from shoal.engine._megatron.cpu import cuda_as_cpu
 from shoal.engine._megatron.names import Names, flat_range
-from shoal.engine._mesh import Mesh
-from shoal.engine._passes import Pass
-from shoal.engine._pretrained import Pretrained
+from shoal.engine._state import Mesh, Pass, Pretrained
 from shoal.errors import ConfigError, UsageError
 
 with warnings.catch_warnings():

@@ -18,13 +18,18 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from shoal._lm import (
+    Head,
+    LogitTransform,
+    PackedRows,
+    RowLayout,
+    VocabularySlice,
+    flash_attention,
+    has_flash_kernel,
+    sdpa_attention,
+)
 from shoal.engine._config import TrainEngineConfig
-from shoal.engine._lm.attention import RowLayout, flash_attention
-from shoal.engine._lm.head import Head, LogitTransform, VocabularySlice
-from shoal.engine._lm.kernels import has_flash_kernel, sdpa_attention
-from shoal.engine._lm.packing import PackedRows
-from shoal.engine._mesh import Mesh
-from shoal.engine._pretrained import Pretrained
+from shoal.engine._state import Mesh, Pretrained
 
 
 class PackedGPT(GPTModel):  # type: ignore[misc]

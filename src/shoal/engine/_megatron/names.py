@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from shoal.engine._blocks import Region
-from shoal.engine._mesh import Mesh
+from shoal._step import Region
+from shoal.engine._state import Mesh
 
 # Within a layer. TransformerEngine keeps a norm inside the linear layer that follows it.
 _WHOLE = {

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shoal import rewards
+from shoal._data import ANSWER_COLUMNS, PromptRow, Prompts, count_rows
 from shoal.errors import DataError
-from shoal.recipes._data.prompts import PromptRow, Prompts
-from shoal.recipes._data.rows import ANSWER_COLUMNS
-from shoal.recipes._data.summary import count_rows
 from shoal.recipes._grpo.reward_specs import RewardSpec
 
 _log = logging.getLogger("shoal")

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from shoal.errors import ConfigError
 from shoal.recipes._grpo.reward_specs import KINDS, RewardSpec, parse_rewards
-from shoal.recipes._run.config import DataConfig, TrainConfig
+from shoal.recipes._run import DataConfig, TrainConfig
 from shoal.recipes._settings import About
 
 SAMPLER, REWARD = "sampler", "reward"

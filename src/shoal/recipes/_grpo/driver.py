@@ -8,28 +8,21 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from shoal.cluster import Cluster
-from shoal.cluster._runtime import runtime_of
-from shoal.engine._lm.source import ModelSource, files_to_load
+from shoal._data import DataOptions, Prompts, prepare_prompts
+from shoal._lm import ModelSource, files_to_load
+from shoal._runs import ErrorStatus, Fact, Facts
+from shoal._supervision import pickled
+from shoal.cluster import Cluster, runtime_of
 from shoal.errors import ConfigError, DataError, QueueClosedError, RowsLostError, TrainingFailedError
 from shoal.queue import SampleQueue
-from shoal.recipes._data import DataOptions
-from shoal.recipes._data.prompts import Prompts, prepare_prompts
 from shoal.recipes._grpo.answers import check_answers
 from shoal.recipes._grpo.config import REWARD, SAMPLER, GRPOConfig, PromptConfig
 from shoal.recipes._grpo.job import GRPOJob, Shared
 from shoal.recipes._grpo.reward_code import RewardCode, read_code
 from shoal.recipes._grpo.reward_columns import columns_in_use
-from shoal.recipes._run import sharding
-from shoal.recipes._run.driver import Driver
-from shoal.recipes._run.resolving import data_options, uses_gpus
-from shoal.recipes._run.resume import REWARD_CODE, STOP_IDS
-from shoal.recipes._run.trainer import Entry
+from shoal.recipes._run import REWARD_CODE, STOP_IDS, Driver, Entry, data_options, default_workers, uses_gpus
 from shoal.recipes._settings import parse_workers
-from shoal.train._directory import ErrorStatus
-from shoal.train._function import pickled
-from shoal.train._identity import Fact, Facts
-from shoal.train._work import StageWork, Work
+from shoal.train import StageWork, Work
 
 _SAMPLING, _SCORING = "shoal.recipes._grpo.sampling", "shoal.recipes._grpo.scoring"
 _NEW_TOKENS = 256
@@ -47,7 +40,7 @@ class GRPODriver(Driver[GRPOConfig, Prompts]):
     _code: RewardCode
 
     def preload(self) -> tuple[str, ...]:
-        return *super().preload(), _SCORING, "shoal.queue._values"
+        return *super().preload(), _SCORING, "shoal.queue._client.values"
 
     def own_facts(self, job: GRPOJob) -> Facts:
         self._code, stop_ids = read_code(job.config.rewards), self._stop_ids(job)
@@ -65,7 +58,7 @@ class GRPODriver(Driver[GRPOConfig, Prompts]):
     def resolve(self, config: GRPOConfig) -> GRPOConfig:
         samplers = int(bool(config.max_staleness)) if config.samplers is None else config.samplers
         staleness = int(bool(samplers) and not config.deterministic)
-        on_gpus, workers = uses_gpus(config, self.gpus), config.workers or sharding.default_workers(config)
+        on_gpus, workers = uses_gpus(config, self.gpus), config.workers or default_workers(config)
         if on_gpus and samplers:
             workers = workers or f"1:{max(self.gpus - samplers, 1)}"
             if config.cluster == "local" and 0 < self.gpus < (

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shoal.recipes._data.prompts import Prompts
+from shoal._data import Prompts
 from shoal.recipes._grpo.config import GRPOConfig
-from shoal.recipes._run.job import Job
+from shoal.recipes._run import Job
 
 GRPOJob = Job[GRPOConfig, Prompts]
 

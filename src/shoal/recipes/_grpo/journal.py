@@ -6,16 +6,14 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from shoal._data import PromptRow
 from shoal.errors import DataError
-from shoal.recipes._data.prompts import PromptRow
 from shoal.recipes._grpo.groups import Group
 from shoal.recipes._grpo.job import GRPOJob
 from shoal.recipes._grpo.loss import Seen, rewards_of
 from shoal.recipes._grpo.reported import mean, reported_rewards
-from shoal.recipes._run.learner import step_metrics
-from shoal.train import Step, Turn
-from shoal.train._context import tell
-from shoal.train._messages import Samples
+from shoal.recipes._run import step_metrics
+from shoal.train import Samples, Step, Turn, tell
 
 _RECENT_STEPS, _ENOUGH_GROUPS = 5, 8
 _FAILURES_TOLD = 5

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from shoal.engine._offload import default_stash
+from shoal._step import make_offload_buffer
 from shoal.queue import QueueClient
 from shoal.recipes._grpo.board import Batch, Board, pause
 from shoal.recipes._grpo.job import GRPOJob, Shared
@@ -28,7 +28,7 @@ class Colocated:
         self._stage = SamplingStage(job, shared, board, model)
         copies = dict.fromkeys(one for one in (model, self._stage.reference) if one is not None and one is not own)
         self._copies: list[Tensor] = [parameter for copy in copies for parameter in copy.parameters()]
-        self._stash = default_stash(get_device())
+        self._offload_buffer = make_offload_buffer(get_device())
         self._rest()
 
     def share_weights(self, turn: Turn, era: int) -> None:
@@ -50,8 +50,8 @@ class Colocated:
 
     @contextlib.contextmanager
     def _awake(self) -> Iterator[None]:
-        if self._stash.offloaded:
-            self._stash.onload()
+        if self._offload_buffer.offloaded:
+            self._offload_buffer.onload()
         try:
             yield
         finally:
@@ -59,7 +59,7 @@ class Colocated:
 
     def _rest(self) -> None:
         if self._offloads and self._copies:
-            self._stash.offload(self._copies, ())
+            self._offload_buffer.offload(self._copies, ())
 
 
 class Separate:

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.engine._lm import PackedRows, TargetLoss
-from shoal.engine._lm.model import without_dropout
+from shoal._lm import PackedRows, TargetLoss, without_dropout
 from shoal.recipes._grpo.job import GRPOJob
 from shoal.recipes._grpo.loss import PolicyLoss
 from shoal.recipes._grpo.rows import Row, as_columns, as_pack
-from shoal.recipes._run.learner import Sharded, Whole
+from shoal.recipes._run import Sharded, Whole
 from shoal.train import BatchSource, ElasticLoop
 
 

@@ -18,9 +18,8 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from shoal import rewards
+from shoal._data import PromptRow, column_key
 from shoal.errors import ConfigError, UsageError
-from shoal.recipes._data.prompts import PromptRow
-from shoal.recipes._data.record import column_key
 from shoal.recipes._grpo.reward_specs import RewardSpec
 from shoal.recipes._grpo.texts import Reply
 

@@ -12,11 +12,9 @@ from typing import Any
 
 import xxhash
 
+from shoal._runs import ErrorStatus, Fact, is_installed
 from shoal.errors import ConfigError
 from shoal.recipes._grpo.reward_specs import RewardSpec
-from shoal.train._config_facts import is_installed
-from shoal.train._directory import ErrorStatus
-from shoal.train._identity import Fact
 
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 

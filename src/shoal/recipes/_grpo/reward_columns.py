@@ -4,7 +4,7 @@ import ast
 from collections.abc import Sequence
 from pathlib import Path
 
-from shoal.recipes._data.record import column_key
+from shoal._data import column_key
 from shoal.recipes._grpo.reward_specs import RewardSpec
 
 _SEE_EVERY_VARIABLE = {"locals", "vars", "eval", "exec"}

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shoal._base.extras import require
-from shoal._base.paths import absolute
+from shoal._base import absolute, require
 from shoal.errors import ConfigError
 from shoal.recipes._settings import nearest
 

@@ -7,16 +7,14 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 
+from shoal._data import Prompts
 from shoal.queue import QueueClient
-from shoal.recipes._data.prompts import Prompts
 from shoal.recipes._grpo.board import Batch, Board, Lease, all_of, held_out_name, pack_groups, pause, unpack_groups
 from shoal.recipes._grpo.groups import Group, Proximal, Request
 from shoal.recipes._grpo.job import GRPOJob, Shared
 from shoal.recipes._grpo.layouts import Colocated, Separate
 from shoal.recipes._grpo.policy import Policy
-from shoal.train import Turn
-from shoal.train._batches import Order
-from shoal.train._context import fetched
+from shoal.train import Order, Turn, fetched
 
 _WAIT_S = 0.1
 _REMINDER_S = 60.0

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shoal.engine._lm.packing import PackedRows, pack
-from shoal.engine._split import split_by_tokens
+from shoal._lm import PackedRows, pack
+from shoal._step import split_by_tokens
 from shoal.recipes._grpo.groups import Completion, Group
 
 

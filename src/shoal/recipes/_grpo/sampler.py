@@ -10,12 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shoal.engine._lm.decoding import Decoder, Decoders
-from shoal.engine._lm.model import Precision, named_parameters, unwrap
-from shoal.engine._lm.probe import find_shortcuts
-from shoal.engine._lm.products import streaming_weights
+from shoal._lm import Decoder, Decoders, Precision, find_shortcuts, named_parameters, streaming_weights, unwrap
 from shoal.recipes._grpo.groups import Completion, Request
-from shoal.recipes._run.learner import Weights
+from shoal.recipes._run import Weights
 
 Deliver = Callable[[int, list[Completion]], None]
 """Takes a request's place, and its completions."""

@@ -7,8 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from shoal.engine._lm import TargetLoss, pack
-from shoal.engine._lm.model import adapt_model, read_model
+from shoal._lm import TargetLoss, adapt_model, pack, read_model
 from shoal.queue import connect
 from shoal.recipes._grpo.board import Batch, Board, Lease, Tags, most_urgent
 from shoal.recipes._grpo.groups import Completion, Request, Samples
@@ -16,10 +15,8 @@ from shoal.recipes._grpo.job import GRPOJob, Shared
 from shoal.recipes._grpo.rows import example, pieces
 from shoal.recipes._grpo.sampler import ModelSampler, Sampler
 from shoal.recipes._grpo.weights import WeightStore
-from shoal.recipes._run.learner import check_device
-from shoal.train import get_device, report
-from shoal.train._context import fetched, headcount
-from shoal.train._randomness import deterministic_kernels, fixed_threads
+from shoal.recipes._run import check_device
+from shoal.train import deterministic_kernels, fetched, fixed_threads, get_device, headcount, report
 
 _WAIT_S = 10.0
 

@@ -6,9 +6,9 @@ import math
 from pathlib import Path
 from typing import Any
 
+from shoal._data import PromptRow
 from shoal.errors import DataError
 from shoal.queue import connect
-from shoal.recipes._data.prompts import PromptRow
 from shoal.recipes._grpo.board import Board, held_out_name, most_urgent
 from shoal.recipes._grpo.groups import Score
 from shoal.recipes._grpo.job import GRPOJob, Shared
@@ -16,9 +16,7 @@ from shoal.recipes._grpo.judge import Judge
 from shoal.recipes._grpo.reward_calls import Call, RunFacts, pin_sources
 from shoal.recipes._grpo.reward_specs import RewardSpec
 from shoal.recipes._grpo.texts import ReplyDecoder
-from shoal.train import report
-from shoal.train._context import fetched, tell
-from shoal.train._messages import Warn
+from shoal.train import Warn, fetched, report, tell
 
 _WAIT_S = 10.0
 _TRIAL = 8

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from shoal.errors import StaleMetaError
 from shoal.queue import QueueClient
-from shoal.recipes._run.learner import Weights
+from shoal.recipes._run import Weights
 
 _INDEX, _LATEST, _PREFIX = "weights", "latest", "weights-"
 

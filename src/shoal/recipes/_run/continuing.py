@@ -5,13 +5,12 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from shoal._base.json_lines import JsonLines
-from shoal.engine._optimizer import warm_up_again
-from shoal.recipes._data.store import stored_entries
+from shoal._base import JsonLines
+from shoal._data import stored_entries
+from shoal._runs import RunDirectory, scan
+from shoal._step import warm_up_again
 from shoal.recipes._run import resume
 from shoal.recipes._run.job import AnyJob, Config, Job, Rows, evaluated_in
-from shoal.train._directory import RunDirectory
-from shoal.train._store import scan
 
 Row = dict[str, Any]
 

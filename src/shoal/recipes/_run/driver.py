@@ -9,16 +9,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol
 
-from shoal._base.permissions import restrict_copies
-from shoal.cluster import Cluster, LocalCluster, RayCluster, _default
-from shoal.cluster._runtime import runtime_of
-from shoal.engine import OptimizerConfig
-from shoal.engine._lm import preload_modules
-from shoal.engine._lm.fingerprint import fingerprint
-from shoal.engine._lm.scope import FIRST_SCOPE
-from shoal.engine._lm.source import ModelSource, describe_model, fetch_weights
+from shoal._base import restrict_copies
+from shoal._data import StoredRows, load_tokenizer
+from shoal._lm import FIRST_SCOPE, ModelSource, describe_model, fetch_weights, fingerprint, preload_modules
+from shoal._runs import Callback, ErrorStatus, Facts, RunDirectory, directory_at
+from shoal._step import OptimizerConfig
+from shoal.cluster import Cluster, LocalCluster, RayCluster, runtime_of, trial_cluster
 from shoal.errors import ConfigError, RunDirectoryError, ShoalError
-from shoal.recipes._data import StoredRows, load_tokenizer
 from shoal.recipes._run import resolving, resume, sharding, swarm
 from shoal.recipes._run.config import TrainConfig, derived_settings
 from shoal.recipes._run.continuing import continued
@@ -27,12 +24,7 @@ from shoal.recipes._run.publish import Publisher, check_can_publish, holds_step
 from shoal.recipes._run.recorded_config import RecordedConfig
 from shoal.recipes._run.scoping import choose_scope
 from shoal.recipes._run.trainer import Entry, RecipeTrainer
-from shoal.train import Callback
-from shoal.train._directory import ErrorStatus, RunDirectory
-from shoal.train._identity import Facts
-from shoal.train._stored.directory import directory_at
-from shoal.train._trainer import PRELOAD
-from shoal.train._work import Work
+from shoal.train import PRELOAD, Work
 
 # Below the first, a device is not kept busy. Above the second, memory grows and speed does not.
 _MICRO_BATCH_TOKENS = {"cpu": (256, 1024), "cuda": (1024, 8192)}
@@ -204,8 +196,8 @@ class Driver(Generic[Config, Rows]):
 
 
 def cluster_for(config: TrainConfig) -> Cluster:
-    if _default.trial_cluster is not None:
-        return _default.trial_cluster
+    if (shared := trial_cluster()) is not None:
+        return shared
     if config.cluster == "ray":
         return RayCluster(interface=config.interface, encrypt_bulk=config.encrypt_bulk)
     return LocalCluster()

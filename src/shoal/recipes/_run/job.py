@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
-from shoal.engine import OptimizerConfig
-from shoal.engine._lm.scope import DEFAULT_SCOPE, Scope
-from shoal.recipes._data import StoredRows
+from shoal._data import StoredRows
+from shoal._lm import DEFAULT_SCOPE, Scope
+from shoal._step import OptimizerConfig
 from shoal.recipes._run.config import TrainConfig
 from shoal.wire import Address
 

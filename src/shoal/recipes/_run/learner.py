@@ -9,18 +9,14 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from shoal._base.cards import has_bfloat16
-from shoal.engine._link import gather
-from shoal.engine._lm import export_model, load_model
-from shoal.engine._lm.model import named_parameters
-from shoal.engine._optimizer import WarmupDecay, adamw, learning_rate
+from shoal._base import has_bfloat16
+from shoal._lm import export_model, load_model, named_parameters
+from shoal._step import WarmupDecay, adamw, gather, learning_rate
 from shoal.errors import CheckpointError, ClusterError
 from shoal.recipes._run.job import AnyJob, evaluated_in
 from shoal.recipes._run.loop import RecipeLoop, RecipeSwarmLoop
 from shoal.recipes._run.sharding import build_engine
-from shoal.train import ElasticLoop, Step, get_context, get_device, report
-from shoal.train._context import deliver, fetched, tell
-from shoal.train._messages import Amend, Warn
+from shoal.train import Amend, ElasticLoop, Step, Warn, deliver, fetched, get_context, get_device, report, tell
 
 Weights = Iterable[Mapping[str, Tensor]]
 """Whole tensors by name, some at a time. They are all that is trained: with LoRA, the adapters."""

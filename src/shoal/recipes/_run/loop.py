@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from shoal.engine._protocol import Group
-from shoal.swarm._diloco.loop import SwarmLoop
+from shoal._step import Group
+from shoal.swarm import SwarmLoop
 from shoal.train import ElasticLoop, Turn
 
 

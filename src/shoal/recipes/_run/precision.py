@@ -2,8 +2,7 @@
 
 import logging
 
-from shoal.cluster import Cluster
-from shoal.cluster._runtime import runtime_of
+from shoal.cluster import Cluster, runtime_of
 
 _ALIASES = {"fp32": "float32", "bf16": "bfloat16"}
 _log = logging.getLogger("shoal")

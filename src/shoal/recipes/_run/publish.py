@@ -6,18 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shoal._base.exports import read_record, write_record
-from shoal._base.files import write_atomically
-from shoal._base.kept_exports import keep_aside
-from shoal.engine._lm.fingerprint import fingerprint
-from shoal.engine._lm.local_paths import remove_local_paths
-from shoal.engine._lm.side_files import copy_side_files
+from shoal._base import copy_side_files, keep_aside, read_record, write_atomically, write_record
+from shoal._lm import fingerprint, remove_local_paths
+from shoal._runs import Callback, Result, Retrier, RunDirectory, patience_s, scan
 from shoal.errors import ConfigError, RunDirectoryError
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.untrained import untrained_error
-from shoal.train import Callback, Result, _retrying
-from shoal.train._directory import RunDirectory
-from shoal.train._store import scan
 
 _log = logging.getLogger("shoal")
 
@@ -69,7 +63,7 @@ class Publisher(Callback):
                     f"The model in {job.model_folder} has changed since this run started, and the adapter does not "
                     "belong to these weights. Put the earlier ones back; the same command then exports the model."
                 )
-            _retrying.Retrier(_retrying.PATIENCE_S, _log.warning).run(lambda: self._complete(exported))
+            Retrier(patience_s(), _log.warning).run(lambda: self._complete(exported))
             self._directory.replace_model(exported)
         except OSError as error:
             raise RunDirectoryError(

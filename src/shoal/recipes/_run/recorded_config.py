@@ -3,12 +3,11 @@
 import tomllib
 from typing import Any
 
-from shoal._base.files import write_atomically
+from shoal._base import write_atomically
+from shoal._runs import Callback, Checkpoint, RunDirectory
 from shoal.errors import RunDirectoryError
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._settings import flag, to_toml
-from shoal.train import Callback, Checkpoint
-from shoal.train._directory import RunDirectory
 
 _OF_EVALUATION = ("eval_data", "eval_temperature")
 

@@ -6,19 +6,17 @@ import os
 from pathlib import Path
 from typing import Any
 
-from shoal._base.extras import require
-from shoal._base.kept_exports import kept_exports
-from shoal._base.paths import absolute, expand, model_folder
+from shoal._base import absolute, expand, kept_exports, model_folder, require
+from shoal._data import DataOptions
+from shoal._lm import ModelSource
+from shoal._runs import url_of
 from shoal.cluster import Cluster
-from shoal.engine._lm.source import ModelSource
 from shoal.errors import ConfigError
-from shoal.recipes._data import DataOptions
 from shoal.recipes._run import sharding
 from shoal.recipes._run.config import DataConfig, TrainConfig
 from shoal.recipes._run.job import Config
 from shoal.recipes._run.precision import choose_dtype
 from shoal.recipes._settings import flag, parse_workers
-from shoal.train._stored.bucket import url_of
 
 
 def locate(config: Config) -> Config:

@@ -9,21 +9,30 @@ from typing import Any
 
 import msgspec
 
-from shoal._base.exports import read_record
-from shoal._base.kept_exports import kept_exports
-from shoal._base.paths import expand
-from shoal.engine._lm.fingerprint import fingerprint, sampled_fingerprint
-from shoal.engine._lm.scope import FIRST_SCOPE, Scope
+from shoal._base import expand, kept_exports, read_record
+from shoal._lm import FIRST_SCOPE, Scope, fingerprint, sampled_fingerprint
+from shoal._runs import (
+    LIBRARY_KINDS,
+    ErrorStatus,
+    Fact,
+    Facts,
+    Identity,
+    RunDirectory,
+    check_same_kind,
+    differences,
+    is_occupied,
+    kind_fact,
+    read_identity,
+    refuse_changes,
+    scan,
+    url_of,
+    write_identity,
+)
 from shoal.errors import RunDirectoryError
 from shoal.recipes._run.config import CHANGEABLE, TrainConfig
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.publish import holds_step
 from shoal.recipes._settings import flag
-from shoal.train import _identity
-from shoal.train._directory import ErrorStatus, RunDirectory, is_occupied
-from shoal.train._identity import Fact, Facts, Identity
-from shoal.train._store import scan
-from shoal.train._stored.bucket import url_of
 
 REWARD_CODE, STOP_IDS = "reward_code", "stop_ids"
 _LABELS = {REWARD_CODE: "the code of --reward", STOP_IDS: "the list of tokens that end a completion of --model"}
@@ -59,8 +68,8 @@ class _RunIdentity(Identity):
 def check_ours(directory: RunDirectory) -> None:
     """Refuse files that no recipe wrote. A start that failed leaves a run directory open to them."""
     started = directory.identity.exists()
-    if started and (stored := _read(directory)).kind in _identity.LIBRARY_KINDS:
-        _identity.check_same_kind(directory.location, stored, "", _AFRESH)
+    if started and (stored := _read(directory)).kind in LIBRARY_KINDS:
+        check_same_kind(directory.location, stored, "", _AFRESH)
     for path, ours in ((directory.config, started), (directory.model, started and read_record(directory.model))):
         if is_occupied(path) and not ours:
             raise RunDirectoryError(
@@ -114,7 +123,7 @@ def facts_of(job: AnyJob, weights: str) -> Facts:
     names = ["dtype", "warmup_steps", *(("swarm_steps", "swarm_lr", "swarm_momentum") if config.swarm else ())]
     settings = config.identity() | {name: getattr(config, name) for name in names}
     return {
-        **_identity.kind_fact(job.recipe),
+        **kind_fact(job.recipe),
         "model": Fact(_EVERY_BYTE + weights, f"{config.model} (weights {weights[:8]})"),
         "data": Fact(
             job.rows.digest,
@@ -136,13 +145,13 @@ def check_same_run(
     if not has_results(directory):
         return
     stored = _read(directory)
-    _identity.check_same_kind(directory.location, stored, job.recipe, " ".join(_advice(directory)))
+    check_same_kind(directory.location, stored, job.recipe, " ".join(_advice(directory)))
     _migrate(stored, directory, job, facts)
     done = steps_done(directory)
     if job.steps == done or job.steps != stored.steps:  # No step is left to use it, or it follows the new length.
         stored.facts.pop("warmup_steps", None)
     now = {name: facts.get(name, Fact(None, "unknown to this Shoal")) for name in stored.facts}
-    changes = _identity.differences(stored.facts, now, _label)
+    changes = differences(stored.facts, now, _label)
 
     allowed = {name for name in changes if _changeable_as(name) in given.may_change}
     if stored.auto_dtype and given.dtype == "auto":
@@ -157,7 +166,7 @@ def check_same_run(
         if (names := set(map(_changeable_as, refused))) <= set(CHANGEABLE):
             flags = " ".join(f"--may-change {name}" for name in sorted(names))
             advice.append(f"If the change is meant, and this run is to go on with it, add {flags}.")
-        _identity.refuse(directory.location, "run", refused.values(), advice)
+        refuse_changes(directory.location, "run", refused.values(), advice)
     if not holds_step(directory.model, job.steps) and not can_train_on(directory):
         raise RunDirectoryError(
             f"{directory.location} has a model, but no sound checkpoint of that model's step. It would have to train "
@@ -184,7 +193,7 @@ def record(directory: RunDirectory, job: AnyJob, facts: Facts, given: TrainConfi
     for file, rows in ((job.config.data, job.rows), (job.config.eval_data, job.held_out)):
         if rows is not None:
             identity.data.append(_DataRecord(file, rows.summary, rows.summary.warnings()))
-    _identity.write_identity(directory.identity, identity)
+    write_identity(directory.identity, identity)
 
 
 def data_warnings(directory: RunDirectory) -> list[str]:
@@ -254,4 +263,4 @@ def _presence(setting: str | None) -> Fact:
 
 
 def _read(directory: RunDirectory) -> _RunIdentity:
-    return _identity.read_identity(directory.identity, directory.location, _RunIdentity)
+    return read_identity(directory.identity, directory.location, _RunIdentity)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from shoal.engine._lm.scope import Scope
-from shoal.recipes._data import TokenizedRows
+from shoal._data import TokenizedRows
+from shoal._lm import Scope
 from shoal.recipes._run.job import AnyJob
 
 _AT_ONCE = 1 << 24
@@ -16,7 +16,7 @@ _log = logging.getLogger("shoal")
 def choose_scope(job: AnyJob, tokenizer: Any) -> Scope:
     if not job.config.lora:
         return Scope()
-    from shoal.engine._lm.tokens import unlearnable_tokens  # which imports torch
+    from shoal._lm import unlearnable_tokens  # which imports torch
 
     tokens = unlearnable_tokens(job.model_folder, sorted(_trained_tokens(job, tokenizer)))
     if tokens:

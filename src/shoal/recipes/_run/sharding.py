@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal import engine
+from shoal._lm import read_config
 from shoal.engine import ModelAllocation, TrainEngineConfig
-from shoal.engine._lm.source import read_config
 from shoal.recipes._run.config import TrainConfig
 from shoal.recipes._run.job import AnyJob
 
@@ -27,7 +27,7 @@ def preload_modules(config: TrainConfig) -> tuple[str, ...]:
     kind = ModelAllocation.from_str(config.engine).backend
     # Megatron imports TransformerEngine if it can, which starts CUDA.
     backend = () if find_spec("transformer_engine") else (f"shoal.engine._{kind}.backend",)
-    return "shoal.engine._elastic", *backend
+    return "shoal.engine._state.stepper", *backend
 
 
 def check_model(config: TrainConfig, folder: Path) -> None:

@@ -11,21 +11,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from shoal._base.extras import require
-from shoal._base.files import cache_folder
-from shoal._base.paths import expand
-from shoal.cluster import Cluster
-from shoal.cluster._runtime import runtime_of
+from shoal._base import cache_folder, expand, require
+from shoal._runs import RunDirectory, url_of
+from shoal.cluster import Cluster, runtime_of
 from shoal.errors import ClusterError, ConfigError, RunDirectoryError
 from shoal.recipes._run.config import DataConfig, TrainConfig
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.resume import has_results
 from shoal.recipes._settings import decode_text, flag, settings_of
-from shoal.train._directory import RunDirectory
-from shoal.train._stored.bucket import url_of
 
 if TYPE_CHECKING:
-    from shoal.swarm._diloco.service import Service
+    from shoal.swarm import Service
 
 _VARIABLE = "SHOAL_SWARM_SECRET"
 _SECRET_LENGTHS = range(16, 1025)
@@ -43,7 +39,7 @@ class Member:
     is_newcomer: bool
 
     def enter(self, job: _Job, given: TrainConfig, weights: str, say: Callable[[str], None]) -> _Job:
-        from shoal.swarm._diloco.peer import Plan
+        from shoal.swarm import Plan
 
         config = job.config
         agreed = config.identity() | {name: getattr(config, name) for name in ("warmup_steps", *_OF_ROUNDS)}
@@ -88,8 +84,7 @@ def reached(config: TrainConfig, directory: RunDirectory, cluster: Cluster) -> I
         folder = cache_folder() / "swarms" / directory.path.name
     secret, secret_file = _secret(config, folder / "secret", may_make=founds)
 
-    from shoal.swarm._diloco.service import Service, has_met_peers
-    from shoal.swarm._network import addresses
+    from shoal.swarm import Service, addresses, has_met_peers
 
     given = [] if founds else addresses("--swarm", config.swarm or "", of_peers=True)
     if not (founds or given):
@@ -135,8 +130,7 @@ def _secret(config: TrainConfig, own: Path, *, may_make: bool) -> tuple[str, Pat
 
 
 def _make_secret(path: Path) -> None:
-    from shoal.swarm._diloco.service import has_met_peers
-    from shoal.swarm._secret import make_secret
+    from shoal.swarm import has_met_peers, make_secret
 
     if has_met_peers(path.parent):
         raise ConfigError(

@@ -8,17 +8,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from shoal._base.files import files_in
+from shoal._base import files_in
+from shoal._lm import files_to_load
+from shoal._runs import Callback, CheckpointConfig, RunDirectory, url_of
 from shoal.cluster import Cluster
-from shoal.engine._lm.source import files_to_load
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.untrained import untrained_error
 from shoal.recipes._settings import parse_workers
-from shoal.train import Callback, CheckpointConfig, DataParallelTrainer, FailureConfig, RunConfig, ScalingConfig
-from shoal.train._directory import RunDirectory
-from shoal.train._stored.bucket import url_of
-from shoal.train._trackers import TensorBoardCallback, WandbCallback
-from shoal.train._work import Work
+from shoal.train import (
+    DataParallelTrainer,
+    FailureConfig,
+    RunConfig,
+    ScalingConfig,
+    TensorBoardCallback,
+    WandbCallback,
+    Work,
+)
 
 
 class Entry:

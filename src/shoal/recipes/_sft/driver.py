@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from shoal.recipes._data import TokenizedRows, prepare
-from shoal.recipes._run.config import TrainConfig
-from shoal.recipes._run.driver import Driver
-from shoal.recipes._run.resolving import data_options
+from shoal._data import TokenizedRows, prepare
+from shoal.recipes._run import Driver, TrainConfig, data_options
 
 
 class SFTDriver(Driver[TrainConfig, TokenizedRows]):

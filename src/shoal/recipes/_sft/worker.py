@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from shoal.engine._lm import TargetLoss
-from shoal.recipes._data import TokenizedRows
-from shoal.recipes._run.config import TrainConfig
-from shoal.recipes._run.job import Job
-from shoal.recipes._run.learner import Sharded, Whole, step_metrics
-from shoal.train._context import fetched
+from shoal._data import TokenizedRows
+from shoal._lm import TargetLoss
+from shoal.recipes._run import Job, Sharded, TrainConfig, Whole, step_metrics
+from shoal.train import fetched
 
 
 def fine_tune(job: Job[TrainConfig, TokenizedRows]) -> None:

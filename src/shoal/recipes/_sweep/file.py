@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, cast
 
 from shoal import tune
 from shoal.errors import ConfigError
-from shoal.recipes._grpo.config import GRPOConfig
-from shoal.recipes._run.config import ALIASES, TrainConfig
+from shoal.recipes._grpo import GRPOConfig
+from shoal.recipes._run import ALIASES, TrainConfig
 from shoal.recipes._settings import About, Setting, check_table, nearest, parse_toml
 
 CONFIGS: dict[str, type[TrainConfig]] = {"sft": TrainConfig, "grpo": GRPOConfig}

@@ -9,18 +9,13 @@ from typing import Any
 import xxhash
 
 from shoal import tune
-from shoal._base.exports import is_loaded
-from shoal._base.files import sum_file
-from shoal._base.paths import expand, model_folder
-from shoal.engine._lm.fingerprint import fingerprint
-from shoal.engine._lm.source import latest_revision
+from shoal._base import expand, is_loaded, model_folder, sum_file
+from shoal._lm import fingerprint, latest_revision
+from shoal._runs import Fact
 from shoal.errors import ConfigError
-from shoal.recipes._grpo.reward_code import read_code
-from shoal.recipes._grpo.reward_specs import parse_rewards
-from shoal.recipes._run.resume import export_with
-from shoal.train._identity import Fact
-from shoal.tune._directory import SweepDirectory, SweepIdentity
-from shoal.tune._space import Options
+from shoal.recipes._grpo import parse_rewards, read_code
+from shoal.recipes._run import export_with
+from shoal.tune import Options, SweepDirectory, SweepIdentity
 
 _FILES = ("model", "data", "eval_data", "reward")
 OPERATIONAL = (

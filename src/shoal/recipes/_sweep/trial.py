@@ -9,24 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from shoal import tune
-from shoal._base.paths import absolute
-from shoal.engine._lm import preload_modules
+from shoal._base import absolute
+from shoal._lm import preload_modules
+from shoal._runs import Callback, Checkpoint, Result, RunDirectory
 from shoal.errors import ConfigError
-from shoal.recipes._grpo.driver import GRPODriver
-from shoal.recipes._run import resume
-from shoal.recipes._run.config import TrainConfig
-from shoal.recipes._run.driver import Driver, cluster_for
-from shoal.recipes._run.job import AnyJob
+from shoal.recipes._grpo import GRPODriver
+from shoal.recipes._run import AnyJob, Driver, TrainConfig, cluster_for, data_warnings
 from shoal.recipes._settings import build
-from shoal.recipes._sft.driver import SFTDriver
+from shoal.recipes._sft import SFTDriver
 from shoal.recipes._sweep.file import CONFIGS, SweepFile
 from shoal.recipes._sweep.inputs import Inputs, RecipeTuner
-from shoal.train import Callback, Checkpoint, Result
-from shoal.train._directory import RunDirectory
-from shoal.train._trainer import PRELOAD
-from shoal.tune._config import Trainable
-from shoal.tune._directory import SweepDirectory
-from shoal.tune._space import Space
+from shoal.train import PRELOAD
+from shoal.tune import Space, SweepDirectory, Trainable
 
 _DRIVERS: dict[str, type[Driver[Any, Any]]] = {"sft": SFTDriver, "grpo": GRPODriver}
 _CHECKED_TRIALS = 100
@@ -92,7 +86,7 @@ class _DataWarnings(Callback):
         if (trial := metrics["trial_id"]) in self._trials:
             return
         self._trials.add(trial)
-        for warning in resume.data_warnings(RunDirectory(run_of(str(self._sweep / "trials" / trial)))):
+        for warning in data_warnings(RunDirectory(run_of(str(self._sweep / "trials" / trial)))):
             if warning not in self._said:
                 self._said.add(warning)
                 _log.warning("%s", warning)

@@ -2,3 +2,14 @@
 
 A run's driver has a `Peer`, which holds the swarm's state and deals with other peers. Its workers run a `SwarmLoop`.
 """
+
+from typing import TYPE_CHECKING
+
+from shoal._base import lazy_exports
+
+if TYPE_CHECKING:
+    from shoal.swarm._diloco.loop import SwarmLoop
+    from shoal.swarm._diloco.peer import Plan
+    from shoal.swarm._diloco.service import Service, has_met_peers
+else:
+    __getattr__ = lazy_exports(__name__)

@@ -15,12 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.engine._protocol import Gradients, Group, GroupBroken
+from shoal._step import Gradients, Group, GroupBroken
 from shoal.errors import ClusterError
 from shoal.swarm._diloco import messages as m
 from shoal.swarm._diloco.rounds import Version
-from shoal.train import ElasticLoop, Turn
-from shoal.train._state import State
+from shoal.train import ElasticLoop, State, Turn
 from shoal.wire import Address, Connection
 
 _CHECK_S = 0.2

@@ -10,8 +10,7 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from shoal._base.files import write_atomically
-from shoal._base.formats import decode_versioned
+from shoal._base import decode_versioned, write_atomically
 from shoal.errors import RunDirectoryError
 from shoal.swarm._diloco import messages as m
 from shoal.swarm._diloco.links import Links, Tell

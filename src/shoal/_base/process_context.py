@@ -1,0 +1,17 @@
+"""What this process is a part of. A worker or a trial sets it as it starts, and the packages below them read it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class ProcessContext:
+    """The values are untyped here because higher packages define them. Each reader states the protocol that it uses."""
+
+    call: Any = None
+    """In a trainer's worker, the call of the training function that is under way."""
+    trial: Any = None
+    """In a trial's process, the trial."""
+
+
+this_process = ProcessContext()

@@ -1,0 +1,98 @@
+"""Load a model's tokenizer, and give it a chat template if it has none."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from shoal._base import cached_side_files, model_folder
+from shoal.errors import ConfigError
+
+_VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model")
+_NO_FILES = "--model {} has no tokenizer files. Save the tokenizer beside the model."
+
+# The space belongs to the answer, not to the generation prompt, since tokenizers join it to the next word.
+_FALLBACK_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ message['role'] | capitalize }}: {{ message['content'] }}"
+    "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}"
+    "{{ '\\n\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+
+
+def load_tokenizer(model: str, revision: str | None = None, ask_processor: bool = True) -> Any:
+    """The tokenizer of a Hugging Face model, by name or folder. Code that ships with a model is never run."""
+    from transformers import AutoTokenizer
+
+    folder = model_folder(model)
+    # A resume need not wait for the Hub. Without a tokenizer.json, transformers needs its listing to find the files.
+    is_cached = folder is None and "tokenizer.json" in (cached_side_files(model, revision) or ())
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            str(folder or model), revision=revision, trust_remote_code=False, local_files_only=is_cached
+        )
+    except Exception as error:  # The hub client, transformers and tokenizers share no narrower base.
+        raise ConfigError(_explain(model, folder, error)) from error
+    # From a folder with a config and no vocabulary, transformers builds a tokenizer that knows no words.
+    if not set(tokenizer.encode("a", add_special_tokens=False)) - set(tokenizer.all_special_ids):
+        raise ConfigError(_NO_FILES.format(model))
+    if ask_processor and not tokenizer.chat_template:
+        tokenizer.chat_template = _processor_template(str(folder or model), revision)
+    tokenizer.chat_template = chat_template(tokenizer)
+    return tokenizer
+
+
+def _processor_template(model: str, revision: str | None) -> Any:
+    """Models with a vision tower may keep their chat template in a file that only their processor reads."""
+    from transformers.utils import cached_file
+
+    try:
+        file = cached_file(model, "chat_template.json", revision=revision, _raise_exceptions_for_missing_entries=False)
+        return file and json.loads(Path(file).read_bytes())["chat_template"]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise ConfigError(f"The chat_template.json of --model {model} cannot be read: {error}") from error
+
+
+def chat_template(tokenizer: Any) -> Any:
+    """The tokenizer's own template, or its templates by name, or else the fallback."""
+    if tokenizer.chat_template:
+        return tokenizer.chat_template
+    if tokenizer.eos_token is None:
+        raise ConfigError(
+            f"The tokenizer of {tokenizer.name_or_path} has no chat template and no end-of-sequence token, "
+            "so nothing could end an answer. Give --model a causal language model."
+        )
+    return ("{{ bos_token }}" if adds_bos(tokenizer) else "") + _FALLBACK_TEMPLATE
+
+
+def uses_fallback(tokenizer: Any) -> bool:
+    return str(chat_template(tokenizer)).endswith(_FALLBACK_TEMPLATE)
+
+
+def adds_bos(tokenizer: Any) -> bool:
+    return bool(tokenizer.encode("a")[:1] == [tokenizer.bos_token_id])
+
+
+def fingerprint(tokenizer: Any) -> str:
+    """A hash of all that decides which ids a row gets, and not of where the tokenizer was loaded from."""
+    # Encoding first also clears any padding and truncation that an earlier call left in the backend.
+    probe = tokenizer.encode("A probe, 123.\n")
+    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
+    parts = [probe, rules, chat_template(tokenizer), tokenizer.special_tokens_map]
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
+
+
+def _explain(model: str, folder: Path | None, error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return (
+            f"--model {model} needs code of its own to load, which Shoal never runs. "
+            "Use a model that transformers supports."
+        )
+    if folder is not None and not any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
+        return _NO_FILES.format(model)
+    fix = "Check its tokenizer files" if folder else "Check the network, and for a gated model `hf auth login`"
+    cause = " ".join(str(error).split())
+    return f"No tokenizer could be loaded for --model {model}. {fix}. The cause: {type(error).__name__}: {cause}"

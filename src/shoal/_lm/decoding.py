@@ -1,0 +1,211 @@
+"""Runs a model forward a token at a time, for rows that come and go. The rows of a prompt share its computation."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shoal._lm.attention_kernels import sdpa_attention
+from shoal._lm.forward import all_logits, logits_under
+from shoal._lm.packed_attention import Kernel, LazyMask, RowLayout, States
+from shoal._lm.packing import PackedRows, pack
+from shoal._lm.shortcut_probe import UNSUPPORTED, Shortcuts, evaluating
+
+logger = logging.getLogger(__name__)
+
+Prompt = tuple[Sequence[int], int]
+"""Its tokens, and how many rows begin with them."""
+
+
+class Decoder(Protocol):
+    """A batch of unfinished rows. Logits are those of each row's next token."""
+
+    packs: ClassVar[bool]
+    """Whether it can start several prompts in one call."""
+
+    def room(self) -> int:
+        """How many more rows it takes now."""
+
+    def start(self, prompts: Sequence[Prompt]) -> Tensor:
+        """Add rows after those that it has. Returns the logits of the new ones."""
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Go on with only these, in this order. It is cheapest if most stay in their places."""
+
+    def advance(self, tokens: Sequence[int]) -> Tensor:
+        """Add a token to each row."""
+
+
+class Decoders:
+    """Makes the fastest decoder that is right for a model, which it finds by trying each on a few fixed tokens."""
+
+    def __init__(self, model: nn.Module, shortcuts: Shortcuts) -> None:
+        self._model = model
+        with evaluating(model):
+            self._slots_up_to = shortcuts.pack_limit and shortcuts.pack_limit * _agrees(model, Slots(model, 3, 8))
+            self._cached = _agrees(model, OwnCache(model, 3, cached=True))
+
+    def make(self, rows: int, length: int, copies: int) -> Decoder:
+        """One for up to `rows` at once, of up to `length` tokens each, and at most `copies` to a prompt."""
+        if length <= self._slots_up_to:
+            return Slots(self._model, rows, length)
+        return OwnCache(self._model, copies, cached=self._cached)
+
+
+class Slots:
+    """Keys and values lie in one block a layer, which is made once. The rows in use are always its first slots."""
+
+    packs: ClassVar[bool] = True
+
+    def __init__(self, model: nn.Module, rows: int, length: int) -> None:
+        self._model, self._rows, self._length = model, rows, length
+        self._device = next(model.parameters()).device
+        self._blocks: list[tuple[Tensor, Tensor]] = []  # (rows, heads, length, width)
+        self._lengths: list[int] = []
+
+    def room(self) -> int:
+        return self._rows - len(self._lengths)
+
+    def start(self, prompts: Sequence[Prompt]) -> Tensor:
+        batch = _ending_at_last_tokens([tokens for tokens, _ in prompts]).to(self._device)
+        slots = []
+        for tokens, copies in prompts:
+            slots.append(slice(len(self._lengths), len(self._lengths) + copies))
+            self._lengths += [len(tokens)] * copies
+        prefill = _Prefill(RowLayout(batch.families, self._device), slots, self._blocks, (self._rows, self._length))
+        head: Any = self._model.get_output_embeddings()  # type: ignore[operator]
+        with head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, batch.predictors]):
+            logits = logits_under(self._model, batch.input_ids, batch.position_ids, prefill)
+        return logits[[index for index, (_, copies) in enumerate(prompts) for _ in range(copies)]]
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self._lengths = [self._lengths[row] for row in rows]
+        if moves := [(slot, row) for slot, row in enumerate(rows) if slot != row]:
+            targets, sources = torch.tensor(moves, device=self._device).T
+            used = max(self._lengths[slot] for slot, _ in moves)
+            for block in (block for pair in self._blocks for block in pair):
+                block[targets, :, :used] = block[sources, :, :used]
+
+    def advance(self, tokens: Sequence[int]) -> Tensor:
+        ids, positions = torch.tensor([list(tokens), self._lengths], device=self._device)
+        self._lengths = [length + 1 for length in self._lengths]
+        # Inference mode makes each small operation cheaper, but autocast would then narrow the weights every time.
+        with torch.no_grad() if torch.is_autocast_enabled(self._device.type) else torch.inference_mode():
+            return logits_under(self._model, ids, positions, _Step(self._blocks, positions, max(self._lengths)))
+
+
+class _Prefill:
+    """A pack of prompts, whose keys and values go into the slots of all their rows."""
+
+    def __init__(
+        self, layout: RowLayout, slots: list[slice], blocks: list[tuple[Tensor, Tensor]], size: tuple[int, int]
+    ) -> None:
+        self._layout, self._slots, self._blocks, self._size = layout, slots, blocks, size
+        self._layer = 0
+
+    def attend(
+        self, kernel: Kernel, module: nn.Module, states: States, mask: LazyMask, options: dict[str, Any]
+    ) -> Tensor:
+        if self._layer == len(self._blocks):
+            (rows, length), (_, key, value) = self._size, states
+            # Zeros, since a masked NaN still spoils a sum. Under autocast, only the values are sure to be narrow.
+            keys, values = (value.new_zeros(rows, one.shape[1], length, one.shape[3]) for one in (key, value))
+            self._blocks.append((keys, values))
+        for block, packed in zip(self._blocks[self._layer], states[1:], strict=True):
+            for slots, prompt in zip(self._slots, self._layout.split(packed), strict=True):
+                block[slots, :, : prompt.shape[2]] = prompt
+        self._layer += 1
+        return self._layout.attend(kernel, module, states, mask, options)
+
+
+class _Step:
+    """One new token for each slot in use. To the model they are a sequence, and to attention a batch."""
+
+    def __init__(self, blocks: list[tuple[Tensor, Tensor]], positions: Tensor, longest: int) -> None:
+        self._layers, self._positions, self._longest = iter(blocks), positions, longest
+        self._slots = torch.arange(len(positions), device=positions.device)
+        self._masks: dict[LazyMask, Tensor] = {}
+
+    def attend(
+        self, kernel: Kernel, module: nn.Module, states: States, mask: LazyMask, options: dict[str, Any]
+    ) -> Tensor:
+        query, *news = (one[0].transpose(0, 1) for one in states)
+        blocks = next(self._layers)
+        for block, new in zip(blocks, news, strict=True):
+            block[self._slots, :, self._positions] = new.to(block.dtype)
+        if mask not in self._masks:
+            zero, keys = self._slots[0], torch.arange(self._longest, device=query.device)
+            seen = mask.rule(zero, zero, self._positions[:, None], keys)[:, None, None]
+            hidden = torch.where(seen, 0.0, -torch.inf).to(query.dtype)
+            self._masks[mask] = seen if kernel is sdpa_attention else hidden
+        key, value = (block[: len(query), :, : self._longest] for block in blocks)
+        return kernel(module, query[:, :, None], key, value, self._masks[mask], **options)[0].transpose(0, 1)
+
+
+class OwnCache:
+    """For models that mix tokens in ways of their own: one prompt at a time, with transformers' cache or none."""
+
+    packs: ClassVar[bool] = False
+
+    def __init__(self, model: nn.Module, copies: int, *, cached: bool) -> None:
+        self._model, self._copies, self._cached = model, copies, cached
+        self._tokens = torch.empty(0, 0, dtype=torch.int64, device=next(model.parameters()).device)
+        self._cache: dict[str, Any] = {}
+
+    def room(self) -> int:
+        return 0 if len(self._tokens) else self._copies
+
+    def start(self, prompts: Sequence[Prompt]) -> Tensor:
+        ((tokens, copies),) = prompts
+        self._tokens, self._cache = self._tokens.new_tensor([list(tokens)]), {}
+        logits = self._logits()
+        self.keep([0] * copies)
+        return logits.expand(copies, -1)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        if list(rows) != list(range(len(self._tokens))):
+            chosen = self._tokens.new_tensor(list(rows))
+            self._tokens = self._tokens[chosen]
+            for cache in self._cache.values():
+                cache.reorder_cache(chosen)
+
+    def advance(self, tokens: Sequence[int]) -> Tensor:
+        self._tokens = torch.cat([self._tokens, self._tokens.new_tensor(list(tokens))[:, None]], 1)
+        return self._logits()
+
+    def _logits(self) -> Tensor:
+        unseen = self._tokens[:, -1:] if self._cache else self._tokens
+        output = self._model(input_ids=unseen, use_cache=self._cached, return_dict=True, **self._cache)
+        if self._cached:
+            self._cache = {"cache": output["cache"]} if "cache" in output else {}
+        logits: Tensor = output.logits[:, -1]
+        return logits
+
+
+def _ending_at_last_tokens(rows: Sequence[Sequence[int]]) -> PackedRows:
+    """A pack whose predictors are each row's last token."""
+    return pack([(np.array([*row, 0]), np.arange(len(row) + 1) == len(row)) for row in rows])
+
+
+def _agrees(model: Any, decoder: Decoder) -> bool:
+    """Whether a row that has shared a prompt, moved and grown has the logits that it has alone."""
+    weight = model.get_input_embeddings().weight
+    *prompt, first, second, other = (len(weight) // 4 + np.arange(7)).tolist()
+    # It can be drawn like any other, and some models number their positions around it.
+    if (pad := getattr(model.config.get_text_config(), "pad_token_id", None)) is not None and 0 <= pad < len(weight):
+        prompt[1] = pad
+    try:
+        decoder.start([(prompt, 3)])
+        decoder.advance([other, other, first])
+        decoder.keep([2, 1])
+        found = decoder.advance([second, other])[0].float()
+        expected = all_logits(model, _ending_at_last_tokens([[*prompt, first, second]]).to(weight.device))[-1].float()
+        if not (error := (found - expected).norm() / expected.norm()) < (1e-4 if weight.element_size() == 4 else 5e-2):
+            raise ValueError(f"it changes the logits by {error:.1e}")
+    except UNSUPPORTED as problem:
+        logger.info("%s cannot be decoded with %s: %s", type(model).__name__, type(decoder).__name__, problem)
+        return False
+    return True

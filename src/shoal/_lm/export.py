@@ -1,0 +1,227 @@
+"""Writes a trained model as a copy of its source, in which only the trained tensors are replaced."""
+
+import functools
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+
+from shoal._lm.architecture import empty_model
+from shoal._lm.loading import named_parameters, no_progress_bars, unwrap
+from shoal._lm.lora import plain_name
+from shoal._lm.stored_tensors import StoredTensors
+from shoal.errors import CheckpointError
+
+_FILE_BYTES = 2 << 30
+_INDEX = "model.safetensors.index.json"
+
+
+def export_model(model: nn.Module, directory: Path, stop_ids: Sequence[int]) -> None:
+    """Writes the weights and configs of a model that `load_model` read from a folder. `directory` is a new one.
+
+    LoRA's adapter is merged, and is also saved in `adapter/`. The caller adds the side files, and removes local paths.
+    """
+    exporter, parameters = Exporter(model, Path(unwrap(model).name_or_path), directory), named_parameters(model)
+    exporter.begin()
+    if exporter.adapters:
+        exporter.write_adapter()
+    for names in exporter.groups:
+        exporter.write_weights({name: parameters[name] for name in names})
+    exporter.finish(stop_ids)
+
+
+class Exporter:
+    """It holds about one file's worth of tensors at a time. Only an adapter's values need to be in `model` itself.
+
+    Attributes:
+        adapters: With LoRA, the names of the parameters that `write_adapter` reads from the model.
+        groups: Without, the names of the trained parameters. `write_weights` takes a group at a time.
+    """
+
+    def __init__(self, model: nn.Module, source: Path, folder: Path) -> None:
+        self._wrapped: Any = model
+        self._model, self._source, self._folder = unwrap(model), source, folder
+        parameters = named_parameters(model)
+        self._shapes = {name: tuple(one.shape) for name, one in parameters.items()}
+        trained = [name for name, one in parameters.items() if one.requires_grad]
+        has_adapter = model is not self._model
+        self.adapters = sorted(trained) if has_adapter else []
+        self.groups = [] if has_adapter else list(_divide({name: self._shapes[name] for name in trained}))
+        self._pending: dict[str, Tensor] = {}
+        self._files: list[list[str]] = []
+        self._size = self._pending_size = 0
+        self._has_changed = self._has_widened = False
+
+    def begin(self) -> None:
+        if not (self._source / "config.json").is_file():
+            raise CheckpointError(f"An export copies from the model in {self._source}, which is gone. Put it back.")
+        self._stored = StoredTensors(self._source)
+        self._unwritten = dict.fromkeys(self._stored.names)
+        # A tied parameter has several names, and may be stored under any of them.
+        names = {one: name for name, one in named_parameters(self._model).items()}
+        aliases = {plain_name(name): names[one] for name, one in self._model.named_parameters(remove_duplicate=False)}
+        # transformers looks parameters up by name as it converts them, which peft's wrappers would defeat.
+        self._plain = empty_model(self._model.config, type(self._model))
+        self._plain._weight_conversions = self._model._weight_conversions
+        self._stored_as: dict[str, list[str]] = {}
+        for stored_name, name in self._stored.renamed(self._model, aliases).items():
+            self._stored_as.setdefault(aliases[name], []).append(stored_name)
+        self._folder.mkdir(parents=True, exist_ok=True)
+
+    @torch.no_grad()
+    def write_weights(self, weights: Mapping[str, Tensor]) -> None:
+        whole = {name: weight.detach().cpu().view(self._shapes[name]) for name, weight in weights.items()}
+        for name, weight in self._as_stored(whole):
+            self._add(name, weight)
+
+    @torch.no_grad()
+    def write_adapter(self) -> None:
+        """The updates are added to the source's own tensors, in float32, since the model's may have been rounded."""
+        with no_progress_bars():
+            # Left to decide for itself, peft would ask the Hub whether the vocabulary has changed.
+            self._wrapped.save_pretrained(self._folder / "adapter", save_embedding_layers=False)
+        names = {one: name for name, one in named_parameters(self._model).items()}
+        updates: dict[str, list[Callable[[], Tensor]]] = {}
+        for layer in self._model.modules():
+            if hasattr(layer, "get_delta_weight"):
+                weight = layer.get_param() if hasattr(layer, "get_param") else layer.get_base_layer().weight
+                updates.setdefault(names[weight], []).append(functools.partial(_update_of, layer))
+            elif hasattr(layer, "trainable_tokens_delta") and not layer.tied_adapter:
+                tokens, rows = torch.tensor(layer.token_indices["default"]), layer.trainable_tokens_delta["default"]
+                for name in self._stored_as[names[layer.get_base_layer().weight]]:
+                    self._add(name, self._stored[name].float().index_copy(0, tokens, rows.cpu()))
+        # A stored tensor may hold several parameters of a layer, of which only some have an adapter.
+        joined = [name for name in self._shapes if name not in self._stored_as and name not in self.adapters]
+        for layer in dict.fromkeys(map(_layer_of, updates)):
+            changes = {
+                name: sum((update() for update in updates.get(name, ())), torch.zeros(self._shapes[name]))
+                for name in dict.fromkeys([*updates, *joined])
+                if _layer_of(name) == layer
+            }
+            for name, change in self._as_stored(changes):
+                self._add(name, self._stored[name].float() + change)
+
+    def finish(self, stop_ids: Sequence[int]) -> None:
+        for name in list(self._unwritten):
+            self._add(name, None)
+        self._flush()
+        count, weight_map = len(self._files), dict[str, str]()
+        for index, names in enumerate(self._files, 1):
+            file = "model.safetensors" if count == 1 else f"model-{index:05d}-of-{count:05d}.safetensors"
+            self._partial(index).rename(self._folder / file)
+            weight_map |= dict.fromkeys(names, file)
+        if count > 1:
+            _write_json(self._folder / _INDEX, {"metadata": {"total_size": self._size}, "weight_map": weight_map})
+        _write_json(self._folder / "generation_config.json", self._generation_config(stop_ids))
+        config = json.loads((self._source / "config.json").read_bytes())
+        config.pop("transformers_weights", None)  # which names the source's file
+        would_round = self._has_widened or (self._has_changed and _names_16_bits(config))
+        _write_json(self._folder / "config.json", _in_float32(config) if would_round else config)
+
+    def _as_stored(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """From the names and shapes of parameters to those of the source's files."""
+        for name, tensor in tensors.items():
+            yield from ((stored_name, tensor) for stored_name in self._stored_as.get(name, ()))
+        converted = {name: tensor for name, tensor in tensors.items() if name not in self._stored_as}
+        prefix = f"{self._model.base_model_prefix}."
+        for name, tensor in revert_weight_conversion(self._plain, converted).items():
+            choices = (one for one in (name, name.removeprefix(prefix), prefix + name) if one in self._unwritten)
+            if (stored_name := next(choices, None)) is None:
+                raise CheckpointError(
+                    f"transformers would save a trained weight as {name}, and {self._source} has no such tensor. "
+                    "The checkpoints are whole. Save the source again with `save_pretrained`, or upgrade transformers."
+                )
+            yield stored_name, tensor
+
+    def _add(self, name: str, trained: Tensor | None) -> None:
+        """A tensor whose values have not changed keeps its dtype too."""
+        tensor = self._stored[name]
+        if trained is not None and not torch.equal(tensor.to(trained.dtype), trained):
+            self._has_changed = True
+            self._has_widened |= tensor.dtype != torch.float32
+            tensor = trained.float()
+        del self._unwritten[name]
+        # A copy, since safetensors takes no tensors that share memory.
+        self._pending[name] = tensor.clone(memory_format=torch.contiguous_format)
+        self._pending_size += tensor.nbytes
+        if self._pending_size >= _FILE_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._pending:
+            self._files.append(list(self._pending))
+            save_file(self._pending, self._partial(len(self._files)), {"format": "pt"})
+            self._size += self._pending_size
+            self._pending, self._pending_size = {}, 0
+            self._stored.release()
+
+    def _partial(self, index: int) -> Path:
+        """Files get their names once it is known how many there are."""
+        return self._folder / f"model-{index:05d}-of-unknown.safetensors"
+
+    def _generation_config(self, stop_ids: Sequence[int]) -> dict[str, Any]:
+        """The source's, with more stop tokens. It is edited as JSON, since transformers refuses to save some."""
+        try:
+            generation: dict[str, Any] = json.loads((self._source / "generation_config.json").read_bytes())
+        except (FileNotFoundError, ValueError):  # transformers then takes the defaults from config.json
+            generation = json.loads(self._model.generation_config.to_json_string())
+        declared = generation.get("eos_token_id")
+        declared = [declared] if isinstance(declared, int) else declared or []
+        if added := [one for one in dict.fromkeys(map(int, stop_ids)) if one not in declared]:
+            generation["eos_token_id"] = [*declared, *added]
+        return generation
+
+
+def _update_of(layer: Any) -> Tensor:
+    """peft gives the update the dtype and the device of the weight, which may be bfloat16 and the meta device."""
+    holder = layer.get_base_layer()
+    name = getattr(layer, "parameter_name", "weight")
+    weight = getattr(holder, name)
+    setattr(holder, name, nn.Parameter(torch.zeros(()).expand(weight.shape)))
+    try:
+        update: Tensor = layer.get_delta_weight("default")
+    finally:
+        setattr(holder, name, weight)
+    return update.cpu()
+
+
+def _names_16_bits(config: dict[str, Any]) -> bool:
+    own = any(str(config.get(key)).endswith("16") for key in ("dtype", "torch_dtype"))
+    return own or any(_names_16_bits(part) for part in config.values() if isinstance(part, dict))
+
+
+def _in_float32(config: dict[str, Any], *, is_needed: bool = True) -> dict[str, Any]:
+    """`from_pretrained` casts every tensor to the config's dtype, and 16 bits would round away much of the training."""
+    nested = {key: value for key, value in config.items() if isinstance(value, dict)}
+    keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"] * is_needed
+    # AutoModelForCausalLM may load the text part by its own config. Without a dtype, it would take the first tensor's.
+    parts = {key: _in_float32(part, is_needed=key == "text_config") for key, part in nested.items()}
+    return config | parts | dict.fromkeys(keys, "float32")
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def _layer_of(name: str) -> str:
+    return found[0] if (found := re.match(r".*?\.\d+\.", name)) else name
+
+
+def _divide(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[list[str]]:
+    """A layer stays in one group, since several of its weights may be stored as one."""
+    names: list[str] = []
+    filled, last = 0, ""
+    for name, shape in shapes.items():
+        if filled >= _FILE_BYTES // 4 and _layer_of(name) != last:
+            yield names
+            names, filled = [], 0
+        names.append(name)
+        filled, last = filled + 4 * math.prod(shape), _layer_of(name)
+    yield names

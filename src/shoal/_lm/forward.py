@@ -1,0 +1,46 @@
+"""Runs a transformers model on a pack, with or without its head."""
+
+import torch
+from torch import Tensor, nn
+
+from shoal._lm.packed_attention import Layout, RowLayout
+from shoal._lm.packing import PackedRows
+
+
+def all_logits(model: nn.Module, batch: PackedRows) -> Tensor:
+    """Returns (tokens, vocabulary). A pack of several rows needs `enable_row_attention`."""
+    if len(batch.counts) > 1:
+        return logits_under(model, batch.input_ids, batch.position_ids, RowLayout(batch.families, batch.labels.device))
+    logits: Tensor = model(input_ids=batch.input_ids[None], use_cache=False, return_dict=True).logits[0]
+    return logits
+
+
+def logits_under(model: nn.Module, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+    logits: Tensor = model(
+        input_ids=tokens[None],
+        position_ids=positions[None],
+        # Without a mask, transformers looks for rows in the positions and rewrites the mask's rule to suit.
+        attention_mask=torch.ones_like(tokens[None], dtype=torch.bool),
+        row_layout=layout,
+        use_cache=False,
+        return_dict=True,
+    ).logits[0]
+    return logits
+
+
+def head_inputs(model: nn.Module, head: nn.Module, batch: PackedRows) -> Tensor:
+    """Returns (tokens, width): what the head would be given. No logits are computed.
+
+    Models differ in what lies between their last layer and their head, so the whole model is called, and
+    the head is handed no tokens.
+    """
+    captured: list[Tensor] = []
+
+    def intercept(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        captured.append(args[0])
+        return args[0][:, :0]
+
+    with head.register_forward_pre_hook(intercept):
+        all_logits(model, batch)
+    (hidden,) = captured
+    return hidden.squeeze(0)

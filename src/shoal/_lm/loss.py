@@ -1,0 +1,91 @@
+"""Cross-entropy over the target tokens of a pack."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shoal._lm.chunked_head import Head
+from shoal._lm.expert_balancing import BalancedLoss, Balancing
+from shoal._lm.forward import all_logits, head_inputs
+from shoal._lm.loading import Precision, unwrap
+from shoal._lm.packing import PackedRows, pack, unpack
+from shoal._lm.recompute import recompute_elementwise
+from shoal._lm.shortcut_probe import evaluating, find_shortcuts, plain_head
+from shoal._lm.source import balancing_coefficient
+
+LossFn = Callable[[nn.Module, Any], tuple[Tensor, float]]
+
+
+class TargetLoss:
+    """The loss that the model would give each row alone, summed over the rows' targets.
+
+    Where the model allows it, the rows run as one sequence, and logits are made in chunks and only for
+    targets. Otherwise rows run one at a time, or the model makes its own logits: see `shortcuts`. Under
+    dropout, the rows of a pack share their prefix's mask.
+
+    Attributes:
+        balancing: If the config asks for a balancing loss, what computes it. `balanced` adds it to a loss.
+    """
+
+    def __init__(
+        self, model: nn.Module, dtype: Precision = "float32", *, temperature: float = 1.0, recompute: bool = True
+    ) -> None:
+        self._temperature = temperature
+        self._dtype: torch.dtype = getattr(torch, dtype)
+        self.shortcuts = find_shortcuts(unwrap(model))
+        self.balancing: Balancing | None = None
+        if balancing_coefficient(unwrap(model).config):
+            with evaluating(model):
+                self.balancing = Balancing(unwrap(model))
+        # A checkpointed layer gives up each saved tensor only once, and leaves little to recompute anyway.
+        checkpointed = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+        self._saving = recompute_elementwise if recompute and not checkpointed else nullcontext
+
+    def __call__(self, model: nn.Module, batch: PackedRows) -> tuple[Tensor, int]:
+        """Returns the summed loss and the number of targets."""
+        return self.score(model, batch, summed=True), len(batch.labels)
+
+    def collate(self, examples: Sequence[tuple[np.ndarray, np.ndarray]]) -> PackedRows:
+        return pack(examples, whole=self.balancing is not None)
+
+    def balanced(self, loss_fn: LossFn) -> LossFn:
+        """For a loop whose `loss_fn` calls `score` once."""
+        return loss_fn if self.balancing is None else BalancedLoss(loss_fn, self.balancing)
+
+    def score(self, model: nn.Module, batch: PackedRows, *, summed: bool) -> Tensor:
+        """The summed loss, or else each target's log-probability."""
+        packs = [batch] if len(batch.input_ids) <= self.shortcuts.pack_limit else list(unpack(batch))
+        device = batch.input_ids.device.type
+        autocast = torch.autocast(device, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
+
+        if self.balancing is not None:
+            self.balancing.forget()
+
+        def each_pack(compute: Callable[[PackedRows], Tensor]) -> Tensor:
+            parts = []
+            with autocast, self._saving():
+                for rows in packs:
+                    with self._watching(model, rows):
+                        parts.append(compute(rows))
+                return torch.cat(parts)
+
+        if self.shortcuts.transform is None:
+            losses = each_pack(lambda row: _own_cross_entropy(model, row, self._temperature))
+            return losses.sum() if summed else -losses
+
+        linear: Any = unwrap(model).get_output_embeddings()
+        hidden = each_pack(lambda rows: head_inputs(model, linear, rows)[rows.predictors])
+        head = Head(linear.weight, plain_head(linear).bias, self.shortcuts.transform.at(self._temperature), self._dtype)
+        return (head.cross_entropy if summed else head.log_probabilities)(hidden, batch.labels)
+
+    def _watching(self, model: nn.Module, rows: PackedRows) -> AbstractContextManager[object]:
+        return nullcontext() if self.balancing is None else self.balancing.watching(model, rows)
+
+
+def _own_cross_entropy(model: nn.Module, row: PackedRows, temperature: float) -> Tensor:
+    logits = all_logits(model, row)[row.predictors]
+    return nn.functional.cross_entropy(logits.float() / temperature, row.labels, reduction="none")

@@ -1,0 +1,181 @@
+"""Attention that keeps packed rows apart, as a backend for transformers' attention interface.
+
+Each row goes through the model's own attention function with the model's own mask, so windows, chunks,
+soft-capping and sinks need no code here. A call that passes no `row_layout` behaves as it did before.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
+
+from shoal._lm.attention_kernels import compute_dtype, has_flash_kernel, sdpa_attention
+from shoal._lm.packing import Family, row_parts
+
+_SEQUENCE = 2  # The token dimension of queries, keys and values. In attention's output it is 1.
+
+Kernel = Callable[..., tuple[Tensor, Tensor | None]]
+States = tuple[Tensor, Tensor, Tensor]
+"""Queries, keys and values, each (1, heads, tokens, width)."""
+
+
+class Layout(Protocol):
+    """Knows which tokens of a sequence belong together, and takes the place of a layer's attention."""
+
+    def attend(
+        self, kernel: Kernel, module: nn.Module, states: States, mask: "LazyMask", options: dict[str, Any]
+    ) -> Tensor: ...
+
+
+class RowLayout:
+    """Where the rows of one pack lie."""
+
+    def __init__(self, families: list[Family], device: torch.device) -> None:
+        self._families, self._device = families, device
+        self.row_lengths = [prefix + tail for prefix, tails in families for tail in tails]
+        # A family's first row owns its prefix.
+        self._own_lengths = [tail + prefix * (not n) for prefix, tails in families for n, tail in enumerate(tails)]
+
+    @cached_property
+    def boundaries(self) -> Tensor:
+        return torch.tensor([0, *accumulate(self.row_lengths)], dtype=torch.int32, device=self._device)
+
+    def attend(
+        self, kernel: Kernel, module: nn.Module, states: States, mask: "LazyMask", options: dict[str, Any]
+    ) -> Tensor:
+        query, key, value = states
+        if (
+            kernel is sdpa_attention
+            and has_flash_kernel(query, value)
+            and mask.is_plain_causal(max(self.row_lengths))
+            and not options.get("dropout")
+            and options.get("position_bias") is None
+        ):
+            narrow = (one.to(compute_dtype(query)) for one in states)
+            return self.join(flash_attention(*narrow, layout=self, scale=options.get("scaling")))
+        rows = zip(self._queries(query), self.split(key), self.split(value), strict=True)
+        return self.join(
+            [
+                kernel(module, q, k, v, mask.for_row(q.shape[_SEQUENCE], k.shape[_SEQUENCE]), **options)[0]
+                for q, k, v in rows
+            ]
+        )
+
+    def _queries(self, query: Tensor) -> list[Tensor]:
+        """Whole rows, but for those that are mostly a prefix which another has asked about.
+
+        The rest of such a row needs a mask, under which a kernel cannot skip the half that is hidden.
+        """
+        rows = zip(row_parts(query, self._families, _SEQUENCE), self._own_lengths, self.row_lengths, strict=True)
+        return [
+            tail if 2 * own <= length or not head.numel() else torch.cat([head, tail], _SEQUENCE)
+            for (head, tail), own, length in rows
+        ]
+
+    # Both directions split and concatenate, because the gradient of a gather is not deterministic on CUDA.
+
+    def split(self, states: Tensor) -> list[Tensor]:
+        """Cuts queries, keys or values into whole rows, each with its prefix."""
+        rows = row_parts(states, self._families, _SEQUENCE)
+        return [torch.cat([head, tail], _SEQUENCE) if head.numel() else tail for head, tail in rows]
+
+    def expand(self, states: Tensor) -> Tensor:
+        """Lays the whole rows end to end, as (tokens, heads, width)."""
+        return torch.cat([part for row in row_parts(states[0].transpose(0, 1), self._families, 0) for part in row])
+
+    def join(self, rows: list[Tensor]) -> Tensor:
+        """Packs the attention outputs of whole rows, or of their ends."""
+        starts = (row.shape[1] - own for row, own in zip(rows, self._own_lengths, strict=True))
+        parts = [row[:, start:] if start else row for row, start in zip(rows, starts, strict=True)]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+
+class LazyMask:
+    """A mask that is built for one row at a time, since one for the pack would be quadratic in it."""
+
+    def __init__(self, build: Callable[..., Tensor | None], **arguments: Any) -> None:
+        self._build = partial(build, **arguments)
+        self._rows: dict[tuple[int, int], Tensor | None] = {}
+        self.rule: Callable[..., Tensor] = arguments["mask_function"]
+        """Given indices of the batch, the head, queries and keys, it says which queries see which keys."""
+        self._causal = self.rule is causal_mask_function
+        self._local_size = None if arguments.get("use_vmap") else arguments.get("local_size")
+
+    @cached_property
+    def whole(self) -> Tensor | None:
+        return self._build()
+
+    def for_row(self, queries: int, length: int) -> Tensor | None:
+        """For the last `queries` tokens of a row."""
+        if (queries, length) not in self._rows:
+            self._rows[queries, length] = self._build(
+                q_length=queries, q_offset=length - queries, kv_length=length, attention_mask=None
+            )
+        return self._rows[queries, length]
+
+    def is_plain_causal(self, length: int) -> bool:
+        return self._causal or (self._local_size is not None and length <= self._local_size)
+
+
+def enable_row_attention(model: Any) -> bool:
+    """Makes `model` honour a `row_layout` argument, if its attention can be replaced."""
+    native = model.config._attn_implementation
+    if native in _KERNELS and model.is_backend_compatible():
+        model.set_attn_implementation(f"shoal_{native}")
+    elif native == "sdpa" and torch.cuda.is_available():
+        # Such a model may call torch's attention itself, so cuDNN's plans can be avoided only for the whole process.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    return str(model.config._attn_implementation).startswith("shoal_")
+
+
+def disable_row_attention(model: Any) -> None:
+    model.set_attn_implementation(model.config._attn_implementation.removeprefix("shoal_"))
+
+
+def _attend(
+    kernel: Kernel,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    row_layout: Layout | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    if row_layout is None:
+        mask = attention_mask.whole if isinstance(attention_mask, LazyMask) else attention_mask
+        return kernel(module, query, key, value, mask, **options)
+    return row_layout.attend(kernel, module, (query, key, value), attention_mask, options), None
+
+
+def flash_attention(*states: Tensor, layout: RowLayout, scale: float | None) -> list[Tensor]:
+    """All rows in one kernel launch, given 16-bit queries, keys and values."""
+    q, k, v = map(layout.expand, states)
+    if (groups := q.shape[1] // k.shape[1]) > 1:
+        k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
+    bounds, longest = layout.boundaries, max(layout.row_lengths)
+    output = varlen_attn(q, k, v, bounds, bounds, longest, longest, scale=scale, window_size=(-1, 0))
+    assert isinstance(output, Tensor)
+    return list(output[None].split(layout.row_lengths, 1))
+
+
+def _eager_attention(module: nn.Module, *args: Any, **options: Any) -> Any:
+    # Each architecture defines its own, beside its attention class.
+    return sys.modules[type(module).__module__].eager_attention_forward(module, *args, **options)
+
+
+_KERNELS = {"sdpa": (sdpa_attention, sdpa_mask), "eager": (_eager_attention, eager_mask)}
+
+# For models that run a row at a time. It keeps transformers' own name, since some models act on that name.
+AttentionInterface.register("sdpa", sdpa_attention)
+
+for _name, (_kernel, _mask) in _KERNELS.items():
+    AttentionInterface.register(f"shoal_{_name}", partial(_attend, _kernel))
+    AttentionMaskInterface.register(f"shoal_{_name}", partial(LazyMask, _mask))

@@ -1,0 +1,73 @@
+"""Tells one model's weights from another's."""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+import xxhash
+
+from shoal._lm.source import STANDARD_WEIGHTS, files_to_load
+from shoal.errors import ConfigError
+
+_PIECE_BYTES = 32 << 20  # Stored fingerprints depend on it.
+_READ_BYTES = 1 << 20
+_THREADS = 8
+_SAMPLES, _SAMPLE_BYTES = 256, 1 << 14
+_QUIET_S, _REMINDER_S = 5.0, 60.0
+
+_log = logging.getLogger("shoal")
+
+
+def fingerprint(folder: Path) -> str:
+    """A hash of a model's config and of every byte of its weights, wherever they are."""
+    try:
+        files = _weights(folder, None)
+        pieces = [(file, start) for file in files for start in range(0, file.stat().st_size, _PIECE_BYTES)]
+        digest = xxhash.xxh3_128((folder / "config.json").read_bytes())
+        threads = ThreadPoolExecutor(_THREADS, "shoal-fingerprint")
+        tell_at = time.monotonic() + _QUIET_S
+        try:
+            for done, part in enumerate([threads.submit(_hash_piece, *piece) for piece in pieces]):
+                while not wait([part], max(tell_at - time.monotonic(), 0)).done:
+                    text = "Waiting to read all the weights in %s, by which a run knows its model: %d%% so far."
+                    _log.warning(text, folder, 100 * done // len(pieces))
+                    tell_at = time.monotonic() + _REMINDER_S
+                digest.update(part.result())
+        finally:
+            threads.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the rest of a large model
+    except OSError as error:
+        raise ConfigError(f"Cannot read the model in {folder}: {error}.") from error
+    return digest.hexdigest()
+
+
+def sampled_fingerprint(folder: Path, *, standard_names: bool = False) -> str | None:
+    """What runs stored before `fingerprint`: a hash of the config and of 256 samples of each file of weights.
+
+    With `standard_names`, a file that the config names is passed over, as the first release did.
+    """
+    try:
+        digest = xxhash.xxh3_128((folder / "config.json").read_bytes())
+        for path in _weights(folder, STANDARD_WEIGHTS if standard_names else None):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                    digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+    except (OSError, ValueError):
+        return None
+    return digest.hexdigest()
+
+
+def _weights(folder: Path, names: Sequence[str] | None) -> list[Path]:
+    return [folder / name for name in files_to_load(folder, names) if not name.endswith(".json")]
+
+
+def _hash_piece(path: Path, start: int) -> bytes:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        file.seek(start)
+        for _ in range(_PIECE_BYTES // _READ_BYTES):
+            digest.update(file.read(_READ_BYTES))
+    return digest.digest()

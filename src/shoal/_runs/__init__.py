@@ -1,0 +1,45 @@
+"""What a run stores: its directory, checkpoints, metrics and events, on a disk or at a URL."""
+
+from typing import TYPE_CHECKING
+
+from shoal._base import lazy_exports
+
+if TYPE_CHECKING:
+    from shoal._runs.callback import Callback
+    from shoal._runs.checkpoint import Checkpoint
+    from shoal._runs.checkpoint_config import CheckpointConfig, check_folder_name
+    from shoal._runs.checkpoint_staging import Staged, StagingFolder
+    from shoal._runs.checkpoint_store import CheckpointStore, Stored, scan
+    from shoal._runs.config_facts import facts_of_config, is_installed
+    from shoal._runs.event_log import EventLog
+    from shoal._runs.file_transfer import FileClient, FileServer, FileServerAddress, Inputs, remove_unheld
+    from shoal._runs.metrics import ITERATION, flattened, last_value, never_reported, value_of
+    from shoal._runs.object_storage import Bucket, directory_at, reading, url_of
+    from shoal._runs.result import Result, result_of
+    from shoal._runs.retrying import PATIENCE_S, Retrier, patience_s
+    from shoal._runs.run_directory import (
+        ErrorStatus,
+        RunDirectory,
+        RunState,
+        StageStatus,
+        Status,
+        WorkerStatus,
+        is_occupied,
+        new_name,
+    )
+    from shoal._runs.same_run import (
+        LIBRARY_KINDS,
+        Fact,
+        Facts,
+        Identity,
+        check_same_kind,
+        checked_keys,
+        differences,
+        is_within,
+        kind_fact,
+        read_identity,
+        refuse_changes,
+        write_identity,
+    )
+else:
+    __getattr__ = lazy_exports(__name__)

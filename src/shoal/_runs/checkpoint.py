@@ -1,0 +1,138 @@
+"""A checkpoint as users see it: a folder."""
+
+import contextlib
+import filecmp
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from shoal._base import files_in, listed, sum_file
+from shoal._runs.object_storage import Bucket, each, is_plain, url_of
+from shoal.errors import CheckpointError, StorageError
+
+MANIFEST = ".shoal-checkpoint.json"
+UNFINISHED = ".shoal-uploading"
+"""At a URL, it marks a folder whose files are coming or going."""
+STUB = ".shoal-elsewhere"
+"""In the local copy of a run at a URL, it marks a folder whose files have not been fetched."""
+_MARK = "user.shoal.xxh3"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A folder of files.
+
+    Attributes:
+        path: Where it is: a local folder, or a URL if the run's `storage_path` is one.
+    """
+
+    path: str
+    _nearby: str | None = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def from_directory(cls, path: str | os.PathLike[str]) -> "Checkpoint":
+        """Refer to a folder. `report` copies it, so it may be deleted or rewritten afterwards."""
+        checkpoint = cls(str(Path(path).absolute()))
+        checkpoint._check()
+        return checkpoint
+
+    @contextlib.contextmanager
+    def as_directory(self) -> Iterator[str]:
+        """The folder, for reading only. One at a URL is downloaded for the length of the block."""
+        if (folder := self._local()) is not None:
+            yield folder
+            return
+        with tempfile.TemporaryDirectory(prefix="checkpoint-") as folder:
+            self._download(Path(folder))
+            yield folder
+
+    def to_directory(self, path: str | os.PathLike[str] | None = None) -> str:
+        """Copy the files into `path`, or into a new temporary folder, and return that.
+
+        A file there is replaced only if this method wrote it, and it has not been changed since.
+        """
+        source = self._local()
+        target = Path(tempfile.mkdtemp(prefix="checkpoint-") if path is None else path)
+        if source is not None:
+            _copy(Path(source), target)
+        elif not any(target.glob("*")):
+            self._download(target)
+            for name in files_in(target):
+                _mark(target / name)
+        else:
+            with tempfile.TemporaryDirectory(prefix=".checkpoint-", dir=target) as downloaded:
+                self._download(Path(downloaded))
+                _copy(Path(downloaded), target)
+        return str(target) if path is None else os.fspath(path)
+
+    def _local(self) -> str | None:
+        if url_of(self.path) is None:
+            self._check()
+            return self.path
+        is_whole = self._nearby and Path(self._nearby, MANIFEST).exists() and not Path(self._nearby, STUB).exists()
+        return self._nearby if is_whole else None
+
+    def _download(self, target: Path) -> None:
+        from shoal._runs.object_storage import listed_files
+
+        bucket = Bucket(self.path)
+
+        def download(name: str) -> None:
+            if not bucket.download(name, target / name):
+                raise StorageError(f"{name} is missing")
+
+        try:
+            manifest = bucket.read(MANIFEST)
+            target.mkdir(parents=True, exist_ok=True)
+            if manifest is not None:
+                names = {*bucket.sizes(), *filter(is_plain, listed_files(manifest) or ())}
+                each(download, sorted(names - {MANIFEST, UNFINISHED}))
+            if manifest is None or manifest != bucket.read(MANIFEST):
+                raise StorageError("it is not there, or is being replaced")
+        except StorageError as error:
+            raise CheckpointError(f"Cannot read the checkpoint {self.path}: {error}.") from error
+
+    def _check(self) -> None:
+        if not Path(self.path).is_dir():
+            raise CheckpointError(f"{self.path} is not a folder. A checkpoint is a folder that holds your files.")
+
+
+def _copy(source: Path, target: Path) -> None:
+    walk = os.walk(source, followlinks=True)
+    names = [os.path.relpath(Path(parent, name), source) for parent, _, files in walk for name in files]
+    if (target / MANIFEST).exists():
+        raise CheckpointError(f"{target} is a run's checkpoint, which a copy would damage. Choose another folder.")
+    if others := [name for name in names if Path(name).name != MANIFEST and _would_lose(source / name, target / name)]:
+        raise CheckpointError(
+            f"{target} holds files that a copy of the checkpoint would overwrite: {listed(others)}. "
+            "Choose another folder, or move them."
+        )
+
+    def copy(file: str, to: str) -> None:
+        # By a rename, since the file that is there may be a link to another checkpoint's.
+        partial = Path(to).with_name(f".{Path(to).name}.partial")
+        try:
+            _mark(Path(shutil.copy2(file, partial)))
+            partial.replace(to)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    shutil.copytree(source, target, dirs_exist_ok=True, ignore=shutil.ignore_patterns(MANIFEST), copy_function=copy)
+
+
+def _mark(copy: Path) -> None:
+    """In an extended attribute, so that the folder holds only the checkpoint's files. Some file systems have none."""
+    with contextlib.suppress(OSError):
+        os.setxattr(copy, _MARK, sum_file(copy).xxh3.encode())
+
+
+def _would_lose(new: Path, there: Path) -> bool:
+    if not there.is_file():
+        return there.exists()
+    with contextlib.suppress(OSError):
+        if os.getxattr(there, _MARK) == sum_file(there).xxh3.encode():
+            return False
+    return not filecmp.cmp(new, there, shallow=False)

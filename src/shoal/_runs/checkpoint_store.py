@@ -1,0 +1,375 @@
+"""A run's published checkpoints. Only the controller changes them, so an evicted worker cannot."""
+
+import contextlib
+import errno
+import itertools
+import math
+import shutil
+import uuid
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import xxhash
+
+from shoal._base import (
+    FileSum,
+    decode_json,
+    decode_versioned,
+    finish_interrupted_moves,
+    flush_to_disk,
+    listed,
+    move_into_place,
+    sum_file,
+)
+from shoal._runs.checkpoint import MANIFEST
+from shoal._runs.checkpoint_config import CheckpointConfig
+from shoal._runs.checkpoint_staging import Staged, owner_of
+from shoal._runs.metrics import flattened, value_of
+from shoal._runs.run_directory import RunDirectory
+
+_FORMAT = 1
+
+
+class Manifest(msgspec.Struct):
+    sequence: int
+    """Its place in the order of publication."""
+    step: int | None
+    """The steps committed, if `ElasticLoop` wrote it; None if it was reported."""
+    history_rows: int
+    """How much of the history a replay from it keeps."""
+    ranks: int
+    """How many ranks gave files."""
+    metrics: dict[str, Any]
+    files: dict[str, FileSum]
+    troubled: bool = False
+    """The run was failing or skipping steps. The weights are finite, but may have diverged."""
+
+
+class _Envelope(msgspec.Struct):
+    format: int
+    xxh3: str = ""
+    manifest: msgspec.Raw = msgspec.Raw(b"null")
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    path: Path
+    manifest: Manifest
+
+    @property
+    def of_loop(self) -> bool:
+        return self.manifest.step is not None
+
+    def foreign_files(self) -> list[str]:
+        """What somebody else has put in its folder."""
+        paths = (path for path in self.path.rglob("*") if path.is_symlink() or not path.is_dir())
+        names = {str(path.relative_to(self.path)) for path in paths if not path.name.startswith(".shoal-")}
+        return sorted(names - self.manifest.files.keys())
+
+    def damage(self) -> str | None:
+        """What is wrong with its files, if anything. This reads them all."""
+        for name, expected in self.manifest.files.items():
+            try:
+                if sum_file(self.path / name) != expected:
+                    return f"{name} does not match its checksum"
+            except OSError as error:
+                return f"{name} cannot be read: {error.strerror}"
+        return None
+
+    def fetch_and_check(self, directory: RunDirectory) -> str | None:
+        """Bring its files here, and return their `damage`."""
+        directory.fetch(self.path)
+        if (damage := self.damage()) is None or not directory.release(self.path):
+            return damage
+        directory.fetch(self.path)  # only the local copy may be at fault
+        return self.damage()
+
+
+def scan(folder: Path) -> tuple[list[Stored], list[Path]]:
+    """The checkpoints in a folder, oldest first, and the subfolders that have no sound manifest."""
+    found, unreadable = [], []
+    for path in sorted(folder.glob("[!.]*/")):
+        if path.is_symlink() and path.resolve().parent == folder.resolve():
+            continue  # a user's second name for a checkpoint
+        try:
+            envelope = decode_versioned(path, (path / MANIFEST).read_bytes(), _Envelope, _FORMAT)
+            if xxhash.xxh3_128_hexdigest(envelope.manifest) != envelope.xxh3:
+                raise ValueError("the checksum differs")
+            found.append(Stored(path, decode_json(envelope.manifest, Manifest)))
+        except (OSError, ValueError):
+            unreadable.append(path)
+    return sorted(found, key=lambda stored: stored.manifest.sequence), unreadable
+
+
+def score(metrics: dict[str, Any], attribute: str | None, order: str) -> float:
+    """Higher is better. A score that is missing, or is not a finite number, is the worst."""
+    value = None if attribute is None else value_of(metrics, attribute)
+    if value is None or math.isnan(value):
+        return -math.inf
+    return value if order == "max" else -value
+
+
+class CheckpointStore:
+    def __init__(
+        self, directory: RunDirectory, config: CheckpointConfig, on_damage: Callable[[str, str], None]
+    ) -> None:
+        self._directory, self._config, self._on_damage = directory, config, on_damage
+        self._folder, self._staging = directory.checkpoints, directory.staging
+        # Flushing and deleting take seconds for a large model, and steps wait for the controller.
+        self._chores = ThreadPoolExecutor(1, "shoal-checkpoints")
+        self.in_use: Stored | None = None
+        """What the function was entered with. A slow rank may still be reading it, so it is not deleted."""
+        self._handed_out: set[Stored] = set()
+        self._warned: set[str] = set()
+        finish_interrupted_moves(self._folder)
+        self.stored, unreadable = scan(self._folder)
+        for path in unreadable:
+            if (path / MANIFEST).exists() or path.name in directory.before.checkpoints:  # else it is a user's folder
+                self._set_aside(path, "its manifest is missing or corrupt")
+        self._sequence = max((stored.manifest.sequence for stored in self.stored), default=0)
+
+    def latest(self, *, of_loop: bool) -> Stored | None:
+        kind = [stored for stored in self.stored if stored.of_loop == of_loop]
+        return kind[-1] if kind else None
+
+    def latest_sound(self, *, of_loop: bool) -> Stored | None:
+        """The newest checkpoint whose files match their checksums. Those that do not are set aside."""
+        while stored := self.latest(of_loop=of_loop):
+            if (damage := stored.fetch_and_check(self._directory)) is None:
+                self._handed_out.add(stored)
+                break
+            self.reject(stored, damage)
+        return stored
+
+    def reject(self, stored: Stored, damage: str) -> None:
+        if stored in self.stored:
+            self.stored.remove(stored)
+            self._set_aside(stored.path, damage)
+
+    def publish(
+        self,
+        parts: Sequence[Staged],
+        name: str | None,
+        metrics: dict[str, Any],
+        *,
+        step: int | None = None,
+        history_rows: int = 0,
+        troubled: bool = False,
+        retrying: Callable[[Callable[[], None]], None] | None = None,
+    ) -> Stored:
+        """Merge the ranks' files, and make them appear as one checkpoint with one rename.
+
+        It is on disk when this returns, so older ones may then be deleted. `retrying` may make several attempts.
+        """
+        self._sequence += 1
+        merged, moves = self._staging / parts[0].folder, _merge_plan(parts)
+        files = {merged_name: part.files[file] for merged_name, (part, file) in moves.items()}
+        manifest = Manifest(self._sequence, step, history_rows, len(parts), metrics, files, troubled)
+        stored = Stored(self._folder / (name or f"checkpoint-{self._sequence:06d}"), manifest)
+        body = msgspec.json.encode(manifest)
+        envelope = msgspec.json.encode(_Envelope(_FORMAT, xxhash.xxh3_128_hexdigest(body), msgspec.Raw(body)))
+
+        def attempt() -> None:
+            for merged_name, (part, file) in moves.items():
+                _move_file(self._staging / part.folder / file, merged / merged_name)
+            (merged / MANIFEST).write_bytes(envelope)
+            _flush([merged / MANIFEST, *{merged / folder for file in files for folder in Path(file).parents}])
+            self._folder.mkdir(exist_ok=True)
+            self._make_way(stored)
+            move_into_place(merged, stored.path)
+
+        try:
+            attempt() if retrying is None else retrying(attempt)
+            self.stored = [*(other for other in self.stored if other.path != stored.path), stored]
+            _flush([self._folder])
+        finally:
+            self.discard(parts)
+        self._chores.submit(flush_to_disk, [self._directory.metrics])
+        self._directory.store_soon()
+        self._warn_of_doubts(stored, [file for merged_name, (_, file) in moves.items() if merged_name != file])
+        return stored
+
+    def retract(self, stored: Stored, parts: Sequence[Staged]) -> bool:
+        """Make a checkpoint the staged `parts` again that it was published from. False if it is gone."""
+        if stored not in self.stored:
+            return False
+        self._directory.fetch(stored.path)
+        self._directory.discard(stored.path)
+        self.stored.remove(stored)
+        (stored.path / MANIFEST).unlink()
+        for part in parts:
+            (self._staging / part.folder).mkdir(exist_ok=True)
+        for merged_name, (part, file) in _merge_plan(parts).items():
+            _move_file(stored.path / merged_name, self._staging / part.folder / file)
+        self._remove(stored)
+        return True
+
+    def discard(self, parts: Sequence[Staged]) -> None:
+        for part in parts:
+            self._delete(self._staging / part.folder)
+
+    def keep_refused(self, parts: Sequence[Staged]) -> None:
+        """They make no checkpoint, but may be the only copy of trained weights."""
+        self._sequence += 1
+        for part in parts:
+            self._move_to_damaged(self._staging / part.folder, f"report-{self._sequence:06d}-rank-{part.rank}")
+
+    def sweep(self, living: Collection[str], needed: Collection[str] = ()) -> None:
+        """Delete what workers that have gone left half written, but for the `needed` folders."""
+        for path in self._staging.glob("*.*"):
+            if owner_of(path.name) not in living and path.name not in needed:
+                self._delete(path)
+
+    def ranked(self) -> list[Stored]:
+        """From the worst to the best; without a score, from the oldest to the newest."""
+        return sorted(self.stored, key=self._score)
+
+    def prune(self) -> None:
+        needed = [self.latest(of_loop=True), self.latest(of_loop=False), self.in_use]
+        for stored in self.stored:
+            if stored not in needed and stored not in self._handed_out:
+                self._directory.release(stored.path)
+        if self._config.num_to_keep is None:
+            return
+        needed += [stored for stored in self.stored if stored.of_loop and not stored.manifest.troubled][-1:]
+        for of_loop in (False, True):  # apart, so that the loop's never displace those that were reported
+            kind = [stored for stored in self.ranked() if stored.of_loop == of_loop]
+            if self._lack_scores(self.stored if of_loop else kind):
+                continue  # any of them may be the best
+            for stored in kind[: -self._config.num_to_keep]:
+                if stored not in needed:
+                    self.stored.remove(stored)
+                    self._directory.discard(stored.path)
+                    self._remove(stored)
+
+    def close(self) -> None:
+        self.in_use = None
+        self.prune()
+        self._chores.shutdown()
+
+    def _score(self, stored: Stored) -> float:
+        config = self._config
+        return score(stored.manifest.metrics, config.checkpoint_score_attribute, config.checkpoint_score_order)
+
+    def _lack_scores(self, checkpoints: Sequence[Stored]) -> bool:
+        """Whether the user has named a score, and none of these has it."""
+        named = self._config.checkpoint_score_attribute is not None
+        return named and all(self._score(stored) == -math.inf for stored in checkpoints)
+
+    def _warn_of_doubts(self, stored: Stored, clashes: Sequence[str]) -> None:
+        if self._lack_scores(self.stored if stored.of_loop else [stored]):
+            self._warn_once(
+                "checkpoint_unscored",
+                f"{stored.path.name} has no finite number for checkpoint_score_attribute="
+                f"{self._config.checkpoint_score_attribute!r} among its metrics, which are "
+                f"{sorted(flattened(stored.manifest.metrics))}. Such checkpoints rank last. Until one has a score, "
+                "all are kept.",
+            )
+        if clashes:
+            self._warn_once(
+                "checkpoint_clash",
+                f"Several ranks gave different files named {listed(clashes)}. In {stored.path.name} and later "
+                "checkpoints, the lowest rank's has that name, and rank N's is in the folder rank-N. Put the rank in "
+                "the files' names, or save them on one rank only.",
+            )
+
+    def _warn_once(self, event: str, text: str) -> None:
+        if event not in self._warned:
+            self._warned.add(event)
+            self._directory.tell(event, text, True)
+
+    def _make_way(self, new: Stored) -> None:
+        """Give another name to whatever has the new checkpoint's name and must not be replaced by it."""
+        if not (new.path.exists() or new.path.is_symlink()):
+            return
+        old = next((stored for stored in self.stored if stored.path == new.path), None)
+        if old is None or old.foreign_files():
+            reason = "holds files that Shoal did not write"
+        elif old.of_loop != new.of_loop:
+            reason = "is another kind of checkpoint"
+        elif not old.of_loop and self._score(old) > self._score(new) and self._is_best(old):
+            reason = "has the best score so far"
+        else:
+            return
+        numbers = itertools.count(new.manifest.sequence if old is None else old.manifest.sequence)
+        names = (new.path.with_name(f"{new.path.name}-{number:06d}") for number in numbers)
+        free = next(path for path in names if not path.exists())
+        self._directory.fetch(new.path)
+        new.path.rename(free)
+        self.stored = [Stored(free, stored.manifest) if stored is old else stored for stored in self.stored]
+        text = f"The earlier {new.path.name} {reason}, so it was not replaced. It is now {free.name}."
+        self._directory.tell("checkpoint_renamed", text, old is None)
+
+    def _is_best(self, reported: Stored) -> bool:
+        return all(self._score(other) <= self._score(reported) for other in self.stored if not other.of_loop)
+
+    def _remove(self, stored: Stored) -> None:
+        """Delete a checkpoint. Files that others have put in its folder stay where they are."""
+        if not stored.foreign_files():
+            self._delete(stored.path)
+            return
+        for name in (MANIFEST, *stored.manifest.files):
+            self._delete(stored.path / name)
+
+    def _delete(self, path: Path) -> None:
+        trash = self._staging / f"trash-{uuid.uuid4().hex}"
+        try:
+            path.rename(trash)
+        except FileNotFoundError:
+            return  # and nothing later, since a retracted checkpoint may take that path
+        except OSError:  # a full disk may refuse even a rename
+            trash = path
+        self._chores.submit(_erase, trash)
+
+    def _set_aside(self, path: Path, damage: str) -> None:
+        self._directory.fetch(path)
+        self._directory.discard(path)
+        self._move_to_damaged(path, path.name)
+        self._on_damage(path.name, damage)
+
+    def _move_to_damaged(self, path: Path, name: str) -> None:
+        aside = self._directory.path / "damaged" / f"{name}-{uuid.uuid4().hex[:6]}"
+        with contextlib.suppress(OSError):
+            aside.parent.mkdir(exist_ok=True)
+            path.rename(aside)
+
+
+def _merge_plan(parts: Sequence[Staged]) -> dict[str, tuple[Staged, str]]:
+    """For each file of the merged checkpoint, the part that it comes from and its name there."""
+    plan: dict[str, tuple[Staged, str]] = {}
+    given = {file for part in parts for file in part.files}
+    for part in parts:
+        for file, checksum in part.files.items():
+            first, _ = plan.setdefault(file, (part, file))
+            if first.files[file] != checksum:
+                name = f"rank-{part.rank}/{file}"
+                while name in given:
+                    name = f"rank-{part.rank}/{name}"
+                plan[name] = part, file
+    return plan
+
+
+def _move_file(source: Path, target: Path) -> None:
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.rename(target)
+
+
+def _flush(paths: list[Path]) -> None:
+    for path in paths:
+        try:
+            flush_to_disk([path])
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot flush a folder
+                raise
+
+
+def _erase(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

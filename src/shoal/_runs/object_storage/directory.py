@@ -1,0 +1,249 @@
+"""A `RunDirectory` whose true home is a URL."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+import xxhash
+
+from shoal._base import cache_folder, files_in, is_as_written, read_record
+from shoal._runs.checkpoint import MANIFEST, STUB, Checkpoint
+from shoal._runs.checkpoint_store import scan
+from shoal._runs.object_storage import local_copy, uploader
+from shoal._runs.object_storage.bucket import Bucket, url_of
+from shoal._runs.object_storage.fence import FencedBucket
+from shoal._runs.object_storage.folders import counted, read_seals
+from shoal._runs.object_storage.lease import LOCK, Lease
+from shoal._runs.object_storage.mirror import Mirror, pull
+from shoal._runs.object_storage.seals import newest
+from shoal._runs.run_directory import RunDirectory, parse_status
+from shoal.errors import RunDirectoryError, StorageError
+
+_TOKEN = ".lease"
+
+
+def directory_at(location: str | os.PathLike[str]) -> RunDirectory:
+    """For a run's writer, and for those who would reach it on its machine."""
+    url = url_of(location)
+    return RunDirectory(os.fspath(location).removeprefix("file://")) if url is None else StoredDirectory(url)
+
+
+@contextlib.contextmanager
+def reading(location: str | os.PathLike[str]) -> Iterator[RunDirectory]:
+    """For readers anywhere. A URL's small files are copied for the length of the block."""
+    if (url := url_of(location)) is None:
+        yield directory_at(location)
+        return
+    with tempfile.TemporaryDirectory(prefix="shoal-") as folder:
+        yield _Copy(url, Path(folder))
+
+
+class _AtUrl(RunDirectory):
+    def __init__(self, url: str, path: Path) -> None:
+        super().__init__(path)
+        self.location, self._bucket = url, Bucket(url)
+
+    def checkpoint_at(self, path: Path) -> Checkpoint:
+        return Checkpoint(self.locate(path), str(path))
+
+
+class _Copy(_AtUrl):
+    def __init__(self, url: str, path: Path) -> None:
+        super().__init__(url, path)
+        here = _local_copy(url)
+        lease = Lease(url, here / _TOKEN)
+        try:
+            self._live = RunDirectory(here).is_live() if lease.was_taken_here() else lease.is_live()
+            entries = self._bucket.entries()
+            pull(self._bucket, path, entries, read_seals(self._bucket, counted(entries)))
+        except StorageError as error:
+            raise RunDirectoryError(f"Cannot read {url}: {error}.") from error
+
+    def is_live(self) -> bool:
+        return self._live
+
+    def listing(self, folder: Path) -> list[Path]:
+        return [self.path / name for name in sorted(self._bucket.sizes(str(folder.relative_to(self.path))))]
+
+    def fetch(self, path: Path) -> None:
+        path.parent.mkdir(exist_ok=True)
+        self._bucket.download(str(path.relative_to(self.path)), path)
+
+
+class StoredDirectory(_AtUrl):
+    """Its local copy is removed once the URL has all of it. One that is left is the next run's head start.
+
+    Uploads to an earlier run begin with the controller, so a resume that is refused changes only the lease.
+    """
+
+    def __init__(self, url: str) -> None:
+        super().__init__(url, _local_copy(url))
+        self._uploader: uploader.Uploader | None = None
+        self._given_up = self._is_refused = self._has_copy = self._is_new = False
+
+    def __enter__(self) -> Self:
+        with contextlib.suppress(OSError):  # which making the copy then reports
+            self.path.mkdir(parents=True, exist_ok=True)
+            for folder in (self.path, self.path.parent):  # they hold weights and data that the URL may keep private
+                folder.chmod(0o700)
+        self._lease = Lease(self.location, self.path / _TOKEN)
+        self._mirror = Mirror(self._bucket, FencedBucket(self._bucket, self._lease), self.path)
+        try:
+            return super().__enter__()
+        except BaseException:
+            self._lease.release()
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._is_refused = error is not None and self._uploader is not None and not self._uploader.has_begun
+        super().__exit__(kind, error, trace)
+
+    @property
+    def storing(self) -> bool:
+        return self._uploader is not None and self._uploader.busy
+
+    def check(self) -> None:
+        if self._uploader is not None:
+            if self._uploader.ousted is not None:
+                raise self._uploader.ousted
+            if not self._uploader.has_begun:
+                self._uploader.ask()
+            self._uploader.look()
+
+    def store_soon(self) -> None:
+        if self._uploader is not None:
+            self._uploader.ask()
+
+    def store(self) -> None:
+        if self._uploader is not None and (problem := self._uploader.flush()) is not None:
+            raise StorageError(
+                f"Cannot write {self.location}: {problem}. What it lacks is kept in {self.path}, and the same run "
+                "on this machine uploads it."
+            )
+
+    def give_up(self) -> None:
+        self._given_up = True
+        if self._uploader is not None:
+            self._uploader.give_up()
+
+    def fetch(self, path: Path) -> None:
+        if (path / STUB).exists():
+            news = ("waiting", f"Waiting for the download of {self.locate(path)} to finish.", True)
+            (timer := threading.Timer(uploader.SLOW_S, self.tell_now, news)).start()
+            try:
+                self._download(path)
+            finally:
+                timer.cancel()
+
+    def release(self, checkpoint: Path) -> bool:
+        name = str(checkpoint.relative_to(self.path))
+        with contextlib.suppress(OSError):
+            if not (checkpoint / STUB).exists() and self._mirror.holds(name, (checkpoint / MANIFEST).read_bytes()):
+                local_copy.make_stub(self.path, name, b"", files_in(checkpoint))
+                return True
+        return False
+
+    def discard(self, folder: Path) -> None:
+        self._mirror.discard(str(folder.relative_to(self.path)))
+
+    def _open(self) -> None:
+        try:
+            self._check_is_ours()
+            was_last = self._lease.take()
+            entries = self._mirror.survey()
+            # A disk that was restored from a snapshot has the last driver's copy, but as it was some time ago.
+            self._has_copy = was_last and newest(local_copy.seals_in(self.path)) >= newest(self._mirror.stored)
+            self._is_new = "status.json" not in entries
+            if not self._has_copy:
+                self._empty()
+            pull(self._bucket, self.path, entries, self._mirror.stored, keep=self._is_unsent)
+            self._lease.remember()
+        except (StorageError, RunDirectoryError) as error:
+            if [*self.path.iterdir()] == [self._lock_path]:
+                shutil.rmtree(self.path, ignore_errors=True)
+            if isinstance(error, RunDirectoryError):
+                raise
+            raise RunDirectoryError(
+                f"Cannot write the run directory {self.location}: {error}. Check that the place exists, and this "
+                "machine's credentials for it."
+            ) from error
+
+    def _opened(self) -> None:
+        self._uploader = uploader.Uploader(self.location, self._mirror, self._lease, lambda *news: self.tell(*news))
+        if self._is_new:
+            self._uploader.ask()
+
+    def _close(self) -> None:
+        assert self._uploader is not None
+        try:
+            if not self._is_refused:
+                self.store()
+        finally:
+            self._uploader.close()
+            self._lease.release()
+        if not (self._is_refused and self._has_copy):  # or else it may still have what the URL lacks
+            with contextlib.suppress(OSError):
+                self._empty()
+                shutil.rmtree(self.path)
+
+    def _download(self, path: Path) -> None:
+        started = None
+        while (path / STUB).exists():
+            try:
+                local_copy.fill_stub(self._bucket, self.path, str(path.relative_to(self.path)))
+            except StorageError as error:
+                text = f"Cannot read {self.locate(path)}: {error}."
+                if started is None:
+                    started = time.monotonic()
+                    self.tell_now("waiting", f"{text} Trying again for {uploader.PATIENCE_S:g} s.", True)
+                if self._given_up or time.monotonic() - started > uploader.PATIENCE_S:
+                    raise StorageError(f"{text} Run again when it is back.") from error
+                time.sleep(1)
+
+    def _check_is_ours(self) -> None:
+        if parse_status(self.location, self._bucket.read("status.json") or b"") is None:
+            # Listed first: a driver that starts at the same moment writes the lease before any other file.
+            names = self._bucket.sizes()
+            present = {name.partition("/")[0] for name in names}
+            if present and self._lease.was_taken_here() is None:
+                self._refuse_to_overwrite(lambda path: path.name in present)
+                if LOCK in present:
+                    self._refuse(self._lock_path)
+                if any(re.fullmatch(r"samples/(step|eval.*)-\d{8}\.jsonl", name) for name in names):
+                    self._refuse(self.samples)
+
+    def _is_unsent(self, folder: str) -> bool:
+        """Whether the local copy has this checkpoint or model undamaged, and the URL has not."""
+        path = self.path / folder
+        if not local_copy.has_files(path, folder) or self._mirror.holds(folder, local_copy.seal_of(path, folder)):
+            return False
+        if path == self.model:
+            record = read_record(path)
+            return record is not None and all(is_as_written(path, name, record) for name in record.files)
+        return any(one.path == path and not one.damage() for one in scan(self.checkpoints)[0])
+
+    def _empty(self) -> None:
+        """Weights that the URL lacks are first moved to a folder beside the local copy."""
+        self._lease.forget()  # first, so that what is left is never taken for the run
+        folders = [str(path.relative_to(self.path)) for path in (*self.checkpoints.glob("*/"), self.model)]
+        unsent = [self.path / folder for folder in folders if self._is_unsent(folder)]
+        if unsent := [*unsent, *self.exports.glob("*")]:  # an export that could not be completed is there
+            kept = Path(tempfile.mkdtemp(prefix="unsent-", dir=self.path.parent))
+            for path in filter(Path.exists, (self.metrics, self.events, self.identity, self.config, *unsent)):
+                os.renames(path, kept / path.relative_to(self.path))
+            text = f"This machine has weights that {self.location} lacks. They are now in {kept}."
+            self.tell_now("storage_failed", text, True)
+        for path in self.path.iterdir():
+            if path != self._lock_path:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _local_copy(url: str) -> Path:
+    return cache_folder() / "runs" / xxhash.xxh3_128_hexdigest(url.encode())

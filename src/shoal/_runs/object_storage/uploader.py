@@ -1,0 +1,143 @@
+"""The thread that keeps a URL in step with its local copy, through outages."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from shoal._runs.object_storage.lease import Lease
+from shoal._runs.object_storage.mirror import Mirror
+from shoal.errors import RunDirectoryError
+
+PATIENCE_S = 300.0
+"""How long an outage may last once nothing else can go on without the storage."""
+_EVERY_S = 2.0
+_RETRY_S = (0.25, 8.0)
+_UNANSWERED_S = 20.0  # a transfer may rightly take longer, but not the lease's renewal
+_REMINDER_S = 60.0
+SLOW_S = 10.0
+"""A wait for a healthy transfer is announced once it has lasted this long."""
+
+
+class Uploader:
+    """It writes nothing until it is first asked to."""
+
+    def __init__(self, url: str, mirror: Mirror, lease: Lease, tell: Callable[[str, str, bool], None]) -> None:
+        self._url, self._mirror, self._lease, self._tell = url, mirror, lease, tell
+        self._changed = threading.Condition()
+        self._asked = self._done = 0
+        self._failure: Exception | None = None
+        self._ended = False
+        self._given_up = False
+        self._failed_at = self._told_at = -math.inf
+        self._waiting_since: float | None = None
+        self._fatal: RunDirectoryError | None = None
+        threading.Thread(target=self._push, name="shoal-uploader", daemon=True).start()
+
+    @property
+    def ousted(self) -> RunDirectoryError | None:
+        """Why this driver may write nothing more."""
+        return self._lease.lost or self._fatal
+
+    @property
+    def busy(self) -> bool:
+        """Whether it has been asked for something that it can be expected to finish."""
+        return self._done < self._asked and self._trouble is None
+
+    @property
+    def has_begun(self) -> bool:
+        return self._asked > 0
+
+    def ask(self) -> None:
+        with self._changed:
+            self._asked += 1
+            self._changed.notify_all()
+
+    def give_up(self) -> None:
+        """Safe in a signal handler."""
+        self._given_up = True
+
+    def flush(self) -> str | None:
+        """Wait until the URL has all that is here now. Returns why it has not."""
+        self.ask()
+        tell_at = time.monotonic() + SLOW_S
+        with self._changed:
+            while self._done < self._asked and self.ousted is None:
+                trouble, now = self._trouble, time.monotonic()
+                if self._given_up:
+                    return trouble or "the upload was stopped"
+                if trouble is None:
+                    self._waiting_since = None
+                    if now >= tell_at:
+                        tell_at = math.inf
+                        self._tell("waiting", f"Waiting for the upload to {self._url} to finish.", True)
+                elif self._waiting_since is None:
+                    self._waiting_since = now
+                    text = f"Cannot write {self._url}: {trouble}. Waiting up to {PATIENCE_S:g} s for it to come back."
+                    self._tell("waiting", text, True)
+                elif (now if self._is_silent else self._failed_at) - self._waiting_since >= PATIENCE_S:
+                    return trouble  # never in the middle of an attempt that is getting somewhere
+                self._changed.wait(0.1)
+        if self.ousted is not None:
+            raise self.ousted
+        return None
+
+    def close(self) -> None:
+        with self._changed:
+            self._ended = True
+            self._changed.notify_all()
+
+    def look(self) -> None:
+        """Warn of an outage, now and then. It is called from outside, since the thread may be stuck in it."""
+        now, trouble = time.monotonic(), self._trouble
+        if trouble is None and self._told_at > -math.inf:
+            self._told_at = -math.inf
+            self._tell("storage_back", f"{self._url} can be written again.", False)
+        elif trouble is not None and self.ousted is None and now - self._told_at >= _REMINDER_S:
+            self._told_at = now
+            text = f"Cannot write {self._url}: {trouble}. Its checkpoints are whole. New ones wait on this disk."
+            self._tell("storage_failed", text, True)
+
+    @property
+    def _is_silent(self) -> bool:
+        return time.monotonic() - self._lease.answered_at > _UNANSWERED_S
+
+    @property
+    def _trouble(self) -> str | None:
+        failure = self._failure
+        return str(failure) if failure is not None else "it does not answer" if self._is_silent else None
+
+    def _push(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._ended or self.has_begun)
+        pause = 0.0
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._ended or (self._done < self._asked and not self._failure), pause)
+                if self._ended or self.ousted is not None:
+                    return
+                asked, started = self._asked, time.monotonic()
+            failure = self._try_push(verify=self._done < asked)
+            if failure is None:
+                # Growing files are sent whole, so a long run sends them less often.
+                pause = min(max(_EVERY_S, 10 * (time.monotonic() - started)), 60)
+            else:
+                pause = _RETRY_S[0] if self._failure is None else min(2 * pause, _RETRY_S[1])
+                self._failed_at = time.monotonic()
+            with self._changed:
+                self._failure, self._done = failure, asked if failure is None else self._done
+                self._changed.notify_all()
+
+    def _try_push(self, *, verify: bool) -> Exception | None:
+        def on_stored(folder: str) -> None:
+            if folder.startswith("checkpoints/"):
+                self._tell("checkpoint_stored", f"Stored {self._url}/{folder}.", False)
+
+        try:
+            self._mirror.push(on_stored, verify=verify)
+        except RunDirectoryError as error:
+            self._fatal = error
+            return error
+        except Exception as error:  # whatever it is, `flush` must hear of it rather than wait for ever
+            return error
+        return None

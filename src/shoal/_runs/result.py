@@ -1,0 +1,66 @@
+"""What a run has produced."""
+
+import functools
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from shoal._base import JsonLines
+from shoal._runs.checkpoint import Checkpoint
+from shoal._runs.checkpoint_store import scan
+from shoal._runs.object_storage import reading
+from shoal._runs.run_directory import RunDirectory, Status
+from shoal.errors import TrainingFailedError
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True)
+class Result:
+    """The outcome of `fit()`.
+
+    Attributes:
+        metrics: Rank 0's last report, or an empty dict.
+        checkpoint: The latest checkpoint. Here and below, a loop's own count only if none was reported.
+        best_checkpoints: Each kept checkpoint with its metrics, from the worst to the best; without a
+            score, from the oldest to the newest.
+        error: Why the run failed, if it did.
+        path: The run directory.
+    """
+
+    metrics: dict[str, Any]
+    checkpoint: Checkpoint | None
+    best_checkpoints: list[tuple[Checkpoint, dict[str, Any]]] = field(repr=False)
+    error: TrainingFailedError | None
+    path: str
+    _history: list[dict[str, Any]] = field(repr=False)
+
+    @functools.cached_property
+    def metrics_dataframe(self) -> "pandas.DataFrame":
+        """One row for each report in the history."""
+        import pandas
+
+        return pandas.DataFrame(self._history)
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str]) -> "Result":
+        """Read a run directory, at a path or a URL, whether the run is live or over."""
+        with reading(path) as directory:
+            return result_of(directory, directory.read_status(), JsonLines(directory.metrics).rows)
+
+
+def result_of(directory: RunDirectory, status: Status, history: list[dict[str, Any]]) -> Result:
+    stored, _ = scan(directory.checkpoints)
+    stored = [one for one in stored if not one.of_loop] or stored
+    place = {name: index for index, name in enumerate(status.checkpoints)}
+    ranked = sorted(stored, key=lambda one: place.get(one.path.name, len(place)))
+    error = status.error
+    return Result(
+        metrics=history[-1] if history else {},
+        checkpoint=directory.checkpoint_at(stored[-1].path) if stored else None,
+        best_checkpoints=[(directory.checkpoint_at(one.path), one.manifest.metrics) for one in ranked],
+        error=None if error is None else TrainingFailedError(error.text, error.type, error.message),
+        path=directory.location,
+        _history=history,
+    )

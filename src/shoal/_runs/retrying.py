@@ -1,0 +1,63 @@
+"""Tries a write again that the run cannot go on without, such as its last checkpoint."""
+
+import errno
+import math
+import time
+from collections.abc import Callable
+
+PATIENCE_S = 60.0
+_PAUSE_S = 1.0
+_REMINDER_S = 20.0
+_PERMANENT = (errno.EINVAL, errno.ENOENT, errno.ELOOP, errno.ENAMETOOLONG)
+
+
+def patience_s() -> float:
+    """For how long a write is tried again."""
+    return PATIENCE_S
+
+
+class Retrier:
+    """`say` takes the text of a warning that it is waiting.
+
+    Writes that follow each other share one wait: just after it has given up on one, the next gets a single attempt.
+    """
+
+    def __init__(self, patience_s: float, say: Callable[[str], None], on_wait: Callable[[], None] = lambda: None):
+        self._patience, self._say, self._on_wait = patience_s, say, on_wait
+        self._gave_up_at = -math.inf
+
+    def run(
+        self,
+        attempt: Callable[[], None],
+        *,
+        unless: Callable[[], bool] = lambda: False,
+        agree: Callable[[bool], bool] = lambda again: again,
+    ) -> None:
+        """Call `attempt` until it raises no `OSError`. Raises the last one once the time is up, or `unless` is true.
+
+        Where several workers make each attempt together, `agree` turns their wishes to try again into one answer.
+        """
+        deadline = remind_at = None
+        while True:
+            error, again = None, False
+            try:
+                attempt()
+            except OSError as raised:
+                error, now = raised, time.monotonic()
+                deadline = deadline or now + (self._patience if now - self._gave_up_at > self._patience else 0)
+                again = _may_pass(error) and not unless()
+                if again and now >= deadline:
+                    again, self._gave_up_at = False, now
+                elif again and now >= (remind_at or now):
+                    remind_at = now + _REMINDER_S
+                    self._say(f"{str(error).rstrip('.')}. Trying again for {deadline - now:.0f} s.")
+            if not agree(again):
+                break
+            self._on_wait()
+            time.sleep(min(_PAUSE_S, self._patience / 4))
+        if error is not None:
+            raise error
+
+
+def _may_pass(error: OSError) -> bool:
+    return getattr(error.__cause__ or error, "errno", None) not in _PERMANENT

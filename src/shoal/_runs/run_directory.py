@@ -1,0 +1,286 @@
+"""The run directory: its layout, its lock, and the small files in which a run describes itself."""
+
+import contextlib
+import logging
+import os
+import queue
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, NoReturn, Self
+
+import msgspec
+
+from shoal._base import (
+    KEPT,
+    decode_versioned,
+    expand,
+    finish_replacing,
+    is_locked,
+    move_into_place,
+    release_lock,
+    replace_model,
+    take_lock,
+    write_json,
+)
+from shoal._runs.checkpoint import MANIFEST, STUB, Checkpoint
+from shoal.errors import RunDirectoryError, ShoalError
+
+_FORMAT = 1
+
+RunState = Literal["starting", "running", "waiting", "stopping", "finished", "stopped", "failed", "killed"]
+
+
+class WorkerStatus(msgspec.Struct):
+    rank: int
+    pid: int
+    node: str
+    name: str
+    host: str = "127.0.0.1"
+
+
+class StageStatus(msgspec.Struct):
+    role: str
+    pid: int
+    node: str
+    name: str
+    host: str
+
+
+class ErrorStatus(msgspec.Struct):
+    text: str
+    type: str | None
+    message: str
+
+
+class Status(msgspec.Struct, kw_only=True):
+    """`status.json`. Its format number is that of the whole directory, and of its JSON Lines files."""
+
+    format: int = _FORMAT
+    state: RunState = "starting"
+    step: int = 0
+    total_steps: int | None = None
+    workers: list[WorkerStatus] = []
+    stages: list[StageStatus] = []
+    min_workers: int | None = None
+    max_workers: int | None = None
+    waiting_for: str | None = None
+    error: ErrorStatus | None = None
+    checkpoints: list[str] = []
+    """Their names, from the worst to the best."""
+
+
+def parse_status(location: str, data: bytes) -> Status | None:
+    try:
+        return decode_versioned(location, data, Status, _FORMAT)
+    except ValueError:
+        return None
+
+
+def new_name(kind: str) -> str:
+    return f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+
+
+def is_occupied(path: Path) -> bool:
+    """Whether it is a file, or a folder with something in it."""
+    return path.is_file() or any(path.glob("*"))
+
+
+def _head(path: Path) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(4096)
+
+
+class RunDirectory:
+    """Anyone may read it. Its `with` block holds the lock that the one writer needs."""
+
+    before: Status
+    """Within the `with` block, the status that it found."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = expand(os.fspath(path)).absolute()
+        self.location = str(self.path)
+        """Where users know it to be."""
+        self.tell: Callable[[str, str, bool], None] = self.tell_now
+        """Takes an event, its text, and whether it is a warning. Any thread may call it."""
+        self.news: queue.SimpleQueue[tuple[str, str, bool]] = queue.SimpleQueue()
+        """Such events, until the controller logs them."""
+        self.checkpoints = self.path / "checkpoints"
+        self.logs = self.path / "logs"
+        self.metrics = self.path / "metrics.jsonl"
+        self.events = self.path / "events.jsonl"
+        self.config = self.path / "config.toml"
+        self.identity = self.path / "identity.json"
+        self.model = self.path / "model"
+        self.exports = self.path / KEPT
+        self.samples = self.path / "samples"
+        self.staging = self.path / ".staging"
+        self.control = self.path / ".control"
+        self._status = self.path / "status.json"
+        self._lock_path = self.path / ".lock"
+
+    def __enter__(self) -> Self:
+        try:
+            str(self.path).encode()
+        except UnicodeEncodeError:  # events and messages to workers carry it
+            raise RunDirectoryError(f"The path {str(self.path)!a} is not valid UTF-8. Choose another.") from None
+        with contextlib.ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                self._check_ours()
+                self._lock = stack.enter_context(self._lock_path.open("a"))
+                take_lock(self._lock, "run", self.location)
+                finish_replacing(self.path)
+                self._open()
+                status = self._stored_status()
+                self._clean()
+                for folder in (self.checkpoints, self.logs, self.staging):
+                    folder.mkdir(exist_ok=True)
+                self.before = status or Status(state="stopped")
+                self.write_status(Status(step=self.before.step, checkpoints=self.before.checkpoints))
+            except OSError as error:
+                raise RunDirectoryError(
+                    f"Cannot write the run directory {self.path}: {error.strerror}. Choose another, or make room."
+                ) from error
+            self._opened()
+            stack.pop_all()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        with self._lock:
+            self._clean()
+            if (status := self._stored_status()) and status.state == "starting":
+                with contextlib.suppress(OSError):  # the run was refused before it began
+                    self.write_status(self.before)
+            try:
+                self._close()
+            except ShoalError as problem:
+                if error is None:
+                    raise
+                if str(problem) != str(error):  # what ended the run comes first
+                    self.tell_now("storage_failed", str(problem), True)
+            finally:
+                release_lock(self._lock)
+
+    def locate(self, path: Path) -> str:
+        return f"{self.location}/{path.relative_to(self.path)}"
+
+    def checkpoint_at(self, path: Path) -> Checkpoint:
+        return Checkpoint(str(path))
+
+    def replace_model(self, new: Path) -> None:
+        """Make a whole export the run's model. The earlier one is kept, and the user's files stay."""
+        if self._is_local_copy:  # the earlier export is kept at the URL, so it must be there before it goes here
+            if self.model.exists() and not (self.model / STUB).exists():
+                self.store()
+            move_into_place(new, self.model)
+            shutil.rmtree(new, ignore_errors=True)
+        else:
+            replace_model(self.path, new)
+
+    def tell_now(self, event: str, text: str, warning: bool) -> None:
+        logging.getLogger("shoal").log(logging.WARNING if warning else logging.INFO, "%s", text, extra={"event": event})
+
+    # A directory at a URL is a local copy of it. For any other, these have nothing to do.
+
+    @property
+    def storing(self) -> bool:
+        """Whether what `store_soon` asked for is still on its way, with no outage in that way."""
+        return False
+
+    def check(self) -> None:
+        """Raise if this is no longer the run's writer."""
+
+    def store_soon(self) -> None:
+        """A checkpoint has been published."""
+
+    def store(self) -> None:
+        """Return once all that has been written here is at the location."""
+
+    def give_up(self) -> None:
+        """End any wait for the location. Safe in a signal handler."""
+
+    def fetch(self, path: Path) -> None:
+        """Make sure that a folder's files are here, or a file from a `listing`."""
+
+    def listing(self, folder: Path) -> list[Path]:
+        """Its files, in order, whether or not they are here yet. A reader may `fetch` them."""
+        return sorted(folder.glob("*"))
+
+    def release(self, checkpoint: Path) -> bool:
+        """Its files are not needed here for now. Returns whether they have been let go."""
+        return False
+
+    def discard(self, folder: Path) -> None:
+        """It is about to be removed here on purpose."""
+
+    def _open(self) -> None:
+        """The lock is held, and nothing has been read."""
+
+    def _opened(self) -> None:
+        pass
+
+    def _close(self) -> None:
+        """The last thing to be done under the lock."""
+
+    def is_live(self) -> bool:
+        return is_locked(self._lock_path)
+
+    def read_status(self) -> Status:
+        was_live = self.is_live()
+        if (status := self._stored_status()) is None:
+            raise RunDirectoryError(f"{self.location} is not a run directory: it has no readable status.json.")
+        if status.state not in ("finished", "stopped", "failed") and not (was_live or self.is_live()):
+            return msgspec.structs.replace(status, state="killed", workers=[], stages=[], waiting_for=None)
+        return status
+
+    def write_status(self, status: Status) -> None:
+        write_json(self._status, status)
+
+    def _stored_status(self) -> Status | None:
+        try:
+            return parse_status(self.location, self._status.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    @property
+    def _is_local_copy(self) -> bool:
+        return self.location != str(self.path)
+
+    def _check_ours(self) -> None:
+        if self._is_local_copy or self._stored_status() is not None:
+            return
+        lock = _head(self._lock_path)
+        # A run's status may have been deleted or damaged. But other programs have a `.lock` too.
+        if lock.isdigit() and (b'"run_started"' in _head(self.events) or any(self.checkpoints.glob(f"*/{MANIFEST}"))):
+            return
+
+        def is_there(path: Path) -> bool:
+            # A driver that started at the same moment may have made it a run by now. The lock then decides.
+            return is_occupied(path) and self._stored_status() is None
+
+        self._refuse_to_overwrite(is_there)
+        if lock and not lock.isdigit():
+            self._refuse(self._lock_path)
+        if any(path for kind in ("step", "eval*") for path in self.samples.glob(f"{kind}-{'[0-9]' * 8}.jsonl")):
+            self._refuse(self.samples)
+
+    def _refuse_to_overwrite(self, is_there: Callable[[Path], bool]) -> None:
+        results = (self.checkpoints, self.metrics, self.events, self.config, self.identity, self.model)
+        for path in (*results, self._status, self.staging, self.control):
+            if is_there(path):
+                self._refuse(path)
+
+    def _refuse(self, path: Path) -> NoReturn:
+        raise RunDirectoryError(
+            f"{self.location} is not a run directory, and a run there would overwrite its {path.name}. "
+            "Choose a new or empty folder."
+        )
+
+    def _clean(self) -> None:
+        self.control.unlink(missing_ok=True)
+        shutil.rmtree(self.staging, ignore_errors=True)

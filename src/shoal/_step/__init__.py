@@ -1,0 +1,30 @@
+"""One training step: the protocol between the loop and a model, the replicated stepper, and its reducers."""
+
+from typing import TYPE_CHECKING
+
+from shoal._base import lazy_exports
+
+if TYPE_CHECKING:
+    from shoal._step.blocks import GRADIENTS, MOMENTS, WEIGHTS, Block, Region, Shard, by_name
+    from shoal._step.device import HeapWatch, current_platform
+    from shoal._step.loopback import gloo_on_loopback
+    from shoal._step.micro_batches import balance, split_by_tokens
+    from shoal._step.offload import Transfer, make_offload_buffer, memory_saver
+    from shoal._step.optimizer import WarmupDecay, adamw, gradient_scale, learning_rate, warm_up_again
+    from shoal._step.optimizer_config import OptimizerConfig
+    from shoal._step.process_groups import DefaultLink, Link, current_trainer, gather, launched_size, together
+    from shoal._step.protocol import (
+        NOTHING,
+        Alone,
+        Assignment,
+        Gradients,
+        Group,
+        GroupBroken,
+        Place,
+        Stepper,
+        StepwideLoss,
+        checked_loss,
+    )
+    from shoal._step.replicated import ReplicatedEngine, Scheduler
+else:
+    __getattr__ = lazy_exports(__name__)

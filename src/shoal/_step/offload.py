@@ -1,0 +1,330 @@
+"""Moves a worker's tensors one tier down and back: from a GPU to pinned memory, or from memory to disk.
+
+It empties their storages and leaves the tensors themselves alone, so every view, buffer and tie that a library has
+made of them is still good afterwards.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import tempfile
+import uuid
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import psutil
+import torch
+from torch import Tensor, UntypedStorage
+
+from shoal._base import EXTRA, available_memory, cache_folder
+from shoal._step.blocks import Block
+from shoal._step.device import current_platform
+from shoal.errors import ConfigError, OffloadError
+
+_ALIGNMENT = 512
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """What `offload` freed or `onload` took back on this worker. Both are 0 if there was nothing to do."""
+
+    bytes: int = 0
+    seconds: float = 0.0
+
+
+class _Entry(NamedTuple):
+    storage: UntypedStorage
+    size: int
+    offset: int | None
+    """Where its bytes are kept. None if they are not worth keeping."""
+
+
+class OffloadBuffer:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._entries: dict[int, _Entry] = {}
+        self.offloaded = False
+
+    def offload(self, kept: Iterable[Tensor], scratch: Iterable[Tensor]) -> int:
+        """Returns the bytes freed. Nothing is freed until all is safe below."""
+        entries, end = {}, 0
+        for key, storage in _storages(kept).items():
+            entries[key] = _Entry(storage, storage.nbytes(), end)
+            end += -(-storage.nbytes() // _ALIGNMENT) * _ALIGNMENT
+        for key, storage in _storages(scratch).items():
+            entries.setdefault(key, _Entry(storage, storage.nbytes(), None))
+        self._write([entry for entry in entries.values() if entry.offset is not None], end)
+        self._entries, self.offloaded = entries, True
+        self._free()
+        return self._size
+
+    def onload(self) -> int:
+        try:
+            self._read()
+        except BaseException as error:
+            self._free()
+            if not isinstance(error, OSError | MemoryError | RuntimeError):
+                raise
+            raise OffloadError(
+                f"Cannot take back the {self._size / 1e9:.2f} GB of the engine's state: {_first_line(error)} "
+                "It is still offloaded, and whole. Free some memory, and call onload() again."
+            ) from error
+        size, self._entries, self.offloaded = self._size, {}, False
+        return size
+
+    def readable(self, blocks: Iterable[Block]) -> list[Block]:
+        """The blocks, or while they are offloaded, views of their copies."""
+        if not self.offloaded:
+            return list(blocks)
+        copies, views = self._copies(), []
+        for region, tensor in blocks:
+            _, size, offset = self._entries[tensor.untyped_storage()._cdata]
+            assert offset is not None
+            start = tensor.storage_offset()
+            flat = copies[offset : offset + size].view(tensor.dtype)
+            views.append(Block(region, flat[start : start + region.numel].view(region.size)))
+        return views
+
+    def adopt(self, tensors: Iterable[Tensor]) -> None:
+        """These last as long as the engine."""
+
+    def close(self) -> None:
+        self._entries = {}
+
+    @property
+    def _size(self) -> int:
+        return sum(entry.size for entry in self._entries.values())
+
+    def _free(self) -> None:
+        for entry in self._entries.values():
+            entry.storage.resize_(0)
+        current_platform.empty_cache(self._device)
+
+    def _write(self, entries: list[_Entry], size: int) -> None:
+        raise NotImplementedError
+
+    def _read(self) -> None:
+        raise NotImplementedError
+
+    def _copies(self) -> Tensor:
+        raise NotImplementedError
+
+
+class _DiskBuffer(OffloadBuffer):
+    """The file has no name, so nothing is left of it however the process ends."""
+
+    def __init__(self, device: torch.device, folder: Path) -> None:
+        super().__init__(device)
+        self._folder = folder
+        self._file: IO[bytes] | None = None
+
+    def close(self) -> None:
+        super().close()
+        self._close_file()
+
+    def _write(self, entries: list[_Entry], size: int) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if _is_in_memory(self._folder):
+                raise OSError(0, "its files are kept in memory, so nothing would be freed")
+            self._file = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
+            for storage, _, offset in entries:
+                _copy_fully(os.pwritev, self._file, storage, offset or 0)
+            self._file.truncate(size)
+        except OSError as error:
+            self._close_file()
+            raise OffloadError(
+                f"Cannot offload {size / 1e9:.2f} GB into {self._folder}: {error.strerror}. The engine is as it was. "
+                "Make room there and call offload() again, or set offload_dir to a folder on a disk."
+            ) from error
+
+    def _read(self) -> None:
+        assert self._file is not None
+        if (available := available_memory()) < self._size:  # the kernel would not refuse, but kill
+            raise MemoryError(f"only {available / 1e9:.2f} GB of memory are available")
+        for storage, size, offset in self._entries.values():
+            storage.resize_(size)
+            if offset is None:
+                ctypes.memset(storage.data_ptr(), 0, size)
+            else:
+                _copy_fully(os.preadv, self._file, storage, offset)
+        self._close_file()
+
+    def _copies(self) -> Tensor:
+        assert self._file is not None
+        return torch.frombuffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+
+    def _close_file(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+
+class _PinnedBuffer(OffloadBuffer):
+    """One buffer serves every cycle. It is pinned here, since torch's allocator would round it to a power of two."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._buffer = torch.empty(0, dtype=torch.uint8)
+        self._unpin: Any = lambda: None
+
+    def close(self) -> None:
+        super().close()
+        self._drop_buffer()
+
+    def _write(self, entries: list[_Entry], size: int) -> None:
+        if len(self._buffer) < size:
+            self._pin(size)
+        torch.cuda.synchronize(self._device)  # other streams may still be writing to them
+        for storage, length, offset in entries:
+            self._buffer[offset:][:length].copy_(_as_bytes(storage), non_blocking=True)
+        torch.cuda.synchronize(self._device)
+
+    def _read(self) -> None:
+        try:
+            for entry in self._entries.values():  # each copy runs while the next storage is allocated
+                self._allocate(entry)
+                if entry.offset is None:
+                    _as_bytes(entry.storage).zero_()
+                else:
+                    _as_bytes(entry.storage).copy_(self._buffer[entry.offset :][: entry.size], non_blocking=True)
+        finally:
+            torch.cuda.synchronize(self._device)
+
+    def _allocate(self, entry: _Entry) -> None:
+        entry.storage.resize_(entry.size)
+
+    def _copies(self) -> Tensor:
+        return self._buffer
+
+    def _drop_buffer(self) -> None:
+        self._unpin()
+        self._buffer = torch.empty(0, dtype=torch.uint8)
+
+    def _pin(self, size: int) -> None:
+        self._drop_buffer()
+        runtime = torch.cuda.cudart()
+        try:
+            if (available := available_memory()) < size:
+                raise MemoryError(f"only {available / 1e9:.2f} GB are available")
+            buffer = torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
+            torch.cuda.check_error(int(runtime.cudaHostRegister(buffer.data_ptr(), size, 0)))
+        except (OSError, MemoryError, RuntimeError) as error:
+            with contextlib.suppress(RuntimeError):  # the next kernel would report CUDA's error again
+                torch.zeros(1, device=self._device).add_(1)
+            raise OffloadError(
+                f"Cannot pin {size / 1e9:.2f} GB of host memory: {_first_line(error)} The engine is as it was. "
+                "Free some, and call offload() again."
+            ) from error
+        self._buffer = buffer
+        self._unpin = weakref.finalize(self, lambda: runtime.cudaHostUnregister(buffer.data_ptr()))
+        self._unpin.atexit = False
+
+
+class _MemorySaverBuffer(_PinnedBuffer):
+    """The lasting state lies in a region of torch-memory-saver's, which unmaps its pages and keeps its addresses."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._saver, self._tag = memory_saver(), f"shoal-{uuid.uuid4().hex}"
+        self._adopted: dict[int, UntypedStorage] = {}
+        self._mapped_bytes, self._paused = 0, False
+
+    def adopt(self, tensors: Iterable[Tensor]) -> None:
+        """Moves them into the region, by way of the host, so that they are never on the device twice."""
+        storages = _storages(tensors := list(tensors))
+        self.offload(tensors, ())
+        reserved = torch.cuda.memory_reserved(self._device)
+        with self._saver.region(self._tag):
+            self.onload()
+        self._mapped_bytes, self._adopted = torch.cuda.memory_reserved(self._device) - reserved, storages
+
+    def close(self) -> None:
+        self._pause()  # for good, since the region's pool never gives memory back
+        self._adopted = {}
+        super().close()
+
+    def _free(self) -> None:
+        self._pause()
+        for key, entry in self._entries.items():
+            if key not in self._adopted:
+                entry.storage.resize_(0)
+        current_platform.empty_cache(self._device)
+
+    def _read(self) -> None:
+        if self._paused:
+            current_platform.empty_cache(self._device)
+            needed = max(self._mapped_bytes, self._size)
+            if (free := torch.cuda.mem_get_info(self._device)[0]) < needed:  # `resume` would end the process
+                raise MemoryError(f"the GPU has only {free / 1e9:.2f} GB free")
+            self._saver.resume(self._tag)
+            self._paused = False
+        super()._read()
+
+    def _allocate(self, entry: _Entry) -> None:
+        if entry.storage._cdata not in self._adopted:
+            super()._allocate(entry)
+
+    def _pause(self) -> None:
+        if self._adopted and not self._paused:
+            torch.cuda.synchronize(self._device)
+            self._saver.pause(self._tag)
+            self._paused = True
+
+
+def make_offload_buffer(
+    device: torch.device, folder: str | os.PathLike[str] | None = None, *, use_memory_saver: bool = False
+) -> OffloadBuffer:
+    if use_memory_saver:
+        return _MemorySaverBuffer(device)
+    if device.type == "cuda":
+        return _PinnedBuffer(device)
+    return _DiskBuffer(device, Path(folder or cache_folder() / "offload").expanduser())
+
+
+def memory_saver() -> Any:
+    """torch-memory-saver's singleton, ready for use."""
+    try:
+        from torch_memory_saver import torch_memory_saver as saver
+    except ImportError:
+        raise ConfigError(EXTRA) from None
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        if "expandable_segments:True" in os.environ.get(name, "").replace(" ", ""):
+            raise ConfigError(f"memory_saver=True cannot work with expandable_segments. Take that out of {name}.")
+    if "torch_memory_saver" not in os.environ.get("LD_PRELOAD", ""):
+        with contextlib.suppress(AttributeError):  # which it raises once it is in use
+            saver.hook_mode = "torch"  # its pluggable allocator, which needs no preloading
+    return saver
+
+
+def _storages(tensors: Iterable[Tensor]) -> dict[int, UntypedStorage]:
+    storages = (tensor.untyped_storage() for tensor in tensors)
+    return {storage._cdata: storage for storage in storages if storage.nbytes() and storage.resizable()}
+
+
+def _as_bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _copy_fully(call: Any, file: IO[bytes], storage: UntypedStorage, offset: int) -> None:
+    # Not through NumPy, after which torch never lets a storage be resized.
+    view = memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())).cast("B")
+    while view:
+        if not (count := call(file.fileno(), [view], offset)):
+            raise OSError(0, "its file ends early")
+        view, offset = view[count:], offset + count
+
+
+def _is_in_memory(folder: Path) -> bool:
+    folder = folder.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return innermost is not None and innermost.fstype in ("tmpfs", "ramfs")
+
+
+def _first_line(error: BaseException) -> str:
+    return (str(error) or type(error).__name__).splitlines()[0].partition(". GPU")[0].rstrip(".") + "."

@@ -1,0 +1,42 @@
+"""An exception, as a worker tells the controller of it."""
+
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import msgspec
+
+_TEXT_LIMIT = 20_000
+
+
+class Raised(msgspec.Struct):
+    type: str
+    message: str
+    traceback: str
+    out_of_memory: bool = False
+    missing_path: str | None = None
+
+
+def describe_error(error: BaseException) -> Raised:
+    message = _clipped(str(error))
+    of_torch = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)  # a trial may do without torch
+    out_of_memory = isinstance(error, (MemoryError, of_torch)) or any(
+        words in message for words in ("can't allocate memory", "Cannot allocate memory", "CUDA error: out of memory")
+    )
+    trace = _clipped("".join(traceback.format_exception(error)))
+    return Raised(type(error).__name__, message, trace, out_of_memory, _first_missing(error))
+
+
+def _first_missing(error: BaseException) -> str | None:
+    """The shortest part of a path that was not found which is missing here too."""
+    if not (isinstance(error, FileNotFoundError) and isinstance(error.filename, str | Path)):
+        return None
+    path = Path(error.filename)
+    return next((_clipped(str(part)) for part in (*reversed(path.parents), path) if not os.path.lexists(part)), None)
+
+
+def _clipped(text: str) -> str:
+    text = text.encode(errors="backslashreplace").decode()
+    half = _TEXT_LIMIT // 2
+    return text if len(text) <= _TEXT_LIMIT else f"{text[:half]}\n[...]\n{text[-half:]}"

@@ -1,0 +1,63 @@
+"""`shoal report`: one page, with no script in it and nothing to fetch."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from shoal._base import OutputKind, expand
+from shoal._runs import Bucket, reading, url_of
+from shoal.cli._report.runs import describe_run
+from shoal.cli._report.sweeps import describe_sweep
+from shoal.cli._text import duration, visible
+from shoal.cli._trials import shown
+from shoal.errors import ConfigError, RunDirectoryError
+
+_NAME = "report.html"
+_REPORT = OutputKind("a report", r"\s*<!DOCTYPE html>.*?<title>[^<]* · Shoal</title>".encode())
+
+
+def run(directory: str, output: Path | None) -> None:
+    with contextlib.ExitStack() as stack:
+        is_sweep = (expand(directory) / "sweep.json").is_file()
+        found = None if is_sweep else stack.enter_context(reading(directory))
+        location = found.location if found else str(expand(directory).absolute())
+        target = f"{location}/{_NAME}" if output is None else str(expand(output))
+        bucket = Bucket(location) if output is None and url_of(location) else None
+        with _explained(target):
+            _REPORT.check_content(target, bucket.read(_NAME) or b"") if bucket else _REPORT.check(Path(target))
+        page = _render("run", describe_run(found)) if found else _render("sweep", describe_sweep(directory))
+        # The page quotes samples, which may be private.
+        mode = found.samples.stat().st_mode & 0o666 if found and found.samples.is_dir() else 0o666
+    with _explained(target):
+        bucket.write(_NAME, page) if bucket else _REPORT.write(Path(target), page, mode)
+    print(f"The report is in {visible(target)}")
+
+
+@contextlib.contextmanager
+def _explained(target: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise RunDirectoryError(f"Cannot write {target}: {reason}. Give --output another file.") from error
+
+
+def _render(kind: str, facts: Any) -> bytes:
+    templates = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: (files(__package__) / name).read_text("utf-8")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: visible(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"shown": shown, "duration": lambda s: f"{s:.2f} s" if s < 60 else duration(s)}
+    written = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime())
+    return templates.get_template(f"{kind}.html").render(page=facts, written=written).encode(errors="backslashreplace")

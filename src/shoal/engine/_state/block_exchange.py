@@ -1,0 +1,83 @@
+"""Moves blocks between workers: each says what it holds and what it wants, and gets it from whoever has it."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shoal._step import Block, Link, Region, by_name, gather
+
+_ROUND_BYTES = 64 << 20  # what a worker sends, and what it receives, at once
+_Request = tuple[int, int, Region]  # a piece, a block's place in it, and a region of that block
+
+
+@torch.no_grad()
+def exchange(link: Link, held: Mapping[int, Sequence[Block]], wanted: Iterable[Block]) -> None:
+    """Fill the wanted blocks. `held` is by piece: pieces do not overlap, and several workers may hold the same one."""
+    table = {piece: [block.region for block in blocks] for piece, blocks in held.items()}
+    tables = gather(link, table, dict[int, list[Region]])
+    requests: list[list[_Request]] = [[] for _ in range(link.size)]
+    incoming: list[list[Tensor]] = [[] for _ in range(link.size)]
+    missing, targets = 0, by_name(wanted)
+    for piece in sorted({piece for table in tables for piece in table}):
+        holders = [rank for rank, table in enumerate(tables) if piece in table]
+        source = link.rank if piece in held else holders[link.rank % len(holders)]
+        for place, region in enumerate(tables[source][piece]):
+            for target in targets.get(region.name, ()):
+                if (common := target.region.overlap(region)) is None:
+                    continue
+                missing -= common.numel
+                if source == link.rank:
+                    target.part(common).copy_(held[piece][place].part(common))
+                else:
+                    requests[source].append((piece, place, common))
+                    incoming[source].append(target.part(common))
+    missing += sum(block.region.numel for blocks in targets.values() for block in blocks)
+    assert not missing, f"the workers' blocks are {missing} elements short of those wanted"
+    if link.size > 1:
+        asked = [of_peer[link.rank] for of_peer in gather(link, requests, list[list[_Request]])]
+        outgoing = [[held[piece][place].part(region) for piece, place, region in of_peer] for of_peer in asked]
+        _transfer(link, outgoing, incoming)
+
+
+def _transfer(link: Link, outgoing: list[list[Tensor]], incoming: list[list[Tensor]]) -> None:
+    """Both are by peer. It all goes through host memory, a bounded amount at a time."""
+    limit = _ROUND_BYTES // link.size
+    sends, receives = ([list(_parcels(views, limit)) for views in side] for side in (outgoing, incoming))
+    for turn in range(max(gather(link, max(map(len, sends)), int))):
+        out, into = ([parcels[turn] if turn < len(parcels) else [] for parcels in side] for side in (sends, receives))
+        out_sizes, in_sizes = ([sum(map(_room, parcel)) for parcel in side] for side in (out, into))
+        sent, received = (torch.empty(sum(sizes), dtype=torch.uint8) for sizes in (out_sizes, in_sizes))
+        for view, slot in _slots(out, sent):
+            slot.copy_(view)
+        link.finish(dist.all_to_all_single(received, sent, in_sizes, out_sizes, link.host, async_op=True))
+        for view, slot in _slots(into, received):
+            view.copy_(slot)
+
+
+def _parcels(views: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
+    """The views, cut by rows, in groups of about `limit` bytes. It depends on shapes alone, so both ends agree."""
+    parcel: list[Tensor] = []
+    filled = 0
+    for view in views:
+        for rows in view.split(max(limit // view[0].nbytes, 1)):
+            if parcel and filled + rows.nbytes > limit:
+                yield parcel
+                parcel, filled = [], 0
+            parcel.append(rows)
+            filled += rows.nbytes
+    if parcel:
+        yield parcel
+
+
+def _slots(parcels: list[list[Tensor]], buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    offset = 0
+    for view in itertools.chain.from_iterable(parcels):
+        yield view, buffer[offset : offset + view.nbytes].view(view.dtype).view(view.shape)
+        offset += _room(view)
+
+
+def _room(view: Tensor) -> int:
+    return -(-view.nbytes // 8) * 8  # so that the next is aligned, whatever its dtype

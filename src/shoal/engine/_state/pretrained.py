@@ -1,0 +1,161 @@
+"""A Hugging Face model without its weights, and a way to stream those into shards.
+
+transformers does the reading, so every family's renamed, fused and legacy weights come out right. A hook of torch's
+catches each weight as it is put into the model, and keeps it from staying there.
+"""
+
+import contextlib
+import copy
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.nn.modules import module as hooks
+from transformers import PreTrainedModel
+
+from shoal._lm import Scope, adapt_model, files_to_load, named_parameters, read_model
+from shoal._step import WEIGHTS, Block, HeapWatch, Region, by_name
+from shoal.engine._config import TrainEngineConfig
+
+_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
+
+
+class Pretrained:
+    """
+    Attributes:
+        shapes: Of every parameter, by name. A tied one has only its first name, and LoRA changes none.
+        dtypes: What each is kept in.
+        trained: The names of those that a checkpoint holds: the text part, or with LoRA the adapters.
+    """
+
+    def __init__(self, folder: Path, config: TrainEngineConfig, dtype: torch.dtype, scope: Scope) -> None:
+        self.folder, self.dtype, self.scope = folder, dtype, scope
+        model = _read(folder, scope, lambda name, weight: None)
+        _make_buffers_float32(model)
+        original = {id(parameter) for parameter in model.parameters()}
+        self._skeleton = adapt_model(
+            model, config.lora_rank, config.lora_alpha, config.activation_checkpointing, config.seed, scope
+        )
+        self.config, named = model.config, named_parameters(model)
+        self.shapes = {name: Region.all_of(name, parameter.shape).whole for name, parameter in named.items()}
+        self._adapters = {name: one.detach() for name, one in named.items() if id(one) not in original}
+        self.trained = {name for name, parameter in named.items() if parameter.requires_grad}
+        masters = self.trained if config.optimizer or config.lora_rank else ()
+        self.dtypes = {name: torch.float32 if name in masters else dtype for name in named}
+        replace_parameters(model, lambda name, one: torch.empty(one.shape, dtype=self.dtypes[name], device="meta"))
+
+    def skeleton(self) -> Any:
+        """A new model whose parameters are on the meta device. With LoRA, it has peft's wrapper."""
+        return copy.deepcopy(self._skeleton)
+
+    @torch.no_grad()
+    def stream(self, blocks: Iterable[Block]) -> None:
+        """Fill blocks of weights with the values that a run starts from."""
+        wanted = by_name(blocks)
+
+        def take(name: str, weight: Tensor) -> None:
+            whole = Block(Region.all_of(name, weight.shape), torch.atleast_1d(weight))
+            for block in wanted.pop(f"{WEIGHTS}.{name}", ()):
+                block.tensor.copy_(whole.part(block.region))
+
+        for name, weight in self._adapters.items():
+            take(name, weight)
+        if wanted:
+            _read(self.folder, self.scope, take)
+        assert not wanted, f"transformers did not load {sorted(wanted)}"
+
+
+def replace_parameters(
+    model: nn.Module, make: Callable[[str, nn.Parameter], Tensor | None], within: nn.Module | None = None
+) -> None:
+    """Put `make(name, parameter)` in each one's place, unless that is None. Ties are kept."""
+    names = {id(parameter): name for name, parameter in named_parameters(model).items()}
+    scope, made = within or model, dict[int, nn.Parameter]()
+    for old in list(scope.parameters()):
+        if (values := make(names[id(old)], old)) is not None:
+            made[id(old)] = nn.Parameter(values, old.requires_grad)
+    for module in scope.modules():
+        module._parameters.update({key: made[id(old)] for key, old in module._parameters.items() if id(old) in made})
+
+
+def _read(folder: Path, scope: Scope, take: Callable[[str, Tensor], None]) -> Any:
+    """Load the model, showing `take` each whole weight. What stays has its shape, and takes no memory."""
+    root: list[Any] = []
+    names: dict[nn.Module, list[str]] = {}
+    watch = HeapWatch()
+
+    def on_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if isinstance(parent, PreTrainedModel) and not (root and parent in root[0].modules()):
+            root[:] = [parent]  # the outermost model is the last to be given a part
+
+    def on_parameter(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
+        if weight.is_meta:  # the model is still being built
+            return None
+        watch()
+        if not names:
+            for prefix, one in root[0].named_modules(remove_duplicate=False):
+                names.setdefault(one, []).append(prefix)
+        for prefix in names[module]:
+            take(f"{prefix}.{name}".lstrip("."), weight.detach())
+        if module in (root[0].get_input_embeddings(), root[0].get_output_embeddings()):
+            return None  # transformers compares their values, to see whether they are tied
+        hollow = nn.Parameter(weight.new_zeros(()).expand(weight.shape), weight.requires_grad)
+        hollow._is_hf_initialized = True  # type: ignore[attr-defined]
+        return hollow
+
+    with (
+        _one_weight_at_a_time(),
+        hooks.register_module_module_registration_hook(_in_this_thread(on_module)),
+        hooks.register_module_parameter_registration_hook(_in_this_thread(on_parameter)),
+    ):
+        return read_model(str(folder), _stored_dtype(folder), scope)
+
+
+def _make_buffers_float32(model: Any) -> None:
+    """Computed buffers, such as an embedding's scale, were rounded to the dtype that the weights are stored in."""
+
+    def hollow(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
+        return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+    if model.dtype != torch.float32:
+        with hooks.register_module_parameter_registration_hook(_in_this_thread(hollow)), torch.random.fork_rng([]):
+            exact = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
+        stored = model.state_dict().keys()
+        for name, buffer in list(model.named_buffers()):
+            if buffer.is_floating_point():
+                buffer.data = buffer.float() if name in stored else exact.get_buffer(name)
+
+
+def _stored_dtype(folder: Path) -> torch.dtype:
+    """Asked for in this, a weight is a mapping of its file, of which only the part that is copied is ever read."""
+    kinds = set()
+    for name in files_to_load(folder):
+        if name.endswith(".safetensors"):
+            with safe_open(folder / name, "pt") as file:
+                kinds |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+    floats = {kind for kind in kinds if "F" in kind}
+    return torch.bfloat16 if floats == {"BF16"} else torch.float16 if floats == {"F16"} else torch.float32
+
+
+def _in_this_thread(hook: Callable[..., Any]) -> Callable[..., Any]:
+    thread = threading.get_ident()
+    return lambda *args: hook(*args) if threading.get_ident() == thread else None
+
+
+@contextlib.contextmanager
+def _one_weight_at_a_time() -> Iterator[None]:
+    """Or transformers' threads would read ahead, through the whole model."""
+    before = os.environ.get(_ONE_AT_A_TIME)
+    os.environ[_ONE_AT_A_TIME] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_ONE_AT_A_TIME]
+        else:
+            os.environ[_ONE_AT_A_TIME] = before

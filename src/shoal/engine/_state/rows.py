@@ -1,0 +1,123 @@
+"""A batch as users give it: columns, each with an entry for every row."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from shoal._lm import balancing_coefficient, context_of
+from shoal.errors import DataError
+
+Batch = Mapping[str, Any]
+_EXAMPLE = '{"input_ids": [tensor, ...], "loss_mask": [tensor, ...]}'
+
+
+@dataclass(frozen=True)
+class Rows:
+    columns: dict[str, list[Any]]
+    examples: list[tuple[np.ndarray, np.ndarray]]
+    """Each row's tokens, and which of them are targets."""
+    whole: bool = False
+    """Whether the tokens after the last target are computed too, as a balancing loss needs."""
+
+    @classmethod
+    def of(cls, batch: Batch, config: Any, *, masked: bool = True) -> "Rows":
+        """Check a batch against a model's config. Without `masked`, every token is a target."""
+        if not hasattr(batch, "keys") or "input_ids" not in batch.keys():  # noqa: SIM118
+            raise DataError(f"A batch is a dict of columns, such as {_EXAMPLE}. This one has no input_ids.")
+        columns = {name: _entries(name, column) for name, column in batch.items()}
+        for name, entries in columns.items():
+            if len(entries) != len(columns["input_ids"]):
+                raise DataError(
+                    f"The batch has {len(columns['input_ids'])} rows of input_ids and {len(entries)} of {name}."
+                )
+        examples = []
+        for index in range(len(columns["input_ids"])):
+            ids = _tokens(columns, index, config.get_text_config())
+            targets = _mask(columns, "loss_mask", index, len(ids)) if masked else np.ones(len(ids), bool)
+            if not _mask(columns, "attention_mask", index, len(ids)).all():
+                raise DataError(f"Row {index} is padded, by its attention_mask. Give each row at its own length.")
+            examples.append((ids, targets))
+        return cls(columns, examples, bool(balancing_coefficient(config)))
+
+    def take(self, indices: Sequence[int]) -> "Rows":
+        columns = {name: [entries[index] for index in indices] for name, entries in self.columns.items()}
+        return Rows(columns, [self.examples[index] for index in indices], self.whole)
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(ids) for ids, _ in self.examples]
+
+    def digest(self) -> int:
+        digest = xxhash.xxh3_64(repr(self.lengths).encode())
+        for ids, targets in self.examples:
+            digest.update(ids.tobytes() + targets.tobytes())
+        return digest.intdigest()
+
+
+def collate_rows(rows: Sequence[Batch]) -> dict[str, list[Any]]:
+    """A dataset's items as columns."""
+    if not all(hasattr(row, "keys") and set(row.keys()) == set(rows[0].keys()) for row in rows):
+        raise DataError(
+            'For an engine, each item of the dataset is a dict with the same keys, such as {"input_ids": tensor, '
+            '"loss_mask": tensor}. Or give a collate_fn that returns columns.'
+        )
+    return {name: [row[name] for row in rows] for name in rows[0].keys()}  # noqa: SIM118
+
+
+def _entries(name: str, column: Any) -> list[Any]:
+    if isinstance(column, Tensor) and column.ndim:
+        return list(column.unbind())
+    try:
+        if isinstance(column, str | bytes | Mapping):
+            raise TypeError
+        return list(column)
+    except TypeError:
+        raise DataError(
+            f"The batch's {name} must have an entry for each row, and is a {type(column).__name__}."
+        ) from None
+
+
+def _array(columns: dict[str, list[Any]], name: str, index: int) -> np.ndarray:
+    entry = columns[name][index]
+    if isinstance(entry, Tensor):  # a copy, since torch never again resizes what NumPy has seen
+        entry = entry.detach().to("cpu", torch.float32 if entry.is_floating_point() else None, copy=True).numpy()
+    try:
+        values = np.asarray(entry)
+    except ValueError:
+        values = np.asarray(None)
+    if values.ndim != 1 or values.dtype.kind not in "biuf":
+        raise DataError(f"Row {index} of {name} must be a sequence of numbers, one a token, as in {_EXAMPLE}.")
+    return values
+
+
+def _tokens(columns: dict[str, list[Any]], index: int, config: Any) -> np.ndarray:
+    ids = _array(columns, "input_ids", index)
+    if not len(ids):
+        raise DataError(f"Row {index} of input_ids is empty. Leave it out.")
+    if ids.dtype.kind not in "iu":
+        raise DataError(f"Row {index} of input_ids has {ids.dtype} values. Token ids are whole numbers.")
+    if ids.min() < 0 or ids.max() >= config.vocab_size:
+        stray = ids.min() if ids.min() < 0 else ids.max()
+        raise DataError(
+            f"Row {index} of input_ids has the id {stray}, and the model's are 0 to {config.vocab_size - 1}. "
+            "Use its own tokenizer, and loss_mask to leave tokens out."
+        )
+    if 0 < (context := context_of(config) or 0) < len(ids):
+        raise DataError(f"Row {index} has {len(ids):,} tokens, and the model has {context:,} positions. Truncate it.")
+    return ids.astype(np.int64)
+
+
+def _mask(columns: dict[str, list[Any]], name: str, index: int, length: int) -> np.ndarray:
+    if name not in columns:
+        return np.ones(length, bool)
+    mask = _array(columns, name, index)
+    if len(mask) != length:
+        raise DataError(f"Row {index} has {length} tokens and {len(mask)} entries of {name}. Give one for each token.")
+    if ((mask != 0) & (mask != 1)).any():
+        raise DataError(f"Row {index} of {name} has values other than 0 and 1. To weigh tokens, give a loss_fn.")
+    return mask.astype(bool)

@@ -1,0 +1,105 @@
+"""An engine's own `save` and `load`: every worker takes part, and if one fails, all do."""
+
+import contextlib
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+from shoal._base import finish_interrupted_move, flush_to_disk, move_into_place
+from shoal._step import gather, together
+from shoal.engine._state import checkpoint as _checkpoint
+from shoal.engine._state.checkpoint import HEADER, INDEX, Header
+from shoal.engine._state.sharded import ShardedModel
+from shoal.errors import CheckpointError, ConfigError
+
+
+def save_state(model: ShardedModel, header: Header, folder: Path) -> None:
+    mesh, link, folder = model.mesh, model.mesh.link, folder.resolve()
+    together(link, lambda: _check_replaceable(folder) if link.rank == 0 else None)
+    token = gather(link, uuid.uuid4().hex[:8], str)[0]
+    partial = folder.with_name(f".{folder.name}.partial-{token}")
+
+    @contextlib.contextmanager
+    def create(name: str) -> Iterator[BinaryIO]:
+        with (partial / name).open("wb") as file:
+            yield file
+        flush_to_disk([partial / name])
+
+    @_explained(folder)
+    def write() -> None:
+        if mesh.replica == 0:
+            partial.mkdir(parents=True, exist_ok=True)
+            _checkpoint.write_shard(create, mesh.state_shard, model.blocks(trained=True))
+
+    @_explained(folder)
+    def publish() -> None:
+        if link.rank == 0:
+            if len(list(partial.glob(f"*{INDEX}"))) != mesh.state_shards:
+                raise CheckpointError(f"The workers do not all see the same {folder.parent}. Save on a shared disk.")
+            _checkpoint.merge_indexes(partial, create)
+            _checkpoint.write_header(create, header)
+            flush_to_disk([partial])
+            _check_replaceable(folder)  # again, since a save may take minutes
+            move_into_place(partial, folder)
+            flush_to_disk([folder.parent])
+
+    try:
+        together(link, write)
+        together(link, publish)
+    except CheckpointError:  # which every worker has raised, so none is still at work there
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
+    finally:
+        if link.rank == 0:
+            shutil.rmtree(partial, ignore_errors=True)  # by now, the checkpoint that was replaced
+
+
+def load_state(model: ShardedModel, shapes: Mapping[str, tuple[int, ...]], progress: Header, folder: Path) -> None:
+    """No worker's state changes, nor its `progress`, until all have found the checkpoint sound and fitting."""
+    link, readers = model.mesh.link, []
+
+    def check() -> Header:
+        header = _checkpoint.read_header(folder)
+        if (tokens := header.scope.tokens) != progress.scope.tokens:
+            raise ConfigError(f"The checkpoint {folder} was trained with lora_tokens={list(tokens)}. Use the same.")
+        readers.append(_checkpoint.Reader(folder, shapes, model.blocks(trained=True, duplicates=True)))
+        if header.lora_alpha != progress.lora_alpha:
+            raise ConfigError(f"The checkpoint {folder} was trained with lora_alpha={header.lora_alpha}. Use the same.")
+        readers[0].verify(link.rank, link.size)
+        return header
+
+    header = together(link, check, Header)[0]
+    model.discard_gradients()
+    together(link, readers[0].read)
+    progress.step, progress.updates = header.step, header.updates if readers[0].has_optimizer else 0
+
+
+def _check_replaceable(folder: Path) -> None:
+    with _explained(folder):
+        finish_interrupted_move(folder)
+        names = [path.name for path in folder.iterdir()] if folder.exists() else []
+    if others := sorted(name for name in names if name != HEADER and not name.endswith((INDEX, ".distcp"))):
+        raise CheckpointError(f"{folder} holds {others[0]}, which a save would replace. Give it a folder of its own.")
+    if names:
+        try:
+            _checkpoint.read_header(folder)
+        except CheckpointError:  # torch's own checkpoints have files of the same names
+            raise CheckpointError(
+                f"{folder} holds {min(names)}, and no {HEADER} that this Shoal wrote. A save would replace its files. "
+                "Give it a folder of its own."
+            ) from None
+
+
+@contextlib.contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot save in {folder}: {error.strerror or error}. What was there is whole. Make room, or choose "
+            "another folder."
+        ) from error

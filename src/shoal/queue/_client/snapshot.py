@@ -1,0 +1,116 @@
+"""A queue in one file: a header, then pieces of rows, then an end mark. Each piece has a checksum."""
+
+import contextlib
+import os
+import struct
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+import numpy as np
+import xxhash
+
+from shoal._base import OutputKind, check_format
+from shoal.errors import CheckpointError, ConfigError, QueueTimeoutError
+from shoal.queue import _protocol as p
+from shoal.queue._client.pages import Bytes
+from shoal.queue._client.session import Session
+from shoal.queue._client.transport import ShardGone
+from shoal.queue._server import check_form, row_starts
+
+_MAGIC, _FORMAT = b"shoal queue snapshot\n", 1
+_SNAPSHOT = OutputKind("a queue's snapshot", _MAGIC)
+_VERSION = struct.Struct("<I")
+_PIECE = struct.Struct("<QQ16s")  # the sizes of the description and of the values, and their XXH3
+_DESCRIPTIONS: msgspec.msgpack.Decoder[p.Reserve | p.Seal | None] = msgspec.msgpack.Decoder(p.Reserve | p.Seal | None)
+
+
+def save_snapshot(session: Session, path: Path) -> None:
+    path = path.resolve()
+    partial = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        _SNAPSHOT.check(path)
+        if path.exists() and not (path.is_file() or path.is_dir()):
+            raise ConfigError(f"{path} is a device or a pipe, which a snapshot would replace. Give a file.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            while not _write(session, file):
+                file.seek(0)
+                file.truncate()
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        if error.errno is None:  # the queue's, not the disk's
+            raise
+        raise CheckpointError(
+            f"Cannot write the snapshot {path}: {error.strerror}. An earlier one is whole."
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def restore_snapshot(session: Session, path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            _check_header(file, path)
+            while True:
+                request, values = _read_piece(file, path)
+                if request is None:
+                    return
+                if isinstance(request, p.Reserve):
+                    session.put(request, values)
+                else:
+                    session.link.call(request)
+    except QueueTimeoutError:
+        raise ConfigError(f"The rows in {path} do not fit. Raise capacity_bytes, or give a spill_dir.") from None
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise CheckpointError(f"Cannot read the snapshot {path}: {error.strerror}.") from error
+
+
+def _write(session: Session, file: BinaryIO) -> bool:
+    """False if a shard was lost on the way."""
+    file.write(_MAGIC + _VERSION.pack(_FORMAT))
+    with contextlib.suppress(ShardGone), session.link.holding(p.Freeze()) as (number, _):
+        while (frozen := session.link.call(p.Thaw(number), p.Frozen | None)) is not None:
+            values = session.transport.read(frozen.located, lambda columns: None) if frozen.located else []
+            _write_piece(file, frozen.request, values)
+        _write_piece(file, None, [])
+        return True
+    return False
+
+
+def _write_piece(file: BinaryIO, request: p.Reserve | p.Seal | None, values: Sequence[Bytes]) -> None:
+    description = msgspec.msgpack.encode(request)
+    digest = xxhash.xxh3_128(description)
+    for buffer in values:
+        digest.update(buffer.data)
+    file.write(_PIECE.pack(len(description), sum(map(len, values)), digest.digest()) + description)
+    file.writelines(buffer.data for buffer in values)
+
+
+def _check_header(file: BinaryIO, path: Path) -> None:
+    header = file.read(len(_MAGIC) + _VERSION.size)
+    if header[: -_VERSION.size] != _MAGIC:
+        raise CheckpointError(f"{path} is not a queue's snapshot.")
+    check_format(path, _VERSION.unpack(header[len(_MAGIC) :])[0], _FORMAT, CheckpointError)
+
+
+def _read_piece(file: BinaryIO, path: Path) -> tuple[p.Reserve | p.Seal | None, list[Bytes]]:
+    at = file.tell()
+    with contextlib.suppress(struct.error, ValueError, RecursionError, msgspec.DecodeError):
+        described, stored, digest = _PIECE.unpack(file.read(_PIECE.size))
+        is_whole = described + stored <= os.fstat(file.fileno()).st_size - file.tell()
+        if is_whole and xxhash.xxh3_128_digest(data := file.read(described + stored)) == digest:
+            if not isinstance(request := _DESCRIPTIONS.decode(data[:described]), p.Reserve):
+                return request, []
+            check_form(request)
+            if sum(sizes := [row_starts(column, request.rows)[-1] for column in request.columns]) == stored:
+                values = np.frombuffer(data, np.uint8)[described:]
+                return request, np.split(values, np.cumsum(sizes[:-1], dtype=np.int64))
+    raise CheckpointError(f"The snapshot {path} is damaged or cut short, at byte {at:,}. Restore another.")

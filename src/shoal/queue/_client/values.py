@@ -1,0 +1,173 @@
+"""A TensorDict's columns as bytes, and back."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_non_tensor
+from torch import Tensor
+from torch.nested._internal.nested_tensor import NestedTensor
+
+from shoal._base import MAX_DEPTH, decode_value, encode_value
+from shoal.errors import DataError
+from shoal.queue._client.arguments import path_of
+from shoal.queue._client.pages import Bytes
+from shoal.queue._protocol import MAX_ROWS, Column, Field, Kind, Run, Shape
+from shoal.queue._server import shown
+
+_OBJECTS = Kind("object", "uint8", 1, 1)
+
+Offsets = dict[tuple[int, ...], Tensor]
+"""By row lengths. Jagged tensors can only be added or multiplied if they share one tensor of offsets."""
+
+
+def encode(data: Any) -> tuple[int, list[Column], list[Bytes]]:
+    """The number of rows, and each column with its bytes. Those of a contiguous CPU tensor are not copied."""
+    if not isinstance(data, Mapping | TensorDictBase):
+        raise DataError(f"put takes a TensorDict or a dict of columns, not a {type(data).__name__}.")
+    counts, columns, buffers = {}, [], []
+    for name, value in _leaves(data, ()):
+        try:
+            counts[name], kind, shapes, buffer = _encode_column(value)
+        except DataError as error:
+            raise DataError(f"Cannot put the field {shown(name)}: {error}") from None
+        columns.append(Column(path_of(name), kind, shapes))
+        buffers.append(buffer)
+    if not columns:
+        raise DataError("This put has no fields.")
+    if len(set(counts.values())) > 1:
+        each = ", ".join(f"{shown(name)} has {count}" for name, count in counts.items())
+        raise DataError(f"Every field of a put needs the same number of rows, but {each}.")
+    if (rows := counts[columns[0].field]) > MAX_ROWS:
+        raise DataError(f"This put has {rows:,} rows, over the limit of {MAX_ROWS:,}. Split it.")
+    return rows, columns, buffers
+
+
+def decode(rows: int, fields: list[Field], runs: list[list[Run]], buffers: list[Bytes]) -> TensorDict:
+    result, offsets = TensorDict(batch_size=[rows]), Offsets()
+    for name, column, buffer in zip(fields, runs, buffers, strict=True):
+        try:
+            value = _decode_column(column, buffer, offsets)
+        except (AttributeError, TypeError, ValueError, IndexError, RuntimeError, msgspec.DecodeError) as error:
+            cause = "Its writer may have another version of torch or of Shoal."
+            raise DataError(
+                f"The field {shown(name)} cannot be read as {column[0].kind.dtype}: {error}. {cause}"
+            ) from error
+        if isinstance(value, NestedTensor) and len(name) == 1:
+            result._set_str(name[0], value, inplace=False, validated=True)  # asking for its shape is slow
+        else:
+            result.set(name, value)
+    return result
+
+
+def _leaves(data: Any, path: Field) -> Iterator[tuple[Field, Any]]:
+    if len(path) == MAX_DEPTH:
+        raise DataError(f"The field {shown(path[:4])} is nested over the limit of {MAX_DEPTH} deep, or holds itself.")
+    for key, value in data.items():
+        if not isinstance(key, str):
+            raise DataError(f"A field's name must be a string, not {key!r}. Nest dicts for nested keys.")
+        if isinstance(value, Mapping | TensorDictBase) and not is_non_tensor(value):
+            yield from _leaves(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def _encode_column(value: Any) -> tuple[int, Kind, list[Shape] | None, Bytes]:
+    if isinstance(value, NestedTensor):  # first, since each question to one takes tens of microseconds
+        return _encode_jagged(value)
+    if is_non_tensor(value):
+        if not value.batch_size:
+            raise DataError("it is one object, not one for each row. Give the TensorDict a batch_size.")
+        value = value.tolist()
+    if isinstance(value, np.ndarray):
+        value = _from_numpy(value) if value.dtype.kind in "biufc" else value.tolist()
+    if isinstance(value, list | tuple):
+        rows = [encode_value(row) for row in value]
+        return len(rows), _OBJECTS, [(len(row),) for row in rows], np.frombuffer(b"".join(rows), np.uint8)
+    if not isinstance(value, Tensor):
+        raise DataError(f"it is a {type(value).__name__}. Give a tensor, or a list with an object for each row.")
+    if value.layout != torch.strided or value.is_quantized or value.is_meta:
+        raise DataError("it is a sparse, quantized or meta tensor. Make it dense.")
+    if not value.dim():
+        raise DataError("it has no dimension for rows.")
+    kind = _kind(value.dtype, value.dim() - 1)
+    if not value.is_nested:
+        return len(value), msgspec.structs.replace(kind, shape=tuple(value.shape[1:])), None, _bytes(value)
+    shapes = [tuple(shape) for shape in value._nested_tensor_size().tolist()]
+    value = value.detach()
+    flat = value.values() if value.is_contiguous() else torch.cat([row.reshape(-1) for row in value.unbind()])
+    size = sum(map(math.prod, shapes))
+    return len(shapes), msgspec.structs.replace(kind, layout="strided"), shapes, _bytes(flat[:size])
+
+
+def _from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
+    try:
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+    except TypeError:
+        raise DataError(f"torch has no dtype for NumPy's {array.dtype}. Convert it.") from None
+
+
+def _kind(dtype: torch.dtype, dims: int) -> Kind:
+    return Kind("dense", str(dtype).removeprefix("torch."), dtype.itemsize, dims)
+
+
+def _encode_jagged(value: Any) -> tuple[int, Kind, list[Shape], Bytes]:
+    ragged, offsets = value._ragged_idx, value.offsets().tolist()
+    values = value._values.detach().transpose(0, ragged - 1)
+    if value.lengths() is None:
+        lengths, values = [end - start for start, end in itertools.pairwise(offsets)], values[offsets[0] : offsets[-1]]
+    else:  # there are gaps between its rows
+        lengths = value.lengths().tolist()
+        values = torch.cat([values[start : start + length] for start, length in zip(offsets, lengths, strict=False)])
+    rest = tuple(values.shape[1:])
+    kind = msgspec.structs.replace(_kind(values.dtype, values.dim()), layout="jagged", ragged=ragged)
+    return len(lengths), kind, [(length, *rest) for length in lengths], _bytes(values)
+
+
+def _bytes(tensor: Tensor) -> Bytes:
+    if tensor.is_cuda:
+        torch.cuda.synchronize(tensor.device)  # an async put runs in a thread, and so on another stream
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
+    if not flat.numel():
+        return np.empty(0, np.uint8)
+    return flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy()
+
+
+def _decode_column(runs: list[Run], buffer: Bytes, offsets: Offsets) -> Any:
+    kind = runs[0].kind
+    dtype = getattr(torch, kind.dtype)
+    flat = torch.from_numpy(buffer).view(dtype) if len(buffer) else torch.empty(0, dtype=dtype, device="cpu")
+    if kind.shape is not None and all(run.kind == kind for run in runs):
+        return flat.view(sum(run.rows for run in runs), *kind.shape)
+    shapes = [shape for run in runs for shape in run.shapes or [run.kind.shape or ()] * run.rows]
+    if not shapes:  # an empty chunk of a meta
+        return NonTensorData(None, batch_size=[0]) if kind.layout == "object" else flat.view([0] * (kind.dims + 1))
+    if kind.layout == "object":
+        bounds = itertools.pairwise(itertools.accumulate((size for (size,) in shapes), initial=0))
+        return NonTensorStack(*(NonTensorData(decode_value(buffer[a:b].data), batch_size=[]) for a, b in bounds))
+    # Dense puts whose rows differ in shape can only be read as nested.
+    if all(run.kind.layout != "strided" for run in runs) and len({shape[1:] for shape in shapes}) == 1:
+        return _jagged(flat, shapes, kind.ragged, offsets)
+    return _strided(flat, shapes) if kind.ragged == 1 else _strided(flat, shapes).transpose(1, kind.ragged)
+
+
+def _jagged(flat: Tensor, shapes: Sequence[Shape], ragged: int, offsets: Offsets) -> Tensor:
+    """`nested_tensor_from_jagged` takes longer than the rest of a small get, and imports dynamo."""
+    lengths = tuple(shape[0] for shape in shapes)
+    if lengths not in offsets:
+        offsets[lengths] = torch.from_numpy(np.cumsum([0, *lengths]))
+    values = flat.view(sum(lengths), *shapes[0][1:]).transpose(0, ragged - 1)
+    nested = NestedTensor(values, offsets[lengths], _ragged_idx=ragged)
+    # Padding needs these, each as the size of an empty tensor.
+    nested._metadata_cache.update(min_seqlen=torch.empty(min(lengths), 0), max_seqlen=torch.empty(max(lengths), 0))
+    return nested
+
+
+def _strided(flat: Tensor, shapes: Sequence[Shape]) -> Tensor:
+    sizes = torch.tensor(shapes, dtype=torch.int64, device="cpu")
+    strides, offsets = torch._nested_compute_contiguous_strides_offsets(sizes)
+    return torch._nested_view_from_buffer(flat, sizes, strides, offsets)

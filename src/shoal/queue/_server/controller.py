@@ -1,0 +1,193 @@
+"""The controller's process: it feeds the ledger from its connections, and watches clients and shards."""
+
+import asyncio
+import contextlib
+import dataclasses
+import gc
+import itertools
+import os
+import sys
+import time
+import traceback
+import uuid
+from collections.abc import Coroutine
+from typing import Any
+
+import msgspec
+
+from shoal._base import allow_many_open
+from shoal.errors import ShoalError, UsageError
+from shoal.queue import _protocol as p
+from shoal.queue._server.boot import announce
+from shoal.queue._server.callers import Call, Client
+from shoal.queue._server.ledger import Ledger
+from shoal.queue._stats import QueueStats, ShardStats
+from shoal.wire import AsyncStream, Stream
+
+_TICK_S = 0.25
+_REQUESTS = msgspec.msgpack.Decoder(p.Request)
+_DONE = msgspec.msgpack.Decoder(p.Done)
+
+
+def main(payload: bytes) -> None:
+    # A full collection would walk every row, and rows form no cycles.
+    gc.set_threshold(*gc.get_threshold()[:2], 1 << 30)
+    allow_many_open()
+    asyncio.run(_Controller(msgspec.msgpack.decode(payload, type=p.Boot)).run())
+
+
+@dataclasses.dataclass
+class _Peer:
+    stream: AsyncStream
+    silent_s: float = 0.0
+    """Counted in ticks, so that the controller's own delays are held against nobody."""
+
+
+@dataclasses.dataclass
+class _Shard(_Peer):
+    turn: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
+    resident: int = 0
+
+
+class _Controller:
+    def __init__(self, boot: p.Boot) -> None:
+        self._boot, self._settings = boot, boot.settings
+        self._ledger = Ledger(boot.settings, uuid.uuid4().hex[:16])
+        self._clients: dict[Client, _Peer] = {}
+        self._shards: list[_Shard] = []
+        self._timers: dict[Call, asyncio.TimerHandle] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def run(self) -> None:
+        for index, shard in enumerate(self._boot.shards):
+            stream = Stream.connect((shard.host, shard.port), self._boot.secret)
+            self._shards.append(_Shard(await AsyncStream.adopt(stream)))
+            await self._ask(index, p.Hello(None))
+            self._spawn(self._watch(index))
+        server = await asyncio.start_server(
+            lambda reader, writer: self._spawn(self._serve(AsyncStream(reader, writer))), self._boot.host, backlog=1024
+        )
+        announce(self._boot, server.sockets[0].getsockname()[1])
+        for tick in itertools.count():
+            await asyncio.sleep(_TICK_S)
+            self._tick(tick)
+
+    async def _serve(self, stream: AsyncStream) -> None:
+        try:
+            await stream.accept(self._boot.secret)
+        except OSError:
+            stream.close()
+            return
+        client = self._clocked().connect()
+        peer = self._clients[client] = _Peer(stream)
+        stream.send(p.Welcome(client.id, self._settings, self._boot.shards, sorted(self._ledger.storage.lost)))
+        with contextlib.suppress(OSError):
+            while not client.finished:
+                request = await stream.receive(_REQUESTS)
+                peer.silent_s = 0
+                if call := self._clocked().request(client, request.number, request.body):
+                    self._set_timer(call)
+                self._flush()
+        stream.close()
+        del self._clients[client]
+        self._clocked().disconnect(client)
+        self._flush()
+        if client.reservations:
+            await asyncio.gather(*(self._ask(shard, p.Fence(client.id)) for shard in range(len(self._shards))))
+            self._clocked().fenced(client)
+            self._flush()
+
+    def _set_timer(self, call: Call) -> None:
+        def expire() -> None:
+            self._clocked().expire(call)
+            self._flush()
+
+        if isinstance(call.body, p.Reserve | p.Take | p.Peek) and call.body.timeout is not None:
+            self._timers[call] = asyncio.get_running_loop().call_later(call.body.timeout, expire)
+
+    def _flush(self) -> None:
+        """Send the ledger's answers, and have shards give back what it has no use for."""
+        answers, self._ledger.answers = self._ledger.answers, []
+        for call, answer in answers:
+            if timer := self._timers.pop(call, None):
+                timer.cancel()
+            if call.client in self._clients and not isinstance(call.body, p.Cancel | p.Unpin | p.Beat):
+                stream = self._clients[call.client].stream
+                try:
+                    stream.send(self._reply(call.number, answer))
+                except UsageError as error:  # too long
+                    stream.send(self._reply(call.number, error))
+        for (shard, on_disk), extents in self._ledger.storage.take_waste().items():
+            self._spawn(self._trim(shard, on_disk, extents))
+
+    def _reply(self, number: int, answer: object) -> p.Reply | p.Refusal:
+        if isinstance(answer, ShoalError):
+            return p.Refusal(number, type(answer).__name__, str(answer), getattr(answer, "row_ids", []))
+        if isinstance(answer, QueueStats):
+            storage = self._ledger.storage
+            answer.controller_pid = os.getpid()
+            answer.shards = [
+                ShardStats(
+                    self._boot.shards[n].pid, n not in storage.lost, storage.memory[n].used, shard.resident, node
+                )
+                for n, (shard, node) in enumerate(zip(self._shards, self._settings.nodes, strict=True))
+            ]
+        return p.Reply(number, msgspec.Raw(msgspec.msgpack.encode(answer)))
+
+    def _tick(self, tick: int) -> None:
+        for client, peer in self._clients.items():
+            peer.silent_s += _TICK_S
+            if peer.silent_s > self._settings.lease_timeout_s and not client.frozen:
+                self._clocked().freeze(client)
+            if not client.frozen and tick % 2:
+                peer.stream.send(p.Beat())
+        for index, shard in enumerate(self._shards):
+            shard.silent_s += _TICK_S
+            if shard.silent_s > self._settings.heartbeat_timeout_s:
+                self._lose(index)
+        self._flush()
+
+    async def _watch(self, index: int) -> None:
+        while index not in self._ledger.storage.lost:
+            await self._ask(index, p.Beat())
+            await asyncio.sleep(_TICK_S)
+
+    async def _trim(self, shard: int, on_disk: bool, extents: list[p.Extent]) -> None:
+        await self._ask(shard, p.Trim(extents))
+        self._clocked().trimmed(shard, on_disk, extents)
+        self._flush()
+
+    async def _ask(self, index: int, message: p.Message) -> None:
+        """Returns once the shard has done it, or is lost."""
+        shard = self._shards[index]
+        async with shard.turn:
+            try:
+                shard.stream.send(message)
+                shard.resident, shard.silent_s = (await shard.stream.receive(_DONE)).resident, 0
+            except OSError:
+                self._lose(index)
+
+    def _lose(self, index: int) -> None:
+        if index not in self._ledger.storage.lost:
+            self._shards[index].stream.close()  # if it wakes, that ends it
+            self._shards[index].resident = 0
+            for peer in self._clients.values():
+                peer.stream.send(p.ShardLost(index))
+            self._clocked().lose_shard(index)
+            self._flush()
+
+    def _clocked(self) -> Ledger:
+        self._ledger.now = time.monotonic()
+        return self._ledger
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._reap)
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if not task.cancelled() and (error := task.exception()):
+            # The ledger may be half changed. Clients are better told at once than served from it.
+            traceback.print_exception(error)
+            sys.stderr.flush()
+            os._exit(1)

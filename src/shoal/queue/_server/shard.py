@@ -1,0 +1,143 @@
+"""A shard's process. It owns memory and a spill file, and reads and writes where it is told to.
+
+The memory is an anonymous file, which clients on this host map. It is in no file system, so the size of
+/dev/shm does not limit it, and it goes when the last process that has it does.
+"""
+
+import contextlib
+import ctypes
+import errno
+import mmap
+import os
+import socket
+import tempfile
+import threading
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from shoal._base import allow_many_open
+from shoal.errors import ConfigError
+from shoal.queue import _protocol as p
+from shoal.queue._server.boot import announce
+from shoal.wire import Stream
+
+_MESSAGES: msgspec.msgpack.Decoder[p.ToShard] = msgspec.msgpack.Decoder(p.ToShard)
+_DISK_CHUNK = 1 << 20
+_PUNCH_HOLE_KEEP_SIZE = 3
+
+
+def main(payload: bytes) -> None:
+    boot = msgspec.msgpack.decode(payload, type=p.Boot)
+    allow_many_open()
+    shard, name = _Shard(boot), f"\0shoal-{uuid.uuid4().hex}"
+    remote = socket.create_server((boot.host, 0), backlog=1024)
+    for listener in (remote, socket.create_server(name, family=socket.AF_UNIX, backlog=1024)):
+        threading.Thread(target=shard.accept, args=[listener], daemon=True).start()
+    announce(boot, remote.getsockname()[1], name)
+    shard.orphaned.wait()
+
+
+def spill_file(folder: str) -> BinaryIO:
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryFile(dir=folder)
+    except OSError as error:
+        raise ConfigError(f"Cannot write in the spill_dir {folder}: {error.strerror}.") from None
+
+
+class _Shard:
+    def __init__(self, boot: p.Boot) -> None:
+        self.orphaned = threading.Event()
+        self._secret, self._spill_dir = boot.secret, boot.settings.spill_dir
+        self._file = os.memfd_create("shoal-queue")
+        os.ftruncate(self._file, boot.settings.arena_bytes)
+        self._memory = memoryview(mmap.mmap(self._file, 0))
+        self._spill = None if self._spill_dir is None else spill_file(self._spill_dir)
+        self._serving: dict[threading.Thread, tuple[int | None, Stream]] = {}
+
+    def accept(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                threading.Thread(target=self._serve, args=[listener.accept()[0]], daemon=True).start()
+            except (OSError, RuntimeError):  # out of descriptors or threads, for now
+                self.orphaned.wait(0.1)
+
+    def _serve(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError), connection:
+            stream = Stream.accept(connection, self._secret)
+            if not isinstance(hello := stream.receive(_MESSAGES), p.Hello):
+                return
+            self._serving[threading.current_thread()] = hello.client, stream
+            try:
+                stream.send(p.Done())
+                if connection.family == socket.AF_UNIX:
+                    socket.send_fds(connection, [b"\0"], [self._file])
+                while True:
+                    self._obey(stream, stream.receive(_MESSAGES))
+            finally:
+                del self._serving[threading.current_thread()]
+                if hello.client is None:
+                    self.orphaned.set()
+
+    def _obey(self, stream: Stream, message: p.ToShard) -> None:
+        error = None
+        match message:
+            case p.Read(extents):
+                self._read(stream, extents)
+                return
+            case p.Write(extents):
+                error = self._write(stream, extents)
+            case p.Fence(client):
+                for thread, (owner, theirs) in self._serving.copy().items():
+                    if owner == client:
+                        theirs.interrupt()
+                        thread.join()
+            case p.Trim(extents):
+                for offset, size in extents:
+                    self._trim(offset, size)
+        stream.send(p.Done(error, os.fstat(self._file).st_blocks * 512))
+
+    def _read(self, stream: Stream, extents: list[p.Extent]) -> None:
+        stream.send(p.Done(), [self._view(*extent) for extent in extents if extent[0] < p.DISK])
+        for offset, size in _on_disk(extents):
+            if len(data := os.pread(self._spill_file, size, offset)) < size:
+                raise OSError(errno.EIO, "the spill file is too short")
+            stream.send_bytes([data])
+
+    def _write(self, stream: Stream, extents: list[p.Extent]) -> str | None:
+        stream.receive_bytes([self._view(*extent) for extent in extents if extent[0] < p.DISK])
+        error = None
+        for offset, size in _on_disk(extents):
+            stream.receive_bytes([rest := memoryview(bytearray(size))])
+            try:
+                while rest and error is None:
+                    rest = rest[os.pwrite(self._spill_file, rest, offset + size - len(rest)) :]
+            except OSError as problem:
+                error = f"The queue cannot spill to {self._spill_dir}: {problem.strerror}. Make room, or clear rows."
+        return error
+
+    def _trim(self, offset: int, size: int) -> None:
+        file, offset = (self._file, offset) if offset < p.DISK else (self._spill_file, offset - p.DISK)
+        # A file system that cannot do this just keeps the space, for reuse.
+        ctypes.CDLL(None).fallocate(file, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(size))
+
+    def _view(self, offset: int, size: int) -> memoryview:
+        if offset + size > len(self._memory):
+            raise OSError(errno.EINVAL, "an extent is outside the shard")
+        return self._memory[offset : offset + size]
+
+    @property
+    def _spill_file(self) -> int:
+        return -1 if self._spill is None else self._spill.fileno()
+
+
+def _on_disk(extents: list[p.Extent]) -> Iterator[p.Extent]:
+    """In chunks, as offsets in the file. Their bytes travel after those of the extents in memory."""
+    for offset, size in extents:
+        if offset >= p.DISK:
+            for start in range(0, size, _DISK_CHUNK):
+                yield offset - p.DISK + start, min(_DISK_CHUNK, size - start)

@@ -1,0 +1,401 @@
+"""The Lightning strategy: its settings, and what it does at each of the trainer's hooks."""
+
+import atexit
+import contextlib
+import inspect
+import math
+import os
+import shlex
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import torch
+
+from shoal._base import check_count
+from shoal.errors import ConfigError
+from shoal.swarm._lightning.packages import INSTALL, misconfigured, packages, part, strategy_class
+from shoal.swarm._lightning.scheduler import HiveMindScheduler
+from shoal.swarm._secret import make_secret, strategy_secret_file
+
+if TYPE_CHECKING:
+    from shoal.swarm._lightning.optimizer import SwarmOptimizer
+    from shoal.swarm._lightning.roster import Roster
+
+    _Base = Any
+else:
+    _Base = object  # `__new__` adds Lightning's
+
+_ZEROING_HOOKS = ("optimizer_zero_grad", "on_validation_model_zero_grad")
+
+
+class HivemindStrategy(_Base):  # type: ignore[misc]
+    """Trains one model with other peers, each a `Trainer` on one device. They may come and go.
+
+    Peers add up gradients until they have `target_batch_size` samples among them. Then they average those, and take
+    one step, which is one of the swarm's *epochs*.
+
+    Args:
+        run_id: Peers train together only if it is the same.
+        batch_size: The samples in one of this peer's batches. By default it is read from the first.
+        delay_state_averaging: Average the weights in the background.
+        delay_optimizer_step: Step in the background too. This implies `offload_optimizer`.
+        delay_grad_averaging: Average gradients in the background too. This implies `delay_optimizer_step`.
+        offload_optimizer: Keep the optimizer, and a copy of the weights, in host memory.
+        reuse_grad_buffers: Add gradients up in place, which saves their size in memory. They are then never zeroed.
+        scheduler_fn: Makes the scheduler from an optimizer, in place of the module's. hivemind then steps it.
+        matchmaking_time: Seconds for which a round waits for peers.
+        averaging_timeout: Seconds after which a round is given up.
+        verbose: Log hivemind's progress.
+        averager_opts: For hivemind's averager of the weights.
+        host_maddrs: Where to listen. By default on all interfaces, with TCP and QUIC.
+        initial_peers: Addresses of peers in the swarm, as a list or with commas. By default `PL_INITIAL_PEERS`.
+        secret: Without it a peer can neither contribute nor download. By default `SHOAL_SWARM_SECRET`. A first peer
+            that other machines can reach makes one if it has none, and says where it is. False lets anyone in.
+        **options: For `hivemind.Optimizer`, or for the network: `announce_maddrs`, `nat_port_map` and so on.
+
+    Attributes:
+        dht: The `hivemind.DHT`. It runs from now until the end of a fit.
+    """
+
+    strategy_name = "hivemind"
+    global_rank, local_rank, world_size = 0, 0, 1
+    optimizers: list[Any]
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        return object.__new__(strategy_class(vars(cls).get("_written_as", cls), packages()))
+
+    def __init__(
+        self,
+        target_batch_size: int,
+        run_id: str = "lightning_run",
+        batch_size: int | None = None,
+        delay_state_averaging: bool = False,
+        delay_optimizer_step: bool | None = None,
+        delay_grad_averaging: bool = False,
+        offload_optimizer: bool | None = None,
+        reuse_grad_buffers: bool = False,
+        scheduler_fn: Callable[[torch.optim.Optimizer], Any] | None = None,
+        matchmaking_time: float = 5.0,
+        averaging_timeout: float = 30.0,
+        verbose: bool = False,
+        averager_opts: Mapping[str, Any] | None = None,
+        host_maddrs: str | Iterable[object] | None = None,
+        initial_peers: str | Iterable[object] | None = None,
+        *,
+        secret: str | Literal[False] | None = None,
+        **options: Any,
+    ) -> None:
+        try:
+            import hivemind  # noqa: F401
+        except ImportError as error:
+            raise misconfigured(f"HivemindStrategy needs hivemind ({error}). {INSTALL}") from error
+        from shoal.swarm import _network
+        from shoal.swarm._lightning import options as _options
+
+        super().__init__()
+        self.parallel_devices: list[torch.device] | None = None  # the trainer sets it
+        self._batch_size, self._scheduler_fn = batch_size, scheduler_fn
+        self._network = {name: options.pop(name) for name in options.keys() & _network.NETWORK_OPTIONS}
+        delay_optimizer_step = delay_optimizer_step or delay_grad_averaging
+        self._options: dict[str, Any] = {
+            "run_id": run_id,
+            "target_batch_size": target_batch_size,
+            "delay_state_averaging": bool(delay_state_averaging or delay_optimizer_step),
+            "delay_optimizer_step": bool(delay_optimizer_step),
+            "delay_grad_averaging": delay_grad_averaging,
+            "offload_optimizer": bool(offload_optimizer or delay_optimizer_step),
+            "reuse_grad_buffers": reuse_grad_buffers,
+            "matchmaking_time": matchmaking_time,
+            "averaging_timeout": averaging_timeout,
+            "verbose": verbose,
+            "averager_opts": {"initialize_optimizer": False, **(averager_opts or {})},
+            **options,
+        }
+        self._secret_file: Path | None = None
+        try:
+            if batch_size is not None:
+                check_count("batch_size", batch_size)
+            _options.check_training(self._options)
+            given = os.environ.get("PL_INITIAL_PEERS", "") if initial_peers is None else initial_peers
+            self._peers = _network.addresses("initial_peers", given, of_peers=True)
+            hosts = _network.ALL_INTERFACES if host_maddrs is None else host_maddrs
+            self._hosts = _network.addresses("host_maddrs", hosts, of_peers=False)
+            for name, of_peers in (("announce_maddrs", False), ("trusted_relays", True)):
+                if self._network.get(name):
+                    self._network[name] = _network.addresses(name, self._network[name], of_peers=of_peers)
+            _options.check_network(self._network, self._hosts, founds=not self._peers)
+            self._secret = self._choose_secret(secret, exposed=_network.is_exposed(self._hosts, self._network))
+        except ConfigError as error:
+            raise misconfigured(str(error)) from None
+        self._swarm: SwarmOptimizer | None = None
+        self._roster: Roster | None = None
+        self._resumed_epoch, self._batch_s = 0, 0.0
+        self._fit = contextlib.ExitStack()  # what the end of a fit undoes
+        self._join()
+
+    @property
+    def num_peers(self) -> int:
+        """How many peers are in the run, this one included. It is 1 before the first batch."""
+        return 1 + (len(self._roster.others) if self._roster else 0)
+
+    # One device.
+
+    @property
+    def accelerator(self) -> Any:
+        return self._accelerator
+
+    @accelerator.setter
+    def accelerator(self, accelerator: Any) -> None:
+        """It is the first sign of which Lightning the trainer is from."""
+        self._accelerator = accelerator
+        self._lightning = next(
+            one for one in packages() if isinstance(accelerator, part(one, "accelerators").Accelerator)
+        )
+        self.__class__ = strategy_class(self._written_as, (self._lightning,))
+
+    @property
+    def root_device(self) -> torch.device:
+        return self.parallel_devices[0] if self.parallel_devices else torch.device("cpu")
+
+    @property
+    def is_global_zero(self) -> bool:
+        return True
+
+    def model_to_device(self) -> None:
+        self.model.to(self.root_device)
+
+    def reduce(self, tensor: Any, *arguments: Any, **options: Any) -> Any:
+        return tensor
+
+    all_gather = broadcast = reduce
+
+    def barrier(self, name: str | None = None) -> None:
+        pass
+
+    # A fit.
+
+    def setup(self, trainer: Any) -> None:
+        super().setup(trainer)
+        if trainer.state.fn != "fit":
+            return
+        if len(self.optimizers) != 1:
+            raise misconfigured(
+                f"A swarm trains with one optimizer, and configure_optimizers gives {len(self.optimizers)}. "
+                "Put their parameters in one, as its param groups."
+            )
+        if len(self.parallel_devices or ()) > 1:
+            warnings.warn(f"A peer uses one device, here {self.root_device}. Start a peer for each.", stacklevel=2)
+        if not self.dht.is_alive():
+            self._join()
+        self._swarm, self._roster, self._resumed_epoch = None, None, 0
+        self._check_schedulers()
+        self._replace_scaler()
+        if self._options["reuse_grad_buffers"]:
+            self._stop_zeroing()
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        (stored,) = checkpoint["optimizer_states"]
+        state = dict(stored["state"])
+        self._resumed_epoch = state.pop("local_epoch", 0)
+        super().load_optimizer_state_dict({"optimizer_states": [stored | {"state": state}]})
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        state: dict[str, Any] = super().optimizer_state(optimizer)
+        state["state"].setdefault("local_epoch", self._resumed_epoch)  # as before the first batch
+        return state
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self._swarm is None:
+            self._begin(self._batch_size or self._samples_in(batch))
+        self._batch_started = time.monotonic()
+
+    def post_backward(self, closure_loss: torch.Tensor) -> None:
+        """Says how far this peer is from its end, for those that get to theirs first."""
+        assert self._roster is not None
+        trainer, seconds = self.lightning_module.trainer, time.monotonic() - self._batch_started
+        self._batch_s = min(self._batch_s or seconds, seconds) * 0.9 + seconds * 0.1
+        steps = self._steps - trainer.global_step if self._steps >= 0 else math.inf
+        self._roster.own.left_s = steps * trainer.accumulate_grad_batches * self._batch_s
+
+    def optimizer_step(self, *arguments: Any, **options: Any) -> Any:
+        output = super().optimizer_step(*arguments, **options)
+        for config in self.lr_scheduler_configs:  # the swarm's epoch keeps to no interval of Lightning's
+            config.scheduler.step()
+        return output
+
+    def on_train_end(self) -> None:
+        from shoal.swarm._lightning.final_weights import finish_together
+
+        if self._swarm is not None and self._roster is not None:
+            finish_together(self._swarm, self._roster)
+
+    def teardown(self) -> None:
+        if self.lightning_module is None or self.lightning_module.trainer.state.fn == "fit":
+            self._fit.close()
+        super().teardown()
+
+    def _choose_secret(self, given: object, *, exposed: bool) -> str | None:
+        if given is False:
+            return None
+        if not isinstance(given, str | None):
+            raise ConfigError(f"secret must be text, not a {type(given).__name__}.")
+        if (secret := (given or os.environ.get("SHOAL_SWARM_SECRET", "")).strip()) or not exposed:
+            return secret or None
+        path = strategy_secret_file(self._options["run_id"])
+        if self._peers:
+            own = f" If this peer founded the swarm, it is in {path}." if os.path.exists(path) else ""  # noqa: PTH110
+            raise ConfigError(
+                f"Joining a swarm needs its secret. Set SHOAL_SWARM_SECRET to the first peer's, or give secret=.{own}"
+            )
+        try:
+            if not (path.exists() and path.read_text().strip()):
+                make_secret(path)
+            self._secret_file = path
+            return path.read_text().strip()
+        except OSError as error:
+            fix = "Set SHOAL_SWARM_SECRET, as from `openssl rand -hex 32`."
+            raise ConfigError(f"Cannot keep the swarm's secret in {path}: {error.strerror}. {fix}") from None
+
+    def _join(self) -> None:
+        from shoal.swarm._network import join
+
+        self.dht = join(self._peers, self._hosts, self._secret, self._network)
+        atexit.register(self._fit.close)
+        self._fit.callback(atexit.unregister, self._fit.close)
+        self._fit.callback(self.dht.shutdown)
+        if not self._peers:
+            own = ",".join(map(str, self.dht.get_visible_maddrs()))
+            print(f"Other peers can join with PL_INITIAL_PEERS={own}", flush=True)
+            if self._secret_file is not None:
+                command = f"cat {shlex.quote(str(self._secret_file))}"
+                print(f"They also need SHOAL_SWARM_SECRET. Send them, in private, the output of: {command}", flush=True)
+
+    def _samples_in(self, batch: Any) -> int:
+        try:
+            size = part(self._lightning, "utilities.data").extract_batch_size(batch)
+        except part(self._lightning, "utilities.exceptions").MisconfigurationException:
+            size = None
+        if not size:
+            raise misconfigured(
+                f"The batch size cannot be inferred from a batch that is a {type(batch).__name__} with no tensor in "
+                "it. Give HivemindStrategy(batch_size=...)."
+            )
+        return int(size)
+
+    def _begin(self, batch_size: int) -> None:
+        from shoal.swarm._lightning.optimizer import SwarmOptimizer
+        from shoal.swarm._lightning.roster import Roster
+
+        (optimizer,), trainer = self.optimizers, self.lightning_module.trainer
+        self._steps = trainer.estimated_stepping_batches
+        roster = self._roster = Roster(self.dht, self._options["run_id"], self._facts(optimizer), self._review)
+        self._fit.callback(roster.leave)
+        if differences := roster.differences():
+            raise misconfigured(f"{differences}\nMake these the same, or use another run_id.")
+        swarm = SwarmOptimizer(
+            dht=self.dht,
+            batch_size_per_step=batch_size * trainer.accumulate_grad_batches,
+            scheduler=self._scheduler_fn,
+            **_handed_over(optimizer, self._options["offload_optimizer"], rescheduled=self._scheduler_fn is not None),
+            **self._options,
+        )
+        self._fit.callback(swarm.shutdown)
+        self._fit.callback(roster.leave)  # first, so that nobody waits for the rest
+        try:
+            swarm.try_codecs()
+        except ConfigError as error:
+            raise misconfigured(str(error)) from None
+        swarm.state_averager.local_epoch = self._resumed_epoch
+        swarm.state_averager._update_scheduler()
+        if roster.others:
+            swarm.load_state_from_peers()
+        with swarm.tracker.pause_updates():
+            swarm.tracker.update_epoch(swarm.local_epoch)
+        self._swarm, self.optimizers = swarm, [swarm]
+        for config in self.lr_scheduler_configs:
+            config.scheduler = HiveMindScheduler(swarm, swarm.state_averager.scheduler or config.scheduler)
+            config.scheduler.step()
+
+    def _review(self) -> None:
+        if self._swarm is not None and self._roster is not None:
+            self._swarm.review(self._roster.having("training").keys(), self._roster.having("settling").keys())
+
+    def _facts(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        names = {parameter: name for name, parameter in self.lightning_module.named_parameters()}
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        shapes = {
+            f"parameter {index}": f"{names.get(one, '')}{list(one.shape)}" for index, one in enumerate(parameters)
+        }
+        # Peers that differ in these would never be put in one round. One that is not in use is left out.
+        averaged = {
+            "use_local_updates": bool(self._options.get("use_local_updates")),
+            "average_opt_statistics": ", ".join(self._options.get("average_opt_statistics", ())),
+            "extra_tensors": ", ".join(str(list(one.shape)) for one in self._options.get("extra_tensors", ())),
+        }
+        return {
+            "target_batch_size": self._options["target_batch_size"],
+            "the optimizer": type(optimizer).__name__,
+            **{name: value for name, value in averaged.items() if value},
+        } | shapes
+
+    def _check_schedulers(self) -> None:
+        delays = self._options["delay_state_averaging"] or self._options["offload_optimizer"]
+        if delays and self.lr_scheduler_configs and self._scheduler_fn is None:
+            warnings.warn(
+                "With a delay option or offload_optimizer, the module's scheduler may change the rate before a delayed "
+                "step has used it. Give HivemindStrategy a scheduler_fn, so that hivemind keeps the two in order.",
+                stacklevel=2,
+            )
+
+    def _replace_scaler(self) -> None:
+        import hivemind
+
+        from shoal.swarm._lightning.optimizer import PerStepScaler
+
+        stock = getattr(self.precision_plugin, "scaler", None)
+        if stock is not None and not isinstance(stock, hivemind.GradScaler):
+            kind = hivemind.GradScaler if self._options["reuse_grad_buffers"] else PerStepScaler
+            self.precision_plugin.scaler = kind(self.root_device.type, enabled=stock.is_enabled())
+            self.precision_plugin.scaler.load_state_dict(stock.state_dict())
+
+    def _stop_zeroing(self) -> None:
+        module = self.lightning_module
+        if part(self._lightning, "utilities.model_helpers").is_overridden("optimizer_zero_grad", module):
+            warnings.warn(
+                "The module's optimizer_zero_grad is disabled during the fit: with reuse_grad_buffers, gradients add "
+                "up until the swarm steps.",
+                stacklevel=2,
+            )
+        for hook in _ZEROING_HOOKS:
+            if hook in vars(module):
+                self._fit.callback(setattr, module, hook, vars(module)[hook])
+            else:
+                self._fit.callback(delattr, module, hook)
+            setattr(module, hook, None)  # Lightning skips such a hook
+
+
+def _handed_over(optimizer: torch.optim.Optimizer, offload: bool, *, rescheduled: bool) -> dict[str, Any]:
+    """The arguments that give hivemind this optimizer, or have it build one in the same state."""
+    from hivemind.optim.state_averager import initialize_optimizer_state_
+
+    rates = [group.get("initial_lr", group["lr"]) if rescheduled else group["lr"] for group in optimizer.param_groups]
+    if not optimizer.state:  # hivemind needs it to exist, and its own way to make it would decay the weights
+        for group in optimizer.param_groups:
+            group["lr"] = 0.0
+        initialize_optimizer_state_(optimizer)
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        group["lr"] = rate
+    if not offload:
+        return {"optimizer": optimizer}
+
+    def rebuild(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        takes = inspect.signature(type(optimizer)).parameters
+        copy = type(optimizer)(groups, **{name: value for name, value in optimizer.defaults.items() if name in takes})
+        copy.load_state_dict(optimizer.state_dict())
+        optimizer.state.clear()
+        return copy
+
+    return {"optimizer": rebuild, "params": optimizer.param_groups}

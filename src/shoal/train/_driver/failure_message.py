@@ -1,0 +1,30 @@
+"""How a failed run explains itself."""
+
+import os
+from collections.abc import Mapping
+
+from shoal._runs import ErrorStatus
+from shoal.cluster import Node
+from shoal.train._rules import End
+
+
+def describe(end: End, memory_advice: str, nodes: Mapping[str, Node]) -> ErrorStatus | None:
+    """`nodes` are those of the workers that may be on other machines."""
+    if end.state != "failed":
+        return None
+    if end.failure is None:
+        return ErrorStatus(end.reason, None, end.reason)
+    text, raised = f"{end.reason} {end.failure.text}\n{end.saved}".rstrip(), end.failure.raised
+    if raised is None:
+        return ErrorStatus(text, None, end.failure.text)
+    if raised.out_of_memory:
+        text += f"\nThe worker ran out of memory. {memory_advice}"
+    if (node := nodes.get(end.failure.worker)) is not None:
+        text += f"\nIt ran on {node}"
+        if raised.missing_path and os.path.exists(raised.missing_path):  # noqa: PTH110 (Path's may raise)
+            text += (
+                f", which cannot see {raised.missing_path} as the driver can. Put that on storage that the nodes "
+                "share, or in the working_dir of Ray's runtime_env"
+            )
+        text += "."
+    return ErrorStatus(f"{text}\n\n{raised.traceback}", raised.type, raised.message)

@@ -1,0 +1,84 @@
+"""Which samples make each step, and how they are cut up. Nothing but the dealing depends on the workers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset, default_collate
+
+from shoal._step import split_by_tokens
+from shoal.errors import ConfigError
+from shoal.train._loop.randomness import derive_seed
+
+
+class Order:
+    """The samples of each step: every one once an epoch, in an order fixed by the seed."""
+
+    def __init__(self, size: int, batch_size: int, seed: int, *, shuffle: bool) -> None:
+        self.size, self.batch_size, self.seed, self.shuffle = size, batch_size, seed, shuffle
+        self.steps_per_epoch = -(-size // batch_size)
+        self._epoch, self._permutation = -1, np.arange(0)
+
+    def samples(self, step: int) -> list[int]:
+        epoch, place = divmod(step, self.steps_per_epoch)
+        start, stop = place * self.batch_size, min((place + 1) * self.batch_size, self.size)
+        if not self.shuffle:
+            return list(range(start, stop))
+        if epoch != self._epoch:
+            # RandomState's stream is frozen across NumPy versions, so a resumed run keeps its order.
+            generator = np.random.RandomState(derive_seed(self.seed, "epoch", epoch))
+            self._epoch, self._permutation = epoch, generator.permutation(self.size)
+        return [int(sample) for sample in self._permutation[start:stop]]
+
+    def identity(self) -> dict[str, int]:
+        """What must not change when a run resumes."""
+        return {
+            "len(dataset)": self.size,
+            "global_batch_size": self.batch_size,
+            "seed": self.seed,
+            "shuffle": self.shuffle,
+        }
+
+
+class MicroBatcher:
+    """Cuts a dataset's samples into micro-batches, by count or by tokens, and loads them."""
+
+    def __init__(
+        self,
+        name: str,
+        dataset: Any,
+        collate: Callable[[list[Any]], Any] | None,
+        size: int,
+        tokens: int | None,
+    ) -> None:
+        if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, a) for a in ("__len__", "__getitem__")):
+            raise ConfigError(
+                f"{name} must have a length and be indexable, like a list or a map-style Dataset. "
+                f"A {type(dataset).__name__} cannot be replayed after a failure."
+            )
+        if not len(dataset):
+            raise ConfigError(f"{name} is empty.")
+        if tokens is not None and len(getattr(dataset, "lengths", ())) != len(dataset):
+            raise ConfigError(f"micro_batch_tokens needs {name}.lengths: the number of tokens in each sample.")
+        self._dataset, self._collate, self._size, self._tokens = (
+            dataset,
+            collate or default_collate,
+            size,
+            tokens,
+        )
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def split(self, samples: Sequence[int]) -> list[list[int]]:
+        if self._tokens is None:
+            return [list(samples[start : start + self._size]) for start in range(0, len(samples), self._size)]
+        parts = split_by_tokens([int(self._dataset.lengths[sample]) for sample in samples], self._tokens)
+        return [[samples[index] for index in part] for part in parts]
+
+    def cost(self, samples: Sequence[int]) -> int:
+        return len(samples) if self._tokens is None else sum(int(self._dataset.lengths[one]) for one in samples)
+
+    def load(self, samples: list[int]) -> Any:
+        fetch = getattr(self._dataset, "__getitems__", None)
+        return self._collate(fetch(samples) if fetch else [self._dataset[sample] for sample in samples])

@@ -1,0 +1,111 @@
+"""The rules of saving: when a loop saves, and whether a run that ends has stored its work."""
+
+import dataclasses
+import math
+
+from shoal._supervision import failure_from
+from shoal.errors import CheckpointError
+from shoal.train import _messages as m
+from shoal.train._rules.actions import End, Send
+from shoal.train._rules.group_state import GroupState
+from shoal.train._rules.worker_table import State, Worker
+
+_RETRY_S = 30.0  # between saves that fail while the run waits for workers
+
+Writers = dict[Worker, list[int]]
+"""The pieces that each worker gives, to make one whole state."""
+
+
+class Saves:
+    def __init__(self, group: GroupState) -> None:
+        self._group = group
+        self.excused = False
+        """The state was lost before the run began to end, so that is no failed save."""
+        self._write_error: str | None = None  # a worker has given up on a write, since the last reported checkpoint
+        self.restored(0)
+
+    def restored(self, step: int) -> None:
+        self._saved_step, self._ordered_at, self._retry_at = step, self._group.now, -math.inf
+        self._failed: dict[int, str] = {}  # steps that were tried in vain, and why
+        self._not_finite_at: int | None = None
+
+    def published(self, step: int) -> None:
+        """The loop's checkpoint of this step is stored."""
+        self._saved_step = max(self._saved_step, step)
+
+    def failed(self, step: int, error: str) -> None:
+        """The loop's checkpoint of this step could not be stored, and whoever wrote it has given up."""
+        self._failed[step] = error
+
+    def reported(self) -> None:
+        """A reported checkpoint is stored."""
+        self._write_error = None
+
+    def heard(self, worker: Worker, message: m.Saved | m.Retrying) -> None:
+        worker.retrying = isinstance(message, m.Retrying) and not message.gave_up
+        if isinstance(message, m.Saved):
+            worker.saves = max(worker.saves - 1, 0)
+            if message.not_finite:
+                self._not_finite_at = message.step
+        elif message.gave_up:
+            self._write_error = message.text
+        else:
+            self._group.log("checkpoint_failed", message.text, worker, warning=True)
+
+    def is_due(self, step: int, schedule: m.Schedule) -> bool:
+        every, minutes = schedule.checkpoint_every, schedule.checkpoint_minutes
+        return step < schedule.total_steps and (  # the loop's end has a checkpoint of its own
+            self._group.save_owed
+            or (every is not None and step % every == 0)
+            or (minutes is not None and self._group.now - self._ordered_at >= minutes * 60)
+        )
+
+    def is_stored(self, step: int) -> bool:
+        return self._saved_step >= step
+
+    def order(self, writers: Writers) -> None:
+        """Note that these workers are being told to save."""
+        for writer in writers:
+            writer.saves += 1
+        self._ordered_at, self._group.save_owed = self._group.now, False
+
+    def save_now(self, step: int, whole: Writers) -> bool:
+        """Have the step saved, unless it is stored or has been tried in vain. Returns whether a save is under way."""
+        if any(worker.saves for worker in self._group.roster.having(State.READY, State.IDLE)):
+            return True
+        if not whole or self.is_stored(step) or step in self._failed:
+            return False
+        self.order(whole)
+        self._group.actions += [Send(worker.name, m.Save(shards)) for worker, shards in whole.items()]
+        return True
+
+    def keep_trying(self, step: int, whole: Writers) -> bool:
+        """As `save_now`, for a run that cannot take a step. A save that fails is ordered again after a pause."""
+        group = self._group
+        if step == self._not_finite_at and step in self._failed:
+            group.fail("Training failed.", failure_from(CheckpointError(self._failed[step])))
+        elif self._failed.pop(step, None) is not None:
+            self._retry_at = group.now + _RETRY_S
+            text = (
+                f"Only the workers hold the steps after {self._saved_step}. The run waits, and tries to save them "
+                f"every {_RETRY_S:g} s."
+            )
+            group.log("waiting", text, warning=True)
+        return group.now >= self._retry_at and self.save_now(step, whole)
+
+    def verdict(self, step: int, end: End) -> End:
+        """A run has finished or stopped only if its work is stored. Otherwise it has failed."""
+        error = None
+        if not self.is_stored(step):
+            why = self._failed.get(step, "No worker could give the whole state.")
+            text = f"The steps after {self._saved_step} could not be saved, and a resume will replay them. {why}"
+            self._group.log("checkpoint_failed", text, warning=True)
+            end = dataclasses.replace(end, saved=text)
+            error = text if step in self._failed or not self.excused else None
+        elif step:
+            end = dataclasses.replace(end, saved=f"Step {step} is saved, and a resume goes on from there.")
+        elif end.state == "stopped":
+            error = self._write_error
+        if error is not None and end.state != "failed":
+            return End("failed", "The last save failed.", failure_from(CheckpointError(error)))
+        return end

@@ -1,0 +1,23 @@
+"""What runs in a worker around the training function: its link to the controller, and its process group."""
+
+from typing import TYPE_CHECKING
+
+from shoal._base import lazy_exports
+
+if TYPE_CHECKING:
+    from shoal.train._worker.context import (
+        TrainContext,
+        current_call,
+        current_trial,
+        deliver,
+        fetched,
+        get_checkpoint,
+        get_context,
+        headcount,
+        report,
+        tell,
+    )
+    from shoal.train._worker.function_call import Call
+    from shoal.train._worker.torch_helpers import get_device, prepare_data_loader, prepare_model, to_device
+else:
+    __getattr__ = lazy_exports(__name__)

@@ -1,0 +1,162 @@
+"""What the training function can ask and say. Outside a trainer, it is the only worker."""
+
+import contextlib
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+import msgspec
+
+from shoal._base import MAX_DEPTH, is_too_deep, this_process
+from shoal._runs import Checkpoint, check_folder_name
+from shoal.errors import UsageError
+from shoal.train._messages import Message, Placement
+
+if TYPE_CHECKING:
+    from shoal.train._worker.function_call import Call
+
+
+class Trial(Protocol):
+    """A sweep's trial, as the code that runs in its process sees it."""
+
+    @property
+    def checkpoint(self) -> Checkpoint | None: ...
+
+    def report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None, name: str | None) -> object: ...
+
+    def locate_run(self, storage_path: str | None) -> str:
+        """Where the next trainer without a name keeps its run. It is the same when the trial starts again."""
+
+    def adopt_run(self, location: str) -> None:
+        """Raise if another trial has had a run there."""
+
+    def deferring(self, stop: Callable[[], None]) -> AbstractContextManager[None]:
+        """If the trial is stopped within the block, call `stop`, and unwind the function after the block."""
+
+
+def current_call() -> "Call | None":
+    """The call of the training function that this process is in."""
+    return cast("Call | None", this_process.call)
+
+
+def current_trial() -> Trial | None:
+    return cast(Trial | None, this_process.trial)
+
+
+class TrainContext:
+    """This worker's place in the group. In an `ElasticLoop` the answers change as the group does."""
+
+    def get_world_rank(self) -> int:
+        return _placement().rank
+
+    def get_world_size(self) -> int:
+        return _placement().world_size
+
+    def get_local_rank(self) -> int:
+        return _placement().local_rank
+
+    def get_local_world_size(self) -> int:
+        return _placement().local_world_size
+
+    def get_node_rank(self) -> int:
+        return _placement().node_rank
+
+    def get_experiment_name(self) -> str:
+        """The run's name; empty outside a trainer."""
+        return "" if (call := current_call()) is None else call.job.run_name
+
+
+def get_context() -> TrainContext:
+    return TrainContext()
+
+
+def get_checkpoint() -> Checkpoint | None:
+    """The latest reported checkpoint at the time that the function was called, if there was one."""
+    return None if (caller := current_call() or current_trial()) is None else caller.checkpoint
+
+
+def report(
+    metrics: Mapping[str, Any], checkpoint: Checkpoint | None = None, checkpoint_dir_name: str | None = None
+) -> None:
+    """Record metrics and, if given, a checkpoint. Any ranks, or a trial, may call this any number of times.
+
+    Args:
+        metrics: JSON-like values; tensors and arrays become numbers or lists. Rank 0's make the history.
+        checkpoint: Its files are copied before this returns. Those of all ranks' n-th reports are merged.
+            Reports without files that only rank 0 makes are not counted.
+        checkpoint_dir_name: The checkpoint's folder in the run. A repeated name replaces the earlier one.
+    """
+    if not isinstance(metrics, Mapping):
+        raise UsageError(f"report() takes a dict of metrics, not {type(metrics).__name__}.")
+    if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
+        raise UsageError(f"report() takes checkpoint=Checkpoint.from_directory(path), not {checkpoint!r}.")
+    if checkpoint_dir_name is not None:
+        check_folder_name("checkpoint_dir_name", checkpoint_dir_name)
+    plain = {str(name): _plain(name, value) for name, value in metrics.items()}
+    if (caller := current_call() or current_trial()) is not None:
+        caller.report(plain, checkpoint, checkpoint_dir_name)
+
+
+def fetched(folder: Path) -> Path:
+    """For recipes: where this worker can read one of the trainer's inputs."""
+    return folder if (call := current_call()) is None else call.fetch(folder)
+
+
+def deliver(
+    name: str | None, write: Callable[[Path], None], agree: Callable[[bool], bool] = lambda again: again
+) -> None:
+    """For recipes: `write` makes a folder at a path, which then reaches the driver's staging area under that name.
+
+    If storage refuses it, it is tried again for a while. Where all the workers take part in `write`, only one gives
+    a name, and `agree` gives every worker that one's wish to try again.
+    """
+    call = current_call()
+    assert call is not None
+
+    def attempt() -> None:
+        with contextlib.nullcontext(Path()) if name is None else call.file_client.delivery(name) as folder:
+            try:
+                write(folder)
+            except BaseException:
+                if name is not None:
+                    shutil.rmtree(folder, ignore_errors=True)  # it takes up the room that the next attempt needs
+                raise
+
+    call.retry(attempt, agree=agree)
+
+
+def tell(message: Message) -> None:
+    """For recipes: send the controller a `Warn`, `Samples` or `Amend`."""
+    if (call := current_call()) is not None:
+        call.session.send(message)
+
+
+def headcount() -> int:
+    """For recipes: how many processes this one's stage has."""
+    return 1 if (call := current_call()) is None else call.session.headcount
+
+
+def _placement() -> Placement:
+    return Placement() if (call := current_call()) is None else call.placement
+
+
+def _plain(name: object, value: object) -> Any:
+    try:
+        if is_too_deep(plain := msgspec.to_builtins(value, str_keys=True, enc_hook=_convert)):
+            raise RecursionError(f"it is nested over the limit of {MAX_DEPTH} deep")
+        return plain
+    except (TypeError, RecursionError) as error:
+        raise UsageError(
+            f"report() cannot store the metric {name!r}: {error}. Use numbers, strings, lists and dicts, "
+            "and put other objects in a checkpoint."
+        ) from None
+
+
+def _convert(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "__fspath__"):
+        return str(value)
+    raise TypeError(f"it holds a {type(value).__name__}")

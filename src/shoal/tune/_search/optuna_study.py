@@ -1,0 +1,97 @@
+"""TPE and successive halving, through an Optuna study in memory. A restored sweep tells it the past again."""
+
+import math
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.study import StudyDirection
+from optuna.trial import TrialState
+
+from shoal._runs import ITERATION, last_value, value_of
+from shoal.tune._config import TuneConfig
+from shoal.tune._search.search import Outcome, Search
+from shoal.tune._search.space import Domain, Draws, Options, Space
+
+
+@dataclass
+class _Entry:
+    trial: optuna.Trial
+    rung: int
+    """Where it is next compared. Optuna hears only of those reports, since each costs it a copy of all before."""
+
+
+class Study(Search):
+    def __init__(self, space: Space, config: TuneConfig, begun: int) -> None:
+        super().__init__(space, config)
+        assert config.metric is not None
+        self._metric, self._tpe, self._halving = config.metric, config._tpe, config._halving
+        self._entries: dict[int, _Entry] = {}
+        self._distributions = {name: _distribution(domain) for name, domain in space.dimensions.items()}
+        sampler: optuna.samplers.BaseSampler = optuna.samplers.RandomSampler()
+        pruner: optuna.pruners.BasePruner = optuna.pruners.NopPruner()
+        if self._tpe:
+            seed = random.Random(f"{config.seed}:{begun}").getrandbits(32)  # so that a restore does not draw again
+            sampler = optuna.samplers.TPESampler(n_startup_trials=self._tpe.n_startup_trials, seed=seed)
+        if self._halving:
+            pruner = optuna.pruners.SuccessiveHalvingPruner(
+                min_resource=self._halving.grace_period, reduction_factor=self._halving.reduction_factor
+            )
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        direction = StudyDirection.MINIMIZE if config.mode == "min" else StudyDirection.MAXIMIZE
+        self._study = optuna.create_study(sampler=sampler, pruner=pruner, direction=direction)
+        optuna.logging.set_verbosity(verbosity)
+
+    def propose(self, number: int) -> Draws:
+        informed = self._tpe is not None and number >= self._tpe.n_startup_trials
+        fixed = self._space.grid_point(number) if informed else super().propose(number)
+        return self._ask(number, fixed).params | fixed
+
+    def recall(self, number: int, draws: Draws, rows: list[dict[str, Any]]) -> None:
+        self._ask(number, draws)
+        for count, row in enumerate(rows, 1):
+            self.judge(number, row, count)  # it keeps the rungs that it has passed
+
+    def judge(self, number: int, row: dict[str, Any], count: int) -> Outcome | None:
+        if (halving := self._halving) is None:
+            return None
+        time = value_of({ITERATION: count} | row, halving.time_attr)
+        if time is None or math.isnan(time):
+            return None
+        if halving.max_t is not None and time >= halving.max_t:
+            return "finished"
+        entry = self._entries[number]
+        if time < entry.rung or (value := value_of(row, self._metric)) is None:
+            return None
+        while entry.rung <= time:
+            entry.rung *= halving.reduction_factor
+        entry.trial.report(value, int(time))
+        return "pruned" if entry.trial.should_prune() else None
+
+    def ended(self, number: int, outcome: Outcome, rows: list[dict[str, Any]]) -> None:
+        trial, value = self._entries.pop(number).trial, last_value(rows, self._metric)
+        if outcome == "failed" or value is None:
+            self._study.tell(trial, state=TrialState.FAIL)
+        elif outcome == "pruned":
+            self._study.tell(trial, state=TrialState.PRUNED)
+        else:  # TPE should keep away from where training diverges
+            worst = math.inf if self._config.mode == "min" else -math.inf
+            self._study.tell(trial, worst if math.isnan(value) else value)
+
+    def _ask(self, number: int, fixed: Draws) -> optuna.Trial:
+        if self._tpe and fixed:
+            self._study.enqueue_trial(fixed)
+        trial = self._study.ask(self._distributions if self._tpe else None)
+        self._entries[number] = _Entry(trial, self._halving.grace_period if self._halving else 0)
+        return trial
+
+
+def _distribution(domain: Domain) -> BaseDistribution:
+    if isinstance(domain, Options):
+        return CategoricalDistribution(range(len(domain.values)))
+    if domain.kind == "randint":
+        return IntDistribution(int(domain.lower), int(domain.upper) - 1)
+    return FloatDistribution(domain.lower, domain.upper, log=domain.kind == "loguniform")

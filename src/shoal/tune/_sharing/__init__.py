@@ -1,0 +1,10 @@
+"""How a sweep's trials share one cluster."""
+
+from typing import TYPE_CHECKING
+
+from shoal._base import lazy_exports
+
+if TYPE_CHECKING:
+    from shoal.tune._sharing.broker import Broker, Tenant
+else:
+    __getattr__ = lazy_exports(__name__)

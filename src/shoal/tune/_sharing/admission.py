@@ -1,0 +1,325 @@
+"""Who gets which part of the cluster. Events go in and actions come out: no clock, socket or process is here.
+
+A trial's own process is its *driver*. Its trainers make *requests* for workers.
+
+1. Requests that lack their minimum stand in one line, in the order of their trainers' first asking, and new drivers
+   come last. Nobody passes a request with which it has a resource in common, so a large one cannot starve.
+2. A request gets its whole minimum or nothing.
+3. Whoever waits gives way to the head of the line: drivers lend their reservations, and trainers that have lost a
+   part of their minimum give up the rest. So all that the head lacks is held by trials that are at work, and ends.
+4. Room that nobody in the line wants goes to elastic trainers, which get notice as soon as that would admit the head.
+"""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from shoal.tune._sharing.capacity import Capacity, Fit, Shape, names_in, worth
+
+EVICTION_S = 30.0
+"""For a trainer that waits to save its state. One at work leaves in its own time."""
+# A new driver may be about to ask for workers. Few are started at a time, or hundreds would end up waiting.
+_NEW_AT_ONCE, _NEW_S = 8, 1.0
+_NEW_AT_ONCE_IF_ASKING, _NEW_IF_ASKING_S = 2, 30.0
+
+
+@dataclass(eq=False)
+class Request:
+    trial: Hashable
+    ticket: float
+    """Its trainer's place in the line."""
+    shape: Shape
+    minimum: int = 0
+    more: int = 0
+    """How many further slots would be of use."""
+    unit: int = 1
+    staying: list[Hashable] = field(default_factory=list)
+    leaving: dict[Hashable, float] = field(default_factory=dict)
+    """The slots that have had notice, and when each is taken."""
+    room: int = 0
+    """How many it may reserve now."""
+    closed: bool = False
+
+    @property
+    def short(self) -> int:
+        return max(self.minimum - len(self.staying), 0)
+
+    @property
+    def surplus(self) -> int:
+        return max(len(self.staying) - self.minimum, 0) if self.minimum else 0
+
+    @property
+    def held(self) -> int:
+        return len(self.staying) + len(self.leaving)
+
+
+@dataclass(frozen=True)
+class Lend:
+    """Release the reservation of this trial's driver."""
+
+    trial: Hashable
+
+
+@dataclass(frozen=True)
+class Notice:
+    slot: Hashable
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Evict:
+    slot: Hashable
+
+
+@dataclass(frozen=True)
+class Refuse:
+    """It can never fit. It needs this."""
+
+    request: Request
+    need: str
+
+
+Action = Lend | Notice | Evict | Refuse
+
+
+@dataclass
+class _Driver:
+    new_since: float | None
+    reserved: bool = True
+
+
+class Admission:
+    def __init__(
+        self, capacity: Capacity, driver: Shape, *, soft: bool, trials_ask: bool = False, lag_s: float = 0
+    ) -> None:
+        """A `soft` reservation is for the trial's computing, and goes as soon as a trainer does that instead."""
+        self.now = 0.0
+        self.requests: list[Request] = []
+        self.next_driver = Request(None, math.inf, driver)
+        self.wants: dict[Shape, tuple[int, int]] = {}
+        """What to ask of the cluster: the fewest slots that would be of use, and the most."""
+        self.stalled: str | None = None
+        """What is needed that no trial's end will bring."""
+        self._capacity, self._soft, self._lag_s = capacity, soft, lag_s
+        self._drivers: dict[Hashable, _Driver] = {}
+        self._owners: dict[Hashable, Request] = {}
+        self._trials_ask = trials_ask
+        self._changed_at = 0.0
+        self._actions: list[Action] = []
+
+    # Events. `now` is set before them, and `advance` comes after.
+
+    def driver_started(self, trial: Hashable) -> None:
+        self._drivers[trial] = _Driver(self.now)
+        self.next_driver.room, self._changed_at = 0, self.now
+
+    def driver_reported(self, trial: Hashable) -> None:
+        self._drivers[trial].new_since = None
+
+    def driver_ended(self, trial: Hashable) -> None:
+        """Its slots still count until they are freed."""
+        del self._drivers[trial]
+        self._changed_at = self.now
+        for request in [request for request in self.requests if request.trial == trial]:
+            self.closed(request)
+
+    def opened(self, request: Request) -> None:
+        self.requests.append(request)
+        self._trials_ask, self._changed_at = True, self.now
+        self._drivers[request.trial].new_since = None
+        if self._soft:
+            self._lend(request.trial)
+
+    def wanted(self, request: Request, minimum: int, more: int, unit: int = 1) -> None:
+        if not request.closed:
+            request.minimum, request.more, request.unit = minimum, more, unit
+
+    def closed(self, request: Request) -> None:
+        self.wanted(request, 0, 0)
+        request.closed, request.room = True, 0
+        if not request.held and request in self.requests:
+            self.requests.remove(request)
+
+    def granted(self, request: Request, slot: Hashable) -> None:
+        request.staying.append(slot)
+        request.more, request.room = max(request.more - 1, 0), max(request.room - 1, 0)
+        self._owners[slot], self._changed_at = request, self.now
+
+    def draining(self, slot: Hashable) -> None:
+        """Its node has notice, and the cluster sees to the rest."""
+        if (request := self._owners.get(slot)) is not None and slot in request.staying:
+            request.staying.remove(slot)
+            request.leaving[slot] = math.inf
+
+    def freed(self, slot: Hashable) -> None:
+        if (request := self._owners.pop(slot, None)) is None:
+            return
+        if request.leaving.pop(slot, None) is None:
+            request.staying.remove(slot)
+        self._changed_at = self.now
+        if request.closed:
+            self.closed(request)
+
+    def advance(self, rooms: Mapping[Shape, int], startable: int) -> list[Action]:
+        """Set each request's `room`, given the cluster's room by shape and how many more trials could start.
+
+        After a `Lend` there is more room, so call this again.
+        """
+        self.wants, self.stalled = {}, None
+        for request in self.requests:
+            request.room = 0
+        new = self._new_drivers()
+        self._plan_drivers(startable, new)
+        fits = self._fits()
+        left = dict(rooms)
+        contended = self._serve_line(fits, left)
+        if not (new and self._trials_ask):
+            self._share_out([one for one in self.requests if self._may_grow(one, contended)], left)
+        for request, fit in fits.items():
+            if fit is Fit.LATER and not names_in(request.shape) & contended.keys():
+                self.wants.setdefault(request.shape, (request.short, request.short))  # for an autoscaler to see
+        for request in self.requests:
+            for slot in [slot for slot, deadline in request.leaving.items() if deadline <= self.now]:
+                request.leaving[slot] = self.now + EVICTION_S
+                self._actions.append(Evict(slot))
+        actions, self._actions = self._actions, []
+        return actions
+
+    # New drivers.
+
+    def _new_drivers(self) -> int:
+        patience = _NEW_IF_ASKING_S if self._trials_ask else _NEW_S
+        return sum(one.new_since is not None and self.now - one.new_since < patience for one in self._drivers.values())
+
+    def _plan_drivers(self, startable: int, new: int) -> None:
+        idle = new + len({request.trial for request in self.requests if request.short})
+        limit = max(_NEW_AT_ONCE_IF_ASKING if self._trials_ask else _NEW_AT_ONCE, len(self._drivers) - idle)
+        count = min(startable, limit - idle)
+        if not self._soft and not all(driver.reserved for driver in self._drivers.values()):
+            # What they have lent is for workers, and not for further drivers.
+            count = min(count, self._capacity.count(self.next_driver.shape) - len(self._drivers))
+        self.next_driver.minimum, self.next_driver.more, self.next_driver.room = int(count > 0), max(count, 0), 0
+
+    # The line.
+
+    def _fits(self) -> dict[Request, Fit]:
+        """Of those that lack their minimum, in order. A trainer's requests must all fit at once."""
+        minima: Counter[tuple[float, Shape]] = Counter()
+        for request in (*self.requests, self.next_driver):
+            minima[request.ticket, request.shape] += request.minimum
+        fits = {}
+        for request in sorted((one for one in (*self.requests, self.next_driver) if one.short), key=_ticket):
+            count = minima[request.ticket, request.shape]
+            fit = fits[request] = self._capacity.fit(request.shape, count)
+            if fit is Fit.NEVER:
+                self._actions.append(Refuse(request, self._capacity.shortage(request.shape, count)))
+            elif fit is Fit.LATER:
+                self.stalled = self.stalled or self._capacity.shortage(request.shape, count)
+        return fits
+
+    def _serve_line(self, fits: dict[Request, Fit], left: dict[Shape, int]) -> dict[str, Shape | None]:
+        """Returns the resources that the line wants, each with the one shape that may still have some of it."""
+        contended: dict[str, Shape | None] = {}
+        stuck: set[Shape] = set()
+        for request in (request for request, fit in fits.items() if fit in (Fit.NOW, Fit.ALONE)):
+            shape, names = request.shape, names_in(request.shape)
+            # A cluster that takes time to reserve may get on with it for all those of the head's shape.
+            if shape in stuck or all(contended.get(name, shape) == shape for name in names):
+                self._want(shape, request.short, request.more if request is self.next_driver else request.short)
+            if any(contended.get(name, shape) != shape for name in names):
+                contended |= dict.fromkeys(names)
+            elif fits[request] is Fit.NOW and left[shape] >= request.short:
+                request.room = request.short
+                left[shape] -= request.short
+                contended |= dict.fromkeys(names, shape)
+            else:
+                stuck.add(shape)
+                if fits[request] is Fit.ALONE and not names & contended.keys() and not self._in_the_way(request):
+                    request.room = request.short
+                elif not names & contended.keys():  # or else those ahead have yet to take what is theirs
+                    self._make_room(request, left[shape], fits)
+                contended |= dict.fromkeys(names)
+        return contended
+
+    def _want(self, shape: Shape, at_least: int, at_most: int) -> None:
+        first, so_far = self.wants.get(shape, (at_least, 0))
+        self.wants[shape] = first, so_far + at_most
+
+    def _in_the_way(self, head: Request) -> float:
+        """How many of the head's slots others hold."""
+        drivers = sum(driver.reserved for driver in self._drivers.values())
+        others = (one for one in self.requests if one.ticket != head.ticket)
+        return drivers * worth(self.next_driver.shape, head.shape) + sum(
+            one.held * worth(one.shape, head.shape) for one in others
+        )
+
+    def _make_room(self, head: Request, room: int, fits: dict[Request, Fit]) -> None:
+        rivals = {one: each for one in self.requests if (each := worth(one.shape, head.shape))}
+        own = sum(one.held * each for one, each in rivals.items() if one.ticket == head.ticket)
+        unheld = self._capacity.count(head.shape) - self._in_the_way(head) - own  # if the sweep is the only user
+        free = max(room, unheld) if self.now - self._changed_at < self._lag_s else room
+        if fits[head] is Fit.NOW and free >= head.short:
+            return
+        if head is not self.next_driver and worth(self.next_driver.shape, head.shape):
+            lenders = [one.trial for one in fits if one is not self.next_driver and self._drivers[one.trial].reserved]
+            for trial in lenders:
+                self._lend(trial)
+            if lenders:
+                return
+        waiting = {one.ticket for one in fits}
+        unfit = {one.ticket for one, fit in fits.items() if fit in (Fit.LATER, Fit.NEVER)}
+        for rival in (one for one in rivals if one.ticket in waiting):
+            gives_way = rival.ticket > head.ticket or (rival.ticket != head.ticket and rival.ticket in unfit)
+            for slot in [*rival.leaving, *(rival.staying if gives_way else ())]:
+                self._give_notice(rival, slot, EVICTION_S)
+        coming = sum(len(one.leaving) * each for one, each in rivals.items())
+        spare = sum(one.surplus // one.unit * one.unit * each for one, each in rivals.items())
+        if max(room, unheld) + coming + spare >= head.short - 1e-6:
+            for rival, slot in self._surplus(rivals, head.short - free - coming):
+                self._give_notice(rival, slot, EVICTION_S if rival.ticket in waiting else math.inf)
+
+    def _surplus(self, rivals: dict[Request, float], lacking: float) -> Iterator[tuple[Request, Hashable]]:
+        """The newest slots of those that have the most to spare."""
+        while lacking > 1e-6 and (able := [one for one in rivals if one.surplus >= one.unit]):
+            rival = max(able, key=lambda one: (one.surplus, one.ticket))
+            lacking -= rival.unit * rivals[rival]
+            yield from ((rival, slot) for slot in rival.staying[-rival.unit :])
+
+    def _give_notice(self, request: Request, slot: Hashable, seconds: float) -> None:
+        if slot in request.staying:
+            request.staying.remove(slot)
+        elif request.leaving[slot] < math.inf:
+            return
+        request.leaving[slot] = self.now + seconds
+        self._actions.append(Notice(slot, seconds))
+
+    def _lend(self, trial: Hashable) -> None:
+        if self._drivers[trial].reserved:
+            self._drivers[trial].reserved, self._changed_at = False, self.now
+            self._actions.append(Lend(trial))
+
+    # Growth.
+
+    def _may_grow(self, request: Request, contended: dict[str, Shape | None]) -> bool:
+        if request.room < request.short or request.more <= request.room:
+            return False
+        return all(contended.get(name, request.shape) == request.shape for name in names_in(request.shape))
+
+    def _share_out(self, growers: list[Request], left: dict[Shape, int]) -> None:
+        """A unit at a time, to whichever is the smallest."""
+        for one in growers:
+            self._want(one.shape, 1, one.more - one.room)
+        heap = [(len(one.staying) + one.room, index, one) for index, one in enumerate(growers)]
+        heapq.heapify(heap)
+        while heap:
+            size, index, one = heapq.heappop(heap)
+            if (step := one.unit - size % one.unit) <= min(left[one.shape], one.more - one.room):
+                one.room += step
+                left[one.shape] -= step
+                heapq.heappush(heap, (size + step, index, one))
+
+
+def _ticket(request: Request) -> float:
+    return request.ticket

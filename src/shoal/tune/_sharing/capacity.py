@@ -1,0 +1,86 @@
+"""Whether a request would fit the cluster if it had that to itself."""
+
+import enum
+from collections.abc import Sequence
+
+from shoal.cluster import Node, Pool, Resources, misfit, spelled
+
+Shape = frozenset[tuple[str, float]]
+"""What one slot reserves."""
+
+
+def shape_of(resources: Resources) -> Shape:
+    return frozenset((name, float(amount)) for name, amount in resources.items() if amount)
+
+
+def resources_in(shape: Shape) -> dict[str, float]:
+    return dict(sorted(shape))
+
+
+def names_in(shape: Shape) -> set[str]:
+    return {name for name, _ in shape}
+
+
+def worth(shape: Shape, to: Shape) -> float:
+    """About how many slots of `to` one slot of `shape` keeps out. 0 if they have no resource in common."""
+    amounts = dict(shape)
+    return min((amounts[name] / amount for name, amount in to if name in amounts), default=0)
+
+
+class Fit(enum.Enum):
+    NOW = enum.auto()
+    ALONE = enum.auto()  # with more CPUs than there are, which this cluster allows
+    LATER = enum.auto()  # when lost nodes come back, or the autoscaler adds some
+    NEVER = enum.auto()
+
+
+class Capacity:
+    def __init__(self, *, shares_cpus: bool = False) -> None:
+        self._shares_cpus, self._autoscales = shares_cpus, False
+        self._nodes: tuple[Node, ...] = ()
+        self._earlier: list[tuple[Node, ...]] = []  # the cluster before each loss
+        self._fits: dict[tuple[Shape, int], Fit] = {}
+        self._counts: dict[Shape, int] = {}
+
+    def update(self, nodes: Sequence[Node], *, autoscales: bool = False) -> None:
+        if (tuple(nodes), autoscales) != (self._nodes, self._autoscales):
+            if set(self._nodes) - set(nodes):
+                self._earlier.append(self._nodes)
+            self._nodes, self._autoscales, self._fits, self._counts = tuple(nodes), autoscales, {}, {}
+
+    def count(self, shape: Shape) -> int:
+        if shape not in self._counts:
+            self._counts[shape] = _count(self._nodes, shape)
+        return self._counts[shape]
+
+    def fit(self, shape: Shape, count: int) -> Fit:
+        if (shape, count) not in self._fits:
+            self._fits[shape, count] = self._fit(shape, count)
+        return self._fits[shape, count]
+
+    def shortage(self, shape: Shape, count: int) -> str:
+        """Completes "It needs ...", for a request that does not fit now."""
+        resources = resources_in(shape)
+        need = spelled(resources) or "a node"
+        need = need if count == 1 else f"{count} workers with {need} each"
+        if why := misfit(resources, self._nodes):
+            return f"{need}. {why}"
+        return f"{need}, and the whole cluster has room for {self.count(shape)}. Ask for less, or add nodes"
+
+    def _fit(self, shape: Shape, count: int) -> Fit:
+        if self.count(shape) >= count:
+            return Fit.NOW
+        least = shape_of(dict(shape) | {"CPU": 0}) if self._shares_cpus else shape
+        if _count(self._nodes, least) >= count:
+            return Fit.ALONE
+        not_up_yet = not (self._nodes or self._earlier)
+        if self._autoscales or not_up_yet or any(_count(nodes, least) >= count for nodes in self._earlier):
+            return Fit.LATER
+        return Fit.NEVER
+
+
+def _count(nodes: Sequence[Node], shape: Shape) -> int:
+    pool = Pool()
+    for node in nodes:
+        pool.add(node)
+    return pool.room(dict(shape))

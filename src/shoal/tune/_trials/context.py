@@ -1,0 +1,76 @@
+"""What a trial's function can ask, and how its trainers report to the sweep."""
+
+import itertools
+from typing import Any
+
+from shoal._base import this_process
+from shoal._runs import Callback, Checkpoint, Result
+from shoal.errors import UsageError
+from shoal.tune import _messages as m
+from shoal.tune._directory import CHECKPOINT_PATH_KEY
+from shoal.tune._trials.main import Forwarded, RunningTrial
+
+
+class TuneContext:
+    def get_trial_id(self) -> str:
+        """It is unique among all sweeps, and stays the same when the trial is resumed."""
+        return _job().trial_id
+
+    def get_trial_dir(self) -> str:
+        return _job().folder
+
+    def get_experiment_name(self) -> str:
+        return _job().sweep_name
+
+
+def get_context() -> TuneContext:
+    return TuneContext()
+
+
+class TuneReportCallback(Callback):
+    """Makes a trainer's history its trial's. Outside a trial it does nothing.
+
+    A report that came with a checkpoint gains that checkpoint's path, under `CHECKPOINT_PATH_KEY`. No file is copied.
+    """
+
+    def on_report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
+        if (trial := _trial()) is not None:
+            if checkpoint is not None:
+                trial.link.send(m.Refer(checkpoint.path))
+            row = metrics if checkpoint is None else metrics | {CHECKPOINT_PATH_KEY: checkpoint.path}
+            self._forwarded.append(Forwarded(trial.report(row, None, None), metrics))
+
+    def on_end(self, result: Result) -> None:
+        if (trial := _trial()) is not None and result.checkpoint is not None:
+            trial.link.send(m.Refer(result.checkpoint.path))
+
+    def _on_history(self, path: str, rows: list[dict[str, Any]], kept: list[tuple[Checkpoint, dict[str, Any]]]) -> None:
+        if (trial := _trial()) is None:
+            return
+        forwarded = self._forwarded = trial.forwarded.setdefault(path, [])
+        same = sum(1 for _ in itertools.takewhile(bool, map(_agree, forwarded, rows)))
+        if replayed := [report.serial for report in forwarded[same:] if report is not None]:
+            trial.link.send(m.Forget(replayed))
+        del forwarded[same:]
+        checkpoints, newest_first = {}, reversed(range(same, len(rows)))
+        for checkpoint, metrics in reversed(kept):
+            checkpoints[next((index for index in newest_first if rows[index] == metrics), None)] = checkpoint
+        for index in range(same, len(rows)):
+            self.on_report(rows[index], checkpoints.get(index))
+
+
+def _agree(report: Forwarded | None, row: dict[str, Any]) -> bool:
+    return report is None or report.metrics == row
+
+
+def _trial() -> RunningTrial | None:
+    return this_process.trial if isinstance(this_process.trial, RunningTrial) else None
+
+
+def _job() -> m.Job:
+    if (trial := _trial()) is None:
+        raise UsageError(
+            "shoal.tune.get_context() answers only in a trial's own function. Ask there, and pass the answer to "
+            "workers in train_loop_config."
+        )
+    return trial.job

@@ -1,0 +1,187 @@
+"""A trial's process: it calls the trial's function once, and is the driver of that function's trainers."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from shoal._base import catch_sigterm, this_process
+from shoal._runs import PATIENCE_S, Checkpoint, FileClient, Retrier
+from shoal._supervision import Boot, Raised, describe_error, reseed, unpickled, warm_modules
+from shoal.errors import ConfigError, TrainingFailedError, UsageError
+from shoal.train import report
+from shoal.tune import _messages as m
+from shoal.tune._trials.sweep_link import Link
+from shoal.tune._trials.trial_cluster import AWAITS_TURN, TrialCluster, TrialShare
+
+
+class Stopped(BaseException):
+    """Unwinds the function. It is no `Exception`, so that users' handlers let it pass."""
+
+
+class Forwarded(NamedTuple):
+    serial: int
+    metrics: dict[str, Any]
+
+
+class RunningTrial:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self._stops = 0  # 1 to save and stop, and 2 to stop at once, as a trainer counts them
+        self._trainers: dict[Callable[[], None], int] = {}  # how to stop each, and how often that has been done
+        self._lock = threading.RLock()  # re-entrant, since the signal's handler takes it
+        self._inside = self._unwinding = False
+        catch_sigterm(self._on_sigterm)
+        link.listeners.append(self._on_message)
+        self.job: m.Job = link.ask(m.Hello(), m.Job)
+        self.cluster = TrialCluster(TrialShare(link, self.job))
+        self._file_client = FileClient(self.job.file_server, Path(self.job.staging), "driver", lambda: None)
+        self._retrier = Retrier(PATIENCE_S, lambda text: link.send(m.Warn("checkpoint_failed", text)))
+        self.forwarded: dict[str, list[Forwarded | None]] = {
+            run: [None] * count for run, count in self.job.forwarded.items()
+        }
+        """The reports of each trainer's run. None is one from before the trial's checkpoint."""
+        self._pid = os.getpid()
+        self._serials, self._runs = itertools.count(self.job.reports), itertools.count(1)
+
+    def run(self) -> m.Ended:
+        error = None
+        try:
+            try:
+                self._inside = True
+                self._check()
+                function, takes_config = unpickled(self.job.function)
+                arguments = [pickle.loads(self.job.config)] if takes_config else []
+                if isinstance(returned := function(*arguments), Mapping):
+                    report(returned)
+            finally:
+                self._inside = False
+        except BaseException as raised:
+            if not (self._unwinding or (isinstance(raised, SystemExit) and not raised.code)):
+                traceback.print_exc()
+                error = _describe(raised)
+        self._file_client.close()
+        return m.Ended(error, self._unwinding, warm_modules())
+
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint | None:
+        folder = self.job.checkpoint
+        return None if folder is None else Checkpoint(str(self._file_client.fetch(Path(folder), lambda: None)))
+
+    def report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None, name: str | None) -> int:
+        """Returns the number by which the report can be taken back."""
+        if os.getpid() != self._pid:
+            raise UsageError("A trial's child process cannot report. Return the values, and report them in the trial.")
+        report = m.Report(next(self._serials), metrics, None, name)
+        if checkpoint is not None:
+            with checkpoint.as_directory() as folder:
+
+                def copy() -> None:
+                    report.files = self._file_client.send(Path(folder))
+
+                self._retrier.run(copy)
+            report.forwarded = {run: len(reports) for run, reports in self.forwarded.items()}
+        if checkpoint is not None or self.job.judged:
+            self.link.ask(report)
+        else:
+            self.link.send(report)
+        self._check()
+        return report.serial
+
+    def locate_run(self, storage_path: str | None) -> str:
+        suffix = "" if (number := next(self._runs)) == 1 else f"-{number}"
+        if storage_path is not None:
+            return f"{storage_path.rstrip('/')}/run-{self.job.trial_id}{suffix}"
+        if not self._file_client.shares_disk:
+            text = (
+                f"The node of trial {self.job.trial_id} cannot see the sweep's folder, so its trainer's run is kept "
+                "on that node alone. Use storage that the nodes share, or with_resources(function, {})."
+            )
+            self.link.send(m.Warn("unshared_storage", text))
+        return f"{self.job.folder}/run{suffix}"
+
+    def adopt_run(self, location: str) -> None:
+        if (owner := self.link.ask(m.Adopt(location), str)) != self.job.trial_id:
+            raise ConfigError(
+                f"{location} is the run of trial {owner}, which this trial's trainer would resume. Leave out the "
+                "trainer's name, or put tune.get_context().get_trial_id() in it."
+            )
+
+    @contextlib.contextmanager
+    def deferring(self, stop: Callable[[], None]) -> Iterator[None]:
+        with self._lock:
+            self._trainers[stop] = 0
+            self._stop_trainers()
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._trainers[stop]
+        self._interrupt()
+        self._check()
+
+    def _on_message(self, message: m.Message) -> None:
+        if isinstance(message, m.Stop):
+            self._stops = max(self._stops, 1 if message.save else 2)
+            self._stop_trainers()
+            self._interrupt()
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._stops = max(self._stops, 1)
+        self._stop_trainers()
+        if not self._unwinding:
+            self._check()
+
+    def _stop_trainers(self) -> None:
+        with self._lock:
+            for stop, done in self._trainers.items():
+                self._trainers[stop] = self._stops
+                for _ in range(done, self._stops):
+                    stop()
+
+    def _interrupt(self) -> None:
+        """The main thread may be in anything: a signal gets it out."""
+        if self._stops and not self._trainers:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    def _check(self) -> None:
+        if self._stops and self._inside and not self._trainers:
+            self._unwinding |= threading.current_thread() is threading.main_thread()
+            raise Stopped
+
+
+def main(payload: bytes) -> None:
+    link = Link(msgspec.msgpack.decode(payload, type=Boot))
+    trial = this_process.trial = RunningTrial(link)
+    reseed()
+    _limit_threads(trial.job.threads)
+    # To wait for its turn is a trial's lot. The sweep speaks up if that will not be enough.
+    logging.getLogger("shoal").addFilter(lambda record: AWAITS_TURN not in record.getMessage())
+    link.ask(trial.run())
+
+
+def _limit_threads(threads: int) -> None:
+    """Each trial would otherwise use every core."""
+    pinned = "OMP_NUM_THREADS" in os.environ
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+    if not pinned and (torch := sys.modules.get("torch")) is not None:
+        torch.set_num_threads(threads)
+
+
+def _describe(error: BaseException) -> Raised:
+    """A trainer's failure goes by the worker's exception."""
+    raised = describe_error(error)
+    if isinstance(error, TrainingFailedError):
+        raised.type, raised.message = error.error_type or raised.type, error.error_message
+    return raised
