@@ -1,6 +1,7 @@
 """Every exception that Shoal raises on purpose.
 
-Each is picklable, and is also the built-in error that a caller would expect.
+Each can be pickled, and each also subclasses the built-in error that a caller would expect. For example,
+`except ValueError` catches a `ConfigError`.
 """
 
 from collections.abc import Sequence
@@ -26,55 +27,56 @@ __all__ = [
 
 
 class ShoalError(Exception):
-    """The base of the family. The message gives the cause and the fix."""
+    """The base class of all Shoal's errors. The message says what went wrong and how to fix it."""
 
 
 class ConfigError(ShoalError, ValueError):
-    """A setting is invalid, or contradicts the run that it would resume."""
+    """Raised when a setting or an argument is invalid, or contradicts the run that it would resume."""
 
 
 class DataError(ShoalError, ValueError):
-    """A data file cannot be read, or rows cannot be trained on or put in a queue."""
+    """Raised when a data file cannot be read, or when rows cannot be trained on or put in a queue."""
 
 
-_BAD_INPUT = (ConfigError.__name__, DataError.__name__)
-"""What trying again cannot mend, by name, as it comes from another process."""
+BAD_INPUT_NAMES = (ConfigError.__name__, DataError.__name__)
+"""The errors that a retry cannot fix. They are listed by name, because that is how another process reports them."""
+_BAD_INPUT = BAD_INPUT_NAMES
 
 
 class UsageError(ShoalError, RuntimeError):
-    """A call was made where it cannot work."""
+    """Raised when a call is made in the wrong place or order, such as acknowledging rows that were never leased."""
 
 
 class ClusterError(ShoalError, RuntimeError):
-    """The cluster cannot start a process or grant a request."""
+    """Raised when a cluster cannot be joined, is closed, or cannot reserve resources or start a process."""
 
 
 class RunDirectoryError(ShoalError, RuntimeError):
-    """A run directory is missing, unwritable, in use, or of a newer format."""
+    """Raised when a run directory is missing, unwritable, in use by another driver, or written by a newer Shoal."""
 
 
 class CheckpointError(ShoalError, OSError):
-    """A checkpoint, or a queue's snapshot or spill file, cannot be written or read."""
+    """Raised when a checkpoint, or a queue's snapshot or spill file, cannot be written or read."""
 
 
 class StorageError(ShoalError, OSError):
-    """The storage behind a URL cannot be reached, read or written."""
+    """Raised when the object storage behind a URL such as `s3://...` cannot be reached, read or written."""
 
 
 class OffloadError(ShoalError, MemoryError):
-    """An engine's offload or onload found no room. Its state is whole, and the call can be tried again."""
+    """Raised when an engine has no room to offload or onload its state. Nothing is lost, so you can try again."""
 
 
 class NonFiniteLossError(ShoalError, FloatingPointError):
-    """Several steps in a row gave a NaN or infinite loss or gradient."""
+    """Raised when the loss or gradient is NaN or infinite for several steps in a row, or the final weights are."""
 
 
 class TrainingFailedError(ShoalError, RuntimeError):
-    """A run ended in failure.
+    """Raised when a run gives up because a worker raised an exception or too many workers were lost.
 
     Attributes:
         error_type: The name of the worker's exception class, or None if the worker was lost without one.
-        error_message: That exception's message, or how the worker was lost.
+        error_message: That exception's message, or a description of how the worker was lost.
     """
 
     def __init__(self, text: str, error_type: str | None = None, error_message: str = "") -> None:
@@ -84,26 +86,26 @@ class TrainingFailedError(ShoalError, RuntimeError):
 
 
 class QueueClosedError(ShoalError, ConnectionError):
-    """A queue cannot be reached, or this client has been closed."""
+    """Raised when a queue has ended or cannot be reached, or when a client is used after it was closed."""
 
 
 class QueueTimeoutError(ShoalError, TimeoutError):
-    """Rows, or room for them, did not come in time."""
+    """Raised when `get_meta` gets no batch, or a put finds no room in the queue, within its `timeout`."""
 
 
 class StaleMetaError(ShoalError, LookupError):
-    """Rows are not in the queue, or their lease is over."""
+    """Raised when a call names rows or keys that are not in the queue, or uses a lease that has ended."""
 
 
 class EndOfPartition(ShoalError, EOFError):
-    """A sealed partition has no more rows for a task."""
+    """Raised by `get_meta` when a sealed partition has no more rows for the task. A consumer's loop ends with it."""
 
 
 class RowsLostError(ShoalError, RuntimeError):
-    """Rows were lost with the shard that held them.
+    """Raised when a read or a snapshot needs rows whose only copy was on a shard that has been lost.
 
     Attributes:
-        row_ids: Which.
+        row_ids: The ids of the lost rows, as in `BatchMeta.row_ids`.
     """
 
     def __init__(self, text: str, row_ids: Sequence[int] = ()) -> None:

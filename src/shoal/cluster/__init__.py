@@ -21,11 +21,14 @@ if TYPE_CHECKING:
         ProcessSpec,
         Resources,
         Runtime,
+        ShareableRuntime,
         Slot,
         Started,
+        format_resources,
         misfit,
         runtime_of,
         spelled,
+        why_no_node_fits,
     )
 else:
     __getattr__ = lazy_exports(__name__)

@@ -139,7 +139,7 @@ class Runtime(Protocol):
 
 
 @runtime_checkable
-class Divisible(Runtime, Protocol):
+class ShareableRuntime(Runtime, Protocol):
     """A whole cluster, which a sweep can share out. A trial's share is not one."""
 
     shares_cpus: bool
@@ -160,9 +160,14 @@ class Cluster:
     _runtime: Runtime
 
     @property
+    def runtime(self) -> Runtime:
+        """The interface through which Shoal's own packages start processes here. It may change in any release."""
+        return self._runtime
+
+    @property
     def nodes(self) -> list[Node]:
         """The nodes that take new work."""
-        return self._runtime.nodes()
+        return self.runtime.nodes()
 
     def close(self) -> None:
         """End all that Shoal runs on the cluster. A run that still needs it fails."""
@@ -176,18 +181,22 @@ class Cluster:
 
 
 def runtime_of(cluster: Cluster) -> Runtime:
-    return cluster._runtime
+    return cluster.runtime
 
 
-def spelled(resources: Resources) -> str:
+def format_resources(resources: Resources) -> str:
     return ", ".join(f"{amount:g} {name}" for name, amount in resources.items())
 
 
-def misfit(resources: Resources, nodes: Sequence[Node]) -> str | None:
+def why_no_node_fits(resources: Resources, nodes: Sequence[Node]) -> str | None:
     """Why none of these nodes could hold such a slot even if it were empty, if that is so."""
     if not nodes or any(all(node.amount(name) >= amount for name, amount in resources.items()) for node in nodes):
         return None
     most = {name: max(node.amount(name) for node in nodes) for name in resources}
     if short := {name: amount for name, amount in most.items() if amount < resources[name]}:
-        return f"No node has that much: the most on one is {spelled(short)}. Ask for less, or add such a node"
+        return f"No node has that much: the most on one is {format_resources(short)}. Ask for less, or add such a node"
     return "No one node has all of these together. Ask for less, or add such a node"
+
+
+spelled, misfit = format_resources, why_no_node_fits
+Divisible = ShareableRuntime

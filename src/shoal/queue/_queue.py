@@ -102,6 +102,11 @@ class SampleQueue:
             stack.pop_all()
         return queue
 
+    @property
+    def failure(self) -> str | None:
+        """How the controller or a shard last died, or None if none has. With replicas, the queue may still work."""
+        return self._failure
+
     def snapshot(self, path: str | os.PathLike[str]) -> None:
         """Write the queue into one file, for `start(restore=path)`."""
         with connect(self.address) as client:

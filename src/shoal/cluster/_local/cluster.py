@@ -22,7 +22,7 @@ from shoal.cluster._runtime import (
     Resources,
     Slot,
     Started,
-    misfit,
+    why_no_node_fits,
 )
 from shoal.errors import ClusterError, ConfigError
 
@@ -98,7 +98,7 @@ class _LocalClaim:
         return False
 
     def obstacle(self) -> str | None:
-        return misfit(self._resources, self._runtime.nodes())
+        return why_no_node_fits(self._resources, self._runtime.nodes())
 
     def close(self) -> None:
         pass

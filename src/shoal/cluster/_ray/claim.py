@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from shoal.cluster._ray.calls import DEATHS, Actor, Ending
 from shoal.cluster._ray.demand import MOST_ASKED, Demand, Reservation
-from shoal.cluster._runtime import Node, Resources, Slot, misfit, spelled
+from shoal.cluster._runtime import Node, Resources, Slot, format_resources, why_no_node_fits
 from shoal.errors import ClusterError
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class RayClaim:
 
     def obstacle(self) -> str | None:
         with self._runtime.changed:
-            return self._problem or misfit(self._resources, self._runtime.recent_nodes)
+            return self._problem or why_no_node_fits(self._resources, self._runtime.recent_nodes)
 
     def close(self) -> None:
         with self._runtime.changed:
@@ -121,13 +121,13 @@ class RayClaim:
             if reservation.node is None:
                 self._deaths.add(int(self._demand.now))
             if ending.cause == "unfit" or len(self._deaths) >= DEATHS:
-                self._fail(f"Ray cannot reserve {spelled(self._resources)}: {ending.text}")
+                self._fail(f"Ray cannot reserve {format_resources(self._resources)}: {ending.text}")
 
     def _on_group(self, ending: Ending) -> None:
         with self._runtime.changed:
             self._forget_group()
             if ending.cause == "unfit":
-                self._fail(f"Ray cannot reserve a group of {spelled(self._resources)} each: {ending.text}")
+                self._fail(f"Ray cannot reserve a group of {format_resources(self._resources)} each: {ending.text}")
 
     def _freed(self, slot: Slot) -> None:
         reservation = self._in_use.pop(slot)
