@@ -10,21 +10,13 @@ from pathlib import Path
 
 import msgspec
 
+from shoal._supervision.child_link import Boot
 from shoal._supervision.failure_budget import Failure
 from shoal._supervision.process_log import Log, next_number
 from shoal.cluster import Exited, Node, ProcessEvent, ProcessSpec, Resources, Runtime, Slot, Started
 from shoal.errors import ClusterError
-from shoal.wire import Address
 
 ENTRY_MODULE = "shoal.train._worker.main"
-
-
-class Boot(msgspec.Struct):
-    """What a worker is started with."""
-
-    address: Address
-    name: str
-    beat_interval_s: float
 
 
 @dataclass

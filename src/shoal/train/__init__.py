@@ -11,7 +11,7 @@ from shoal.train._loop import BatchSource, Turn
 from shoal.train._worker import TrainContext, get_checkpoint, get_context, report
 
 if TYPE_CHECKING:
-    from shoal.train._driver import PRELOAD, StageWork, Work, rescale
+    from shoal.train._driver import PRELOAD, StageWork, Work, make_work, rescale, run_work
     from shoal.train._loop import ElasticLoop, Order, State, Step, deterministic_kernels, fixed_threads
     from shoal.train._messages import Amend, Samples, Warn
     from shoal.train._rules import FAILURES

@@ -24,16 +24,14 @@ from shoal._runs import (
     scan,
     write_identity,
 )
-from shoal._supervision import ENTRY_MODULE, pickled, takes_config, warm_modules
+from shoal._supervision import takes_config
 from shoal.cluster import Cluster, Runtime, default_cluster, runtime_of
 from shoal.errors import ClusterError
 from shoal.train._config import RunConfig, ScalingConfig, resources_of, worker_range
 from shoal.train._driver.controller import Controller
-from shoal.train._driver.work import Work
+from shoal.train._driver.work import Work, make_work
 from shoal.train._worker import current_trial
 
-# Optimizers import dynamo at their first step, which takes over a second.
-PRELOAD = (ENTRY_MODULE, "shoal.train._loop.elastic_loop", "shoal.train._worker.torch_helpers", "torch._dynamo")
 _CONFIG = "train_loop_config"
 _AFRESH = "To start afresh, give RunConfig a new name."
 
@@ -83,14 +81,8 @@ class DataParallelTrainer:
             TrainingFailedError: The failure budget ran out.
         """
         work, runtime = self._work(), self._runtime()
-        deferring = deferred_signals if (trial := current_trial()) is None else trial.deferring
         with self._directory() as directory:
-            controller = Controller(work, runtime, directory, self._scaling, self._config)
-            with self._switch.calling(controller.request_stop), deferring(controller.request_stop):
-                result = controller.run()
-            if result.error is not None:
-                raise result.error
-        return result
+            return run_work(work, directory, runtime, self._scaling, self._config, self._switch)
 
     def stop(self) -> None:
         """From another thread or a callback: make `fit()` save and return."""
@@ -142,8 +134,9 @@ class DataParallelTrainer:
             directory.news.put(("change_allowed", f"{change}.", False))
 
     def _work(self) -> Work:
-        function = pickled("training function", (self._function, self._arguments))
-        return Work(function, self._process_group, (*PRELOAD, *warm_modules()), self._memory_advice)
+        return make_work(
+            self._function, self._arguments, memory_advice=self._memory_advice, process_group=self._process_group
+        )
 
     def _runtime(self) -> Runtime:
         if self._cluster is not None:
@@ -161,6 +154,27 @@ class DataParallelTrainer:
                     "Ask for less, or pass a cluster= that has or will get them."
                 )
         return runtime_of(cluster)
+
+
+def run_work(
+    work: Work,
+    directory: RunDirectory,
+    runtime: Runtime,
+    scaling: ScalingConfig,
+    config: RunConfig,
+    switch: StopSwitch | None = None,
+) -> Result:
+    """Run `work` to its end in a run directory that is open. Signals and errors are as `fit()` describes.
+
+    `config.name` and `config.storage_path` are not used. `switch` lets another thread make the run save and return.
+    """
+    controller = Controller(work, runtime, directory, scaling, config)
+    deferring = deferred_signals if (trial := current_trial()) is None else trial.deferring
+    with (switch or StopSwitch()).calling(controller.request_stop), deferring(controller.request_stop):
+        result = controller.run()
+    if result.error is not None:
+        raise result.error
+    return result
 
 
 def _has_history(directory: RunDirectory) -> bool:
