@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from shoal._base.fault_points import fault_hooks
 from shoal._step.protocol import GroupBroken
 from shoal.train import ElasticLoop, get_context, report
 from shoal.train._worker.context import current_call
-from shoal.train._worker.process_group import ProcessGroup
 from tests.support import events, first_time, status, wait_for
 from tests.train import toy
 
@@ -33,34 +33,35 @@ def train(config):
     report({"weights": model[0].detach().unique()})
 
 
+def kill_once_overwritten(tensor, pid):
+    """Kills the process as soon as a message has begun to arrive in the tensor."""
+
+    def watch():
+        while tensor[0] == before:
+            pass
+        os.kill(pid, signal.SIGKILL)
+
+    before = tensor[0].item()
+    threading.Thread(target=watch).start()
+
+
 def die_while_receiving(folder, *, donor):
-    broadcast = ProcessGroup.broadcast
-
-    def sabotaged(group, tensor, source):
-        strikes = group.rank == 2 and tensor.numel() > SIZE and first_time(f"{folder}/struck")
-        if strikes:
+    def strike(tensor, source):
+        if get_context().get_world_rank() == 2 and tensor.numel() > SIZE and first_time(f"{folder}/struck"):
             victim = status(f"{folder}/run")["workers"][source]["pid"] if donor else os.getpid()
-            tensor.fill_(7)
-        broadcast(group, tensor, source)
-        if strikes:
-            while tensor[0] == 7:
-                pass
-            os.kill(victim, signal.SIGKILL)
+            kill_once_overwritten(tensor.fill_(7), victim)
 
-    ProcessGroup.broadcast = sabotaged
+    fault_hooks["broadcasting"] = strike
 
 
 def die_while_reducing(folder):
-    all_reduce = ProcessGroup.all_reduce
-
-    def sabotaged(group, tensor, **options):
-        all_reduce(group, tensor, **options)
+    def strike(tensor):
         step = max((note["index"] for note in toy.notes(folder, "step")), default=STEPS)
         chosen = get_context().get_world_rank() == 1 and tensor.numel() >= SIZE and step < STEPS - 2
         if chosen and first_time(f"{folder}/struck-{step}"):
             threading.Timer(0.02 * (step + 1), os.kill, [os.getpid(), signal.SIGKILL]).start()
 
-    ProcessGroup.all_reduce = sabotaged
+    fault_hooks["reducing"] = strike
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,7 @@ def test_a_collective_that_an_engines_library_waits_for_ends_too(tmp_path, opera
     def function():
         group, tensor = current_call().group(), torch.full([4 * SIZE], float(get_context().get_world_rank()))
         if group.rank == 1 and first_time(tmp_path / "struck"):
-            threading.Thread(target=die_once_it_arrives, args=[tensor]).start()
+            kill_once_overwritten(tensor, os.getpid())
         try:
             with group.guarded():
                 if operation == "broadcast":
@@ -95,11 +96,6 @@ def test_a_collective_that_an_engines_library_waits_for_ends_too(tmp_path, opera
         except GroupBroken:
             toy.note(tmp_path, "broken")
             raise
-
-    def die_once_it_arrives(tensor):
-        while tensor[0]:
-            pass
-        os.kill(os.getpid(), signal.SIGKILL)
 
     toy.trainer(tmp_path, 2, function=function).fit()
     assert toy.notes(tmp_path, "broken") and not events(tmp_path / "run", "worker_evicted")

@@ -1,5 +1,8 @@
 """Recovery under NCCL, on a CPU. gloo carries the tensors, and `Backend` blocks wherever torch's NCCL backend does."""
 
+# The stand-ins for NCCL need the private members of torch that Shoal calls.
+# ruff: noqa: SLF001, RUF100
+
 import collections
 import contextlib
 import functools
@@ -15,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import ErrorType
 
+from shoal._base.fault_points import fault_hooks
 from shoal.errors import TrainingFailedError
 from shoal.train import TorchTrainer, get_context, report
 from shoal.train._worker import nccl_abort as _nccl
@@ -60,8 +64,8 @@ def play_nccl():
 
     dist.ProcessGroup.allreduce, dist.ProcessGroup.shutdown = connecting, shutting_down
     _group.ProcessGroup.__init__ = lambda *arguments, nccl: make(*arguments, nccl=True)
-    _group.ProcessGroup._backend = lambda _: {"backend": "gloo"}
-    _nccl.Communicators._backend = lambda _, group: backends[group]
+    _nccl.group_options = lambda timeout: {"backend": "gloo"}
+    _nccl.nccl_backend = lambda group, device: backends[group]
     return backends
 
 
@@ -84,15 +88,14 @@ def test_a_second_worker_dies_while_the_rest_connect(tmp_path, calm):
 
 def test_an_error_that_only_nccl_sees_repeats_the_step(tmp_path, calm):
     def function(config):
-        backends, wait = play_nccl(), _group.ProcessGroup.wait
+        backends = play_nccl()
 
-        def failing(group):
+        def failing():
             if toy.Saboteur.current.step == 6 and first_time(Path(config["folder"], "fault-0")):
                 backends[dist.group.WORLD].error = ErrorType.COMM_ERROR
                 backends[dist.group.WORLD].aborted.wait()  # as the kernel does
-            wait(group)
 
-        _group.ProcessGroup.wait = failing
+        fault_hooks["waiting"] = failing
         toy.train(config)
 
     toy.trainer(tmp_path, 2, function=function).fit()
@@ -118,9 +121,9 @@ def test_a_plain_function_cannot_report_what_an_aborted_collective_has_left(tmp_
 @pytest.mark.parametrize("stuck", ["abort", "call"])
 def test_a_worker_that_nccl_does_not_let_go_is_replaced(tmp_path, calm, stuck):
     def function(config):
-        backends, wait = play_nccl(), _group.ProcessGroup.wait
+        backends = play_nccl()
 
-        def hanging(group):
+        def hanging():
             doomed = toy.Saboteur.current.step == 6 and get_context().get_world_rank() == 1
             if doomed and first_time(Path(config["folder"], "hung")):
                 _nccl.STUCK_S = 0.5
@@ -129,9 +132,8 @@ def test_a_worker_that_nccl_does_not_let_go_is_replaced(tmp_path, calm, stuck):
                     toy.hang_for_ever()
                 dist.ProcessGroup.broadcast = lambda *_: toy.hang_for_ever()
                 dist.broadcast(torch.empty(1), 0)
-            wait(group)
 
-        _group.ProcessGroup.wait = hanging
+        fault_hooks["waiting"] = hanging
         toy.train(config)
 
     toy.trainer(tmp_path, 3, function=function, faults=[Fault("reduced", 6, 2)]).fit()
@@ -189,6 +191,6 @@ def test_torchs_watchdog_neither_sleeps_nor_kills_unless_the_user_says_so(monkey
     backend = SimpleNamespace(Options=lambda: SimpleNamespace(config=SimpleNamespace()))
     monkeypatch.setattr(dist, "ProcessGroupNCCL", backend, raising=False)
     monkeypatch.setattr(os, "environ", {"TORCH_NCCL_DUMP_ON_TIMEOUT": "1"})
-    assert _nccl.options(timedelta(hours=1)).config.blocking == 0
+    assert _nccl.group_options(timedelta(hours=1))["pg_options"].config.blocking == 0
     assert os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] == os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
     assert os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] == "1"

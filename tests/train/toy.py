@@ -13,8 +13,7 @@ import psutil
 import torch
 from torch import nn
 
-from shoal._runs.checkpoint_staging import SummingWriter
-from shoal._step.replicated import ReplicatedEngine
+from shoal._base.fault_points import fault_hooks
 from shoal._supervision.user_function import takes_config
 from shoal.train import (
     DataParallelTrainer,
@@ -27,12 +26,7 @@ from shoal.train import (
     get_device,
     report,
 )
-from shoal.train._loop import checkpoint_files as _snapshot
-from shoal.train._loop import state_transfer as _state
-from shoal.train._worker import nccl_abort as _nccl
 from shoal.train._worker.context import current_call
-from shoal.train._worker.controller_link import Session
-from shoal.train._worker.process_group import ProcessGroup, _ControllerStore
 from tests.support import events, first_time, read_lines, wait_for
 
 SAMPLES, BATCH, EPOCHS = 50, 12, 3  # five steps an epoch, the last of two samples
@@ -87,15 +81,17 @@ class Fault:
 
 
 class Saboteur:
+    """Strikes at the `fault_point` of each fault's name, and wherever the job itself calls `reach`."""
+
     current = None
 
     def __init__(self, folder, faults):
         self.folder, self.faults, self.step = folder, faults, None
-        if Saboteur.current is None:
-            _install_points()
+        for fault in faults:
+            fault_hooks[fault.point] = functools.partial(self.reach, fault.point)
         Saboteur.current = self
 
-    def reach(self, point):
+    def reach(self, point, *details):
         for index, fault in enumerate(self.faults):
             if (
                 fault.point == point
@@ -129,27 +125,6 @@ def after(owner, name, point):
     setattr(owner, name, wrapper)
 
 
-def _install_points():
-    def sent(session, message):
-        names = {_messages.Vote: "voted", _messages.Ready: "ready", _messages.Report: "reported"}
-        return names.get(type(message))
-
-    def handed(tensor, group, source):
-        return tensor.dtype == torch.float32 and ("giving" if group.rank == source else "taking")
-
-    after(ProcessGroup, "all_reduce", "reducing")
-    after(ReplicatedEngine, "compute_gradients", "reduced")
-    after(Session, "send", sent)
-    after(SummingWriter, "write", "saving")
-    after(_ControllerStore, "add", "meeting")
-    after(_ControllerStore, "set", lambda store, key, value: key != "everyone" and "connecting")
-    after(_ControllerStore, "get", lambda store, key: key != "everyone" and "dialling")
-    after(_nccl.Communicators, "__init__", "connecting_nccl")
-    after(torch.distributed, "new_group", "connecting_subgroup")
-    after(_state, "_broadcast", handed)
-    after(_snapshot, "read", "restoring")
-
-
 def train(config):
     folder = Path(config["folder"])
     saboteur = Saboteur(folder, config.get("faults", ()))
@@ -160,7 +135,7 @@ def train(config):
     optimizer.register_step_pre_hook(lambda *_: saboteur.reach("updating"))
 
     def watched_loss(model, batch):
-        saboteur.step = loop._position
+        saboteur.step = loop.steps_done
         saboteur.reach("forward" if model.training else "evaluating")
         with torch.autocast(get_device().type, torch.bfloat16, enabled=config.get("bf16", False)):
             return loss_fn(model, batch)
@@ -186,9 +161,12 @@ def train(config):
 def deaf_to_aborts(function):
     """The function, in workers that must learn of a loss from their collectives alone."""
 
+    def disarm(message):
+        if isinstance(message, _messages.Abort):
+            message.generation = 0
+
     def deaf(config):
-        hear = Session._on_message
-        Session._on_message = lambda self, message: isinstance(message, _messages.Abort) or hear(self, message)
+        fault_hooks["receiving"] = disarm
         function(config)
 
     return deaf

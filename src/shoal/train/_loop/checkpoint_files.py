@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, BinaryIO, Generic, TypeVar, cast
 import torch
 from torch import Tensor
 
-from shoal._base import check_format
+from shoal._base import check_format, fault_point
 from shoal._runs import StagingFolder
 from shoal.train._loop.state_transfer import State, map_tensors
 
@@ -91,6 +91,7 @@ class WholeSnapshot(Snapshot[tuple[str, State]]):
         while part := self._next():
             with stage.create(part[0]) as file:
                 torch.save(part[1], cast(BinaryIO, file))
+                fault_point("saving")
             del part
 
 
@@ -107,6 +108,7 @@ class ShardedSnapshot(Snapshot["Block"]):
 
         for shard, count in self._counts.items():
             write_shard(stage.create, shard, itertools.islice(iter(self._next, None), count))
+            fault_point("saving")
         if 0 in self._counts:
             write_header(stage.create, self._header)
 
@@ -120,6 +122,7 @@ def read(checkpoint: Path) -> State:
     check_format(checkpoint / _MAIN, state.pop("format"), _FORMAT)
     for path in sorted(checkpoint.glob("optimizer-*.pt")):
         state["optimizer"]["state"].update(_load(path))
+    fault_point("restoring")
     return state
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from shoal._base import check_count, check_positive
+from shoal._base import check_count, check_positive, fault_point
 from shoal._step import (
     NOTHING,
     Alone,
@@ -190,6 +190,11 @@ class ElasticLoop:
         """The number of steps in the whole run."""
         return self._total
 
+    @property
+    def steps_done(self) -> int:
+        """How many steps have been committed, which is also the index of the step that is being computed."""
+        return self._position
+
     def __iter__(self) -> Iterator[Step]:
         kernels = self._reproducible() if self._deterministic else contextlib.nullcontext()
         with contextlib.suppress(LoopEnded), self._peers.looping(), kernels:
@@ -225,6 +230,7 @@ class ElasticLoop:
         assignment = None if data is None else self._share(data, data.split(samples), index, group)
         gradients = NOTHING if assignment is None else engine.compute_gradients(assignment, group)
         try:
+            fault_point("reduced")
             usable = self._judge(gradients, index)
             if source is not None:
                 self._ask(source.computed, index, group)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
+from shoal._base import fault_point
 from shoal._step import Alone, Group, GroupBroken
 from shoal._supervision import Raised, describe_error
 from shoal.errors import CheckpointError, NonFiniteLossError, ShoalError, UsageError
@@ -210,6 +211,7 @@ class Member(Solo):
 
     def _vote(self, step: int) -> m.Commit:
         self._session.send(m.Vote(step))
+        fault_point("voted")
         if (commit := self._session.expect(m.Commit, unless=lambda: self._session.aborted)) is None:
             raise GroupBroken("the group was aborted")
         return commit
@@ -217,6 +219,7 @@ class Member(Solo):
     def _regroup(self) -> None:
         while True:
             self._session.send(m.Ready(self._holds, self._schedule, self._error, self._pieces))
+            fault_point("ready")
             self._error = None
             while not isinstance(plan := self._next_order(), m.Plan):
                 self._save(plan.shards, background=False)

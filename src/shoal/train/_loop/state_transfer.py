@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal._base import fault_point
 from shoal._step import Group
 from shoal.errors import ConfigError
 
@@ -67,8 +68,11 @@ def send(state: State, group: Group) -> None:
     header = io.BytesIO()
     torch.save((skeleton, layouts), header)
     size = torch.tensor([header.tell()])
-    for tensor in (size, torch.frombuffer(header.getbuffer(), dtype=torch.uint8), *tensors):
+    _broadcast(size, group, group.rank)
+    _broadcast(torch.frombuffer(header.getbuffer(), dtype=torch.uint8), group, group.rank)
+    for tensor in tensors:
         _broadcast(tensor, group, group.rank)
+        fault_point("giving")
 
 
 def receive(group: Group, donor: int, device: torch.device, *, keep: bool) -> State | None:
@@ -80,6 +84,7 @@ def receive(group: Group, donor: int, device: torch.device, *, keep: bool) -> St
     for shape, stride, dtype, on_device in layouts:
         tensor = torch.empty_strided(shape, stride, dtype=dtype, device=device if on_device else "cpu")
         _broadcast(tensor, group, donor)
+        fault_point("taking")
         if keep:
             tensors.append(tensor)
     return cast(State, _fill(skeleton, tensors)) if keep else None

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Literal, TypeVar
 
-from shoal._base import catch_sigterm
+from shoal._base import catch_sigterm, fault_point
 from shoal._step import GroupBroken
 from shoal._supervision import Boot
 from shoal.train import _messages as m
@@ -107,6 +107,7 @@ class Session:
         beat_at = 0.0
         while True:
             for message in self._connection.receive(beat_at - time.monotonic()):
+                fault_point("receiving", message)
                 self._on_message(message)
             if self._notice_due:
                 self._notice_due = False

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from shoal._base import fault_point
 from shoal._runs import Checkpoint, FileClient, Retrier
 from shoal.train import _messages as m
 from shoal.train._worker.controller_link import Interrupted, Session
@@ -102,6 +103,7 @@ class Call:
 
                     self.retry(copy)
             self.session.send(report)
+            fault_point("reported")
             if report.waits:
                 self.session.expect(m.Proceed)
 

@@ -39,14 +39,22 @@ _ENVIRONMENT = {
 }
 
 
-def options(timeout: timedelta) -> Any:
-    """For a new group. It also sets the environment, which torch reads as it makes one."""
+def group_options(timeout: timedelta) -> dict[str, Any]:
+    """The arguments for a new process group. This also sets the environment, which torch reads as it makes one."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     chosen = dist.ProcessGroupNCCL.Options()
     chosen._timeout = timeout
     chosen.config.blocking = 0  # NCCL allows an abort from another thread only then
-    return chosen
+    return {"backend": "cpu:gloo,cuda:nccl", "pg_options": chosen}
+
+
+def nccl_backend(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """The group's NCCL backend, or None. A group that the training function has made may have none."""
+    with contextlib.suppress(RuntimeError):
+        if (backend := group._get_backend(device)).name() == "nccl":
+            return backend
+    return None
 
 
 class Communicators:
@@ -87,7 +95,7 @@ class Communicators:
         def abort_later(keep_alive: object) -> None:
             if connecting is not None:
                 connecting.join()
-            _abort(self._backend(group))
+            _abort(nccl_backend(group, self._device))
 
         connecting = None
         try:
@@ -113,7 +121,7 @@ class Communicators:
         # A `batch_isend_irecv` that an abort has ended leaves its batch open, and NCCL would add to that batch, and
         # never start, whatever this thread asks of it next. Batches that torch holds in a list were never opened.
         for group, held in dist.distributed_c10d._world.pg_coalesce_state.items():
-            if not held and (backend := self._backend(group)) is not None:
+            if not held and (backend := nccl_backend(group, self._device)) is not None:
                 with contextlib.suppress(RuntimeError):
                     backend._group_end()
 
@@ -143,14 +151,8 @@ class Communicators:
         return not any(thread.is_alive() for thread in threads)
 
     def _backends(self) -> list[Any]:
-        backends = (self._backend(group) for group in self._groups() if group not in self.unconnected)
+        backends = (nccl_backend(group, self._device) for group in self._groups() if group not in self.unconnected)
         return [backend for backend in backends if backend is not None]
-
-    def _backend(self, group: dist.ProcessGroup) -> Any:
-        with contextlib.suppress(RuntimeError):  # the function's own group may have no backend for this device
-            if (backend := group._get_backend(self._device)).name() == "nccl":
-                return backend
-        return None
 
 
 def _abort(backend: Any) -> None:

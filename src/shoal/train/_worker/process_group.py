@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import HashStore, Store
 
+from shoal._base import fault_point
 from shoal._step import GroupBroken, gloo_on_loopback
 from shoal.errors import ShoalError, UsageError
 from shoal.train._worker import gloo_abort as _gloo
@@ -23,6 +24,7 @@ from shoal.train._worker.controller_link import Session
 # The controller decides when a peer is lost, so this only has to outlast slow ones. It also frees a group
 # that was given up in the middle of a message.
 _TIMEOUT = timedelta(hours=1)
+_EVERYONE = "everyone"  # the key that the last worker to arrive sets
 
 
 class _ControllerStore(Store):
@@ -34,9 +36,14 @@ class _ControllerStore(Store):
 
     def set(self, key: str, value: str | bytes) -> None:
         self._session.ask_store(self._generation, "set", key, value.encode() if isinstance(value, str) else value)
+        if key != _EVERYONE:
+            fault_point("connecting")
 
     def get(self, key: str) -> bytes:
-        return self._session.ask_store(self._generation, "get", key)
+        value = self._session.ask_store(self._generation, "get", key)
+        if key != _EVERYONE:
+            fault_point("dialling")
+        return value
 
     def add(self, key: str, value: int) -> int:
         return int(self._session.ask_store(self._generation, "add", key, b"%d" % value))
@@ -78,9 +85,11 @@ class ProcessGroup:
         hook = sys.excepthook
         with self._failing():
             if self.size > 1:
-                if self._store.add("arrived", 1) == self.size:
-                    self._store.set("everyone", "")
-                self._store.wait(["everyone"])
+                arrived = self._store.add("arrived", 1)
+                fault_point("meeting")
+                if arrived == self.size:
+                    self._store.set(_EVERYONE, "")
+                self._store.wait([_EVERYONE])
             # torch names groups by a count that a failed attempt leaves raised, and names must agree.
             dist.distributed_c10d._world.group_count = 0
             with _gloo.abortable_connect(self.check):
@@ -92,6 +101,7 @@ class ProcessGroup:
                 self._communicators = _nccl.Communicators(
                     self._device, _all_groups, self._on_nccl_error, self._on_nccl_stuck
                 )
+                fault_point("connecting_nccl")
             self._connected = True
             self._connect_nccl(dist.group.WORLD)
             self.check()
@@ -101,15 +111,18 @@ class ProcessGroup:
         with self._failing():
             operation = dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM
             self._started(dist.all_reduce(tensor, operation, async_op=True), tensor)
+        fault_point("reducing", tensor)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         self.check()
+        fault_point("broadcasting", tensor, source)
         if source == self.rank and tensor.is_cuda and not self._nccl:
             tensor = tensor.clone()  # gloo copies its host buffer back even here, and might do so after an abort
         with self._failing():
             self._started(dist.broadcast(tensor, source, async_op=True), tensor)
 
     def wait(self) -> None:
+        fault_point("waiting")
         pending, self._pending = self._pending, []
         with self._failing():
             for work, over_nccl in pending:
@@ -130,6 +143,7 @@ class ProcessGroup:
             self.check()
             with self._failing(), _gloo.abortable_connect(self.check):
                 self._subgroups[key] = dist.new_group(list(ranks), _TIMEOUT, **self._backend())
+            fault_point("connecting_subgroup")
             if self._aborted and self.rank in ranks:  # too soon for this one
                 _gloo.close_connections(self._subgroups[key])
             with self._failing():
@@ -211,9 +225,7 @@ class ProcessGroup:
         os.kill(os.getpid(), signal.SIGKILL)  # an orderly exit would wait for the GPU
 
     def _backend(self) -> dict[str, Any]:
-        if not self._nccl:
-            return {"backend": "gloo"}
-        return {"backend": "cpu:gloo,cuda:nccl", "pg_options": _nccl.options(_TIMEOUT)}
+        return _nccl.group_options(_TIMEOUT) if self._nccl else {"backend": "gloo"}
 
     @contextlib.contextmanager
     def _failing(self) -> Iterator[None]:
