@@ -12,8 +12,8 @@ import traceback
 from pathlib import Path
 from types import SimpleNamespace
 
+from shoal._base import atomic_writes
 from shoal._base import earlier_exports as kept_exports
-from shoal._base import files
 from shoal.cluster._environment import worker_environment
 from shoal.cluster._fork_server import server as _forkserver
 from shoal.cluster._fork_server.handle import spawner_for
@@ -25,7 +25,7 @@ _CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.sym
 
 def arm(folder, number, *, nfs=False, trace=None):
     """From now on, count this process's writes. With `nfs`, no two folders can be exchanged."""
-    pid, count, exchange = os.getpid(), itertools.count(), files.exchange
+    pid, count, exchange = os.getpid(), itertools.count(), atomic_writes.exchange
 
     def on_write(event, path):
         # A name without a folder is relative to one that `rmtree` has open.
@@ -45,7 +45,7 @@ def arm(folder, number, *, nfs=False, trace=None):
         on_write("exchange", first)
         return not nfs and exchange(first, second)
 
-    files.exchange = kept_exports.exchange = audited_exchange
+    atomic_writes.exchange = kept_exports.exchange = audited_exchange
     sys.addaudithook(hook)
 
 

@@ -62,7 +62,7 @@ SECTIONS = {
         "grpo/test_privacy.py",
         "swarm/test_strategy.py::test_a_founder_beyond_loopback_makes_a_secret_and_keeps_it",
         "swarm/test_strategy.py::test_a_codec_that_cannot_carry_the_values_is_refused",
-        "train/test_courier.py",
+        "train/test_file_transfer.py",
         "queue/test_bad_input.py",
         "cluster/test_machines.py::test_the_queue_maps_local_shards_and_encrypts_what_leaves_the_host",
     ],

@@ -14,8 +14,8 @@ import xxhash
 
 from shoal import tune
 from shoal._data.options import DataOptions
-from shoal._data.pipeline import inspect
-from shoal._data.prompts import prepare_prompts
+from shoal._data.prompt_rows import prepare_prompts
+from shoal._data.training_rows import inspect
 from shoal._runs.run_directory import RunDirectory
 from shoal.cli import main
 from shoal.engine import ModelAllocation
@@ -30,7 +30,7 @@ from shoal.recipes._run.config import TrainConfig, load_config
 from shoal.train import Result, report
 from shoal.train import _messages as m
 from shoal.wire import Connection, Listener
-from tests.recipes.tokenizers import family_tokenizer
+from tests.data.tokenizers import family_tokenizer
 from tests.released import make
 from tests.released.conftest import ARCHIVES, unpack
 

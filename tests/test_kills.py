@@ -9,7 +9,7 @@ import pytest
 
 from shoal._base.earlier_exports import lasting_name
 from shoal._base.export_record import RECORD, read_record, write_record
-from shoal._base.files import files_in
+from shoal._base.paths import files_in
 from shoal._runs.checkpoint_staging import StagingFolder
 from shoal._runs.checkpoint_store import CheckpointStore, scan
 from shoal._runs.run_directory import RunDirectory

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 import zmq
 
-from shoal._base.files import allow_many_open
+from shoal._base.process_limits import allow_many_open
 from shoal._supervision.processes import Boot
 from shoal.cluster import LocalCluster
 from shoal.cluster._local.cluster import _LocalRuntime, _Process

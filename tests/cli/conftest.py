@@ -7,8 +7,8 @@ import pytest
 
 from shoal.cli import main
 from shoal.cli._progress import Display
+from tests.data.tokenizers import family_tokenizer
 from tests.engine.models import save_tiny_model
-from tests.recipes.tokenizers import family_tokenizer
 from tests.support import read_lines
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from shoal._base import memory
-from shoal._base.memory import available_memory
+from shoal._base import process_limits
+from shoal._base.process_limits import available_memory
 from shoal.cli import _bench_queue, _bench_rounds
 from shoal.cli._bench_rounds import make_payload, run_rounds
 from shoal.cli._bench_sizes import SIZES, Size
@@ -88,8 +88,8 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, line, folder, limit, u
         (group / usage).write_text("3000\n")
         (group / "memory.stat").write_text(f"anon 2500\n{cache} 500\n")
     (tmp_path / "own").write_text(f"1:cpu:/\n{line}\n")
-    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    monkeypatch.setattr(process_limits, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(process_limits, "_GROUPS", tmp_path)
     assert available_memory() == 2500
 
 

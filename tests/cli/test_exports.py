@@ -14,11 +14,11 @@ from shoal.errors import ConfigError
 from shoal.train import ElasticLoop
 from tests.cli import first_scope, reference
 from tests.cli.conftest import metrics, tiny_folder
+from tests.data.tokenizers import SMOLLM, family_tokenizer, real_tokenizer
 from tests.engine import sources, support
 from tests.engine.models import save_tiny_model
 from tests.engine.sources import NOT_TEXT, changed_tensors, logits, save_source
 from tests.engine.test_balancing import ASKS, own_loss
-from tests.recipes.tokenizers import SMOLLM, family_tokenizer, real_tokenizer
 from tests.released.conftest import unpack
 from tests.support import ROOT, read_lines
 
@@ -94,7 +94,7 @@ def test_the_token_between_two_channels_is_not_added_to_the_stop_tokens(sft, tmp
     tokenizer, source = real_tokenizer("gptoss"), tmp_path / "source"
     save_tiny_model(source, vocab_size=len(tokenizer), max_position_embeddings=2048)
     tokenizer.save_pretrained(source)
-    sft("--model", source, "--data", ROOT / "tests/recipes/rows/two-channels.jsonl", "--steps", 1)
+    sft("--model", source, "--data", ROOT / "tests/data/rows/two-channels.jsonl", "--steps", 1)
     stop_ids = json.loads((tmp_path / "run/model/generation_config.json").read_text())["eos_token_id"]
     assert stop_ids == [2, tokenizer.convert_tokens_to_ids("<|return|>")]
 

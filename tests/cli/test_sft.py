@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from tests.cli import reference
 from tests.cli.conftest import metrics, write_sums
-from tests.recipes.tokenizers import GPT2, SMOLLM
+from tests.data.tokenizers import GPT2, SMOLLM
 from tests.support import GSM8K, events, status
 
 ENGINES = [["--engine", "fsdp:d2", "--micro-batch-tokens", 100], ["--engine", "megatron:t2"]]

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.recipes.tokenizers import family_tokenizer
+from tests.data.tokenizers import family_tokenizer
 
 CONFIGS = Path(__file__).with_name("configs")
 WITH_TOWER = ["qwen3_5", "mllama", "gemma3", "mistral3", "qwen3_vl", "qwen3_vl_moe", "llava"]

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal._base import files
+from shoal._base import atomic_writes
 from shoal._lm import export
 from shoal._step.blocks import Block, Region
 from shoal.engine._megatron.names import flat_range
@@ -155,7 +155,7 @@ def test_a_save_replaces_no_files_of_the_users(engine, saved, tmp_path):
 
 
 def test_a_save_that_was_killed_between_two_renames_on_nfs_leaves_the_last_one(engine, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "exchange", lambda *_: False)
+    monkeypatch.setattr(atomic_writes, "exchange", lambda *_: False)
     before = support.weights(engine)
     (tmp_path / "saved").rename(tmp_path / ".replaced-saved")
     engine.train_batch(BATCHES[1])

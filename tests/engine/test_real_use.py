@@ -12,10 +12,10 @@ from transformers import AutoTokenizer
 
 from shoal._lm.source import describe_model, fetch_weights
 from shoal.engine import OptimizerConfig
+from tests.data.tokenizers import SMOLLM
 from tests.engine import reference
 from tests.engine.models import tiny_model
 from tests.engine.support import build, on_workers, own_rows
-from tests.recipes.tokenizers import SMOLLM
 from tests.support import ROOT
 
 OWN_LOOP, POLICY_LOSS, ELASTIC = re.findall("```python\n(.*?)```", (ROOT / "docs/engines.md").read_text(), re.DOTALL)

@@ -11,10 +11,10 @@ import pytest
 
 from shoal._base.permissions import restrict_copies
 from shoal._data.options import DataOptions
-from shoal._data.prompts import PromptRow, prepare_prompts
+from shoal._data.prompt_rows import PromptRow, prepare_prompts
 from shoal.recipes._grpo.reward_columns import columns_in_use
 from shoal.recipes._grpo.reward_specs import parse_rewards
-from tests.recipes.tokenizers import family_tokenizer
+from tests.data.tokenizers import family_tokenizer
 
 
 @pytest.fixture

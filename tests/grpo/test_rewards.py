@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from shoal._data.prompts import PromptRow
+from shoal._data.prompt_rows import PromptRow
 from shoal.errors import ConfigError
 from shoal.recipes._grpo.judge import Judge
 from shoal.recipes._grpo.reward_calls import Call, RunFacts

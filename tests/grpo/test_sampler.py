@@ -13,9 +13,9 @@ from shoal._lm.packing import pack
 from shoal.recipes._grpo.groups import Request
 from shoal.recipes._grpo.rows import example
 from shoal.recipes._grpo.sampler import ModelSampler, draw
+from tests.data.tokenizers import SMOLLM
 from tests.engine.models import FAMILIES, VOCABULARY, tiny_model
 from tests.grpo import reference
-from tests.recipes.tokenizers import SMOLLM
 
 STOPS = range(3, 15)
 

@@ -7,7 +7,7 @@ import pytest
 from shoal.recipes._grpo.groups import Completion
 from shoal.recipes._grpo.texts import ReplyDecoder
 from shoal.rewards import number
-from tests.recipes.tokenizers import family_tokenizer
+from tests.data.tokenizers import family_tokenizer
 
 
 @pytest.fixture

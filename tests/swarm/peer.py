@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from shoal._base.files import write_atomically
+from shoal._base.atomic_writes import write_atomically
 from shoal.swarm import HivemindStrategy
 from tests.support import wait_for
 

@@ -7,9 +7,9 @@ import uuid
 import msgspec
 import xxhash
 
+from shoal._base.checksums import sum_file
 from shoal._base.export_record import RECORD, Record
-from shoal._base.files import sum_file
-from shoal._runs.checkpoint import MANIFEST
+from shoal._runs.checkpoint_manifest import MANIFEST
 
 
 def write_folder(path, files):

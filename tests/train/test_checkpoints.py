@@ -17,9 +17,9 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal._base import files
+from shoal._base import atomic_writes, files_in
 from shoal._runs import retrying as _retrying
-from shoal._runs.checkpoint import MANIFEST
+from shoal._runs.checkpoint_manifest import MANIFEST
 from shoal._runs.checkpoint_staging import Staged, StagingFolder, SummingWriter
 from shoal._runs.checkpoint_store import CheckpointStore
 from shoal._runs.run_directory import RunDirectory
@@ -367,7 +367,7 @@ def publish(store, metrics, *ranks, name=None, **options):
 
 
 def texts_in(folder):
-    return {name: (folder / name).read_text() for name in files.files_in(folder) if not name.endswith(MANIFEST)}
+    return {name: (folder / name).read_text() for name in files_in(folder) if not name.endswith(MANIFEST)}
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -453,7 +453,7 @@ def test_a_repeated_name_is_replaced_and_never_missing(tmp_path):
 
 def test_a_replacement_that_a_crash_cut_short_is_undone(tmp_path):
     (tmp_path / ".replaced-latest").mkdir()
-    files.finish_interrupted_moves(tmp_path)
+    atomic_writes.finish_interrupted_moves(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["latest"]
 
 

@@ -26,7 +26,7 @@ from hypothesis import strategies as st
 
 from shoal._runs.config_facts import facts_of_config
 from shoal._runs.same_run import differences
-from tests.recipes.tokenizers import family_tokenizer
+from tests.data.tokenizers import family_tokenizer
 from tests.support import ROOT, wait_for
 
 

@@ -15,8 +15,9 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from shoal._runs.checkpoint import MANIFEST
-from shoal._runs.object_storage import bucket, lease
+from shoal._runs.buckets import bucket
+from shoal._runs.checkpoint_manifest import MANIFEST
+from shoal._runs.object_storage import lease
 from shoal._runs.object_storage.directory import directory_at, reading
 from shoal.errors import RunDirectoryError
 from tests.support import wait_for

@@ -15,10 +15,10 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 from shoal._base.export_record import RECORD
-from shoal._runs.checkpoint import MANIFEST, UNFINISHED
-from shoal._runs.object_storage import bucket as buckets
-from shoal._runs.object_storage.bucket import ABSENT, Bucket, ConflictError, Contents, Entry
-from shoal._runs.object_storage.fence import FencedBucket
+from shoal._runs.buckets import bucket as buckets
+from shoal._runs.buckets.bucket import ABSENT, Bucket, ConflictError, Contents, Entry
+from shoal._runs.checkpoint_manifest import MANIFEST, UNFINISHED
+from shoal._runs.object_storage.conditional_writes import FencedBucket
 from shoal._runs.object_storage.mirror import Mirror, pull
 from shoal.errors import StorageError
 from tests.train.stored_folders import whole_checkpoints, write_checkpoint, write_folder, write_model

@@ -8,10 +8,11 @@ import types
 import fsspec
 import pytest
 
-from shoal._runs.object_storage import bucket as buckets
+from shoal._runs.buckets import bucket as buckets
+from shoal._runs.buckets import s3 as s3_module
+from shoal._runs.buckets.bucket import ABSENT, ConflictError
+from shoal._runs.buckets.urls import open_bucket
 from shoal._runs.object_storage import lease, uploader
-from shoal._runs.object_storage import s3 as s3_module
-from shoal._runs.object_storage.bucket import ABSENT, Bucket, ConflictError
 from shoal._runs.object_storage.directory import directory_at
 from shoal.errors import StorageError
 from tests.support import wait_for
@@ -43,7 +44,7 @@ def test_a_large_file_goes_in_parts_of_which_only_the_failed_one_is_repeated(s3,
         is_second = "partNumber=2" in request.path or str(request.headers["Range"]).startswith(f"bytes={PART}-")
         return error_answer(503, "SlowDown") if is_second and seen.count(key) == 1 else request.forward()
 
-    s3.answer, bucket = answer, Bucket(s3.url)
+    s3.answer, bucket = answer, open_bucket(s3.url)
     (tmp_path / "up").write_bytes(DATA)
     version = bucket.upload(tmp_path / "up", "a b", ABSENT)
     bucket.copy("a b", "copy", ABSENT)
@@ -56,7 +57,7 @@ def test_a_large_file_goes_in_parts_of_which_only_the_failed_one_is_repeated(s3,
 
 
 def test_a_store_that_cannot_copy_gets_the_bytes_again(s3):
-    bucket = Bucket(s3.url)
+    bucket = open_bucket(s3.url)
     s3.answer = lambda one: error_answer(501, "NotImplemented") if "x-amz-copy-source" in one.headers else one.forward()
     for data in (b"small", DATA):
         bucket.write("source", data)
@@ -75,7 +76,7 @@ def test_a_copy_carries_the_users_encryption_key_for_its_source(s3, monkeypatch)
         return request.forward()
 
     monkeypatch.setitem(fsspec.config.conf["s3"], "s3_additional_kwargs", settings)
-    s3.answer, bucket = answer, Bucket(s3.url)
+    s3.answer, bucket = answer, open_bucket(s3.url)
     bucket.write("source", b"1")
     bucket.copy("source", "copy")
     assert keys[0] == keys[1] is not None
@@ -86,7 +87,7 @@ def test_a_store_that_takes_one_write_a_second_to_a_file_can_be_written(s3, monk
     monkeypatch.setattr(buckets, "_PAUSES_S", PAUSES_S)
     monkeypatch.setattr(buckets, "time", types.SimpleNamespace(sleep=pauses.append))
     s3.answer = lambda request: error_answer(429, "TooManyRequests") if sum(pauses) < 1 else request.forward()
-    bucket = Bucket(s3.url)
+    bucket = open_bucket(s3.url)
     for _ in range(20):
         pauses.clear()
         bucket.write("file", b"1")
@@ -97,18 +98,18 @@ def test_a_request_is_tried_three_times(s3):
     seen = []
     s3.answer = lambda request: seen.append(request.path) or error_answer(503, "SlowDown")
     with pytest.raises(StorageError):
-        Bucket(s3.url).read("file")
+        open_bucket(s3.url).read("file")
     assert len(seen) == 3
 
 
 def test_the_users_settings_for_s3_apply(s3, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf["s3"], "s3_additional_kwargs", {"Metadata": {"team": "ours"}})
-    Bucket(s3.url).write("file", b"1")
+    open_bucket(s3.url).write("file", b"1")
     assert s3.fs.metadata(f"{s3.url}/file") == {"team": "ours"}
 
 
 def test_a_listing_has_all_its_pages(s3, monkeypatch):
-    bucket, request = Bucket(s3.url), s3_module.S3Bucket._request
+    bucket, request = open_bucket(s3.url), s3_module.S3Bucket._request
     for name in ("run/a", "run/b", "run/c d", "run-2/a"):
         bucket.write(name, b"1")
     monkeypatch.setattr(bucket, "_request", lambda *words, **options: request(bucket, *words, **options, MaxKeys=1))
@@ -130,7 +131,7 @@ def test_an_upload_that_stalls_is_tried_again_and_one_that_is_slow_is_not(s3):
 
     s3.answer = answer
     try:
-        assert Bucket(s3.url, timeout_s=2).write("file", data) == '"slow"'
+        assert open_bucket(s3.url, timeout_s=2).write("file", data) == '"slow"'
     finally:
         ended.set()
 
@@ -143,7 +144,7 @@ def test_a_slow_link_behind_a_large_buffer_gets_more_time(s3, monkeypatch):
 
     monkeypatch.setattr(s3_module, "_TIMEOUT_S", 0.4)
     s3.answer = answer
-    Bucket(s3.url).write("file", b"1")
+    open_bucket(s3.url).write("file", b"1")
     assert s3.read("file") == b"1"
 
 

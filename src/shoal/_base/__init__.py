@@ -5,8 +5,17 @@ from typing import TYPE_CHECKING
 from shoal._base.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from shoal._base.atomic_writes import (
+        finish_interrupted_move,
+        finish_interrupted_moves,
+        flush_to_disk,
+        last_whole,
+        move_into_place,
+        write_atomically,
+        write_json,
+    )
     from shoal._base.checks import check_choice, check_count, check_kind, check_positive, check_range
-    from shoal._base.clock import LoopClock
+    from shoal._base.checksums import FileSum, sum_file
     from shoal._base.earlier_exports import (
         KEPT,
         finish_replacing,
@@ -28,36 +37,22 @@ if TYPE_CHECKING:
     )
     from shoal._base.extras import install_line, require
     from shoal._base.fault_points import fault_point
-    from shoal._base.files import (
-        FileSum,
-        allow_many_open,
-        cache_folder,
-        files_in,
-        finish_interrupted_move,
-        finish_interrupted_moves,
-        flush_to_disk,
-        last_whole,
-        listed,
-        move_into_place,
-        sum_file,
-        write_atomically,
-        write_json,
-    )
-    from shoal._base.formats import MAX_DEPTH, check_format, decode_json, decode_versioned, is_too_deep
     from shoal._base.gpu_dtypes import has_bfloat16
     from shoal._base.hub import HubCommit, cached_side_files, cause_of
     from shoal._base.json_lines import JsonLines
     from shoal._base.locks import is_locked, release_lock, take_lock, try_lock
-    from shoal._base.memory import available_memory
+    from shoal._base.loop_clock import LoopClock
     from shoal._base.memory_saver import EXTRA, get_tms_env_vars, worker_variables
     from shoal._base.model_files import copy_side_files, side_files
     from shoal._base.msgpack_values import decode_value, encode_value
-    from shoal._base.outputs import OutputKind
-    from shoal._base.paths import absolute, expand, model_folder
+    from shoal._base.output_paths import OutputKind
+    from shoal._base.paths import absolute, cache_folder, expand, files_in, listed, model_folder
     from shoal._base.permissions import restrict_copies
     from shoal._base.printing import never_fail_to_print, reader_has_gone
     from shoal._base.process_context import this_process
-    from shoal._base.signals import catch_sigterm, deferred_signals
-    from shoal._base.stopping import StopSwitch
+    from shoal._base.process_limits import allow_many_open, available_memory
+    from shoal._base.reasoning_tags import REASONING_TAGS, THINK, ReasoningTags
+    from shoal._base.stopping import StopSwitch, catch_sigterm, deferred_signals
+    from shoal._base.stored_json import MAX_DEPTH, check_format, decode_json, decode_versioned, is_too_deep
 else:
     __getattr__ = lazy_exports(__name__)

@@ -12,8 +12,9 @@ import shutil
 import stat
 from pathlib import Path
 
+from shoal._base.atomic_writes import exchange, flush_to_disk
 from shoal._base.export_record import RECORD, Record, is_as_written, is_loaded, read_record
-from shoal._base.files import exchange, files_in, flush_to_disk, listed
+from shoal._base.paths import files_in, listed
 
 KEPT = "exports"
 _LINK = Path("..", "model")

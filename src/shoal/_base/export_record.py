@@ -8,8 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from shoal._base.files import FileSum, files_in, flush_to_disk, sum_file
-from shoal._base.formats import decode_versioned
+from shoal._base.atomic_writes import flush_to_disk
+from shoal._base.checksums import FileSum, sum_file
+from shoal._base.paths import files_in
+from shoal._base.stored_json import decode_versioned
 
 RECORD = ".shoal-model.json"
 _FORMAT = 1

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import xxhash
 
-from shoal._base.files import cache_folder, write_json
-from shoal._base.formats import decode_json
+from shoal._base.atomic_writes import write_json
 from shoal._base.model_files import side_files
+from shoal._base.paths import cache_folder
+from shoal._base.stored_json import decode_json
 from shoal.errors import ConfigError
 
 _log = logging.getLogger("shoal")

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from shoal._base.files import write_atomically
-from shoal._base.formats import decode_json
+from shoal._base.atomic_writes import write_atomically
+from shoal._base.stored_json import decode_json
 
 _PAUSE_S = 1.0  # between attempts on a full disk
 

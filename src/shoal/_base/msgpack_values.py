@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec.msgpack import Ext
 
-from shoal._base.formats import MAX_DEPTH
+from shoal._base.stored_json import MAX_DEPTH
 from shoal.errors import DataError
 
 _TUPLE, _LONG, _SURROGATES = 1, 2, 3

@@ -1,9 +1,12 @@
 """Paths as users type them."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from shoal.errors import ConfigError
+
+_LISTED = 10
 
 
 def expand(path: str | Path) -> Path:
@@ -31,3 +34,19 @@ def model_folder(name: str, setting: str = "--model") -> Path | None:
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise ConfigError(f"{setting} {name} does not exist. Give a model's folder or its Hugging Face name.")
     return None
+
+
+def cache_folder() -> Path:
+    """For this machine's working copies of what lives elsewhere."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "shoal"
+
+
+def files_in(folder: Path) -> list[str]:
+    """Their names within it, however deep."""
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def listed(names: Iterable[str]) -> str:
+    """Files within a folder, for a message. A subfolder stands for all that is in it."""
+    entries = sorted({name.partition("/")[0] + "/" * ("/" in name) for name in names})
+    return ", ".join(entries[:_LISTED] + ["..."] * (len(entries) > _LISTED))

@@ -1,7 +1,44 @@
-"""Passing a user's `stop()` on to the run or the sweep that `fit()` has in hand."""
+"""Putting off the signals that end a process, until its work is saved."""
 
 import contextlib
+import os
+import signal
+import threading
 from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def deferred_signals(on_signal: Callable[[], None]) -> Iterator[None]:
+    """Call `on_signal` for SIGINT, SIGTERM and SIGHUP, and give the first its usual effect after the block."""
+    received: list[int] = []
+
+    def handle(number: int, _: object) -> None:
+        if not (received and number == signal.SIGHUP):  # a closing terminal sends it twice
+            received.append(number)
+            on_signal()
+
+    before = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            usual = signal.getsignal(number)  # None if it was set outside Python, and so is beyond restoring
+            if usual is not None and (number, usual) != (signal.SIGHUP, signal.SIG_IGN):  # nohup
+                before[int(number)] = signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for saved, handler in before.items():
+            signal.signal(saved, handler)
+    if received:
+        if callable(usual := before[received[0]]):
+            usual(received[0], None)
+        else:
+            raise SystemExit(128 + received[0])
+
+
+def catch_sigterm(handler: Callable[[int, object], None]) -> None:
+    """In this process alone: its children, such as a pool's, must still die when they are terminated."""
+    signal.signal(signal.SIGTERM, handler)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
 class StopSwitch:

@@ -19,12 +19,12 @@ from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
     from shoal._data.options import DataOptions
-    from shoal._data.pipeline import RowView, inspect, prepare
-    from shoal._data.prompts import PromptRow, Prompts, inspect_prompts, prepare_prompts
-    from shoal._data.record import column_key
-    from shoal._data.rows import ANSWER_COLUMNS
-    from shoal._data.store import StoredRows, TokenizedRows, stored_entries
+    from shoal._data.parsing import ANSWER_COLUMNS
+    from shoal._data.prompt_rows import PromptRow, Prompts, inspect_prompts, prepare_prompts
+    from shoal._data.readers import column_key
     from shoal._data.summary import count_rows
+    from shoal._data.token_cache import StoredRows, TokenizedRows, stored_entries
     from shoal._data.tokenizer import load_tokenizer
+    from shoal._data.training_rows import RowView, inspect, prepare
 else:
     __getattr__ = lazy_exports(__name__)

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from shoal._data.record import column_key
+from shoal._data.readers import column_key
 from shoal.errors import ConfigError
 
 ROW_FORMATS = ("auto", "messages", "sharegpt", "prompt-completion", "question-answer", "alpaca", "text")

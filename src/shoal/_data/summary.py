@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from shoal._data.record import Place
+from shoal._data.readers import Place
 
 _LINES_KEPT = 5
 _DROPPED = ("empty", "past_limit", "labelled_bad", "unfit")
@@ -113,7 +113,8 @@ class DataSummary:
 
 def _list_places(unit: str, lines: list[int], count: int) -> str:
     places = [*map(str, lines), *["..."] * (count > len(lines))]
-    return f" ({unit}{'s' if count > 1 else ''} {', '.join(places)})" if lines else ""
+    plural = "indexes" if unit == "index" else f"{unit}s"
+    return f" ({plural if count > 1 else unit} {', '.join(places)})" if lines else ""
 
 
 def count_rows(count: int) -> str:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
+    from shoal._runs.buckets import Bucket, open_bucket, url_of
     from shoal._runs.callback import Callback
     from shoal._runs.checkpoint import Checkpoint
     from shoal._runs.checkpoint_config import CheckpointConfig, check_folder_name
@@ -14,9 +15,9 @@ if TYPE_CHECKING:
     from shoal._runs.event_log import EventLog
     from shoal._runs.file_transfer import FileClient, FileServer, FileServerAddress, Inputs, remove_unheld
     from shoal._runs.metrics import ITERATION, flattened, last_value, never_reported, value_of
-    from shoal._runs.object_storage import Bucket, directory_at, reading, url_of
+    from shoal._runs.object_storage import directory_at, reading
     from shoal._runs.result import Result, result_of
-    from shoal._runs.retrying import PATIENCE_S, Retrier, patience_s
+    from shoal._runs.retrying import PATIENCE_S, Retrier, WriteRetrier, patience_s
     from shoal._runs.run_directory import (
         ErrorStatus,
         RunDirectory,

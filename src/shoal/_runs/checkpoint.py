@@ -10,14 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from shoal._base import files_in, listed, sum_file
-from shoal._runs.object_storage import Bucket, each, is_plain, url_of
+from shoal._runs.buckets import each, is_plain, open_bucket, url_of
+from shoal._runs.checkpoint_manifest import MANIFEST, STUB, UNFINISHED, listed_files
 from shoal.errors import CheckpointError, StorageError
 
-MANIFEST = ".shoal-checkpoint.json"
-UNFINISHED = ".shoal-uploading"
-"""At a URL, it marks a folder whose files are coming or going."""
-STUB = ".shoal-elsewhere"
-"""In the local copy of a run at a URL, it marks a folder whose files have not been fetched."""
 _MARK = "user.shoal.xxh3"
 
 
@@ -76,9 +72,7 @@ class Checkpoint:
         return self._nearby if is_whole else None
 
     def _download(self, target: Path) -> None:
-        from shoal._runs.object_storage import listed_files
-
-        bucket = Bucket(self.path)
+        bucket = open_bucket(self.path)
 
         def download(name: str) -> None:
             if not bucket.download(name, target / name):

@@ -13,7 +13,7 @@ import msgspec
 import xxhash
 
 from shoal._base import FileSum, flush_to_disk
-from shoal._runs.checkpoint import MANIFEST
+from shoal._runs.checkpoint_manifest import MANIFEST
 from shoal.errors import CheckpointError
 
 _CHUNK = 4 << 20

@@ -12,47 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
-import xxhash
-
-from shoal._base import (
-    FileSum,
-    decode_json,
-    decode_versioned,
-    finish_interrupted_moves,
-    flush_to_disk,
-    listed,
-    move_into_place,
-    sum_file,
-)
-from shoal._runs.checkpoint import MANIFEST
+from shoal._base import finish_interrupted_moves, flush_to_disk, listed, move_into_place, sum_file
 from shoal._runs.checkpoint_config import CheckpointConfig
+from shoal._runs.checkpoint_manifest import MANIFEST, Manifest, encode_manifest, read_manifest
 from shoal._runs.checkpoint_staging import Staged, owner_of
 from shoal._runs.metrics import flattened, value_of
 from shoal._runs.run_directory import RunDirectory
-
-_FORMAT = 1
-
-
-class Manifest(msgspec.Struct):
-    sequence: int
-    """Its place in the order of publication."""
-    step: int | None
-    """The steps committed, if `ElasticLoop` wrote it; None if it was reported."""
-    history_rows: int
-    """How much of the history a replay from it keeps."""
-    ranks: int
-    """How many ranks gave files."""
-    metrics: dict[str, Any]
-    files: dict[str, FileSum]
-    troubled: bool = False
-    """The run was failing or skipping steps. The weights are finite, but may have diverged."""
-
-
-class _Envelope(msgspec.Struct):
-    format: int
-    xxh3: str = ""
-    manifest: msgspec.Raw = msgspec.Raw(b"null")
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,25 +46,22 @@ class Stored:
         return None
 
     def fetch_and_check(self, directory: RunDirectory) -> str | None:
-        """Bring its files here, and return their `damage`."""
+        """Download its files if they are at a URL, and return what is wrong with them, if anything."""
         directory.fetch(self.path)
         if (damage := self.damage()) is None or not directory.release(self.path):
             return damage
-        directory.fetch(self.path)  # only the local copy may be at fault
+        directory.fetch(self.path)  # Only the local copy may be damaged.
         return self.damage()
 
 
 def scan(folder: Path) -> tuple[list[Stored], list[Path]]:
-    """The checkpoints in a folder, oldest first, and the subfolders that have no sound manifest."""
+    """Returns the checkpoints in a folder, oldest first, and the subfolders that have no valid manifest."""
     found, unreadable = [], []
     for path in sorted(folder.glob("[!.]*/")):
         if path.is_symlink() and path.resolve().parent == folder.resolve():
             continue  # a user's second name for a checkpoint
         try:
-            envelope = decode_versioned(path, (path / MANIFEST).read_bytes(), _Envelope, _FORMAT)
-            if xxhash.xxh3_128_hexdigest(envelope.manifest) != envelope.xxh3:
-                raise ValueError("the checksum differs")
-            found.append(Stored(path, decode_json(envelope.manifest, Manifest)))
+            found.append(Stored(path, read_manifest(path)))
         except (OSError, ValueError):
             unreadable.append(path)
     return sorted(found, key=lambda stored: stored.manifest.sequence), unreadable
@@ -170,13 +132,11 @@ class CheckpointStore:
         files = {merged_name: part.files[file] for merged_name, (part, file) in moves.items()}
         manifest = Manifest(self._sequence, step, history_rows, len(parts), metrics, files, troubled)
         stored = Stored(self._folder / (name or f"checkpoint-{self._sequence:06d}"), manifest)
-        body = msgspec.json.encode(manifest)
-        envelope = msgspec.json.encode(_Envelope(_FORMAT, xxhash.xxh3_128_hexdigest(body), msgspec.Raw(body)))
 
         def attempt() -> None:
             for merged_name, (part, file) in moves.items():
                 _move_file(self._staging / part.folder / file, merged / merged_name)
-            (merged / MANIFEST).write_bytes(envelope)
+            (merged / MANIFEST).write_bytes(encode_manifest(manifest))
             _flush([merged / MANIFEST, *{merged / folder for file in files for folder in Path(file).parents}])
             self._folder.mkdir(exist_ok=True)
             self._make_way(stored)

@@ -27,6 +27,7 @@ class Result:
             score, from the oldest to the newest.
         error: Why the run failed, if it did.
         path: The run directory.
+        history: All of rank 0's reports, in order.
     """
 
     metrics: dict[str, Any]
@@ -34,14 +35,18 @@ class Result:
     best_checkpoints: list[tuple[Checkpoint, dict[str, Any]]] = field(repr=False)
     error: TrainingFailedError | None
     path: str
-    _history: list[dict[str, Any]] = field(repr=False)
+    history: list[dict[str, Any]] = field(repr=False)
+
+    @property
+    def _history(self) -> list[dict[str, Any]]:
+        return self.history
 
     @functools.cached_property
     def metrics_dataframe(self) -> "pandas.DataFrame":
         """One row for each report in the history."""
         import pandas
 
-        return pandas.DataFrame(self._history)
+        return pandas.DataFrame(self.history)
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str]) -> "Result":
@@ -62,5 +67,5 @@ def result_of(directory: RunDirectory, status: Status, history: list[dict[str, A
         best_checkpoints=[(directory.checkpoint_at(one.path), one.manifest.metrics) for one in ranked],
         error=None if error is None else TrainingFailedError(error.text, error.type, error.message),
         path=directory.location,
-        _history=history,
+        history=history,
     )

@@ -11,19 +11,18 @@ _REMINDER_S = 20.0
 _PERMANENT = (errno.EINVAL, errno.ENOENT, errno.ELOOP, errno.ENAMETOOLONG)
 
 
-def patience_s() -> float:
-    """For how long a write is tried again."""
-    return PATIENCE_S
-
-
-class Retrier:
-    """`say` takes the text of a warning that it is waiting.
+class WriteRetrier:
+    """Tries a write again for up to `patience_s`, which is `PATIENCE_S` by default.
 
     Writes that follow each other share one wait: just after it has given up on one, the next gets a single attempt.
+    `warn` gets the text of a warning that it is waiting, and `on_wait` is called before each pause.
     """
 
-    def __init__(self, patience_s: float, say: Callable[[str], None], on_wait: Callable[[], None] = lambda: None):
-        self._patience, self._say, self._on_wait = patience_s, say, on_wait
+    def __init__(
+        self, warn: Callable[[str], None], on_wait: Callable[[], None] = lambda: None, patience_s: float | None = None
+    ) -> None:
+        self._warn, self._on_wait = warn, on_wait
+        self.patience_s = PATIENCE_S if patience_s is None else patience_s
         self._gave_up_at = -math.inf
 
     def run(
@@ -44,20 +43,29 @@ class Retrier:
                 attempt()
             except OSError as raised:
                 error, now = raised, time.monotonic()
-                deadline = deadline or now + (self._patience if now - self._gave_up_at > self._patience else 0)
-                again = _may_pass(error) and not unless()
+                deadline = deadline or now + (self.patience_s if now - self._gave_up_at > self.patience_s else 0)
+                again = _may_be_temporary(error) and not unless()
                 if again and now >= deadline:
                     again, self._gave_up_at = False, now
                 elif again and now >= (remind_at or now):
                     remind_at = now + _REMINDER_S
-                    self._say(f"{str(error).rstrip('.')}. Trying again for {deadline - now:.0f} s.")
+                    self._warn(f"{str(error).rstrip('.')}. Trying again for {deadline - now:.0f} s.")
             if not agree(again):
                 break
             self._on_wait()
-            time.sleep(min(_PAUSE_S, self._patience / 4))
+            time.sleep(min(_PAUSE_S, self.patience_s / 4))
         if error is not None:
             raise error
 
 
-def _may_pass(error: OSError) -> bool:
+def _may_be_temporary(error: OSError) -> bool:
     return getattr(error.__cause__ or error, "errno", None) not in _PERMANENT
+
+
+def patience_s() -> float:
+    return PATIENCE_S
+
+
+class Retrier(WriteRetrier):
+    def __init__(self, patience_s: float, say: Callable[[str], None], on_wait: Callable[[], None] = lambda: None):
+        super().__init__(say, on_wait, patience_s)

@@ -25,7 +25,8 @@ from shoal._base import (
     take_lock,
     write_json,
 )
-from shoal._runs.checkpoint import MANIFEST, STUB, Checkpoint
+from shoal._runs.checkpoint import Checkpoint
+from shoal._runs.checkpoint_manifest import MANIFEST, STUB
 from shoal.errors import RunDirectoryError, ShoalError
 
 _FORMAT = 1

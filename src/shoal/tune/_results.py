@@ -127,12 +127,12 @@ class ResultGrid(Sequence[TrialResult]):
         check_choice("mode", mode, "min", "max")
         check_choice("scope", scope, "last", "all")
         sign = 1 if mode == "min" else -1
-        values = [(value, result) for result in self for value in _values(result._history, metric, scope)]
+        values = [(value, result) for result in self for value in _values(result.history, metric, scope)]
         if finite := [(value, result) for value, result in values if not math.isnan(value)]:
             return min(finite, key=lambda pair: (pair[1].error is not None, sign * pair[0]))[1]
         if values:
             raise ConfigError(f"No trial has a finite number for {metric!r}, so none is best.")
-        text = never_reported(metric, (row for result in self for row in result._history))
+        text = never_reported(metric, (row for result in self for row in result.history))
         if errors := self.errors:
             text += f"\n{len(errors)} of {len(self)} trials failed. The first:\n{errors[0]}"
         raise ConfigError(text)
@@ -158,12 +158,12 @@ class ResultGrid(Sequence[TrialResult]):
     def _rows(self) -> list[dict[str, Any]]:
         rows = []
         for result in self:
-            metrics = {name: value for row in result._history for name, value in flattened(row).items()}
+            metrics = {name: value for row in result.history for name, value in flattened(row).items()}
             error = result.error and ": ".join(filter(None, (result.error.error_type, result.error.error_message)))
             own = {"trial_id": result.trial_id, "state": result.state, "error": error, "path": result.path}
             metrics = {f"metrics/{name}" if name in own else name: value for name, value in metrics.items()}
             config = flattened(result.config, "config/")
-            first = {"trial_id": None, "state": None, ITERATION: len(result._history)}
+            first = {"trial_id": None, "state": None, ITERATION: len(result.history)}
             rows.append(first | metrics | config | own)
         return rows
 

@@ -91,13 +91,13 @@ class Sweep:
         self._search = search_for(self._space, self._tuning, len(records))
         for record in records:
             result = self._results[record.number] = trial_result(self._directory.folder_of(record), record, self._space)
-            self._search.recall(record.number, record.draws, result._history)
-            self._see(result._history)
+            self._search.recall(record.number, record.draws, result.history)
+            self._see(result.history)
             self._owners |= dict.fromkeys(record.runs, record.id)
             if record.state in ("running", "stopped") or (record.state == "failed" and resume_errored):
                 self._unfinished.append(record)
             else:
-                self._search.ended(record.number, record.state, result._history)
+                self._search.ended(record.number, record.state, result.history)
         total = self._space.grid_size * self._tuning.num_samples if self._tuning.num_samples > 0 else None
         known = set(self._results)
         self._numbers: Iterator[int] = (number for number in itertools.count() if number not in known)

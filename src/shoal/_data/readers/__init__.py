@@ -1,10 +1,15 @@
 """Stream the records of a file. Its content decides how it is read, since suffixes often mislead."""
 
-from typing import TYPE_CHECKING
-
-from shoal._base import lazy_exports
-
-if TYPE_CHECKING:
-    from shoal._data.readers.formats import read_records, require_file, unreadable
-else:
-    __getattr__ = lazy_exports(__name__)
+from shoal._data.readers.cell_values import (
+    RowError,
+    as_dicts,
+    as_json,
+    as_number,
+    as_text,
+    as_truth,
+    decode_cell,
+    is_blank,
+    well_formed,
+)
+from shoal._data.readers.file_types import read_records, require_file, unreadable
+from shoal._data.readers.raw_row import Place, Record, column_key

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from shoal._data.readers.text import require_decoded
-from shoal._data.record import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Place, Record
+from shoal._data.readers.raw_row import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Place, Record, require_decoded
 
 _CHUNK_SIZE = 1 << 16
 # Files joined with `cat` have byte-order marks between their rows.
@@ -57,6 +56,8 @@ class _Scanner:
         self._line = 1
 
     def place(self) -> Place:
+        if self._path.suffix == ".rows":  # The Python API has written a list of rows here, one to a line.
+            return Place(self._path, self._line - 1, "index")
         return Place(self._path, self._line)
 
     def excerpt(self) -> str:

@@ -14,15 +14,16 @@ from typing import Self
 import xxhash
 
 from shoal._base import cache_folder, files_in, is_as_written, read_record
-from shoal._runs.checkpoint import MANIFEST, STUB, Checkpoint
+from shoal._runs.buckets import open_bucket, url_of
+from shoal._runs.checkpoint import Checkpoint
+from shoal._runs.checkpoint_manifest import MANIFEST, STUB
 from shoal._runs.checkpoint_store import scan
 from shoal._runs.object_storage import local_copy, uploader
-from shoal._runs.object_storage.bucket import Bucket, url_of
-from shoal._runs.object_storage.fence import FencedBucket
-from shoal._runs.object_storage.folders import counted, read_seals
+from shoal._runs.object_storage.atomic_folders import counted, read_seals
+from shoal._runs.object_storage.conditional_writes import FencedBucket
+from shoal._runs.object_storage.folder_manifests import newest
 from shoal._runs.object_storage.lease import LOCK, Lease
 from shoal._runs.object_storage.mirror import Mirror, pull
-from shoal._runs.object_storage.seals import newest
 from shoal._runs.run_directory import RunDirectory, parse_status
 from shoal.errors import RunDirectoryError, StorageError
 
@@ -48,7 +49,7 @@ def reading(location: str | os.PathLike[str]) -> Iterator[RunDirectory]:
 class _AtUrl(RunDirectory):
     def __init__(self, url: str, path: Path) -> None:
         super().__init__(path)
-        self.location, self._bucket = url, Bucket(url)
+        self.location, self._bucket = url, open_bucket(url)
 
     def checkpoint_at(self, path: Path) -> Checkpoint:
         return Checkpoint(self.locate(path), str(path))

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import msgspec
 
 from shoal._base import decode_json, write_atomically
-from shoal._runs.object_storage.bucket import ABSENT, UNKNOWN, Bucket, ConflictError
+from shoal._runs.buckets import ABSENT, UNKNOWN, ConflictError, open_bucket
 from shoal.errors import RunDirectoryError, StorageError
 
 LOCK = ".lock"
@@ -55,7 +55,7 @@ class _Found(NamedTuple):
 class Lease:
     def __init__(self, url: str, token_file: Path) -> None:
         """`token_file` is in the local copy, and names the driver whose copy it is."""
-        self._bucket = Bucket(url, _TIMEOUT_S)  # its own connections, so that no renewal waits behind an upload
+        self._bucket = open_bucket(url, _TIMEOUT_S)  # its own connections, so that no renewal waits behind an upload
         self._token_file, self._token = token_file, uuid.uuid4().hex
         self._has_copy = self._may_hold = False
         self._version, self._renewals = ABSENT, 0

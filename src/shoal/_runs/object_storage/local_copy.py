@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from shoal._base import files_in
-from shoal._runs.checkpoint import STUB
-from shoal._runs.object_storage.bucket import Bucket, each
-from shoal._runs.object_storage.seals import GLOBS, Seals, is_whole, own_files, seal_name, split
+from shoal._runs.buckets import Bucket, each
+from shoal._runs.checkpoint_manifest import STUB
+from shoal._runs.object_storage.folder_manifests import GLOBS, Seals, is_whole, own_files, seal_name, split
 
 
 def seals_in(root: Path) -> Seals:

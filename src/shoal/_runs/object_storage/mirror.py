@@ -6,12 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from shoal._base import files_in
-from shoal._runs.checkpoint import STUB
+from shoal._runs.buckets import Bucket, Entry, each
+from shoal._runs.checkpoint_manifest import STUB
 from shoal._runs.object_storage import local_copy
-from shoal._runs.object_storage.bucket import Bucket, Entry, each
-from shoal._runs.object_storage.fence import FencedBucket
-from shoal._runs.object_storage.folders import Folders, counted, read_seals
-from shoal._runs.object_storage.seals import Seals, is_whole, own_files
+from shoal._runs.object_storage.atomic_folders import Folders, counted, read_seals
+from shoal._runs.object_storage.conditional_writes import FencedBucket
+from shoal._runs.object_storage.folder_manifests import Seals, is_whole, own_files
 from shoal.errors import StorageError
 
 _BEFORE = ("identity.json", "config.toml", "metrics.jsonl")

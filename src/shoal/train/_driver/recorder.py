@@ -174,7 +174,7 @@ class Recorder(EventLog):
     def _tell_history(self) -> None:
         reported = [stored for stored in self.store.stored if not stored.of_loop]
         kept = [(self._directory.checkpoint_at(stored.path), stored.manifest.metrics) for stored in reported]
-        self.tell(lambda callback: callback._on_history(self._directory.location, self.history.rows, kept))
+        self.tell(lambda callback: callback.on_history(self._directory.location, self.history.rows, kept))
 
     def _drop_parts(self, before: float = math.inf) -> None:
         """Their other pieces were lost with a worker."""

@@ -55,7 +55,7 @@ class _Tracker(Callback):
         self._configs: dict[str, dict[str, Any]] = {}
         self._restarted: set[str] = set()
 
-    def _on_history(self, path: str, rows: list[dict[str, Any]], kept: Any) -> None:
+    def on_history(self, path: str, rows: list[dict[str, Any]], kept: Any) -> None:
         self._in_sweep = False
         self._recall(_RUN, rows)
 
@@ -72,7 +72,7 @@ class _Tracker(Callback):
     def on_report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
         name = metrics["trial_id"] if self._in_sweep else _RUN
         if name not in self._reports:  # the trial's history ends with this report
-            self._recall(name, Result.from_path(Path(self._path, "trials", name))._history[:-1])
+            self._recall(name, Result.from_path(Path(self._path, "trials", name)).history[:-1])
         self._reports[name] += 1
         self._first.setdefault(name, {key: metrics[key] for key in metrics if key != "trial_id"})
         if name not in self._streams:

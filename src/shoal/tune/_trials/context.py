@@ -44,7 +44,7 @@ class TuneReportCallback(Callback):
         if (trial := _trial()) is not None and result.checkpoint is not None:
             trial.link.send(m.Refer(result.checkpoint.path))
 
-    def _on_history(self, path: str, rows: list[dict[str, Any]], kept: list[tuple[Checkpoint, dict[str, Any]]]) -> None:
+    def on_history(self, path: str, rows: list[dict[str, Any]], kept: list[tuple[Checkpoint, dict[str, Any]]]) -> None:
         if (trial := _trial()) is None:
             return
         forwarded = self._forwarded = trial.forwarded.setdefault(path, [])

@@ -1,0 +1,75 @@
+"""Ways to write files so that a crash or a full disk leaves the old or the new, never a mixture."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+from pathlib import Path
+
+import msgspec
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_REPLACED = ".replaced-"
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    """Atomically, and laid out for people to read."""
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def exchange(first: Path, second: Path) -> bool:
+    """Swap two folders by one rename. False if the file system cannot, as NFS cannot."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    return renameat2 is not None and not renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE)
+
+
+def move_into_place(source: Path, target: Path) -> None:
+    """Rename a folder. If `target` exists, it ends up at `source`, for the caller to delete."""
+    finish_interrupted_move(target)
+    if not target.exists():
+        source.rename(target)
+    elif not exchange(source, target):
+        # After a crash among these, `finish_interrupted_move` restores the old one.
+        old = target.rename(target.with_name(_REPLACED + target.name))
+        source.rename(target)
+        old.rename(source)
+
+
+def last_whole(target: Path) -> Path:
+    """For readers: where a folder is, even if its replacement was interrupted."""
+    return old if not target.exists() and (old := _replaced(target)) else target
+
+
+def _replaced(target: Path) -> Path | None:
+    old = target.parent / (_REPLACED + target.name)
+    return old if os.path.isdir(old) else None  # noqa: PTH112
+
+
+def finish_interrupted_move(target: Path) -> None:
+    if old := _replaced(target):
+        shutil.rmtree(old) if target.exists() else old.rename(target)
+
+
+def finish_interrupted_moves(folder: Path) -> None:
+    for old in folder.glob(_REPLACED + "*"):
+        finish_interrupted_move(old.with_name(old.name.removeprefix(_REPLACED)))
+
+
+def flush_to_disk(paths: list[Path]) -> None:
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)

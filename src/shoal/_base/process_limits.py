@@ -1,0 +1,44 @@
+"""How much memory this process could still have."""
+
+import contextlib
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# For each version of control groups: the limit's file, the usage's file, and the prefix in `memory.stat`.
+_GROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def available_memory() -> int:
+    """The bytes that can be had without swapping, on this machine and within its container's limits."""
+    import psutil
+
+    return max(min([psutil.virtual_memory().available, *_room_in_groups()]), 0)
+
+
+def _room_in_groups() -> Iterator[int]:
+    """What is left under the limit of each control group that this process is in, however indirectly."""
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller in _GROUP_FILES:
+            own = Path(path.lstrip("/"))
+            for group in (own, *own.parents):
+                with contextlib.suppress(OSError, ValueError):  # not mounted here, or a limit of "max"
+                    yield _room(_GROUPS / controller / group, *_GROUP_FILES[controller])
+
+
+def _room(group: Path, limit: str, usage: str, prefix: str) -> int:
+    room = int((group / limit).read_text()) - int((group / usage).read_text())
+    counters = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+    return room + sum(int(counters.get(f"{prefix}{cache}", 0)) for cache in ("active_file", "inactive_file"))
+
+
+def allow_many_open() -> None:
+    """Each connection takes a descriptor, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,67 @@
+"""Check that a template writes every piece of a conversation.
+
+Looking for a piece's text would be fooled by another piece that repeats it, and by templates that quote it. So each
+piece gets a tracer in a trial rendering, and every tracer must come out.
+"""
+
+import dataclasses
+from collections import Counter
+
+from shoal._data.chat_templates.template import ChatTemplate, UnfitError
+from shoal._data.parsing import Conversation, ToolCall, Turn, tracer, tracers_in
+from shoal._data.readers import as_json
+
+# Keys of a message that hold text, and that only some families' templates read.
+_TEXT_KEYS = ("function_calls", "functions", "tool_plan")
+
+
+def check_prompt(template: ChatTemplate, conversation: Conversation) -> None:
+    """Check the tools, and each turn that is only context. A trained turn is checked as a reply."""
+    trace = _Trace()
+    turns = [turn if turn.is_trained else trace.turn(turn) for turn in conversation.turns]
+    tools = [{**tool, "function": trace.tool(tool["function"])} for tool in conversation.tools]
+    trace.check(template.render(Conversation(tuple(turns), tuple(tools), conversation.variables), prompt=True))
+
+
+def check_reply(template: ChatTemplate, conversation: Conversation) -> None:
+    """Check the last turn."""
+    trace, (*before, reply) = _Trace(), conversation.turns
+    trace.check(template.render(conversation.with_turns([*before, trace.turn(reply)])))
+
+
+class _Trace:
+    def __init__(self) -> None:
+        self._pieces: dict[str, str] = {}
+
+    def turn(self, turn: Turn) -> Turn:
+        what = {"tool": "a tool's result", "assistant": "the text of an assistant's turn"}.get(turn.role)
+        content = self._text(turn.content, what or f"a {turn.role} turn")
+        return turn.but(
+            content=as_json({"x": content}) if turn.is_json else content,
+            reasoning=self._text(turn.reasoning, "the reasoning of an assistant's turn"),
+            calls=tuple(map(self._call, turn.calls)),
+            extra={
+                key: self._text(item, f"a turn's {key!r}") if key in _TEXT_KEYS and isinstance(item, str) else item
+                for key, item in turn.extra.items()
+            },
+        )
+
+    def tool(self, function: dict[str, object]) -> dict[str, object]:
+        return {**function, "name": self._text(str(function["name"]), "the definition of a tool")}
+
+    def check(self, rendered: str) -> None:
+        found = Counter(tracers_in(rendered))
+        for mark, what in self._pieces.items():
+            if found[mark] < 2:
+                raise UnfitError(f"leaves out {what}")
+
+    def _call(self, call: ToolCall) -> ToolCall:
+        arguments = {**call.arguments, "traced": self._text("x", "a tool call")}
+        return dataclasses.replace(call, arguments=arguments)
+
+    def _text(self, text: str, what: str) -> str:
+        """One tracer goes at each end, since a template may keep only what follows a tag."""
+        if not text.strip():
+            return text
+        self._pieces[mark := tracer(len(self._pieces))] = what
+        return mark + text + mark

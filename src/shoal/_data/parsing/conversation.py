@@ -1,0 +1,102 @@
+"""The one form that every layout of a conversation is read into."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from shoal._base import REASONING_TAGS, ReasoningTags
+from shoal._data.parsing.text_markers import MASK_END, MASK_START
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str | None = None
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One message.
+
+    Attributes:
+        trained: What the row says of an assistant's turn. If it says nothing, the turn is trained.
+        is_json: Whether `content` is a tool's result that the row gave as an object.
+        extra: The message's other keys, which reach the template as they are.
+    """
+
+    role: str
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    trained: bool | None = None
+    is_json: bool = False
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.content.strip() or self.reasoning.strip() or self.calls or self.extra.get("function_calls"))
+
+    @property
+    def is_trained(self) -> bool:
+        return self.role == "assistant" and self.trained is not False and not self.is_empty
+
+    def but(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """
+    Attributes:
+        tools: The definitions of the functions that the assistant may call.
+        variables: What the chat template is told besides the turns, such as `enable_thinking`.
+    """
+
+    turns: tuple[Turn, ...]
+    tools: tuple[dict[str, Any], ...] = ()
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+    def with_turns(self, turns: Iterable[Turn]) -> "Conversation":
+        return Conversation(tuple(turns), self.tools, self.variables)
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)
+
+
+def call_id(number: int) -> str:
+    """Nine letters and digits, which is the only form that Mistral's templates accept."""
+    return f"call{number:05}"
+
+
+def as_message(turn: Turn) -> dict[str, Any]:
+    """A turn in OpenAI's layout."""
+    message = {"role": turn.role, "content": turn.content, **turn.extra}
+    if turn.reasoning:
+        message["reasoning_content"] = turn.reasoning
+    if turn.calls:
+        message["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in turn.calls
+        ]
+    return message
+
+
+def split_reasoning(turn: Turn, own: ReasoningTags | None) -> Turn:
+    """Move the reasoning that opens an assistant's content to `Turn.reasoning`.
+
+    A model whose generation prompt opens the block writes only its end, so the template's `own` tags need no opening.
+    """
+    for tags in REASONING_TAGS if turn.role == "assistant" else ():
+        thought, closed, answer = turn.content.partition(tags.closing)
+        opened = re.match(rf"\s*({MASK_START})?{re.escape(tags.opening)}", thought) if closed else None
+        is_mentioned = tags.opening in thought or thought.endswith((" ", "`", '"', "'"))
+        if opened or (closed and tags == own and not is_mentioned):
+            thought = (opened[1] or "") + thought[opened.end() :].strip() if opened else thought.strip()
+            if answer.startswith(MASK_END):
+                thought, answer = thought + MASK_END, answer.removeprefix(MASK_END)
+            return turn.but(reasoning=paragraphs(turn.reasoning, thought), content=answer.lstrip("\n"))
+    return turn

@@ -1,0 +1,102 @@
+"""Stream the records of a file. Its content decides how it is read, since suffixes often mislead."""
+
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from shoal._data.readers.csv_rows import find_header, read_delimited
+from shoal._data.readers.json_rows import read_json
+from shoal._data.readers.parquet_rows import read_parquet
+from shoal._data.readers.raw_row import Record, column_key
+from shoal.errors import DataError
+
+_SAMPLE_SIZE = 1 << 16
+_SUPPORTED = "JSON Lines, a JSON array, CSV, TSV or Parquet, plain or with gzip"
+_UNSUPPORTED = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh9": "compressed with bzip2",
+    b"ARROW1": "an Arrow file",
+    b"\xff\xff\xff\xff": "an Arrow file",
+    b"version https://git-lfs": "a Git LFS pointer, whose data `git lfs pull` fetches",
+}
+
+
+def read_records(path: Path, expected_columns: Collection[str] = ()) -> Iterator[Record]:
+    """Yield every row of a file, in order.
+
+    Args:
+        path: The file.
+        expected_columns: Names that the caller would recognise. They only help to find a table's header.
+
+    Raises:
+        DataError: The file cannot be read, or a row is broken.
+    """
+    require_file(path)
+    try:
+        with ExitStack() as stack:
+            stream: BinaryIO = stack.enter_context(path.open("rb"))
+            if _peek(stream).startswith(b"\x1f\x8b"):
+                stream = cast(BinaryIO, stack.enter_context(gzip.GzipFile(fileobj=stream)))
+            yield from _read(path, stream, {column_key(name) for name in expected_columns})
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise DataError(f"{path} is a damaged or incomplete gzip file ({error}). Copy it again.") from error
+    except UnicodeError as error:
+        raise DataError(f"{path} is not valid text ({error}). Save it as UTF-8.") from error
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def require_file(path: Path) -> None:
+    try:
+        if path.is_file():
+            return
+        if not path.exists():
+            raise DataError(f"{path} does not exist. Give the path of a file of {_SUPPORTED}.")
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if path.is_dir():
+        raise DataError(f"{path} is a folder. Name one data file in it.")
+    raise DataError(f"{path} is a pipe or a device, and cannot be read twice. Save its rows to a file.")
+
+
+def unreadable(path: Path, error: OSError) -> DataError:
+    return DataError(f"{path} cannot be read: {error.strerror or error}.")
+
+
+def _read(path: Path, stream: BinaryIO, expected: set[str]) -> Iterator[Record]:
+    head = _peek(stream)
+    if head.startswith(b"PAR1"):
+        yield from read_parquet(path, stream)
+        return
+    for magic, kind in _UNSUPPORTED.items():
+        if head.startswith(magic):
+            raise DataError(f"{path} is {kind}. Shoal reads {_SUPPORTED}.")
+
+    # Bytes that cannot be decoded become lone surrogates, which a reader refuses when it knows their line.
+    with io.TextIOWrapper(stream, json.detect_encoding(head), errors="surrogateescape") as text:
+        sample = text.read(_SAMPLE_SIZE)
+        text.seek(0)
+        if sample.lstrip("\ufeff \t\n")[:1] in ("{", "[", ""):
+            yield from read_json(path, text)
+            return
+        if "\0" in sample.partition("\n")[0]:
+            raise DataError(f"{path} is not a text file. Shoal reads {_SUPPORTED}.")
+        header = find_header(sample, expected)
+        if not header.recognised and {".json", ".jsonl", ".ndjson"} & {s.lower() for s in path.suffixes}:
+            yield from read_json(path, text)
+        else:
+            yield from read_delimited(path, text, header)
+
+
+def _peek(stream: BinaryIO) -> bytes:
+    head = stream.read(_SAMPLE_SIZE)
+    stream.seek(0)
+    return head
