@@ -98,7 +98,7 @@ class Saboteur:
                 and fault.step in (None, self.step)
                 and fault.rank in (None, get_context().get_world_rank())
                 and (fault.after is None or (self.folder / f"fault-{fault.after}").exists())
-                and fault.generation in (None, current_call() and current_call().session.generation)
+                and fault.generation in (None, current_call() and current_call().controller.generation)
                 and first_time(self.folder / f"fault-{index}")
             ):
                 time.sleep(fault.delay)

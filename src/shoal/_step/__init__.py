@@ -1,4 +1,4 @@
-"""One training step: the protocol between the loop and a model, the replicated stepper, and its reducers."""
+"""One training step: the protocol between the loop and a model, and the stepper for a replicated model."""
 
 from typing import TYPE_CHECKING
 
@@ -15,16 +15,16 @@ if TYPE_CHECKING:
     from shoal._step.process_groups import DefaultLink, Link, current_trainer, gather, launched_size, together
     from shoal._step.protocol import (
         NOTHING,
-        Alone,
         Assignment,
         Gradients,
         Group,
         GroupBroken,
+        GroupOfOne,
         Place,
         Stepper,
         StepwideLoss,
         checked_loss,
     )
-    from shoal._step.replicated import ReplicatedEngine, Scheduler
+    from shoal._step.replicated import ReplicatedStepper, Scheduler
 else:
     __getattr__ = lazy_exports(__name__)

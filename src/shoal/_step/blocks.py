@@ -1,4 +1,4 @@
-"""Sharded state in the terms of the whole Hugging Face model.
+"""Describing a worker's shards as rectangles of the Hugging Face model's tensors.
 
 Whatever an engine does to a weight (split it, fuse it with others, flatten it), what a worker holds of it is some
 rectangles of the original. Loading, saving, exporting and resharding all just copy where rectangles overlap.
@@ -18,7 +18,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Region(msgspec.Struct, frozen=True, array_like=True):
-    """A rectangle of the tensor that has this name and `whole` shape."""
+    """A rectangle in the tensor with this `name` and `whole` shape. `start` and `size` are per dimension."""
 
     name: str
     whole: tuple[int, ...]
@@ -68,6 +68,8 @@ class Region(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Block(NamedTuple):
+    """A region, and a tensor that holds its values."""
+
     region: Region
     tensor: Tensor
 
@@ -88,7 +90,7 @@ class Shard:
     Attributes:
         master: The values, contiguous. If they are trained, this is what the optimizer steps.
         regions: What they are, end to end. Anything after the last is padding.
-        duplicate: A worker of another tensor rank or stage has the same values, and answers for them.
+        duplicate: A worker of another tensor rank or stage has the same values, and saves and counts them.
         is_matrix: Whether the parameter has several dimensions, and so is decayed.
     """
 

@@ -14,12 +14,15 @@ class Platform:
 
     @property
     def device_type(self) -> str:
+        """Either "cuda" or "cpu"."""
         return "cuda" if torch.cuda.is_available() else "cpu"
 
     def current_device(self) -> torch.device:
+        """The current GPU, or else the CPU."""
         return self._resolve(None)
 
     def synchronize(self, device: Device = None) -> None:
+        """Wait until the device has finished its work. On a CPU this does nothing."""
         if (device := self._resolve(device)).type == "cuda":
             torch.cuda.synchronize(device)
 
@@ -33,7 +36,8 @@ class Platform:
     def empty_cache(self, device: Device = None) -> None:
         """Give memory that is free, but that the allocator keeps, back to the driver or the system."""
         if self._resolve(device).type == "cuda":
-            torch._C._cuda_clearCublasWorkspaces()  # each would keep alive the whole segment that it lies in
+            # Each workspace would keep alive the whole segment that it lies in.
+            torch._C._cuda_clearCublasWorkspaces()  # noqa: SLF001, RUF100
             torch.cuda.empty_cache()
         elif (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
             trim(0)

@@ -1,4 +1,4 @@
-"""Moves a worker's tensors one tier down and back: from a GPU to pinned memory, or from memory to disk.
+"""Offloading a worker's tensors and bringing them back: from a GPU to pinned memory, or from memory to disk.
 
 It empties their storages and leaves the tensors themselves alone, so every view, buffer and tie that a library has
 made of them is still good afterwards.
@@ -30,7 +30,12 @@ _ALIGNMENT = 512
 
 @dataclass(frozen=True)
 class Transfer:
-    """What `offload` freed or `onload` took back on this worker. Both are 0 if there was nothing to do."""
+    """What `offload` freed or `onload` took back on this worker. Both fields are 0 if there was nothing to do.
+
+    Attributes:
+        bytes: The size of the memory.
+        seconds: How long the call took.
+    """
 
     bytes: int = 0
     seconds: float = 0.0
@@ -50,7 +55,7 @@ class OffloadBuffer:
         self.offloaded = False
 
     def offload(self, kept: Iterable[Tensor], scratch: Iterable[Tensor]) -> int:
-        """Returns the bytes freed. Nothing is freed until all is safe below."""
+        """Copy `kept` away, and then free both it and `scratch`, which comes back as zeros. Returns the bytes freed."""
         entries, end = {}, 0
         for key, storage in _storages(kept).items():
             entries[key] = _Entry(storage, storage.nbytes(), end)
@@ -82,7 +87,7 @@ class OffloadBuffer:
             return list(blocks)
         copies, views = self._copies(), []
         for region, tensor in blocks:
-            _, size, offset = self._entries[tensor.untyped_storage()._cdata]
+            _, size, offset = self._entries[_key(tensor.untyped_storage())]
             assert offset is not None
             start = tensor.storage_offset()
             flat = copies[offset : offset + size].view(tensor.dtype)
@@ -90,7 +95,7 @@ class OffloadBuffer:
         return views
 
     def adopt(self, tensors: Iterable[Tensor]) -> None:
-        """These last as long as the engine."""
+        """Name the tensors that last as long as the engine. Only torch-memory-saver needs to know them."""
 
     def close(self) -> None:
         self._entries = {}
@@ -266,7 +271,7 @@ class _MemorySaverBuffer(_PinnedBuffer):
         super()._read()
 
     def _allocate(self, entry: _Entry) -> None:
-        if entry.storage._cdata not in self._adopted:
+        if _key(entry.storage) not in self._adopted:
             super()._allocate(entry)
 
     def _pause(self) -> None:
@@ -301,9 +306,14 @@ def memory_saver() -> Any:
     return saver
 
 
+def _key(storage: UntypedStorage) -> int:
+    """Unlike the address of its data, this stays the same while the storage is empty."""
+    return int(storage._cdata)  # noqa: SLF001, RUF100
+
+
 def _storages(tensors: Iterable[Tensor]) -> dict[int, UntypedStorage]:
     storages = (tensor.untyped_storage() for tensor in tensors)
-    return {storage._cdata: storage for storage in storages if storage.nbytes() and storage.resizable()}
+    return {_key(storage): storage for storage in storages if storage.nbytes() and storage.resizable()}
 
 
 def _as_bytes(storage: UntypedStorage) -> Tensor:

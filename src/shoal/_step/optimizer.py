@@ -20,7 +20,7 @@ def adamw(matrices: Sequence[Tensor], others: Sequence[Tensor], config: Optimize
 
 
 def gradient_scale(weight: float, norm: float, max_norm: float | None) -> float:
-    """What makes the gradient of a summed loss that of the mean, clipped. `norm` is the mean's."""
+    """The factor that turns a summed loss's gradient into the mean's, clipped. `norm` is that of the mean's."""
     return (1.0 if max_norm is None else min(max_norm / (norm + 1e-6), 1.0)) / weight
 
 

@@ -13,9 +13,12 @@ class OptimizerConfig:
 
     Attributes:
         lr: The peak learning rate.
-        weight_decay: It applies to matrices only.
+        weight_decay: AdamW's weight decay. It applies to matrices only.
+        betas: AdamW's decay rates for the gradient's mean and square.
+        eps: What AdamW adds to its denominator.
         max_grad_norm: Clip the gradient of the step's mean loss to this norm. None does not clip.
         schedule: The decay after warm-up: "constant", "linear" or "cosine". The last two need the run's length.
+        warmup_steps: The steps over which the rate rises to `lr`.
         lr_overrides: The rates of particular steps, counted from 0, in place of the schedule's.
     """
 

@@ -26,7 +26,7 @@ _REMINDER_S = 30.0
 
 
 class Link(Protocol):
-    """All the workers of an engine. They are torch's default process group."""
+    """The group of all the workers of an engine, which is torch's default process group. It makes the subgroups."""
 
     @property
     def rank(self) -> int: ...
@@ -49,6 +49,8 @@ class Link(Protocol):
 
 
 class Trainer(Protocol):
+    """What an engine needs of the trainer in whose worker it runs."""
+
     @property
     def device(self) -> torch.device: ...
 
@@ -56,12 +58,12 @@ class Trainer(Protocol):
 
 
 def current_trainer() -> Trainer | None:
-    """In a trainer's worker, the trainer, which owns the process group there."""
+    """The trainer, if this process is one of its workers. It then owns the process group."""
     return cast(Trainer | None, this_process.call)
 
 
 class DefaultLink:
-    """Outside a trainer. The engines of a process share one, and the last to leave destroys what it made."""
+    """The `Link` outside a trainer. A process's engines share one, and the last to leave destroys its process group."""
 
     _current: "DefaultLink | None" = None
 
@@ -72,20 +74,20 @@ class DefaultLink:
                 _init_process_group(device)
             self.host = None if "gloo" in dist.get_backend_config() else dist.new_group(backend="gloo")
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._world, self._users = dist.group.WORLD, 0
+        self.world, self.users = dist.group.WORLD, 0
         self._subgroups: dict[tuple[int, ...], dist.ProcessGroup] = {}
 
     @classmethod
     def join(cls, device: torch.device) -> "DefaultLink":
-        if cls._current is None or cls._current._world is not dist.group.WORLD:
+        if cls._current is None or cls._current.world is not dist.group.WORLD:
             cls._current = cls(device)
-        cls._current._users += 1
+        cls._current.users += 1
         return cls._current
 
     def leave(self) -> None:
-        self._users -= 1
-        if self._owned and not self._users and self._world is dist.group.WORLD:
-            DefaultLink._current, self._world = None, None
+        self.users -= 1
+        if self._owned and not self.users and self.world is dist.group.WORLD:
+            DefaultLink._current, self.world = None, None
             self._subgroups.clear()
             dist.destroy_process_group()
 
@@ -116,9 +118,9 @@ def gather(link: Link, value: _Value, kind: Any) -> list[_Value]:
     if link.size == 1:
         return [value]
     encoded = torch.frombuffer(bytearray(msgspec.msgpack.encode(value)), dtype=torch.uint8)
-    sizes, kinds = told = torch.zeros(2, link.size, dtype=torch.int64)
+    sizes, kinds = table = torch.zeros(2, link.size, dtype=torch.int64)
     sizes[link.rank], kinds[link.rank] = len(encoded), zlib.crc32(repr(kind).encode())
-    link.finish(dist.all_reduce(told, group=link.host, async_op=True))
+    link.finish(dist.all_reduce(table, group=link.host, async_op=True))
     if (kinds != kinds[0]).any():
         raise UsageError(
             "The workers are in different calls of the engine. Every one must make the same calls in the same order, "

@@ -1,15 +1,15 @@
-"""The seam between the training loop and whatever holds the parameters."""
+"""The interface between the training loop and a stepper, which holds the parameters and computes gradients."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
+from shoal._step.micro_batches import Claim, MicroBatchLedger
 from shoal.errors import UsageError
 
 
@@ -33,7 +33,7 @@ class Group(Protocol):
         """Start to overwrite `tensor` with that of rank `source`."""
 
     def wait(self) -> None:
-        """Wait for all that was started. Once a group breaks, it may write to those tensors at any time."""
+        """Wait for all that was started. A group that has broken may still write to those tensors at any time."""
 
     def check(self) -> None:
         """Raise if the group has been aborted, so that a doomed step ends early."""
@@ -49,20 +49,39 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Assignment:
-    """This worker's part of a step."""
+    """A step's micro-batches, from which this worker claims its part.
 
-    count: int
-    """The number of micro-batches in the whole step."""
-    mine: Sequence[int]
-    """Which of them this worker computes."""
+    Attributes:
+        costs: The size of each micro-batch of the whole step, in samples or tokens.
+        begin: Seeds the random draws of the micro-batch with this index.
+        load: Loads the micro-batch with this index.
+    """
+
+    costs: Sequence[int]
+    place: Place
     begin: Callable[[int], None]
-    """Seeds the random draws of a micro-batch."""
     load: Callable[[int], Any]
+
+    @property
+    def count(self) -> int:
+        return len(self.costs)
+
+    def claims(self) -> Iterator[Claim]:
+        """Begin a pass over the step, and claim one micro-batch at a time."""
+        ledger = MicroBatchLedger(self.costs, self.place.data_size)
+        while claim := ledger.claim(self.place.data_rank):
+            yield claim
+
+    def claim_all(self) -> list[int]:
+        """For sharded workers, which must agree on their number of passes before they start."""
+        return [claim.micro_batch for claim in self.claims()]
+
+    mine = property(claim_all)
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """The figures of a whole step, the same on every worker."""
+    """The mean loss, the total weight and the gradient's norm of a whole step. They are the same on every worker."""
 
     loss: float
     weight: float
@@ -74,11 +93,11 @@ class Gradients:
 
 
 NOTHING = Gradients(math.nan, 0.0, 0.0)
-"""Those of a step with no weight."""
+"""The result of a step whose weight is 0."""
 
 
 class Stepper(Protocol):
-    """A step has two halves, so that it can be committed between them."""
+    """Computes a step's gradients, and applies them in a separate call, so that the step can be committed between."""
 
     @property
     def device(self) -> torch.device: ...
@@ -104,16 +123,16 @@ class Stepper(Protocol):
         """Between steps: free what only training needs, for the length of the block."""
 
 
-class StepwideLoss(ABC):
+@runtime_checkable
+class StepwideLoss(Protocol):
     """A loss function with a term that depends on the whole step, and not only on one micro-batch."""
 
-    @abstractmethod
     def survey(self, assignment: Assignment, group: Group, forward: Callable[[int], tuple[Tensor, float]]) -> None:
-        """Look at the step before its gradients are computed. `forward` calls the loss on one of `share.mine`."""
+        """Look at the step before its gradients are computed. `forward` calls the loss on a micro-batch."""
 
 
-class Alone:
-    """The group of one."""
+class GroupOfOne:
+    """The `Group` of a worker that trains by itself."""
 
     rank = 0
     size = 1
@@ -132,6 +151,7 @@ class Alone:
 
 
 def checked_loss(result: Any) -> tuple[Tensor, float]:
+    """The summed loss and the weight that a user's loss function has returned."""
     if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], Tensor):
         loss, weight = result
         if loss.numel() != 1:

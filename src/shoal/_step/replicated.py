@@ -1,4 +1,4 @@
-"""The engine in which every worker holds the whole model and optimizer."""
+"""The `Stepper` in which every worker holds the whole model and optimizer."""
 
 import contextlib
 import functools
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from shoal._base import evaluation_mode
+from shoal._step.gradient_sender import GradientSender
+from shoal._step.gradient_sums import ExactGradientSums, GradientSums
 from shoal._step.offload import OffloadBuffer, make_offload_buffer
 from shoal._step.optimizer import gradient_scale
 from shoal._step.protocol import NOTHING, Assignment, Gradients, Group, Place, StepwideLoss, checked_loss
-from shoal._step.reducers import ExactReducer, Reducer
 from shoal.errors import ConfigError
 
 
@@ -26,7 +27,7 @@ class Scheduler(Protocol):
     def load_state_dict(self, state: dict[str, Any], /) -> None: ...
 
 
-class ReplicatedEngine:
+class ReplicatedStepper:
     def __init__(
         self,
         model: nn.Module,
@@ -61,8 +62,8 @@ class ReplicatedEngine:
         self._saved_names = model.state_dict().keys()
         self._has_buffers = any(name in self._saved_names for name, _ in model.named_buffers())
         self._trainable: list[bool] = []
-        self._reducer: Reducer | None = None
-        self._limits: list[int] | None = None  # the exact reducer's scales, as of the last commit
+        self._sums: GradientSums | None = None
+        self._limits: list[int] | None = None  # the scales of the exact sums, as of the last commit
         self._buffers_before: dict[str, Tensor] = {}
         self._scale = 1.0
 
@@ -78,25 +79,25 @@ class ReplicatedEngine:
         return Place(group.rank, group.size, group.size)
 
     def compute_gradients(self, assignment: Assignment, group: Group) -> Gradients:
-        reducer = self._current_reducer()
+        sums = self._current_sums()
         self._buffers_before = {name: buffer.clone() for name, buffer in self._buffers().items()}
         try:
             if self._stepwide is not None:
                 self._stepwide.survey(assignment, group, functools.partial(self._forward, assignment))
                 self._restore_buffers()
             while True:
-                losses, weights, used = self._reduce(assignment, group, reducer)
-                if reducer.settle():
+                losses, weights, used = self._sum_gradients(assignment, group, sums)
+                if sums.validate():
                     break
                 self._restore_buffers()
-            self._share_buffers(group)
+            self._broadcast_buffers(group)
         except BaseException:
-            self._reducer = None  # the redone step must not share its buckets with a dying collective
+            self._sums = None  # an aborted collective may still write to these buckets
             self.discard_gradients()
             raise
         # As in plain PyTorch, a parameter that no micro-batch used has no gradient, and is not decayed.
-        for index, parameter in enumerate(reducer.parameters):
-            parameter.grad = reducer.result(index) if used[index] else None
+        for index, parameter in enumerate(sums.parameters):
+            parameter.grad = sums.result(index) if used[index] else None
         loss, weight = sum(losses), sum(weights)
         if not weight:
             return NOTHING
@@ -108,8 +109,8 @@ class ReplicatedEngine:
         if gradients := self._gradients():
             torch._foreach_mul_(gradients, self._scale)
         self._optimizer.step()
-        if isinstance(self._reducer, ExactReducer):
-            self._limits = self._reducer.next_limits
+        if isinstance(self._sums, ExactGradientSums):
+            self._limits = self._sums.next_limits
         if self._scheduler is not None:
             self._scheduler.step()
         self._clear()
@@ -128,7 +129,7 @@ class ReplicatedEngine:
     def evaluate(self, assignment: Assignment, group: Group) -> float:
         figures = torch.zeros(2, assignment.count, dtype=torch.float64)
         with torch.no_grad(), evaluation_mode(self._model):
-            for index in assignment.mine:
+            for index, _ in assignment.claims():
                 group.check()
                 loss, weight = self._forward(assignment, index)
                 figures[0, index], figures[1, index] = float(loss), weight
@@ -141,7 +142,8 @@ class ReplicatedEngine:
     def offloaded(self) -> Iterator[None]:
         values = (value for state in self._optimizer.state.values() for value in state.values())
         moments = [value for value in values if isinstance(value, Tensor) and value.device == self.device]
-        self._offload_buffer.offload(moments, [] if self._reducer is None else self._reducer.buffers())
+        buckets = [] if self._sums is None else [bucket.flat for bucket in self._sums.buckets]
+        self._offload_buffer.offload(moments, buckets)
         try:
             yield
         finally:
@@ -167,7 +169,7 @@ class ReplicatedEngine:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._check_fit(state)
+        self._check_same_model(state)
         self._model.load_state_dict(state["model"], strict=False)
         with torch.no_grad():
             for parameter, value in zip(self._extra, state["extra_parameters"], strict=True):
@@ -177,54 +179,62 @@ class ReplicatedEngine:
         _load_optimizer(self._optimizer, state["optimizer"])
         if self._scheduler is not None:
             self._scheduler.load_state_dict(state["scheduler"])
-        self._reducer, self._trainable, self._limits = None, state["trainable"], state["gradient_limits"]
+        self._sums, self._trainable, self._limits = None, state["trainable"], state["gradient_limits"]
 
     def _forward(self, assignment: Assignment, index: int) -> tuple[Tensor, float]:
         assignment.begin(index)
         return checked_loss(self._loss(self._model, assignment.load(index)))
 
-    def _reduce(self, assignment: Assignment, group: Group, reducer: Reducer) -> list[list[float]]:
-        """Run this worker's micro-batches. Returns all the losses and weights, and who has a gradient."""
-        count = assignment.count
-        # Each micro-batch has a place of its own, so these sums are exact whoever computed what.
-        figures = torch.zeros(2 * count + len(reducer.parameters), dtype=torch.float64)
-        losses = []
-        reducer.begin(group, count)
-        hooks = [
-            parameter.register_post_accumulate_grad_hook(functools.partial(reducer.take, index))
-            for index, parameter in enumerate(reducer.parameters)
-        ]
-        try:
-            for index in assignment.mine:
+    def _sum_gradients(self, assignment: Assignment, group: Group, sums: GradientSums) -> list[list[float]]:
+        """Compute the micro-batches that this worker claims, and sum the gradients over all workers.
+
+        Returns each micro-batch's loss, each one's weight, and for each parameter how many workers used it.
+        """
+        count, sender = assignment.count, GradientSender(sums, group)
+        # Each micro-batch has an entry of its own, so these sums are exact whoever computed what.
+        figures = torch.zeros(2 * count + len(sums.parameters), dtype=torch.float64)
+        losses = {}
+
+        def take_gradient(index: int, parameter: Tensor) -> None:
+            group.check()
+            if (gradient := parameter.grad) is not None:
+                parameter.grad = None
+                sums.add(index, gradient.detach().to_dense())
+                sender.on_gradient(index)
+
+        sums.reset(count)
+        with contextlib.ExitStack() as hooks:
+            for index, parameter in enumerate(sums.parameters):
+                parameter.grad = None
+                hook = parameter.register_post_accumulate_grad_hook(functools.partial(take_gradient, index))
+                hooks.callback(hook.remove)
+            for index, is_last in assignment.claims():
                 group.check()
                 with torch.enable_grad():
                     loss, figures[count + index] = self._forward(assignment, index)
-                if index == assignment.mine[-1]:
-                    reducer.expect_last_backward()
+                if is_last:
+                    sender.expect_last_backward()
                 if loss.requires_grad:
                     loss.backward()
-                losses.append(loss.detach())
-            reducer.flush()
-            for index, loss in zip(assignment.mine, losses, strict=True):
+                losses[index] = loss.detach()
+            sender.send_rest()
+            for index, loss in losses.items():
                 figures[index] = float(loss)  # late, because reading it waits for the GPU
-            figures[2 * count :] = torch.tensor(reducer.used)
+            figures[2 * count :] = torch.tensor(sums.used)
             group.all_reduce(figures)
-        finally:
-            for hook in hooks:
-                hook.remove()
         group.wait()
         return [part.tolist() for part in figures.tensor_split([count, 2 * count])]
 
-    def _current_reducer(self) -> Reducer:
+    def _current_sums(self) -> GradientSums:
         trainable = [parameter.requires_grad for parameter in self._parameters]
         if trainable != self._trainable:  # the first step, or the loop's body has frozen or thawed something
-            self._reducer, self._trainable, self._limits = None, trainable, None
-        if self._reducer is None:
-            kind = ExactReducer if self._exact else Reducer
-            self._reducer = kind([parameter for parameter in self._parameters if parameter.requires_grad])
-        if isinstance(self._reducer, ExactReducer):
-            self._reducer.limits = self._limits = self._limits or self._reducer.limits
-        return self._reducer
+            self._sums, self._trainable, self._limits = None, trainable, None
+        if self._sums is None:
+            kind = ExactGradientSums if self._exact else GradientSums
+            self._sums = kind([parameter for parameter in self._parameters if parameter.requires_grad])
+        if isinstance(self._sums, ExactGradientSums):
+            self._sums.limits = self._limits = self._limits or self._sums.limits
+        return self._sums
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self._parameters if parameter.grad is not None]
@@ -246,7 +256,7 @@ class ReplicatedEngine:
             self._model.get_buffer(name).copy_(before)
 
     @torch.no_grad()
-    def _share_buffers(self, group: Group) -> None:
+    def _broadcast_buffers(self, group: Group) -> None:
         """Give every worker the buffers of rank 0, which always has a micro-batch."""
         if group.size == 1:
             return
@@ -264,7 +274,7 @@ class ReplicatedEngine:
         named = self._model.named_parameters(remove_duplicate=False)
         return {name for name, parameter in named if not parameter.requires_grad}
 
-    def _check_fit(self, state: dict[str, Any]) -> None:
+    def _check_same_model(self, state: dict[str, Any]) -> None:
         saved, ours = state["model"], self._model.state_dict()
         differences = [
             *(f"{name} is not in the model" for name in saved if name not in ours),

@@ -6,7 +6,7 @@ from shoal._base import lazy_exports
 from shoal.swarm._lightning import HiveMindScheduler, HivemindStrategy
 
 if TYPE_CHECKING:
-    from shoal.swarm._diloco import Plan, Service, SwarmLoop, has_met_peers
+    from shoal.swarm._diloco import Plan, Service, SwarmHook, has_met_peers
     from shoal.swarm._network import addresses
     from shoal.swarm._secret import make_secret
 else:

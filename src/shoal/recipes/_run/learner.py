@@ -14,8 +14,9 @@ from shoal._lm import export_model, load_model, named_parameters
 from shoal._step import WarmupDecay, adamw, gather, learning_rate
 from shoal.errors import CheckpointError, ClusterError
 from shoal.recipes._run.job import AnyJob, evaluated_in
-from shoal.recipes._run.loop import RecipeLoop, RecipeSwarmLoop
+from shoal.recipes._run.loop import MissedEvaluations
 from shoal.recipes._run.sharding import build_engine
+from shoal.swarm import SwarmHook
 from shoal.train import Amend, ElasticLoop, Step, Warn, deliver, fetched, get_context, get_device, report, tell
 
 Weights = Iterable[Mapping[str, Tensor]]
@@ -28,7 +29,7 @@ class _Learner:
     def __init__(self, job: AnyJob) -> None:
         check_device(job)
         self._job = job
-        self._swarm: RecipeSwarmLoop | None = None
+        self._swarm: SwarmHook | None = None
         self._evaluated = set(job.evaluated)
         self.held_out_metrics: Callable[[int, float | None], dict[str, Any]] = self._held_out_loss
         """Those of the evaluation after a step, given the loop's loss."""
@@ -55,13 +56,10 @@ class _Learner:
             "eval_every": config.eval_every,
             "checkpoint_every": config.checkpoint_every,
             "checkpoint_minutes": config.checkpoint_minutes,
-            "owes": lambda step: job.owes_evaluation(step, self._evaluated),
-            "evaluated": self._amend,
         }
-        if job.peer is None:
-            return RecipeLoop(*arguments, **options)
-        self._swarm = RecipeSwarmLoop(job.peer, self, *arguments, **options)
-        return self._swarm
+        missed = MissedEvaluations(lambda step: job.owes_evaluation(step, self._evaluated), self._amend)
+        self._swarm = None if job.peer is None else SwarmHook(job.peer, self)
+        return ElasticLoop(*arguments, hooks=[self._swarm, missed] if self._swarm else [missed], **options)
 
 
 class Whole(_Learner):

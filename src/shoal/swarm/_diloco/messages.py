@@ -24,7 +24,7 @@ class Progress(msgspec.Struct, frozen=True):
     """Trained since then."""
 
 
-class Ask(Message):
+class AskForOrder(Message):
     """What now?"""
 
     step: int
@@ -34,34 +34,34 @@ class Ask(Message):
     """If not, the workers only want to evaluate."""
 
 
-class Put(Message):
+class PutChunk(Message):
     offset: int
     weights: bytes
 
 
-class Get(Message):
+class GetChunk(Message):
     digest: str
     offset: int
     count: int
 
 
-class Go(Message):
+class Train(Message):
     step: int
     figures: dict[str, Any]
 
 
-class Give(Message):
-    """Put all the weights, in order."""
+class SendWeights(Message):
+    """PutChunk all the weights, in order."""
 
 
-class Take(Message):
-    """Get these weights."""
+class LoadWeights(Message):
+    """GetChunk these weights."""
 
     version: Version
 
 
-class Again(Message):
-    """Give up what you were doing, and ask again."""
+class AskAgain(Message):
+    """SendWeights up what you were doing, and ask again."""
 
 
 class Failed(Message):
@@ -72,12 +72,12 @@ class Done(Message):
     weights: bytes = b""
 
 
-Order = Go | Give | Take | Again | Failed
+Order = Train | SendWeights | LoadWeights | AskAgain | Failed
 
 
 class Request(msgspec.Struct):
     number: int
-    body: Ask | Put | Get
+    body: AskForOrder | PutChunk | GetChunk
 
 
 class Reply(msgspec.Struct):

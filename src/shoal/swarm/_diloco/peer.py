@@ -17,7 +17,9 @@ from shoal.swarm._diloco.rounds import Apply, Download, Fetch, Status, Version, 
 _TICK_S = 0.25
 _PATIENCE_S, _REMINDER_S = 15.0, 60.0
 _TOO_SLOW = "it is silent, or the link is too slow for --swarm-timeout"
-_NOT_THE_SWARMS = "The model that this peer exports is not the swarm's last. Take that from another peer's model/."
+_NOT_THE_SWARMS = (
+    "The model that this peer exports is not the swarm's last. LoadWeights that from another peer's model/."
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Plan:
 class _Gift:
     """Weights on their way from the workers: the first state if there is none, or else an offer."""
 
-    ask: m.Ask
+    ask: m.AskForOrder
     values: Floats
     received: int = 0
 
@@ -187,13 +189,13 @@ class Peer:
 
     # With this run's workers.
 
-    async def answer(self, request: m.Ask | m.Put | m.Get) -> m.Order | m.Done:
+    async def answer(self, request: m.AskForOrder | m.PutChunk | m.GetChunk) -> m.Order | m.Done:
         match request:
-            case m.Put(offset, weights):
+            case m.PutChunk(offset, weights):
                 return await self._put(offset, np.frombuffer(weights, np.float32))
-            case m.Get(digest, offset, count):
+            case m.GetChunk(digest, offset, count):
                 if self._state is None or self._own.version is None or self._own.version.digest != digest:
-                    return m.Again()
+                    return m.AskAgain()
                 view: Any = self._state[0, offset : offset + count].data
                 return m.Done(view)
         for _ in range(2):
@@ -201,16 +203,16 @@ class Peer:
                 self._remind_at = math.inf
                 return order
             await self.links.change(_TICK_S)
-        return m.Again()
+        return m.AskAgain()
 
-    def _order(self, ask: m.Ask) -> m.Order | None:
+    def _order(self, ask: m.AskForOrder) -> m.Order | None:
         """None is to wait."""
         own, others, plan, progress = self._own, self.links.others, self.plan, ask.progress
         version, best, self._gift = own.version, greatest({**others, "": own}), None
         if best is None or (version is None and best.step == 0) or self._is_furthest(ask, best):
             self._hold(None, Status())
             self._gift = _Gift(ask, np.zeros((2, outer.padded(ask.size)), np.float32))
-            return m.Give()
+            return m.SendWeights()
         if version != best or own.offered is not None:
             self._remind(self._awaited, _PATIENCE_S)
             return None
@@ -221,7 +223,7 @@ class Peer:
         is_over = best.step >= plan.total_steps
         if progress.base != best.digest or (is_over and progress.tokens):
             self._skip_to = max(self._skip_to, own.step or 0, best.step)  # steps of lost workers are not done again
-            return m.Take(best)
+            return m.LoadWeights(best)
 
         end = plan.end_of_round(best.step)
         if self._is_late:
@@ -240,27 +242,27 @@ class Peer:
             return None
         figures = {"swarm_peers": 1 + len(others), "swarm_tokens": best.tokens, "swarm_bytes": self.links.bytes}
         self._trained_from = best.digest
-        return m.Go(step, figures)
+        return m.Train(step, figures)
 
-    def _is_furthest(self, ask: m.Ask, best: Version) -> bool:
+    def _is_furthest(self, ask: m.AskForOrder, best: Version) -> bool:
         """Whether these workers bring more than the swarm has, as after every peer has stopped."""
         progress, reached = ask.progress, max([best.step, *(one.step or 0 for one in self.links.others.values())])
         if progress.base_tokens != best.tokens:
             return progress.base_tokens > best.tokens
         return progress.base != best.digest and progress.tokens > 0 and ask.step > max(reached, self._own.step or 0)
 
-    def _begin_offer(self, ask: m.Ask) -> m.Give | None:
+    def _begin_offer(self, ask: m.AskForOrder) -> m.SendWeights | None:
         change, self._unsent = self._unsent, None
         if not ask.progress.tokens:
             self._own.offered = ""
             self.links.announce()
             return None
         self._gift = _Gift(ask, np.zeros(self._own.size, np.float32) if change is None else change)
-        return m.Give()
+        return m.SendWeights()
 
-    async def _put(self, offset: int, weights: Floats) -> m.Again | m.Done:
+    async def _put(self, offset: int, weights: Floats) -> m.AskAgain | m.Done:
         if (gift := self._gift) is None or gift.received != offset:
-            return m.Again()
+            return m.AskAgain()
         span, gift.received = slice(offset, offset + len(weights)), offset + len(weights)
         if self._state is None:
             gift.values[0, span] = weights

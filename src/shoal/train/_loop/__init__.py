@@ -8,8 +8,7 @@ if TYPE_CHECKING:
     from shoal.train._loop.batch_source import BatchSource, Turn
     from shoal.train._loop.batches import Order
     from shoal.train._loop.elastic_loop import ElasticLoop, Step
-    from shoal.train._loop.join_and_commit import Member
+    from shoal.train._loop.hooks import LoopHook, StepBoundary
     from shoal.train._loop.randomness import deterministic_kernels, fixed_threads
-    from shoal.train._loop.state_transfer import State
 else:
     __getattr__ = lazy_exports(__name__)

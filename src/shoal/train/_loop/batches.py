@@ -1,4 +1,4 @@
-"""Which samples make each step, and how they are cut up. Nothing but the dealing depends on the workers."""
+"""Which samples make each step, and how they are cut into micro-batches. Neither depends on the workers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,8 +20,9 @@ class Order:
         self._epoch, self._permutation = -1, np.arange(0)
 
     def samples(self, step: int) -> list[int]:
-        epoch, place = divmod(step, self.steps_per_epoch)
-        start, stop = place * self.batch_size, min((place + 1) * self.batch_size, self.size)
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        start = step_in_epoch * self.batch_size
+        stop = min(start + self.batch_size, self.size)
         if not self.shuffle:
             return list(range(start, stop))
         if epoch != self._epoch:
@@ -44,12 +45,7 @@ class MicroBatcher:
     """Cuts a dataset's samples into micro-batches, by count or by tokens, and loads them."""
 
     def __init__(
-        self,
-        name: str,
-        dataset: Any,
-        collate: Callable[[list[Any]], Any] | None,
-        size: int,
-        tokens: int | None,
+        self, name: str, dataset: Any, collate: Callable[[list[Any]], Any] | None, size: int, tokens: int | None
     ) -> None:
         if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, a) for a in ("__len__", "__getitem__")):
             raise ConfigError(
@@ -60,12 +56,8 @@ class MicroBatcher:
             raise ConfigError(f"{name} is empty.")
         if tokens is not None and len(getattr(dataset, "lengths", ())) != len(dataset):
             raise ConfigError(f"micro_batch_tokens needs {name}.lengths: the number of tokens in each sample.")
-        self._dataset, self._collate, self._size, self._tokens = (
-            dataset,
-            collate or default_collate,
-            size,
-            tokens,
-        )
+        self._dataset, self._collate = dataset, collate or default_collate
+        self._size, self._tokens = size, tokens
 
     def __len__(self) -> int:
         return len(self._dataset)

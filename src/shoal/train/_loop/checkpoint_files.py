@@ -1,6 +1,6 @@
 """A loop's state as checkpoint files, which load without running code.
 
-Of replicated state, `state.pt` holds all but the optimizer's state for each parameter, which is in `optimizer-N.pt`.
+Replicated state is in `state.pt`, apart from the optimizer's state for each parameter, which is in `optimizer-N.pt`.
 Sharded state is in the engines' own format.
 """
 
@@ -28,16 +28,14 @@ _FORMAT = 1
 _MAIN = "state.pt"
 _PART_BYTES = 128 << 20
 _OWN_PAGES_BYTES = 1 << 18
-
-
 _Part = TypeVar("_Part")
 
 
 class Snapshot(Generic[_Part]):
     """The state of one moment, for a thread to write while training goes on.
 
-    What stays as it is until the next update is not copied at once: the writer takes it a part at a time, and
-    `secure` copies only what is left by then.
+    Tensors that only an update changes are not copied at once. The writer copies them a part at a time, and just
+    before the next update `secure` copies the parts that are left.
     """
 
     def __init__(self, live: Iterable[_Part], *, training_goes_on: bool) -> None:
@@ -72,7 +70,7 @@ class Snapshot(Generic[_Part]):
         raise NotImplementedError
 
 
-class WholeSnapshot(Snapshot[tuple[str, State]]):
+class ReplicatedSnapshot(Snapshot[tuple[str, State]]):
     """The model is copied at once, since a forward pass may change it. The optimizer's larger state is not."""
 
     def __init__(self, state: State, *, training_goes_on: bool) -> None:
@@ -113,7 +111,7 @@ class ShardedSnapshot(Snapshot["Block"]):
             write_header(stage.create, self._header)
 
 
-def is_whole(checkpoint: Path) -> bool:
+def is_replicated(checkpoint: Path) -> bool:
     return (checkpoint / _MAIN).exists()
 
 
@@ -142,6 +140,7 @@ def _copy_to_host(tensor: Tensor) -> Tensor:
 
 
 def _divide(by_parameter: State) -> list[State]:
+    """An optimizer's state, in parts of about `_PART_BYTES`."""
     parts: list[State] = []
     filled = _PART_BYTES
     for key, value in by_parameter.items():

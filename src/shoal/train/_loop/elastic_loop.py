@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,26 +13,25 @@ from torch import Tensor, nn
 from shoal._base import check_count, check_positive, fault_point
 from shoal._step import (
     NOTHING,
-    Alone,
     Assignment,
     Gradients,
     Group,
     GroupBroken,
-    Place,
-    ReplicatedEngine,
+    GroupOfOne,
+    ReplicatedStepper,
     Scheduler,
     Stepper,
     StepwideLoss,
-    balance,
 )
 from shoal.engine import collate_rows
 from shoal.errors import ConfigError, NonFiniteLossError, ShoalError
 from shoal.train._loop.batch_source import BatchSource, Turn
 from shoal.train._loop.batches import MicroBatcher, Order
-from shoal.train._loop.join_and_commit import LoopEnded, Solo
+from shoal.train._loop.hooks import LoopHook, StepBoundary
+from shoal.train._loop.join_and_commit import LoopEnded, StandaloneWorker
 from shoal.train._loop.randomness import derive_seed, deterministic_kernels, preserved_randomness, seed_everything
-from shoal.train._loop.state_owner import ShardedMember, WholeMember
 from shoal.train._loop.state_transfer import State
+from shoal.train._loop.worker_state import ReplicatedWorker, ShardedWorker
 from shoal.train._messages import Schedule
 from shoal.train._worker import current_call, to_device
 
@@ -46,15 +45,15 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class Step:
-    """A committed step. But for `seconds`, it is the same on every worker.
+    """A committed step. Apart from `seconds`, it is the same on every worker.
 
     Attributes:
-        index: Counted from 0.
-        epoch: Counted from 0.
+        index: The step's number, counted from 0.
+        epoch: The pass over the dataset, counted from 0.
         loss: The sum of the micro-batches' losses over the sum of their weights, before the update.
-        weight: The sum of the weights.
+        weight: The sum of the weights that `loss_fn` returned: the step's samples or tokens.
         grad_norm: The gradient's norm before clipping.
-        sample_ids: The dataset indices of the whole global batch; with a source, places in its batch.
+        sample_ids: The dataset indices of the whole global batch; with a `BatchSource`, the indices in its batch.
         world_size: How many workers computed it.
         seconds: How long it took on this worker, without evaluation.
         skipped: The weights were left alone, since the loss or gradient was not finite or the weight was 0.
@@ -85,23 +84,30 @@ class ElasticLoop:
         model: Already on its device, and not wrapped in DDP. Batches are moved to that device. An engine may
             stand for the model and the optimizer, as in `ElasticLoop(engine, dataset, global_batch_size=8)`. Then
             items are dicts of one row's columns, and `loss_fn` is the engine's, and optional.
+        optimizer: Any torch optimizer that takes dense gradients.
         dataset: Has a length, and is indexed by whole numbers. A `BatchSource` may stand for it, with `steps` and
             no `global_batch_size`. Each of its batches is then cut up as a dataset's would be.
         loss_fn: `loss_fn(model, batch)` returns a micro-batch's summed loss, and its weight: the number of
             samples or tokens in that sum.
+        global_batch_size: The samples in one step, over all workers.
         micro_batch_size: Samples in a micro-batch, the unit of work that is dealt to workers. By default an
             eighth of the global batch.
         micro_batch_tokens: Cut micro-batches by a budget of tokens instead. It needs `dataset.lengths`.
         epochs: Passes over the dataset; one, unless this or `steps` is given.
         steps: Train for this many steps instead, into further epochs as needed.
         seed: Fixes the order of samples, and every random draw in loading and computing a micro-batch.
+        shuffle: Whether each epoch has an order of its own. If not, the samples come in the dataset's order.
         scheduler: Stepped once after each step.
+        collate_fn: Makes a micro-batch from a list of samples. By default it is torch's `default_collate`.
+        max_grad_norm: Clip the gradient of the step's mean loss to this norm.
         checkpoint_every: Steps between checkpoints. The end of the loop is always saved.
         checkpoint_minutes: Also save when this long has passed since the last checkpoint.
         deterministic: Give the same bits under any number of workers. See docs/guarantees.md for the cost.
         eval_dataset: Evaluated with `loss_fn` before the first step, after the last, and at `eval_every`.
-        include_frozen: Whether parameters with `requires_grad=False` are saved and handed over. Turn it off
-            only if every worker builds the same ones, as with LoRA on a pretrained model.
+        eval_every: Steps between evaluations.
+        include_frozen: Whether parameters with `requires_grad=False` are saved and sent to workers that join. Turn
+            it off only if every worker builds the same ones, as with LoRA on a pretrained model.
+        hooks: For Shoal's own recipes. Their interface may change.
     """
 
     def __init__(
@@ -127,6 +133,7 @@ class ElasticLoop:
         eval_dataset: Any = None,
         eval_every: int | None = None,
         include_frozen: bool = True,
+        hooks: Sequence[LoopHook] = (),
     ) -> None:
         check_count("seed", seed, 0)
         _check_one_of(micro_batch_size=micro_batch_size, micro_batch_tokens=micro_batch_tokens)
@@ -134,7 +141,7 @@ class ElasticLoop:
         _check_given(check_count, checkpoint_every=checkpoint_every, eval_every=eval_every)
         _check_given(check_positive, max_grad_norm=max_grad_norm, checkpoint_minutes=checkpoint_minutes)
         if sharded := _is_engine(model):
-            dataset, loss_fn = _after_engine(optimizer, dataset, loss_fn)
+            dataset, loss_fn = _dataset_and_loss(optimizer, dataset, loss_fn)
             _refuse_for_engine(scheduler=scheduler, max_grad_norm=max_grad_norm, deterministic=deterministic)
             collate_fn = collate_fn or collate_rows
         elif optimizer is None or dataset is None or loss_fn is None:
@@ -154,37 +161,37 @@ class ElasticLoop:
             self._order = Order(len(dataset), int(global_batch_size or 0), int(seed), shuffle=bool(shuffle))
         elif steps is None or global_batch_size is not None or eval_dataset is not None:
             raise ConfigError("With a BatchSource, give steps, and neither global_batch_size nor eval_dataset.")
-        self._held_out = None if eval_dataset is None else batcher("eval_dataset", eval_dataset)
+        self._eval_data = None if eval_dataset is None else batcher("eval_dataset", eval_dataset)
         self._seed, self._total = int(seed), int(steps or (epochs or 1) * self._order.steps_per_epoch)
-        self._eval_every, self._deterministic = eval_every, deterministic
+        self._eval_every, self._deterministic, self._hooks = eval_every, deterministic, hooks
         self._position = 0
         self._non_finite = 0  # steps in a row
         self._ended = False
-        self._sharded, self._peers = sharded, Solo()
+        self._sharded, self._worker = sharded, StandaloneWorker()
         minutes, call = checkpoint_minutes and float(checkpoint_minutes), current_call()
         schedule = Schedule(self._total, checkpoint_every and int(checkpoint_every), minutes)
-        self._engine: Stepper
+        self._stepper: Stepper
         if isinstance(model, nn.Module):
             assert loss_fn is not None
-            self._engine = whole = ReplicatedEngine(
+            self._stepper = replicated = ReplicatedStepper(
                 model,
                 optimizer,
                 scheduler,
-                lambda model, batch: loss_fn(model, to_device(batch, self._engine.device)),
+                lambda model, batch: loss_fn(model, to_device(batch, self._stepper.device)),
                 max_grad_norm=max_grad_norm,
                 exact=deterministic,
                 include_frozen=include_frozen,
                 stepwide=loss_fn if isinstance(loss_fn, StepwideLoss) else None,
             )
             if call is not None:
-                self._peers = WholeMember(call, schedule, whole, self._get_position, self._set_position)
+                self._worker = ReplicatedWorker(call, schedule, replicated, self._get_position, self._set_position)
         else:
             from shoal.engine import ShardedStepper
 
-            self._engine = stepper = ShardedStepper(model, loss_fn, self._total)
+            self._stepper = stepper = ShardedStepper(model, loss_fn, self._total)
             schedule.unit = stepper.unit
             if call is not None:
-                self._peers = ShardedMember(call, schedule, stepper, self._get_position, self._set_position)
+                self._worker = ShardedWorker(call, schedule, stepper, self._get_position, self._set_position)
 
     def __len__(self) -> int:
         """The number of steps in the whole run."""
@@ -196,60 +203,61 @@ class ElasticLoop:
         return self._position
 
     def __iter__(self) -> Iterator[Step]:
-        kernels = self._reproducible() if self._deterministic else contextlib.nullcontext()
-        with contextlib.suppress(LoopEnded), self._peers.looping(), kernels:
+        """Train from where the run has got to, and yield each step once it is committed."""
+        with contextlib.suppress(LoopEnded), self._worker.looping(), contextlib.ExitStack() as settings:
+            if self._deterministic:
+                settings.enter_context(self._worker.pinned_threads())
+                settings.enter_context(deterministic_kernels(self._stepper.device))
             while not self._ended:
                 try:
-                    self._peers.between_steps()
-                    if (index := self._next_index(self._peers.group)) == self._total:
-                        self._peers.finish(self._total)
+                    self._worker.between_steps()
+                    group = self._worker.group
+                    boundary = self._boundary(group)
+                    self._call_hooks("before_step", boundary)
+                    if boundary.next_index == self._total:
+                        self._worker.finish(self._total)
                         self._ended = True
                         return
-                    with preserved_randomness(self._engine.device):
-                        step = self._step(index, self._peers.group)
+                    with preserved_randomness(self._stepper.device):
+                        step = self._step(boundary.next_index, group)
                 except GroupBroken as error:
-                    self._peers.broke(error)
+                    self._worker.on_group_broken(error)
                 except LoopEnded:
                     self._ended = True
                     raise
                 else:
                     yield step
 
-    def _next_index(self, group: Group) -> int:
-        """A swarm's loop may leave steps out."""
-        return self._position
-
-    def _applied(self, gradients: Gradients) -> None:
-        pass
-
     def _step(self, index: int, group: Group) -> Step:
-        engine, source, place = self._engine, self._source, self._engine.place(group)
+        stepper, source, place = self._stepper, self._source, self._stepper.place(group)
         initial_eval_loss = self._evaluate(group) if index == 0 else None
-        started = time.perf_counter()
-        data, samples = self._batch(index, group)
-        assignment = None if data is None else self._share(data, data.split(samples), index, group)
-        gradients = NOTHING if assignment is None else engine.compute_gradients(assignment, group)
+        started, turn = time.perf_counter(), Turn(index, group, self._worker, stepper)
+        data, samples = self._batch(turn)
+        assignment = None if data is None else self._assignment(data, data.split(samples), index, group)
+        gradients = NOTHING if assignment is None else stepper.compute_gradients(assignment, group)
         try:
             fault_point("reduced")
-            usable = self._judge(gradients, index)
+            self._check_finite(gradients, index)
             if source is not None:
-                self._ask(source.computed, index, group)
-            self._peers.commit(index)
+                self._call(source.computed, turn)
+            self._call_hooks("computed", turn)
+            self._worker.commit(index)
         except BaseException:
-            engine.discard_gradients()
+            stepper.discard_gradients()
             raise
 
-        # Committed: every member does the rest, whatever becomes of the others.
-        with self._peers.changing_state():
-            seed_everything(derive_seed(self._seed, index, "update"), engine.device)
-            if usable:
-                engine.apply_gradients()
-                self._applied(gradients)
+        # The step is committed, so every worker does the rest, whatever becomes of the others.
+        with self._worker.changing_state():
+            seed_everything(derive_seed(self._seed, index, "update"), stepper.device)
+            if gradients.usable:
+                stepper.apply_gradients()
+                for hook in self._hooks:
+                    hook.updated(gradients.weight)
             else:
-                engine.skip_gradients()
+                stepper.skip_gradients()
             self._position, seconds = index + 1, time.perf_counter() - started
         if assignment is not None:
-            self._note(gradients, index, usable, assignment.count, place)
+            self._record_problems(gradients, index, assignment)
         eval_loss = None
         if self._position == self._total or (self._eval_every and self._position % self._eval_every == 0):
             eval_loss = self._evaluate_committed(group)
@@ -262,85 +270,93 @@ class ElasticLoop:
             sample_ids=samples,
             world_size=place.workers,
             seconds=seconds,
-            skipped=not usable,
+            skipped=not gradients.usable,
             eval_loss=eval_loss,
             initial_eval_loss=initial_eval_loss,
         )
 
-    def _batch(self, index: int, group: Group) -> tuple[MicroBatcher | None, list[int]]:
+    def _batch(self, turn: Turn) -> tuple[MicroBatcher | None, list[int]]:
         if self._source is None:
-            return self._data, self._order.samples(index)
-        batch = self._ask(self._source.batch, index, group)
+            return self._data, self._order.samples(turn.index)
+        batch = self._call(self._source.batch, turn)
         return self._batcher("batch", batch) if len(batch) else None, list(range(len(batch)))
 
-    def _ask(self, method: Callable[[Turn], _Result], index: int, group: Group, *, orphaned: bool = False) -> _Result:
-        try:
-            return method(Turn(index, group, self._peers, self._engine, orphaned=orphaned))
-        except ShoalError as error:
-            self._peers.halt(error)
-
-    def _share(self, data: MicroBatcher, parts: list[list[int]], label: object, group: Group) -> Assignment:
+    def _assignment(self, data: MicroBatcher, parts: list[list[int]], seed_label: object, group: Group) -> Assignment:
         def begin(index: int) -> None:
-            self._peers.mark_progress()
-            seed_everything(derive_seed(self._seed, label, index), self._engine.device)
+            self._worker.mark_progress()
+            seed_everything(derive_seed(self._seed, seed_label, index), self._stepper.device)
 
-        data_rank, data_size, _ = self._engine.place(group)
-        mine = balance([data.cost(part) for part in parts], data_size)[data_rank]
-        return Assignment(len(parts), mine, begin, lambda index: data.load(parts[index]))
+        costs = [data.cost(part) for part in parts]
+        return Assignment(costs, self._stepper.place(group), begin, lambda index: data.load(parts[index]))
+
+    def _boundary(self, group: Group) -> StepBoundary:
+        return StepBoundary(self._position, group, self._worker, self._stepper, evaluate=lambda: self._evaluate(group))
+
+    def _call(self, method: Callable[[Turn], _Result], turn: Turn) -> _Result:
+        """Call a method of the source or of a hook. If it raises one of Shoal's errors, the run saves and fails."""
+        try:
+            return method(turn)
+        except ShoalError as error:
+            self._worker.halt(error)
+
+    def _call_hooks(self, method: str, turn: Turn) -> None:
+        for hook in self._hooks:
+            self._call(getattr(hook, method), turn)
 
     def _evaluate_committed(self, group: Group) -> float | None:
-        """The step is yielded whatever becomes of the group."""
+        """A committed step must be yielded even if the group breaks. A worker with the whole model then works alone."""
+        try:
+            self._call_hooks("before_evaluation", self._boundary(group))
+        except GroupBroken:
+            return None
         with contextlib.suppress(GroupBroken):
             return self._evaluate(group)
         with contextlib.suppress(GroupBroken):
-            return None if self._sharded else self._evaluate(Alone(), orphaned=True)
+            return None if self._sharded else self._evaluate(GroupOfOne(), group_lost=True)
         return None
 
-    def _evaluate(self, group: Group, *, orphaned: bool = False) -> float | None:
+    def _evaluate(self, group: Group, *, group_lost: bool = False) -> float | None:
+        loss, turn = None, Turn(self._position, group, self._worker, self._stepper, group_lost=group_lost)
+        self._call_hooks("evaluating", turn)
         if self._source is not None:
-            self._ask(self._source.evaluate, self._position, group, orphaned=orphaned)
-        if (data := self._held_out) is None:
-            return None
-        order = Order(len(data), self._order.batch_size, 0, shuffle=False)
-        parts = [part for batch in range(order.steps_per_epoch) for part in data.split(order.samples(batch))]
-        return self._engine.evaluate(self._share(data, parts, "evaluation", group), group)
+            self._call(self._source.evaluate, turn)
+        if (data := self._eval_data) is not None:
+            order = Order(len(data), self._order.batch_size, 0, shuffle=False)
+            parts = [part for batch in range(order.steps_per_epoch) for part in data.split(order.samples(batch))]
+            loss = self._stepper.evaluate(self._assignment(data, parts, "evaluation", group), group)
+        self._call_hooks("evaluated", turn)
+        return loss
 
-    def _judge(self, gradients: Gradients, index: int) -> bool:
-        """Whether the step may reach the weights. Every worker has the same figures, so all agree."""
-        if gradients.usable or not gradients.weight:
-            return gradients.usable
-        if self._non_finite + 1 >= _NON_FINITE_LIMIT:
+    def _check_finite(self, gradients: Gradients, index: int) -> None:
+        """Every worker has the same figures, so all raise or none does."""
+        if gradients.weight and not gradients.usable and self._non_finite + 1 >= _NON_FINITE_LIMIT:
             raise NonFiniteLossError(
                 f"The loss or its gradient has not been finite for {self._non_finite + 1} steps in a row (now loss "
                 f"{gradients.loss}, gradient norm {gradients.norm}, at step index {index}). None of them reached "
                 "the weights. Lower the learning rate, and check the data for NaN."
             )
-        return False
 
-    def _note(self, gradients: Gradients, index: int, usable: bool, micro_batches: int, place: Place) -> None:
-        if usable:
+    def _record_problems(self, gradients: Gradients, index: int, assignment: Assignment) -> None:
+        if gradients.usable:
             self._non_finite = 0
         else:
             self._non_finite += bool(gradients.weight)
             why = f"loss {gradients.loss}, gradient norm {gradients.norm}" if gradients.weight else "its weight is 0"
-            self._peers.warn("step_skipped", f"Step index {index} was skipped, leaving the weights alone: {why}.")
-        if index == 0 and micro_batches < place.data_size and self._source is None:
-            self._peers.warn(
+            self._worker.warn("step_skipped", f"Step index {index} was skipped, leaving the weights alone: {why}.")
+        if index == 0 and assignment.count < assignment.place.data_size and self._source is None:
+            self._worker.warn(
                 "workers_idle",
-                f"The first step has {micro_batches} micro-batches for {place.workers} workers, so some "
+                f"The first step has {assignment.count} micro-batches for {assignment.place.workers} workers, so some "
                 "sit idle. Use smaller micro-batches or a larger batch.",
             )
-
-    @contextlib.contextmanager
-    def _reproducible(self) -> Iterator[None]:
-        with self._peers.pinned_threads(), deterministic_kernels(self._engine.device):
-            yield
 
     def _identity(self) -> dict[str, int]:
         return self._order.identity() if self._source is None else {"source": True, "seed": self._seed}
 
     def _get_position(self) -> State:
-        return {"step": self._position, "non_finite": self._non_finite, "order": self._identity()}
+        """The loop's own part of the state that is saved and sent to other workers. The stepper has the rest."""
+        of_hooks = {key: value for hook in self._hooks for key, value in hook.state_dict().items()}
+        return {"step": self._position, "non_finite": self._non_finite, "order": self._identity(), **of_hooks}
 
     def _set_position(self, state: State) -> None:
         ours, theirs = self._identity(), state["order"]
@@ -353,6 +369,8 @@ class ElasticLoop:
                 "Restore them, or start a run under another name."
             )
         self._position, self._non_finite = state["step"], state["non_finite"]
+        for hook in self._hooks:
+            hook.load_state_dict(state)
 
 
 def _is_engine(model: object) -> bool:
@@ -365,8 +383,8 @@ def _is_engine(model: object) -> bool:
     return True
 
 
-def _after_engine(*arguments: Any) -> tuple[Any, Any]:
-    """The dataset and the loss, whether or not the optimizer's place was left empty."""
+def _dataset_and_loss(*arguments: Any) -> tuple[Any, Any]:
+    """An engine takes no optimizer, so these may be the second and third arguments, or the third and fourth."""
     given = [argument for argument in arguments if argument is not None]
     if not 1 <= len(given) <= 2 or isinstance(given[0], torch.optim.Optimizer):
         raise ConfigError("An engine has its own optimizer. Write ElasticLoop(engine, dataset, global_batch_size=...).")

@@ -1,4 +1,4 @@
-"""A loop's dealings with the other workers and the controller: joining, committing and saving."""
+"""What a loop does together with the controller and the other workers: joining a group, committing and saving."""
 
 import contextlib
 import gc
@@ -10,14 +10,14 @@ from typing import Any, NoReturn
 import msgspec
 
 from shoal._base import fault_point
-from shoal._step import Alone, Group, GroupBroken
+from shoal._step import Group, GroupBroken, GroupOfOne
 from shoal._supervision import Raised, describe_error
 from shoal.errors import CheckpointError, NonFiniteLossError, ShoalError, UsageError
 from shoal.train import _messages as m
 from shoal.train._loop.checkpoint_files import Snapshot
 from shoal.train._loop.randomness import fixed_threads
 from shoal.train._loop.state_transfer import State
-from shoal.train._worker import Call
+from shoal.train._worker import FunctionCall
 
 GetPosition = Callable[[], State]
 SetPosition = Callable[[State], None]
@@ -27,16 +27,20 @@ class LoopEnded(Exception):
     """Another worker has broken out of the loop."""
 
 
-class Solo:
-    """Outside a trainer there is nobody to agree with, and nowhere to save."""
+class StandaloneWorker:
+    """The worker of a loop that runs outside a trainer. It commits every step by itself, and saves nothing.
+
+    The loop calls only these methods, which `TrainerWorker` overrides.
+    """
 
     cpus = 1.0
 
     def __init__(self) -> None:
-        self.group: Group = Alone()
+        self.group: Group = GroupOfOne()
 
     @contextlib.contextmanager
     def looping(self) -> Iterator[None]:
+        """The loop is iterated within this context."""
         yield
 
     @contextlib.contextmanager
@@ -53,17 +57,17 @@ class Solo:
     def between_steps(self) -> None:
         """Do what the last commit asked for. After this, the worker is in a group and has its state."""
 
-    def broke(self, error: GroupBroken) -> None:
+    def on_group_broken(self, error: GroupBroken) -> None:
         raise error
 
     def commit(self, step: int) -> None:
-        """Return if every member may apply this step. Raises `GroupBroken` if none may."""
+        """Return if every worker may apply this step. Raises `GroupBroken` if none may."""
 
     def finish(self, steps: int) -> None:
         """Save the final state, and agree that the loop is over."""
 
-    def check(self, *, orphaned: bool) -> None:
-        """Raise if the step is off. One that is `orphaned` works on without its group, unless the run stops."""
+    def check(self, *, group_lost: bool) -> None:
+        """Raise if the step is abandoned. A worker that goes on without its lost group stops only if the run does."""
 
     def halt(self, error: ShoalError) -> NoReturn:
         """Have the run save, and then fail."""
@@ -79,47 +83,48 @@ class Solo:
         logging.getLogger("shoal").warning("%s", text)
 
 
-class Member(Solo):
-    """A worker in a trainer. Its subclasses know what the state is."""
+class TrainerWorker(StandaloneWorker):
+    """The worker of a loop in a trainer. `ReplicatedWorker` and `ShardedWorker` add how state is moved and saved."""
 
-    def __init__(self, call: Call, schedule: m.Schedule, get: GetPosition, set_: SetPosition) -> None:
-        if call.member is not None:
+    def __init__(self, call: FunctionCall, schedule: m.Schedule, get: GetPosition, set_: SetPosition) -> None:
+        if call.loop_worker is not None:
             raise UsageError(
                 "A training function can run one ElasticLoop, since a newcomer could not skip an earlier one. "
                 "Run each phase in a trainer of its own, and use eval_dataset= for evaluation."
             )
         super().__init__()
-        call.member = self
+        call.loop_worker = self
         self._get_position, self._set_position = get, set_
         self.cpus = call.job.cpus
-        self._call, self._session, self._schedule = call, call.session, schedule
-        self._holds: int | None = None
-        self._pieces = m.HeldShards()
-        self._orders = m.Commit(regroup=True)
-        self._error: str | None = None
+        self._call, self._controller, self._schedule = call, call.controller, schedule
+        self._steps_held: int | None = None  # how many steps this worker's state has had; None if it has no state
+        self._shards = m.HeldShards()
+        self._last_commit = m.Commit(regroup=True)
+        self._group_error: str | None = None
         self._writer: threading.Thread | None = None
         self._snapshot: Snapshot[Any] | None = None
-        self._saved: int | None = None
-        self._whole_version: object = None  # as of the last update or step boundary: a later change may be unfinished
-        # It counts once the function returns: to the loop, an exception in its body looks like a `break`.
+        self._saved_step: int | None = None
+        # The weights' version at the last update or step boundary. A later change to them may be unfinished.
+        self._consistent_version: object = None
+        # The loop cannot tell an exception in its body from a `break`, so this is sent only once the function ends.
         self._saved_at_break: m.Saved | None = None
-        self._whole_at_break = False
-        self._raised = False  # the loop did, when it was last iterated
+        self._consistent_at_break = False
+        self._loop_raised = False
 
     @contextlib.contextmanager
     def looping(self) -> Iterator[None]:
-        self._session.looping, self._raised = True, False
+        self._controller.looping, self._loop_raised = True, False
         try:
             yield
         except (GeneratorExit, LoopEnded):
             self._leave_early()
             raise
         except Exception:
-            self._raised = True
+            self._loop_raised = True
             raise
         finally:
-            self._session.looping, self._call.step = False, None
-            if not self._session.interrupted:
+            self._controller.looping, self._call.step = False, None
+            if not self._controller.interrupted:
                 self._await_writer()
             self.secure_snapshot()
 
@@ -134,111 +139,114 @@ class Member(Solo):
         try:
             yield
         except GroupBroken:
-            raise  # what it interrupts leaves the old state or the new
+            raise  # a broken transfer leaves either the old state or the new one
         except BaseException:
-            self._holds = None
+            self._steps_held = None
             raise
-        self._whole_version = self._version()
+        self._consistent_version = self._weights_version()
 
     def between_steps(self) -> None:
-        self._call.step, self._whole_version = None, self._version()
-        orders, self._orders = self._orders, m.Commit()
-        if orders.save:
-            self._save(self._pieces.held, background=True)
-        if orders.regroup:
+        self._call.step, self._consistent_version = None, self._weights_version()
+        commit, self._last_commit = self._last_commit, m.Commit()
+        if commit.save:
+            self._save(self._shards.held, background=True)
+        if commit.regroup:
             self._regroup()
-        elif self._session.aborted:
+        elif self._controller.aborted:
             raise GroupBroken("the group was aborted")
 
-    def broke(self, error: GroupBroken) -> None:
-        self._orders, self._error = m.Commit(regroup=True), str(error)
+    def on_group_broken(self, error: GroupBroken) -> None:
+        self._last_commit, self._group_error = m.Commit(regroup=True), str(error)
 
     def commit(self, step: int) -> None:
         self.secure_snapshot()
-        self._orders = self._vote(step)
-        self._holds, self._call.step = step + 1, step
+        self._last_commit = self._vote(step)
+        self._steps_held, self._call.step = step + 1, step
 
     def finish(self, steps: int) -> None:
-        if self._saves_unasked() and self._saved != steps:
-            if name := self._not_finite():  # the code after the loop must not export them
+        if self._writes_final_checkpoint() and self._saved_step != steps:
+            if name := self._not_finite():  # the code after the loop must not export such weights
                 raise NonFiniteLossError(f"After the last step, {name} is not finite. Lower the learning rate.")
-            self._save(self._pieces.held, background=False)
+            self._save(self._shards.held, background=False)
         self._vote(steps)
         self._leave_group()
 
-    def check(self, *, orphaned: bool) -> None:
-        session = self._session
-        if (session.stopping or session.interrupted) if orphaned else session.aborted:
+    def check(self, *, group_lost: bool) -> None:
+        controller = self._controller
+        if (controller.stopping or controller.interrupted) if group_lost else controller.aborted:
             raise GroupBroken("the group was aborted")
 
     def halt(self, error: ShoalError) -> NoReturn:
-        self._session.send(m.Halt(describe_error(error)))
+        self._controller.send(m.Halt(describe_error(error)))
         raise GroupBroken("the run is halted") from error
 
     def mark_progress(self) -> None:
-        self._session.mark_progress()
+        self._controller.mark_progress()
 
     def warn(self, event: str, text: str) -> None:
         if self.group.rank == 0:
-            self._session.send(m.Warn(event, text))
+            self._controller.send(m.Warn(event, text))
 
     def conclude(self, error: Raised | None) -> m.Ended:
-        """The function is over. If it raised, the message offers the state, provided that it is still whole."""
-        if self._session.looping:
+        """The message for the end of the function. If it raised, this offers the state, if that is still consistent."""
+        if self._controller.looping:
             gc.collect()  # a reference cycle keeps the loop's iterator open
-        if self._session.interrupted:
+        if self._controller.interrupted:
             return m.Ended(error)
-        if error is None and self._raised:  # the function has dealt with it, so it counts as a `break`
-            if self._holds is None or self._version() != self._whole_version or self._not_finite():
+        if error is None and self._loop_raised:  # the function has caught it, so it counts as a `break`
+            if self._steps_held is None or self._weights_version() != self._consistent_version or self._not_finite():
                 return m.Ended(None, spoiled=True)
-            if self._saves_unasked() and self._holds != self._saved:
-                self._saved_at_break = self._write_now(self._pieces.held)
+            if self._writes_final_checkpoint() and self._steps_held != self._saved_step:
+                self._saved_at_break = self._write_now(self._shards.held)
         if error is None:
             if self._saved_at_break is not None:
-                self._session.send(self._saved_at_break)
+                self._controller.send(self._saved_at_break)
             return m.Ended(None)
-        if self._saved_at_break is not None and not (self._whole_at_break and self._saved_at_break.step == self._holds):
+        if self._saved_at_break is not None and not (
+            self._consistent_at_break and self._saved_at_break.step == self._steps_held
+        ):
             self._saved_at_break = None
-        whole = self._saved_at_break is not None or self._version() == self._whole_version
-        return m.Ended(error, self._holds if whole else None, self._pieces)
+        consistent = self._saved_at_break is not None or self._weights_version() == self._consistent_version
+        return m.Ended(error, self._steps_held if consistent else None, self._shards)
 
     def save_after_error(self, shards: list[int]) -> None:
+        """Save the state that `conclude` has offered."""
         saved = self._saved_at_break
         if saved is None or saved.shards.held != shards:
             saved = self._write_now(shards)
         self._saved_at_break = None
-        self._session.send(msgspec.structs.replace(saved, troubled=True))
+        self._controller.send(msgspec.structs.replace(saved, troubled=True))
 
     def _vote(self, step: int) -> m.Commit:
-        self._session.send(m.Vote(step))
+        self._controller.send(m.Vote(step))
         fault_point("voted")
-        if (commit := self._session.expect(m.Commit, unless=lambda: self._session.aborted)) is None:
+        if (commit := self._controller.expect(m.Commit, unless=lambda: self._controller.aborted)) is None:
             raise GroupBroken("the group was aborted")
         return commit
 
     def _regroup(self) -> None:
         while True:
-            self._session.send(m.Ready(self._holds, self._schedule, self._error, self._pieces))
+            self._controller.send(m.Ready(self._steps_held, self._schedule, self._group_error, self._shards))
             fault_point("ready")
-            self._error = None
-            while not isinstance(plan := self._next_order(), m.Plan):
+            self._group_error = None
+            while not isinstance(plan := self._await_plan_or_save(), m.Plan):
                 self._save(plan.shards, background=False)
             with self.changing_state():
                 self._join(plan)
             if plan.hand_overs is None:
-                self._session.send(m.Joined(self._pieces))
+                self._controller.send(m.Joined(self._shards))
                 return
 
     def _join(self, plan: m.Plan) -> None:
         """Move to the plan's group, and get the state."""
         raise NotImplementedError
 
-    def _saves_unasked(self) -> bool:
-        """Whether this worker writes what it holds at the loop's end."""
+    def _writes_final_checkpoint(self) -> bool:
+        """Whether this worker saves its state at the end of the loop, without being asked by the controller."""
         raise NotImplementedError
 
-    def _version(self) -> object:
-        """It differs once the weights have been changed."""
+    def _weights_version(self) -> object:
+        """A value that differs once the weights have been changed."""
         raise NotImplementedError
 
     def _not_finite(self) -> str | None:
@@ -252,37 +260,37 @@ class Member(Solo):
         if not self._call.job.process_group:
             self._call.leave_group()  # libraries that see a process group expect every rank to call them
 
-    def _next_order(self) -> m.Plan | m.Save:
-        order = self._session.expect(m.Plan, m.Save, unless=lambda: self._session.loop_ended)
-        if not isinstance(order, m.Plan | m.Save):
+    def _await_plan_or_save(self) -> m.Plan | m.Save:
+        message = self._controller.expect(m.Plan, m.Save, unless=lambda: self._controller.loop_ended)
+        if not isinstance(message, m.Plan | m.Save):
             raise LoopEnded
-        return order
+        return message
 
     def _save(self, shards: list[int], *, background: bool) -> None:
         self._await_writer()  # one snapshot at a time bounds the memory
         if not background:
-            self._session.send(self._write_now(shards))
-        elif (saved := self._describe(shards)).error is not None:
-            self._session.send(saved)
+            self._controller.send(self._write_now(shards))
+        elif (saved := self._saved_message(shards)).error is not None:
+            self._controller.send(saved)
         else:
             self._snapshot = snapshot = self._take_snapshot(shards, training_goes_on=True)
             self._writer = threading.Thread(target=self._write_in_background, args=(snapshot, saved), daemon=True)
             self._writer.start()
 
     def _leave_early(self) -> None:
-        self._session.looping = False
-        if not self._session.interrupted:
-            self._session.send(m.Left())
+        self._controller.looping = False
+        if not self._controller.interrupted:
+            self._controller.send(m.Left())
             self._await_writer()
-            if self._saves_unasked() and self._holds not in (None, self._saved):
-                self._whole_at_break = self._version() == self._whole_version
-                self._saved_at_break = self._write_now(self._pieces.held)
+            if self._writes_final_checkpoint() and self._steps_held not in (None, self._saved_step):
+                self._consistent_at_break = self._weights_version() == self._consistent_version
+                self._saved_at_break = self._write_now(self._shards.held)
 
-    def _describe(self, shards: list[int]) -> m.Saved:
+    def _saved_message(self, shards: list[int]) -> m.Saved:
         """The message for a save of the present state, with no files yet. It has an error if that must not be saved."""
-        assert self._holds is not None
-        part = msgspec.structs.replace(self._pieces, held=shards)
-        saved = m.Saved(self._holds, None, None, part, troubled=bool(self._get_position()["non_finite"]))
+        assert self._steps_held is not None
+        part = msgspec.structs.replace(self._shards, held=shards)
+        saved = m.Saved(self._steps_held, None, None, part, troubled=bool(self._get_position()["non_finite"]))
         if name := self._not_finite():
             saved.error = f"{name} is not finite. Lower the learning rate."
             saved.final = saved.not_finite = True
@@ -293,25 +301,25 @@ class Member(Solo):
             self._write(snapshot, saved)
         except (CheckpointError, MemoryError, RuntimeError) as error:
             saved.error = str(error)
-        self._session.send(saved)
+        self._controller.send(saved)
 
     def _write_now(self, shards: list[int]) -> m.Saved:
         """Training waits for this save, so it is tried again if it fails, unless the run finds a way to go on."""
-        if (saved := self._describe(shards)).error is None:
+        if (saved := self._saved_message(shards)).error is None:
             try:
                 self._call.retry(
                     lambda: self._write(self._take_snapshot(shards, training_goes_on=False), saved),
-                    unless=lambda: self._session.has(m.Plan),
+                    unless=lambda: self._controller.has(m.Plan),
                 )
             except (CheckpointError, MemoryError, RuntimeError) as error:
                 saved.error = str(error)
-            saved.final = not self._session.has(m.Plan)
+            saved.final = not self._controller.has(m.Plan)
         return saved
 
     def _write(self, snapshot: Snapshot[Any], saved: m.Saved) -> None:
         with self._call.file_client.stage() as stage:
             snapshot.write(stage)
-        self._saved, saved.files = saved.step, stage.staged
+        self._saved_step, saved.files = saved.step, stage.staged
 
     def secure_snapshot(self) -> None:
         snapshot, self._snapshot = self._snapshot, None

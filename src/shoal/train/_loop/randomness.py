@@ -15,7 +15,7 @@ def derive_seed(*parts: object) -> int:
 
 
 def seed_everything(seed: int, device: torch.device) -> None:
-    torch.default_generator.manual_seed(seed)  # torch.manual_seed is slow, for the sake of every backend
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed is slow, since it seeds every backend
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
     random.seed(seed)
@@ -36,7 +36,7 @@ def preserved_randomness(device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def fixed_threads(count: int) -> Iterator[None]:
-    """Compute on this many, unless the environment says how many."""
+    """Have torch use this many threads, unless `OMP_NUM_THREADS` is set."""
     before = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(count)
@@ -51,10 +51,8 @@ def deterministic_kernels(device: torch.device) -> Iterator[None]:
     """Have torch avoid kernels whose sums race, and refuse an operation that has no other."""
     if device.type == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    enabled, lenient = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
+    enabled = torch.are_deterministic_algorithms_enabled()
+    lenient = torch.is_deterministic_algorithms_warn_only_enabled()
     benchmark = torch.backends.cudnn.benchmark
     torch.use_deterministic_algorithms(True, warn_only=enabled and lenient)
     torch.backends.cudnn.benchmark = False

@@ -1,4 +1,4 @@
-"""A loop's state, and handing it to other workers without running code."""
+"""Sending a replicated state to other workers, in a form that loads without running code."""
 
 import copy
 import io
@@ -16,7 +16,6 @@ from shoal.errors import ConfigError
 
 State = dict[str, Any]
 
-_PLACEHOLDER = "shoal tensor"
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
 
@@ -25,7 +24,8 @@ def map_tensors(state: State, convert: Callable[[Tensor], Any]) -> State:
     converted: dict[object, Any] = {}
 
     def once(tensor: Tensor) -> Any:
-        key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        address = id(tensor) if tensor.is_meta else tensor.data_ptr()
+        key = (tensor.device, address, tensor.dtype, tensor.shape, tensor.stride())
         if key not in converted:
             converted[key] = convert(tensor.detach())
         return converted[key]
@@ -55,39 +55,40 @@ def _visit(value: Any, where: str, convert: Callable[[Tensor], Any]) -> Any:
     )
 
 
-def send(state: State, group: Group) -> None:
-    """Broadcast this worker's state. Every other member calls `receive`."""
+def send_state(state: State, group: Group) -> None:
+    """Broadcast this worker's state. Every other worker calls `receive_state`.
+
+    First goes a header, in which each tensor is replaced by one that has no data. Then go the tensors, in order.
+    """
     tensors: list[Tensor] = []
 
-    def set_aside(tensor: Tensor) -> tuple[str, int]:
+    def set_aside(tensor: Tensor) -> Tensor:
         tensors.append(tensor if tensor.is_contiguous() else tensor.clone())  # a clone has no gaps
-        return _PLACEHOLDER, len(tensors) - 1
+        return torch.empty_like(tensors[-1], device="meta")
 
-    skeleton = map_tensors(state, set_aside)
-    layouts = [(tuple(t.shape), t.stride(), t.dtype, t.device.type != "cpu") for t in tensors]
-    header = io.BytesIO()
-    torch.save((skeleton, layouts), header)
-    size = torch.tensor([header.tell()])
-    _broadcast(size, group, group.rank)
+    skeleton, header = map_tensors(state, set_aside), io.BytesIO()
+    torch.save((skeleton, [tensor.device.type != "cpu" for tensor in tensors]), header)
+    _broadcast(torch.tensor([header.tell()]), group, group.rank)
     _broadcast(torch.frombuffer(header.getbuffer(), dtype=torch.uint8), group, group.rank)
     for tensor in tensors:
         _broadcast(tensor, group, group.rank)
         fault_point("giving")
 
 
-def receive(group: Group, donor: int, device: torch.device, *, keep: bool) -> State | None:
-    """The donor's state, in new tensors: a broken transfer changes nothing. Without `keep`, only relay it."""
+def receive_state(group: Group, donor: int, device: torch.device, *, keep: bool) -> State | None:
+    """The donor's state, in new tensors, so that a broken transfer changes nothing. Without `keep`, only relay it."""
     size = _broadcast(torch.zeros(1, dtype=torch.int64), group, donor)
     header = _broadcast(torch.empty(int(size), dtype=torch.uint8), group, donor)
-    skeleton, layouts = torch.load(io.BytesIO(header.numpy().tobytes()), weights_only=True)
-    tensors = []
-    for shape, stride, dtype, on_device in layouts:
-        tensor = torch.empty_strided(shape, stride, dtype=dtype, device=device if on_device else "cpu")
-        _broadcast(tensor, group, donor)
+    skeleton, on_device = torch.load(io.BytesIO(header.numpy().tobytes()), weights_only=True)
+    devices = (device if flag else "cpu" for flag in on_device)
+
+    def receive(layout: Tensor) -> Tensor | None:
+        tensor = _broadcast(torch.empty_like(layout, device=next(devices)), group, donor)
         fault_point("taking")
-        if keep:
-            tensors.append(tensor)
-    return cast(State, _fill(skeleton, tensors)) if keep else None
+        return tensor if keep else None
+
+    state = map_tensors(skeleton, receive)
+    return state if keep else None
 
 
 def _broadcast(tensor: Tensor, group: Group, source: int) -> Tensor:
@@ -95,14 +96,3 @@ def _broadcast(tensor: Tensor, group: Group, source: int) -> Tensor:
         group.broadcast(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8), source)
         group.wait()
     return tensor
-
-
-def _fill(value: Any, tensors: list[Tensor]) -> Any:
-    if type(value) is tuple and value[:1] == (_PLACEHOLDER,):
-        return tensors[value[1]]
-    if isinstance(value, dict):
-        for name, item in value.items():
-            value[name] = _fill(item, tensors)
-    elif type(value) in (list, tuple):
-        return type(value)(_fill(item, tensors) for item in value)
-    return value

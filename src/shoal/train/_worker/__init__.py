@@ -17,7 +17,7 @@ if TYPE_CHECKING:
         report,
         tell,
     )
-    from shoal.train._worker.function_call import Call
+    from shoal.train._worker.function_call import FunctionCall
     from shoal.train._worker.torch_helpers import get_device, prepare_data_loader, prepare_model, to_device
 else:
     __getattr__ = lazy_exports(__name__)

@@ -1,4 +1,4 @@
-"""What the training function can ask and say. Outside a trainer, it is the only worker."""
+"""The calls of a training function: its ranks, its checkpoint and its reports. Most also work outside a trainer."""
 
 import contextlib
 import shutil
@@ -15,7 +15,7 @@ from shoal.errors import UsageError
 from shoal.train._messages import Message, Placement
 
 if TYPE_CHECKING:
-    from shoal.train._worker.function_call import Call
+    from shoal.train._worker.function_call import FunctionCall
 
 
 class Trial(Protocol):
@@ -36,9 +36,9 @@ class Trial(Protocol):
         """If the trial is stopped within the block, call `stop`, and unwind the function after the block."""
 
 
-def current_call() -> "Call | None":
+def current_call() -> "FunctionCall | None":
     """The call of the training function that this process is in."""
-    return cast("Call | None", this_process.call)
+    return cast("FunctionCall | None", this_process.call)
 
 
 def current_trial() -> Trial | None:
@@ -46,29 +46,35 @@ def current_trial() -> Trial | None:
 
 
 class TrainContext:
-    """This worker's place in the group. In an `ElasticLoop` the answers change as the group does."""
+    """This worker's ranks, and the size of its group. In an `ElasticLoop` they change as workers come and go."""
 
     def get_world_rank(self) -> int:
+        """This worker's number among all workers, from 0."""
         return _placement().rank
 
     def get_world_size(self) -> int:
+        """The number of workers."""
         return _placement().world_size
 
     def get_local_rank(self) -> int:
+        """This worker's number among the workers on its node, from 0."""
         return _placement().local_rank
 
     def get_local_world_size(self) -> int:
+        """The number of workers on this node."""
         return _placement().local_world_size
 
     def get_node_rank(self) -> int:
+        """This node's number among the nodes that have workers, from 0."""
         return _placement().node_rank
 
     def get_experiment_name(self) -> str:
-        """The run's name; empty outside a trainer."""
+        """The run's name. It is empty outside a trainer."""
         return "" if (call := current_call()) is None else call.job.run_name
 
 
 def get_context() -> TrainContext:
+    """This worker's `TrainContext`. Outside a trainer, it describes rank 0 of a group of one."""
     return TrainContext()
 
 
@@ -100,17 +106,17 @@ def report(
 
 
 def fetched(folder: Path) -> Path:
-    """For recipes: where this worker can read one of the trainer's inputs."""
+    """For recipes: a local path to one of the trainer's input folders, which is copied here if necessary."""
     return folder if (call := current_call()) is None else call.fetch(folder)
 
 
 def deliver(
     name: str | None, write: Callable[[Path], None], agree: Callable[[bool], bool] = lambda again: again
 ) -> None:
-    """For recipes: `write` makes a folder at a path, which then reaches the driver's staging area under that name.
+    """For recipes: have `write` make a folder at a path, and send that to the driver's staging area as `name`.
 
-    If storage refuses it, it is tried again for a while. Where all the workers take part in `write`, only one gives
-    a name, and `agree` gives every worker that one's wish to try again.
+    A write that fails is tried again for a while. If all the workers take part in `write`, only one gives a name.
+    `agree` must then take each worker's decision whether to try again, and return that one's to all.
     """
     call = current_call()
     assert call is not None
@@ -130,12 +136,12 @@ def deliver(
 def tell(message: Message) -> None:
     """For recipes: send the controller a `Warn`, `Samples` or `Amend`."""
     if (call := current_call()) is not None:
-        call.session.send(message)
+        call.controller.send(message)
 
 
 def headcount() -> int:
     """For recipes: how many processes this one's stage has."""
-    return 1 if (call := current_call()) is None else call.session.headcount
+    return 1 if (call := current_call()) is None else call.controller.stage_size
 
 
 def _placement() -> Placement:

@@ -1,9 +1,8 @@
-"""A worker's link to the controller. A thread of its own beats, and breaks off whatever the worker waits for."""
+"""A worker's link to the controller. Its thread sends heartbeats, and on an abort ends the worker's waits."""
 
 import itertools
 import sys
 import threading
-import time
 import traceback
 from collections import deque
 from collections.abc import Callable
@@ -11,9 +10,8 @@ from typing import Literal, TypeVar
 
 from shoal._base import catch_sigterm, fault_point
 from shoal._step import GroupBroken
-from shoal._supervision import Boot
+from shoal._supervision import Boot, ChildLink
 from shoal.train import _messages as m
-from shoal.wire import Connection
 
 _Found = TypeVar("_Found")
 
@@ -22,37 +20,42 @@ class Interrupted(BaseException):
     """Unwinds the function. It is no `Exception`, so that users' handlers let it pass."""
 
 
-class Session:
+class ControllerLink:
+    """
+    Attributes:
+        generation: The number of the group that this worker is in. It is None for a newcomer.
+        on_abort: Called in the link's thread when a message may have made `aborted` true.
+        interrupted: The controller has told the training function to unwind.
+        stopping: The last abort was because the run is stopping.
+        stage_size: For a process of a stage, how many processes the stage has.
+        looping: The function is iterating its `ElasticLoop`.
+        loop_ended: Another worker has broken out of the loop.
+    """
+
     def __init__(self, boot: Boot) -> None:
-        self.name = boot.name
+        self.name, self.stage_size = boot.name, 1
         self.generation: int | None = None
         self.on_abort: Callable[[], None] = lambda: None
-        """Called in the link's thread, once `aborted` is true."""
-        self.interrupted = False
-        self.exiting = self.stopping = False
-        self.headcount = 1
-        self.looping = self.loop_ended = False
-        self._interval = boot.beat_interval_s
-        self._connection: Connection[m.ToWorker] = Connection(boot.address, m.ToWorker, boot.name)
+        self.interrupted = self.stopping = self.looping = self.loop_ended = self._exiting = False
+        self._link = ChildLink(boot, m.ToWorker)
         self._changed = threading.Condition()
         self._inbox: deque[m.Message] = deque()
         self._replies: dict[int, bytes] = {}
         self._requests = itertools.count()
         self._aborted_through = 0
         self._progress = 0
-        self._notice_due = False
         self.send(m.Hello())
-        threading.Thread(target=self._listen, name="shoal-link", daemon=True).start()
-        catch_sigterm(self._on_sigterm)
+        self._link.listen(self._on_message, lambda: m.Beat(self._progress))
+        catch_sigterm(lambda *_: self._link.send_from_signal_handler(m.Notice()))
 
     @property
     def aborted(self) -> bool:
         """Whether the present generation is over."""
-        ended = self.loop_ended and self.looping  # one that has left the loop by itself may be using the group
+        ended = self.loop_ended and self.looping  # a worker that has left the loop may still use the group
         return self.interrupted or ended or 0 < (self.generation or 0) <= self._aborted_through
 
     def send(self, message: m.Message) -> None:
-        self._connection.send(message)
+        self._link.send(message)
 
     def mark_progress(self) -> None:
         self._progress += 1
@@ -60,7 +63,7 @@ class Session:
     def next_call(self) -> m.Job | m.Enter | m.Save | None:
         """Between calls of the function: wait for what comes next. None means exit."""
         with self._changed:
-            while not self.exiting:
+            while not self._exiting:
                 while self._inbox:
                     if isinstance(message := self._inbox.popleft(), m.Job | m.Enter | m.Save):
                         return message
@@ -84,7 +87,7 @@ class Session:
 
         with self._changed:
             while not self.interrupted:
-                # A commit that was sent before an abort stands: the other members have applied it.
+                # A commit that was sent before an abort stands: the other workers have applied it.
                 if (found := find()) is not None or unless():
                     return found
                 self._changed.wait()
@@ -93,6 +96,7 @@ class Session:
     def ask_store(
         self, generation: int, operation: Literal["set", "get", "add", "check"], key: str, value: bytes = b""
     ) -> bytes:
+        """Call the controller's key-value store, through which the workers of a generation find each other."""
         request = next(self._requests)
         self.send(m.StoreRequest(generation, request, operation, key, value))
         if operation == "set":
@@ -103,20 +107,8 @@ class Session:
                 raise GroupBroken("the group was given up while it was connecting")
             return self._replies.pop(request)
 
-    def _listen(self) -> None:
-        beat_at = 0.0
-        while True:
-            for message in self._connection.receive(beat_at - time.monotonic()):
-                fault_point("receiving", message)
-                self._on_message(message)
-            if self._notice_due:
-                self._notice_due = False
-                self.send(m.Notice())
-            if time.monotonic() >= beat_at:
-                beat_at = time.monotonic() + self._interval
-                self.send(m.Beat(self._progress))
-
     def _on_message(self, message: m.ToWorker) -> None:
+        fault_point("receiving", message)
         if isinstance(message, m.Probe):
             self.send(m.Beat(self._progress, message.number, _main_stack() if message.stack else ""))
             return
@@ -125,11 +117,11 @@ class Session:
                 case m.Abort(generation, stopping):
                     self._aborted_through, self.stopping = generation, stopping
                 case m.Headcount(count):
-                    self.headcount = count
+                    self.stage_size = count
                 case m.Interrupt():
                     self.interrupted = True
                 case m.Exit():
-                    self.interrupted = self.exiting = True
+                    self.interrupted = self._exiting = True
                 case m.EndLoop():
                     self.loop_ended = True
                 case m.StoreReply(request, value):
@@ -143,13 +135,9 @@ class Session:
         if isinstance(message, m.Abort | m.Interrupt | m.Exit | m.EndLoop):
             self.on_abort()
 
-    def _on_sigterm(self, *_: object) -> None:
-        self._notice_due = True
-        self._connection.wake()
-
 
 def _main_stack() -> str:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)  # noqa: SLF001, RUF100
     stack = "".join(traceback.format_stack(frame))
     print(f"The run makes no progress. This worker is at:\n{stack}", file=sys.stderr)
     return stack

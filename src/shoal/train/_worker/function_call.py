@@ -1,40 +1,48 @@
-"""One call of the training function in a worker: its place in the group, its device, and its reports."""
+"""One call of the training function in a worker: its rank in the group, its device, and its reports."""
 
 import functools
 import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
 from shoal._base import fault_point
-from shoal._runs import Checkpoint, FileClient, Retrier
+from shoal._runs import Checkpoint, FileClient, WriteRetrier
+from shoal._supervision import Raised
 from shoal.train import _messages as m
-from shoal.train._worker.controller_link import Interrupted, Session
+from shoal.train._worker.controller_link import ControllerLink, Interrupted
 from shoal.train._worker.process_group import ProcessGroup
 
-if TYPE_CHECKING:
-    from shoal.train._loop import Member
+
+class LoopWorker(Protocol):
+    """What the process needs of an `ElasticLoop` once the function has ended, so as to save the loop's state."""
+
+    def conclude(self, error: Raised | None) -> m.Ended: ...
+
+    def save_after_error(self, shards: list[int]) -> None: ...
 
 
-class Call:
-    def __init__(self, session: Session, job: m.Job, enter: m.Enter) -> None:
-        self.session, self.job = session, job
-        self.file_client = FileClient(job.file_server, Path(job.staging), session.name, session.mark_progress)
+class FunctionCall:
+    def __init__(self, controller: ControllerLink, job: m.Job, enter: m.Enter) -> None:
+        self.controller, self.job = controller, job
+        self.file_client = FileClient(job.file_server, Path(job.staging), controller.name, controller.mark_progress)
         self._checkpoint = enter.checkpoint
-        self.member: Member | None = None
+        self.loop_worker: LoopWorker | None = None
         """Set once the function has made an `ElasticLoop`."""
         self.step: int | None = None
         """The loop step whose body is running."""
-        self._retrier = Retrier(job.patience_s, lambda text: session.send(m.Retrying(text)), session.mark_progress)
+        self._retrier = WriteRetrier(
+            lambda text: controller.send(m.Retrying(text)), controller.mark_progress, patience_s=job.patience_s
+        )
         self._group: ProcessGroup | None = None
         self._reporting = threading.Lock()
         self._threads = torch.get_num_threads()
         self.threads_pinned = "OMP_NUM_THREADS" in os.environ
-        session.on_abort = self._on_abort
+        controller.on_abort = self._on_abort
         self.move(enter)
 
     @functools.cached_property
@@ -50,15 +58,15 @@ class Call:
         """Where this worker can read one of the driver's folders: a checkpoint, or an input of the trainer's."""
 
         def check() -> None:
-            if self.session.interrupted:
+            if self.controller.interrupted:
                 raise Interrupted
 
         return self.file_client.fetch(folder, check)
 
     def move(self, to: m.Enter | m.Plan) -> None:
-        """Take up a place in a new generation."""
+        """Leave the present process group, and take this worker's rank in a new generation."""
         self.leave_group()
-        self.session.generation, self.placement = to.generation, to.placement
+        self.controller.generation, self.placement = to.generation, to.placement
         os.environ.update(
             RANK=str(to.placement.rank),
             WORLD_SIZE=str(to.placement.world_size),
@@ -72,12 +80,12 @@ class Call:
             torch.set_num_threads(to.threads)
 
     def group(self) -> ProcessGroup:
-        """The generation's process group, connected at the first call. A newcomer's has it alone."""
+        """The generation's process group, connected at the first call. A newcomer gets a group of one."""
         if self._group is None:
-            alone = self.session.generation is None
+            alone = self.controller.generation is None
             rank, size = (0, 1) if alone else (self.placement.rank, self.placement.world_size)
             nccl = self.device.type == "cuda" and self.job.gpus >= 1  # NCCL refuses ranks that share a GPU
-            self._group = ProcessGroup(self.session, rank, size, self.device, nccl=nccl)
+            self._group = ProcessGroup(self.controller, rank, size, self.device, nccl=nccl)
             self._group.connect()
         return self._group
 
@@ -88,11 +96,11 @@ class Call:
 
     def report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None, name: str | None) -> None:
         with self._reporting:
-            if not self.session.looping and self._group is not None and self._group.nccl_error is not None:
+            if not self.controller.looping and self._group is not None and self._group.nccl_error is not None:
                 raise dist.DistBackendError(self._group.nccl_error)  # its collectives have left garbage
             if checkpoint is not None:
-                self.session.send(m.Staging())
-            if self.session.interrupted:  # what follows an aborted NCCL collective may be garbage
+                self.controller.send(m.Staging())
+            if self.controller.interrupted:  # what follows an aborted NCCL collective may be garbage
                 raise Interrupted
             report = m.Report(metrics, self.step, None, name)
             if checkpoint is not None:
@@ -102,10 +110,10 @@ class Call:
                         report.files = self.file_client.send(Path(folder))
 
                     self.retry(copy)
-            self.session.send(report)
+            self.controller.send(report)
             fault_point("reported")
             if report.waits:
-                self.session.expect(m.Proceed)
+                self.controller.expect(m.Proceed)
 
     def retry(
         self,
@@ -116,11 +124,11 @@ class Call:
     ) -> None:
         """Make a write that the run cannot go on without. If storage refuses it, try again for a while."""
         try:
-            self._retrier.run(write, unless=lambda: self.session.interrupted or unless(), agree=agree)
+            self._retrier.run(write, unless=lambda: self.controller.interrupted or unless(), agree=agree)
         except OSError as error:
-            self.session.send(m.Retrying(str(error), gave_up=True))
+            self.controller.send(m.Retrying(str(error), gave_up=True))
             raise
 
     def _on_abort(self) -> None:
-        if self.session.aborted and (group := self._group) is not None:
+        if self.controller.aborted and (group := self._group) is not None:
             group.abort()

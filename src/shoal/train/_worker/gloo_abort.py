@@ -1,4 +1,4 @@
-"""Giving up a gloo group, which gloo has no call for.
+"""Aborting a gloo process group, for which gloo has no call.
 
 A collective whose peer is frozen, or dead but not its neighbour, blocks until its timeout. `close_connections`
 ends those. It cannot end one that was in the middle of a message, since gloo then signals nobody. So no thread
@@ -40,7 +40,7 @@ def abortable_connect(check: Callable[[], None]) -> Iterator[None]:
             except Exception as error:
                 made.set_exception(RuntimeError(str(error)))
 
-        # `check` is a method of what owns the store.
+        # The thread holds `check`, and through it the store, which must outlive the attempt to connect.
         threading.Thread(target=connect, args=[check], name="shoal-connect", daemon=True).start()
         deadline = time.monotonic() + _CONNECT_S
         while not futures.wait([made], _POLL.total_seconds()).done:
@@ -98,6 +98,6 @@ def abortable_waits(check: Callable[[], None], *, on_gpu: bool) -> Iterator[None
         waiter.shutdown(wait=False)
 
 
-def reap(groups: list[Any]) -> None:
-    """Empty `groups` in the background. One with a stuck collective goes when that times out."""
+def free_in_background(groups: list[Any]) -> None:
+    """Empty `groups` in another thread, since freeing a group with a stuck collective blocks until that times out."""
     threading.Thread(target=groups.clear, name="shoal-reaper", daemon=True).start()

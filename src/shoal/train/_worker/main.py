@@ -10,34 +10,34 @@ from shoal._base import this_process
 from shoal._runs import remove_unheld
 from shoal._supervision import Boot, Raised, describe_error, reseed, unpickled
 from shoal.train import _messages as m
-from shoal.train._worker.controller_link import Interrupted, Session
-from shoal.train._worker.function_call import Call
+from shoal.train._worker.controller_link import ControllerLink, Interrupted
+from shoal.train._worker.function_call import FunctionCall
 
 
 def main(payload: bytes) -> None:
-    session = Session(msgspec.msgpack.decode(payload, type=Boot))
+    controller = ControllerLink(msgspec.msgpack.decode(payload, type=Boot))
     reseed()
     job = call = None
-    while message := session.next_call():
+    while message := controller.next_call():
         if isinstance(message, m.Job):
             job = message
             continue
         if isinstance(message, m.Save):
-            if call is not None and call.member is not None:
-                call.member.save_after_error(message.shards)
+            if call is not None and call.loop_worker is not None:
+                call.loop_worker.save_after_error(message.shards)
             continue
         assert job is not None
         if call is not None:
-            call.member = None
+            call.loop_worker = None
             gc.collect()  # the last call's model, and any DDP wrapper that holds on to its group
-            call.leave_group()  # not sooner: slower ranks may still have been using it
+            call.leave_group()  # only now, since slower ranks may still have been using it
             call.file_client.close()
-        call = this_process.call = Call(session, job, message)
+        call = this_process.call = FunctionCall(controller, job, message)
         error = _run(call)
-        ended = m.Ended(error) if call.member is None else call.member.conclude(error)
+        ended = m.Ended(error) if call.loop_worker is None else call.loop_worker.conclude(error)
         if ended.holds is None:
-            call.member = None
-        session.send(ended)
+            call.loop_worker = None
+        controller.send(ended)
     if call is not None:
         call.leave_group()
         call.file_client.close()
@@ -45,9 +45,9 @@ def main(payload: bytes) -> None:
             remove_unheld()
 
 
-def _run(call: Call) -> Raised | None:
+def _run(call: FunctionCall) -> Raised | None:
     try:
-        if call.session.interrupted:
+        if call.controller.interrupted:
             return None
         function, arguments = unpickled(call.job.function)  # anew, so that no call sees another's changes
         if call.job.process_group:
@@ -58,7 +58,7 @@ def _run(call: Call) -> Raised | None:
     except BaseException as error:
         if isinstance(error, SystemExit) and not error.code:
             return None
-        if call.session.interrupted:
+        if call.controller.interrupted:
             print(f"Interrupted: {type(error).__name__}: {error}", file=sys.stderr)
         else:
             traceback.print_exc()

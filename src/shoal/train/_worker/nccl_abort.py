@@ -5,6 +5,9 @@ for a dead peer can therefore not be aborted until torch gives up, after 30 minu
 is made, in a thread that can be left behind, and not at its first use in the thread that trains.
 """
 
+# torch has no public calls for much of this.
+# ruff: noqa: SLF001, RUF100
+
 import contextlib
 import os
 import sys
@@ -43,10 +46,10 @@ def group_options(timeout: timedelta) -> dict[str, Any]:
     """The arguments for a new process group. This also sets the environment, which torch reads as it makes one."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    chosen = dist.ProcessGroupNCCL.Options()
-    chosen._timeout = timeout
-    chosen.config.blocking = 0  # NCCL allows an abort from another thread only then
-    return {"backend": "cpu:gloo,cuda:nccl", "pg_options": chosen}
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    options.config.blocking = 0  # NCCL allows an abort from another thread only then
+    return {"backend": "cpu:gloo,cuda:nccl", "pg_options": options}
 
 
 def nccl_backend(group: dist.ProcessGroup, device: torch.device) -> Any:
@@ -58,7 +61,7 @@ def nccl_backend(group: dist.ProcessGroup, device: torch.device) -> Any:
 
 
 class Communicators:
-    """Those of all torch's process groups, from now until `close`.
+    """Watches the NCCL communicators of all torch's process groups, from now until `close`.
 
     Args:
         groups: Lists the process groups.
@@ -105,7 +108,7 @@ class Communicators:
                 check()
             connected.result()
         except BaseException:
-            _start(abort_later, check)  # `check` is a method of what owns the store
+            _start(abort_later, check)  # holding `check` keeps the group's store alive
             raise
         self.unconnected.remove(group)
 

@@ -1,5 +1,8 @@
 """One generation's process group: torch's default group, made so that another thread can abort it."""
 
+# torch has no public way to list its process groups, or to reset how it names them.
+# ruff: noqa: SLF001, RUF100
+
 import contextlib
 import os
 import signal
@@ -17,9 +20,8 @@ from torch._C._distributed_c10d import HashStore, Store
 from shoal._base import fault_point
 from shoal._step import GroupBroken, gloo_on_loopback
 from shoal.errors import ShoalError, UsageError
-from shoal.train._worker import gloo_abort as _gloo
-from shoal.train._worker import nccl_abort as _nccl
-from shoal.train._worker.controller_link import Session
+from shoal.train._worker import gloo_abort, nccl_abort
+from shoal.train._worker.controller_link import ControllerLink
 
 # The controller decides when a peer is lost, so this only has to outlast slow ones. It also frees a group
 # that was given up in the middle of a message.
@@ -30,23 +32,23 @@ _EVERYONE = "everyone"  # the key that the last worker to arrive sets
 class _ControllerStore(Store):
     """Rendezvous through the controller. Unlike a TCPStore it is authenticated, and an abort ends its waits."""
 
-    def __init__(self, session: Session, generation: int | None) -> None:
+    def __init__(self, controller: ControllerLink, generation: int | None) -> None:
         super().__init__()
-        self._session, self._generation = session, generation or 0
+        self._controller, self._generation = controller, generation or 0
 
     def set(self, key: str, value: str | bytes) -> None:
-        self._session.ask_store(self._generation, "set", key, value.encode() if isinstance(value, str) else value)
+        self._controller.ask_store(self._generation, "set", key, value.encode() if isinstance(value, str) else value)
         if key != _EVERYONE:
             fault_point("connecting")
 
     def get(self, key: str) -> bytes:
-        value = self._session.ask_store(self._generation, "get", key)
+        value = self._controller.ask_store(self._generation, "get", key)
         if key != _EVERYONE:
             fault_point("dialling")
         return value
 
     def add(self, key: str, value: int) -> int:
-        return int(self._session.ask_store(self._generation, "add", key, b"%d" % value))
+        return int(self._controller.ask_store(self._generation, "add", key, b"%d" % value))
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         for key in keys:
@@ -54,7 +56,7 @@ class _ControllerStore(Store):
 
     def check(self, keys: Sequence[str]) -> bool:
         with contextlib.suppress(GroupBroken):
-            return all(self._session.ask_store(self._generation, "check", key) for key in keys)
+            return all(self._controller.ask_store(self._generation, "check", key) for key in keys)
         return False
 
 
@@ -63,17 +65,17 @@ class ProcessGroup:
 
     host = None
 
-    def __init__(self, session: Session, rank: int, size: int, device: torch.device, *, nccl: bool) -> None:
+    def __init__(self, controller: ControllerLink, rank: int, size: int, device: torch.device, *, nccl: bool) -> None:
         self.rank, self.size = rank, size
-        self._session, self._device, self._nccl = session, device, nccl
-        self._store = HashStore() if size == 1 else _ControllerStore(session, session.generation)
+        self._controller, self._device, self._nccl = controller, device, nccl
+        self._store = HashStore() if size == 1 else _ControllerStore(controller, controller.generation)
         self._lock = threading.Lock()
         self._pending: list[tuple[dist.Work, bool]] = []
         self._subgroups: dict[tuple[int, ...], dist.ProcessGroup] = {}
         self._connected = self._aborted = False
-        self._communicators: _nccl.Communicators | None = None
+        self._communicators: nccl_abort.Communicators | None = None
         self.nccl_error: str | None = None
-        """Set if NCCL's own error, and not the controller's word, has aborted the group."""
+        """Set if NCCL's own error, and not the controller, has aborted the group."""
         self._abort_thread: threading.Thread | None = None
         self._until_closed = contextlib.ExitStack()
 
@@ -83,7 +85,7 @@ class ProcessGroup:
         # This covers the groups that the function makes too. The next generation may span machines, and decides anew.
         self._until_closed.enter_context(gloo_on_loopback(self.size))
         hook = sys.excepthook
-        with self._failing():
+        with self._errors_as_group_broken():
             if self.size > 1:
                 arrived = self._store.add("arrived", 1)
                 fault_point("meeting")
@@ -92,13 +94,13 @@ class ProcessGroup:
                 self._store.wait([_EVERYONE])
             # torch names groups by a count that a failed attempt leaves raised, and names must agree.
             dist.distributed_c10d._world.group_count = 0
-            with _gloo.abortable_connect(self.check):
+            with gloo_abort.abortable_connect(self.check):
                 dist.init_process_group(
                     store=self._store, rank=self.rank, world_size=self.size, timeout=_TIMEOUT, **self._backend()
                 )
             sys.excepthook = hook  # torch wraps it anew for every group
             if self._nccl:
-                self._communicators = _nccl.Communicators(
+                self._communicators = nccl_abort.Communicators(
                     self._device, _all_groups, self._on_nccl_error, self._on_nccl_stuck
                 )
                 fault_point("connecting_nccl")
@@ -108,7 +110,7 @@ class ProcessGroup:
 
     def all_reduce(self, tensor: Tensor, *, maximum: bool = False) -> None:
         self.check()
-        with self._failing():
+        with self._errors_as_group_broken():
             operation = dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM
             self._started(dist.all_reduce(tensor, operation, async_op=True), tensor)
         fault_point("reducing", tensor)
@@ -118,18 +120,18 @@ class ProcessGroup:
         fault_point("broadcasting", tensor, source)
         if source == self.rank and tensor.is_cuda and not self._nccl:
             tensor = tensor.clone()  # gloo copies its host buffer back even here, and might do so after an abort
-        with self._failing():
+        with self._errors_as_group_broken():
             self._started(dist.broadcast(tensor, source, async_op=True), tensor)
 
     def wait(self) -> None:
         fault_point("waiting")
         pending, self._pending = self._pending, []
-        with self._failing():
+        with self._errors_as_group_broken():
             for work, over_nccl in pending:
                 if over_nccl:
                     work.wait()
                 else:
-                    _gloo.wait(work, self.check)
+                    gloo_abort.wait(work, self.check)
         if self._device.type == "cuda":
             # NCCL's wait only orders streams. An abort ends its kernels, and leaves garbage that `check` rejects.
             torch.cuda.current_stream(self._device).synchronize()
@@ -141,31 +143,31 @@ class ProcessGroup:
             return dist.group.WORLD
         if (key := tuple(ranks)) not in self._subgroups:
             self.check()
-            with self._failing(), _gloo.abortable_connect(self.check):
+            with self._errors_as_group_broken(), gloo_abort.abortable_connect(self.check):
                 self._subgroups[key] = dist.new_group(list(ranks), _TIMEOUT, **self._backend())
             fault_point("connecting_subgroup")
-            if self._aborted and self.rank in ranks:  # too soon for this one
-                _gloo.close_connections(self._subgroups[key])
-            with self._failing():
+            if self._aborted and self.rank in ranks:  # the abort came before this group existed
+                gloo_abort.close_connections(self._subgroups[key])
+            with self._errors_as_group_broken():
                 self._connect_nccl(self._subgroups[key] if self.rank in ranks else None)
             self.check()
         return self._subgroups[key]
 
     def finish(self, work: Any) -> None:
-        with self._failing():
-            _gloo.wait(work, self.check)
+        with self._errors_as_group_broken():
+            gloo_abort.wait(work, self.check)
         self.check()
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
-        waits = _gloo.abortable_waits(self.check, on_gpu=self._device.type == "cuda")
+        waits = gloo_abort.abortable_waits(self.check, on_gpu=self._device.type == "cuda")
         try:
             with contextlib.nullcontext() if self._nccl or self.size == 1 else waits:
                 yield
         except Exception as error:
             # gloo's errors have no class of their own.
             if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "/gloo/" in str(error)):
-                with self._failing():
+                with self._errors_as_group_broken():
                     raise
             if not isinstance(error, ShoalError | GroupBroken):
                 self.check()  # an aborted NCCL collective leaves garbage, which may make anything fail
@@ -174,7 +176,7 @@ class ProcessGroup:
             self.wait()
 
     def check(self) -> None:
-        if self._aborted or self._session.aborted:
+        if self._aborted or self._controller.aborted:
             self.abort()
             raise GroupBroken(self.nccl_error or "the group was aborted")
 
@@ -198,13 +200,13 @@ class ProcessGroup:
             for group in self._communicators.unconnected:
                 # torch shuts down the groups that it has names for, and would wait for this one to connect.
                 dist.distributed_c10d._world.pg_names.pop(group, None)
-            _gloo.reap(self._communicators.unconnected)
+            gloo_abort.free_in_background(self._communicators.unconnected)
         self._pending.clear()
         self._subgroups.clear()
         if self._connected and dist.is_initialized():
             groups = _all_groups()
             dist.destroy_process_group()
-            _gloo.reap(groups)
+            gloo_abort.free_in_background(groups)
         self._connected = False
         self._until_closed.close()
 
@@ -220,15 +222,15 @@ class ProcessGroup:
         self.abort()
 
     def _on_nccl_stuck(self) -> None:
-        text = f"NCCL has not let go {_nccl.STUCK_S:g} s after an abort, so {self._session.name} ends itself."
+        text = f"NCCL has not let go {nccl_abort.STUCK_S:g} s after an abort, so {self._controller.name} ends itself."
         print(text, file=sys.stderr, flush=True)
         os.kill(os.getpid(), signal.SIGKILL)  # an orderly exit would wait for the GPU
 
     def _backend(self) -> dict[str, Any]:
-        return _nccl.group_options(_TIMEOUT) if self._nccl else {"backend": "gloo"}
+        return nccl_abort.group_options(_TIMEOUT) if self._nccl else {"backend": "gloo"}
 
     @contextlib.contextmanager
-    def _failing(self) -> Iterator[None]:
+    def _errors_as_group_broken(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -245,4 +247,4 @@ def _all_groups() -> list[dist.ProcessGroup]:
 
 def _close_gloo_connections() -> None:
     for group in _all_groups():
-        _gloo.close_connections(group)
+        gloo_abort.close_connections(group)

@@ -1,4 +1,4 @@
-"""Helpers for plain functions: the device, DDP, and a distributed sampler."""
+"""Helpers for training functions that have no `ElasticLoop`: the device, DDP, and a distributed sampler."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -31,7 +31,7 @@ def prepare_model(model: nn.Module, *, move_to_device: bool = True, **ddp_option
 
 
 def prepare_data_loader(loader: DataLoader[Any], *, move_to_device: bool = True) -> DataLoader[Any]:
-    """A loader like this one that gives this worker its share, on its device.
+    """A loader like this one that gives this worker its part of the data, on its device.
 
     Call `loader.sampler.set_epoch(epoch)` at each epoch to reshuffle. An `IterableDataset` is not divided.
     """

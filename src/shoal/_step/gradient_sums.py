@@ -1,7 +1,6 @@
-"""Two ways to sum the gradients of a step's micro-batches across workers.
+"""Two ways for a worker to add up the gradients of its micro-batches: in floating point, and exactly.
 
-Both take each parameter's gradient as autograd finishes it, add it into a flat bucket, and start a bucket's
-all-reduce as soon as the last backward pass has filled it.
+The sums lie in flat buckets, each of which can be sent with one collective. `GradientSender` does the sending.
 """
 
 import math
@@ -10,8 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from shoal._step.protocol import Group
-from shoal.errors import ConfigError, UsageError
+from shoal.errors import ConfigError
 
 _BUCKET_BYTES = 16 << 20
 
@@ -25,9 +23,9 @@ class _Bucket:
         sizes = [-(-parameters[index].numel() // 64) * 64 for index in members]
         self.flat = torch.zeros(sum(sizes), dtype=dtype, device=parameters[members[0]].device)
         self.views: dict[int, Tensor] = {}
-        for index, piece in zip(members, self.flat.split(sizes), strict=True):
+        for index, memory in zip(members, self.flat.split(sizes), strict=True):
             layout = torch.empty_like(parameters[index], device="meta")  # fused optimizers need equal strides
-            self.views[index] = piece.as_strided(layout.shape, layout.stride())
+            self.views[index] = memory.as_strided(layout.shape, layout.stride())
 
 
 def _partition(parameters: Sequence[Tensor]) -> list[list[int]]:
@@ -43,83 +41,55 @@ def _partition(parameters: Sequence[Tensor]) -> list[list[int]]:
     return buckets
 
 
-class Reducer:
-    """Sums in each parameter's own dtype. The result depends, in its last bits, on who summed what."""
+class GradientSums:
+    """Sums in each parameter's own dtype. The last bits of the result depend on which worker added what.
+
+    Attributes:
+        used: For each parameter, whether a micro-batch of this worker's has given it a gradient.
+    """
 
     _sum_dtype: torch.dtype | None = None
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
         self.parameters = parameters
-        self._buckets = [
+        self.buckets = [
             _Bucket(members, parameters, self._sum_dtype or parameters[members[0]].dtype)
             for members in _partition(parameters)
         ]
-        self._sums = {index: view for bucket in self._buckets for index, view in bucket.views.items()}
-        self._bucket_of = {index: at for at, bucket in enumerate(self._buckets) for index in bucket.members}
+        self.bucket_of = {index: number for number, bucket in enumerate(self.buckets) for index in bucket.members}
+        self._sums = {index: view for bucket in self.buckets for index, view in bucket.views.items()}
 
-    def buffers(self) -> list[Tensor]:
-        return [bucket.flat for bucket in self._buckets]
-
-    def begin(self, group: Group, micro_batches: int) -> None:
-        self._group = group
+    def reset(self, micro_batches: int) -> None:
+        """Start from zero, for a step that has this many micro-batches over all workers."""
         self.used = [False] * len(self.parameters)
-        self._launched = 0
-        self._awaited: list[set[int]] | None = None
-        for parameter in self.parameters:
-            parameter.grad = None
 
-    def expect_last_backward(self) -> None:
-        if self._group.size > 1:
-            self._awaited = [set(bucket.members) for bucket in self._buckets]
-
-    def take(self, index: int, parameter: Tensor) -> None:
-        """Move the gradient that autograd has just left on a parameter into its sum."""
-        self._group.check()
-        if (gradient := parameter.grad) is None:
-            return
-        at = self._bucket_of[index]
-        if at < self._launched:
-            raise UsageError(
-                "A parameter got a second gradient in one backward pass, after its first was sent. "
-                "Pass use_reentrant=False to torch.utils.checkpoint, and leave backward() to the loop."
-            )
-        parameter.grad = None
-        self._add(index, gradient.detach().to_dense())
+    def add(self, index: int, gradient: Tensor) -> None:
+        if self.used[index]:
+            self._sums[index].add_(gradient)
+        else:
+            self._sums[index].copy_(gradient)
         self.used[index] = True
-        if self._awaited is not None:
-            self._awaited[at].discard(index)
-            # In one fixed order, so that every worker's collectives match.
-            while self._launched < len(self._buckets) and not self._awaited[self._launched]:
-                self._launch()
 
-    def flush(self) -> None:
-        """Start the all-reduce of every bucket that the backward pass did not."""
-        while self._launched < len(self._buckets):
-            self._launch()
+    def finished_bucket(self, number: int) -> Tensor:
+        """A bucket's memory, to be summed over the workers. Parameters that got no gradient have zeros in it."""
+        for index in self.buckets[number].members:
+            if not self.used[index]:
+                self._sums[index].zero_()
+        return self.buckets[number].flat
 
-    def settle(self) -> bool:
-        """Once the group has waited: whether the sums are good. If not, the step must be computed again."""
+    def peaks(self) -> Tensor | None:
+        """Numbers that `validate` needs the maximum of, over the workers."""
+        return None
+
+    def validate(self) -> bool:
+        """After the all-reduce: whether the sums are good. If they are not, the step must be computed again."""
         return True
 
     def result(self, index: int) -> Tensor:
         return self._sums[index]
 
-    def _add(self, index: int, gradient: Tensor) -> None:
-        if self.used[index]:
-            self._sums[index].add_(gradient)
-        else:
-            self._sums[index].copy_(gradient)
 
-    def _launch(self) -> None:
-        bucket = self._buckets[self._launched]
-        self._launched += 1
-        for index in bucket.members:
-            if not self.used[index]:
-                self._sums[index].zero_()
-        self._group.all_reduce(bucket.flat)
-
-
-class ExactReducer(Reducer):
+class ExactGradientSums(GradientSums):
     """Sums as 64-bit fixed-point numbers. Integer addition is associative, so any split gives the same bits.
 
     Each parameter has its own scale, set from its largest gradient entry in the step before: that entry
@@ -139,16 +109,15 @@ class ExactReducer(Reducer):
         self.next_limits = self.limits
         self._peaks = torch.zeros(len(parameters), dtype=torch.float64, device=parameters[0].device)
 
-    def begin(self, group: Group, micro_batches: int) -> None:
-        super().begin(group, micro_batches)
+    def reset(self, micro_batches: int) -> None:
+        super().reset(micro_batches)
         self._value_bits = 62 - micro_batches.bit_length()
         self._peaks.zero_()
 
-    def flush(self) -> None:
-        super().flush()
-        self._group.all_reduce(self._peaks.nan_to_num_(math.inf, math.inf), maximum=True)
+    def peaks(self) -> Tensor:
+        return self._peaks.nan_to_num_(math.inf, math.inf)
 
-    def settle(self) -> bool:
+    def validate(self) -> bool:
         peaks = self._peaks.tolist()
         self._finite = math.inf not in peaks
         if not self._finite:
@@ -169,10 +138,10 @@ class ExactReducer(Reducer):
         unit = 2.0 ** (self.limits[index] - self._value_bits) if self._finite else math.nan
         return self._sums[index].to(torch.promote_types(dtype, torch.float32)).mul_(unit).to(dtype)
 
-    def _add(self, index: int, gradient: Tensor) -> None:
+    def add(self, index: int, gradient: Tensor) -> None:
         if gradient.numel():
             low, high = torch.aminmax(gradient)
             peak = self._peaks[index]
             torch.maximum(peak, torch.maximum(-low, high).to(peak), out=peak)
         wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
-        super()._add(index, wide.mul(2.0 ** (self._value_bits - self.limits[index])).round_().long())
+        super().add(index, wide.mul(2.0 ** (self._value_bits - self.limits[index])).round_().long())
