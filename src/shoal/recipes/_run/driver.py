@@ -126,7 +126,7 @@ class Driver(Generic[Config, Rows]):
                 scope = resume.stored_scope(directory) or choose_scope(job, self.tokenizer)
                 job = dataclasses.replace(job, scope=scope)
                 if member is not None:
-                    job = member.enter(job, given, weights, watcher.invite)
+                    job = member.enter(job, given, weights, {}, watcher.invite)
             _evict_other_tokens(job, directory)
             resume.record(directory, job, facts, given, self.source.revision)
             recorded = RecordedConfig(job, directory, derived_settings(given, job.config))

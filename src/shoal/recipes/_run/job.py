@@ -9,6 +9,7 @@ from shoal._data import StoredRows
 from shoal._lm import DEFAULT_SCOPE, Scope
 from shoal._step import OptimizerConfig
 from shoal.recipes._run.config import TrainConfig
+from shoal.recipes._run.loss import Loss
 from shoal.wire import Address
 
 Config = TypeVar("Config", bound=TrainConfig)
@@ -17,33 +18,50 @@ Rows = TypeVar("Rows", bound=StoredRows[Any])
 
 @dataclass(frozen=True)
 class Job(Generic[Config, Rows]):
+    """What the driver has worked out for a run. A recipe's `train` gets it.
+
+    Attributes:
+        recipe: The recipe's name.
+        config: The settings, with their defaults filled in.
+        model_folder: Where the driver has the base model.
+        rows: The tokenized rows of `data`.
+        held_out: Those of `eval_data`.
+        steps: The length of the whole run.
+        seed: For the order of rows and for random draws. In a swarm, each peer has its own.
+        optimizer: AdamW's settings, and the schedule.
+        dtype: What the model computes in.
+        export_to: Where the finished model waits for the driver to publish it. None if it has been published.
+        loss: The recipe's loss, as a function of `(logprobs, rows)` alone.
+        steps_per_epoch: How many steps one pass over `rows` takes.
+        peer: In a swarm, where workers reach the driver's peer.
+        scope: Which of the model's weights are trained.
+        start: The steps that the run had done when this driver began.
+        held_out_sets: The fingerprint of each held-out set that the run has had, in the order that they came.
+        eval_prefix: What the names of `held_out`'s metrics begin with.
+        evaluated: After which steps `held_out` had been evaluated when this driver began.
+    """
+
     recipe: str
     config: Config
-    """With its defaults resolved."""
     model_folder: Path
     rows: Rows
     held_out: Rows | None
     steps: int
     seed: int
-    """For rows and random draws. In a swarm, each peer has its own."""
     optimizer: OptimizerConfig
     dtype: Literal["float32", "bfloat16"]
     export_to: Path | None
-    """Where the finished model waits for the driver to publish it. None if that has been done."""
+    loss: Loss | None = None
+    steps_per_epoch: int = 1
     peer: Address | None = None
-    """Where the driver's part in a swarm is, if it has one."""
     scope: Scope = DEFAULT_SCOPE
     start: int = 0
-    """The steps that the run had done when this driver began."""
     held_out_sets: tuple[str, ...] = ()
-    """The fingerprint of each held-out set that the run has had, in the order that they came."""
     eval_prefix: str = "eval_"
-    """What the names of `held_out`'s metrics begin with."""
     evaluated: Set[int] = frozenset()
-    """After which steps `held_out` had been evaluated when this driver began."""
 
     def owes_evaluation(self, step: int, evaluated: Set[int]) -> bool:
-        """Whether one is due after this step, and missing. A new held-out set's curve begins where the run resumes."""
+        """Whether an evaluation is due after this step, and missing. A new held-out set is due where a run resumes."""
         every = self.config.eval_every
         due = step == self.steps or bool(every and step % every == 0) or (step == self.start and not evaluated)
         return self.held_out is not None and step > 0 and due and step not in evaluated

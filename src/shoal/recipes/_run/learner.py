@@ -1,161 +1,150 @@
-"""A worker's model: whole or sharded, with the loop that trains it and the export that follows."""
+"""A recipe's part in a worker: `Learner` trains the model with a loss, reports each step, and exports the result."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from torch import Tensor
 
 from shoal._base import has_bfloat16
-from shoal._lm import export_model, load_model, named_parameters
-from shoal._step import WarmupDecay, adamw, gather, learning_rate
-from shoal.errors import CheckpointError, ClusterError
+from shoal._step import learning_rate
+from shoal.errors import ClusterError, UsageError
 from shoal.recipes._run.job import AnyJob, evaluated_in
-from shoal.recipes._run.loop import MissedEvaluations
-from shoal.recipes._run.sharding import build_engine
+from shoal.recipes._run.loss import Loss, cross_entropy
+from shoal.recipes._run.loss_metrics import MeteredLoss
+from shoal.recipes._run.trained_model import Weights, load_trained_model
 from shoal.swarm import SwarmHook
-from shoal.train import Amend, ElasticLoop, Step, Warn, deliver, fetched, get_context, get_device, report, tell
+from shoal.train import (
+    Amend,
+    BatchSource,
+    ElasticLoop,
+    LoopHook,
+    Step,
+    StepBoundary,
+    Warn,
+    fetched,
+    get_context,
+    get_device,
+    report,
+    tell,
+)
 
-Weights = Iterable[Mapping[str, Tensor]]
-"""Whole tensors by name, some at a time. They are all that is trained: with LoRA, the adapters."""
 
-_CHUNK_ELEMENTS = 1 << 26
+def train_on_data(job: AnyJob) -> None:
+    """What each worker runs, unless the recipe has a `train` of its own."""
+    learner = Learner(job)
+    for step in learner.steps():
+        metrics = step_metrics(job, step, tokens=int(learner.rows.lengths[step.sample_ids].sum()))
+        if job.loss is not cross_entropy:  # whose weight may count anything
+            del metrics["target_tokens"]
+            metrics["weight"] = step.weight
+        learner.report(metrics)
+    learner.export(job.rows.summary.stop_ids)
 
 
-class _Learner:
-    def __init__(self, job: AnyJob) -> None:
+class Learner:
+    """The model that a worker trains, whole or sharded, for a recipe's `train`. Every worker makes the same calls.
+
+    Args:
+        temperature: Divides the logits before the loss gets their log-probabilities.
+        dropout: Whether the model's dropout is on in training.
+
+    Attributes:
+        rows: This worker's copy of `job.rows`.
+        model: The model itself if every worker has all of it, and None under an engine.
+        held_out_metrics: Takes a number of steps and the held-out loss after them, and returns the metrics of an
+            evaluation that a stop or a failure had left undone. Replace it if your source evaluates something else.
+    """
+
+    def __init__(self, job: AnyJob, *, temperature: float = 1.0, dropout: bool = True) -> None:
         check_device(job)
-        self._job = job
-        self._swarm: SwarmHook | None = None
+        self._job, self._trained = job, load_trained_model(job, temperature, dropout)
+        self._swarm = None if job.peer is None else SwarmHook(job.peer, self._trained)
+        self._metered: MeteredLoss | None = None
         self._evaluated = set(job.evaluated)
-        self.held_out_metrics: Callable[[int, float | None], dict[str, Any]] = self._held_out_loss
-        """Those of the evaluation after a step, given the loop's loss."""
+        self.rows = job.rows.at(fetched(job.rows.folder))
+        self.model = self._trained.whole
+        self.held_out_metrics: Callable[[int, float | None], dict[str, Any]] = lambda _, loss: {
+            f"{job.eval_prefix}loss": loss
+        }
+
+    def steps(self, source: BatchSource | None = None, loss: Loss | None = None) -> ElasticLoop:
+        """The run's steps. Iterate over them to train: each is yielded once all the workers have committed it.
+
+        Args:
+            source: Makes each step's batch, in place of `data` and `eval_data`. A batch is a sequence of examples with
+                an attribute `lengths`, their numbers of tokens. An example is a list of rows, which is never parted.
+            loss: In place of the recipe's.
+        """
+        job, config = self._job, self._job.config
+        if (loss := loss or job.loss) is None:
+            raise UsageError("This recipe has no loss. Give one to Recipe, or to Learner.steps.")
+        if loss is not cross_entropy:
+            loss = self._metered = MeteredLoss(loss)
+        of_data = {}
+        if source is None:
+            held_out = job.held_out and job.held_out.at(fetched(job.held_out.folder))
+            of_data = {"global_batch_size": config.batch_size, "shuffle": config.shuffle, "eval_dataset": held_out}
+        owed = _OwedEvaluation(lambda step: job.owes_evaluation(step, self._evaluated), self._amend)
+        return self._trained.loop(
+            self.rows if source is None else source,
+            loss,
+            steps=job.steps,
+            seed=job.seed,
+            micro_batch_tokens=config.micro_batch_tokens,
+            eval_every=config.eval_every,
+            checkpoint_every=config.checkpoint_every,
+            checkpoint_minutes=config.checkpoint_minutes,
+            hooks=[hook for hook in (self._swarm, self._metered, owed) if hook is not None],
+            **of_data,
+        )
 
     def report(self, metrics: dict[str, Any]) -> None:
+        """Record a step's line, as `step_metrics` makes it. The metrics that the loss returned are added."""
+        metrics = metrics | (self._swarm.take_figures() if self._swarm else {})
+        if self._metered is not None:
+            if taken := sorted(self._metered.of_step.keys() & {*metrics, "skipped"}):
+                raise UsageError(f"The recipe's loss returns a metric named {taken[0]!r}, which Shoal uses. Rename it.")
+            metrics |= self._metered.of_step | self._held_out_sums(0) | self._held_out_sums(metrics["step"])
         self._evaluated |= evaluated_in(metrics, self._job.eval_prefix)
-        report(metrics | (self._swarm.take_figures() if self._swarm else {}))
+        report(metrics)
 
-    def _held_out_loss(self, step: int, loss: float | None) -> dict[str, Any]:
-        return {f"{self._job.eval_prefix}loss": loss}
+    def weights(self, *, everywhere: bool) -> Weights:
+        """The trained tensors, whole and by name, some at a time. With LoRA they are the adapters.
+
+        Every worker must go through them all. Under an engine only rank 0 gets any, unless `everywhere`.
+        """
+        return self._trained.weights(everywhere=everywhere)
+
+    def export(self, stop_ids: Sequence[int]) -> None:
+        """After the last step, write the run's model. Its generation will also stop at the tokens `stop_ids`."""
+        if self._job.export_to is not None:
+            self._trained.export(self._job.export_to, stop_ids)
+
+    def _held_out_sums(self, step: int) -> dict[str, float]:
+        prefix = ("" if step else "initial_") + self._job.eval_prefix
+        means = self._metered.of_evaluations.pop(step, {}) if self._metered else {}
+        return {prefix + name: value for name, value in means.items()}
 
     def _amend(self, step: int, loss: float | None) -> None:
+        """Add an evaluation to the line of a step that has been reported."""
         self._evaluated.add(step)
-        metrics = self.held_out_metrics(step, loss)
+        metrics = self.held_out_metrics(step, loss) | self._held_out_sums(step)
         if get_context().get_world_rank() == 0:
             tell(Amend(step, metrics))
 
-    def _loop(self: "Whole | Sharded", *arguments: Any, **options: Any) -> ElasticLoop:  # type: ignore[misc]
-        job, config = self._job, self._job.config
-        options |= {
-            "micro_batch_tokens": config.micro_batch_tokens,
-            "steps": job.steps,
-            "seed": job.seed,
-            "eval_every": config.eval_every,
-            "checkpoint_every": config.checkpoint_every,
-            "checkpoint_minutes": config.checkpoint_minutes,
-        }
-        missed = MissedEvaluations(lambda step: job.owes_evaluation(step, self._evaluated), self._amend)
-        self._swarm = None if job.peer is None else SwarmHook(job.peer, self)
-        return ElasticLoop(*arguments, hooks=[self._swarm, missed] if self._swarm else [missed], **options)
 
+class _OwedEvaluation(LoopHook):
+    """Makes up for an evaluation that a stop or a failure cut short, or that was asked for only at a resume."""
 
-class Whole(_Learner):
-    def __init__(self, job: AnyJob) -> None:
-        super().__init__(job)
-        config = job.config
-        self.model = load_model(
-            str(fetched(job.model_folder)),
-            device=get_device(),
-            dtype=job.dtype,
-            lora_rank=config.lora,
-            lora_alpha=config.lora_alpha,
-            activation_checkpointing=config.activation_checkpointing,
-            seed=config.seed,
-            scope=job.scope,
-        )
-        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        self.optimizer = adamw([p for p in trained if p.ndim > 1], [p for p in trained if p.ndim <= 1], job.optimizer)
-        self._schedule = WarmupDecay(self.optimizer, job.optimizer, job.steps)
-        self._trained = {name: one for name, one in sorted(named_parameters(self.model).items()) if one.requires_grad}
+    def __init__(self, is_owed: Callable[[int], bool], record: Callable[[int, float | None], None]) -> None:
+        self._is_owed, self._record = is_owed, record
+        self._group: object = None
 
-    def loop(self, data: Any, loss_fn: Any, **options: Any) -> ElasticLoop:
-        job = self._job
-        return self._loop(
-            self.model,
-            self.optimizer,
-            data,
-            loss_fn,
-            scheduler=self._schedule,
-            max_grad_norm=job.optimizer.max_grad_norm,
-            deterministic=job.config.deterministic,
-            include_frozen=False,
-            **options,
-        )
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(one.shape) for name, one in self._trained.items()}
-
-    def weights(self, *, everywhere: bool) -> Weights:
-        return ({name: self._trained[name] for name in names} for names in _chunks(self.shapes()))
-
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        for name, values in weights:
-            self._trained[name].detach().copy_(values)
-
-    def reschedule(self, index: int) -> None:
-        self._schedule.load_state_dict({"step": index})
-
-    def export(self, stop_ids: Sequence[int]) -> None:
-        to = self._job.export_to
-        # An earlier run or group may have got this far.
-        if to is not None and get_context().get_world_rank() == 0 and not to.exists():
-            deliver(to.name, lambda folder: self._write_export(folder, stop_ids))
-
-    def _write_export(self, folder: Path, stop_ids: Sequence[int]) -> None:
-        try:
-            export_model(self.model, folder, stop_ids)
-        except CheckpointError:
-            raise
-        except (OSError, SafetensorError) as error:
-            raise CheckpointError(f"Cannot write the model in {folder.parent}: {error}. Make room there.") from error
-
-
-class Sharded(_Learner):
-    def __init__(self, job: AnyJob, **options: Any) -> None:
-        super().__init__(job)
-        self.engine = build_engine(job, fetched(job.model_folder), **options)
-
-    def loop(self, data: Any, loss_fn: Any, **options: Any) -> ElasticLoop:
-        return self._loop(self.engine, data, loss_fn, **options)
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        pretrained = self.engine._initialized()
-        return {name: tuple(pretrained.shapes[name]) for name in sorted(pretrained.trained)}
-
-    def weights(self, *, everywhere: bool) -> Weights:
-        """Every worker must go through them all, even if only rank 0 gets any."""
-        for names in _chunks(self.shapes()):
-            with self.engine._placed().mesh.link.guarded():
-                chunk = self.engine._collect(names, everywhere=everywhere)
-            yield chunk
-
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self.engine._placed().overwrite(weights)
-
-    def reschedule(self, index: int) -> None:
-        self.engine._progress.step = index
-
-    def export(self, stop_ids: Sequence[int]) -> None:
-        if (to := self._job.export_to) is not None:
-            link = self.engine._placed().mesh.link
-            deliver(
-                to.name if link.rank == 0 else None,
-                lambda folder: self.engine._export_weights(folder, stop_ids),
-                agree=lambda again: gather(link, again, bool)[0],
-            )
+    def before_step(self, boundary: StepBoundary) -> None:
+        if boundary.group is not self._group:  # only a resume or a broken group leaves an evaluation undone
+            self._group, index = boundary.group, boundary.index
+            if boundary.next_index == index and boundary.gather(self._is_owed(index), bool)[0]:
+                self._record(index, boundary.evaluate())
 
 
 def check_device(job: AnyJob) -> None:
@@ -184,15 +173,3 @@ def step_metrics(job: AnyJob, step: Step, **own: Any) -> dict[str, Any]:
         **own,
     }
     return {name: value for name, value in metrics.items() if value is not None}
-
-
-def _chunks(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[list[str]]:
-    names: list[str] = []
-    filled = 0
-    for name, shape in shapes.items():
-        if names and filled + math.prod(shape) > _CHUNK_ELEMENTS:
-            yield names
-            names, filled = [], 0
-        names.append(name)
-        filled += math.prod(shape)
-    yield names

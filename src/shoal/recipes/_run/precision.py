@@ -1,8 +1,9 @@
 """Chooses the dtype that a run computes in. It is the same on all workers, so the oldest card decides."""
 
 import logging
+from pathlib import Path
 
-from shoal.cluster import Cluster, runtime_of
+from shoal.cluster import Cluster
 
 _ALIASES = {"fp32": "float32", "bf16": "bfloat16"}
 _log = logging.getLogger("shoal")
@@ -13,7 +14,7 @@ def choose_dtype(given: str, on_gpus: bool, cluster: Cluster) -> str:
     dtype = _ALIASES.get(given, given)
     if not on_gpus or dtype == "float32":
         return "float32" if dtype == "auto" else dtype
-    if not (cards := ", ".join(runtime_of(cluster).cards_without_bfloat16())):
+    if not (cards := ", ".join(cluster.runtime.cards_without_bfloat16())):
         return "bfloat16"
     if dtype == "auto":
         _log.info("Computing in float32, since these GPUs have no bfloat16: %s.", cards)
@@ -24,3 +25,10 @@ def choose_dtype(given: str, on_gpus: bool, cluster: Cluster) -> str:
         cards,
     )
     return dtype
+
+
+def cpu_has_bfloat16() -> bool:
+    try:
+        return "bf16" in Path("/proc/cpuinfo").read_text()  # avx512_bf16 or amx_bf16; on Arm, bf16
+    except OSError:
+        return False

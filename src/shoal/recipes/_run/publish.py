@@ -8,7 +8,7 @@ from typing import Any
 
 from shoal._base import copy_side_files, keep_aside, read_record, write_atomically, write_record
 from shoal._lm import fingerprint, remove_local_paths
-from shoal._runs import Callback, Result, Retrier, RunDirectory, patience_s, scan
+from shoal._runs import Callback, Result, RunDirectory, WriteRetrier, scan
 from shoal.errors import ConfigError, RunDirectoryError
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.untrained import untrained_error
@@ -48,7 +48,7 @@ class Publisher(Callback):
     def on_end(self, result: Result) -> None:
         exported = self._job.export_to
         # The result has no error yet if the run was stopped during its export.
-        if exported is not None and exported.exists() and not untrained_error(self._job, result._history):
+        if exported is not None and exported.exists() and not untrained_error(self._job, result.history):
             self._publish(exported)
         if result.error is None:
             self._directory.store()
@@ -63,7 +63,7 @@ class Publisher(Callback):
                     f"The model in {job.model_folder} has changed since this run started, and the adapter does not "
                     "belong to these weights. Put the earlier ones back; the same command then exports the model."
                 )
-            Retrier(patience_s(), _log.warning).run(lambda: self._complete(exported))
+            WriteRetrier(_log.warning).run(lambda: self._complete(exported))
             self._directory.replace_model(exported)
         except OSError as error:
             raise RunDirectoryError(

@@ -3,13 +3,10 @@
 import logging
 from typing import Any
 
-import numpy as np
-
 from shoal._data import TokenizedRows
 from shoal._lm import Scope
 from shoal.recipes._run.job import AnyJob
 
-_AT_ONCE = 1 << 24
 _log = logging.getLogger("shoal")
 
 
@@ -30,9 +27,5 @@ def _trained_tokens(job: AnyJob, tokenizer: Any) -> set[int]:
     rows = job.rows
     if job.config.swarm is not None:  # Peers may have different rows, and must train the same weights.
         return set(tokenizer.added_tokens_decoder)
-    found = set(rows.summary.stop_ids)  # What GRPO will sample is not known, but it must be able to stop.
-    if isinstance(rows, TokenizedRows):
-        for start in range(0, len(rows._tokens), _AT_ONCE):
-            part = slice(start, start + _AT_ONCE)
-            found.update(np.flatnonzero(np.bincount(rows._tokens[part][rows._targets[part]])).tolist())
-    return found
+    stop_ids = set(rows.summary.stop_ids)  # What GRPO will sample is not known, but it must be able to stop.
+    return stop_ids | rows.target_ids() if isinstance(rows, TokenizedRows) else stop_ids

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from shoal._base import cache_folder, expand, require
-from shoal._runs import RunDirectory, url_of
-from shoal.cluster import Cluster, runtime_of
+from shoal._runs import Facts, RunDirectory, url_of
+from shoal.cluster import Cluster
 from shoal.errors import ClusterError, ConfigError, RunDirectoryError
 from shoal.recipes._run.config import DataConfig, TrainConfig
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.resume import has_results
-from shoal.recipes._settings import decode_text, flag, settings_of
+from shoal.recipes._settings import flag, settings_of
 
 if TYPE_CHECKING:
     from shoal.swarm import Service
@@ -38,13 +38,16 @@ class Member:
     trained: threading.Event
     is_newcomer: bool
 
-    def enter(self, job: _Job, given: TrainConfig, weights: str, say: Callable[[str], None]) -> _Job:
+    def enter(self, job: _Job, given: TrainConfig, weights: str, code: Facts, say: Callable[[str], None]) -> _Job:
+        """Join the peers if they train the same thing, and `say` how others can. `code` is that of a user's recipe."""
         from shoal.swarm import Plan
 
         config = job.config
         agreed = config.identity() | {name: getattr(config, name) for name in ("warmup_steps", *_OF_ROUNDS)}
         del agreed["batch_size"]  # a slow peer may want a smaller one
         facts = {"the command": f"shoal {job.recipe}", "--model": f"weights {weights[:12]}", "--steps": job.steps}
+        for name, fact in code.items():
+            facts[f"the recipe's {name.removeprefix('own/')}"] = f"{fact.shown} ({fact.value[:8]})"
         if job.scope.tokens:
             facts["the tokens whose embeddings LoRA trains"] = str(list(job.scope.tokens))
         rounds = (config.swarm_steps, config.swarm_lr, config.swarm_momentum)
@@ -52,25 +55,30 @@ class Member:
         self.service.enter(
             plan, facts | {flag(name): value for name, value in agreed.items()}, needs_company=self.is_newcomer
         )
-        say(self._invitation(job, given, {*agreed, *settings_of(DataConfig), "batch_size", "swarm_wait"}))
+        say(self._invitation(job, given, {*agreed, *settings_of(DataConfig), "batch_size", "swarm_wait"}, bool(code)))
         return dataclasses.replace(job, peer=self.service.address)
 
     def linger(self) -> None:
         self.trained.set()
         self.service.linger()
 
-    def _invitation(self, job: AnyJob, given: TrainConfig, names: set[str]) -> str:
-        words = ["shoal", job.recipe, "--swarm", ",".join(self.service.links.addresses), "--steps", str(job.steps)]
+    def _invitation(self, job: AnyJob, given: TrainConfig, names: set[str], is_users: bool) -> str:
+        """The command that joins this swarm, or for a user's recipe, which has no command, the call."""
+        settings = {"swarm": ",".join(self.service.links.addresses), "steps": job.steps}
         for name, setting in settings_of(type(given)).items():
             if name in names and (value := getattr(given, name)) != setting.default:
-                for one in value if setting.repeats else [value]:
-                    words += _words(name, one)
+                settings[name] = value
         if self.secret_file is None:
             how = f"With the same {_VARIABLE}"
         else:
             how = f"With a private copy of {self.secret_file} named swarm.secret"
-            words += ["--swarm-secret-file", "swarm.secret"]
-        return f"{how}, others can join with:\n  {shlex.join([*words, '--out', 'runs/peer'])}"
+            settings["swarm_secret_file"] = "swarm.secret"
+        settings["out"] = "runs/peer"
+        if is_users:
+            line = f"run_recipe(recipe, {', '.join(f'{name}={value!r}' for name, value in settings.items())})"
+        else:
+            line = shlex.join(["shoal", job.recipe, *(word for pair in settings.items() for word in _words(*pair))])
+        return f"{how}, others can join with:\n  {line}"
 
 
 @contextlib.contextmanager
@@ -98,7 +106,7 @@ def reached(config: TrainConfig, directory: RunDirectory, cluster: Cluster) -> I
         else:  # also before the controller has started
             directory.news.put((event, text, warning))
 
-    with Service(folder, tell, config.swarm_timeout, runtime_of(cluster).host) as service:
+    with Service(folder, tell, config.swarm_timeout, cluster.runtime.host) as service:
         service.open(secret, listen, announce)
         silent = ", ".join(service.reach(given))
         if service.has_reached_any:
@@ -147,11 +155,11 @@ def _read_secret(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data, mode = file.read(8 * _SECRET_LENGTHS.stop), os.fstat(file.fileno()).st_mode
-        secret = decode_text(data)
+        secret = data.decode("utf-8-sig")
     except OSError as error:
         raise ConfigError(f"Cannot read the secret in {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise ConfigError(f"The secret in {path} is not text. Copy the founder's file again.") from None
+        raise ConfigError(f"The secret in {path} is not UTF-8 text. Copy the founder's file again.") from None
     if mode & 0o044:
         _log.warning("Other users can read the secret in %s. Run: chmod 600 %s", path, shlex.quote(str(path)))
     return secret
@@ -167,6 +175,8 @@ def _host_and_port(name: str, text: str, default_host: str) -> tuple[str, int]:
 
 
 def _words(name: str, value: Any) -> list[str]:
+    if isinstance(value, tuple):
+        return [word for one in value for word in _words(name, one)]
     if isinstance(value, bool):
         return [flag(name if value else f"no_{name}")]
     return [f"{flag(name)}={value}"] if str(value).startswith("-") else [flag(name), str(value)]

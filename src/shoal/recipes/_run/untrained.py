@@ -31,7 +31,7 @@ def _had_gradient(row: Row) -> bool:
 
 
 def _cause(history: Sequence[Row]) -> str:
-    if any(row.get("skipped") and row.get("target_tokens") for row in history):
+    if any(row.get("skipped") and row.get("target_tokens", row.get("weight")) for row in history):
         return (
             "The loss or its gradient was not finite. Check the weights of --model for NaN and infinities, "
             "and try --dtype float32."

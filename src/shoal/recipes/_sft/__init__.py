@@ -1,10 +1,6 @@
-"""Supervised fine-tuning: `config` has the settings, `driver` sets a run up, and `worker` is the algorithm."""
+"""Supervised fine-tuning: cross-entropy on the target tokens of `--data`, with every default that a recipe has."""
 
-from typing import TYPE_CHECKING
+from shoal.recipes._run import Recipe, cross_entropy
+from shoal.recipes._sft.driver import SFTDriver
 
-from shoal._base import lazy_exports
-
-if TYPE_CHECKING:
-    from shoal.recipes._sft.driver import SFTDriver
-else:
-    __getattr__ = lazy_exports(__name__)
+SFT = Recipe("sft", cross_entropy)

@@ -1,16 +1,15 @@
-"""`shoal sft`, as its driver sees it."""
+"""`shoal sft`, for callers that do not take a `Recipe` yet."""
 
-from collections.abc import Callable
-from pathlib import Path
+from typing import Any
 
-from shoal._data import TokenizedRows, prepare
-from shoal.recipes._run import Driver, TrainConfig, data_options
+from shoal.recipes._run import Recipe, Setup, cross_entropy
 
 
-class SFTDriver(Driver[TrainConfig, TokenizedRows]):
-    name = "sft"
-    worker = "shoal.recipes._sft.worker:fine_tune"
-    rates = (2e-5, 2e-4)
+class SFTDriver:
+    revision: str | None = None
+    locate = staticmethod(Setup.locate)
 
-    def read(self, config: TrainConfig, path: Path, cache: Path, on_progress: Callable[[int], None]) -> TokenizedRows:
-        return prepare(path, self.tokenizer, data_options(config, self.source), cache, on_progress, self.resuming)
+    def run(self, given: Any, watcher: Any) -> None:
+        from shoal.recipes._run import launch
+
+        launch(Recipe("sft", cross_entropy), given, watcher, revision=self.revision)

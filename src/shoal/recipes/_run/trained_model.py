@@ -1,0 +1,187 @@
+"""The model that a worker trains: all of it, or with `--engine` a shard. Only this module knows the difference."""
+
+import math
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from shoal._lm import PackedRows, TargetLoss, export_model, load_model, named_parameters, without_dropout
+from shoal._step import WarmupDecay, adamw, gather
+from shoal.errors import CheckpointError
+from shoal.recipes._run.job import AnyJob
+from shoal.recipes._run.loss import Loss, Row, cross_entropy
+from shoal.recipes._run.sharding import build_engine
+from shoal.train import ElasticLoop, deliver, fetched, get_context, get_device
+
+Weights = Iterable[Mapping[str, Tensor]]
+"""Whole tensors by name, some at a time. They are all that is trained: with LoRA, the adapters."""
+
+_CHUNK_ELEMENTS = 1 << 26
+
+
+class TrainedModel(ABC):
+    """Every worker makes the same calls."""
+
+    whole: nn.Module | None = None
+
+    @abstractmethod
+    def loop(self, data: Any, loss: Loss, **options: Any) -> ElasticLoop:
+        """A loop over examples. `cross_entropy` is not called: the output head computes it with its gradient."""
+
+    @abstractmethod
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of the trained tensors, sorted by name."""
+
+    def weights(self, *, everywhere: bool) -> Weights:
+        names: list[str] = []
+        filled = 0
+        for name, shape in self.shapes().items():
+            if names and filled + math.prod(shape) > _CHUNK_ELEMENTS:
+                yield self._collect(names, everywhere)
+                names, filled = [], 0
+            names.append(name)
+            filled += math.prod(shape)
+        yield self._collect(names, everywhere)
+
+    @abstractmethod
+    def _collect(self, names: list[str], everywhere: bool) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None: ...
+
+    @abstractmethod
+    def reschedule(self, index: int) -> None:
+        """Take the learning rate of this step."""
+
+    @abstractmethod
+    def export(self, to: Path, stop_ids: Sequence[int]) -> None: ...
+
+
+def load_trained_model(job: AnyJob, temperature: float, dropout: bool) -> TrainedModel:
+    return (_Whole if job.config.engine is None else _Sharded)(job, temperature, dropout)
+
+
+class _Whole(TrainedModel):
+    whole: nn.Module
+
+    def __init__(self, job: AnyJob, temperature: float, dropout: bool) -> None:
+        self._job, config = job, job.config
+        self.whole = load_model(
+            str(fetched(job.model_folder)),
+            device=get_device(),
+            dtype=job.dtype,
+            lora_rank=config.lora,
+            lora_alpha=config.lora_alpha,
+            activation_checkpointing=config.activation_checkpointing,
+            seed=config.seed,
+            scope=job.scope,
+        )
+        if not dropout:
+            without_dropout(self.whole)
+        self._scorer = TargetLoss(self.whole, job.dtype, temperature=temperature)
+        trained = [parameter for parameter in self.whole.parameters() if parameter.requires_grad]
+        self._optimizer = adamw([p for p in trained if p.ndim > 1], [p for p in trained if p.ndim <= 1], job.optimizer)
+        self._schedule = WarmupDecay(self._optimizer, job.optimizer, job.steps)
+        self._trained = {name: one for name, one in sorted(named_parameters(self.whole).items()) if one.requires_grad}
+
+    def loop(self, data: Any, loss: Loss, **options: Any) -> ElasticLoop:
+        def collate(examples: list[Any]) -> tuple[PackedRows, list[Row]]:
+            rows = _rows_of(examples)
+            return self._scorer.collate([(row.input_ids, row.loss_mask) for row in rows]), rows
+
+        def loss_fn(model: nn.Module, batch: tuple[PackedRows, list[Row]]) -> Any:
+            packed, rows = batch
+            if loss is cross_entropy:
+                return self._scorer(model, packed)
+            return loss(list(self._scorer.score(model, packed, summed=False).split(packed.counts)), rows)
+
+        return ElasticLoop(
+            self.whole,
+            self._optimizer,
+            data,
+            self._scorer.balanced(loss_fn),
+            collate_fn=collate,
+            scheduler=self._schedule,
+            max_grad_norm=self._job.optimizer.max_grad_norm,
+            deterministic=self._job.config.deterministic,
+            include_frozen=False,
+            **options,
+        )
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(one.shape) for name, one in self._trained.items()}
+
+    def _collect(self, names: list[str], everywhere: bool) -> dict[str, Tensor]:
+        return {name: self._trained[name] for name in names}
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for name, values in weights:
+            self._trained[name].detach().copy_(values)
+
+    def reschedule(self, index: int) -> None:
+        self._schedule.load_state_dict({"step": index})
+
+    def export(self, to: Path, stop_ids: Sequence[int]) -> None:
+        def write(folder: Path) -> None:
+            try:
+                export_model(self.whole, folder, stop_ids)
+            except CheckpointError:
+                raise
+            except (OSError, SafetensorError) as error:
+                text = f"Cannot write the model in {folder.parent}: {error}. Make room there."
+                raise CheckpointError(text) from error
+
+        if get_context().get_world_rank() == 0 and not to.exists():  # an earlier group may have got this far
+            deliver(to.name, write)
+
+
+class _Sharded(TrainedModel):
+    def __init__(self, job: AnyJob, temperature: float, dropout: bool) -> None:
+        options = {"temperature": temperature, "dropout": dropout, "micro_batch_tokens": sys.maxsize}
+        self._engine = build_engine(job, fetched(job.model_folder), **options)
+
+    def loop(self, data: Any, loss: Loss, **options: Any) -> ElasticLoop:
+        def collate(examples: list[Any]) -> dict[str, Any]:
+            rows = _rows_of(examples)
+            return {"input_ids": [r.input_ids for r in rows], "loss_mask": [r.loss_mask for r in rows], "row": rows}
+
+        def loss_fn(logprobs: list[Tensor], columns: dict[str, list[Any]]) -> Any:
+            targets = (torch.tensor(mask[1:]) for mask in columns["loss_mask"])
+            return loss([row[mask] for row, mask in zip(logprobs, targets, strict=True)], columns["row"])
+
+        return ElasticLoop(
+            self._engine, data, None if loss is cross_entropy else loss_fn, collate_fn=collate, **options
+        )
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        pretrained = self._engine._initialized()
+        return {name: tuple(pretrained.shapes[name]) for name in sorted(pretrained.trained)}
+
+    def _collect(self, names: list[str], everywhere: bool) -> dict[str, Tensor]:
+        with self._engine._placed().mesh.link.guarded():
+            return self._engine._collect(names, everywhere=everywhere)
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        self._engine._placed().overwrite(weights)
+
+    def reschedule(self, index: int) -> None:
+        self._engine._progress.step = index
+
+    def export(self, to: Path, stop_ids: Sequence[int]) -> None:
+        link = self._engine._placed().mesh.link
+        deliver(
+            to.name if link.rank == 0 else None,
+            lambda folder: self._engine._export_weights(folder, stop_ids),
+            agree=lambda again: gather(link, again, bool)[0],
+        )
+
+
+def _rows_of(examples: list[Any]) -> list[Row]:
+    """An example is a list of rows, which is never parted. A tokenized file gives one row's two arrays instead."""
+    return [row for example in examples for row in (example if isinstance(example, list) else [Row(*example)])]
