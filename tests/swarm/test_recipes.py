@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import json
 import math
 import os
@@ -18,10 +19,10 @@ import psutil
 import pytest
 import torch
 
+from shoal._base.fault_points import fault_hooks
 from shoal.cli import main
 from shoal.cli._progress import Display
 from shoal.errors import ConfigError
-from shoal.swarm._diloco import outer
 from shoal.train._loop.batches import Order
 from tests.cli import reference
 from tests.cli.conftest import data, metrics, model, sft, shoal, tiny_folder, write_sums  # noqa: F401
@@ -57,7 +58,7 @@ class Swarm:
         join = "new" if name == through else address(self.folder / through)
         words = [*self.words, "--out", self.folder / name, "--swarm", join, *words]
         self.runs[name] = done = Future()
-        threading.Thread(target=lambda: done.set_result(main([*map(str, words)])), daemon=True).start()
+        threading.Thread(target=lambda: done.set_result(main([*map(str, words)])), name=name, daemon=True).start()
         return self.folder / name
 
     def finish(self):
@@ -75,7 +76,7 @@ def swarm(model, data, tmp_path, monkeypatch):  # noqa: F811
 
     def hooked(display, row, checkpoint):
         on_report(display, row, checkpoint)
-        made.hooks.pop((Path(display._job.config.out).name, row["step"]), lambda: None)()
+        made.hooks.pop((threading.current_thread().name, row["step"]), lambda: None)()
 
     monkeypatch.setenv("SHOAL_SWARM_SECRET", SECRET)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # each peer would take every core
@@ -155,21 +156,18 @@ def test_a_slow_peer_gives_what_it_has_and_skips_ahead(swarm, tmp_path):
 
 
 def test_a_change_that_is_not_finite_is_left_out_and_a_wrong_state_is_fetched_again(swarm, tmp_path, monkeypatch):
-    from shoal.swarm._diloco.peer import Peer
+    rounds = itertools.count(1)
 
-    offer, outer_step, steps = Peer._offer, outer.outer_step, []
+    def poison(plan, step, change):
+        if step == 3 and plan.wait == 199:
+            change[7] = math.nan
 
-    async def poisoned(peer, gift):
-        if gift.ask.step == 3 and peer.plan.wait == 199:
-            gift.values[7] = math.nan
-        await offer(peer, gift)
+    def miscount(state):
+        if next(rounds) == 4:  # the second peer to finish the second round
+            state *= 1.001
 
-    def miscounting(*arguments):
-        steps.append(result := outer_step(*arguments))
-        return result * 1.001 if len(steps) == 4 else result  # the second peer to finish the second round
-
-    monkeypatch.setattr(Peer, "_offer", poisoned)
-    monkeypatch.setattr(outer, "outer_step", miscounting)
+    monkeypatch.setitem(fault_hooks, "swarm.offering", poison)
+    monkeypatch.setitem(fault_hooks, "swarm.outer_step", miscount)
     swarm.words += ["--steps", 12]
     runs = swarm.start("a", "--swarm-wait", 199), swarm.start("b")
     swarm.finish()

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.swarm._diloco import outer
+from shoal.swarm._diloco import outer_optimizer as outer
 from shoal.swarm._diloco.rounds import Apply, Download, Fetch, Status, Version, Wait, decide
 
 

@@ -40,7 +40,7 @@ def strategy():
 
     yield make
     for one in made:
-        one._fit.close()
+        one.shutdown()
     wait_for(lambda: not daemons(), "hivemind's daemons to end")
 
 
@@ -190,7 +190,7 @@ def test_a_founder_beyond_loopback_makes_a_secret_and_keeps_it(strategy, refused
         return Path(re.search("SHOAL_SWARM_SECRET.*: cat (.*)", printed := capsys.readouterr().out)[1]), printed
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    strategy()._fit.close()
+    strategy().shutdown()
     assert not list(tmp_path.iterdir())
     first = strategy(host_maddrs=None)
     path, printed = secret_file()
@@ -279,7 +279,7 @@ def test_bad_settings_are_refused_with_the_fix(strategy, refused, monkeypatch):
     with refused("takes grad_compresion"):
         strategy(grad_compresion=None)
     gone = address(first := strategy())
-    first._fit.close()
+    first.shutdown()
     with pytest.raises(ClusterError, match=f"Cannot reach any of the initial peers: {gone}"):
         strategy(initial_peers=[gone])
     monkeypatch.setitem(sys.modules, "hivemind", None)

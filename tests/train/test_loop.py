@@ -14,10 +14,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from shoal._base.fault_points import fault_hooks
-from shoal._step.micro_batches import balance, split_by_tokens
+from shoal._step.micro_batches import MicroBatchLedger, split_by_tokens
 from shoal.cluster import LocalCluster
 from shoal.errors import ConfigError, NonFiniteLossError, TrainingFailedError, UsageError
-from shoal.train import ElasticLoop, get_context, report
+from shoal.train import ElasticLoop, LoopHook, get_context, prepare_data_loader, report
 from tests.support import events, first_time, fitting, status, wait_for
 from tests.train import toy
 
@@ -300,6 +300,29 @@ def test_bad_arguments_are_named(options, message):
         local_loop(**options)
 
 
+def test_hooks_see_each_step_and_may_leave_steps_out():
+    calls = []
+
+    class Skipper(LoopHook):
+        def before_step(self, boundary):
+            boundary.next_index += boundary.index == 1
+
+        def computed(self, turn):
+            calls.append(("computed", turn.index))
+
+        def evaluated(self, turn):
+            calls.append(("evaluated", turn.index))
+
+    _, loop = local_loop(steps=3, eval_dataset=toy.build()[3], hooks=[Skipper()])
+    assert [step.index for step in loop] == [0, 2] and loop.steps_done == 3
+    assert calls == [("evaluated", 0), ("computed", 0), ("computed", 2), ("evaluated", 3)]
+
+
+def test_a_prepared_loader_keeps_the_options_of_the_original():
+    prepared = prepare_data_loader(torch.utils.data.DataLoader(range(9), 2, drop_last=True, in_order=False))
+    assert (len(prepared), prepared.in_order) == (4, False)
+
+
 def test_a_bare_loss_is_explained():
     with pytest.raises(UsageError, match=r"must return \(summed_loss, weight\)"):
         list(local_loop(lambda model, batch: toy.loss_fn(model, batch)[0])[1])
@@ -311,6 +334,10 @@ def test_micro_batches_keep_to_the_budget_and_are_all_dealt(lengths, budget, wor
     assert sorted(index for part in parts for index in part) == list(range(len(lengths)))
     costs = [sum(lengths[index] for index in part) for part in parts]
     assert all(part and (cost <= budget or len(part) == 1) for part, cost in zip(parts, costs, strict=True))
-    dealt = balance(costs, workers)
+    ledger = MicroBatchLedger(costs, workers)
+    claims = [list(iter(lambda rank=rank: ledger.claim(rank), None)) for rank in range(workers)]
+    assert all(claim.is_last == (claim is mine[-1]) for mine in claims for claim in mine)
+    dealt = [[claim.micro_batch for claim in mine] for mine in claims]
+    assert sorted(index for mine in dealt for index in mine) == list(range(len(parts)))
     loads = [sum(costs[index] for index in mine) for mine in dealt]
     assert dealt[0] and sum(loads) == sum(lengths) and max(loads) - min(loads) <= max(costs)

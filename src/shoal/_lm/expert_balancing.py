@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from shoal._lm.packing import PackedRows
 from shoal._lm.source import balancing_coefficient
-from shoal._step import Assignment, Group, StepwideLoss
 from shoal.errors import ConfigError
 
 
@@ -88,7 +87,7 @@ class Balancing:
         return ((logits.reshape(len(copies), self.experts).softmax(1), copies) for logits, copies in self._routed)
 
 
-class BalancedLoss(StepwideLoss):
+class BalancedLoss:
     """Adds the balancing loss to a loop's loss function. Evaluation leaves it out."""
 
     def __init__(self, loss_fn: Callable[[nn.Module, Any], tuple[Tensor, float]], balancing: Balancing) -> None:
@@ -98,14 +97,7 @@ class BalancedLoss(StepwideLoss):
         loss, weight = self._loss_fn(model, batch)
         return loss + self._balancing.loss() if torch.is_grad_enabled() else loss, weight
 
-    @torch.no_grad()
-    def survey(self, assignment: Assignment, group: Group, forward: Callable[[int], tuple[Tensor, float]]) -> None:
-        # Each micro-batch has a row of its own, so these sums are exact whoever computed what.
-        figures = torch.zeros(assignment.count, 1 + self._balancing.experts, dtype=torch.float64)
-        for index in assignment.mine:
-            group.check()
-            figures[index, 0] = forward(index)[1]
-            figures[index, 1:] = self._balancing.counts()
-        group.all_reduce(figures)
-        group.wait()
-        self._balancing.settle(figures[:, 1:].sum(0), sum(figures[:, 0].tolist()))
+    def survey(self, measure_step: Callable[[Callable[[], Tensor], int], Tensor]) -> None:
+        """The loop calls this before each step, as it does for any `StepwideLoss`."""
+        table = measure_step(self._balancing.counts, self._balancing.experts)
+        self._balancing.settle(table[:, 2:].sum(0), sum(table[:, 1].tolist()))

@@ -28,15 +28,10 @@ _REMINDER_S = 30.0
 class Link(Protocol):
     """The group of all the workers of an engine, which is torch's default process group. It makes the subgroups."""
 
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def size(self) -> int: ...
-
-    @property
-    def host(self) -> dist.ProcessGroup | None:
-        """The group that takes CPU tensors. None is the default one."""
+    rank: int
+    size: int
+    host: dist.ProcessGroup | None
+    """The group that takes CPU tensors. None is the default one."""
 
     def subgroup(self, ranks: Sequence[int]) -> dist.ProcessGroup:
         """As `new_group`, but each set of ranks is connected only once."""
@@ -72,7 +67,9 @@ class DefaultLink:
         with gloo_on_loopback(launched_size()):
             if self._owned:
                 _init_process_group(device)
-            self.host = None if "gloo" in dist.get_backend_config() else dist.new_group(backend="gloo")
+            self.host: dist.ProcessGroup | None = (
+                None if "gloo" in dist.get_backend_config() else dist.new_group(backend="gloo")
+            )
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.world, self.users = dist.group.WORLD, 0
         self._subgroups: dict[tuple[int, ...], dist.ProcessGroup] = {}

@@ -20,11 +20,8 @@ class GroupBroken(Exception):
 class Group(Protocol):
     """The workers that compute one step together. Every call may raise `GroupBroken`."""
 
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def size(self) -> int: ...
+    rank: int
+    size: int
 
     def all_reduce(self, tensor: Tensor, *, maximum: bool = False) -> None:
         """Start to sum `tensor` in place, or to take its maximum."""
@@ -37,6 +34,12 @@ class Group(Protocol):
 
     def check(self) -> None:
         """Raise if the group has been aborted, so that a doomed step ends early."""
+
+
+class GroupOfOne(Group):
+    """The `Group` of a worker that trains by itself. Its collectives do nothing."""
+
+    rank, size = 0, 1
 
 
 class Place(NamedTuple):
@@ -127,27 +130,13 @@ class Stepper(Protocol):
 class StepwideLoss(Protocol):
     """A loss function with a term that depends on the whole step, and not only on one micro-batch."""
 
-    def survey(self, assignment: Assignment, group: Group, forward: Callable[[int], tuple[Tensor, float]]) -> None:
-        """Look at the step before its gradients are computed. `forward` calls the loss on a micro-batch."""
+    def survey(self, measure_step: Callable[[Callable[[], Tensor], int], Tensor]) -> None:
+        """Look at the whole step before its gradients are computed.
 
-
-class GroupOfOne:
-    """The `Group` of a worker that trains by itself."""
-
-    rank = 0
-    size = 1
-
-    def all_reduce(self, tensor: Tensor, *, maximum: bool = False) -> None:
-        pass
-
-    def broadcast(self, tensor: Tensor, source: int) -> None:
-        pass
-
-    def wait(self) -> None:
-        pass
-
-    def check(self) -> None:
-        pass
+        `measure_step(measure, size)` calls the loss on each micro-batch with no gradients, and after each takes `size`
+        numbers from `measure()`. Every worker gets the same table, with a row for each micro-batch: its loss, its
+        weight, and those numbers.
+        """
 
 
 def checked_loss(result: Any) -> tuple[Tensor, float]:

@@ -83,7 +83,7 @@ class ReplicatedStepper:
         self._buffers_before = {name: buffer.clone() for name, buffer in self._buffers().items()}
         try:
             if self._stepwide is not None:
-                self._stepwide.survey(assignment, group, functools.partial(self._forward, assignment))
+                self._stepwide.survey(functools.partial(self._measure_step, assignment, group))
                 self._restore_buffers()
             while True:
                 losses, weights, used = self._sum_gradients(assignment, group, sums)
@@ -127,15 +127,8 @@ class ReplicatedStepper:
         self._clear()
 
     def evaluate(self, assignment: Assignment, group: Group) -> float:
-        figures = torch.zeros(2, assignment.count, dtype=torch.float64)
-        with torch.no_grad(), evaluation_mode(self._model):
-            for index, _ in assignment.claims():
-                group.check()
-                loss, weight = self._forward(assignment, index)
-                figures[0, index], figures[1, index] = float(loss), weight
-        group.all_reduce(figures)
-        group.wait()
-        total, weight = map(sum, figures.tolist())
+        with evaluation_mode(self._model):
+            total, weight = map(sum, self._measure_step(assignment, group).T.tolist())
         return total / weight if weight else math.nan
 
     @contextlib.contextmanager
@@ -184,6 +177,22 @@ class ReplicatedStepper:
     def _forward(self, assignment: Assignment, index: int) -> tuple[Tensor, float]:
         assignment.begin(index)
         return checked_loss(self._loss(self._model, assignment.load(index)))
+
+    @torch.no_grad()
+    def _measure_step(
+        self, assignment: Assignment, group: Group, measure: Callable[[], Tensor] | None = None, size: int = 0
+    ) -> Tensor:
+        """A row for each micro-batch of the step: its loss, its weight, and `size` numbers from `measure`."""
+        table = torch.zeros(assignment.count, 2 + size, dtype=torch.float64)
+        for index, _ in assignment.claims():
+            group.check()
+            loss, table[index, 1] = self._forward(assignment, index)
+            table[index, 0] = float(loss)
+            if measure is not None:
+                table[index, 2:] = measure()
+        group.all_reduce(table)  # only one worker has filled each row, so this sum is exact
+        group.wait()
+        return table
 
     def _sum_gradients(self, assignment: Assignment, group: Group, sums: GradientSums) -> list[list[float]]:
         """Compute the micro-batches that this worker claims, and sum the gradients over all workers.

@@ -1,8 +1,11 @@
-"""A peer's links to the others, through hivemind's libp2p daemon: who is there, what they say, and copying from them.
+"""A peer's links to the others, through hivemind's libp2p daemon: finding them, sharing status, and copying data.
 
 Each peer watches every other with a request that is answered at the next change, or after a second. Answers name the
 peers that their sender knows, so one address leads to all. No clocks are compared, and no peer is special.
 """
+
+# hivemind's P2P has no public way to connect to a peer, to disconnect, or to see whether its daemon lives.
+# ruff: noqa: SLF001, RUF100
 
 import asyncio
 import contextlib
@@ -21,33 +24,35 @@ from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure, DispatchFailu
 from hivemind.utils.multiaddr import Multiaddr
 
 from shoal.errors import ClusterError, ConfigError
-from shoal.swarm._diloco.outer import Packed
+from shoal.swarm._addresses import P2P_DEFAULTS, beyond_loopback
+from shoal.swarm._compare_settings import differences
+from shoal.swarm._diloco.outer_optimizer import Packed
 from shoal.swarm._diloco.rounds import Status
-from shoal.swarm._facts import differences
-from shoal.swarm._guard import OtherSecret, guarded_p2p
-from shoal.swarm._network import QUIET, beyond_loopback
+from shoal.swarm._secret_proof import OtherSecret, p2p_with_secret
 
 _WATCH, _READ = "shoal.watch.1", "shoal.read.1"
-_REACH_S, _BEAT_S = 5.0, 1.0
+_REACH_S, _HEARTBEAT_S = 5.0, 1.0
 _RETRY_S = (0, 1, 2, 5, 10, 30)
 _CHUNK_BYTES, _IN_FLIGHT = 1 << 19, 8
-_MOST_KNOWN = 256
+_MAX_KNOWN_PEERS = 256
 
-BROKEN = (P2PDaemonError, P2PHandlerError, ControlFailure, DispatchFailure, OSError, EOFError, msgspec.DecodeError)
+PEER_ERRORS = (P2PDaemonError, P2PHandlerError, ControlFailure, DispatchFailure, OSError, EOFError, msgspec.DecodeError)
 """What a call raises if the other peer has gone. `OSError` includes a timeout."""
 
-Tell = Callable[[str, str, bool], None]
+LogEvent = Callable[[str, str, bool], None]
+"""Takes an event's name, its text, and whether it is a warning."""
 _Result = TypeVar("_Result")
 _log = logging.getLogger("shoal")
 
 
 class _Watch(msgspec.Struct):
     facts: dict[str, Any]
+    """The settings that all peers must share."""
     addresses: list[str]
     seen: int
 
 
-class _News(msgspec.Struct):
+class _Update(msgspec.Struct):
     facts: dict[str, Any]
     number: int
     status: Status
@@ -60,7 +65,7 @@ class _Read(msgspec.Struct):
     stop: int
 
 
-def short(name: str) -> str:
+def peer_label(name: str) -> str:
     return f"peer {name[-6:]}"
 
 
@@ -70,15 +75,15 @@ class Links:
         own: What the others are told. Call `announce` after a change that they should hear of at once.
         others: The live peers.
         known: The addresses of every peer that has been heard of.
-        lend: Finds what another peer asks to `read`.
-        bytes: How many of those have been sent and received.
+        find_data: Finds the state or the offer that another peer asks to `read`, by its digest.
+        bytes: The size of the states and offers that have been sent and received.
     """
 
-    def __init__(self, tell: Tell, timeout: float) -> None:
+    def __init__(self, log_event: LogEvent, timeout: float) -> None:
         self.own, self.others, self.known = Status(), dict[str, Status](), dict[str, list[str]]()
         self.name, self.addresses, self.bytes = "", list[str](), 0
-        self.lend: Callable[[str], Packed | None] = lambda name: None
-        self._tell, self._timeout = tell, timeout
+        self.find_data: Callable[[str], Packed | None] = lambda name: None
+        self._log_event, self._timeout = log_event, timeout
         self._facts: dict[str, Any] = {}
         self._met: dict[str, list[str]] = {}  # the peers that were reached, and those that they knew
         self._p2p: Any = None
@@ -92,7 +97,7 @@ class Links:
                 (partial := key.with_suffix(".partial")).unlink(missing_ok=True)
                 P2P.generate_identity(str(partial))
                 partial.rename(key)
-            self._p2p = await guarded_p2p(secret).create(**QUIET, **options)
+            self._p2p = await p2p_with_secret(secret).create(**P2P_DEFAULTS, **options)
         except (P2PDaemonError, OSError) as error:
             raise ClusterError(f"Cannot listen on {listen} with the key {key}: {error}") from error
         self.name = str(self._p2p.peer_id)
@@ -115,12 +120,12 @@ class Links:
         async def answers(name: str) -> bool:
             try:
                 await self._within(_REACH_S, self._connect(name))
-                if news := await self._ask(name, -1, {}):  # it may have left by the time that this peer enters
-                    self._met |= news.peers
+                if update := await self._ask(name, -1, {}):  # it may have left by the time that this peer enters
+                    self._met |= update.peers
             except OtherSecret:
                 fix = "Copy the founder's, with --swarm-secret-file or SHOAL_SWARM_SECRET."
                 raise ConfigError(f"The swarm at {self.known[name][0]} has another secret. {fix}") from None
-            except BROKEN:
+            except PEER_ERRORS:
                 return False
             self._met[name] = self.known[name]
             return True
@@ -132,17 +137,17 @@ class Links:
         return list(itertools.compress(names, answered))
 
     async def enter(self, facts: dict[str, Any], *, needs_company: bool) -> None:
-        """Become a member. Raises if a peer that was reached trains something else."""
+        """Become a member, with `needs_company` only once another is. Raises if a peer trains something else."""
 
         async def greet(name: str) -> bool:
             """Returns whether it is there, and is not a member yet."""
-            with contextlib.suppress(*BROKEN):
+            with contextlib.suppress(*PEER_ERRORS):
                 await self._within(_REACH_S, self._connect(name))
-                if (news := await self._ask(name, -1, facts)) is None:
+                if (update := await self._ask(name, -1, facts)) is None:
                     return True
-                if found := differences(facts, news.facts, short(name)):
+                if found := differences(facts, update.facts, peer_label(name)):
                     raise ConfigError(f"{found}\nMake these the same, as in the line that its peers print.")
-                self._hear(name, news)
+                self._on_update(name, update)
             return False
 
         for attempt in itertools.count():
@@ -156,92 +161,92 @@ class Links:
                 )
             if attempt % 60 == 5:
                 _log.warning("Waiting for the swarm's peers to load their model and their data.")
-            await asyncio.sleep(_BEAT_S)
+            await asyncio.sleep(_HEARTBEAT_S)
         self._facts = facts
         for name, addresses in list(self.known.items()):
-            self._follow(name, addresses)
+            self._start_watching(name, addresses)
 
     def announce(self) -> None:
         self._number += 1
-        self.wake()
+        self._wake()
 
-    def wake(self) -> None:
+    def _wake(self) -> None:
         self._change.set()
         self._change = asyncio.Event()
 
     async def change(self, timeout: float) -> None:
-        """Wait for news of any peer, this one included."""
+        """Wait until the status of any peer changes, this one's included."""
         change = self._change
         with contextlib.suppress(TimeoutError):
             await self._within(timeout, change.wait())
 
     async def read(self, peer: str, name: str, size: int) -> Packed:
-        """Copy what a peer lends under this name. Several parts are in flight, to fill a long link."""
+        """Copy a peer's state or offer. Several chunks are in flight at once, so that a link's delay costs little."""
         result, starts = np.empty(size, np.uint8), iter(range(0, size, _CHUNK_BYTES))
 
-        async def lane() -> None:
+        async def copy_chunks() -> None:
             for start in starts:
                 stop = min(start + _CHUNK_BYTES, size)
                 if len(data := await self._call(peer, _READ, _Read(name, start, stop))) != stop - start:
-                    raise EOFError(f"{short(peer)} no longer has it")
+                    raise EOFError(f"{peer_label(peer)} no longer has it")
                 result[start:stop] = np.frombuffer(data, np.uint8)
                 self.bytes += len(data)
 
-        lanes = [asyncio.create_task(lane()) for _ in range(_IN_FLIGHT)]
+        tasks = [asyncio.create_task(copy_chunks()) for _ in range(_IN_FLIGHT)]
         try:
-            await asyncio.gather(*lanes)
+            await asyncio.gather(*tasks)
         finally:
-            for task in lanes:
+            for task in tasks:
                 task.cancel()
         return result
 
-    def _follow(self, name: str, addresses: list[str], *, now: bool = False) -> None:
-        if name == self.name or (name not in self.known and len(self.known) >= _MOST_KNOWN):
+    def _start_watching(self, name: str, addresses: list[str], *, now: bool = False) -> None:
+        if name == self.name or (name not in self.known and len(self.known) >= _MAX_KNOWN_PEERS):
             return
         self.known[name] = addresses
         if name not in self._watchers:
-            hurry = asyncio.Event()
-            self._watchers[name] = asyncio.create_task(self._watch(name, hurry)), hurry
+            retry_now = asyncio.Event()
+            self._watchers[name] = asyncio.create_task(self._watch(name, retry_now)), retry_now
         elif now:
             self._watchers[name][1].set()
 
-    async def _watch(self, name: str, hurry: asyncio.Event) -> None:
-        """For ever, since a peer that was cut off or stopped may come back."""
-        failures, unlike = 0, None
+    async def _watch(self, name: str, retry_now: asyncio.Event) -> None:
+        """Follow a peer's status. This never ends, since a peer that was cut off or stopped may come back."""
+        failures, reported = 0, None
         while True:
-            hurry.clear()
+            retry_now.clear()
             try:
                 await self._within(_REACH_S, self._connect(name))
-                news = await self._ask(name, -1, self._facts)
-                while news and news.facts == self._facts:
+                update = await self._ask(name, -1, self._facts)
+                while update and update.facts == self._facts:
                     failures = 0
-                    self._hear(name, news)
-                    news = await self._ask(name, news.number, self._facts)
-                if news and unlike != (unlike := differences(self._facts, news.facts, short(name))):
-                    self._tell("peer_differs", f"{unlike}\nThese two train apart until that is the same.", True)
+                    self._on_update(name, update)
+                    update = await self._ask(name, update.number, self._facts)
+                if update and reported != (reported := differences(self._facts, update.facts, peer_label(name))):
+                    self._log_event("peer_differs", f"{reported}\nThese two train apart until that is the same.", True)
             except TimeoutError:
                 failures = max(failures, 1)
-                with contextlib.suppress(*BROKEN):  # or the next attempt would use the same dead connection
+                with contextlib.suppress(*PEER_ERRORS):  # or the next attempt would use the same dead connection
                     await self._p2p._client.disconnect(PeerID.from_base58(name))
-            except BROKEN:
+            except PEER_ERRORS:
                 pass
-            if failures and name in self.others:  # one broken call is no proof
+            if failures and name in self.others:  # one failed call does not show that it has gone
                 del self.others[name]
-                self._tell("peer_left", f"The swarm has lost {short(name)}, and has {self._count()}.", False)
+                self._log_event("peer_left", f"The swarm has lost {peer_label(name)}, and has {self._count()}.", False)
                 self.announce()
             with contextlib.suppress(TimeoutError):
-                await self._within(_RETRY_S[min(failures, len(_RETRY_S) - 1)], hurry.wait())
+                await self._within(_RETRY_S[min(failures, len(_RETRY_S) - 1)], retry_now.wait())
             failures += 1
 
-    def _hear(self, name: str, news: _News) -> None:
-        new, self.others[name] = name not in self.others, news.status
+    def _on_update(self, name: str, update: _Update) -> None:
+        new, self.others[name] = name not in self.others, update.status
         if new:
-            self._tell("peer_joined", f"The swarm has found {short(name)}, and has {self._count()}.", False)
+            self._log_event("peer_joined", f"The swarm has found {peer_label(name)}, and has {self._count()}.", False)
             self.announce()
         if self._facts:
-            for other, addresses in news.peers.items():
-                self._follow(other, addresses)
-        self.wake()
+            for other, addresses in update.peers.items():
+                self._start_watching(other, addresses)
+        self._wake()
 
     def _count(self) -> str:
         return f"{len(self.others) + 1} peers" if self.others else "only this one"
@@ -251,32 +256,32 @@ class Links:
         await self._p2p._client.connect(peer, [Multiaddr(one.rpartition("/p2p/")[0]) for one in self.known[name]])
         await self._p2p.check(peer)
 
-    async def _ask(self, name: str, seen: int, facts: dict[str, Any]) -> _News | None:
-        """None if it is not a member yet."""
+    async def _ask(self, name: str, seen: int, facts: dict[str, Any]) -> _Update | None:
+        """The peer's status, once it is newer than number `seen` or after a second. None if it is not a member yet."""
         data = await self._call(name, _WATCH, _Watch(facts, self.addresses, seen))
-        return msgspec.msgpack.decode(data, type=_News) if data else None
+        return msgspec.msgpack.decode(data, type=_Update) if data else None
 
     async def _call(self, name: str, handler: str, request: msgspec.Struct) -> bytes:
         message = BytesValue(value=msgspec.msgpack.encode(request))
         call = self._p2p.call_protobuf_handler(PeerID.from_base58(name), handler, message, BytesValue)
-        return bytes((await self._within(self._timeout + _BEAT_S, call)).value)
+        return bytes((await self._within(self._timeout + _HEARTBEAT_S, call)).value)
 
     async def _on_watch(self, request: BytesValue, context: P2PContext) -> BytesValue:
         if not self._facts:
             return BytesValue()
         watch, name = msgspec.msgpack.decode(request.value, type=_Watch), str(context.remote_id)
         if watch.facts == self._facts:
-            self._follow(name, watch.addresses, now=name not in self.others)
-        until = time.monotonic() + _BEAT_S
+            self._start_watching(name, watch.addresses, now=name not in self.others)
+        until = time.monotonic() + _HEARTBEAT_S
         while watch.seen == self._number and time.monotonic() < until:
             await self.change(until - time.monotonic())
-        news = _News(self._facts, self._number, self.own, {peer: self.known[peer] for peer in self.others})
-        return BytesValue(value=msgspec.msgpack.encode(news))
+        update = _Update(self._facts, self._number, self.own, {peer: self.known[peer] for peer in self.others})
+        return BytesValue(value=msgspec.msgpack.encode(update))
 
     async def _on_read(self, request: BytesValue, context: P2PContext) -> BytesValue:
         read = msgspec.msgpack.decode(request.value, type=_Read)
-        lent = self.lend(read.name)
-        data = b"" if lent is None else lent[read.start : read.stop][:_CHUNK_BYTES].tobytes()
+        found = self.find_data(read.name)
+        data = b"" if found is None else found[read.start : read.stop][:_CHUNK_BYTES].tobytes()
         self.bytes += len(data)
         return BytesValue(value=data)
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from shoal.errors import ClusterError
-from shoal.swarm._diloco import messages as m
+from shoal.swarm._diloco import worker_messages as m
 from shoal.swarm._diloco.rounds import Version
 from shoal.train import LoopHook, StepBoundary
 from shoal.wire import Address, Connection

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from shoal.swarm._diloco import messages as m
-from shoal.swarm._diloco import outer
-from shoal.swarm._diloco.links import BROKEN, Links, Tell, short
-from shoal.swarm._diloco.outer import Floats, Packed
+from shoal._base import fault_point
+from shoal.swarm._diloco import outer_optimizer as outer
+from shoal.swarm._diloco import worker_messages as m
+from shoal.swarm._diloco.links import PEER_ERRORS, Links, LogEvent, peer_label
+from shoal.swarm._diloco.outer_optimizer import Floats, Packed
 from shoal.swarm._diloco.rounds import Apply, Download, Fetch, Status, Version, Wait, decide, greatest
 
 _TICK_S = 0.25
@@ -24,6 +25,8 @@ _NOT_THE_SWARMS = (
 
 @dataclass(frozen=True)
 class Plan:
+    """The settings of the rounds. `lr` and `momentum` are those of the outer step."""
+
     total_steps: int
     local_steps: int
     lr: float
@@ -39,8 +42,8 @@ class Plan:
 
 
 @dataclass
-class _Gift:
-    """Weights on their way from the workers: the first state if there is none, or else an offer."""
+class _Upload:
+    """Weights that are arriving from this run's workers. They become the first state, or else this peer's offer."""
 
     ask: m.AskForOrder
     values: Floats
@@ -48,20 +51,21 @@ class _Gift:
 
 
 class Peer:
-    def __init__(self, links: Links, plan: Plan, tell: Tell) -> None:
-        self.links, self.plan, self._tell = links, plan, tell
-        links.lend = self._lend
+    def __init__(self, links: Links, plan: Plan, log_event: LogEvent) -> None:
+        self.links, self.plan, self._log_event = links, plan, log_event
+        links.find_data = self._find_data
         self._state: Floats | None = None
         self._offers: dict[str, Packed] = {}  # those of `own.offers` and `own.used`
-        self._lent: dict[str, tuple[Floats, float]] = {}  # states that are being downloaded, and when they last were
-        self._unsent: Floats | None = None  # what rounding took off this peer's last offer
-        self._gift: _Gift | None = None
+        self._served_states: dict[str, tuple[Floats, float]] = {}  # that others download, with when they last did
+        self._rounding_error: Floats | None = None  # what rounding took off this peer's last offer
+        self._upload: _Upload | None = None
         self._busy = asyncio.Lock()  # held while arrays are computed in a thread
         self._fetching: dict[str, asyncio.Task[None]] = {}
         self._first_offer_at = math.inf
-        self._skip_to, self._is_late, self._trained_from = 0, True, ""
-        self._awaited: str | None = None
-        self._remind_at = math.inf
+        self._skip_to, self._is_late = 0, True  # workers that are late skip to the step that the others have reached
+        self._trained_from = ""  # the digest of the state that the workers last went on from
+        self._awaited: str | None = None  # what the peer is waiting for, in words
+        self._warn_at = math.inf
 
     @property
     def _own(self) -> Status:
@@ -69,8 +73,8 @@ class Peer:
 
     @property
     def _is_founding(self) -> bool:
-        """Whether its workers are handing over a state that is ahead of the others'."""
-        return self._gift is not None and self._state is None
+        """Whether this peer's workers are sending it a first state, which is ahead of the other peers'."""
+        return self._upload is not None and self._state is None
 
     # With the other peers.
 
@@ -78,7 +82,9 @@ class Peer:
         links, plan = self.links, self.plan
         while True:
             now, own = time.monotonic(), self._own
-            self._lent = {name: lent for name, lent in self._lent.items() if now - lent[1] < plan.timeout}
+            self._served_states = {
+                name: kept for name, kept in self._served_states.items() if now - kept[1] < plan.timeout
+            }
             if any(one.offers for one in (own, *links.others.values()) if one.version == own.version):
                 self._first_offer_at = min(self._first_offer_at, now)
             match decide(links.name, own, links.others, overdue=now > self._first_offer_at + plan.wait + plan.timeout):
@@ -99,38 +105,38 @@ class Peer:
             await links.change(_TICK_S)
 
     async def linger(self) -> None:
-        """Stay until the others have the last state."""
-        self._remind_at = math.inf
+        """Wait until the other peers have the last state."""
+        self._warn_at = math.inf
         while behind := [name for name, one in self.links.others.items() if self._is_behind(one)]:
-            self._remind(f"{_names(behind)} to get the last weights. This peer's own are saved", _PATIENCE_S)
+            self._warn_waiting(f"{_names(behind)} to get the last weights. This peer's own are saved", _PATIENCE_S)
             await self.links.change(_TICK_S)
         best = greatest({**self.links.others, "": self._own})
         if best is not None and best.digest != self._trained_from:  # the last round was closed in two ways
-            self._tell("digest_differs", _NOT_THE_SWARMS, True)
+            self._warn("digest_differs", _NOT_THE_SWARMS)
 
     def _is_behind(self, other: Status) -> bool:
         version = self._own.version
         return version is not None and (other.version is None or other.version < version)
 
-    def _lend(self, name: str) -> Packed | None:
+    def _find_data(self, name: str) -> Packed | None:
         if self._state is not None and self._own.version and name == self._own.version.digest:
-            self._lent[name] = self._state, 0
-        if name not in self._lent:
+            self._served_states[name] = self._state, 0
+        if name not in self._served_states:
             return self._offers.get(name)
-        self._lent[name] = (state := self._lent[name][0]), time.monotonic()
+        self._served_states[name] = (state := self._served_states[name][0]), time.monotonic()
         return state.reshape(-1).view(np.uint8)
 
     async def _fetch(self, own: Status, key: str, peer: str, tokens: int) -> None:
         try:
             packed = await self.links.read(peer, key, outer.packed_size(own.size))
-        except BROKEN as error:
+        except PEER_ERRORS as error:
             own.fetching = None
             if isinstance(error, TimeoutError):
-                self._tell("fetching", f"Cannot fetch a change from {short(peer)}: {_TOO_SLOW}.", True)
-            await asyncio.sleep(_TICK_S)  # for the news that the peer has gone
+                self._warn("fetching", f"Cannot fetch a change from {peer_label(peer)}: {_TOO_SLOW}.")
+            await asyncio.sleep(_TICK_S)  # time to learn that the peer has gone
         else:
             if not outer.is_finite(packed):
-                self._tell("not_finite", f"A change that came from {short(peer)} is not finite, and is left out.", True)
+                self._warn("not_finite", f"A change that came from {peer_label(peer)} is not finite, and is left out.")
                 tokens = 0
             self._offers[key], own.offers[key] = packed, tokens
         del self._fetching[key]
@@ -143,48 +149,53 @@ class Peer:
             assert own.version is not None and self._state is not None
             changes = [(used[key], self._offers[key]) for key in sorted(used)]
             state = await asyncio.to_thread(outer.outer_step, self._state, changes, self.plan.lr, self.plan.momentum)
+            fault_point("swarm.outer_step", state)
             step, tokens = self.plan.end_of_round(own.version.step), sum(used.values())
             version = Version(own.version.tokens + tokens, step, await asyncio.to_thread(outer.digest, state, step))
             if expected not in (None, version):
-                self._tell("digest_differs", "This peer's weights differ from the swarm's. It fetches those.", True)
-                self._hold(None, Status())
+                self._warn("digest_differs", "This peer's weights differ from the swarm's. It fetches those.")
+                self._set_state(None, Status())
                 return
-            self._hold(state, Status(version, own.size, parent=own.version, used=used), took_part=own.offered in used)
+            self._set_state(
+                state, Status(version, own.size, parent=own.version, used=used), took_part=own.offered in used
+            )
         peers = f"{len(used)} peer{'' if len(used) == 1 else 's'}"
         text = f"The round to step {step} averaged {tokens:,} tokens from {peers}. The digest is {version.digest[:8]}."
-        self._tell("round", text, False)
+        self._log_event("round", text, False)
 
     async def _download(self, peer: str) -> None:
         version, size = self.links.others[peer].version, self.links.others[peer].size
         assert version is not None
-        self._awaited = f"the swarm's weights to arrive from {short(peer)}"
-        self._tell("fetching", f"Fetching the swarm's state at step {version.step}: {8 * size / 1e6:,.1f} MB.", False)
+        self._awaited = f"the swarm's weights to arrive from {peer_label(peer)}"
+        self._log_event(
+            "fetching", f"Fetching the swarm's state at step {version.step}: {8 * size / 1e6:,.1f} MB.", False
+        )
         self._own.fetching = version
         self.links.announce()
         try:
             state = (await self.links.read(peer, version.digest, 8 * size)).view(np.float32).reshape(2, -1)
             if await asyncio.to_thread(outer.digest, state, version.step) != version.digest:
                 raise EOFError("it does not match its digest")
-        except BROKEN as error:
-            self._tell("fetching", f"Cannot fetch the state from {short(peer)}: {str(error) or _TOO_SLOW}.", True)
+        except PEER_ERRORS as error:
+            self._warn("fetching", f"Cannot fetch the state from {peer_label(peer)}: {str(error) or _TOO_SLOW}.")
             self._own.fetching = None
             self.links.announce()
             await asyncio.sleep(1)
             return
         async with self._busy:
             if not self._is_founding and (self._own.version is None or version > self._own.version):
-                self._hold(state, Status(version, size, fetching=version))
+                self._set_state(state, Status(version, size, fetching=version))
             else:
                 self._own.fetching = None
 
-    def _hold(self, state: Floats | None, status: Status, *, took_part: bool = False) -> None:
+    def _set_state(self, state: Floats | None, status: Status, *, took_part: bool = False) -> None:
         for task in self._fetching.values():
             task.cancel()
         status.step, self._fetching = self._own.step, {}
         self._offers = {key: self._offers[key] for key in status.used}
-        self._state, self.links.own, self._gift, self._first_offer_at = state, status, None, math.inf
+        self._state, self.links.own, self._upload, self._first_offer_at = state, status, None, math.inf
         if not took_part:
-            self._unsent, self._is_late = None, True
+            self._rounding_error, self._is_late = None, True
         self.links.announce()
 
     # With this run's workers.
@@ -200,21 +211,21 @@ class Peer:
                 return m.Done(view)
         for _ in range(2):
             if not self._busy.locked() and (order := self._order(request)):
-                self._remind_at = math.inf
+                self._warn_at = math.inf
                 return order
             await self.links.change(_TICK_S)
         return m.AskAgain()
 
     def _order(self, ask: m.AskForOrder) -> m.Order | None:
-        """None is to wait."""
+        """What the workers should do next. None means that they should wait."""
         own, others, plan, progress = self._own, self.links.others, self.plan, ask.progress
-        version, best, self._gift = own.version, greatest({**others, "": own}), None
+        version, best, self._upload = own.version, greatest({**others, "": own}), None
         if best is None or (version is None and best.step == 0) or self._is_furthest(ask, best):
-            self._hold(None, Status())
-            self._gift = _Gift(ask, np.zeros((2, outer.padded(ask.size)), np.float32))
+            self._set_state(None, Status())
+            self._upload = _Upload(ask, np.zeros((2, outer.padded(ask.size)), np.float32))
             return m.SendWeights()
         if version != best or own.offered is not None:
-            self._remind(self._awaited, _PATIENCE_S)
+            self._warn_waiting(self._awaited, _PATIENCE_S)
             return None
         if own.size != outer.padded(ask.size):
             return m.Failed(
@@ -238,69 +249,74 @@ class Peer:
             return self._begin_offer(ask)
         ready = 1 + sum(one.step is not None for one in others.values())
         if not is_over and ask.to_train and ready < plan.min_peers:
-            self._remind(f"peers: {ready} of --swarm-min-peers {plan.min_peers} are ready", _PATIENCE_S / 5)
+            self._warn_waiting(f"peers: {ready} of --swarm-min-peers {plan.min_peers} are ready", _PATIENCE_S / 5)
             return None
         figures = {"swarm_peers": 1 + len(others), "swarm_tokens": best.tokens, "swarm_bytes": self.links.bytes}
         self._trained_from = best.digest
         return m.Train(step, figures)
 
     def _is_furthest(self, ask: m.AskForOrder, best: Version) -> bool:
-        """Whether these workers bring more than the swarm has, as after every peer has stopped."""
+        """Whether this run's workers have trained further than the swarm's state, as after every peer has stopped."""
         progress, reached = ask.progress, max([best.step, *(one.step or 0 for one in self.links.others.values())])
         if progress.base_tokens != best.tokens:
             return progress.base_tokens > best.tokens
         return progress.base != best.digest and progress.tokens > 0 and ask.step > max(reached, self._own.step or 0)
 
     def _begin_offer(self, ask: m.AskForOrder) -> m.SendWeights | None:
-        change, self._unsent = self._unsent, None
+        change, self._rounding_error = self._rounding_error, None
         if not ask.progress.tokens:
             self._own.offered = ""
             self.links.announce()
             return None
-        self._gift = _Gift(ask, np.zeros(self._own.size, np.float32) if change is None else change)
+        self._upload = _Upload(ask, np.zeros(self._own.size, np.float32) if change is None else change)
         return m.SendWeights()
 
     async def _put(self, offset: int, weights: Floats) -> m.AskAgain | m.Done:
-        if (gift := self._gift) is None or gift.received != offset:
+        if (upload := self._upload) is None or upload.received != offset:
             return m.AskAgain()
-        span, gift.received = slice(offset, offset + len(weights)), offset + len(weights)
+        span, upload.received = slice(offset, offset + len(weights)), offset + len(weights)
         if self._state is None:
-            gift.values[0, span] = weights
+            upload.values[0, span] = weights
         else:
             with np.errstate(invalid="ignore", over="ignore"):
-                gift.values[span] += self._state[0, span] - weights
-        if gift.received == gift.ask.size:
+                upload.values[span] += self._state[0, span] - weights
+        if upload.received == upload.ask.size:
             async with self._busy:
-                if gift is self._gift:
-                    await (self._found(gift) if self._state is None else self._offer(gift))
+                if upload is self._upload:
+                    await (self._set_first_state(upload) if self._state is None else self._offer(upload))
         return m.Done()
 
-    async def _found(self, gift: _Gift) -> None:
-        step, state = gift.ask.step, gift.values
-        version = Version(gift.ask.progress.base_tokens, step, await asyncio.to_thread(outer.digest, state, step))
-        self._hold(state, Status(version, state.shape[1]))
-        if step >= self.plan.total_steps and gift.ask.progress.tokens:
-            self._tell("digest_differs", f"The run was stopped in the last round. {_NOT_THE_SWARMS}", True)
+    async def _set_first_state(self, upload: _Upload) -> None:
+        step, state = upload.ask.step, upload.values
+        version = Version(upload.ask.progress.base_tokens, step, await asyncio.to_thread(outer.digest, state, step))
+        self._set_state(state, Status(version, state.shape[1]))
+        if step >= self.plan.total_steps and upload.ask.progress.tokens:
+            self._warn("digest_differs", f"The run was stopped in the last round. {_NOT_THE_SWARMS}")
 
-    async def _offer(self, gift: _Gift) -> None:
-        own, packed, self._gift = self._own, await asyncio.to_thread(outer.pack, gift.values), None
+    async def _offer(self, upload: _Upload) -> None:
+        fault_point("swarm.offering", self.plan, upload.ask.step, upload.values)
+        own, packed, self._upload = self._own, await asyncio.to_thread(outer.pack, upload.values), None
         if outer.is_finite(packed):
-            key = await asyncio.to_thread(outer.digest, packed, gift.ask.step)
-            self._offers[key], self._unsent = packed, gift.values
-            own.offered, own.offers[key] = key, gift.ask.progress.tokens
+            key = await asyncio.to_thread(outer.digest, packed, upload.ask.step)
+            self._offers[key], self._rounding_error = packed, upload.values
+            own.offered, own.offers[key] = key, upload.ask.progress.tokens
         else:
-            self._tell("not_finite", "This peer's change is not finite, and is left out. Lower --lr.", True)
+            self._warn("not_finite", "This peer's change is not finite, and is left out. Lower --lr.")
             own.offered = ""
         self.links.announce()
 
-    def _remind(self, awaited: str | None, patience: float) -> None:
+    def _warn(self, event: str, text: str) -> None:
+        self._log_event(event, text, True)
+
+    def _warn_waiting(self, awaited: str | None, patience: float) -> None:
+        """Warn once the wait has lasted for `patience` seconds, and then every minute."""
         now = time.monotonic()
-        if self._remind_at == math.inf:
-            self._remind_at = now + patience
-        if awaited and now >= self._remind_at:
-            self._remind_at = now + _REMINDER_S
-            self._tell("waiting", f"Waiting for {awaited}.", True)
+        if self._warn_at == math.inf:
+            self._warn_at = now + patience
+        if awaited and now >= self._warn_at:
+            self._warn_at = now + _REMINDER_S
+            self._warn("waiting", f"Waiting for {awaited}.")
 
 
 def _names(peers: list[str]) -> str:
-    return ", ".join(map(short, sorted(set(peers))))
+    return ", ".join(map(peer_label, sorted(set(peers))))

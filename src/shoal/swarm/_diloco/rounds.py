@@ -26,9 +26,9 @@ class Status(msgspec.Struct):
     size: int = 0
     """The number of weights."""
     step: int | None = None
-    """Where its workers are, once they have been ready."""
+    """The step that its workers have reached. It is None until they are first ready."""
     offered: str | None = None
-    """The digest of its own offer, once it has finished the round. It is empty if it has nothing to give."""
+    """The digest of its own offer, once it has finished the round. It is empty if it has nothing to offer."""
     offers: dict[str, int] = {}
     """The tokens of each whole offer that it has, by digest."""
     parent: Version | None = None
@@ -47,13 +47,17 @@ class Fetch:
 
 @dataclass(frozen=True)
 class Apply:
+    """Take the outer step with these offers."""
+
     offers: dict[str, int]
     expected: Version | None = None
-    """What another peer has made of them."""
+    """The result that another peer got from them."""
 
 
 @dataclass(frozen=True)
 class Download:
+    """Copy this peer's whole state."""
+
     peer: str
 
 
@@ -80,9 +84,9 @@ def decide(name: str, own: Status, others: Mapping[str, Status], *, overdue: boo
                 return Fetch(lacking) if lacking else Apply(used, best)
         return Download(ahead[0])
 
-    level = {peer: one for peer, one in others.items() if one.version == own.version}
+    same_version = {peer: one for peer, one in others.items() if one.version == own.version}
     lacking = {}
-    for peer, one in level.items():
+    for peer, one in same_version.items():
         for key, tokens in one.offers.items():
             if key not in own.offers and (key not in lacking or key == one.offered):
                 lacking[key] = peer, tokens
@@ -90,11 +94,13 @@ def decide(name: str, own: Status, others: Mapping[str, Status], *, overdue: boo
         return Fetch(lacking)
     if own.offered is None:
         return Wait([])
-    offered = {peer for peer, one in level.items() if one.offered is not None}
+    offered = {peer for peer, one in same_version.items() if one.offered is not None}
     # A download may miss one round, whose offers are kept. If it missed two, it would have to start again.
     if awaited := sorted(peer for peer, one in others.items() if one.fetching not in (None, own.version)):
         return Wait(awaited)
-    late = sorted(peer for peer, one in others.items() if peer not in offered and (peer in level or not one.fetching))
+    late = sorted(
+        peer for peer, one in others.items() if peer not in offered and (peer in same_version or not one.fetching)
+    )
     if late and not overdue:
         return Wait(late)
     if (closer := min({name, *offered})) != name:

@@ -1,4 +1,4 @@
-"""A `Peer` as the driver uses it: in threads of its own, with a listener for the run's workers."""
+"""Running a `Peer` in the driver: in threads of its own, with a listener for the run's workers."""
 
 import asyncio
 import contextlib
@@ -12,17 +12,17 @@ import msgspec
 
 from shoal._base import decode_versioned, write_atomically
 from shoal.errors import RunDirectoryError
-from shoal.swarm._diloco import messages as m
-from shoal.swarm._diloco.links import Links, Tell
+from shoal.swarm._addresses import free_port, host_address
+from shoal.swarm._diloco import worker_messages as m
+from shoal.swarm._diloco.links import Links, LogEvent
 from shoal.swarm._diloco.peer import Peer, Plan
-from shoal.swarm._network import free_port, host_address
 from shoal.wire import Listener
 
 _FORMAT = 1
 _Result = TypeVar("_Result")
 
 
-class _Memory(msgspec.Struct):
+class _PeersFile(msgspec.Struct):
     """`peers.json`. With it, a run that is started again is found where it was, and finds the others."""
 
     format: int = _FORMAT
@@ -30,30 +30,36 @@ class _Memory(msgspec.Struct):
     peers: dict[str, list[str]] = {}
 
 
-def _read_memory(folder: Path) -> _Memory:
-    with contextlib.suppress(OSError, ValueError):  # it only saves giving an address
-        return decode_versioned(file := folder / "peers.json", file.read_bytes(), _Memory, _FORMAT)
-    return _Memory()
+def _read_peers_file(folder: Path) -> _PeersFile:
+    with contextlib.suppress(OSError, ValueError):  # without the file, the user only has to give an address again
+        return decode_versioned(file := folder / "peers.json", file.read_bytes(), _PeersFile, _FORMAT)
+    return _PeersFile()
 
 
 def has_met_peers(folder: Path) -> bool:
-    return bool(_read_memory(folder).peers)
+    return bool(_read_peers_file(folder).peers)
 
 
-class _Loop(asyncio.SelectorEventLoop):
+class _EventLoop(asyncio.SelectorEventLoop):
     async def subprocess_exec(self, *arguments: Any, **options: Any) -> Any:
         """Ctrl-C must not end the daemon while the run is saving. It ends when this process does."""
         return await super().subprocess_exec(*arguments, **options, start_new_session=True)
 
 
 class Service:
-    def __init__(self, folder: Path, tell: Tell, timeout: float, workers_host: str) -> None:
-        self._folder, self._tell, self._file = folder, tell, folder / "peers.json"
-        self._memory = self._recall()
-        self.links = Links(self._remember_and_tell, timeout)
+    """Within its context, call `open`, `reach` and `enter` before training, and `linger` after."""
+
+    def __init__(self, folder: Path, log_event: LogEvent, timeout: float, workers_host: str) -> None:
+        self._folder, self._log_event, self._file = folder, log_event, folder / "peers.json"
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise RunDirectoryError(f"Cannot make {folder}: {error.strerror}.") from error
+        self._stored = _read_peers_file(folder)
+        self.links = Links(self._on_event, timeout)
         self._listener: Listener[m.Request] = Listener(m.Request, workers_host)
         self.address = self._listener.address
-        self._loop, self._closing = _Loop(), threading.Event()
+        self._loop, self._closing = _EventLoop(), threading.Event()
         self._threads = [threading.Thread(target=run, daemon=True) for run in (self._loop.run_forever, self._serve)]
         self._reached: list[str] = []
         self._failure: str | None = None
@@ -74,14 +80,14 @@ class Service:
         self._listener.close()
 
     def open(self, secret: str, listen: tuple[str, int], announce: tuple[str, int] | None) -> None:
-        host, port = free_port(*listen, self._memory.port)
+        host, port = free_port(*listen, self._stored.port)
         public = announce and host_address(announce[0], announce[1] or port)
         self._wait(self.links.open(secret, self._folder / "key", host_address(host, port), public))
-        self._memory.port = port
+        self._stored.port = port
 
     def reach(self, addresses: list[str]) -> list[str]:
         """Connect to these, and to the peers of last time. Returns those of `addresses` that do not answer."""
-        peers = {name: list(known) for name, known in self._memory.peers.items()}
+        peers = {name: list(known) for name, known in self._stored.peers.items()}
         for address in addresses:
             peers.setdefault(address.rpartition("/")[2], []).append(address)
         self._reached = self._wait(self.links.reach(peers))
@@ -92,12 +98,13 @@ class Service:
         return bool(self._reached)
 
     def enter(self, plan: Plan, facts: dict[str, Any], *, needs_company: bool) -> None:
-        self.peer = Peer(self.links, plan, self._tell)
+        self.peer = Peer(self.links, plan, self._log_event)
         self._wait(self.links.enter(facts, needs_company=needs_company))
-        self._loop.call_soon_threadsafe(self._remember)
+        self._loop.call_soon_threadsafe(self._write_peers_file)
         with contextlib.suppress(OSError):
             write_atomically(self._folder / "address", f"{','.join(self.links.addresses)}\n".encode())
-        self._running = asyncio.run_coroutine_threadsafe(self._guarded(self.peer.run()), self._loop)
+        # The event loop keeps only a weak reference to its tasks.
+        self._running = asyncio.run_coroutine_threadsafe(self._catching_errors(self.peer.run()), self._loop)
 
     def linger(self) -> None:
         self._wait(self.peer.linger())
@@ -113,12 +120,12 @@ class Service:
     async def _answer(self, worker: str, request: m.Request) -> None:
         if not self.links.is_open:
             self._failure = "This peer's libp2p daemon has died. The same command resumes the run."
-        body = None if self._failure else await self._guarded(self.peer.answer(request.body))
+        body = None if self._failure else await self._catching_errors(self.peer.answer(request.body))
         if body is None:
             body = m.Failed(self._failure or "")
         self._listener.send(worker, m.Reply(request.number, body))
 
-    async def _guarded(self, call: Coroutine[Any, Any, _Result]) -> _Result | None:
+    async def _catching_errors(self, call: Coroutine[Any, Any, _Result]) -> _Result | None:
         """An error here must reach the workers, which would otherwise wait for ever. They save, and fail with it."""
         try:
             return await call
@@ -129,26 +136,19 @@ class Service:
         return None
 
     async def _close(self) -> None:
-        self.links.others.clear()  # so that nothing is said of them
+        self.links.others.clear()  # or each would be reported as lost
         await self.links.close()
         while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _recall(self) -> _Memory:
-        try:
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise RunDirectoryError(f"Cannot make {self._folder}: {error.strerror}.") from error
-        return _read_memory(self._folder)
-
-    def _remember_and_tell(self, event: str, text: str, warning: bool) -> None:
+    def _on_event(self, event: str, text: str, warning: bool) -> None:
         if event == "peer_joined":
-            self._remember()
-        self._tell(event, text, warning)
+            self._write_peers_file()
+        self._log_event(event, text, warning)
 
-    def _remember(self) -> None:
-        self._memory.peers = self.links.known
+    def _write_peers_file(self) -> None:
+        self._stored.peers = self.links.known
         with contextlib.suppress(OSError):
-            write_atomically(self._file, msgspec.json.format(msgspec.json.encode(self._memory)))
+            write_atomically(self._file, msgspec.json.format(msgspec.json.encode(self._stored)))

@@ -12,7 +12,7 @@ from hivemind.compression.adaptive import AdaptiveCompressionBase
 from shoal.errors import ConfigError
 
 _VALUES = 1024
-_MOST_ERROR = 0.2  # as a share of the norm. A working 8-bit codec loses under a quarter of that.
+_MAX_ERROR = 0.2  # as a share of the norm. A working 8-bit codec loses under a quarter of that.
 
 
 def check_codec(name: str, codec: object) -> None:
@@ -32,7 +32,7 @@ def try_codec(name: str, codec: CompressionBase, tensors: Iterable[CompressionIn
             sent = sent if flat or info.descriptor.size else sent[-1]
             try:
                 received = deserialize_torch_tensor(codec.compress(sent.clone(), info)).reshape(sent.shape)
-                if (received.float() - sent.float()).norm() <= _MOST_ERROR * sent.float().norm():
+                if (received.float() - sent.float()).norm() <= _MAX_ERROR * sent.float().norm():
                     continue
                 problem = "other values come back"
             except Exception as error:

@@ -17,7 +17,7 @@ from hivemind.utils.asyncio import aiter_with_timeout
 from hivemind.utils.streaming import combine_from_streaming
 
 from shoal.swarm._lightning.optimizer import SwarmOptimizer
-from shoal.swarm._lightning.roster import Roster
+from shoal.swarm._lightning.peer_registry import PeerRegistry
 
 _POLL_S, _ATTEMPTS = 0.1, 3
 _GRACE_S = 3.0  # for peers that stop early, as this one may have, and so cannot say when
@@ -25,21 +25,21 @@ _GRACE_S = 3.0  # for peers that stop early, as this one may have, and so cannot
 _log = logging.getLogger("shoal")
 
 
-def finish_together(optimizer: SwarmOptimizer, roster: Roster) -> None:
-    roster.own.state, roster.own.left_s = "settling", 0
-    optimizer.settle()
-    roster.own.epoch, roster.own.state = optimizer.local_epoch, "finished"
-    _await_the_nearly_finished(roster, optimizer.averaging_timeout)
-    finished = roster.having("finished") | {roster.name: roster.own}
+def finish_together(optimizer: SwarmOptimizer, registry: PeerRegistry) -> None:
+    registry.own.state, registry.own.left_s = "settling", 0
+    optimizer.finish_rounds()
+    registry.own.epoch, registry.own.state = optimizer.local_epoch, "finished"
+    _await_nearly_finished_peers(registry, optimizer.averaging_timeout)
+    finished = registry.in_state("finished") | {registry.name: registry.own}
     leader = max(finished, key=lambda name: (finished[name].epoch, name))
     averager = optimizer.state_averager
     parameters = [parameter for group in optimizer.opt.param_groups for parameter in group["params"]]
-    if leader != roster.name:
+    if leader != registry.name:
         if (tensors := _fetch(optimizer, leader, len(parameters))) is None:
             return
         averager.local_epoch = finished[leader].epoch
     elif len(finished) > 1:
-        _await_followers(roster, optimizer.load_state_timeout)
+        _await_followers(registry, optimizer.load_state_timeout)
         # As the others got them, which is not as they are if `load_state_compression` is lossy.
         _, values, infos = averager.get_current_state()
         tensors = list(map(averager.state_compression.compress, values[: len(parameters)], infos))
@@ -50,13 +50,13 @@ def finish_together(optimizer: SwarmOptimizer, roster: Roster) -> None:
             main.copy_(own.copy_(deserialize_torch_tensor(tensor)))
 
 
-def _await_the_nearly_finished(roster: Roster, timeout_s: float) -> None:
+def _await_nearly_finished_peers(registry: PeerRegistry, timeout_s: float) -> None:
     """Those with less than a round's timeout of computing left, unless they stand still for two such rounds."""
     started = moved = time.monotonic()
     before = None
     while True:
-        roster.refresh()
-        now, left = time.monotonic(), [entry.left_s for entry in roster.having("training", "settling").values()]
+        registry.refresh()
+        now, left = time.monotonic(), [entry.left_s for entry in registry.in_state("training", "settling").values()]
         if (near := sorted(one for one in left if one < timeout_s)) != before:
             moved, before = now, near
         if not (left and now - started < _GRACE_S) and not (near and now - moved < 2 * timeout_s):
@@ -64,14 +64,14 @@ def _await_the_nearly_finished(roster: Roster, timeout_s: float) -> None:
         time.sleep(_POLL_S)
 
 
-def _await_followers(roster: Roster, patience_s: float) -> None:
+def _await_followers(registry: PeerRegistry, patience_s: float) -> None:
     started, told = time.monotonic(), False
-    while (followers := roster.having("finished")) and (waited := time.monotonic() - started) < patience_s:
+    while (followers := registry.in_state("finished")) and (waited := time.monotonic() - started) < patience_s:
         if waited > 10 and not told:
             told = True
             _log.warning("Waiting for %s to fetch the final weights.", ", ".join(followers))
         time.sleep(_POLL_S)
-        roster.refresh()
+        registry.refresh()
 
 
 def _fetch(optimizer: SwarmOptimizer, leader: str, count: int) -> list[runtime_pb2.Tensor] | None:

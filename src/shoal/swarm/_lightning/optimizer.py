@@ -1,4 +1,4 @@
-"""`hivemind.Optimizer`, mended where it would stall, take Ctrl-C away, or spoil the swarm's weights."""
+"""`hivemind.Optimizer`, fixed where it would stall, ignore Ctrl-C, or corrupt the swarm's weights."""
 
 import asyncio
 import concurrent.futures
@@ -23,7 +23,7 @@ from shoal.swarm._lightning.codecs import try_codec
 from shoal.swarm._lightning.scheduler import catch_up
 
 _Rounds = dict[StepControl, float | None]
-"""Those that may not be over, each with when it was first seen to wait for nothing but peers."""
+"""The rounds that may still be running, each with the time since which it has waited only for peers."""
 
 _log = logging.getLogger("shoal")
 
@@ -82,10 +82,19 @@ class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
         self.state_averager.rounds = {}
         self.state_averager.__class__ = _StateAverager  # only here: its own process has forked already
         self.defaults = self.opt.defaults
-        self._met, self._gradient_rounds = set[str](), _Rounds()
+        self._seen_peers, self._gradient_rounds = set[str](), _Rounds()
+
+    def start_at(self, epoch: int, *, from_peers: bool) -> None:
+        """Take up a checkpoint's epoch, and then the swarm's state if there are other peers."""
+        self.state_averager.local_epoch = epoch
+        self.state_averager._update_scheduler()  # noqa: SLF001, RUF100
+        if from_peers:
+            self.load_state_from_peers()
+        with self.tracker.pause_updates():
+            self.tracker.update_epoch(self.local_epoch)
 
     def try_codecs(self) -> None:
-        """On tensors like those that each will be given. A round sends them flat, and a download as they are."""
+        """Try each codec on tensors like its real ones. A round sends them flat, and a download as they are."""
         state = self.state_averager
         if not isinstance(state.state_compression, NoCompression):  # or the state would be copied for nothing
             try_codec("load_state_compression", state.state_compression, state.get_current_state()[2])
@@ -95,15 +104,17 @@ class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
                     described = [CompressionInfo.from_tensor(one, key) for key, one in enumerate(tensors)]
                 try_codec(name, codec, averager.tensor_infos or described, flat=True)
 
-    def review(self, training: Set[str], settling: Set[str]) -> None:
-        """Give up rounds that nobody will join, for which hivemind would wait out its timeout. For another thread.
+    def cancel_idle_rounds(self, training: Set[str], settling: Set[str]) -> None:
+        """Cancel rounds that nobody will join, for which hivemind would wait out its timeout.
+
+        The registry's thread calls this, since the thread that trains may be the one that waits.
 
         Args:
             training: The other peers that may yet begin a round.
             settling: Those that will only finish the rounds that they have begun.
         """
-        self._met |= training
-        self.tracker.departed = self._met - training
+        self._seen_peers |= training
+        self.tracker.departed = self._seen_peers - training
         if (self.tracker.global_progress.num_peers > 1) != bool(training):
             self.tracker.global_progress.next_fetch_time = time.time()
             self.tracker.global_state_updated.set()
@@ -115,7 +126,7 @@ class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
             for rounds in (self.state_averager.rounds, self._gradient_rounds):
                 _give_up(rounds, meeting if settling else 0)
 
-    def settle(self) -> None:
+    def finish_rounds(self) -> None:
         """Take part in no further round, and apply those that have begun. The state can still be downloaded."""
         for control in (self.scheduled_grads, self.scheduled_state):
             if control is not None and not control.triggered:

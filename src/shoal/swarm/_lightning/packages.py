@@ -13,7 +13,7 @@ _NAMES = ("lightning.pytorch", "pytorch_lightning")
 
 
 def packages() -> tuple[ModuleType, ...]:
-    """Those that this process has imported, or else the first that it can."""
+    """The Lightning packages that this process has imported, or else the first that it can import."""
     if imported := tuple(package for name in _NAMES if (package := sys.modules.get(name))):
         return imported
     for name in _NAMES:
@@ -24,13 +24,13 @@ def packages() -> tuple[ModuleType, ...]:
     raise ConfigError(f"HivemindStrategy needs Lightning. {INSTALL}")
 
 
-def part(package: ModuleType, name: str) -> ModuleType:
+def submodule(package: ModuleType, name: str) -> ModuleType:
     return importlib.import_module(f"{package.__name__}.{name}")
 
 
 @functools.cache
 def strategy_class(ours: type, of: tuple[ModuleType, ...]) -> type:
-    bases = (part(package, "strategies").Strategy for package in of)
+    bases = (submodule(package, "strategies").Strategy for package in of)
     return type(ours.__name__, (ours, *bases), {"__module__": ours.__module__, "_written_as": ours})
 
 
@@ -42,6 +42,6 @@ def misconfigured(text: str) -> ConfigError:
 
 @functools.cache
 def _error_class(of: tuple[ModuleType, ...]) -> type:
-    bases = (part(package, "utilities.exceptions").MisconfigurationException for package in of)
+    bases = (submodule(package, "utilities.exceptions").MisconfigurationException for package in of)
     members = {"__module__": ConfigError.__module__, "__reduce__": lambda self: (misconfigured, self.args)}
     return type("MisconfigurationException", (*bases, ConfigError), members)

@@ -8,21 +8,22 @@ class HiveMindScheduler:
 
     Args:
         optimizer: The `hivemind.Optimizer`.
-        scheduler: A torch scheduler, whose attributes this has too.
+        scheduler: A torch scheduler, whose attributes can be read through this one.
     """
 
     def __init__(self, optimizer: Any, scheduler: Any) -> None:
         self.scheduler, self._swarm = scheduler, optimizer
-        self._judged_at = optimizer.local_epoch
+        self._stepped_at = optimizer.local_epoch
 
     def step(self, metrics: Any = None) -> None:
+        """Catch up with the swarm's epoch. Only `ReduceLROnPlateau` takes `metrics`."""
         swarm, scheduler = self._swarm, self.scheduler
         if scheduler is swarm.state_averager.scheduler:  # hivemind steps it, in order with its delayed updates
             return
         if not hasattr(scheduler, "patience"):
             catch_up(scheduler, swarm.local_epoch)
-        elif metrics is not None and swarm.local_epoch > self._judged_at:  # ReduceLROnPlateau
-            self._judged_at = swarm.local_epoch
+        elif metrics is not None and swarm.local_epoch > self._stepped_at:  # ReduceLROnPlateau
+            self._stepped_at = swarm.local_epoch
             scheduler.step(metrics)
         if scheduler.optimizer is not swarm.opt:  # hivemind has built an optimizer of its own
             for ours, theirs in zip(scheduler.optimizer.param_groups, swarm.opt.param_groups, strict=True):

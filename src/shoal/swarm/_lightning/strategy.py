@@ -9,20 +9,19 @@ import shlex
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 
 from shoal._base import check_count
 from shoal.errors import ConfigError
-from shoal.swarm._lightning.packages import INSTALL, misconfigured, packages, part, strategy_class
+from shoal.swarm._lightning.packages import INSTALL, misconfigured, packages, strategy_class, submodule
 from shoal.swarm._lightning.scheduler import HiveMindScheduler
-from shoal.swarm._secret import make_secret, strategy_secret_file
+from shoal.swarm._secret_file import strategy_secret
 
 if TYPE_CHECKING:
     from shoal.swarm._lightning.optimizer import SwarmOptimizer
-    from shoal.swarm._lightning.roster import Roster
+    from shoal.swarm._lightning.peer_registry import PeerRegistry
 
     _Base = Any
 else:
@@ -37,7 +36,10 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
     Peers add up gradients until they have `target_batch_size` samples among them. Then they average those, and take
     one step, which is one of the swarm's *epochs*.
 
+    Its methods and properties other than `num_peers` and `shutdown` are Lightning's hooks, which the trainer calls.
+
     Args:
+        target_batch_size: The samples in one step of the swarm, over all peers.
         run_id: Peers train together only if it is the same.
         batch_size: The samples in one of this peer's batches. By default it is read from the first.
         delay_state_averaging: Average the weights in the background.
@@ -92,13 +94,13 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
             import hivemind  # noqa: F401
         except ImportError as error:
             raise misconfigured(f"HivemindStrategy needs hivemind ({error}). {INSTALL}") from error
-        from shoal.swarm import _network
+        from shoal.swarm import _addresses
         from shoal.swarm._lightning import options as _options
 
         super().__init__()
         self.parallel_devices: list[torch.device] | None = None  # the trainer sets it
         self._batch_size, self._scheduler_fn = batch_size, scheduler_fn
-        self._network = {name: options.pop(name) for name in options.keys() & _network.NETWORK_OPTIONS}
+        self._network = {name: options.pop(name) for name in options.keys() & _addresses.NETWORK_OPTIONS}
         delay_optimizer_step = delay_optimizer_step or delay_grad_averaging
         self._options: dict[str, Any] = {
             "run_id": run_id,
@@ -114,34 +116,38 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
             "averager_opts": {"initialize_optimizer": False, **(averager_opts or {})},
             **options,
         }
-        self._secret_file: Path | None = None
         try:
             if batch_size is not None:
                 check_count("batch_size", batch_size)
             _options.check_training(self._options)
             given = os.environ.get("PL_INITIAL_PEERS", "") if initial_peers is None else initial_peers
-            self._peers = _network.addresses("initial_peers", given, of_peers=True)
-            hosts = _network.ALL_INTERFACES if host_maddrs is None else host_maddrs
-            self._hosts = _network.addresses("host_maddrs", hosts, of_peers=False)
+            self._peers = _addresses.addresses("initial_peers", given, of_peers=True)
+            hosts = _addresses.ALL_INTERFACES if host_maddrs is None else host_maddrs
+            self._hosts = _addresses.addresses("host_maddrs", hosts, of_peers=False)
             for name, of_peers in (("announce_maddrs", False), ("trusted_relays", True)):
                 if self._network.get(name):
-                    self._network[name] = _network.addresses(name, self._network[name], of_peers=of_peers)
+                    self._network[name] = _addresses.addresses(name, self._network[name], of_peers=of_peers)
             _options.check_network(self._network, self._hosts, founds=not self._peers)
-            self._secret = self._choose_secret(secret, exposed=_network.is_exposed(self._hosts, self._network))
+            exposed = _addresses.is_exposed(self._hosts, self._network)
+            self._secret, self._secret_file = strategy_secret(secret, run_id, founds=not self._peers, exposed=exposed)
         except ConfigError as error:
             raise misconfigured(str(error)) from None
         self._swarm: SwarmOptimizer | None = None
-        self._roster: Roster | None = None
+        self._registry: PeerRegistry | None = None
         self._resumed_epoch, self._batch_s = 0, 0.0
-        self._fit = contextlib.ExitStack()  # what the end of a fit undoes
+        self._cleanup = contextlib.ExitStack()  # what the end of a fit undoes
         self._join()
 
     @property
     def num_peers(self) -> int:
         """How many peers are in the run, this one included. It is 1 before the first batch."""
-        return 1 + (len(self._roster.others) if self._roster else 0)
+        return 1 + (len(self._registry.others) if self._registry else 0)
 
-    # One device.
+    def shutdown(self) -> None:
+        """Leave the swarm, and end hivemind's processes. The end of a fit, or of the program, does this itself."""
+        self._cleanup.close()
+
+    # A peer is one process with one device, so Lightning's collectives have nothing to do.
 
     @property
     def accelerator(self) -> Any:
@@ -149,10 +155,10 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
 
     @accelerator.setter
     def accelerator(self, accelerator: Any) -> None:
-        """It is the first sign of which Lightning the trainer is from."""
+        """The accelerator is the first object that shows which of the two Lightning packages the trainer is from."""
         self._accelerator = accelerator
         self._lightning = next(
-            one for one in packages() if isinstance(accelerator, part(one, "accelerators").Accelerator)
+            one for one in packages() if isinstance(accelerator, submodule(one, "accelerators").Accelerator)
         )
         self.__class__ = strategy_class(self._written_as, (self._lightning,))
 
@@ -175,7 +181,7 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
     def barrier(self, name: str | None = None) -> None:
         pass
 
-    # A fit.
+    # The hooks of a fit.
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
@@ -190,7 +196,7 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
             warnings.warn(f"A peer uses one device, here {self.root_device}. Start a peer for each.", stacklevel=2)
         if not self.dht.is_alive():
             self._join()
-        self._swarm, self._roster, self._resumed_epoch = None, None, 0
+        self._swarm, self._registry, self._resumed_epoch = None, None, 0
         self._check_schedulers()
         self._replace_scaler()
         if self._options["reuse_grad_buffers"]:
@@ -209,16 +215,16 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if self._swarm is None:
-            self._begin(self._batch_size or self._samples_in(batch))
+            self._start_optimizer(self._batch_size or self._samples_in(batch))
         self._batch_started = time.monotonic()
 
     def post_backward(self, closure_loss: torch.Tensor) -> None:
-        """Says how far this peer is from its end, for those that get to theirs first."""
-        assert self._roster is not None
+        """Publish how long this peer has left, so that peers that finish sooner know whether to wait."""
+        assert self._registry is not None
         trainer, seconds = self.lightning_module.trainer, time.monotonic() - self._batch_started
         self._batch_s = min(self._batch_s or seconds, seconds) * 0.9 + seconds * 0.1
         steps = self._steps - trainer.global_step if self._steps >= 0 else math.inf
-        self._roster.own.left_s = steps * trainer.accumulate_grad_batches * self._batch_s
+        self._registry.own.left_s = steps * trainer.accumulate_grad_batches * self._batch_s
 
     def optimizer_step(self, *arguments: Any, **options: Any) -> Any:
         output = super().optimizer_step(*arguments, **options)
@@ -229,43 +235,21 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
     def on_train_end(self) -> None:
         from shoal.swarm._lightning.final_weights import finish_together
 
-        if self._swarm is not None and self._roster is not None:
-            finish_together(self._swarm, self._roster)
+        if self._swarm is not None and self._registry is not None:
+            finish_together(self._swarm, self._registry)
 
     def teardown(self) -> None:
         if self.lightning_module is None or self.lightning_module.trainer.state.fn == "fit":
-            self._fit.close()
+            self._cleanup.close()
         super().teardown()
 
-    def _choose_secret(self, given: object, *, exposed: bool) -> str | None:
-        if given is False:
-            return None
-        if not isinstance(given, str | None):
-            raise ConfigError(f"secret must be text, not a {type(given).__name__}.")
-        if (secret := (given or os.environ.get("SHOAL_SWARM_SECRET", "")).strip()) or not exposed:
-            return secret or None
-        path = strategy_secret_file(self._options["run_id"])
-        if self._peers:
-            own = f" If this peer founded the swarm, it is in {path}." if os.path.exists(path) else ""  # noqa: PTH110
-            raise ConfigError(
-                f"Joining a swarm needs its secret. Set SHOAL_SWARM_SECRET to the first peer's, or give secret=.{own}"
-            )
-        try:
-            if not (path.exists() and path.read_text().strip()):
-                make_secret(path)
-            self._secret_file = path
-            return path.read_text().strip()
-        except OSError as error:
-            fix = "Set SHOAL_SWARM_SECRET, as from `openssl rand -hex 32`."
-            raise ConfigError(f"Cannot keep the swarm's secret in {path}: {error.strerror}. {fix}") from None
-
     def _join(self) -> None:
-        from shoal.swarm._network import join
+        from shoal.swarm._lightning.dht import join
 
         self.dht = join(self._peers, self._hosts, self._secret, self._network)
-        atexit.register(self._fit.close)
-        self._fit.callback(atexit.unregister, self._fit.close)
-        self._fit.callback(self.dht.shutdown)
+        atexit.register(self._cleanup.close)
+        self._cleanup.callback(atexit.unregister, self._cleanup.close)
+        self._cleanup.callback(self.dht.shutdown)
         if not self._peers:
             own = ",".join(map(str, self.dht.get_visible_maddrs()))
             print(f"Other peers can join with PL_INITIAL_PEERS={own}", flush=True)
@@ -275,8 +259,8 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
 
     def _samples_in(self, batch: Any) -> int:
         try:
-            size = part(self._lightning, "utilities.data").extract_batch_size(batch)
-        except part(self._lightning, "utilities.exceptions").MisconfigurationException:
+            size = submodule(self._lightning, "utilities.data").extract_batch_size(batch)
+        except submodule(self._lightning, "utilities.exceptions").MisconfigurationException:
             size = None
         if not size:
             raise misconfigured(
@@ -285,43 +269,44 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
             )
         return int(size)
 
-    def _begin(self, batch_size: int) -> None:
+    def _start_optimizer(self, batch_size: int) -> None:
         from shoal.swarm._lightning.optimizer import SwarmOptimizer
-        from shoal.swarm._lightning.roster import Roster
+        from shoal.swarm._lightning.peer_registry import PeerRegistry
 
         (optimizer,), trainer = self.optimizers, self.lightning_module.trainer
         self._steps = trainer.estimated_stepping_batches
-        roster = self._roster = Roster(self.dht, self._options["run_id"], self._facts(optimizer), self._review)
-        self._fit.callback(roster.leave)
-        if differences := roster.differences():
+        registry = self._registry = PeerRegistry(
+            self.dht, self._options["run_id"], self._facts(optimizer), self._on_registry_refresh
+        )
+        self._cleanup.callback(registry.leave)
+        if differences := registry.differences():
             raise misconfigured(f"{differences}\nMake these the same, or use another run_id.")
         swarm = SwarmOptimizer(
             dht=self.dht,
             batch_size_per_step=batch_size * trainer.accumulate_grad_batches,
             scheduler=self._scheduler_fn,
-            **_handed_over(optimizer, self._options["offload_optimizer"], rescheduled=self._scheduler_fn is not None),
+            **_optimizer_arguments(
+                optimizer, self._options["offload_optimizer"], rescheduled=self._scheduler_fn is not None
+            ),
             **self._options,
         )
-        self._fit.callback(swarm.shutdown)
-        self._fit.callback(roster.leave)  # first, so that nobody waits for the rest
+        self._cleanup.callback(swarm.shutdown)
+        self._cleanup.callback(registry.leave)  # first, so that nobody waits for the rest
         try:
             swarm.try_codecs()
         except ConfigError as error:
             raise misconfigured(str(error)) from None
-        swarm.state_averager.local_epoch = self._resumed_epoch
-        swarm.state_averager._update_scheduler()
-        if roster.others:
-            swarm.load_state_from_peers()
-        with swarm.tracker.pause_updates():
-            swarm.tracker.update_epoch(swarm.local_epoch)
+        swarm.start_at(self._resumed_epoch, from_peers=bool(registry.others))
         self._swarm, self.optimizers = swarm, [swarm]
         for config in self.lr_scheduler_configs:
             config.scheduler = HiveMindScheduler(swarm, swarm.state_averager.scheduler or config.scheduler)
             config.scheduler.step()
 
-    def _review(self) -> None:
-        if self._swarm is not None and self._roster is not None:
-            self._swarm.review(self._roster.having("training").keys(), self._roster.having("settling").keys())
+    def _on_registry_refresh(self) -> None:
+        if self._swarm is not None and self._registry is not None:
+            self._swarm.cancel_idle_rounds(
+                self._registry.in_state("training").keys(), self._registry.in_state("settling").keys()
+            )
 
     def _facts(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         names = {parameter: name for name, parameter in self.lightning_module.named_parameters()}
@@ -363,7 +348,7 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
 
     def _stop_zeroing(self) -> None:
         module = self.lightning_module
-        if part(self._lightning, "utilities.model_helpers").is_overridden("optimizer_zero_grad", module):
+        if submodule(self._lightning, "utilities.model_helpers").is_overridden("optimizer_zero_grad", module):
             warnings.warn(
                 "The module's optimizer_zero_grad is disabled during the fit: with reuse_grad_buffers, gradients add "
                 "up until the swarm steps.",
@@ -371,13 +356,13 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
             )
         for hook in _ZEROING_HOOKS:
             if hook in vars(module):
-                self._fit.callback(setattr, module, hook, vars(module)[hook])
+                self._cleanup.callback(setattr, module, hook, vars(module)[hook])
             else:
-                self._fit.callback(delattr, module, hook)
+                self._cleanup.callback(delattr, module, hook)
             setattr(module, hook, None)  # Lightning skips such a hook
 
 
-def _handed_over(optimizer: torch.optim.Optimizer, offload: bool, *, rescheduled: bool) -> dict[str, Any]:
+def _optimizer_arguments(optimizer: torch.optim.Optimizer, offload: bool, *, rescheduled: bool) -> dict[str, Any]:
     """The arguments that give hivemind this optimizer, or have it build one in the same state."""
     from hivemind.optim.state_averager import initialize_optimizer_state_
 

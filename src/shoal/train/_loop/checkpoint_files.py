@@ -11,27 +11,28 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 import torch
 from torch import Tensor
 
 from shoal._base import check_format, fault_point
 from shoal._runs import StagingFolder
+from shoal._step import Block
 from shoal.train._loop.state_transfer import State, map_tensors
 
 if TYPE_CHECKING:
-    from shoal._step import Block
     from shoal.engine import Header
 
 _FORMAT = 1
 _MAIN = "state.pt"
 _PART_BYTES = 128 << 20
 _OWN_PAGES_BYTES = 1 << 18
-_Part = TypeVar("_Part")
+_Part = tuple[Any, Any]
+"""A file's name and its contents, or a block's region and its tensor."""
 
 
-class Snapshot(Generic[_Part]):
+class Snapshot:
     """The state of one moment, for a thread to write while training goes on.
 
     Tensors that only an update changes are not copied at once. The writer copies them a part at a time, and just
@@ -64,13 +65,13 @@ class Snapshot(Generic[_Part]):
             return self._on_host(self._live.popleft()) if self._live else None
 
     def _on_host(self, part: _Part) -> _Part:
-        raise NotImplementedError
+        return part[0], map_tensors(part[1], self._to_host)
 
     def _write(self, stage: StagingFolder) -> None:
         raise NotImplementedError
 
 
-class ReplicatedSnapshot(Snapshot[tuple[str, State]]):
+class ReplicatedSnapshot(Snapshot):
     """The model is copied at once, since a forward pass may change it. The optimizer's larger state is not."""
 
     def __init__(self, state: State, *, training_goes_on: bool) -> None:
@@ -82,9 +83,6 @@ class ReplicatedSnapshot(Snapshot[tuple[str, State]]):
         super().__init__(named, training_goes_on=training_goes_on)
         self._taken.append(self._on_host((_MAIN, {"format": _FORMAT, **state})))
 
-    def _on_host(self, part: tuple[str, State]) -> tuple[str, State]:
-        return part[0], map_tensors(part[1], self._to_host)
-
     def _write(self, stage: StagingFolder) -> None:
         while part := self._next():
             with stage.create(part[0]) as file:
@@ -93,19 +91,17 @@ class ReplicatedSnapshot(Snapshot[tuple[str, State]]):
             del part
 
 
-class ShardedSnapshot(Snapshot["Block"]):
-    def __init__(self, header: "Header", shards: dict[int, list["Block"]], *, training_goes_on: bool) -> None:
+class ShardedSnapshot(Snapshot):
+    def __init__(self, header: "Header", shards: dict[int, list[Block]], *, training_goes_on: bool) -> None:
         super().__init__(itertools.chain.from_iterable(shards.values()), training_goes_on=training_goes_on)
         self._header, self._counts = header, {shard: len(blocks) for shard, blocks in shards.items()}
-
-    def _on_host(self, part: "Block") -> "Block":
-        return part._replace(tensor=self._to_host(part.tensor))
 
     def _write(self, stage: StagingFolder) -> None:
         from shoal.engine import write_header, write_shard
 
         for shard, count in self._counts.items():
-            write_shard(stage.create, shard, itertools.islice(iter(self._next, None), count))
+            parts = itertools.islice(iter(self._next, None), count)
+            write_shard(stage.create, shard, itertools.starmap(Block, parts))
             fault_point("saving")
         if 0 in self._counts:
             write_header(stage.create, self._header)

@@ -5,7 +5,7 @@ import gc
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import msgspec
 
@@ -102,7 +102,7 @@ class TrainerWorker(StandaloneWorker):
         self._last_commit = m.Commit(regroup=True)
         self._group_error: str | None = None
         self._writer: threading.Thread | None = None
-        self._snapshot: Snapshot[Any] | None = None
+        self._snapshot: Snapshot | None = None
         self._saved_step: int | None = None
         # The weights' version at the last update or step boundary. A later change to them may be unfinished.
         self._consistent_version: object = None
@@ -253,7 +253,7 @@ class TrainerWorker(StandaloneWorker):
         """The name of a weight that training has made NaN or infinite, if there is one."""
         raise NotImplementedError
 
-    def _take_snapshot(self, shards: list[int], *, training_goes_on: bool) -> Snapshot[Any]:
+    def _take_snapshot(self, shards: list[int], *, training_goes_on: bool) -> Snapshot:
         raise NotImplementedError
 
     def _leave_group(self) -> None:
@@ -296,7 +296,7 @@ class TrainerWorker(StandaloneWorker):
             saved.final = saved.not_finite = True
         return saved
 
-    def _write_in_background(self, snapshot: Snapshot[Any], saved: m.Saved) -> None:
+    def _write_in_background(self, snapshot: Snapshot, saved: m.Saved) -> None:
         try:
             self._write(snapshot, saved)
         except (CheckpointError, MemoryError, RuntimeError) as error:
@@ -316,7 +316,7 @@ class TrainerWorker(StandaloneWorker):
             saved.final = not self._controller.has(m.Plan)
         return saved
 
-    def _write(self, snapshot: Snapshot[Any], saved: m.Saved) -> None:
+    def _write(self, snapshot: Snapshot, saved: m.Saved) -> None:
         with self._call.file_client.stage() as stage:
             snapshot.write(stage)
         self._saved_step, saved.files = saved.step, stage.staged

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -66,7 +66,7 @@ class ReplicatedWorker(TrainerWorker):
     def _trained(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, weight) for name, weight in self._weights.items() if weight.requires_grad)
 
-    def _take_snapshot(self, shards: list[int], *, training_goes_on: bool) -> Snapshot[Any]:
+    def _take_snapshot(self, shards: list[int], *, training_goes_on: bool) -> Snapshot:
         return ReplicatedSnapshot(self._state(), training_goes_on=training_goes_on)
 
     def _state(self) -> State:
@@ -134,7 +134,7 @@ class ShardedWorker(TrainerWorker):
         weights = ((one.region.name, one.tensor) for one in blocks if one.region.name.startswith(f"{WEIGHTS}."))
         return next((name.removeprefix(f"{WEIGHTS}.") for name in _not_finite(weights)), None)
 
-    def _take_snapshot(self, shards: list[int], *, training_goes_on: bool) -> Snapshot[Any]:
+    def _take_snapshot(self, shards: list[int], *, training_goes_on: bool) -> Snapshot:
         held = self._stepper.held()
         header = self._stepper.header(self._get_position())
         return ShardedSnapshot(header, {shard: held[shard] for shard in shards}, training_goes_on=training_goes_on)

@@ -63,7 +63,7 @@ class _ControllerStore(Store):
 class ProcessGroup:
     """CPU tensors go over gloo. CUDA tensors go over NCCL if `nccl`, else over gloo as well."""
 
-    host = None
+    host: dist.ProcessGroup | None = None
 
     def __init__(self, controller: ControllerLink, rank: int, size: int, device: torch.device, *, nccl: bool) -> None:
         self.rank, self.size = rank, size

@@ -1,5 +1,6 @@
 """Helpers for training functions that have no `ElasticLoop`: the device, DDP, and a distributed sampler."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -35,11 +36,12 @@ def prepare_data_loader(loader: DataLoader[Any], *, move_to_device: bool = True)
 
     Call `loader.sampler.set_epoch(epoch)` at each epoch to reshuffle. An `IterableDataset` is not divided.
     """
-    options: dict[str, Any] = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+    replaced = {"self", "dataset", "shuffle", "sampler", "batch_sampler"}
+    options = {
+        name: getattr(loader, name) for name in inspect.signature(DataLoader.__init__).parameters.keys() - replaced
+    }
     if not isinstance(loader.dataset, IterableDataset):
         options["sampler"] = _distributed_sampler(loader)
-    for name in _COPIED_OPTIONS:
-        options[name] = getattr(loader, name)
     prepared = _DeviceLoader(loader.dataset, **options)
     prepared.device = get_device() if move_to_device else torch.device("cpu")
     return prepared
@@ -54,19 +56,6 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return leaf.to(device) if isinstance(leaf, Mapping) and hasattr(leaf, "to") else leaf
 
     return batch if device.type == "cpu" else tree_map(move, batch)
-
-
-_COPIED_OPTIONS = (
-    "num_workers",
-    "collate_fn",
-    "pin_memory",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-    "generator",
-    "prefetch_factor",
-    "persistent_workers",
-)
 
 
 def _distributed_sampler(loader: DataLoader[Any]) -> DistributedSampler[Any]:

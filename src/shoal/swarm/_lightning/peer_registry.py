@@ -1,4 +1,4 @@
-"""Who is in a run, and how far along. Each peer keeps its own entry alive in the DHT."""
+"""Which peers are in a run, and how far each has got. Each peer keeps its own entry in the DHT from expiring."""
 
 import contextlib
 import threading
@@ -10,7 +10,7 @@ import hivemind
 import msgspec
 
 from shoal.errors import ClusterError
-from shoal.swarm._facts import differences
+from shoal.swarm._compare_settings import differences
 
 _REFRESH_S = 1.0
 _EXPIRY_S = 10.0
@@ -22,23 +22,24 @@ class Entry(msgspec.Struct):
     facts: dict[str, Any]
     """What all of a run's peers must agree on."""
     state: Literal["training", "settling", "finished", "gone"] = "training"
+    """A peer that is "settling" begins no further round, but finishes those that it has begun."""
     epoch: int = 0
     left_s: float = 0.0
-    """About how much computing it has before it."""
+    """About how many seconds of computing it has left."""
 
 
-class Roster:
+class PeerRegistry:
     def __init__(self, dht: hivemind.DHT, run_id: str, facts: dict[str, Any], on_refresh: Callable[[], None]) -> None:
-        """`on_refresh` is called in the roster's own thread."""
+        """`on_refresh` is called in the registry's own thread."""
         self.name = str(dht.peer_id)
         self.own = Entry(time.time(), facts)
         self.others: dict[str, Entry] = {}
         self._dht, self._key, self._on_refresh = dht, f"{run_id}_shoal_roster_1", on_refresh
         self._lock, self._leaving = threading.Lock(), threading.Event()
         self.refresh()
-        threading.Thread(target=self._keep_up, name="shoal-roster", daemon=True).start()
+        threading.Thread(target=self._keep_refreshing, name="shoal-registry", daemon=True).start()
 
-    def having(self, *states: str) -> dict[str, Entry]:
+    def in_state(self, *states: str) -> dict[str, Entry]:
         return {name: entry for name, entry in self.others.items() if entry.state in states}
 
     def refresh(self) -> None:
@@ -58,7 +59,7 @@ class Roster:
             self.others = others
 
     def differences(self) -> str | None:
-        """From the peer that came first, if that is another."""
+        """How this peer's settings differ from those of the peer that joined first, if they do."""
         name, first = min([(self.name, self.own), *self.others.items()], key=lambda item: (item[1].since, item[0]))
         return differences(self.own.facts, first.facts, name)
 
@@ -69,7 +70,7 @@ class Roster:
             with contextlib.suppress(ClusterError):  # the entry expires anyway
                 self.refresh()
 
-    def _keep_up(self) -> None:
+    def _keep_refreshing(self) -> None:
         while not self._leaving.wait(_REFRESH_S):
             with contextlib.suppress(ClusterError):
                 self.refresh()

@@ -1,31 +1,27 @@
-"""Joining a swarm's DHT, with addresses checked, and with nothing turned on that reaches further than asked."""
+"""Peers' network addresses: parsing them, choosing a port, and telling whether other machines can reach them."""
 
 import contextlib
 import inspect
 import ipaddress
-import logging
 import re
 import socket
 from collections.abc import Iterable
 from typing import Any
 
-import hivemind
-from hivemind.p2p import P2P, P2PDaemonError
+from hivemind.p2p import P2P
 from hivemind.utils.multiaddr import Multiaddr
 
 from shoal.errors import ClusterError, ConfigError
-from shoal.swarm._dht import SwarmDHT
 
 ALL_INTERFACES = ("/ip4/0.0.0.0/tcp/0", "/ip4/0.0.0.0/udp/0/quic-v1")
 NETWORK_OPTIONS = frozenset({*inspect.signature(P2P.create).parameters, "client_mode"})
-QUIET = {"nat_port_map": False, "auto_nat": False, "use_relay": False, "startup_timeout": 10}
+P2P_DEFAULTS = {"nat_port_map": False, "auto_nat": False, "use_relay": False, "startup_timeout": 10}
+"""By itself, hivemind would open ports on the router and use relays."""
 _PEER = "/ip4/192.0.2.1/tcp/31337/p2p/12D3KooW..."
-
-_log = logging.getLogger("shoal")
 
 
 def addresses(name: str, given: str | Iterable[object], *, of_peers: bool) -> list[str]:
-    """From a list, or from text with commas."""
+    """The checked addresses in a list, or in text with commas. `name` is the setting's, for the error."""
     words = given.split(",") if isinstance(given, str) else map(str, given)
     # libp2p would ignore the older name of QUIC without a word.
     found = [re.sub("/quic(?=/|$)", "/quic-v1", word.strip()) for word in words if word.strip()]
@@ -71,30 +67,3 @@ def free_port(host: str, port: int, preferred: int) -> tuple[str, int]:
         return bind(port)
     except OSError as error:
         raise ClusterError(f"Cannot listen for peers: {error.strerror}. Choose another --swarm-listen.") from None
-
-
-def join(peers: list[str], hosts: list[str], secret: str | None, options: dict[str, Any]) -> hivemind.DHT:
-    relays = {"use_relay": True, "auto_nat": True} if options.get("use_auto_relay") else {}
-    options = QUIET | relays | options | {"initial_peers": peers, "host_maddrs": hosts, "start": True}
-    try:
-        dht = SwarmDHT(secret, **options)
-    except P2PDaemonError as error:
-        if peers and re.search("bootstrap|failed to start in", str(error)):
-            fix = "Check that one is running, and that its port is open to this machine."
-            raise ClusterError(f"Cannot reach any of the initial peers: {', '.join(peers)}. {fix}") from error
-        raise ClusterError(f"Cannot listen on {', '.join(hosts)}: {error}. Choose other host_maddrs.") from error
-    except RuntimeError as error:
-        if "bootstrap failed" not in str(error):
-            raise
-        raise ClusterError(
-            f"None of the initial peers let this one in: {', '.join(peers)}. Give every peer the same secret."
-        ) from error
-    if len(peers) > 1:
-        reached = dht.run_coroutine(_connected)
-        if missing := [peer for peer in peers if peer.rpartition("/")[2] not in reached]:
-            _log.warning("Joined the swarm, but cannot reach %s.", ", ".join(missing))
-    return dht
-
-
-async def _connected(dht: hivemind.DHT, node: Any) -> list[str]:
-    return [str(peer.peer_id) for peer in await node.p2p.list_peers()]

@@ -1,4 +1,4 @@
-"""What all of a swarm's peers must agree on."""
+"""Telling a peer how its settings differ from those that all of the swarm must share."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Between a run's first worker and the `Peer` in its driver. Each request gets one reply."""
+"""The messages between a run's rank 0 and the `Peer` in its driver. Each request gets one reply."""
 
 from typing import Any
 
@@ -15,18 +15,16 @@ class Message(msgspec.Struct, tag=True):
 
 
 class Progress(msgspec.Struct, frozen=True):
-    """What a loop's weights are. It is saved and handed over with them."""
+    """Where a loop's weights come from. It is saved with them, and sent to workers that join."""
 
     base: str = ""
     """The digest of the swarm's state that they come from. It is empty while that is unknown."""
     base_tokens: int = 0
     tokens: int = 0
-    """Trained since then."""
+    """The tokens that this peer has trained since that state."""
 
 
 class AskForOrder(Message):
-    """What now?"""
-
     step: int
     progress: Progress
     size: int
@@ -51,11 +49,11 @@ class Train(Message):
 
 
 class SendWeights(Message):
-    """PutChunk all the weights, in order."""
+    """Send all the weights, in order, as `PutChunk` requests."""
 
 
 class LoadWeights(Message):
-    """GetChunk these weights."""
+    """Fetch this version of the swarm's weights, with `GetChunk` requests, and load it."""
 
     version: Version
 

@@ -1,4 +1,4 @@
-"""A swarm's secret. Two peers exchange no message of hivemind's until each has shown that it knows it.
+"""Proving a swarm's secret. Two peers exchange no message of hivemind's until each has shown that it knows it.
 
 libp2p authenticates a peer's id and encrypts the link. A proof is bound to both ids, so nobody else can use it.
 """
@@ -15,23 +15,27 @@ _PROVE = "shoal.prove.1"
 
 
 class OtherSecret(P2PHandlerError):  # type: ignore[misc]
-    pass
+    """The other peer's proof is for another secret."""
 
 
-def guarded_p2p(secret: str) -> Any:
-    """A subclass of `P2P` that deals only with members."""
+def p2p_with_secret(secret: str) -> Any:
+    """A subclass of `P2P` that talks only to peers that know the secret."""
     # Anyone may ask for a proof, and try guesses against it. This makes each guess slow.
     key = hashlib.scrypt(secret.encode(errors="surrogateescape"), salt=_PROVE.encode(), n=1 << 14, r=8, p=1)
-    return type("GuardedP2P", (_GuardedP2P,), {"_key": key})
+    return type("P2PWithSecret", (_P2PWithSecret,), {"_key": key})
 
 
-class _GuardedP2P(P2P):  # type: ignore[misc]
+def _proof(key: bytes, prover: PeerID, asker: PeerID) -> bytes:
+    return hmac.digest(key, f"{prover} to {asker}".encode(), "sha256")
+
+
+class _P2PWithSecret(P2P):  # type: ignore[misc]
     _key: bytes
 
     @classmethod
     async def create(cls, *arguments: Any, **options: Any) -> P2P:
         async def prove(request: BytesValue, context: P2PContext) -> BytesValue:
-            return BytesValue(value=p2p._proof(p2p.peer_id, context.remote_id))
+            return BytesValue(value=_proof(cls._key, p2p.peer_id, context.remote_id))
 
         p2p = await super().create(*arguments, **options)
         await P2P.add_protobuf_handler(p2p, _PROVE, prove, BytesValue)
@@ -61,9 +65,6 @@ class _GuardedP2P(P2P):  # type: ignore[misc]
         await self.check(peer)
         return await super().iterate_protobuf_handler(peer, *arguments)
 
-    def _proof(self, prover: PeerID, asker: PeerID) -> bytes:
-        return hmac.digest(self._key, f"{prover} to {asker}".encode(), "sha256")
-
     async def check(self, peer: PeerID) -> None:
         members = self.__dict__.setdefault("_members", {self.peer_id})
         if peer in members:
@@ -72,6 +73,6 @@ class _GuardedP2P(P2P):  # type: ignore[misc]
             answer = await super().call_protobuf_handler(peer, _PROVE, BytesValue(), BytesValue)
         except (P2PDaemonError, P2PHandlerError) as error:
             raise P2PHandlerError(f"{peer} gave no proof of the swarm's secret: {error}") from None
-        if not hmac.compare_digest(answer.value, self._proof(peer, self.peer_id)):
+        if not hmac.compare_digest(answer.value, _proof(self._key, peer, self.peer_id)):
             raise OtherSecret(f"{peer} has another secret than this swarm's")
         members.add(peer)

@@ -1,6 +1,6 @@
-"""The arithmetic of a round, on flat float32 arrays.
+"""The arithmetic of a round, on flat float32 arrays: rounding a change to 8 bits, and DiLoCo's outer step.
 
-It is all NumPy, one IEEE operation at a time and in a fixed order, so that unlike machines get the same bits.
+It is all NumPy, one IEEE operation at a time and in a fixed order, so that different machines get the same bits.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,7 @@ def pack(change: Floats) -> Packed:
     """Round to 8 bits. What rounding lost is left in `change`, to be sent with the next."""
     packed = np.empty(packed_size(len(change)), np.uint8)
     (scales, codes), blocks = _parts(packed), change.reshape(-1, BLOCK)
-    with np.errstate(invalid="ignore", over="ignore"):  # the scales show it
+    with np.errstate(invalid="ignore", over="ignore"):  # `is_finite` finds such values later, in the scales
         for span in _spans(blocks):
             scales[span] = np.abs(blocks[span]).max(1, keepdims=True) / np.float32(127)
             codes[span] = np.rint(blocks[span] / np.maximum(scales[span], np.finfo(np.float32).tiny))
