@@ -13,11 +13,10 @@ from shoal._data.options import DataOptions
 from shoal._lm.weights_fingerprint import fingerprint, sampled_fingerprint
 from shoal._runs.run_directory import ErrorStatus, RunDirectory
 from shoal.recipes._grpo.config import GRPOConfig
-from shoal.recipes._grpo.reward_code import read_code
-from shoal.recipes._grpo.reward_specs import parse_rewards
 from shoal.recipes._run.resume import _advice
 from shoal.recipes._settings import flag
 from shoal.recipes._sweep.inputs import OPERATIONAL
+from shoal.rollouts import parse_rewards, read_code
 from tests.cli.conftest import metrics, write_sums
 from tests.grpo.conftest import SMALL, flags, grpo, policy  # noqa: F401
 from tests.support import ROOT, events

@@ -160,7 +160,7 @@ def test_stages_are_resized_and_a_frozen_one_is_replaced(grpo, gates, tmp_path):
 
 def test_a_worker_above_the_minimum_makes_room_for_the_only_sampler(grpo, gates, tmp_path, monkeypatch):
     run, cluster = tmp_path / "run", LocalCluster(nodes=[])
-    monkeypatch.setattr("shoal.recipes._run.driver.cluster_for", lambda _: cluster)
+    monkeypatch.setattr("shoal.recipes._run.launching.cluster_for", lambda _: cluster)
     for cpus in (0, 1, 1, 1):  # the first is the queue's
         cluster.add_node(cpus=cpus)
 

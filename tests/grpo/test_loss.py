@@ -6,11 +6,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal._lm.loss import TargetLoss
-from shoal.recipes._grpo.config import GRPOConfig
-from shoal.recipes._grpo.groups import Completion, Group, Request, Samples, Score
-from shoal.recipes._grpo.loss import PolicyLoss, advantages_of, rewards_of
-from shoal.recipes._grpo.rows import as_pack, to_train
+from shoal._lm import TargetLoss, pack
+from shoal.recipes._grpo.algorithm import group_advantages, grpo_loss
+from shoal.rollouts import Episode, Request, parse_rewards
+from shoal.rollouts._episodes import Group, Score
+from shoal.rollouts._rewards import total_rewards
+from shoal.rollouts._rows import make_examples
 from tests.engine.models import VOCABULARY, tiny_model
 from tests.grpo import reference
 
@@ -28,14 +29,19 @@ def sampled(model, seed, drift, later_step):
             tokens = chance.randint(3, size=chance.randint(1, 7)).tolist()  # so that some begin alike, or are equal
             own = reference.logprobs(model, prompt, tokens, TEMPERATURE).numpy()
             behaviour, first, anchor = ((own + drift * chance.randn(len(own))).tolist() for _ in range(3))
-            completions.append(Completion(tokens, behaviour, reference=first))
+            completions.append(Episode(tokens, [True] * len(tokens), behaviour, reference=first))
             proximal |= {number: anchor} if later_step else {}
             rows.append(
                 {"prompt": prompt, "tokens": tokens, "advantage": advantage}
                 | {"behaviour": behaviour, "reference": first, "proximal": proximal.get(number)}
             )
-        groups.append(Group(Request(place, b"", prompt, 4, [], TEMPERATURE, 7), Samples(0, completions), [], proximal))
+        groups.append(Group(Request(place, b"", prompt, 4, [], TEMPERATURE, 7), completions, [], proximal))
     return groups, rows
+
+
+def as_pack(examples):
+    rows = [row for example in examples for row in example]
+    return pack([(row.input_ids, row.loss_mask) for row in rows]), rows
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mamba"])
@@ -55,59 +61,67 @@ def test_gradients_are_those_of_one_row_at_a_time_under_any_split(
     groups, rows = sampled(plain, seed, drift, later_step)
     expected = reference.backward(plain, rows, TEMPERATURE, kl)
 
-    loss = PolicyLoss(GRPOConfig(model="m", data="d", out="o", reward=("exact",), kl=kl))
-    pieces = to_train(groups, [advantages_of(one, scaled=True) for one in REWARDS], budget, penalised=bool(kl))
+    examples = make_examples(
+        groups, [group_advantages(one, scaled=True) for one in REWARDS], budget, keep_zeros=bool(kl)
+    )
     scorer, total, weights = TargetLoss(ours, temperature=TEMPERATURE), 0.0, 0.0
-    for start in range(0, len(pieces), together):
-        batch, some = as_pack(pieces[start : start + together])
-        summed, weight = loss(scorer.score(ours, batch, summed=False), some)
+    for start in range(0, len(examples), together):
+        batch, some = as_pack(examples[start : start + together])
+        logprobs = scorer.score(ours, batch, summed=False).split(batch.counts)
+        summed, weight = grpo_loss(logprobs, some, clip_low=0.2, clip_high=0.28, max_importance=2.0, kl=kl)
         summed.backward()
         total, weights = total + summed.item(), weights + weight
     assert total / weights == pytest.approx(expected, abs=1e-5)
     found = {name: one.grad / weights for name, one in ours.named_parameters()}
     torch.testing.assert_close(found, {name: one.grad for name, one in plain.named_parameters()}, rtol=0, atol=1e-5)
-    assert any(seen.clipped for seen in loss.seen.values()) == (later_step and drift > 0)
+    assert any(row.metrics["clipped"] for example in examples for row in example) == (later_step and drift > 0)
 
 
 def test_a_groups_prompt_is_computed_once_and_a_group_with_nothing_to_learn_not_at_all():
     groups, _ = sampled(tiny_model(), 0, 0, False)
-    pieces = to_train(groups, [advantages_of(one, scaled=True) for one in REWARDS], 100, penalised=False)
-    assert [[row.key for row in piece] for piece in pieces] == [
+    examples = make_examples(groups, [group_advantages(one, scaled=True) for one in REWARDS], 100, keep_zeros=False)
+    assert [[row.key for row in example] for example in examples] == [
         [(0, 0), (0, 1), (0, 2), (0, 3)],
         [(2, 0), (2, 2)],
         [(3, 0), (3, 1), (3, 2), (3, 3)],
     ]
-    for piece in pieces:
-        batch, completions = as_pack([piece])[0], sum(len(row.completion.tokens) for row in piece)
-        assert len(batch.input_ids) <= len(piece[0].prompt) + completions and len(batch.labels) == completions
+    for example in examples:
+        batch, completions = as_pack([example])[0], sum(len(row.episode.tokens) for row in example)
+        assert len(batch.input_ids) <= (~example[0].loss_mask).sum() + completions and len(batch.labels) == completions
 
 
 def test_a_sample_that_is_left_out_adds_no_tokens_to_the_mean():
     groups, _ = sampled(tiny_model(), 0, 0, False)
-    (piece,) = to_train(groups[:1], [advantages_of([1.0, None, 0.0, None], scaled=False)], 100, penalised=True)
-    assert [(row.key[1], row.advantage) for row in piece] == [(0, 0.5), (2, -0.5)]
-    assert [row.weight for row in piece] == [len(row.completion.tokens) for row in piece]
+    (example,) = make_examples(
+        groups[:1], [group_advantages([1.0, None, 0.0, None], scaled=False)], 100, keep_zeros=True
+    )
+    assert [(row.key[1], row.advantage) for row in example] == [(0, 0.5), (2, -0.5)]
+    assert [row.weight for row in example] == [len(row.episode.tokens) for row in example]
 
 
 @given(reward=st.floats(-1e90, 1e90), size=st.integers(1, 64), scaled=st.booleans())
 def test_equal_rewards_have_no_advantage_at_all(reward, size, scaled):
-    assert advantages_of([reward] * size, scaled=scaled) == [0] * size
+    assert group_advantages([reward] * size, scaled=scaled) == [0] * size
 
 
 def test_rewards_that_differ_by_rounding_are_equal():
-    assert advantages_of([0.1 + 0.2, 0.3, 0.3], scaled=True) == [0, 0, 0]
-    assert advantages_of([0.2] * 7 + [0.2001], scaled=True)[-1] > 0.5
+    assert group_advantages([0.1 + 0.2, 0.3, 0.3], scaled=True) == [0, 0, 0]
+    assert group_advantages([0.2] * 7 + [0.2001], scaled=True)[-1] > 0.5
 
 
 def test_a_missing_reward_is_not_read_as_0():
     parts = [[1.0, 4.0], [0.0, None], [None, None], [1.0, 2.0], [5.0, None]]
     scores = [Score("", one, "it raised" if one[0] == 5 else None) for one in parts]
-    assert rewards_of(scores, [1, 0.5]) == [3.0, 1.5, None, 2.0, None]
-    assert advantages_of([-1.0, None, -1.0], scaled=True) == [0, None, 0]
-    assert rewards_of([Score("", [None])] * 2, [1]) == advantages_of([None, None], scaled=True) == [None, None]
+    assert total_rewards(scores, parse_rewards(["exact", "exact@0.5"])) == [3.0, 1.5, None, 2.0, None]
+    assert group_advantages([-1.0, None, -1.0], scaled=True) == [0, None, 0]
+    assert (
+        total_rewards([Score("", [None])] * 2, parse_rewards(["exact"]))
+        == group_advantages([None, None], scaled=True)
+        == [None, None]
+    )
 
 
 @given(st.lists(st.floats(-1e99, 1e99) | st.none(), max_size=9))
 def test_advantages_are_finite_and_sum_to_nothing(rewards):
-    known = [one for one in advantages_of(rewards, scaled=True) if one is not None]
+    known = [one for one in group_advantages(rewards, scaled=True) if one is not None]
     assert len(known) == len(rewards) - rewards.count(None) and math.fsum(known) == pytest.approx(0, abs=1e-5)

@@ -12,8 +12,7 @@ import pytest
 from shoal._base.permissions import restrict_copies
 from shoal._data.options import DataOptions
 from shoal._data.prompt_rows import PromptRow, prepare_prompts
-from shoal.recipes._grpo.reward_columns import columns_in_use
-from shoal.recipes._grpo.reward_specs import parse_rewards
+from shoal.rollouts import columns_in_use, parse_rewards
 from tests.data.tokenizers import family_tokenizer
 
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.recipes._grpo.groups import Score
-from shoal.recipes._grpo.reported import reported_rewards
-from shoal.recipes._grpo.reward_specs import RewardSpec
+from shoal.rollouts import RewardSpec
+from shoal.rollouts._episodes import Score
+from shoal.rollouts._rewards import reported_rewards
 from shoal.tune import ResultGrid
 from tests.grpo.conftest import VARIETY, samples
 from tests.support import read_lines

@@ -6,14 +6,13 @@ import pytest
 
 from shoal._data.prompt_rows import PromptRow
 from shoal.errors import ConfigError
-from shoal.recipes._grpo.judge import Judge
-from shoal.recipes._grpo.reward_calls import Call, RunFacts
-from shoal.recipes._grpo.reward_specs import parse_rewards
-from shoal.recipes._grpo.scoring import score
-from shoal.recipes._grpo.texts import Reply
+from shoal.rollouts import parse_rewards
+from shoal.rollouts._rewards.calls import Call, RewardContext
+from shoal.rollouts._rewards.process import RewardProcess
+from shoal.rollouts._rewards.texts import Reply
 from tests.support import is_alive, wait_for
 
-# A reward worker has no threads of torch's when it forks its judge. This process does.
+# A reward worker has no threads of torch's when it forks. This process does.
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 ROW = PromptRow("1 + 1?", "2", {"question": "1 + 1?", "answer": 2, "tests": [1, 2]})
 
@@ -25,8 +24,9 @@ def scored(tmp_path):
     def run(source, completions, *rewards, timeout=60, row=ROW):
         (file := tmp_path / "mine.py").write_text(textwrap.dedent(source).lstrip())
         specs = [spec.located() for spec in parse_rewards(rewards or [f"{file}:f"])]
-        with contextlib.closing(Judge(specs, RunFacts(list(row.columns), {"level": "Level"}), timeout, print)) as judge:
-            return score(judge, specs, Call([Reply(text, list(text.encode())) for text in completions], row))
+        context = RewardContext(list(row.columns), {"level": "Level"})
+        with contextlib.closing(RewardProcess(specs, context, timeout, print)) as process:
+            return process.score(Call([Reply(text, list(text.encode())) for text in completions], row))
 
     return run
 

@@ -6,13 +6,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal._lm.cpu_linear import streaming_weights
-from shoal._lm.loading import load_model, without_dropout
-from shoal._lm.loss import TargetLoss
-from shoal._lm.packing import pack
-from shoal.recipes._grpo.groups import Request
-from shoal.recipes._grpo.rows import example
-from shoal.recipes._grpo.sampler import ModelSampler, draw
+from shoal._lm import TargetLoss, load_model, named_parameters, pack, streaming_weights, without_dropout
+from shoal.rollouts import Episode, Request
+from shoal.rollouts._rows import with_prompt
+from shoal.rollouts._sampling.frozen_model import FrozenModel
+from shoal.rollouts._sampling.model_sampler import ModelSampler, draw
 from tests.data.tokenizers import SMOLLM
 from tests.engine.models import FAMILIES, VOCABULARY, tiny_model
 from tests.grpo import reference
@@ -48,7 +46,7 @@ def test_log_probabilities_are_the_plain_models_and_the_trainers_at_the_temperat
     groups = sample(ModelSampler(ours, "float32", STOPS, 7, 12), asked)
     scorer = TargetLoss(ours, temperature=0.7)
     for request, group in zip(asked, groups, strict=True):
-        batch = pack([example(request.prompt, one.tokens) for one in group])
+        batch = pack([with_prompt(request.prompt, one) for one in group])
         for one, trainers in zip(group, scorer.score(ours, batch, summed=False).split(batch.counts), strict=True):
             expected = reference.distributions(plain, request.prompt, one.tokens, 0.7)
             assert one.logprobs == pytest.approx(expected[range(len(one.tokens)), one.tokens].tolist(), abs=1e-4)
@@ -63,7 +61,7 @@ def test_a_real_models_sampler_and_trainer_agree(temperature):
     without_dropout(model)
     request = Request(0, b"", [1, 4093, 198, 1780, 314, 216, 35, 47, 2, 198, 1, 520, 9531, 198], 3, [0], temperature, 6)
     (group,) = sample(ModelSampler(model, "float32", [2], 8, 64), [request])
-    batch = pack([example(request.prompt, one.tokens) for one in group])
+    batch = pack([with_prompt(request.prompt, one) for one in group])
     trainers = TargetLoss(model, temperature=temperature).score(model, batch, summed=False)
     assert [value for one in group for value in one.logprobs] == pytest.approx(trainers.tolist(), abs=1e-4)
 
@@ -107,6 +105,25 @@ def test_a_prompt_is_computed_once_and_finished_rows_give_their_places_to_others
     assert sum(logits) == len(asked) + sum(lengths) - len(lengths) and max(logits) <= 8
     in_turn = max(lengths[:8]) + max(lengths[8:])
     assert len(inputs) < in_turn
+
+
+def test_a_sampler_takes_other_weights_and_copies_none_of_its_own(model):
+    other = tiny_model().eval()
+    torch.nn.init.normal_(other.lm_head.weight)
+    sampler, own = ModelSampler(other, "float32", STOPS, 8, 64), named_parameters(other)
+    loss = other.lm_head.weight.square().sum()
+    sampler.load([own])
+    loss.backward()  # which autograd refuses after a write to the weight
+    sampler.load([{name: one.flatten() for name, one in named_parameters(model).items()}])
+    assert sample(sampler, requests()) == sample(ModelSampler(model, "float32", STOPS, 8, 64), requests())
+
+
+@torch.no_grad()
+def test_a_frozen_model_scores_only_the_tokens_in_the_loss_mask(model):
+    episodes = [Episode([5, 6, 7, 8, 9], [True, True, False, False, True]), Episode([6], [True]), Episode([7], [True])]
+    for episode, found in zip(episodes, FrozenModel(model, "float32", 0.7, 6).logprobs([1, 2], episodes), strict=True):
+        expected = reference.logprobs(tiny_model().eval(), [1, 2], episode.tokens, 0.7)[episode.loss_mask]
+        assert found == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_the_models_own_generation_defaults_change_nothing(model):

@@ -4,9 +4,9 @@ import copy
 
 import pytest
 
-from shoal.recipes._grpo.groups import Completion
-from shoal.recipes._grpo.texts import ReplyDecoder
 from shoal.rewards import number
+from shoal.rollouts import Episode
+from shoal.rollouts._rewards.texts import ReplyDecoder
 from tests.data.tokenizers import family_tokenizer
 
 
@@ -20,7 +20,7 @@ def tokenizer():
 
 def reply(tokenizer, text, parses=False):
     tokens = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
-    return ReplyDecoder(tokenizer, parses=parses).reply([], Completion(tokens))
+    return ReplyDecoder(tokenizer, parses=parses).reply([], Episode(tokens))
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_dropping_special_tokens_joins_nothing(tokenizer, written, read):
 
 def test_an_id_that_the_tokenizer_lacks_joins_nothing_and_a_cut_completion_keeps_its_last_token(tokenizer):
     four, seven = tokenizer.convert_tokens_to_ids(["4", "7"])
-    completion = Completion([four, len(tokenizer), seven], truncated=True)
+    completion = Episode([four, len(tokenizer), seven], truncated=True)
     assert ReplyDecoder(tokenizer, parses=True).reply([], completion).text == "4\n7"
 
 

@@ -3,7 +3,6 @@
 import json
 import re
 import statistics
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,8 +11,8 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from benchmarks.sides.variety import variety
-from shoal.recipes._grpo.driver import GRPODriver
-from shoal.recipes._grpo.sampler import draw
+from shoal.recipes._grpo.setup import stop_ids
+from shoal.rollouts._sampling.model_sampler import draw
 from tests.cli.conftest import metrics, write_sums
 from tests.cli.reference import load
 from tests.grpo import reference
@@ -120,10 +119,9 @@ def test_the_reward_rises_with_samplers_that_run_ahead_and_everything_is_recorde
 
 def test_stop_tokens_are_also_taken_from_a_text_config(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 3, "text_config": {"eos_token_id": [5, 6]}}))
-    driver = GRPODriver()
-    driver.tokenizer = SimpleNamespace(eos_token_id=1)
-    job = SimpleNamespace(model_folder=tmp_path, rows=SimpleNamespace(summary=SimpleNamespace(stop_ids=[2])))
-    assert driver._stop_ids(job) == [1, 2, 3, 5, 6]
+    assert stop_ids(tmp_path, 1, None) == [1, 3, 5, 6]
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": 4, "top_k": 2}))
+    assert stop_ids(tmp_path) == [3, 4, 5, 6]
 
 
 def test_dropout_is_off_so_that_the_trainer_agrees_with_the_sampler(grpo, tmp_path):
@@ -215,7 +213,7 @@ def test_a_run_that_has_begun_is_resumed_with_answers_that_number_cannot_read(gr
     data.write_text("".join(json.dumps({"prompt": "Well?", "answer": answer}) + "\n" for answer in ("4", "2x")))
     rewards = ["--reward", "number", "--reward", VARIETY]
     with monkeypatch.context() as earlier:  # as the versions that did not check
-        earlier.setattr("shoal.recipes._grpo.answers._check_numbers", lambda *_: None)
+        earlier.setattr("shoal.rollouts.check_answers", lambda *_, **__: None)
         grpo(*rewards)
     assert "warning: sums.jsonl: --reward number cannot read the answer '2x'" in grpo(*rewards, "--steps", 2).err
 

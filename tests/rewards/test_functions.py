@@ -12,8 +12,8 @@ import pytest
 
 from shoal import rewards
 from shoal.errors import ConfigError
-from shoal.recipes._grpo.reward_specs import parse_rewards
 from shoal.rewards import _math_process
+from shoal.rollouts import parse_rewards
 
 CHAT = [{"role": "user", "content": "Well?"}]
 

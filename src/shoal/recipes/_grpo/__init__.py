@@ -1,4 +1,4 @@
-"""`shoal grpo`. Start at `algorithm`, which workers run; `sampling` and `scoring` are the other stages."""
+"""GRPO. `algorithm` has its advantages and loss, and `shoal.rollouts` does the sampling and scoring."""
 
 from typing import TYPE_CHECKING
 
@@ -6,8 +6,8 @@ from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
     from shoal.recipes._grpo.config import MAX_PROCESSES, REWARD, SAMPLER, GRPOConfig, PromptConfig
-    from shoal.recipes._grpo.driver import GRPODriver, prompt_options
-    from shoal.recipes._grpo.reward_code import read_code
-    from shoal.recipes._grpo.reward_specs import parse_rewards
+    from shoal.recipes._grpo.recipe import GRPO, GRPODriver
+    from shoal.recipes._grpo.setup import prompt_options
+    from shoal.rollouts import parse_rewards, read_code
 else:
     __getattr__ = lazy_exports(__name__)

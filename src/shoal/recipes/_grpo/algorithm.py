@@ -1,56 +1,66 @@
-"""GRPO, as each of the trainer's workers runs it.
+"""GRPO's advantages and loss. docs/grpo.md has the same in formulas.
 
 It departs from DeepSeekMath's in three ways. The loss is a mean over the step's tokens and the clip has two bounds, as
 in DAPO. The ratio is taken to the weights at which training on a batch began, and a second, capped ratio corrects for
 the sampler's, as in decoupled PPO. The KL penalty is off unless it is asked for.
 """
 
-import time
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from shoal.queue import connect
-from shoal.recipes._grpo.job import GRPOJob, Shared
-from shoal.recipes._grpo.journal import Journal
-from shoal.recipes._grpo.loss import PolicyLoss, Seen, advantages_of, rewards_of
-from shoal.recipes._grpo.policy import ShardedPolicy, WholePolicy
-from shoal.recipes._grpo.rollouts import Rollouts
-from shoal.recipes._grpo.rows import Pieces, to_train
-from shoal.train import BatchSource, Turn
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from shoal.rollouts import EpisodeRow
+
+_STD_FLOOR = 1e-4
+_ROUNDING = 1e-9
 
 
-def train(job: GRPOJob, shared: Shared) -> None:
-    config, weights = job.config, [spec.weight for spec in job.config.rewards]
-    policy = WholePolicy(job) if config.engine is None else ShardedPolicy(job)
-    loss = PolicyLoss(config)
+def group_advantages(rewards: Sequence[float | None], *, scaled: bool) -> list[float | None]:
+    """Each reward less its group's mean. Rewards that differ only by rounding give exactly 0."""
+    known = [reward for reward in rewards if reward is not None]
+    if not known or math.isclose(min(known), max(known), rel_tol=_ROUNDING, abs_tol=1e-15):
+        return [None if reward is None else 0.0 for reward in rewards]
+    mean, scale = statistics.fmean(known), statistics.stdev(known) + _STD_FLOOR if scaled else 1.0
+    return [None if reward is None else (reward - mean) / scale for reward in rewards]
 
-    class Source(BatchSource):
-        def batch(self, turn: Turn) -> Pieces:
-            """Sample a group for each prompt, score it, and compare each completion with its siblings."""
-            started, loss.seen = time.perf_counter(), {}
-            groups = rollouts.collect(turn)
-            rewards = [rewards_of(group.scores, weights) for group in groups]
-            advantages = [advantages_of(group, scaled=config.scale_rewards) for group in rewards]
-            staleness = [rollouts.staleness(turn, group) for group in groups]
-            journal.sampled(turn, groups, rewards, advantages, staleness, time.perf_counter() - started)
-            return to_train(groups, advantages, config.micro_batch_tokens or 0, penalised=bool(config.kl))
 
-        def computed(self, turn: Turn) -> None:
-            """The trainer's log-probabilities at a batch's first step anchor the clip in its later ones."""
-            seen = {
-                key: row for part in turn.gather(loss.seen, dict[tuple[int, int], Seen]) for key, row in part.items()
-            }
-            journal.computed(seen[key] for key in sorted(seen))
-            if config.iterations > 1:
-                rollouts.keep_proximal({key: row.logprobs for key, row in seen.items()})
+def grpo_loss(
+    logprobs: "list[Tensor]",
+    rows: "list[EpisodeRow]",
+    *,
+    clip_low: float,
+    clip_high: float,
+    max_importance: float,
+    kl: float,
+) -> "tuple[Tensor, float]":
+    """Summed over tokens. The loop divides it by the weights of the whole step."""
+    import torch  # `shoal --help` imports this module
 
-        def evaluate(self, turn: Turn) -> None:
-            if groups := rollouts.collect_held_out(turn):
-                journal.evaluated(turn, groups)
+    current, lengths = torch.cat(logprobs), [len(row) for row in logprobs]
 
-    with connect(shared.queue) as queue:
-        rollouts = Rollouts(job, shared, queue, policy)
-        journal = Journal(job, rollouts.order.steps_per_epoch)
-        policy.held_out_metrics = lambda step, _: journal.take_evaluation(step - 1)
-        for step in policy.steps(Source(), loss):  # each is one update, which all the workers have committed
-            policy.report(journal.metrics(step))
-            rollouts.acknowledge(step.index)
-    policy.export(shared.stop_ids)
+    def per_token(by_row: Iterable[Sequence[float]]) -> torch.Tensor:
+        return current.new_tensor([value for values in by_row for value in values])
+
+    sampled = per_token(row.episode.logprobs for row in rows)
+    advantages = per_token([row.advantage] * length for row, length in zip(rows, lengths, strict=True))
+    proximal = current.detach() if rows[0].proximal is None else per_token(row.proximal or () for row in rows)
+
+    importance = (proximal - sampled).exp().clamp(max=max_importance)
+    ratio = (current - proximal).exp()
+    # min(ratio * A, clip(ratio) * A), written so that a ratio of exactly 1 keeps its whole gradient.
+    clipped = torch.where(advantages > 0, ratio > 1 + clip_high, ratio < 1 - clip_low)
+    ratio = torch.where(clipped, ratio.detach().clamp(1 - clip_low, 1 + clip_high), ratio)
+    losses, metrics = -importance * ratio * advantages, {"clipped": clipped.float()}
+    if kl:
+        drift = per_token(row.episode.reference for row in rows) - current
+        metrics["kl"] = drift.exp() - drift - 1
+        losses = losses + kl * metrics["kl"]
+
+    for name, values in metrics.items():
+        for row, own in zip(rows, values.detach().cpu().split(lengths), strict=True):
+            row.metrics[name] = float(own.sum())
+    return losses.sum(), sum(row.weight for row in rows)

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from shoal.errors import ConfigError
-from shoal.recipes._grpo.reward_specs import KINDS, RewardSpec, parse_rewards
 from shoal.recipes._run import DataConfig, TrainConfig
 from shoal.recipes._settings import About
+from shoal.rollouts import REWARD_KINDS as KINDS
+from shoal.rollouts import RewardSpec, parse_rewards
 
 SAMPLER, REWARD = "sampler", "reward"
 """The stages' roles, as `shoal status` shows them."""

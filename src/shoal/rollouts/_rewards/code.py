@@ -14,19 +14,23 @@ import xxhash
 
 from shoal._runs import ErrorStatus, Fact, is_installed
 from shoal.errors import ConfigError
-from shoal.recipes._grpo.reward_specs import RewardSpec
+from shoal.rollouts._rewards.specs import RewardSpec
 
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 @dataclass(frozen=True)
 class RewardCode:
-    """Each reward's file, and the user's own modules that it imports."""
+    """The code of the user's rewards, and of the user's own modules that they import.
+
+    Attributes:
+        specs: The rewards that are not built in.
+        fact: For each of them, the hashes of its modules by name. Its own file, or object, has the empty name.
+        sources: The files as they were read. Every process of the run imports these.
+    """
 
     specs: list[RewardSpec]
-    """The rewards that have a file."""
     fact: Fact
-    """For each of them, the hashes of its modules by name. Where they are does not matter."""
     sources: dict[Path, bytes]
 
     def mends(self, before: Fact, error: ErrorStatus) -> bool:
@@ -36,43 +40,54 @@ class RewardCode:
         changed, of_blamed = set[tuple[str, str]](), set[tuple[str, str]]()
         for spec, old, new in zip(self.specs, before.value, self.fact.value, strict=True):
             changed |= old.items() ^ new.items()
-            name = Path(spec.file or "").name
-            if _blames(error, spec, name) and f", {name} (" in f", {before.shown}":  # and not another in its place
+            name = Path(spec.file).name if spec.file else spec.name
+            is_the_same_reward = f", {name} (" in f", {before.shown}"
+            if is_the_same_reward and _blames(error, spec, name):
                 of_blamed |= old.items() | new.items()
         return changed <= of_blamed
 
 
 def read_code(specs: Sequence[RewardSpec]) -> RewardCode:
-    hashes, shown, sources = [], dict[Path, str](), dict[Path, bytes]()
-    for file in (Path(spec.file) for spec in specs if spec.file):
-        modules = _modules(file, sources)
-        hashes.append({name: digest for name, (_, digest) in modules.items()})
+    own = [spec for spec in specs if not spec.is_built_in]
+    folders = [Path(folder).absolute() for folder in sys.path if not _has_libraries(folder)] if own else []
+    hashes, shown, sources, python = [], dict[object, str](), dict[Path, bytes](), ""
+    for spec in own:
+        digests = {}
+        if (pickled := spec.pickled) is None:
+            file = Path(spec.file or "")
+            modules = _modules([("", file)], [file.parent, *folders], sources)
+        else:
+            modules = _modules([one for name in pickled.modules for one in _sources(name, folders)], folders, sources)
+            digests[""], python = pickled.digest, pickled.python or python
+            shown[spec.name] = f"{spec.name} (code and captured values {pickled.digest[:8]})"
+        hashes.append(digests | {name: digest for name, (_, digest) in modules.items()})
         shown |= {path: f"{path.name} (code {digest[:8]})" for path, digest in modules.values()}
-    fact = Fact(hashes, ", ".join(shown.values()) or "built in")
-    return RewardCode([spec for spec in specs if spec.file], fact, sources)
+    return RewardCode(own, Fact(hashes, ", ".join(shown.values()) or "built in", python), sources)
 
 
 def _blames(error: ErrorStatus, spec: RewardSpec, file_name: str) -> bool:
-    """These errors have told the user to mend the reward, and to give the same command."""
+    """Whether the error told the user to mend this reward, and to give the same command."""
     if error.type == "ConfigError":  # It does not import, or takes or returns the wrong things.
-        return bool(re.search(rf"/{re.escape(file_name)}\b|line \d+: {spec.function} ", error.message))
+        mentions = rf"/{re.escape(file_name)}\b|line \d+: {spec.function} |The reward {spec.name} does not load"
+        return bool(re.search(mentions, error.message))
     return bool(re.match(rf"Rewards failed .*?(Most often,|--eval-data:) {spec.name} ", error.message))
 
 
-def _modules(file: Path, sources: dict[Path, bytes]) -> dict[str, tuple[Path, str]]:
-    """The path and the hash of each, by its name. The reward's own file has the empty name. It adds to `sources`."""
-    folders = [file.parent, *(Path(folder).absolute() for folder in sys.path if not _has_libraries(folder))]
+def _modules(
+    roots: list[tuple[str, Path]], folders: list[Path], sources: dict[Path, bytes]
+) -> dict[str, tuple[Path, str]]:
+    """By name, the path and hash of these modules and of all that they import from `folders`. It adds to `sources`."""
     found: dict[str, tuple[Path, str]] = {}
-    waiting = [("", file)]
+    waiting = list(roots)
     while waiting:
         name, path = waiting.pop()
-        if name in found or (name and path == file):
+        if name in found or (name and ("", path) in roots):
             continue
         try:
             source = sources.setdefault(path, path.read_bytes())
             tree = ast.parse(source)
             # A docstring is no code, unless the program reads it, as it may for a prompt.
-            code = repr(_plain(tree, keep_docstrings=b"__doc__" in source or b"getdoc" in source))
+            code = repr(_as_lists(tree, keep_docstrings=b"__doc__" in source or b"getdoc" in source))
         except OSError as error:
             raise ConfigError(f"Cannot read {path}, which --reward needs: {error.strerror}.") from None
         except (SyntaxError, ValueError, RecursionError):  # Importing it tells of that, if it is ever imported.
@@ -80,13 +95,12 @@ def _modules(file: Path, sources: dict[Path, bytes]) -> dict[str, tuple[Path, st
         found[name] = path, xxhash.xxh3_128_hexdigest(code.encode())
         package = name if path.name == "__init__.py" else name.rpartition(".")[0]
         for imported in sorted(set(_imports(tree, package))):
-            if imported.partition(".")[0] != "shoal":  # which may be installed from its source tree
-                waiting += _sources(imported, folders)
+            waiting += _sources(imported, folders)
     return found
 
 
 def _has_libraries(folder: str) -> bool:
-    """`pip install --target` puts them in a folder of any name."""
+    """Whether it holds installed packages. `pip install --target` puts them in a folder of any name."""
     return is_installed(folder) or any(Path(folder).glob("*.dist-info"))
 
 
@@ -107,6 +121,8 @@ def _imports(tree: ast.AST, package: str) -> Iterator[str]:
 def _sources(name: str, folders: list[Path]) -> Iterator[tuple[str, Path]]:
     """The files of a module and of the packages that it is in, as far as they are in these folders."""
     parts = name.split(".")
+    if parts[0] in ("shoal", "__main__"):  # Shoal may be installed from its source tree.
+        return
     for count, part in enumerate(itertools.takewhile(str.isidentifier, parts), 1):
         files = (file for folder in folders for file in (folder / part / "__init__.py", folder / f"{part}.py"))
         if (file := next(filter(os.path.isfile, files), None)) is None:  # It may be a package with no __init__.py.
@@ -116,14 +132,14 @@ def _sources(name: str, folders: list[Path]) -> Iterator[tuple[str, Path]]:
             folders = [file.parent] if file.name == "__init__.py" else []
 
 
-def _plain(node: Any, *, keep_docstrings: bool) -> Any:
+def _as_lists(node: Any, *, keep_docstrings: bool) -> Any:
     """A syntax tree as lists. Empty fields are left out, since each version of Python adds some."""
     if isinstance(node, list):
-        return [_plain(item, keep_docstrings=keep_docstrings) for item in node]
+        return [_as_lists(item, keep_docstrings=keep_docstrings) for item in node]
     if not isinstance(node, ast.AST):
         return node
     fields = {name: value for name, value in ast.iter_fields(node) if name != "kind" and value not in (None, [])}
     if isinstance(node, _DOCUMENTED) and not keep_docstrings and ast.get_docstring(node) is not None:
         fields["body"] = node.body[1:]
-    parts = ((name, _plain(value, keep_docstrings=keep_docstrings)) for name, value in sorted(fields.items()))
+    parts = ((name, _as_lists(value, keep_docstrings=keep_docstrings)) for name, value in sorted(fields.items()))
     return [type(node).__name__, *parts]

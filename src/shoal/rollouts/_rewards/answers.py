@@ -8,7 +8,7 @@ from pathlib import Path
 from shoal import rewards
 from shoal._data import ANSWER_COLUMNS, PromptRow, Prompts, count_rows
 from shoal.errors import DataError
-from shoal.recipes._grpo.reward_specs import RewardSpec
+from shoal.rollouts._rewards.specs import RewardSpec
 
 _log = logging.getLogger("shoal")
 
@@ -39,7 +39,7 @@ def _check_numbers(prompts: Prompts, path: Path, resuming: bool) -> None:
         f"--reward number cannot read the answer {reprlib.repr(answer(unread[0]))} as one number. It would leave "
         f"{len(unread):,} of {count_rows(len(prompts))} unscored."
     )
-    if resuming:  # it may change neither its rewards nor its data, so no fix is open to it
+    if resuming:  # A resumed run may change neither its rewards nor its data, so the user could not fix it.
         _log.warning("%s: %s", path.name, problem)
         return
     problem += (

@@ -1,36 +1,23 @@
-"""The sampler: what the recipe asks of one, and the one that runs a transformers model in its own process."""
+"""The built-in sampler, which runs a transformers model in the calling process."""
 
 import collections
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from shoal._lm import Decoder, Decoders, Precision, find_shortcuts, named_parameters, streaming_weights, unwrap
-from shoal.recipes._grpo.groups import Completion, Request
-from shoal.recipes._run import Weights
-
-Deliver = Callable[[int, list[Completion]], None]
-"""Takes a request's place, and its completions."""
-
-
-class Sampler(Protocol):
-    def load(self, weights: Weights) -> None:
-        """Replace the trained weights. Their tensors may come flattened."""
-
-    def sample(self, requests: Sequence[Request], deliver: Deliver, check: Callable[[], None]) -> None:
-        """Deliver each request once it is complete. `check` is called often, and raises to end the work."""
+from shoal.rollouts._episodes import Episode, Request, Weights
 
 
 @dataclass
 class _Row:
-    place: int
+    index: int
     request: Request
-    completion: Completion
+    episode: Episode
     stream: np.random.RandomState
 
 
@@ -38,7 +25,7 @@ class ModelSampler:
     """Draws from the plain tempered distribution, whatever the model's own generation defaults say.
 
     Args:
-        rows: How many completions it works on at once. When a group's worth have ended, another takes their places.
+        rows: How many episodes it works on at once. When a group's worth have ended, another group starts.
         prompt_tokens: How many tokens of prompts it computes at once.
     """
 
@@ -55,40 +42,43 @@ class ModelSampler:
         parameters = named_parameters(self._model)
         for chunk in weights:
             for name, values in chunk.items():
-                parameters[name].copy_(values.view(parameters[name].shape))
+                if values.data_ptr() != parameters[name].data_ptr():  # It may be sampling with the model in training.
+                    parameters[name].copy_(values.view(parameters[name].shape))
 
     @torch.no_grad()
-    def sample(self, requests: Sequence[Request], deliver: Deliver, check: Callable[[], None]) -> None:
+    def sample(
+        self, requests: Sequence[Request], deliver: Callable[[int, list[Episode]], None], check: Callable[[], None]
+    ) -> None:
         copies = max(request.count for request in requests)
         decoder = self._decoders.make(
             rows=min(max(self._rows, copies), sum(request.count for request in requests)),
             length=max(len(request.prompt) + request.max_new_tokens for request in requests),
             copies=copies,
         )
-        completions = [[Completion() for _ in range(request.count)] for request in requests]
+        episodes = [[Episode() for _ in range(request.count)] for request in requests]
         unfinished = [request.count for request in requests]
         waiting, rows = collections.deque(enumerate(requests)), list[_Row]()
-        # One block, so that autocast narrows each weight once.
+        # Within one block, autocast converts each weight only once.
         autocast = torch.autocast(self._device.type, torch.bfloat16, enabled=self._dtype == "bfloat16")
         with autocast, streaming_weights(self._model):
             while rows or waiting:
                 check()
-                logits = [decoder.advance([row.completion.tokens[-1] for row in rows])] if rows else []
+                logits = [decoder.advance([row.episode.tokens[-1] for row in rows])] if rows else []
                 while admitted := self._admit(waiting, decoder):
                     check()
                     logits.append(decoder.start([(request.prompt, request.count) for _, request in admitted]))
                     rows += [
-                        _Row(place, request, completion, np.random.RandomState([*request.seed, number]))
-                        for place, request in admitted
-                        for number, completion in enumerate(completions[place])
+                        _Row(index, request, episode, np.random.RandomState([*request.seed, number]))
+                        for index, request in admitted
+                        for number, episode in enumerate(episodes[index])
                     ]
                 _extend(rows, torch.cat(logits) if len(logits) > 1 else logits[0])
                 ended = [self._has_ended(row) for row in rows]
                 for row in (row for row, has_ended in zip(rows, ended, strict=True) if has_ended):
-                    unfinished[row.place] -= 1
-                    if not unfinished[row.place]:
-                        deliver(row.place, completions[row.place])
-                decoder.keep(kept := _closing_gaps(ended))
+                    unfinished[row.index] -= 1
+                    if not unfinished[row.index]:
+                        deliver(row.index, episodes[row.index])
+                decoder.keep(kept := _compacted(ended))
                 rows = [rows[index] for index in kept]
 
     def _admit(self, waiting: collections.deque[tuple[int, Request]], decoder: Decoder) -> list[tuple[int, Request]]:
@@ -100,13 +90,14 @@ class ModelSampler:
         return admitted
 
     def _has_ended(self, row: _Row) -> bool:
-        completion = row.completion
-        stopped = completion.tokens[-1] in self._stop_ids
-        completion.truncated = not stopped and len(completion.tokens) == row.request.max_new_tokens
-        return stopped or completion.truncated
+        episode = row.episode
+        stopped = episode.tokens[-1] in self._stop_ids
+        episode.truncated = not stopped and len(episode.tokens) == row.request.max_new_tokens
+        return stopped or episode.truncated
 
 
 def _extend(rows: list[_Row], logits: Tensor) -> None:
+    """Draws the next token of each row."""
     temperatures = logits.new_tensor([[row.request.temperature] for row in rows], dtype=torch.float32)
     logprobs = (logits.float() / temperatures.where(temperatures > 0, 1)).log_softmax(1)
     probabilities = logprobs.exp()
@@ -115,16 +106,18 @@ def _extend(rows: list[_Row], logits: Tensor) -> None:
         tokens = tokens.where(temperatures > 0, logprobs.argmax(1, keepdim=True))
     figures = torch.cat([logprobs.gather(1, tokens), probabilities.mul_(logprobs).nansum(1, keepdim=True)], 1)
     for row, (token,), (logprob, negentropy) in zip(rows, tokens.tolist(), figures.tolist(), strict=True):
-        row.completion.tokens.append(token)
-        row.completion.logprobs.append(logprob)
-        row.completion.entropy -= negentropy
+        row.episode.tokens.append(token)
+        row.episode.loss_mask.append(True)
+        row.episode.logprobs.append(logprob)
+        row.episode.entropy -= negentropy
 
 
 def draw(probabilities: Tensor, streams: Sequence[np.random.RandomState]) -> Tensor:
-    """A token for each row, as (rows, 1): a block of the vocabulary, and then a token in it, each by a race.
+    """A token for each row, as (rows, 1). It draws a block of the vocabulary, and then a token in that block.
 
-    The winner of a race has the largest probability over an exponential variate. Unlike with a cumulative sum, rounding
-    changes it only in a near tie, so it hardly depends on the batch. Two rounds need few variates.
+    Each draw takes the largest ratio of a probability to an exponential variate, as in the Gumbel-max trick. Unlike
+    with a cumulative sum, rounding matters only in a near tie, so the token hardly depends on the batch. Two rounds
+    need far fewer variates than one.
     """
     count, vocabulary = probabilities.shape
     side = math.isqrt(vocabulary - 1) + 1
@@ -137,7 +130,7 @@ def draw(probabilities: Tensor, streams: Sequence[np.random.RandomState]) -> Ten
     return tokens[:, None]
 
 
-def _closing_gaps(ended: list[bool]) -> list[int]:
+def _compacted(ended: list[bool]) -> list[int]:
     """The rows that go on, with the last ones moved into the places of those that have ended."""
     count = ended.count(False)
     movers = (index for index in range(count, len(ended)) if not ended[index])

@@ -5,18 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shoal._data import column_key
-from shoal.recipes._grpo.reward_specs import RewardSpec
-
-_SEE_EVERY_VARIABLE = {"locals", "vars", "eval", "exec"}
+from shoal.rollouts._rewards.pickled import SEE_EVERY_VARIABLE
+from shoal.rollouts._rewards.specs import RewardSpec
 
 
 def columns_in_use(specs: Sequence[RewardSpec]) -> frozenset[str] | None:
     """None if a reward may read any. The files are parsed, since users' code does not run in the driver."""
     names: set[str] = set()
     for spec in specs:
-        if spec.file is not None:
-            function = _definition(ast.parse(Path(spec.file).read_bytes()), spec.function)
-            if function is None or (read := _names_read(function)) is None:
+        if not spec.is_built_in:
+            read = spec.pickled.columns if spec.pickled else _names_read(Path(spec.file or ""), spec.function)
+            if read is None:
                 return None
             names |= read
     return frozenset(map(column_key, names))
@@ -35,7 +34,7 @@ def _definition(module: ast.Module, name: str) -> ast.FunctionDef | ast.AsyncFun
 
 
 def _binds(node: ast.AST, name: str) -> bool:
-    """In the module's own scope. A local variable or a method may have the same name."""
+    """Whether it binds the name in the module's own scope. A local variable or a method may have the same name."""
     match node:
         case ast.Name(found, ast.Store()) | ast.FunctionDef(found) | ast.AsyncFunctionDef(found) | ast.ClassDef(found):
             return found == name
@@ -44,8 +43,10 @@ def _binds(node: ast.AST, name: str) -> bool:
     return any(_binds(child, name) for child in ast.iter_child_nodes(node))
 
 
-def _names_read(function: ast.FunctionDef | ast.AsyncFunctionDef) -> set[str] | None:
-    """Its parameters, and the keys that it looks up in its `**` one. None if it does anything else with that."""
+def _names_read(file: Path, name: str) -> set[str] | None:
+    """A function's parameters, and the keys that it looks up in its `**` one. None if it may read others too."""
+    if (function := _definition(ast.parse(file.read_bytes()), name)) is None:
+        return None
     names = {parameter.arg for parameter in (*function.args.args, *function.args.kwonlyargs)}
     if function.args.kwarg is None:
         return names
@@ -58,4 +59,4 @@ def _names_read(function: ast.FunctionDef | ast.AsyncFunctionDef) -> set[str] | 
                 names.add(key)
                 lookups.add(mapping)
     others = (node.id for node in nodes if isinstance(node, ast.Name) and node not in lookups)
-    return names if _SEE_EVERY_VARIABLE.union([rest]).isdisjoint(others) else None
+    return names if SEE_EVERY_VARIABLE.union([rest]).isdisjoint(others) else None

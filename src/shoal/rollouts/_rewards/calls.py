@@ -19,19 +19,22 @@ from typing import Any
 
 from shoal import rewards
 from shoal._data import PromptRow, column_key
+from shoal._supervision import unpickled
 from shoal.errors import ConfigError, UsageError
-from shoal.recipes._grpo.reward_specs import RewardSpec
-from shoal.recipes._grpo.texts import Reply
+from shoal.rollouts._rewards.pickled import unwrap
+from shoal.rollouts._rewards.specs import RewardSpec
+from shoal.rollouts._rewards.texts import Reply
 
-_OF_THE_RUN = ("completion_ids", "trainer_state", "log_metric", "log_extra")
-"""A TRL reward is given these. One of Shoal's own gets those that it names."""
+_RUN_ARGUMENTS = ("completion_ids", "trainer_state", "log_metric", "log_extra")
+"""Arguments that are not columns. A TRL reward is given all of them, and any other reward those that it names."""
 
 
 @dataclass(frozen=True)
-class RunFacts:
-    """
+class RewardContext:
+    """What rewards may learn of the run.
+
     Attributes:
-        columns: The data's, the prompt's first.
+        columns: The names of the data's columns. The first is the prompt's.
         spellings: The file's own names for those that it does not spell in lower case.
         trainer_state: The fields of transformers' `TrainerState` that do not change.
     """
@@ -44,13 +47,15 @@ class RunFacts:
 
 @dataclass(frozen=True)
 class Call:
+    """The episodes of one prompt, for one call of a reward."""
+
     replies: list[Reply]
     row: PromptRow
     step: int = 0
 
 
 @dataclass
-class Verdict:
+class RewardValue:
     """What one reward makes of one sample. With neither a value nor an error, the reward does not apply to it."""
 
     value: float | None = None
@@ -59,11 +64,11 @@ class Verdict:
     extra: dict[str, str] = field(default_factory=dict)
 
 
-Reward = Callable[[Call], list[Verdict]]
+Reward = Callable[[Call], list[RewardValue]]
 
 
 class CallFailed(Exception):
-    """No sample of the call has a verdict. The text says why."""
+    """The call gave no value for any sample. The message says why."""
 
 
 def pin_sources(sources: Mapping[Path, bytes]) -> None:
@@ -78,13 +83,17 @@ def pin_sources(sources: Mapping[Path, bytes]) -> None:
     loader.get_code = get_code
 
 
-def load_rewards(specs: Sequence[RewardSpec], facts: RunFacts) -> list[Reward]:
+def load_rewards(specs: Sequence[RewardSpec], context: RewardContext) -> list[Reward]:
     modules = {file: _import(Path(file)) for file in dict.fromkeys(spec.file for spec in specs) if file}
-    runner = asyncio.Runner()  # one loop for good, since clients that users keep are bound to theirs
-    return [
-        _built_in(spec) if spec.file is None else _UsersReward(modules[spec.file], spec, facts, runner)
-        for spec in specs
-    ]
+    runner = asyncio.Runner()  # One event loop serves every call, since a user's client is bound to its loop.
+
+    def load(spec: RewardSpec) -> Reward:
+        if spec.is_built_in:
+            return _built_in(spec)
+        function = _find(modules[spec.file], spec.function) if spec.file else _unpickle(spec)
+        return _UsersReward(rewards.from_trl(function) if spec.for_trl else function, spec, context, runner)
+
+    return [load(spec) for spec in specs]
 
 
 def _built_in(spec: RewardSpec) -> Reward:
@@ -95,15 +104,15 @@ def _built_in(spec: RewardSpec) -> Reward:
         except UsageError as error:
             raise ConfigError(f"--reward math does not start. {error}") from None
 
-    def reward(call: Call) -> list[Verdict]:
+    def reward(call: Call) -> list[RewardValue]:
         texts = [reply.text for reply in call.replies]
-        return [*map(Verdict, function(completions=texts, answer=[call.row.answer] * len(texts)))]
+        return [*map(RewardValue, function(completions=texts, answer=[call.row.answer] * len(texts)))]
 
     return reward
 
 
 def _import(file: Path) -> ModuleType:
-    """As a script would be: what lies beside it can be imported."""
+    """Like a script, the file can import the modules beside it."""
     sys.path.insert(0, str(file.parent))
     known = sys.modules.get(name := file.stem)
     if known is not None and getattr(known, "__file__", None) == str(file):
@@ -118,22 +127,36 @@ def _import(file: Path) -> ModuleType:
     return module
 
 
+def _find(module: ModuleType, name: str) -> Any:
+    if not callable(function := getattr(module, name, None)):
+        own = [key for key, one in vars(module).items() if getattr(one, "__module__", None) == module.__name__]
+        raise ConfigError(f"{module.__file__} has no function {name}. It defines: {', '.join(own) or 'none'}.")
+    return function
+
+
+def _unpickle(spec: RewardSpec) -> Any:
+    assert spec.pickled is not None
+    try:
+        return unpickled(spec.pickled.data)[0]
+    except (Exception, SystemExit) as error:
+        raise ConfigError(
+            f"The reward {spec.name} does not load in a reward worker: {_described(error)}. "
+            "Every node must be able to import the modules that it uses."
+        ) from error
+
+
 class _UsersReward:
-    def __init__(self, module: ModuleType, spec: RewardSpec, facts: RunFacts, runner: asyncio.Runner) -> None:
-        self._file, self._name, self._facts, self._runner = str(module.__file__), spec.function, facts, runner
-        self._function: Any = getattr(module, self._name, None)
-        if not callable(self._function):
-            own = [key for key, one in vars(module).items() if getattr(one, "__module__", None) == module.__name__]
-            raise ConfigError(f"{self._file} has no function {self._name}. It defines: {', '.join(own) or 'none'}.")
-        if spec.for_trl:
-            self._function = rewards.from_trl(self._function)
-        code = getattr(inspect.unwrap(self._function), "__code__", None)
-        self._place = self._file if code is None else f"{code.co_filename}, line {code.co_firstlineno}"
-        self._columns, self._of_the_run = self._bind()
-        if "trainer_state" in self._of_the_run:
+    def __init__(self, function: Any, spec: RewardSpec, context: RewardContext, runner: asyncio.Runner) -> None:
+        self._function, self._name, self._context, self._runner = function, spec.function, context, runner
+        code, bound = unwrap(inspect.unwrap(function))
+        self._file = spec.file or (code.co_filename if code else spec.name)
+        self._location = f"{code.co_filename}, line {code.co_firstlineno}" if code else self._file
+        columns, self._run_arguments = self._bind()
+        self._columns = {name: key for name, key in columns.items() if name not in bound}
+        if "trainer_state" in self._run_arguments:
             self._trainer_state(0)  # its import must not count against --reward-timeout
 
-    def __call__(self, call: Call) -> list[Verdict]:
+    def __call__(self, call: Call) -> list[RewardValue]:
         completions, log = [reply.text for reply in call.replies], _Log()
         values = {"answer": call.row.answer, **call.row.columns, "prompts": call.row.prompt}
         arguments: dict[str, Any] = {
@@ -147,7 +170,7 @@ class _UsersReward:
             "log_metric": lambda: log.metric,
             "log_extra": lambda: log.extra,
         }
-        arguments |= {name: makers[name]() for name in self._of_the_run}
+        arguments |= {name: makers[name]() for name in self._run_arguments}
         try:
             result = self._function(**arguments)
             if inspect.isawaitable(result):
@@ -160,62 +183,63 @@ class _UsersReward:
             raise CallFailed(f"raised {_described(error)} ({where})") from error
         if not isinstance(result, list | tuple) or len(result) != len(completions):
             found = f"{len(result)} values" if isinstance(result, list | tuple) else reprlib.repr(result)
-            raise self._wrong(f"returned {found} for {len(completions)} completions")
-        return log.added_to([self._verdict(_plain(value)) for value in result])
+            raise self._bad_result(f"returned {found} for {len(completions)} completions")
+        return log.added_to([self._checked(_plain(value)) for value in result])
 
-    def _verdict(self, value: Any) -> Verdict:
+    def _checked(self, value: Any) -> RewardValue:
         if value is None:
-            return Verdict()
+            return RewardValue()
         if not isinstance(value, numbers.Number) or isinstance(value, complex):
-            raise self._wrong(f"returned {reprlib.repr(value)} for a completion")
+            raise self._bad_result(f"returned {reprlib.repr(value)} for a completion")
         try:
             found = float(value)  # type: ignore[arg-type]
         except OverflowError:
             found = math.inf
         # Beyond this, the squares of rewards would overflow.
-        return Verdict(found) if abs(found) < 1e100 else Verdict(error=f"returned {found} ({self._place})")
+        return RewardValue(found) if abs(found) < 1e100 else RewardValue(error=f"returned {found} ({self._location})")
 
     def _bind(self) -> tuple[dict[str, str], list[str]]:
         """The column for each argument, and the arguments that the run fills. Without `**`, only named ones count."""
-        parameters, (prompt, *columns) = inspect.signature(self._function).parameters.values(), self._facts.columns
-        offered, arguments, of_the_run = ["completions", "prompts", *columns], {}, []
+        parameters, (prompt, *columns) = inspect.signature(self._function).parameters.values(), self._context.columns
+        offered, arguments, run_arguments = ["completions", "prompts", *columns], {}, []
         for one in parameters:
             key, by_name = column_key(one.name), one.kind != one.POSITIONAL_ONLY
             if one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD):
                 continue
             if by_name and key in (*offered, prompt, "answer"):
                 arguments[one.name] = key
-            elif by_name and one.name in _OF_THE_RUN:
-                of_the_run.append(one.name)
+            elif by_name and one.name in _RUN_ARGUMENTS:
+                run_arguments.append(one.name)
             elif one.default is one.empty:
                 raise ConfigError(
-                    f"{self._place}: {self._name} needs {one.name!r}, and can be given only these, by name: "
-                    f"{', '.join([*offered, prompt, *_OF_THE_RUN])}."
+                    f"{self._location}: {self._name} needs {one.name!r}, and can be given only these, by name: "
+                    f"{', '.join([*offered, prompt, *_RUN_ARGUMENTS])}."
                 )
         if isinstance(self._function, rewards.TRLReward):  # it passes on only what its function takes
-            others = [key for key in self._facts.columns if key not in ("prompt", *arguments.values())]
-            arguments |= {self._facts.spellings.get(key, key): key for key in others}
+            others = [key for key in self._context.columns if key not in ("prompt", *arguments.values())]
+            arguments |= {self._context.spellings.get(key, key): key for key in others}
             arguments |= {"completions": "completions", "prompts": "prompts"}
-            return arguments, [*_OF_THE_RUN, "completion_messages"]
+            return arguments, [*_RUN_ARGUMENTS, "completion_messages"]
         if any(one.kind is one.VAR_KEYWORD for one in parameters):
             arguments |= {key: key for key in offered if key not in arguments.values()}
-        return arguments, of_the_run
+        return arguments, run_arguments
 
     def _trainer_state(self, step: int) -> Any:
         from transformers import TrainerState
 
-        return TrainerState(global_step=step, epoch=step / self._facts.steps_per_epoch, **self._facts.trainer_state)
+        return TrainerState(global_step=step, epoch=step / self._context.steps_per_epoch, **self._context.trainer_state)
 
     def _hint(self, error: BaseException, row: PromptRow) -> str:
-        """For a function that takes a text for a list of messages."""
+        """Advice for a function that mistakes a text for a list of messages."""
         if not isinstance(error, TypeError) or "string indices" not in str(error):
             return ""
         if not isinstance(self._function, rewards.TRLReward):
-            return "; if it was written for TRL, put trl: before its file"
-        return "; as in TRL, completions are messages only if the file's prompts are" * isinstance(row.prompt, str)
+            return "; if it was written for TRL, put trl: before its file, or wrap it in from_trl"
+        is_text = isinstance(row.prompt, str)
+        return "; as in TRL, completions are messages only if the file's prompts are" if is_text else ""
 
-    def _wrong(self, problem: str) -> ConfigError:
-        return ConfigError(f"{self._place}: {self._name} {problem}. Return a list with a number or None for each.")
+    def _bad_result(self, problem: str) -> ConfigError:
+        return ConfigError(f"{self._location}: {self._name} {problem}. Return a list with a number or None for each.")
 
 
 class _Log:
@@ -232,14 +256,14 @@ class _Log:
         texts = [json.dumps(_plain(value), default=str, skipkeys=True) for value in _plain(values)]
         self._extra.setdefault(str(column), []).extend(texts)
 
-    def added_to(self, verdicts: list[Verdict]) -> list[Verdict]:
+    def added_to(self, results: list[RewardValue]) -> list[RewardValue]:
         for column, values in self._extra.items():
-            if len(values) != len(verdicts):
-                raise CallFailed(f"gave log_extra {len(values)} values of {column!r} for {len(verdicts)} completions")
-        for place, verdict in enumerate(verdicts):
-            verdict.logged = {name: sum(values) / len(values) for name, values in self._metrics.items()}
-            verdict.extra = {column: values[place] for column, values in self._extra.items()}
-        return verdicts
+            if len(values) != len(results):
+                raise CallFailed(f"gave log_extra {len(values)} values of {column!r} for {len(results)} completions")
+        for index, result in enumerate(results):
+            result.logged = {name: sum(values) / len(values) for name, values in self._metrics.items()}
+            result.extra = {column: values[index] for column, values in self._extra.items()}
+        return results
 
 
 async def _awaited(result: Any) -> Any:

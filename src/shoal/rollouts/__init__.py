@@ -1,0 +1,27 @@
+"""Reinforcement learning apart from its algorithm: sampling episodes, scoring them, and recording what happened.
+
+A recipe gives `train_on_rollouts` its advantages and its loss. Importing this package loads no torch.
+"""
+
+from typing import TYPE_CHECKING
+
+from shoal._base import lazy_exports
+
+if TYPE_CHECKING:
+    from shoal.rollouts._episodes import Episode, Request, Sampler
+    from shoal.rollouts._rewards import (
+        REWARD_KINDS,
+        RewardSpec,
+        check_answers,
+        columns_in_use,
+        parse_rewards,
+        read_code,
+    )
+    from shoal.rollouts._rows import EpisodeRow
+    from shoal.rollouts._settings import PRELOAD, REWARD, SAMPLER, SAMPLER_ADVICE, RolloutSettings
+    from shoal.rollouts._stages import start_stages
+    from shoal.rollouts._training import train_on_rollouts
+else:
+    __getattr__ = lazy_exports(__name__)
+
+__all__ = ["Episode", "EpisodeRow", "Request", "RolloutSettings", "Sampler", "train_on_rollouts"]

@@ -1,0 +1,141 @@
+"""Calls rewards in a child process, so that a reward that hangs or crashes costs only that process."""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import psutil
+
+from shoal.errors import ConfigError
+from shoal.rollouts._episodes import Score
+from shoal.rollouts._rewards.calls import Call, CallFailed, RewardContext, RewardValue, load_rewards
+from shoal.rollouts._rewards.specs import RewardSpec
+
+_POLL_S = 0.5
+_REMINDER_S = 60.0
+
+
+class _TimedOut(CallFailed):
+    """The call outlasted the timeout."""
+
+
+class RewardProcess:
+    def __init__(
+        self, specs: Sequence[RewardSpec], context: RewardContext, timeout: float, warn: Callable[[str], None]
+    ) -> None:
+        self._specs, self._context, self._timeout, self._warn = specs, context, timeout, warn
+        self._start()
+
+    def score(self, call: Call) -> list[Score]:
+        """Calls each reward in turn."""
+        scores = [Score(reply.text, []) for reply in call.replies]
+        for reward, spec in enumerate(self._specs):
+            for score, result in zip(scores, self._call_with_retries(reward, call), strict=True):
+                score.parts.append(result.value)
+                score.logged |= result.logged
+                score.extra |= result.extra
+                if result.error is not None:
+                    score.failed.append(reward)
+                    score.error = score.error or f"{spec.name} {result.error}"
+        return scores
+
+    def _call_with_retries(self, reward: int, call: Call) -> list[RewardValue]:
+        """Repeats a call that fails, unless it timed out. Then it tries each reply alone, to find those at fault."""
+        for _ in range(2):
+            try:
+                return self._call(reward, call)
+            except CallFailed as error:
+                why = str(error)
+                if isinstance(error, _TimedOut):
+                    break
+        if len(call.replies) == 1:
+            return [RewardValue(error=why)]
+        return [self._alone(reward, dataclasses.replace(call, replies=[one])) for one in call.replies]
+
+    def close(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in psutil.Process(self._child.pid).children(recursive=True) if self._child.is_alive() else ():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self._child.kill()
+        self._child.join()
+        self._pipe.close()
+
+    def _alone(self, reward: int, call: Call) -> RewardValue:
+        try:
+            return self._call(reward, call)[0]
+        except CallFailed as failure:
+            return RewardValue(error=str(failure))
+
+    def _call(self, reward: int, call: Call) -> list[RewardValue]:
+        with contextlib.suppress(OSError):  # If the child has died, `_receive` finds that out.
+            self._pipe.send((reward, call))
+        try:
+            answer = self._receive(self._timeout)
+        except (TimeoutError, EOFError) as error:
+            self.close()
+            late = _TimedOut(f"took over --reward-timeout {self._timeout:g}")
+            answer = (
+                late if isinstance(error, TimeoutError) else CallFailed(f"ended its process ({self._exit_reason()})")
+            )
+            self._start()
+        if isinstance(answer, Exception):
+            raise answer
+        return list(answer)
+
+    def _start(self) -> None:
+        fork = multiprocessing.get_context("fork")
+        self._pipe, theirs = fork.Pipe()
+        self._child = fork.Process(target=_serve, args=(theirs, self._specs, self._context))
+        self._child.start()
+        theirs.close()
+        files = ", ".join(dict.fromkeys(spec.file or spec.name for spec in self._specs if not spec.is_built_in))
+        while True:
+            try:
+                refusal = self._receive(_REMINDER_S)
+                break
+            except TimeoutError:
+                self._warn(f"Waiting for {files} to be imported.")
+            except EOFError:
+                self.close()
+                if self._child.exitcode == -signal.SIGKILL:  # The reward is not at fault, so count a lost process.
+                    os.kill(os.getpid(), signal.SIGKILL)
+                raise ConfigError(f"Importing {files} ended the process ({self._exit_reason()}).") from None
+        if refusal is not None:
+            raise refusal
+
+    def _receive(self, timeout: float) -> Any:
+        # It polls, since a process that the reward has forked may keep the pipe open after the child has died.
+        while not wait([self._pipe], min(timeout, _POLL_S)):
+            if not self._child.is_alive() and not self._pipe.poll():
+                raise EOFError
+            if (timeout := timeout - _POLL_S) <= 0:
+                raise TimeoutError
+        try:
+            return self._pipe.recv()
+        except OSError:
+            raise EOFError from None
+
+    def _exit_reason(self) -> str:
+        code = self._child.exitcode or 0
+        return f"status {code}" if code >= 0 else signal.strsignal(-code) or f"signal {-code}"
+
+
+def _serve(pipe: Connection, specs: Sequence[RewardSpec], context: RewardContext) -> None:
+    try:
+        rewards = load_rewards(specs, context)
+    except ConfigError as error:
+        pipe.send(error)
+        return
+    pipe.send(None)
+    while True:
+        reward, call = pipe.recv()
+        try:
+            pipe.send(rewards[reward](call))
+        except (CallFailed, ConfigError) as error:
+            pipe.send(error)

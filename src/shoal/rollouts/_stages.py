@@ -1,0 +1,61 @@
+"""In the driver: starts the sample queue, and plans the processes that sample and score beside the workers."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shoal._supervision import pickled
+from shoal.cluster import Cluster
+from shoal.errors import QueueClosedError, RowsLostError, TrainingFailedError
+from shoal.queue import SampleQueue
+from shoal.rollouts import _rewards, _sampling
+from shoal.rollouts._settings import REWARD, SAMPLER, SAMPLER_ADVICE, RolloutSettings
+from shoal.train import StageWork
+
+_ROOM_FOR_SAMPLES, _MOST_BYTES = 16 << 30, 1 << 40  # The queue takes memory only as it is needed.
+_QUEUE_LOST = "The run's sample queue was lost. The same command resumes the run."
+
+
+class Stages(NamedTuple):
+    """The settings with the queue's address, the processes to start, and the files that they need by folder."""
+
+    settings: RolloutSettings
+    work: tuple[StageWork, ...]
+    inputs: dict[str, list[str]]
+    queue_error: Callable[[], QueueClosedError | None]
+
+
+@contextlib.contextmanager
+def start_stages(
+    settings: RolloutSettings, cluster: Cluster, tokenizer: Any, reward_sources: dict[Path, bytes], model_bytes: int
+) -> Iterator[Stages]:
+    """The queue runs until the block ends."""
+    # Two versions of the weights are there at a time, in float32 even if the model's files have half that precision.
+    capacity = min(_ROOM_FOR_SAMPLES + 4 * model_bytes, _MOST_BYTES)
+    # The queue goes on the driver's node, whose loss ends the run anyway.
+    (slot,) = cluster.runtime.place([None])
+    cluster.runtime.stop(slot)
+    # Leases need no timeout, since the trainer notices a frozen process and kills it.
+    with SampleQueue.start(1, capacity, cluster, node=slot.node, lease_timeout_s=None, max_attempts=None) as queue:
+        settings = dataclasses.replace(settings, queue=queue.address)
+        scoring = pickled("reward stage", (_rewards.serve, (settings, tokenizer, reward_sources)))
+        work = [StageWork(REWARD, scoring, settings.reward_workers, {}, "Lower --reward-workers.")]
+        if settings.samplers:
+            sampling = pickled("sampling stage", (_serve_samples, (settings,)))
+            device = "GPU" if settings.device == "cuda" else "CPU"
+            work.insert(0, StageWork(SAMPLER, sampling, settings.samplers, {device: 1}, SAMPLER_ADVICE))
+        folders = {Path(spec.file).parent for spec in settings.rewards if spec.file}
+        code = {str(one): [path.name for path in sorted(one.glob("*.py")) if path.is_file()] for one in folders}
+        try:
+            yield Stages(settings, tuple(work), code, lambda: QueueClosedError(_QUEUE_LOST) if queue.failure else None)
+        except TrainingFailedError as error:
+            # The queue's own advice is for those who run one themselves.
+            if error.error_type in (QueueClosedError.__name__, RowsLostError.__name__):
+                error.error_message = _QUEUE_LOST
+            raise
+
+
+def _serve_samples(settings: RolloutSettings) -> None:
+    _sampling.serve(settings)  # This first use imports the model's code, which the driver does without.
