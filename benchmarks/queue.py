@@ -31,7 +31,7 @@ from pathlib import Path
 from benchmarks.experiment import Comparison, Experiment, Figures, Setup, Side, Target
 from benchmarks.processes import run_trial
 from shoal._base.process_limits import available_memory
-from shoal.cli._bench_sizes import SIZES
+from shoal.cli._bench.queue_sizes import SIZES
 from shoal.cluster._environment import MALLOC_TUNABLES
 
 SHARDS = 2

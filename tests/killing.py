@@ -91,7 +91,12 @@ def command_killed_at(folder, number, words):
     return event.code != 0, trace.read_text().splitlines()
 
 
-_DRIVER_MODULES = ("shoal.cli._sft", "shoal.recipes._sft.worker", "transformers.models.llama.modeling_llama")
+_DRIVER_MODULES = (
+    "shoal.cli._train",
+    "shoal.recipes._run.launching",
+    "shoal.recipes._run.learner",
+    "transformers.models.llama.modeling_llama",
+)
 
 
 def _command(payload):

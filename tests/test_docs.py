@@ -16,7 +16,7 @@ import torch
 import yaml
 
 from shoal import train
-from shoal.cli._main import build_parser
+from shoal.cli._flags import build_parser
 from shoal.errors import ConfigError
 from tests.cli.conftest import at_step, shoal, write_sums  # noqa: F401
 from tests.grpo.conftest import VARIETY, policy  # noqa: F401

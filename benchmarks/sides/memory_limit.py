@@ -11,7 +11,7 @@ from statistics import median
 import numpy as np
 
 from benchmarks.sides.queue_rounds import ROUNDS, save
-from shoal.cli._bench_sizes import SIZES
+from shoal.cli._bench.queue_sizes import SIZES
 from shoal.cluster._environment import usable_cores
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from benchmarks.isolation import require_isolation
 from benchmarks.queue import SHARDS
 from benchmarks.sides.queue_rounds import save, speeds
-from shoal.cli._bench_rounds import make_payload
-from shoal.cli._bench_sizes import SIZES
+from shoal.cli._bench.queue_rounds import make_payload
+from shoal.cli._bench.queue_sizes import SIZES
 
 
 def main() -> None:

@@ -8,8 +8,8 @@ import psutil
 from benchmarks.queue import SHARDS
 from benchmarks.sides.queue_rounds import save
 from benchmarks.sides.shoal_queue import resident_bytes
-from shoal.cli._bench_rounds import make_payload, run_rounds
-from shoal.cli._bench_sizes import Size
+from shoal.cli._bench.queue_rounds import make_payload, run_rounds
+from shoal.cli._bench.queue_sizes import Size
 from shoal.queue import QueueClient, SampleQueue, connect
 
 SIZE = Size(64, 16384, 4)

@@ -8,8 +8,8 @@ from typing import Any
 from tensordict import TensorDict
 
 from benchmarks.experiment import Figures
-from shoal.cli._bench_rounds import run_rounds
-from shoal.cli._bench_sizes import SIZES
+from shoal.cli._bench.queue_rounds import run_rounds
+from shoal.cli._bench.queue_sizes import SIZES
 
 ROUNDS = {"tiny": 52, "small": 10, "medium": 4, "large": 4}
 

@@ -5,8 +5,8 @@ import time
 
 from benchmarks.queue import SHARDS
 from benchmarks.sides.queue_rounds import save, speeds
-from shoal.cli._bench_rounds import make_payload
-from shoal.cli._bench_sizes import SIZES
+from shoal.cli._bench.queue_rounds import make_payload
+from shoal.cli._bench.queue_sizes import SIZES
 from shoal.queue import QueueClient, SampleQueue, connect
 
 

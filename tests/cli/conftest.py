@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from shoal.cli import main
-from shoal.cli._progress import Display
+from shoal.recipes._progress import Display
 from tests.data.tokenizers import family_tokenizer
 from tests.engine.models import save_tiny_model
 from tests.support import read_lines

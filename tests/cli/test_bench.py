@@ -8,9 +8,10 @@ import torch
 
 from shoal._base import process_limits
 from shoal._base.process_limits import available_memory
-from shoal.cli import _bench_queue, _bench_rounds
-from shoal.cli._bench_rounds import make_payload, run_rounds
-from shoal.cli._bench_sizes import SIZES, Size
+from shoal.cli._bench import queue as queue_bench
+from shoal.cli._bench import queue_rounds
+from shoal.cli._bench.queue_rounds import make_payload, run_rounds
+from shoal.cli._bench.queue_sizes import SIZES, Size
 from shoal.errors import DataError
 from shoal.queue import QueueClient
 from tests.support import wait_for
@@ -38,14 +39,14 @@ def test_records(bench, flags):
 
 
 def test_by_default_every_size_that_fits_runs(bench, monkeypatch):
-    monkeypatch.setattr(_bench_queue, "available_memory", lambda: SIZES["tiny"].memory_needed(1, "auto"))
+    monkeypatch.setattr(queue_bench, "available_memory", lambda: SIZES["tiny"].memory_needed(1, "auto"))
     done = bench("--rounds=1", "--shards=1", "--output=out.json")
     assert [record["setting"] for record in json.loads(Path("out.json").read_text())] == ["debug"] * 2 + ["tiny"] * 2
     assert re.findall(r"(\w+) needs", done.err) == ["small", "medium", "large", "xlarge", "huge"]
 
 
 def test_a_size_that_does_not_fit_is_refused(bench, monkeypatch):
-    monkeypatch.setattr(_bench_queue, "available_memory", lambda: 16 * 10**9)
+    monkeypatch.setattr(queue_bench, "available_memory", lambda: 16 * 10**9)
     assert "large needs 21.70 GB of memory, and 16.00 GB" in bench("--config=large", "--transport=tcp", expect=2).err
 
 
@@ -168,15 +169,15 @@ def test_wrong_contents_are_noticed(fault):
 
 
 def test_a_gets_time_has_the_read_and_nothing_else(monkeypatch):
-    clock, read = [0], _bench_rounds.read
+    clock, read = [0], queue_rounds.read
 
     def spend(seconds):
         clock[0] += seconds
         return True
 
-    monkeypatch.setattr(_bench_rounds, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
-    monkeypatch.setattr(_bench_rounds, "read", lambda column: spend(1))
-    monkeypatch.setattr(_bench_rounds, "_same", lambda *_: spend(100))
+    monkeypatch.setattr(queue_rounds, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
+    monkeypatch.setattr(queue_rounds, "read", lambda column: spend(1))
+    monkeypatch.setattr(queue_rounds, "_same", lambda *_: spend(100))
     rounds = run_rounds(Shelf(lambda batches: batches[-1]), make_payload(SIZES["tiny"]), 3, lambda stage: spend(100))
     assert list(rounds) == [(0, 4)] * 3
     assert [read(torch.ones(count, 2, dtype=torch.int64)) for count in (4, 1 << 20)] == [8, 2 << 20]

@@ -5,7 +5,7 @@ import resource
 import pytest
 
 from shoal._runs import retrying as _retrying
-from shoal.cli._progress import Display
+from shoal.recipes._progress import Display
 from tests.support import events, status
 
 UNLIMITED = resource.getrlimit(resource.RLIMIT_FSIZE)

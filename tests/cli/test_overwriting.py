@@ -10,7 +10,7 @@ import huggingface_hub
 import pytest
 
 from shoal._data.tokenizer import load_tokenizer
-from shoal.recipes._run import driver
+from shoal.recipes._run import launching
 from shoal.recipes._run.publish import Publisher
 from tests.cli.conftest import metrics, tiny_folder, write_sums
 from tests.support import status
@@ -108,7 +108,7 @@ def test_a_signal_before_training_leaves_the_status_as_it_was(sft, tmp_path, mon
 
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "status.json").write_text('{"format": 1, "state": "finished"}')
-    monkeypatch.setattr(driver, "fetch_weights", signalled)
+    monkeypatch.setattr(launching, "fetch_weights", signalled)
     before = signal.signal(number, signal.SIG_DFL)
     try:
         sft(expect=128 + number)
@@ -139,7 +139,7 @@ def test_a_run_resumes_after_its_model_has_changed_on_the_hub(sft, model, tmp_pa
         return Path(snapshot(revision), file)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(driver, "load_tokenizer", lambda _, revision, *rest: load_tokenizer(str(snapshot(revision))))
+    monkeypatch.setattr(launching, "load_tokenizer", lambda _, revision, *rest: load_tokenizer(str(snapshot(revision))))
     sft("--model", "org/name", "--steps", 1)
     commits.append(tiny_folder(tmp_path / "second", num_hidden_layers=3))
     sft("--model", "org/name", "--steps", 2)

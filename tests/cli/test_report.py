@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from shoal import tune
 from shoal._runs.run_directory import RunDirectory, Status
 from shoal.cli._report.charts import Series, curves, is_number
-from shoal.cli._report.runs import describe_run
+from shoal.cli._report.run_page import describe_run
 from shoal.cli._report.timeline import timeline_of
 from tests.grpo.conftest import flags, grpo, policy, samples  # noqa: F401
 from tests.support import events, status

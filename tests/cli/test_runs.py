@@ -178,12 +178,12 @@ def test_scale_says_what_it_asked_for(shoal, monkeypatch, workers, asked):
 
 
 def test_a_foreseen_failure_keeps_its_memory_advice_and_loses_its_traceback(sft, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raised = Raised("CheckpointError", "Cannot allocate memory.", "Traceback", out_of_memory=True)
         error = describe(End("failed", "Training failed.", Failure("raised", "It raised.", raised)), "Lower it.", {})
         raise TrainingFailedError(error.text, error.type, error.message)
 
-    monkeypatch.setattr("shoal.recipes._run.driver.Driver.run", fail)
+    monkeypatch.setattr("shoal.cli._train.run_on_screen", fail)
     assert sft(expect=1).err == "error: Cannot allocate memory.\nThe worker ran out of memory. Lower it.\n"
 
 

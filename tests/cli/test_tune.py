@@ -1,5 +1,6 @@
 """`shoal tune`."""
 
+import contextlib
 import io
 import json
 import re
@@ -9,7 +10,8 @@ import pytest
 from rich.console import Console
 
 from shoal import tune
-from shoal.cli._trials import SweepDisplay
+from shoal._base import Screen
+from shoal.cli._trial_table import SweepDisplay
 from shoal.recipes._settings import settings_of
 from shoal.recipes._sweep.file import TuneTable, read_sweep
 from tests.cli.conftest import metrics
@@ -86,9 +88,9 @@ def test_a_bad_file_is_refused_before_anything_starts(sweep, tmp_path, lines, wo
 
 
 def test_the_live_table_shows_text_as_text(tmp_path):
-    display = SweepDisplay("score", "max")
-    display._out = Console(file=(screen := io.StringIO()), force_terminal=True, force_interactive=True, width=100)
-    with display:
+    display = SweepDisplay("score", "max", terminal := Screen())
+    terminal.console = Console(file=(screen := io.StringIO()), force_terminal=True, force_interactive=True, width=100)
+    with contextlib.closing(display):
         tune.Tuner(
             lambda config: {"score": len(config["name"])},
             param_space={"name": tune.grid_search(["[bold]x\x1b[2J", "y"])},

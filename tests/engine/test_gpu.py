@@ -5,7 +5,7 @@ import signal
 import pytest
 import torch
 
-from shoal.cli._bench_offload import save_random_model
+from shoal.cli._bench.offload import save_random_model
 from shoal.engine import ModelAllocation, current_platform
 from shoal.errors import OffloadError
 from tests.engine import job, reference, support

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from shoal.cli._main import build_parser
+from shoal.cli._flags import build_parser
 
 PINNED = Path(__file__).with_name("public.txt")
 _PACKAGES = ("cluster", "engine", "errors", "queue", "rewards", "swarm", "train", "tune")

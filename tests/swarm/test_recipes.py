@@ -21,8 +21,8 @@ import torch
 
 from shoal._base.fault_points import fault_hooks
 from shoal.cli import main
-from shoal.cli._progress import Display
 from shoal.errors import ConfigError
+from shoal.recipes._progress import Display
 from shoal.train._loop.batches import Order
 from tests.cli import reference
 from tests.cli.conftest import data, metrics, model, sft, shoal, tiny_folder, write_sums  # noqa: F401

@@ -54,5 +54,6 @@ if TYPE_CHECKING:
     from shoal._base.reasoning_tags import REASONING_TAGS, THINK, ReasoningTags
     from shoal._base.stopping import StopSwitch, catch_sigterm, deferred_signals
     from shoal._base.stored_json import MAX_DEPTH, check_format, decode_json, decode_versioned, is_too_deep
+    from shoal._base.terminal import Screen, counted, duration, visible
 else:
     __getattr__ = lazy_exports(__name__)

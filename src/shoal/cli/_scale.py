@@ -1,8 +1,9 @@
-"""`shoal scale`."""
+"""`shoal scale`: changes the number of a live run's workers, samplers or reward workers."""
 
-from shoal.cli._text import counted
+from shoal._base import counted
 from shoal.errors import ConfigError
-from shoal.recipes import MAX_PROCESSES, REWARD, SAMPLER, parse_workers
+from shoal.recipes import MAX_PROCESSES, parse_workers
+from shoal.rollouts import REWARD, SAMPLER
 from shoal.train import rescale
 
 

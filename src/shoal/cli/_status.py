@@ -1,10 +1,9 @@
-"""`shoal status`."""
+"""`shoal status`: prints a run's state and workers, or a sweep's trials."""
 
 import msgspec
 
-from shoal._base import expand
+from shoal._base import expand, visible
 from shoal._runs import reading
-from shoal.cli._text import visible
 from shoal.cluster import Node
 
 
@@ -33,7 +32,7 @@ def run(directory: str, as_json: bool) -> None:
 
 
 def _show_sweep(directory: str, as_json: bool) -> None:
-    from shoal.cli._trials import print_table
+    from shoal.cli._trial_table import print_table
     from shoal.tune import ResultGrid, plain
 
     grid = ResultGrid.from_path(directory)

@@ -1,12 +1,13 @@
-"""`shoal tune`."""
+"""`shoal tune`: runs a sweep's file, and prints the best trial."""
 
+import contextlib
 from pathlib import Path
 
 import tomli_w
 
+from shoal._base import Screen, counted, visible
 from shoal._runs import last_value
-from shoal.cli._text import counted, visible
-from shoal.cli._trials import SweepDisplay, print_table, shown
+from shoal.cli._trial_table import SweepDisplay, print_table, shown
 from shoal.recipes import read_sweep, run_of, run_sweep
 from shoal.tune import ResultGrid
 
@@ -16,7 +17,7 @@ _SHOWN_TRIALS = 20
 def run(file: Path, out: str | None, retry_failed: bool) -> None:
     sweep = read_sweep(file, out)
     metric, mode = sweep.tuning.metric or "", sweep.tuning.mode
-    with SweepDisplay(metric, mode) as display:
+    with Screen() as screen, contextlib.closing(SweepDisplay(metric, mode, screen)) as display:
         grid = run_sweep(sweep, display, retry_failed=retry_failed)
     print()
     print_table(grid, _SHOWN_TRIALS)
@@ -30,7 +31,7 @@ def run(file: Path, out: str | None, retry_failed: bool) -> None:
     if finished:
         best = ResultGrid(finished, grid.experiment_path, metric, mode).get_best_result()
         settings = "".join(f"  {line}\n" for line in tomli_w.dumps(best._searched).splitlines())
-        heading = f"The best trial is {best.trial_id}, with {metric} {shown(last_value(best._history, metric))}:"
+        heading = f"The best trial is {best.trial_id}, with {metric} {shown(last_value(best.history, metric))}:"
         print(visible(f"{heading}\n{settings}Its model is in {run_of(best.path) / 'model'}"))
     elif errors and len(errors) == len(grid):
         raise errors[0]

@@ -1,80 +1,85 @@
-"""A recipe's settings are one flat dataclass, filled from defaults, then a TOML file, then flags."""
+"""Reads and checks settings. They are the fields of a dataclass, filled from its defaults, a TOML file, then flags."""
 
-import codecs
 import dataclasses
 import difflib
 import json
 import math
+import numbers
+import os
 import re
 import tomllib
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
+import msgspec
 import tomli_w
 
 from shoal._base import check_format, expand
 from shoal.errors import ConfigError
+from shoal.rollouts import RewardSpec
 
 _FORMAT = 1
 _MAX_FILE_BYTES = 1 << 20
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_LIMITS = {"ge": "{} or more", "gt": "above {}", "le": "at most {}", "lt": "below {}", "pattern": "a match of {!r}"}
+_LIMITS |= {"multiple_of": "a multiple of {}", "min_length": "{} or more long", "max_length": "at most {} long"}
 
 _Config = TypeVar("_Config")
 
 
-@dataclasses.dataclass(frozen=True)
-class About:
-    """What is known of a setting besides its type and default. It goes in `Annotated[type, About(...)]`."""
-
-    help: str
-    metavar: str = "N"
-    choices: tuple[str, ...] = ()
-    least: float | None = None
-    above: float | None = None
-    below: float | None = None
+def about(description: str, placeholder: str | None = None, **limits: Any) -> msgspec.Meta:
+    """A setting's help, the word that stands for its value in `--help`, and limits such as `ge=1`."""
+    return msgspec.Meta(description=description, title=placeholder, **limits)
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
+    """A field of a config. If it `repeats`, it holds several values of `type`, and its flag may be given again."""
+
     name: str
     type: Any
     default: Any
-    about: About
-    repeats: bool = False
-    """Whether it is a tuple of `type`, from a flag that is given several times."""
+    meta: msgspec.Meta
+    choices: tuple[Any, ...]
+    repeats: bool
 
     @property
     def flag(self) -> str:
         return flag(self.name)
 
     def check(self, value: Any, where: str) -> Any:
+        """Returns the value in the form that the config holds. `where` names the setting in an error."""
         if self.repeats:
-            values = value if isinstance(value, list | tuple) else [value]
-            return tuple(dataclasses.replace(self, repeats=False).check(one, where) for one in values)
-        about = self.about
-        if self.name == "workers" and isinstance(value, list):
+            return tuple(self._check_one(one, where) for one in (value if isinstance(value, list | tuple) else [value]))
+        if self.name == "workers" and isinstance(value, list | tuple):
             value = ":".join(map(str, value))
+        return self._check_one(value, where)
+
+    def _check_one(self, value: Any, where: str) -> Any:
+        if self.name == "reward" and isinstance(value, RewardSpec):  # a function, which only Python can give
+            return value
+        if isinstance(value, numbers.Real) and not isinstance(value, bool):  # which may be one of NumPy's
+            value = int(value) if isinstance(value, numbers.Integral) else float(value)
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
         if type(value) is int and self.type in (float, str):
             value = self.type(str(value))  # float() of an int may overflow
-        problem = None
         if type(value) is not self.type or (isinstance(value, float) and not math.isfinite(value)):
-            problem = _TYPE_NAMES[self.type]
-        elif about.choices and value not in about.choices:
-            problem = f"one of {', '.join(about.choices)}"
-        elif about.least is not None and value < about.least:
-            problem = f"{about.least:g} or more"
-        elif about.above is not None and value <= about.above:
-            problem = f"above {about.above:g}"
-        elif about.below is not None and value >= about.below:
-            problem = f"below {about.below:g}"
-        elif value == "":
-            problem = "given, or left out"
-        if problem:
-            raise ConfigError(f"{where} must be {problem}, not {value!r}.")
-        return value
+            raise ConfigError(f"{where} must be {_TYPE_NAMES[self.type]}, not {value!r}.")
+        if self.choices and value not in self.choices:
+            raise ConfigError(f"{where} must be one of {', '.join(map(str, self.choices))}, not {value!r}.")
+        if value == "" and self.default != "":
+            raise ConfigError(f"{where} is empty. Give it a value, or leave it out.")
+        try:
+            return msgspec.convert(value, Annotated[self.type, self.meta])
+        except msgspec.ValidationError:
+            limits = [
+                text.format(limit) for key, text in _LIMITS.items() if (limit := getattr(self.meta, key)) is not None
+            ]
+            raise ConfigError(f"{where} must be {' and '.join(limits)}, not {value!r}.") from None
 
 
 def flag(name: str) -> str:
@@ -82,22 +87,26 @@ def flag(name: str) -> str:
 
 
 def settings_of(config: type) -> dict[str, Setting]:
-    settings = {}
+    hints, settings = typing.get_type_hints(config, include_extras=True), {}
     for field in dataclasses.fields(config):
-        kind, about = typing.get_args(field.type)
-        repeats = typing.get_origin(kind) is tuple
-        kind = typing.get_args(kind)[0] if repeats or isinstance(kind, types.UnionType) else kind
-        settings[field.name] = Setting(field.name, kind, field.default, about, repeats)
+        kind, meta, repeats = hints[field.name], msgspec.Meta(), False
+        while (origin := typing.get_origin(kind)) in (Annotated, typing.Union, types.UnionType, Sequence, tuple, list):
+            kind, *rest = (one for one in typing.get_args(kind) if one is not types.NoneType)
+            meta = next((one for one in rest if isinstance(one, msgspec.Meta)), meta)
+            repeats |= origin in (Sequence, tuple, list)
+        choices = typing.get_args(kind) if origin is Literal else ()
+        if (kind := type(choices[0]) if choices else kind) not in _TYPE_NAMES:
+            raise ConfigError(f"{config.__name__}.{field.name} must be a bool, int, float or str, or a tuple of them.")
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        settings[field.name] = Setting(field.name, kind, default, meta, choices, repeats)
     return settings
 
 
-def nearest(word: str, valid: Iterable[str]) -> str:
-    return difflib.get_close_matches(word, list(valid), n=1, cutoff=0)[0]
-
-
-def read_toml(path: Path, config: type, aliases: Mapping[str, str]) -> dict[str, Any]:
-    """The checked settings in a file. `aliases` are other tools' names for them, to suggest the right one."""
-    return check_table(str(path), parse_toml(path, "--config"), config, aliases)
+def nearest(word: str, valid: Iterable[str], aliases: Mapping[str, str] = {}) -> str:
+    """The valid name that is most like `word`. `aliases` maps other tools' names to ours."""
+    names = {name: name for name in valid}
+    names |= {theirs: ours for theirs, ours in aliases.items() if ours in names}
+    return names[difflib.get_close_matches(word, names, n=1, cutoff=0)[0]]
 
 
 def check_table(
@@ -107,9 +116,10 @@ def check_table(
     aliases: Mapping[str, str],
     read_table: Callable[[Setting, dict[str, Any], str], Any] | None = None,
 ) -> dict[str, Any]:
-    """A setting that still has its value in `derived` is left out, so that it follows what it was derived from.
+    """The checked settings of a TOML table.
 
-    `read_table` makes a value of a setting that is a table. Without it, that is refused.
+    A setting that still has the value that `derived` gives it is left out, so that the run works it out again.
+    `read_table` makes a value of a setting that is itself a table. Without it, such a setting is refused.
     """
     settings, values = settings_of(config), {}
     if isinstance(version := table.pop("format_version", _FORMAT), int):
@@ -121,8 +131,8 @@ def check_table(
         if isinstance(value, dict) and read_table is None:
             raise ConfigError(f"{source}: [{key}] is a table. Put every setting at the top level, named as its flag.")
         if name not in settings:
-            guess = nearest(name, [*settings, *(theirs for theirs, ours in aliases.items() if ours in settings)])
-            raise ConfigError(f"{source}: there is no setting {key!r}. The nearest is {aliases.get(guess, guess)!r}.")
+            guess = nearest(name, settings, aliases)
+            raise ConfigError(f"{source}: there is no setting {key!r}. The nearest is {guess!r}.")
         if name in values:
             raise ConfigError(f"{source} sets {name} twice. Keep one.")
         check = read_table if read_table and isinstance(value, dict) else Setting.check
@@ -130,17 +140,17 @@ def check_table(
     return {name: value for name, value in values.items() if derived.get(name) != value}
 
 
-def build(config: type[_Config], from_file: Mapping[str, Any], from_flags: Mapping[str, Any]) -> _Config:
+def build(config: type[_Config], checked: Mapping[str, Any], from_flags: Mapping[str, Any]) -> _Config:
     settings = settings_of(config)
-    values = {**from_file, **{name: settings[name].check(value, flag(name)) for name, value in from_flags.items()}}
+    values = {**checked, **{name: settings[name].check(value, flag(name)) for name, value in from_flags.items()}}
     if missing := [s.flag for s in settings.values() if s.default is dataclasses.MISSING and s.name not in values]:
-        raise ConfigError(f"{' and '.join(missing)} must be given, as a flag or in the --config file.")
+        raise ConfigError(f"{' and '.join(missing)} must be given, directly or in the --config file.")
     return config(**values)
 
 
 def to_toml(values: Mapping[str, Any], derived: Mapping[str, Any]) -> bytes:
-    """`derived` has those of the settings that were worked out from the others."""
-    # Inline, so that a line added at the end of the file is still at the top level.
+    """`derived` has the settings that were worked out from the others."""
+    # The table is inline, so that a line added at the end of the file is still at the top level.
     table = ", ".join(f"{name} = {json.dumps(value)}" for name, value in derived.items())
     note = "# Defaults that --config works out anew, unless you change them above or remove them here."
     return f"{tomli_w.dumps({'format_version': _FORMAT, **values})}\n{note}\nderived = {{ {table} }}\n".encode()
@@ -155,23 +165,16 @@ def parse_workers(text: str, where: str) -> tuple[int, int]:
     return minimum, maximum
 
 
-def decode_text(data: bytes) -> str:
-    """A small file, as any editor may have saved it."""
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return re.sub("\r\n?", "\n", data.decode("utf-16" if utf16 else "utf-8-sig"))
-
-
 def parse_toml(path: Path, what: str) -> dict[str, Any]:
     try:
         with expand(path).open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
+        if len(data) <= _MAX_FILE_BYTES:
+            return tomllib.loads(data.decode("utf-8-sig"))
     except OSError as error:
         raise ConfigError(f"Cannot read {what} {path}: {error.strerror}.") from None
-    if len(data) > _MAX_FILE_BYTES:
-        raise ConfigError(f"{what} {path} is over the limit of 1 MiB. Is it the data file?")
-    try:
-        return tomllib.loads(decode_text(data))
     except UnicodeDecodeError:
         raise ConfigError(f"{what} {path} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f'{what} {path} is not valid TOML: {error}. Write lines such as: model = "name"') from None
+    raise ConfigError(f"{what} {path} is over the limit of 1 MiB. Is it the data file?")

@@ -1,4 +1,4 @@
-"""`shoal report`: one page, with no script in it and nothing to fetch."""
+"""Fills in the template of a run or a sweep, and writes the page."""
 
 import contextlib
 import time
@@ -9,12 +9,11 @@ from typing import Any
 
 import jinja2
 
-from shoal._base import OutputKind, expand
-from shoal._runs import Bucket, reading, url_of
-from shoal.cli._report.runs import describe_run
-from shoal.cli._report.sweeps import describe_sweep
-from shoal.cli._text import duration, visible
-from shoal.cli._trials import shown
+from shoal._base import OutputKind, duration, expand, visible
+from shoal._runs import open_bucket, reading, url_of
+from shoal.cli._report.run_page import describe_run
+from shoal.cli._report.sweep_page import describe_sweep
+from shoal.cli._trial_table import shown
 from shoal.errors import ConfigError, RunDirectoryError
 
 _NAME = "report.html"
@@ -27,7 +26,7 @@ def run(directory: str, output: Path | None) -> None:
         found = None if is_sweep else stack.enter_context(reading(directory))
         location = found.location if found else str(expand(directory).absolute())
         target = f"{location}/{_NAME}" if output is None else str(expand(output))
-        bucket = Bucket(location) if output is None and url_of(location) else None
+        bucket = open_bucket(location) if output is None and url_of(location) else None
         with _explained(target):
             _REPORT.check_content(target, bucket.read(_NAME) or b"") if bucket else _REPORT.check(Path(target))
         page = _render("run", describe_run(found)) if found else _render("sweep", describe_sweep(directory))

@@ -1,7 +1,5 @@
 """GRPO as a `Recipe`."""
 
-from typing import Any
-
 from shoal.recipes._grpo.algorithm import grpo_loss
 from shoal.recipes._grpo.config import GRPOConfig
 from shoal.recipes._grpo.setup import GRPOSetup
@@ -10,15 +8,3 @@ from shoal.recipes._run import Recipe
 GRPO = Recipe(
     "grpo", grpo_loss, config=GRPOConfig, rates=(1e-6, 1e-5), train="shoal.recipes._grpo.worker:train", setup=GRPOSetup
 )
-
-
-class GRPODriver:
-    """For callers that do not take a `Recipe` yet."""
-
-    revision: str | None = None
-    locate = staticmethod(GRPOSetup.locate)
-
-    def run(self, given: GRPOConfig, watcher: Any) -> None:
-        from shoal.recipes._run import launch
-
-        launch(GRPO, given, watcher, revision=self.revision)

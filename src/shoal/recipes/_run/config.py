@@ -1,127 +1,147 @@
-"""The settings that all recipes have. Each is a flag and a TOML key. None means that the run works it out."""
+"""The settings that all recipes have. Each is a keyword, a flag and a TOML key. None is left to the run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from shoal.engine import ModelAllocation
 from shoal.errors import ConfigError
-from shoal.recipes._settings import About, build, flag, parse_workers, read_toml
+from shoal.recipes._rows_in_memory import as_recorded
+from shoal.recipes._settings import about, build, check_table, flag, parse_toml, parse_workers
 
+Changeable = Literal["reward", "dtype", "warmup-steps"]
+"""What a checkpoint does not depend on, so that a resume can change it if it is told to."""
+_Droppable = Literal["context-reasoning", "reasoning", "call-text", "tools", "weights", "rows"]
 _ROW_FORMATS = "messages, sharegpt, prompt-completion, question-answer, alpaca or text"
-CHANGEABLE = ("reward", "dtype", "warmup-steps")
-"""The facts of a run that a checkpoint does not depend on, so that the run can go on with others if told to."""
-_DROPPABLE = ("context-reasoning", "reasoning", "call-text", "tools", "weights", "rows")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
     """What decides how a file becomes tokens. `shoal data` takes these too."""
 
-    model: Annotated[str, About("a Hugging Face causal LM, by name or folder", "NAME_OR_DIR")]
-    data: Annotated[str, About("JSON Lines, JSON, CSV, TSV or Parquet, gzipped or not", "FILE")]
-    format: Annotated[str, About(f"the shape of rows: {_ROW_FORMATS}", "SHAPE")] = "auto"
-    prompt_column: Annotated[str | None, About("the column of the user's turn", "NAME")] = None
-    completion_column: Annotated[str | None, About("the column of the assistant's turn", "NAME")] = None
-    messages_column: Annotated[str | None, About("the column of whole conversations", "NAME")] = None
-    text_column: Annotated[str | None, About("the column of plain text", "NAME")] = None
-    context_column: Annotated[tuple[str, ...], About("a column to add to the prompt; may be repeated", "NAME")] = ()
-    ignore_column: Annotated[tuple[str, ...], About("a column to leave unread; may be repeated", "NAME")] = ()
+    model: Annotated[str, about("a Hugging Face causal LM, by name or folder", "NAME_OR_DIR")]
+    data: Annotated[str, about("JSON Lines, JSON, CSV, TSV or Parquet, gzipped or not", "FILE")]
+    format: Annotated[str, about(f"the shape of rows: {_ROW_FORMATS}", "SHAPE")] = "auto"
+    prompt_column: Annotated[str | None, about("the column of the user's turn", "NAME")] = None
+    completion_column: Annotated[str | None, about("the column of the assistant's turn", "NAME")] = None
+    messages_column: Annotated[str | None, about("the column of whole conversations", "NAME")] = None
+    text_column: Annotated[str | None, about("the column of plain text", "NAME")] = None
+    context_column: Annotated[Sequence[str], about("a column to add to the prompt; may be repeated", "NAME")] = ()
+    ignore_column: Annotated[Sequence[str], about("a column to leave unread; may be repeated", "NAME")] = ()
     template_variable: Annotated[
-        tuple[str, ...], About("for the chat template, as in enable_thinking=false; may be repeated", "NAME=VALUE")
+        Sequence[str], about("for the chat template, as in enable_thinking=false; may be repeated", "NAME=VALUE")
     ] = ()
-    parse_special_tokens: Annotated[bool, About("turn the spelling of a special token in a message into it")] = False
-    drop: Annotated[
-        tuple[str, ...], About("leave this out of the data on purpose; may be repeated", choices=_DROPPABLE)
-    ] = ()
+    parse_special_tokens: Annotated[bool, about("read a special token's text in a message as that token")] = False
+    drop: Annotated[Sequence[_Droppable], about("leave this out of the data on purpose; may be repeated")] = ()
     max_length: Annotated[
-        int | None, About("cut each row at this many tokens (default: cut nothing, up to the model's context)", least=2)
+        int | None, about("cut each row at this many tokens (default: cut nothing, up to the model's context)", ge=2)
     ] = None
-    split_text: Annotated[bool, About("split plain text at --max-length, and lose none of it")] = False
+    split_text: Annotated[bool, about("split plain text at --max-length, and lose none of it")] = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(DataConfig):
-    out: Annotated[str, About("the run directory, or a URL such as s3://...; the same command resumes it", "DIR")]
-    workers: Annotated[str | None, About("how many (default: 1 on a CPU, else 1 to every GPU)", "N|MIN:MAX")] = None
+class _Outputs:
+    out: Annotated[str, about("the run directory, or a URL such as s3://...; an existing run is resumed", "DIR")]
+    eval_data: Annotated[str | None, about("held-out rows, evaluated before and after training", "FILE")] = None
+    eval_every: Annotated[int | None, about("also evaluate after every N steps", ge=1)] = None
+    report_to: Annotated[
+        Sequence[Literal["tensorboard", "wandb"]], about("also send metrics there; may be repeated")
+    ] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Optimization:
+    steps: Annotated[int | None, about("train for this many steps, into further epochs as needed", ge=1)] = None
+    epochs: Annotated[int | None, about("train for this many passes over the data (default: 1)", ge=1)] = None
+    batch_size: Annotated[int, about("rows in a step, over all workers", ge=1)] = 8
+    lr: Annotated[float | None, about("peak learning rate (default: 2e-5; 2e-4 with LoRA)", ge=0)] = None
+    schedule: Annotated[Literal["cosine", "linear", "constant"], about("the decay after warm-up")] = "cosine"
+    warmup_steps: Annotated[int | None, about("steps of linear warm-up (default: 3% of them)", ge=0)] = None
+    weight_decay: Annotated[float, about("AdamW's decay, on matrices only", ge=0)] = 0.0
+    max_grad_norm: Annotated[float, about("clip the gradient to this norm; 0 does not clip", ge=0)] = 1.0
+    seed: Annotated[int, about("fixes the order of rows, dropout and LoRA's start", ge=0, le=2**63 - 1)] = 0
+    shuffle: Annotated[bool, about("shuffle the rows anew each epoch")] = True
+    lora: Annotated[int, about("train LoRA adapters of this rank; 0 trains every weight", "RANK", ge=0)] = 0
+    lora_alpha: Annotated[float | None, about("LoRA's scale (default: twice the rank)", gt=0)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Compute:
+    workers: Annotated[
+        str | None, about("the number of workers (default: 1 on a CPU, else 1 to every GPU)", "N|MIN:MAX")
+    ] = None
     cluster: Annotated[
-        str, About("this machine, or the Ray that it is a node of (or RAY_ADDRESS)", choices=("local", "ray"))
+        Literal["local", "ray"], about("this machine, or the Ray cluster that it or RAY_ADDRESS belongs to")
     ] = "local"
     interface: Annotated[
-        str | None, About("on Ray, the network for all traffic (default: Ray's own)", "NAME_OR_NETWORK")
+        str | None, about("on Ray, the network for all traffic (default: Ray's own)", "NAME_OR_NETWORK")
     ] = None
-    encrypt_bulk: Annotated[bool, About("on Ray, encrypt the files that go to and from workers")] = True
-
-    steps: Annotated[int | None, About("train for this many steps, into further epochs as needed", least=1)] = None
-    epochs: Annotated[int | None, About("or for this many passes over the data (default: 1)", least=1)] = None
-    batch_size: Annotated[int, About("rows in a step, over all workers", least=1)] = 8
-    lr: Annotated[float | None, About("peak learning rate (default: 2e-5; 2e-4 with LoRA)", "X", least=0)] = None
-    schedule: Annotated[str, About("the decay after warm-up", choices=("cosine", "linear", "constant"))] = "cosine"
-    warmup_steps: Annotated[int | None, About("steps of linear warm-up (default: 3% of them)", least=0)] = None
-    weight_decay: Annotated[float, About("AdamW's decay, on matrices only", "X", least=0)] = 0.0
-    max_grad_norm: Annotated[float, About("clip the gradient to this norm; 0 does not clip", "X", least=0)] = 1.0
-    seed: Annotated[int, About("fixes the order of rows, dropout and LoRA's start", least=0, below=2**63)] = 0
-    shuffle: Annotated[bool, About("shuffle the rows anew each epoch")] = True
-    lora: Annotated[int, About("train LoRA adapters of this rank; 0 trains every weight", "RANK", least=0)] = 0
-    lora_alpha: Annotated[float | None, About("LoRA's scale (default: twice the rank)", "X", above=0)] = None
-
-    eval_data: Annotated[str | None, About("held-out rows, evaluated before and after training", "FILE")] = None
-    eval_every: Annotated[int | None, About("also evaluate after every N steps", least=1)] = None
-
-    device: Annotated[str, About("GPUs if there are any", choices=("auto", "cpu", "cuda"))] = "auto"
+    encrypt_bulk: Annotated[bool, about("on Ray, encrypt the files that go to and from workers")] = True
+    device: Annotated[Literal["auto", "cpu", "cuda"], about("auto uses GPUs if there are any")] = "auto"
     dtype: Annotated[
-        str,
-        About(
-            "precision of compute: bfloat16 on GPUs that have it",
-            choices=("auto", "float32", "fp32", "bfloat16", "bf16"),
-        ),
+        Literal["auto", "float32", "fp32", "bfloat16", "bf16"],
+        about("precision of compute: bfloat16 on GPUs that have it"),
     ] = "auto"
     micro_batch_tokens: Annotated[
-        int | None, About("tokens computed at once; lower it to save memory (default: by device and batch)", least=1)
+        int | None, about("tokens computed at once; lower it to save memory (default: by device and batch)", ge=1)
     ] = None
-    activation_checkpointing: Annotated[bool, About("recompute activations: less memory, slower steps")] = False
+    activation_checkpointing: Annotated[bool, about("recompute activations: less memory, slower steps")] = False
     engine: Annotated[
-        str | None, About("shard the model, as in fsdp:d4t2 or megatron:p2t2 (default: whole on each worker)", "LAYOUT")
+        str | None, about("shard the model, as in fsdp:d4t2 or megatron:p2t2 (default: whole on each worker)", "LAYOUT")
     ] = None
-    deterministic: Annotated[bool, About("the same bits under any number of workers")] = False
+    deterministic: Annotated[bool, about("the same bits under any number of workers")] = False
 
-    may_change: Annotated[
-        tuple[str, ...], About("resume although this has changed; may be repeated", choices=CHANGEABLE)
-    ] = ()
-    checkpoint_every: Annotated[int | None, About("also save after every N steps", least=1)] = None
-    checkpoint_minutes: Annotated[float, About("save after this many minutes", "X", above=0)] = 10.0
-    keep_checkpoints: Annotated[int, About("how many stay on disk", least=1)] = 2
+
+@dataclass(frozen=True, kw_only=True)
+class _Recovery:
+    may_change: Annotated[Sequence[Changeable], about("resume although this has changed; may be repeated")] = ()
+    checkpoint_every: Annotated[int | None, about("also save after every N steps", ge=1)] = None
+    checkpoint_minutes: Annotated[float, about("save after this many minutes", gt=0)] = 10.0
+    keep_checkpoints: Annotated[int, about("how many checkpoints stay on disk", ge=1)] = 2
     max_failures: Annotated[
-        int | None, About("failures to survive; -1 for any (default: any, while there is progress)", least=-1)
+        int | None, about("failures to survive; -1 for any (default: any, while there is progress)", ge=-1)
     ] = None
-    heartbeat_timeout: Annotated[float, About("evict a worker that is silent for this long", "SECONDS", above=0)] = 10.0
+    heartbeat_timeout: Annotated[
+        float, about("evict a worker that is silent for this many seconds", "SECONDS", gt=0)
+    ] = 10.0
     step_timeout: Annotated[
-        float | None, About("evict a worker that holds up progress for this long", "SECONDS", above=0)
+        float | None, about("evict a worker that holds up progress for this many seconds", "SECONDS", gt=0)
     ] = None
 
-    report_to: Annotated[
-        tuple[str, ...], About("also send metrics there; repeat it for both", choices=("tensorboard", "wandb"))
-    ] = ()
 
+@dataclass(frozen=True, kw_only=True)
+class _Swarm:
     swarm: Annotated[
-        str | None, About("found a swarm, or join one through its peers' addresses, with commas", "new|ADDRESS")
+        str | None, about("found a swarm, or join one through its peers' addresses, with commas", "new|ADDRESS")
     ] = None
     swarm_secret_file: Annotated[
-        str | None, About("holds the swarm's secret (default: SHOAL_SWARM_SECRET; a founder makes one)", "FILE")
+        str | None, about("holds the swarm's secret (default: SHOAL_SWARM_SECRET; a founder makes one)", "FILE")
     ] = None
     swarm_listen: Annotated[
-        str | None, About("where peers connect (default: a free port on all interfaces)", "HOST|PORT|HOST:PORT")
+        str | None, about("where peers connect (default: a free port on all interfaces)", "HOST|PORT|HOST:PORT")
     ] = None
-    swarm_announce: Annotated[str | None, About("the address to tell peers, if it is forwarded", "HOST[:PORT]")] = None
-    swarm_steps: Annotated[int, About("steps of each peer in a round", least=1)] = 100
-    swarm_lr: Annotated[float, About("the outer step's learning rate", "X", above=0)] = 0.8
-    swarm_momentum: Annotated[float, About("its Nesterov momentum", "X", least=0, below=1)] = 0.5
-    swarm_min_peers: Annotated[int, About("train only while there are this many, this one included", least=1)] = 1
+    swarm_announce: Annotated[str | None, about("the address to tell peers, if it is forwarded", "HOST[:PORT]")] = None
+    swarm_steps: Annotated[int, about("steps of each peer in a round", ge=1)] = 100
+    swarm_lr: Annotated[float, about("the outer step's learning rate", gt=0)] = 0.8
+    swarm_momentum: Annotated[float, about("the outer step's Nesterov momentum", ge=0, lt=1)] = 0.5
+    swarm_min_peers: Annotated[int, about("train only while there are this many, this one included", ge=1)] = 1
     swarm_wait: Annotated[
-        float, About("once a peer has finished a round, how long slower ones train on", "SECONDS", least=0)
+        float, about("once a peer has finished a round, for how many seconds slower ones train on", "SECONDS", ge=0)
     ] = 30.0
-    swarm_timeout: Annotated[float, About("go on without a peer that is silent this long", "SECONDS", above=0)] = 30.0
+    swarm_timeout: Annotated[
+        float, about("go on without a peer that is silent for this many seconds", "SECONDS", gt=0)
+    ] = 30.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(_Swarm, _Recovery, _Compute, _Optimization, _Outputs, DataConfig):
+    """The settings of `sft`, which every recipe has. `help(sft)` describes them.
+
+    To give your own recipe more, subclass it as a frozen dataclass with `kw_only=True`. A field is a bool, an int, a
+    float, a str or a `Literal`, and may be optional or a tuple. Add help and limits with `msgspec.Meta`, as in
+    `beta: Annotated[float, Meta(ge=0, description="...")] = 0.1`. A resume with another value for it is refused.
+    """
 
     def __post_init__(self) -> None:
         self._check_swarm()
@@ -134,19 +154,28 @@ class TrainConfig(DataConfig):
         if self.eval_every is not None and self.eval_data is None:
             raise ConfigError("--eval-every needs --eval-data: no rows are held out unless you give them.")
         if self.lora_alpha is not None and not self.lora:
-            raise ConfigError("--lora-alpha needs --lora RANK.")
+            raise ConfigError("--lora-alpha needs --lora, which gives the rank.")
         if self.engine is not None:
             self._check_engine(ModelAllocation.from_str(self.engine))
 
     def identity(self) -> dict[str, Any]:
-        """The settings that a resume must keep, and that a swarm's peers must share. `resume.facts_of` has more."""
+        """The settings that a resume must keep, and that a swarm's peers must share. They include a subclass's own."""
+        built_in = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("shoal."))
+        own = [field.name for field in fields(self) if field.name not in vars(built_in)["__dataclass_fields__"]]
         names = ("batch_size", "seed", "shuffle", "lr", "schedule", "weight_decay", "max_grad_norm", "lora")
-        return {name: getattr(self, name) for name in (*names, "lora_alpha")}
+        recorded = self.recorded()
+        return {name: recorded.get(name) for name in (*names, "lora_alpha", *own)}
+
+    def recorded(self) -> dict[str, Any]:
+        """The settings that have a value, as `config.toml` records them."""
+        values = {name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()}
+        values |= {name: as_recorded(values[name]) for name in ("data", "eval_data") if values[name]}
+        return {name: value for name, value in values.items() if value is not None}
 
     def _check_swarm(self) -> None:
         if self.swarm is None:
-            for field in fields(self):
-                if field.name.startswith("swarm_") and getattr(self, field.name) != field.default:
+            for field in fields(_Swarm):
+                if getattr(self, field.name) != field.default:
                     raise ConfigError(f"{flag(field.name)} needs --swarm new, or --swarm with a peer's address.")
         elif self.deterministic:
             raise ConfigError("In a swarm, timing decides what is averaged. Leave out --deterministic.")
@@ -201,7 +230,7 @@ def load_config(
     kind: type[_Config], file: Path | None, flags: Mapping[str, Any], part_of: type[TrainConfig] | None = None
 ) -> _Config:
     """Defaults, then the file, then flags. The file may have all the settings of `part_of`."""
-    stored = {} if file is None else read_toml(file, part_of or kind, ALIASES)
+    stored = {} if file is None else check_table(str(file), parse_toml(file, "--config"), part_of or kind, ALIASES)
     overridden = {"steps", "epochs"} if {"steps", "epochs"} & flags.keys() else set()
     if flags.get("lora") == 0:
         overridden.add("lora_alpha")
@@ -210,6 +239,6 @@ def load_config(
 
 
 def derived_settings(given: TrainConfig, resolved: TrainConfig) -> list[str]:
-    """Those that the run worked out from the rest. The device is not one: it comes from the machine alone."""
+    """The settings that the run worked out from the others. The device is not one: the machine decides it."""
     before, after = vars(given), vars(resolved)
     return [name for name, was in before.items() if was in (None, "auto") and after[name] != was and name != "device"]

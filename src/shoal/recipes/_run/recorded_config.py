@@ -1,4 +1,4 @@
-"""A run's `config.toml`, which only ever has settings that were used."""
+"""Writes a run's `config.toml`, which holds only settings that the run has used."""
 
 import tomllib
 from typing import Any
@@ -9,7 +9,7 @@ from shoal.errors import RunDirectoryError
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._settings import flag, to_toml
 
-_OF_EVALUATION = ("eval_data", "eval_temperature")
+_EVALUATION_SETTINGS = ("eval_data", "eval_temperature")
 
 Settings = dict[str, Any]
 
@@ -23,7 +23,7 @@ class RecordedConfig(Callback):
 
     def __init__(self, job: AnyJob, directory: RunDirectory, derived: list[str]) -> None:
         self._start, self._directory = job.start, directory
-        self._given = {name: _as_in_toml(value) for name, value in vars(job.config).items() if value is not None}
+        self._given = job.config.recorded()
         self._derived = {name: self._given[name] for name in derived}
         self._is_current = not (job.start and directory.config.exists())
         if self._is_current:
@@ -39,7 +39,7 @@ class RecordedConfig(Callback):
         if metrics["step"] > self._start:
             self._is_current, settings, derived = True, self._given, self._derived
         else:  # it has only evaluated the step that it resumed from
-            settings = before | {name: self._given[name] for name in _OF_EVALUATION if name in self._given}
+            settings = before | {name: self._given[name] for name in _EVALUATION_SETTINGS if name in self._given}
         if changes := _changes(before, settings):  # so the events keep the values that earlier steps used
             self._directory.tell("settings_changed", f"After step {self._start}, {'; '.join(changes)}.", False)
         try:
@@ -49,7 +49,7 @@ class RecordedConfig(Callback):
             self._directory.tell("storage_failed", text, True)
 
     def _read(self) -> tuple[Settings, Settings]:
-        """A file that an edit has broken tells nothing of the earlier steps."""
+        """The stored settings, and the derived ones among them. If an edit has broken the file, the current ones."""
         try:
             stored = tomllib.loads(self._directory.config.read_text(encoding="utf-8"))
         except (OSError, ValueError):
@@ -62,7 +62,3 @@ def _changes(before: Settings, after: Settings) -> list[str]:
     pairs = {name: (before.get(name), after.get(name)) for name in before | after}
     shown = {name: ["not given" if one in (None, []) else one for one in pair] for name, pair in pairs.items()}
     return [f"{flag(name)} is {now}, and was {was}" for name, (was, now) in shown.items() if was != now]
-
-
-def _as_in_toml(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value

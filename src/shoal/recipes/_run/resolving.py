@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from shoal._base import absolute, expand, kept_exports, model_folder, require
 from shoal._data import DataOptions
@@ -12,6 +12,7 @@ from shoal._lm import ModelSource
 from shoal._runs import url_of
 from shoal.cluster import Cluster
 from shoal.errors import ConfigError
+from shoal.recipes._rows_in_memory import IN_MEMORY
 from shoal.recipes._run import sharding
 from shoal.recipes._run.config import DataConfig, TrainConfig
 from shoal.recipes._run.job import Config
@@ -30,6 +31,10 @@ def locate(config: Config) -> Config:
     paths: dict[str, Any] = {name: absolute(path) for name, path in inputs.items() if path}
     out = url_of(config.out) or absolute(config.out.removeprefix("file://"))
     for name, path in paths.items():
+        if inputs[name] == IN_MEMORY:
+            raise ConfigError(
+                f"That run's {name} was rows in memory. Give them again, or a file of them, as {flag(name)}."
+            )
         if not Path(path).exists():
             raise ConfigError(f"The data file {inputs[name]} does not exist.")
         if Path(path).resolve().is_relative_to(os.path.realpath(Path(out, "model"))):
@@ -51,7 +56,7 @@ def resolve(config: Config, source: ModelSource, cluster: Cluster, gpus: int, ra
         config,
         workers=workers,
         device="cuda" if on_gpus else "cpu",
-        dtype=choose_dtype(config.dtype, on_gpus, cluster),
+        dtype=cast(Any, choose_dtype(config.dtype, on_gpus, cluster)),
         epochs=None if config.steps else config.epochs or 1,
         lr=rate if config.lr is None else config.lr,
         lora_alpha=config.lora_alpha or 2.0 * config.lora or None,

@@ -1,11 +1,11 @@
-"""What a recipe's run was started with, so that it is never resumed as another run."""
+"""Records what a recipe's run was started with, and refuses to resume it with anything else."""
 
 import logging
 import secrets
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
@@ -29,7 +29,8 @@ from shoal._runs import (
     write_identity,
 )
 from shoal.errors import RunDirectoryError
-from shoal.recipes._run.config import CHANGEABLE, TrainConfig
+from shoal.recipes._rows_in_memory import as_recorded
+from shoal.recipes._run.config import Changeable, TrainConfig
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.publish import holds_step
 from shoal.recipes._settings import flag
@@ -37,6 +38,7 @@ from shoal.recipes._settings import flag
 REWARD_CODE, STOP_IDS = "reward_code", "stop_ids"
 _LABELS = {REWARD_CODE: "the code of --reward", STOP_IDS: "the list of tokens that end a completion of --model"}
 _EVERY_BYTE = "all:"  # starts a model's fact, unless an earlier version took it from samples of the weights
+_OWN = "own/"  # starts the names of the facts that a user's recipe adds
 _AFRESH = "To start afresh, choose a new --out."
 
 _log = logging.getLogger("shoal")
@@ -66,7 +68,7 @@ class _RunIdentity(Identity):
 
 
 def check_ours(directory: RunDirectory) -> None:
-    """Refuse files that no recipe wrote. A start that failed leaves a run directory open to them."""
+    """Refuse to overwrite files that no recipe wrote. A user may have put them here after a start that failed."""
     started = directory.identity.exists()
     if started and (stored := _read(directory)).kind in LIBRARY_KINDS:
         check_same_kind(directory.location, stored, "", _AFRESH)
@@ -81,7 +83,7 @@ def check_ours(directory: RunDirectory) -> None:
 def find_base(directory: RunDirectory, model: str) -> tuple[str, str | None]:
     """The name or folder of the model that the run began with, and its commit if it is on the Hub.
 
-    So neither an edit on the Hub nor an extension of the run that made the model makes this another run.
+    With these, a run still resumes after the model has changed on the Hub, or the run that exported it has trained on.
     """
     if not has_results(directory):
         return model, None
@@ -117,9 +119,10 @@ def seed_of(directory: RunDirectory, config: TrainConfig) -> int:
 
 
 def facts_of(job: AnyJob, weights: str) -> Facts:
-    """`weights` is the model's fingerprint."""
+    """What a resume may not change. `weights` is the model's fingerprint."""
     config, summary = job.config, job.rows.summary
     cut = f" at --max-length {config.max_length}" if config.max_length else ""
+    size = f"{summary.rows:,} rows, {summary.tokens:,} tokens{cut}"
     names = ["dtype", "warmup_steps", *(("swarm_steps", "swarm_lr", "swarm_momentum") if config.swarm else ())]
     settings = config.identity() | {name: getattr(config, name) for name in names}
     return {
@@ -127,7 +130,7 @@ def facts_of(job: AnyJob, weights: str) -> Facts:
         "model": Fact(_EVERY_BYTE + weights, f"{config.model} (weights {weights[:8]})"),
         "data": Fact(
             job.rows.digest,
-            f"{config.data} ({summary.rows:,} rows, {summary.tokens:,} tokens{cut}, content {job.rows.digest[:8]})",
+            f"{as_recorded(config.data)} ({size}, content {job.rows.digest[:8]})",
         ),
         "engine": _presence(config.engine),
         "swarm": _presence(config.swarm),
@@ -140,7 +143,7 @@ def check_same_run(
 ) -> None:
     """Refuse to go on from results of other data, weights, code or settings, or to train over a later model.
 
-    `mends` is `Driver.mends`.
+    `mends` tells whether the rewards' code has changed only where the error that stopped the run asked for a fix.
     """
     if not has_results(directory):
         return
@@ -148,9 +151,10 @@ def check_same_run(
     check_same_kind(directory.location, stored, job.recipe, " ".join(_advice(directory)))
     _migrate(stored, directory, job, facts)
     done = steps_done(directory)
-    if job.steps == done or job.steps != stored.steps:  # No step is left to use it, or it follows the new length.
+    if job.steps == done or job.steps != stored.steps:  # The warm-up is over, or it follows the new length.
         stored.facts.pop("warmup_steps", None)
-    now = {name: facts.get(name, Fact(None, "unknown to this Shoal")) for name in stored.facts}
+    # Shoal's own facts are compared only if the run recorded them. Those of a user's recipe always are.
+    now = {name: fact for name, fact in facts.items() if name in stored.facts or name.startswith(_OWN)}
     changes = differences(stored.facts, now, _label)
 
     allowed = {name for name in changes if _changeable_as(name) in given.may_change}
@@ -163,7 +167,7 @@ def check_same_run(
         refused["steps"] = f"it has done {done:,} steps, and is now to do {job.steps:,}"
     if refused:
         advice = _advice(directory)
-        if (names := set(map(_changeable_as, refused))) <= set(CHANGEABLE):
+        if (names := set(map(_changeable_as, refused))) <= set(get_args(Changeable)):
             flags = " ".join(f"--may-change {name}" for name in sorted(names))
             advice.append(f"If the change is meant, and this run is to go on with it, add {flags}.")
         refuse_changes(directory.location, "run", refused.values(), advice)
@@ -186,13 +190,13 @@ def can_train_on(directory: RunDirectory) -> bool:
 
 
 def record(directory: RunDirectory, job: AnyJob, facts: Facts, given: TrainConfig, revision: str | None) -> None:
-    """Call it before config.toml is written, which counts as the user's if it stands alone."""
+    """Write identity.json. Do so before config.toml, which is taken for a file of the user's if it is there alone."""
     identity = _RunIdentity(facts=facts, revisions={job.config.model: revision} if revision else {})
     identity.seed, identity.scope = job.config.swarm and job.seed, job.scope
     identity.held_out, identity.steps, identity.auto_dtype = list(job.held_out_sets), job.steps, given.dtype == "auto"
     for file, rows in ((job.config.data, job.rows), (job.config.eval_data, job.held_out)):
         if rows is not None:
-            identity.data.append(_DataRecord(file, rows.summary, rows.summary.warnings()))
+            identity.data.append(_DataRecord(as_recorded(file), rows.summary, rows.summary.warnings()))
     write_identity(directory.identity, identity)
 
 
@@ -208,7 +212,6 @@ def has_results(directory: RunDirectory) -> bool:
 
 def _migrate(stored: _RunIdentity, directory: RunDirectory, job: AnyJob, facts: Facts) -> None:
     """Bring what an earlier version recorded to today's form. What it did not record is not compared."""
-    stored.facts = {"engine": _presence(None), "swarm": _presence(None), **stored.facts}
     if not (weights := _stored_weights(stored)).startswith(_EVERY_BYTE):
         samples = [sampled_fingerprint(job.model_folder)]
         # The first release sampled model.safetensors even if the config named another file. Without an engine it
@@ -249,6 +252,8 @@ def _advice(directory: RunDirectory) -> list[str]:
 
 
 def _label(name: str) -> str:
+    if name.startswith(_OWN):
+        return f"the recipe's {name.removeprefix(_OWN)}"
     return _LABELS.get(name) or flag(name)
 
 
@@ -258,7 +263,7 @@ def _changeable_as(name: str) -> str:
 
 
 def _presence(setting: str | None) -> Fact:
-    """Any engine loads another's checkpoints, but not those of a run without one. So it is with swarms."""
+    """A fact that compares only whether a setting is given: a run may change its engine or swarm, but not gain one."""
     return Fact(setting is not None, setting or "not given")
 
 

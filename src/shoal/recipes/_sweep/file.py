@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal
 
 from shoal import tune
 from shoal.errors import ConfigError
-from shoal.recipes._grpo import GRPOConfig
-from shoal.recipes._run import ALIASES, TrainConfig
-from shoal.recipes._settings import About, Setting, check_table, nearest, parse_toml
+from shoal.recipes._api import RECIPES
+from shoal.recipes._run import ALIASES, Recipe
+from shoal.recipes._settings import Setting, about, check_table, nearest, parse_toml, settings_of
 
-CONFIGS: dict[str, type[TrainConfig]] = {"sft": TrainConfig, "grpo": GRPOConfig}
-_OF_THE_SWEEP = ("out", "cluster", "interface", "encrypt_bulk")
+_SHARED_BY_TRIALS = ("out", "cluster", "interface", "encrypt_bulk")
 _LISTS = {"grid": tune.grid_search, "grid_search": tune.grid_search, "choice": tune.choice}
 _RANGES: dict[str, Any] = {"uniform": tune.uniform, "loguniform": tune.loguniform, "randint": tune.randint}
 _ALIASES = {"samples": "num_samples", "trials": "num_samples", "search": "search_alg", "direction": "mode"}
@@ -19,23 +18,23 @@ _ALIASES = {"samples": "num_samples", "trials": "num_samples", "search": "search
 
 @dataclass(frozen=True, kw_only=True)
 class TuneTable:
-    recipe: Annotated[str | None, About("by default grpo if there is a reward", choices=("sft", "grpo"))] = None
-    metric: Annotated[str | None, About("a key of metrics.jsonl")] = None
-    mode: Annotated[str | None, About("which end is best", choices=("min", "max"))] = None
-    num_samples: Annotated[int, About("trials for each point of the grid", least=-1)] = 1
-    max_concurrent_trials: Annotated[int | None, About("by default, as many as fit", least=1)] = None
-    time_budget_s: Annotated[float | None, About("save and stop after this long", above=0)] = None
-    seed: Annotated[int, About("fixes the random draws", least=0, below=2**63)] = 0
-    search_alg: Annotated[str, About("how configs are chosen", choices=("random", "tpe"))] = "random"
-    n_startup_trials: Annotated[int, About("random trials before TPE takes over", least=1)] = 10
-    scheduler: Annotated[str | None, About("stop poor trials early", choices=("asha",))] = None
-    grace_period: Annotated[int, About("the step of the first rung", least=1)] = 10
-    reduction_factor: Annotated[int, About("one in this many passes a rung", least=2)] = 4
+    recipe: Annotated[str | None, about("by default, grpo if there is a reward and otherwise sft")] = None
+    metric: Annotated[str | None, about("a key of metrics.jsonl")] = None
+    mode: Annotated[Literal["min", "max"] | None, about("which end is best")] = None
+    num_samples: Annotated[int, about("trials for each point of the grid", ge=-1)] = 1
+    max_concurrent_trials: Annotated[int | None, about("by default, as many as fit", ge=1)] = None
+    time_budget_s: Annotated[float | None, about("save and stop after this long", gt=0)] = None
+    seed: Annotated[int, about("fixes the random draws", ge=0, le=2**63 - 1)] = 0
+    search_alg: Annotated[Literal["random", "tpe"], about("how configs are chosen")] = "random"
+    n_startup_trials: Annotated[int, about("random trials before TPE takes over", ge=1)] = 10
+    scheduler: Annotated[Literal["asha"] | None, about("stop poor trials early")] = None
+    grace_period: Annotated[int, about("the step of the first rung", ge=1)] = 10
+    reduction_factor: Annotated[int, about("one in this many passes a rung", ge=2)] = 4
 
 
 @dataclass(frozen=True)
 class SweepFile:
-    recipe: str
+    recipe: Recipe
     space: dict[str, Any]
     """The settings of each trial's run."""
     shared: dict[str, Any]
@@ -47,23 +46,26 @@ def read_sweep(path: Path, out: str | None) -> SweepFile:
     table = parse_toml(path, "the sweep file")
     if not isinstance(own := table.pop("tune", {}), dict):
         raise ConfigError(f"{path}: tune must be a table. Write [tune] on a line, and the sweep's settings below it.")
-    for key in own.keys() & GRPOConfig.__dataclass_fields__.keys() - TuneTable.__dataclass_fields__.keys():
+    of_runs = {name for recipe in RECIPES.values() for name in settings_of(recipe.config)}
+    for key in own.keys() & of_runs - settings_of(TuneTable).keys():
         raise ConfigError(f"{path}: {key} is a setting of the runs. Move it above the line [tune].")
-    for key in table.keys() & TuneTable.__dataclass_fields__.keys() - GRPOConfig.__dataclass_fields__.keys():
+    for key in table.keys() & settings_of(TuneTable).keys() - of_runs:
         raise ConfigError(f"{path}: {key} is a setting of the sweep. Move it below a line [tune], at the end.")
     options = TuneTable(**check_table(f"{path}, [tune]", own, TuneTable, _ALIASES))
-    recipe = options.recipe or ("grpo" if "reward" in map(str.lower, table) else "sft")
-    space = check_table(str(path), table, CONFIGS[recipe], ALIASES, _domain) | ({"out": out} if out else {})
+    has_reward = "reward" in map(str.lower, table)
+    if (recipe := RECIPES.get(options.recipe or ("grpo" if has_reward else "sft"))) is None:
+        raise ConfigError(f"{path}, [tune]: recipe must be one of {', '.join(RECIPES)}, not {options.recipe!r}.")
+    space = check_table(str(path), table, recipe.config, ALIASES, _domain) | ({"out": out} if out else {})
     if missing := [name for name in ("model", "data", "out") if name not in space]:
         raise ConfigError(f'{path} must give {", ".join(missing)}, in a line such as: {missing[0]} = "..."')
     if "swarm" in space:
         raise ConfigError(f"{path}: a sweep's trials train different things, and cannot share a swarm. Remove swarm.")
-    shared = {name: space.pop(name) for name in _OF_THE_SWEEP if name in space}
-    return SweepFile(recipe, space, shared, _tuning(path, options, recipe, space))
+    shared = {name: space.pop(name) for name in _SHARED_BY_TRIALS if name in space}
+    return SweepFile(recipe, space, shared, _tuning(path, options, space))
 
 
 def _domain(setting: Setting, table: dict[str, Any], where: str) -> Any:
-    if setting.name in _OF_THE_SWEEP:
+    if setting.name in _SHARED_BY_TRIALS:
         raise ConfigError(f"{where} is the whole sweep's, and cannot be searched. Give it one value.")
     kind, values = next(iter(table.items()), ("grid", None))
     if kind not in _LISTS | _RANGES:
@@ -84,9 +86,9 @@ def _domain(setting: Setting, table: dict[str, Any], where: str) -> Any:
     return domain
 
 
-def _tuning(path: Path, options: TuneTable, recipe: str, space: dict[str, Any]) -> tune.TuneConfig:
-    metric = options.metric or ("eval_" if "eval_data" in space else "") + ("loss" if recipe == "sft" else "reward")
-    usual = {"loss": "min", "reward": "max"}.get(metric.removeprefix("eval_").partition("/")[0])
+def _tuning(path: Path, options: TuneTable, space: dict[str, Any]) -> tune.TuneConfig:
+    metric = options.metric or ("eval_" if "eval_data" in space else "") + ("reward" if "reward" in space else "loss")
+    usual: Any = {"loss": "min", "reward": "max"}.get(metric.removeprefix("eval_").partition("/")[0])
     if (mode := options.mode or usual) is None:
         raise ConfigError(f'{path}: is a lower or a higher {metric} better? Add mode = "min" or "max" to [tune].')
     if metric.startswith("eval_") and "eval_data" not in space:
@@ -98,7 +100,7 @@ def _tuning(path: Path, options: TuneTable, recipe: str, space: dict[str, Any]) 
     )
     return tune.TuneConfig(
         metric=metric,
-        mode=cast(Literal["min", "max"], mode),
+        mode=mode,
         num_samples=options.num_samples,
         max_concurrent_trials=options.max_concurrent_trials,
         search_alg=tune.OptunaSearch(options.n_startup_trials) if options.search_alg == "tpe" else None,

@@ -1,21 +1,20 @@
 """The files that a sweep's trials read. Trials are ranked together, so all must have read the same ones."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from shoal import tune
 from shoal._base import expand, is_loaded, model_folder, sum_file
 from shoal._lm import fingerprint, latest_revision
 from shoal._runs import Fact
 from shoal.errors import ConfigError
-from shoal.recipes._grpo import parse_rewards, read_code
 from shoal.recipes._run import export_with
-from shoal.tune import Options, SweepDirectory, SweepIdentity
+from shoal.rollouts import parse_rewards, read_code
+from shoal.tune import Options, ResultGrid, ResumeCheck
 
 _FILES = ("model", "data", "eval_data", "reward")
 OPERATIONAL = (
@@ -44,7 +43,7 @@ class Inputs:
         return fact
 
     def check(self, settings: Mapping[str, Any]) -> None:
-        """For a trial that is about to start, which may be days after the sweep did."""
+        """Refuse to start a trial whose files have changed since the sweep started, which may be days ago."""
         for setting in _FILES:
             was = self.facts.get((setting, settings.get(setting)))
             if was is not None and was.value != (now := self._fact(setting, settings[setting])).value:
@@ -81,40 +80,35 @@ class Inputs:
         tokenizer = xxhash.xxh3_128_hexdigest(sums.encode())
         return Fact([weights, tokenizer], f"{model} (weights {weights[:8]}, tokenizer {tokenizer[:8]})")
 
-
-class RecipeTuner(tune.Tuner):
-    """It compares files by their content, so they may move."""
-
-    inputs: Inputs
-
-    def _identify(self, directory: SweepDirectory, recorded: SweepIdentity | None) -> SweepIdentity:
-        identity, tree = super()._identify(directory, recorded), self._space.tree
-        self.inputs.revisions = dict(recorded.revisions if recorded else {})
+    def edit_resume_check(self, check: ResumeCheck) -> None:
+        """Make the tuner compare files by their content and not by their paths, so that they may move."""
+        identity, recorded, tree = check.identity, check.recorded, check.space.tree
+        self.revisions = identity.revisions = dict(recorded.revisions if recorded else {})
         for setting in filter(tree.__contains__, _FILES):
             value = tree[setting]
             for index, one in enumerate(value.values) if isinstance(value, Options) else [(None, value)]:
-                identity.facts[_name(setting, index)] = self.inputs.note(setting, one)
-        identity.revisions = self.inputs.revisions
+                identity.facts[_name(setting, index)] = self.note(setting, one)
         named = [name.replace("-", "_") for name in tree["may_change"]] if type(tree.get("may_change")) is tuple else []
-        self._may_change = (*OPERATIONAL, *named, *(_FILES if recorded else ()))
+        check.may_change = (*OPERATIONAL, *named, *(_FILES if recorded else ()))
+        trial = check.directory.path / "trials/ID"
+        check.advice = [
+            "To start afresh, choose a new --out.",
+            f'To start a new sweep from a trial\'s weights, also set model = "{trial}/run/model".',
+        ]
         if recorded is not None:
-            binding = self._read_by_ranked_trials(directory, [setting for setting in _FILES if setting not in named])
+            binding = _read_by_ranked_trials(check, [setting for setting in _FILES if setting not in named])
             for name in {*recorded.facts, *identity.facts}:
                 was_unreadable = name in recorded.facts and recorded.facts[name].value is None
                 if name.partition("/")[0] in _FILES and (was_unreadable or name not in binding):
-                    recorded.facts.pop(name, None)  # so that it may be mended
+                    recorded.facts.pop(name, None)  # so that the user may fix the file
                     recorded.facts |= {name: identity.facts[name]} if name in identity.facts else {}
-        return identity
 
-    def _read_by_ranked_trials(self, directory: SweepDirectory, settings: list[str]) -> set[str]:
-        """The names of the facts of the files that trials have read, if they have results and have not failed."""
-        ranked = {one.trial_id for one in tune.ResultGrid.from_path(directory.path) if one.metrics and not one.error}
-        records = (one for one in directory.read_trials(self._space) if one.id in ranked)
-        return {_name(setting, one.draws.get(setting)) for one in records for setting in settings}
 
-    def _advice(self, directory: SweepDirectory, fixed: list[str]) -> Iterator[str]:
-        yield "To start afresh, choose a new --out."
-        yield f'To start a new sweep from a trial\'s weights, also set model = "{directory.path}/trials/ID/run/model".'
+def _read_by_ranked_trials(check: ResumeCheck, settings: list[str]) -> set[str]:
+    """The names of the facts about files that were read by a trial which has results and has not failed."""
+    ranked = {one.trial_id for one in ResultGrid.from_path(check.directory.path) if one.metrics and not one.error}
+    records = (one for one in check.directory.read_trials(check.space) if one.id in ranked)
+    return {_name(setting, one.draws.get(setting)) for one in records for setting in settings}
 
 
 def _name(setting: str, index: float | None) -> str:

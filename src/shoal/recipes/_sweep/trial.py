@@ -1,6 +1,5 @@
 """Runs a sweep's file. Each trial is a recipe's driver, on this machine, whose run is in the trial's folder."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
@@ -9,55 +8,49 @@ from pathlib import Path
 from typing import Any
 
 from shoal import tune
-from shoal._base import absolute
+from shoal._base import Screen, absolute
 from shoal._lm import preload_modules
 from shoal._runs import Callback, Checkpoint, Result, RunDirectory
 from shoal.errors import ConfigError
-from shoal.recipes._grpo import GRPODriver
-from shoal.recipes._run import AnyJob, Driver, TrainConfig, cluster_for, data_warnings
+from shoal.recipes._progress import Display
+from shoal.recipes._run import Recipe, TrainConfig, cluster_for, data_warnings, launch
 from shoal.recipes._settings import build
-from shoal.recipes._sft import SFTDriver
-from shoal.recipes._sweep.file import CONFIGS, SweepFile
-from shoal.recipes._sweep.inputs import Inputs, RecipeTuner
+from shoal.recipes._sweep.file import SweepFile
+from shoal.recipes._sweep.inputs import Inputs
 from shoal.train import PRELOAD
-from shoal.tune import Space, SweepDirectory, Trainable
+from shoal.tune import Space, SweepDirectory, SweepSpec, Trainable, fit_sweep
 
-_DRIVERS: dict[str, type[Driver[Any, Any]]] = {"sft": SFTDriver, "grpo": GRPODriver}
 _CHECKED_TRIALS = 100
 
 _log = logging.getLogger("shoal")
 
 
 def run_sweep(sweep: SweepFile, watcher: Callback, *, retry_failed: bool) -> tune.ResultGrid:
-    folder = SweepDirectory(sweep.shared["out"]).path
-    config = _first_valid(sweep)
+    directory, config = SweepDirectory(sweep.shared["out"]), _first_valid(sweep)
     trial = functools.partial(_run_trial, sweep.recipe, sweep.shared, absolute("."), inputs := Inputs())
     preload = (__name__, *PRELOAD, *preload_modules(), "transformers.models.auto.tokenization_auto")
+    callbacks = [watcher, _DataWarnings(directory)]
+    run_config = tune.RunConfig(directory.path.name, directory.path.parent, callbacks, echo_logs=False)
     with cluster_for(config) as cluster:
-        tuner = RecipeTuner(
-            Trainable(trial, {}, preload, trains=True),
-            param_space=sweep.space,
-            tune_config=sweep.tuning,
-            run_config=tune.RunConfig(folder.name, folder.parent, [watcher, _DataWarnings(folder)], echo_logs=False),
-            cluster=cluster,
+        spec = SweepSpec(
+            Trainable(trial, {}, preload, trains=True), Space(sweep.space), sweep.tuning, run_config, cluster
         )
-        tuner._resume_errored, tuner.inputs = retry_failed, inputs
-        return tuner.fit()
+        return fit_sweep(
+            dataclasses.replace(spec, resume_errored=retry_failed, edit_resume_check=inputs.edit_resume_check)
+        )
 
 
-def run_of(trial_folder: str) -> Path:
+def run_of(trial_folder: str | Path) -> Path:
     return Path(trial_folder, "run")
 
 
 def _first_valid(sweep: SweepFile) -> TrainConfig:
-    """Settings that contradict each other in some trials fail those. If they do in all, nothing is started."""
+    """The first trial's config that is valid. Invalid ones fail only their own trials, unless all are invalid."""
     space, errors = Space(sweep.space), []
     for number in range(_CHECKED_TRIALS):
         try:
-            config = build(
-                CONFIGS[sweep.recipe], {}, space.config(space.draw(sweep.tuning.seed, number)) | sweep.shared
-            )
-            _DRIVERS[sweep.recipe]().locate(config)
+            config = build(sweep.recipe.config, {}, space.config(space.draw(sweep.tuning.seed, number)) | sweep.shared)
+            sweep.recipe.setup.locate(config)
         except ConfigError as error:
             errors.append(error)
         else:
@@ -65,19 +58,19 @@ def _first_valid(sweep: SweepFile) -> TrainConfig:
     raise errors[0]
 
 
-def _run_trial(recipe: str, shared: dict[str, Any], cwd: str, inputs: Inputs, settings: dict[str, Any]) -> None:
+def _run_trial(recipe: Recipe, shared: dict[str, Any], cwd: str, inputs: Inputs, settings: dict[str, Any]) -> None:
     os.chdir(cwd)  # on Ray, a process starts elsewhere
-    out = run_of(tune.get_context().get_trial_dir())
-    config, driver = build(CONFIGS[recipe], {}, settings | shared), _DRIVERS[recipe]()
     inputs.check(settings)
-    model, driver.revision = inputs.base(config.model)
-    driver.run(dataclasses.replace(config, model=model, out=str(out)), _Forwarding(out))
+    model, revision = inputs.base(settings["model"])
+    out = run_of(tune.get_context().get_trial_dir())
+    config = build(recipe.config, {}, settings | shared | {"model": model, "out": out})
+    launch(recipe, config, _TrialDisplay(Screen(quiet=True)), callbacks=[tune.TuneReportCallback()], revision=revision)
 
 
 class _DataWarnings(Callback):
-    """Repeats what the trials say of their data, once, since otherwise only their logs have it."""
+    """Logs each of the trials' warnings about their data once, since otherwise only their own logs have them."""
 
-    def __init__(self, sweep: Path) -> None:
+    def __init__(self, sweep: SweepDirectory) -> None:
         self._sweep = sweep
         self._trials: set[str] = set()
         self._said: set[str] = set()
@@ -86,31 +79,14 @@ class _DataWarnings(Callback):
         if (trial := metrics["trial_id"]) in self._trials:
             return
         self._trials.add(trial)
-        for warning in data_warnings(RunDirectory(run_of(str(self._sweep / "trials" / trial)))):
+        for warning in data_warnings(RunDirectory(run_of(self._sweep.path / "trials" / trial))):
             if warning not in self._said:
                 self._said.add(warning)
                 _log.warning("%s", warning)
 
 
-class _Forwarding:
-    """A run's watcher, which tells the sweep."""
-
-    def __init__(self, run: Path) -> None:
-        self._run = run
-
-    def reading(self, path: Path, rows: int) -> None:
-        pass
-
-    def training(self, job: AnyJob) -> contextlib.AbstractContextManager[Callback]:
-        return contextlib.nullcontext(tune.TuneReportCallback())
-
-    def invite(self, text: str) -> None:
-        pass
-
-    def published(self, model: str) -> None:
-        pass
-
+class _TrialDisplay(Display):
     def already_finished(self, model: str) -> None:
-        """The sweep was killed before it heard of that."""
-        for row in Result.from_path(self._run)._history:
+        """The sweep was killed before it learnt that this trial had finished, so report its metrics again."""
+        for row in Result.from_path(Path(model).parent).history:
             tune.report(row)

@@ -10,12 +10,11 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from shoal._runs import Checkpoint, last_value, value_of
-from shoal.cli._progress import Screen
-from shoal.cli._text import counted, duration, visible
+from shoal._base import Screen, counted, duration, visible
+from shoal._runs import Callback, Checkpoint, last_value, value_of
 from shoal.tune import ResultGrid, TrialResult, plain
 
-_OTHER_LINES = 6  # of the terminal, that the live table leaves free
+_OTHER_LINES = 6  # how many lines of the terminal the live table leaves free
 
 
 @dataclass
@@ -39,11 +38,11 @@ class Trials:
         return trials
 
     def add(self, result: TrialResult) -> None:
-        value = last_value(result._history, self.metric) if self.metric else None
+        value = last_value(result.history, self.metric) if self.metric else None
         self.rows[result.trial_id] = Row(result._searched, result.state, result.metrics, value)
 
     def table(self, most: int | None = None) -> Table:
-        """Those that are running first, and then the best."""
+        """Running trials come first, and then the best."""
         rows = sorted(self.rows.copy().items(), key=lambda item: self._place(item[1]))
         names = list(dict.fromkeys(name for _, row in rows for name in row.searched))
         figures = [name for name in ("step", "workers") if name not in names and any(name in r.last for _, r in rows)]
@@ -62,36 +61,37 @@ class Trials:
         return row.state not in ("waiting", "running"), row.state != "finished", value
 
 
-class SweepDisplay(Screen):
-    def __init__(self, metric: str | None, mode: str | None) -> None:
-        super().__init__()
+class SweepDisplay(Callback):
+    def __init__(self, metric: str | None, mode: str | None, screen: Screen) -> None:
+        self._screen = screen
         self._trials = Trials(metric, mode)
         self._live: Live | None = None
         self._started = time.monotonic()
         self.planned: int | None = None
         """How many trials the sweep is to have, if there is a limit."""
 
-    def __exit__(self, *arguments: object) -> None:
+    def close(self) -> None:
         if self._live is not None:
             self._live.stop()
-        super().__exit__(*arguments)
 
     def on_start(self, path: str) -> None:
         self._trials = Trials.of(ResultGrid.from_path(path))
-        if self._out.is_interactive:
-            self._live = Live(console=self._out, get_renderable=self._render, transient=True, refresh_per_second=2)
+        if self._screen.console.is_interactive:
+            self._live = Live(
+                console=self._screen.console, get_renderable=self._render, transient=True, refresh_per_second=2
+            )
             self._live.start()
-            self._warn_above()
+            self._screen.warn_above_live_display()
 
     def on_event(self, event: dict[str, Any]) -> None:
         if event["event"] == "sweep_started":
             self.planned = event["trials"]
-            self.say(event["message"])
+            self._screen.say(event["message"])
         elif event["event"] == "trial_started":
             self._trials.rows[event["trial_id"]] = Row(event["config"])
             if self._live is None:
                 settings = ", ".join(f"{name} = {shown(value)}" for name, value in event["config"].items())
-                self.say(f"{event['trial_id']} started{settings and ': '}{settings}")
+                self._screen.say(f"{event['trial_id']} started{settings and ': '}{settings}")
 
     def on_report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
         row = self._trials.rows[metrics["trial_id"]]
@@ -104,10 +104,10 @@ class SweepDisplay(Screen):
         if self._live is None:
             value = self._trials.rows[result.trial_id].value
             figure = "" if value is None else f", with {self._trials.metric} {shown(value)}"
-            self.say(f"{result.trial_id} {result.state} at step {result.metrics.get('step', 0)}{figure}")
+            self._screen.say(f"{result.trial_id} {result.state} at step {result.metrics.get('step', 0)}{figure}")
 
     def _render(self) -> Table:
-        table = self._trials.table(max(self._out.height - _OTHER_LINES, 1))
+        table = self._trials.table(max(self._screen.console.height - _OTHER_LINES, 1))
         done = sum(row.state in ("finished", "pruned", "failed") for row in self._trials.rows.copy().values())
         count = f"{done:,} of {self.planned:,} trials" if self.planned else counted(done, "trial")
         table.title, table.title_justify = f"{count} done, {duration(time.monotonic() - self._started)}", "left"

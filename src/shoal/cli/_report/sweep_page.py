@@ -9,8 +9,8 @@ from typing import Any
 
 from shoal._runs import last_value
 from shoal.cli._report.charts import Axis, Chart, Series, curves, is_number
-from shoal.cli._report.runs import metric_points
-from shoal.cli._trials import shown
+from shoal.cli._report.run_page import metric_points
+from shoal.cli._trial_table import shown
 from shoal.errors import ConfigError
 from shoal.tune import ResultGrid, TrialResult
 
@@ -36,7 +36,7 @@ def describe_sweep(path: str) -> SweepPage:
     with contextlib.suppress(ConfigError):  # there is no metric, or no trial has it yet
         best = grid.get_best_result()
     metric, sign = grid._metric, -1 if grid._mode == "max" else 1
-    trials = [(one, one._searched, last_value(one._history, metric) if metric else None) for one in grid]
+    trials = [(one, one._searched, last_value(one.history, metric) if metric else None) for one in grid]
     trials.sort(key=lambda row: (row[0].error is not None, sign * row[2] if is_number(row[2]) else math.inf))
     settings = list(dict.fromkeys(name for one in grid for name in one._searched))
     effects = (_effect(name, metric or "", trials) for name in settings)
@@ -54,7 +54,7 @@ def describe_sweep(path: str) -> SweepPage:
 
 
 def _curves(trials: list[TrialResult], metric: str | None) -> list[Chart]:
-    found = [metric_points(one._history) for one in trials]
+    found = [metric_points(one.history) for one in trials]
     names = dict.fromkeys(name for _, metrics in found for name in metrics if name not in ("step", "epoch"))
     chosen = [name for name in dict.fromkeys([metric or "", "reward", "loss"]) if name in names] or list(names)
     charts = []

@@ -11,10 +11,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shoal._base import OutputKind, available_memory
-from shoal.cli._bench import check_output, write_output
-from shoal.cli._bench_sizes import SIZES, Size
-from shoal.cli._text import counted
+from shoal._base import OutputKind, available_memory, counted
+from shoal.cli._bench.output_file import check_output, write_output
+from shoal.cli._bench.queue_sizes import SIZES, Size
 from shoal.cluster import LocalCluster, RayCluster
 from shoal.errors import ConfigError
 from shoal.queue import SampleQueue, connect
@@ -95,7 +94,7 @@ def _measure(
     for stage in _ANSWERS if profile else ():
         _FLAG.check(flag := Path(f"{stage}.flag"))
         flag.unlink(missing_ok=True)
-    from shoal.cli._bench_rounds import make_payload, run_rounds
+    from shoal.cli._bench.queue_rounds import make_payload, run_rounds
 
     # torch warns of its own internals when the first jagged tensor is made.
     logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)

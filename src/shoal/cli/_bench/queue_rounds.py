@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from shoal.cli._bench_sizes import Size
+from shoal.cli._bench.queue_sizes import Size
 from shoal.errors import DataError
 
 _THREADED_BYTES = 4 << 20  # less is read sooner than a second thread wakes
@@ -85,7 +85,7 @@ def _random_offsets(rows: int, total: int, generator: torch.Generator) -> Tensor
 
 
 def _words(column: Any) -> Tensor:
-    flat: Tensor = column._values if column.is_nested else column  # `values()` takes longer than a small read
+    flat: Tensor = column._values if column.is_nested else column
     return flat.view(-1).view(torch.int64)
 
 

@@ -1,4 +1,4 @@
-"""`shoal data`."""
+"""`shoal data`: shows a file's first rows as the model sees them, and checks the rest."""
 
 import dataclasses
 import json
@@ -8,12 +8,11 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from shoal._base import expand
+from shoal._base import counted, expand, visible
 from shoal._data import RowView, inspect, inspect_prompts, load_tokenizer
 from shoal._lm import describe_model
-from shoal.cli._text import counted, visible
 from shoal.errors import ConfigError
-from shoal.recipes import DataConfig, GRPOConfig, PromptConfig, TrainConfig, data_options, load_config, prompt_options
+from shoal.recipes import RECIPES, DataConfig, PromptConfig, data_options, load_config, prompt_options
 
 
 def run(file: str | None, config: Path | None, rows: int, as_json: bool, prompts: bool, **flags: Any) -> None:
@@ -25,9 +24,11 @@ def run(file: str | None, config: Path | None, rows: int, as_json: bool, prompts
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=as_json)
     summary: Any
     if prompts:
-        summary, examples = _show_prompts(load_config(PromptConfig, config, flags, GRPOConfig), rows, console)
+        summary, examples = _show_prompts(
+            load_config(PromptConfig, config, flags, RECIPES["grpo"].config), rows, console
+        )
     else:
-        summary, examples = _show_rows(load_config(DataConfig, config, flags, TrainConfig), rows, console)
+        summary, examples = _show_rows(load_config(DataConfig, config, flags, RECIPES["sft"].config), rows, console)
     for warning in summary.warnings():
         console.print(f"warning: {visible(warning)}", style="yellow")
     if as_json:

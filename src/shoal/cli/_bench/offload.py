@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 
-from shoal._base import available_memory, cache_folder
+from shoal._base import available_memory, cache_folder, counted
 from shoal._lm import no_progress_bars, read_model
 from shoal._step import current_platform
-from shoal.cli._bench import check_output, write_output
-from shoal.cli._text import counted
+from shoal.cli._bench.output_file import check_output, write_output
 from shoal.engine import Engine, FSDPEngine, MegatronEngine, TrainEngineConfig
 from shoal.errors import ConfigError
 

@@ -1,0 +1,100 @@
+"""The commands and their flags. A recipe's flags are made from its settings."""
+
+import argparse
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from shoal import __version__, recipes
+from shoal.cli._bench import add_benchmarks
+from shoal.recipes import ALIASES, RECIPES, PromptConfig, flag, nearest, settings_of
+
+_RUN_OR_SWEEP = "the run's or the sweep's directory, or a run's URL"
+
+
+def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The parser, and each command's."""
+    parser = argparse.ArgumentParser(prog="shoal", description="Train models on machines that come and go.")
+    parser.add_argument("--version", action="version", version=f"shoal {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    command = functools.partial(_add_command, commands)
+
+    for name, recipe in RECIPES.items():
+        reward = "--reward REWARD " * hasattr(recipe.config, "reward")
+        usage = f"shoal {name} --model NAME_OR_DIR --data FILE {reward}--out DIR ..."
+        summary = (getattr(recipes, name).__doc__ or "").partition(", and export")[0] + "."
+        train = command(name, "_train", summary, usage)
+        train.set_defaults(recipe=recipe)
+        _add_settings(train, recipe.config)
+
+    tune = command("tune", "_tune", "Sweep the settings of sft or grpo, and find the best model.")
+    tune.add_argument("file", type=Path, metavar="SWEEP.toml", help="a --config file whose values may be searches")
+    tune.add_argument("--out", metavar="DIR", help="the sweep's directory, in place of the file's")
+    tune.add_argument("--retry-failed", action="store_true", help="also resume the trials that failed")
+
+    data = command(
+        "data",
+        "_show_data",
+        "Show rows as the model sees them, and what is trained.",
+        "shoal data FILE --model NAME ...",
+    )
+    data.add_argument("file", metavar="FILE", nargs="?", help="the data file")
+    data.add_argument("--prompts", action="store_true", help="read it as shoal grpo does: rows need only a prompt")
+    _add_settings(data, PromptConfig)
+    data.add_argument("--rows", type=int, default=3, metavar="N", help="how many rows to show (default: 3)")
+    data.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object")
+
+    status = command("status", "_status", "Show a run's state, step and workers, or a sweep's trials.")
+    status.add_argument("directory", metavar="DIR", help=_RUN_OR_SWEEP)
+    status.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object")
+
+    report = command(
+        "report", "_report", "Write one page on a run or a sweep, live or over: curves, failures and samples."
+    )
+    report.add_argument("directory", metavar="DIR", help=_RUN_OR_SWEEP)
+    report.add_argument("--output", type=Path, metavar="F.html", help="where to write it (default: DIR/report.html)")
+
+    scale = command("scale", "_scale", "Resize a live run.")
+    scale.add_argument("directory", metavar="DIR", help="the run directory, or its URL")
+    scale.add_argument("workers", nargs="?", metavar="N|MIN:MAX", help="how many workers it should have")
+    scale.add_argument("--samplers", type=int, metavar="N", help="for shoal grpo with samplers, how many")
+    scale.add_argument("--reward-workers", type=int, metavar="N", help="for shoal grpo, how many")
+
+    bench = command("bench", "_bench", "Measure a part of Shoal on this machine.")
+    add_benchmarks(functools.partial(_add_command, bench.add_subparsers(required=True, metavar="BENCHMARK")))
+    return parser, commands.choices
+
+
+def parse(argv: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
+    """The module of `shoal.cli` that runs the command, and the arguments of its `run`."""
+    namespace, unknown = build_parser()[0].parse_known_args(argv)
+    arguments = vars(namespace)
+    module, chosen = arguments.pop("module"), arguments.pop("parser")
+    if unknown:
+        if not (word := unknown[0].partition("=")[0]).startswith("-"):
+            chosen.error(f"did not expect {unknown[0]!r}")
+        valid = chosen._option_string_actions
+        aliases = {flag(theirs): flag(ours) for theirs, ours in ALIASES.items()}
+        chosen.error(f"there is no flag {word}. The nearest is {nearest(word.replace('_', '-'), valid, aliases)}.")
+    return module, arguments
+
+
+def _add_command(commands: Any, name: str, module: str, summary: str, usage: str | None = None) -> Any:
+    parser = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
+    parser.set_defaults(module=module, parser=parser)
+    return parser
+
+
+def _add_settings(parser: argparse.ArgumentParser, config: type) -> None:
+    """Add a flag for each setting. One that is not given is left out of the arguments, so that a file can set it."""
+    parser.add_argument("--config", type=Path, metavar="F.toml", help="settings, named as these flags; flags win")
+    for setting in settings_of(config).values():
+        shown = "" if setting.default in (None, (), dataclasses.MISSING) else f" (default: {setting.default})".lower()
+        options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        if setting.type is not bool:
+            metavar = "|".join(setting.choices) or setting.meta.title or ("X" if setting.type is float else "N")
+            options = {"action": "append" if setting.repeats else "store", "type": setting.type, "metavar": metavar}
+        text = (setting.meta.description or "").replace("%", "%%") + shown
+        parser.add_argument(setting.flag, default=argparse.SUPPRESS, help=text, **options)
