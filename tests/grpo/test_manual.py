@@ -11,7 +11,7 @@ from shoal.recipes._grpo.config import GRPOConfig
 from shoal.recipes._run.config import TrainConfig, load_config
 from shoal.recipes._settings import settings_of
 from shoal.rewards import number
-from shoal.rewards._final import final_number
+from shoal.rewards._final_number import final_number
 from tests.support import ROOT, read_lines
 
 MANUAL = (ROOT / "docs" / "grpo.md").read_text()

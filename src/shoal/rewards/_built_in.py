@@ -8,7 +8,7 @@ from typing import Any
 from shoal._base import require
 from shoal.errors import ConfigError
 from shoal.rewards import _math_process
-from shoal.rewards._final import final_number
+from shoal.rewards._final_number import final_number, without_reasoning
 
 
 def exact(completions: Sequence[str], answer: Sequence[Any], **_: Any) -> list[float | None]:
@@ -59,7 +59,7 @@ def _math_score(completion: str, answer: str) -> float | None:
         is_rounded = abs(found.value - expected.value) < abs(expected.value) / 1000
         if found.equals(expected) or not is_rounded:
             return float(found.equals(expected))
-    return _math_process.score(completion, answer)
+    return _math_process.score(without_reasoning(completion), without_reasoning(answer))
 
 
 def _search(pattern: re.Pattern[str], /, completions: Sequence[str], **_: Any) -> list[float | None]:

@@ -12,22 +12,23 @@ import signal
 import sys
 from typing import Any
 
-_DELIMITED = re.compile(r"\\boxed|\\fbox|\\[(\[]|(?<!\\)\$[^$]+(?<!\\)\$")
-_TEXT = re.compile(r"\\(?:text\w*|mathrm|mbox|operatorname|begin|end)\{[^{}]*\}|\\[A-Za-z]+")
+_DELIMITED = re.compile(r"\\boxed|\\fbox|\\[(\[]|(?<!\\)\$[^$]+(?<!\\)\$")  # \boxed{x}, \(x\), \[x\] or $x$
+_COMMAND = re.compile(r"\\(?:text\w*|mathrm|mbox|operatorname|begin|end)\{[^{}]*\}|\\[A-Za-z]+")  # with any text in it
 _WORD = re.compile(
-    r"\b(?!(?:sqrt|sin|cos|tan|log|exp|and|abc|xyz)\b)[A-Za-z]{3,}|\b(?:is|so|it)\b|[^\x00-\u2fff]", re.I
+    r"\b(?!(?:sqrt|sin|cos|tan|log|exp|and|abc|xyz)\b)[A-Za-z]{3,}"  # three letters or more, unless formulas have them
+    r"|\b(?:is|so|it)\b|[^\x00-\u2fff]",  # a short word, or an East Asian script
+    re.IGNORECASE,
 )
 _ANNOUNCED = re.compile(r"(?:####|\banswer(?: is:?|:))\s*(.+)", re.IGNORECASE)
 
 
 def with_delimiters(text: str) -> str:
     """math-verify reads LaTeX only between delimiters. Of a bare `2x + 1` it would take a single number."""
-    text = re.split(r"</think(?:ing)?>", text.strip())[-1] or text
-    text = [text, *re.findall(r"<answer>(.*?)</answer>", text, re.DOTALL)][-1].strip()
+    text = text.strip()
     if "\\boxed" not in text:
         for result in (*_ANNOUNCED.findall(text)[-1:], text):
             result = result.strip(" *").removesuffix(".").strip(" *")
-            is_formula = not _WORD.search(_TEXT.sub("", result)) or text.isalpha()
+            is_formula = not _WORD.search(_COMMAND.sub("", result)) or text.isalpha()
             if result and is_formula and "\n" not in result:
                 return result if _DELIMITED.search(result) else f"${result.removeprefix('$')}$"
     return text

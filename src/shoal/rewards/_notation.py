@@ -16,45 +16,46 @@ _CHARACTERS = {
     "\N{ARABIC THOUSANDS SEPARATOR}": ",",
     "\N{IDEOGRAPHIC FULL STOP}": ". ",
 }
-_TERM = r"\{ ?(-?[\d.,]{1,99}) ?\}| ?(\d)"
+_TERM = r"\{ ?(-?[\d.,]{1,99}) ?\}| ?(\d)"  # an argument of \frac: "{12}", or a single digit
 
-# Applied in this order.
+# Applied in this order. A comment shows a text that its line matches.
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"<<[^<>\n]{0,200}>>", ""),  # GSM8K's notes for a calculator
-        (r"(?<=\d)\\[,;: ]+(?=\d{3}(?!\d))", ","),
-        (r"\\!|\\(?:left|right|displaystyle|checkmark|blacksquare)\b", ""),
+        (r"(?<=\d)\\[,;: ]+(?=\d{3}(?!\d))", ","),  # 1\,000
+        (r"\\!|\\(?:left|right|displaystyle|checkmark|blacksquare)\b", ""),  # commands that only style
         (r"\\(?:text)?color\{\w+\}", ""),
-        (r"<\|\w{1,30}\|>", "\n"),
-        (r"\\\\|\\(?:begin|end)\{(?:align|equation|gather)\w*\*?\}", "\n"),
-        (r"\\[,;: ]|\\q?quad\b|[~&\t]", " "),
-        (r"\{([,.])\}", r"\1"),
-        (r"\\([$%#])", r"\1"),
-        (r"\\(?:pounds|euro|yen|textdollar)\b|\b(?:US\$|USD|EUR|GBP|INR|Rs\.?)(?= ?\d)|[£€¥₹₩]", "$"),
-        (r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree\b", "°"),
+        (r"<\|\w{1,30}\|>", "\n"),  # a special token
+        (r"\\\\|\\(?:begin|end)\{(?:align|equation|gather)\w*\*?\}", "\n"),  # LaTeX's line breaks
+        (r"\\[,;: ]|\\q?quad\b|[~&\t]", " "),  # LaTeX's spaces
+        (r"\{([,.])\}", r"\1"),  # 1{,}000
+        (r"\\([$%#])", r"\1"),  # \$5
+        (r"\\(?:pounds|euro|yen|textdollar)\b|\b(?:US\$|USD|EUR|GBP|INR|Rs\.?)(?= ?\d)|[£€¥₹₩]", "$"),  # currencies
+        (r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree\b", "°"),  # 90^\circ
         (r"\\(?:times|cdot)(?![a-z])", "*"),
         (r"\\(?:approx|Rightarrow|rightarrow|implies|therefore)(?![a-z])|[-=]>", "="),
         (r"\\[lc]?dots\b", "..."),
-        (r"\\(?:text(?:bf|it|rm|normal)?|mbox|mathrm) ?\{([^{}]{0,500})\}", r" \1 "),
-        (r"\\(?:math(?:bf|it)|boldsymbol|bm|underline) ?\{((?:[^{}]|\{[^{}]{0,99}\}){0,200})\}", r"\1"),
+        (r"\\(?:text(?:bf|it|rm|normal)?|mbox|mathrm) ?\{([^{}]{0,500})\}", r" \1 "),  # \text{cm}
+        (r"\\(?:math(?:bf|it)|boldsymbol|bm|underline) ?\{((?:[^{}]|\{[^{}]{0,99}\}){0,200})\}", r"\1"),  # \mathbf{5}
         (r"\\(?:fbox|boxed) ?\{", r"\\boxed{"),
-        (r"\\boxed (-?[\d.]*\d)", r"\\boxed{\1}"),
-        (r"(?<=\d) ?\*\* ?(?=-?\d)", "^"),
-        (r"\^ ?[{(] ?([-+]?\d+) ?[})]", r"^\1"),
-        (r"\{ ?(-?\d+) ?\\over ?(\d+) ?\}", r"\\frac{\1}{\2}"),
-        (r"\\[()\[\]]|</?(?:b|i|p|em|strong|br)>", " "),
-        (r"(?<=\d)\$(?= ?\$?\d)", " "),
-        (r"\$ ?(\d[\d.,]{0,30}) ?([kKMB])\b(?!\$)", r"\1 [\2]"),  # after a currency, these letters are no variables
+        (r"\\boxed (-?[\d.]*\d)", r"\\boxed{\1}"),  # \boxed 5
+        (r"(?<=\d) ?\*\* ?(?=-?\d)", "^"),  # 2 ** 3
+        (r"\^ ?[{(] ?([-+]?\d+) ?[})]", r"^\1"),  # 2^{3}
+        (r"\{ ?(-?\d+) ?\\over ?(\d+) ?\}", r"\\frac{\1}{\2}"),  # {1 \over 2}
+        (r"\\[()\[\]]|</?(?:b|i|p|em|strong|br)>", " "),  # \( and <b>
+        (r"(?<=\d)\$(?= ?\$?\d)", " "),  # $3$$4$
+        (r"\$ ?(\d[\d.,]{0,30}) ?([kKMB])\b(?!\$)", r"\1 [\2]"),  # $5k: after a currency, the letter is a scale
         (r" \[[kK]\]", " thousand"),
         (r" \[M\]", " million"),
         (r" \[B\]", " billion"),
-        (r"(?<=-)\$ |\$", ""),
-        (r"(?<=\d) ?\N{EM DASH} ?(?=\d)|(?<![\w)])\N{EM DASH}(?=\d)", "-"),
+        (r"(?<=-)\$ |\$", ""),  # every other dollar sign
+        (r"(?<=\d) ?\N{EM DASH} ?(?=\d)|(?<![\w)])\N{EM DASH}(?=\d)", "-"),  # a range, or a sign
         (r" {2,}", " "),
-        (r"(?:(?<=\bis )|\A(?=- [\d.,/]+\s*\Z))- (?=\d)", "-"),  # elsewhere, it may be a bullet or a dash
+        (r"(?:(?<=\bis )|\A(?=- [\d.,/]+\s*\Z))- (?=\d)", "-"),  # "is - 3"; elsewhere it may be a bullet
     ]
 ]
+# Its first group is set if a whole number comes before the fraction.
 _FRACTION = re.compile(rf"(?:(?<=\d)()|)\\[dtc]?frac ?(?:{_TERM}) ?(?:{_TERM})")
 
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
@@ -69,7 +70,8 @@ _PARTS |= {"ninth": 9, "tenth": 10, "hundredth": 100, "thousandth": 1000}
 _DIGIT, _SCALE = "|".join(_SMALL.split()[:10]), "|".join(SCALES)
 _BELOW_100 = rf"(?:(?:{_TENS.replace(' ', '|')})[- ](?:{_DIGIT})|{'|'.join(_COUNTS)})\b"
 _IN_WORDS = re.compile(
-    rf"\b(?:{_BELOW_100}|a(?= (?:{_SCALE})\b))(?: (?:{_SCALE})\b(?:,?(?: and)? {_BELOW_100})?){{0,9}}"
+    rf"\b(?:{_BELOW_100}|a(?= (?:{_SCALE})\b))"  # "forty-two", or the "a" of "a hundred"
+    rf"(?: (?:{_SCALE})\b(?:,?(?: and)? {_BELOW_100})?){{0,9}}"  # "thousand and six"
     rf"(?P<decimals> point(?: (?:{_DIGIT})\b){{1,20}})?",
     re.IGNORECASE,
 )

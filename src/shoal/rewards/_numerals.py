@@ -11,18 +11,23 @@ _SCALES = SCALES | {"k": 10**3, "bn": 10**9, "lakh": 10**5, "crore": 10**7}
 _SCALES |= {"百": 10**2, "千": 10**3, "万": 10**4, "亿": 10**8}
 _DECIMAL = r"""(?:
     [1-9]\d{0,2} (?:\ \d{3})+ ,\d\d?(?!\d)                       # 1 234,5
-  | [1-9]\d{0,2} (?:(?:,\d{3})+ | (?:,\d\d)+,\d{3} | (?:\ \d{3})+(?!/) | (?:['_]\d{3})+) (?!\d) (?:\.\d+)?
+  | [1-9]\d{0,2} (?:
+        (?:,\d{3})+ | (?:,\d\d)+,\d{3}                           # 1,234 and 1,23,456
+      | (?:\ \d{3})+(?!/) | (?:['_]\d{3})+                       # 1 234 and 1'234
+    ) (?!\d) (?:\.\d+)?
   | [1-9]\d{0,2} (?:(?:\.\d{3})+,\d+ | (?:\.\d{3}){2,}(?!\d))    # 1.234,5 and 1.234.567
   | (?<!\d,) \d+,\d+ (?![,.]?\d)                                 # 3,5
   | \d+ (?:\.\d+)?
   | (?<![A-Za-z\d.)]) \.\d+
 )"""
 _NUMBER = re.compile(
-    rf"""(?:(?P<whole>\d+)\ (?:and\ )?(?=\d+/\d))?
+    rf"""(?:(?P<whole>\d+)\ (?:and\ )?(?=\d+/\d))?                       # the 1 of 1 1/2
     (?P<digits>{_DECIMAL})
-    (?:\.?\\(?:overline|bar)\{{(?P<repeated>\d+)\}})?
-    (?:(?:[eE]|\ ?[*xX]\ ?10\^)(?P<exponent>[-+]?\d{{1,3}})(?!\d) | \^(?P<power>-?\d{{1,3}})(?!\.?\d))?
-    (?:\ ?/\ ?(?P<under>-?{_DECIMAL}) | :00(?=\ ?[apAP]\.?[mM]\b))?
+    (?:\.?\\(?:overline|bar)\{{(?P<repeated>\d+)\}})?                    # digits that repeat for ever
+    (?: (?:[eE]|\ ?[*xX]\ ?10\^) (?P<exponent>[-+]?\d{{1,3}}) (?!\d)     # 1e3 and 1 * 10^3
+      | \^ (?P<power>-?\d{{1,3}}) (?!\.?\d)                              # 2^10
+    )?
+    (?:\ ?/\ ?(?P<under>-?{_DECIMAL}) | :00(?=\ ?[apAP]\.?[mM]\b))?      # 3/4, or 3:00 pm
     (?P<scales>(?:\ (?i:{"|".join(SCALES)}|lakh|crore)s?\b | (?:k|\ ?bn)\b | \ ?[百千万亿](?![克米瓦升分卡]))*)
     (?P<percent>\ ?(?:%|per\ ?cent\b))?""",
     re.VERBOSE,
@@ -32,15 +37,16 @@ _MOST_DIGITS = 2000
 
 _FUNCTIONS = r"(?:sqrt|root\ of|log|ln|exp|(?:arc)?(?:sin|cos|tan)|cot|abs|mod|pi)"
 _VARIABLE = r"(?<![A-Za-z'])[A-Za-z](?![A-Za-z])"
-_TERM = rf"(?:[\d)}}\]!%°\u0370-\u03ff]|{_VARIABLE})"
+_TERM = rf"(?:[\d)}}\]!%°\u0370-\u03ff]|{_VARIABLE})"  # what a term of a formula may end with
 _SHORT_UNITS = "mm cm dm km nm mi ft in yd mg kg lb oz ml dl cl cc qt pt ms hr yr kb mb gb tb hz kw kj pa am pm"
 _SHORT_UNITS += " st nd rd th sq"
 _UNIT_LETTERS = "mgshlLANVWJKCF"
 
 # These match the end of the text before a number.
-_IN_A_NAME = re.compile(r"(?:(?<!\dx)(?<=[A-Za-z])|[A-Za-z]_\{?|[A-Za-z]{3}-|[A-Z]{2}-)\Z")
+_IN_A_NAME = re.compile(r"(?:(?<!\dx)(?<=[A-Za-z])|[A-Za-z]_\{?|[A-Za-z]{3}-|[A-Z]{2}-)\Z")  # CO2, x_1, COVID-19
 _UNIT_POWER = re.compile(
-    r"(?:[\d/] ?[ms]|m[ *]s|(?<![A-Za-z])(?:[cdkm]m|in|ft|yd|mi|sec|inch(?:es)?|feet|\w*met(?:er|re)s?|units?)) ?\^-?\Z"
+    r"(?:[\d/] ?[ms]|m[ *]s"  # 5 m^2 and m/s^2
+    r"|(?<![A-Za-z])(?:[cdkm]m|in|ft|yd|mi|sec|inch(?:es)?|feet|\w*met(?:er|re)s?|units?)) ?\^-?\Z"  # cm^2
 )
 _FUNCTION = re.compile(rf"(?:\\[A-Za-z]+|\b{_FUNCTIONS})[-_{{]*\Z")
 _SIGN = re.compile(
@@ -66,17 +72,20 @@ _OPERATOR = re.compile(
 )
 # These match the start of the text after it.
 _CONTINUED = re.compile(
-    rf"""[.,:]?\d | \([\dA-Za-z][^ ]*[-+)](?<!s\)) | !\ ?[=*/] | !\ [a-z] | _\{{?\d | -[A-Za-z]\b
+    rf"""[.,:]?\d                                                             # 1.2.3 and 3:30
+  | \([\dA-Za-z][^ ]*[-+)](?<!s\))                                            # 2(x+1)
+  | !\ ?[=*/] | !\ [a-z] | _\{{?\d | -[A-Za-z]\b                              # 3! ways, 101_2 and 2-x
   | \)*\ ?(?:
-        [\^÷±√∛<>≤≥≠‰] | [-+*/]?\ ?{_FUNCTIONS}\b
-      | [\u0370-\u03a8\u03b1-\u03bb\u03bd-\u03ff] | \\(?!boxed|mu\b|Omega)[A-Za-z]    # but for micro and ohm
-      | [-+*/]\ ?(?:[\d(\\\u0370-\u03ff√] | (?![hsmgL]\b){_VARIABLE}(?!\ [a-z]{{2}})) | [+*]\ [A-Za-z]
+        [\^÷±√∛<>≤≥≠‰] | [-+*/]?\ ?{_FUNCTIONS}\b                             # a symbol or a function
+      | [\u0370-\u03a8\u03b1-\u03bb\u03bd-\u03ff] | \\(?!boxed|mu\b|Omega)[A-Za-z]    # Greek or LaTeX, but no unit
+      | [-+*/]\ ?(?:[\d(\\\u0370-\u03ff√] | (?![hsmgL]\b){_VARIABLE}(?!\ [a-z]{{2}})) # 2 + x, but not 2/h
+      | [+*]\ [A-Za-z]
       | (?:squared|cubed|factorial|to\ the\ power)\b | (?:plus|minus|times|x|(?:divided|multiplied)\ by)\ \d
       | or\ (?:more|less|fewer)\b
     )""",
     re.VERBOSE,
 )
-_LETTERS = re.compile(r"( ?)([A-Za-z]+)(?![A-Za-z]|\.[mM]\b|-[a-z]{3})")
+_LETTERS = re.compile(r"( ?)([A-Za-z]+)(?![A-Za-z]|\.[mM]\b|-[a-z]{3})")  # but not those of p.m. or x-axis
 
 
 @dataclass(frozen=True)

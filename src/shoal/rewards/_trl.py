@@ -24,6 +24,8 @@ def from_trl(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class TRLReward:
+    """What `from_trl` returns."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.__wrapped__ = function
         self.__name__ = getattr(getattr(function, "func", function), "__name__", type(function).__name__)

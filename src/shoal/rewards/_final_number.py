@@ -2,68 +2,99 @@
 
 import re
 
+from shoal._base import REASONING_TAGS
 from shoal.rewards._notation import plain
 from shoal.rewards._numerals import Number, Numeral, numerals
 
-_END_OF_REASONING = re.compile(r"</think(?:ing)?>|\[/THINK\]")
-_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
+# Where the result is.
+_END_OF_REASONING = re.compile("|".join(["</thinking>", *(re.escape(tags.closing) for tags in REASONING_TAGS)]))
+_ANSWER_TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
 _SENTENCE_END = re.compile(
-    r"\n|(?<=[.?!;])(?!(?<=\d;) -?\d|(?<=\d!) [a-z])(?<!\b[ap]\.m\.)(?<!approx\.)(?<!\b(?:Mr|Ms|Dr|sq)\.)(?<!Mrs\.)\s"
+    r"\n|(?<=[.?!;])"
+    r"(?!(?<=\d;) -?\d|(?<=\d!) [a-z])"  # but not in the list "3; 4", nor after the factorial in "3! ways"
+    r"(?<!\b[ap]\.m\.)(?<!approx\.)(?<!\b(?:Mr|Ms|Dr|sq)\.)(?<!Mrs\.)\s"  # nor after an abbreviation
 )
 _STATEMENT = re.compile(
-    r"(?<!if the )(?<!whether the )(?:\banswer(?: to (?:\w+ ){1,3}?| )(?P<verb>is|would be|should be|must be|will be)\b"
-    r"|\banswer[ *]*[:=]|答案[是为:])[\s:*]*",
+    r"(?<!if the )(?<!whether the )"
+    r"(?:\banswer(?: to (?:\w+ ){1,3}?| )(?P<verb>is|would be|should be|must be|will be)\b"  # "the answer to this is"
+    r"|\banswer[ *]*[:=]|答案[是为:])[\s:*]*",  # "Answer:", also in Chinese
     re.IGNORECASE,
 )
+# What may come before a stated number, as in "Final answer: about x = 3".
 _LEAD_IN = re.compile(
     r"(?:[\s:*=\"']|(?:the |final )*answer\b|(?:is|about|approximately|exactly)\b|[a-z] ?=)*", re.IGNORECASE
 )
 _NOT_A_NUMBER = re.compile(
-    r"(?:[^\d]*[\\^+/√π][^\d]*|\(?[A-Za-z]\)?|(?i:yes|no|none|undefined|impossible|infinite))\.?"
+    r"(?:[^\d]*[\\^+/√π][^\d]*"  # a formula with no digit
+    r"|\(?[A-Za-z]\)?"  # a choice, such as "(B)"
+    r"|(?i:yes|no|none|undefined|impossible|infinite))\.?"
 )
-_HEADING = re.compile(r"[.):][ *]+\w")
+_HEADING = re.compile(r"[.):][ *]+\w")  # what follows the number in "#### 2. Add them"
 _SECOND_THOUGHTS = re.compile(
     r"\b(?:wait|actually|correction|mistake|wrong|incorrect|instead(?! of)|no(?=,)|sorry|oops)\b", re.IGNORECASE
 )
-# After the first number of a stated answer: the answer is a later number, or that number is only a part of it.
-_ARRIVES = re.compile(
+_VERIFICATION = re.compile(r"\W*(?:check|verification|to check|to verify)[:,]", re.IGNORECASE)
+_PROSE = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{2,}|[\u0400-\u1fff\u3040-\ud7ff]")  # a word, in any script but Greek
+_EMPHASIS = re.compile(
+    r"\*\*|__"
+    r"|(?<![\w)*] )(?<![\w)*])\*(?=[-\d])"  # the first star of "*3*", which is no product
+    r"|(?<=\d)\*(?![\w(*]| [\w(])"  # and the second
+)
+
+# What follows the first number of a stated answer, if that number is not the whole answer.
+_ARRIVES = re.compile(  # "2 boxes, which is 24"
     r"\b(?:(?:which|that|but it|so it)(?: is|'s| gives| makes| equals)|total of)(?: really| actually)? \Z"
 )
-_COMPOUND = re.compile(r" (?:remainder|of) | ?\(?or (?:maybe|perhaps|possibly) ")
+_COMPOUND = re.compile(r" (?:remainder|of) | ?\(?or (?:maybe|perhaps|possibly) ")  # "3 remainder 1"
+_SCALED = re.compile(r" ?(?:hundred|thousand|[mb]illion|trillion)\b| ?(?:\\(?:sqrt|pi\b|frac)|[√π^]|/ ?\d)")
+
+# What lies between two numbers of which neither is the result: "2 hours 30 minutes", "3 cm or 4", "x = 3, y = 4".
 _LARGER_UNIT = re.compile(r" ?(?:h|hrs?|hours?|minutes?|days?|years?|ft|feet|foot|lbs?|pounds?|dollars?),? (?:and )?")
 _SMALLER_UNIT = re.compile(r" ?(?:mins?|minutes?|seconds?|hours?|months?|inch|inches|oz|ounces?|pence|cents?)\b")
-_SCALED = re.compile(r" ?(?:hundred|thousand|[mb]illion|trillion)\b| ?(?:\\(?:sqrt|pi\b|frac)|[√π^]|/ ?\d)")
-_BOLD = re.compile(r"\*\*|__|(?<![\w)*] )(?<![\w)*])\*(?=[-\d])|(?<=\d)\*(?![\w(*]| [\w(])")
-
-# What lies between two numbers of which neither is the result.
 _ALTERNATIVE = re.compile(
     r"(?: ?[A-Za-z°]+)?,? (?:or|或)(?: maybe| perhaps| possibly)? (?:[A-Za-z]\w? ?= ?)?| ?或者? ?"
 )
 _LISTED = re.compile(r" ?(?:[,;、]|,? and) ?(?P<variable>[A-Za-z](?:_?\d)? ?= ?)?")
 
-# What comes before a number that only says when, where or for how many the result holds.
+# Remarks after a result. A circumstance says when, where or for how many it holds, as in "18 dollars for 9 eggs".
 _CIRCUMSTANCE = re.compile(
     r"\b(?:in|for|after|over|during|within|on|at|with|from|of|among|per|every|each|all|the|his|her|their|these|those"
     r"|first|last|next|to [a-z]+|[a-z]+ing)(?: an?)? \Z",
     re.IGNORECASE,
 )
+_REASON = re.compile(r"(?<=[\w,%]) (?:because|since|is the (?:\w+ )?answer)\b(?!.{0,200}, )")  # "18 because 9 * 2"
+_CONTRAST = re.compile(r"(?:, not|\band not|\brather than|\binstead of|\d out of) \Z")  # "18, not 16"
+_IN_PARENTHESES = re.compile(r"[^\d=+*(]* \([^()]*\)[^\d=]*")  # "18 eggs (9 * 2)"
 _NEW_CLAUSE = re.compile(r"[=:]|, |\b(?:so|then|which|or|is|are|was|were|be|gives?|gets?|leav\w+|total of)\b")
-_IN_PARENTHESES = re.compile(r"[^\d=+*(]* \([^()]*\)[^\d=]*")
-_MOST_NUMBERS = 50  # of a sentence
-_RESULT = re.compile(r"(?:[=:]|\b(?:is|are|was|were|be|equals?|makes?|gives?|gets?|total of)) ?\Z")
 
+# What comes just before a number that is, or is not, the result.
+_RESULT = re.compile(r"(?:[=:]|\b(?:is|are|was|were|be|equals?|makes?|gives?|gets?|total of)) ?\Z")
+_NEGATION = re.compile(r"(?:not|n't|\bnever)(?: be| equal(?: to)?)? \Z")
+
+# The left side of a formula: "x_1" or "f(x)", "a + b", and what makes it an inequality, a list or an equation.
+_NAME = re.compile(r"[\\A-Za-z ]+(?:_\{?\w+\}?|\(\w+\))? ?")
+_SUM_OF_VARIABLES = re.compile(r" ?[a-z](?: ?[-+] ?[a-z])+ ?")
+_NOT_ARITHMETIC = re.compile(r"[<>!,;] ?\Z|[,;] |[A-Za-z]")
 # Beside the number of a formula, these show that there is more to it than words and units.
 _MORE_BEFORE = re.compile(r"[\\^+|\[,<>]|\b[b-z]\b|\bnot\b|[A-Za-z]-\Z")
-_MORE_AFTER = re.compile(r"!| ?[,+|\]]|.*\\(?!mu|Omega)| ?\(.*[-+]| ?[-/] ?(?!hr|kg|km|lb|yr)[a-z]{2}\b")
-_NEGATION = re.compile(r"(?:not|n't|\bnever)(?: be| equal(?: to)?)? \Z")
-_NO_RESULT = re.compile(r"\W*(?:check|verification|to check|to verify)[:,]", re.IGNORECASE)
-_PROSE = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{2,}|[\u0400-\u1fff\u3040-\ud7ff]")
+_MORE_AFTER = re.compile(
+    r"!| ?[,+|\]]| ?\(.*[-+]"  # a factorial, a list, a sum or a factor
+    r"|.*\\(?!mu|Omega)"  # a LaTeX command, other than micro and ohm
+    r"| ?[-/] ?(?!hr|kg|km|lb|yr)[a-z]{2}\b"  # "3/ab", which is not a rate
+)
+
+_MOST_NUMBERS = 50  # that are looked at in one sentence
+
+
+def without_reasoning(text: str) -> str:
+    """What follows the reasoning. If that has `<answer>` tags, only what is in the last of them."""
+    text = _END_OF_REASONING.split(text.strip())[-1] or text
+    return str([text, *_ANSWER_TAG.findall(text)][-1])
 
 
 def final_number(text: str, *, strict: bool = False) -> Number | None:
     """None if the result is not one number. `strict` is for answers, which must leave no doubt."""
-    text = _END_OF_REASONING.split(text.strip())[-1] or text
-    text = plain([text, *_TAGGED.findall(text)][-1]).strip()
+    text = plain(without_reasoning(text)).strip()
     for part in reversed(re.split("#{4,}", text)[1:]):
         line = _without_emphasis(part[_skip(_LEAD_IN, part) :].partition("\n")[0])
         # A Markdown heading also begins with ####, and may be numbered.
@@ -73,7 +104,8 @@ def final_number(text: str, *, strict: bool = False) -> Number | None:
         return _boxed(text, boxes, strict)
     if re.fullmatch(r"\d+!", text) or (strict and not _PROSE.search(text)):
         return _formula(_without_emphasis(text), strict)
-    if "<think>" in text and not _STATEMENT.search(text):  # it was cut off while it was still reasoning
+    is_still_reasoning = any(tags.opening in text for tags in REASONING_TAGS)
+    if is_still_reasoning and not _STATEMENT.search(text):
         return None
     for statement in list(_STATEMENT.finditer(text))[-1:]:  # only the last counts
         sentence, *later = _sentences(_without_emphasis(text[statement.end() :])) or [""]
@@ -116,9 +148,8 @@ def _formula(text: str, strict: bool) -> Number | None:
     """A text that is all result: one number, perhaps with a unit, after a name or a sum and its equals sign."""
     *sides, result = text.strip().split("=")
     for side in sides:
-        is_name = re.fullmatch(r"[\\A-Za-z ]+(?:_\{?\w+\}?|\(\w+\))? ?", side)
-        is_sum = not strict and re.fullmatch(r" ?[a-z](?: ?[-+] ?[a-z])+ ?", side)
-        if side.strip() and not (is_name or is_sum) and re.search(r"[<>!,;] ?\Z|[,;] |[A-Za-z]", side):
+        is_name = _NAME.fullmatch(side) or (not strict and _SUM_OF_VARIABLES.fullmatch(side))
+        if side.strip() and not is_name and _NOT_ARITHMETIC.search(side):
             return None
     result = result if strict else re.sub(r"(?<=\d\d)([gmL])\s*\Z", r" \1", result)  # 250g is seldom algebra
     found = numerals(result := re.sub(r"\A- ", "-", result.strip()), formula=True, strict=strict)
@@ -137,7 +168,7 @@ def _stated(sentence: str, strict: bool) -> Number | None:
         if len(found) > 1 and _ARRIVES.search(_before(sentence, found[-1])):
             return found[-1].number
         is_part = len(found) > 1 and _COMPOUND.fullmatch(sentence, found[0].end, found[1].start)
-        return None if is_part or (len(found) > 1 and _are_rivals(sentence, *found[:2])) else found[0].number
+        return None if is_part or (len(found) > 1 and _neither_is_the_result(sentence, *found[:2])) else found[0].number
     return _concluded(sentence, strict)
 
 
@@ -147,7 +178,7 @@ def _concluded(text: str, strict: bool) -> Number | None:
     while sentences and not found:
         marked = sentences.pop()
         is_numbering = re.fullmatch(r"\d\.", marked) and not text.endswith(marked)  # as of "4. Check the result"
-        if not (sentences and (is_numbering or _NO_RESULT.match(marked))):
+        if not (sentences and (is_numbering or _VERIFICATION.match(marked))):
             found = numerals(sentence := _without_emphasis(marked), strict=strict)
     if not found:
         return None
@@ -161,7 +192,7 @@ def _concluded(text: str, strict: bool) -> Number | None:
     found = _without_asides(sentence, found[-_MOST_NUMBERS:], " ".join(sentences[-20:]))
     *others, last = found
     before = _before(sentence, last)
-    if _NEGATION.search(before) or (others and _are_rivals(sentence, others[-1], last)):
+    if _NEGATION.search(before) or (others and _neither_is_the_result(sentence, others[-1], last)):
         return None
     if strict and any(one.number != last.number for one in others) and not _RESULT.search(before):
         return None
@@ -170,11 +201,11 @@ def _concluded(text: str, strict: bool) -> Number | None:
 
 def _without_asides(sentence: str, found: list[Numeral], earlier: str) -> list[Numeral]:
     """A sentence's numbers, without those at its end that only comment on the result."""
-    if reason := re.search(r"(?<=[\w,%]) (?:because|since|is the (?:\w+ )?answer)\b(?!.{0,200}, )", sentence):
+    if reason := _REASON.search(sentence):
         found = [one for one in found if one.end <= reason.start()] or found
     while len(found) > 1:
         outside = [one for one in found if one.start < sentence.rfind(" (", 0, found[-1].start)]
-        if re.search(r"(?:, not|\band not|\brather than|\binstead of|\d out of) \Z", _before(sentence, found[-1])):
+        if _CONTRAST.search(_before(sentence, found[-1])):
             found = found[:-1]
         elif outside and outside[-1].number and _IN_PARENTHESES.fullmatch(sentence, outside[-1].end):
             found = outside
@@ -184,11 +215,11 @@ def _without_asides(sentence: str, found: list[Numeral], earlier: str) -> list[N
     # after one.
     for text, some in ((sentence, found), (earlier, numerals(earlier))):
         if results := [one for one in some if _before(text, one).rstrip().endswith("=")]:
-            for place, one in enumerate(found[:-1]):
+            for index, one in enumerate(found[:-1]):
                 is_result = one is results[-1] if text is sentence else one.number == results[-1].number
                 if is_result and one.number and not _NEW_CLAUSE.search(sentence, one.end, found[-1].start):
-                    is_aside = _CIRCUMSTANCE.search(_before(sentence, found[place + 1])) and found[-1].number
-                    return found[: place + 1] if is_aside else found
+                    is_aside = _CIRCUMSTANCE.search(_before(sentence, found[index + 1])) and found[-1].number
+                    return found[: index + 1] if is_aside else found
             break
     return found
 
@@ -197,7 +228,7 @@ def _before(text: str, numeral: Numeral) -> str:
     return text[max(numeral.start - 30, 0) : numeral.start]
 
 
-def _are_rivals(sentence: str, first: Numeral, second: Numeral) -> bool:
+def _neither_is_the_result(sentence: str, first: Numeral, second: Numeral) -> bool:
     """Whether two numbers are alternatives, the ends of a range, items of a list, or parts of one measure."""
     before, between, after = sentence[: first.start], sentence[first.end : second.start], sentence[second.end :]
     if first.number and second.number and first.number.equals(second.number):
@@ -222,7 +253,7 @@ def _sentences(text: str) -> list[str]:
 
 
 def _without_emphasis(text: str) -> str:
-    return _BOLD.sub("", text)
+    return _EMPHASIS.sub("", text)
 
 
 def _skip(pattern: re.Pattern[str], text: str) -> int:
