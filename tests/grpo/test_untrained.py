@@ -24,8 +24,8 @@ def test_a_reward_that_is_always_none_fails_the_run_until_a_step_has_a_gradient(
     run, none = tmp_path / "run", "return [None] * len(completions)"
     for steps in (1, 1):  # the second finds nothing left to do
         assert_failed(run, grpo(*reward(tmp_path, none), "--steps", steps, expect=2), "Every reward gave None")
-    grpo(*reward(tmp_path, "return [len(one) for one in completions]"), "--steps", 2)
-    assert "Done" in grpo(*reward(tmp_path, none), "--steps", 3).out
+    grpo(*reward(tmp_path, "return [len(one) for one in completions]"), "--steps", 2, "--may-change", "reward")
+    assert "Done" in grpo(*reward(tmp_path, none), "--steps", 3, "--may-change", "reward").out
     assert metrics(run, "unscored") == [16, 0, 16]
 
 

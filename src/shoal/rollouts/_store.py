@@ -49,7 +49,7 @@ class Lease:
 
     def encoded_groups(self) -> list[list[bytes]]:
         """The columns of a scored batch, for `decode_groups`. In this form, one worker sends them to the others."""
-        return [self._read_bytes(column) for column in _COLUMN_TYPES if self.has(0, column)]
+        return [self._read_bytes(column) for column in _COLUMN_TYPES if column == "request" or self.has(0, column)]
 
     def has(self, row: int, column: str) -> bool:
         """A row that is offered for work may have its result already, if a process died just after writing it."""
