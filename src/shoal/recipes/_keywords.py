@@ -21,7 +21,8 @@ from shoal.rollouts import parse_rewards
 _Path = str | os.PathLike[str]
 _Rows = _Path | Iterable[Any] | None
 _Reward = str | Callable[..., Any] | tuple[str | Callable[..., Any], float]
-_Keywords, _Result = ParamSpec("_Keywords"), TypeVar("_Result")
+_Keywords = ParamSpec("_Keywords")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,12 +47,12 @@ class RewardKeyword:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SFTKeywords(PythonKeywords, TrainConfig):  # type: ignore[misc]
+class SFTKeywords(PythonKeywords, TrainConfig):
     pass
 
 
 @dataclass(frozen=True, kw_only=True)
-class GRPOKeywords(RewardKeyword, PythonKeywords, GRPOConfig):  # type: ignore[misc]
+class GRPOKeywords(RewardKeyword, PythonKeywords, GRPOConfig):
     pass
 
 

@@ -1,7 +1,9 @@
 """Reads and checks settings. They are the fields of a dataclass, filled from its defaults, a TOML file, then flags."""
 
+import copyreg
 import dataclasses
 import difflib
+import functools
 import json
 import math
 import numbers
@@ -28,6 +30,9 @@ _LIMITS = {"ge": "{} or more", "gt": "above {}", "le": "at most {}", "lt": "belo
 _LIMITS |= {"multiple_of": "a multiple of {}", "min_length": "{} or more long", "max_length": "at most {} long"}
 
 _Config = TypeVar("_Config")
+
+# A config class from a script or a notebook travels to workers with its annotations, and msgspec cannot pickle these.
+copyreg.pickle(msgspec.Meta, lambda meta: (functools.partial(msgspec.Meta, **dict(meta.__rich_repr__())), ()))
 
 
 def about(description: str, placeholder: str | None = None, **limits: Any) -> msgspec.Meta:

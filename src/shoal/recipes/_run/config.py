@@ -169,7 +169,7 @@ class TrainConfig(_Swarm, _Recovery, _Compute, _Optimization, _Outputs, DataConf
     def recorded(self) -> dict[str, Any]:
         """The settings that have a value, as `config.toml` records them."""
         values = {name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()}
-        values |= {name: as_recorded(values[name]) for name in ("data", "eval_data") if values[name]}
+        values |= {name: as_recorded(str(values[name])) for name in ("data", "eval_data") if values[name]}
         return {name: value for name, value in values.items() if value is not None}
 
     def _check_swarm(self) -> None:
