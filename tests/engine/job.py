@@ -5,10 +5,6 @@ from pathlib import Path
 import psutil
 import torch
 
-from shoal.engine._state import block_exchange as _exchange
-from shoal.engine._state import checkpoint as _checkpoint
-from shoal.engine._state import stepper as _elastic
-from shoal.engine._state.sharded import ShardedModel
 from shoal.train import ElasticLoop, get_context, report
 from tests.engine import reference, support
 from tests.support import read_lines, wait_for
@@ -24,8 +20,6 @@ def dataset():
 
 def train(config):
     folder = Path(config["folder"])
-    if toy.Saboteur.current is None:
-        _install_points()
     saboteur = toy.Saboteur(folder, config.get("faults", ()))
     toy.note(folder, "entered")
     engine = support.new_engine(config["model"], config["allocation"], **config.get("engine", {}))
@@ -35,7 +29,7 @@ def train(config):
     frozen = config.get("reference") and support.build(config["model"], config["allocation"], optimizer=None)
 
     def loss_fn(logprobs, rows):
-        saboteur.step = loop._position
+        saboteur.step = loop.steps_done
         saboteur.reach("forward" if torch.is_grad_enabled() else "evaluating")
         if logprobs[0].requires_grad:
             logprobs[0].register_hook(lambda _: saboteur.reach("backward"))
@@ -75,10 +69,3 @@ def worlds(folder):
         if note["what"] == "step":
             seen.setdefault(note["index"], []).append(note["world"])
     return seen
-
-
-def _install_points():
-    toy.after(ShardedModel, "compute_gradients", "reduced")
-    toy.after(_exchange, "_parcels", "resharding")
-    toy.after(_elastic.ShardedStepper, "park", "parked")
-    toy.after(_checkpoint.Reader, "read", "restoring")

@@ -53,7 +53,7 @@ def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
 
 
-def train(model, batches, rates=None):
+def train(model, batches, rates=None, loss_fn=cross_entropy):
     """Clipped AdamW steps. Returns each one's loss and gradient norm."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
@@ -64,6 +64,6 @@ def train(model, batches, rates=None):
     for batch, rate in zip(batches, rates or [LR] * len(batches), strict=True):
         for group in optimizer.param_groups:
             group["lr"] = rate
-        figures.append((backward(model, batch), torch.nn.utils.clip_grad_norm_(trained, MAX_NORM).item()))
+        figures.append((backward(model, batch, loss_fn), torch.nn.utils.clip_grad_norm_(trained, MAX_NORM).item()))
         optimizer.step()
     return figures

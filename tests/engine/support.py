@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from shoal._step import Block, Region
 from shoal.engine import (
     FSDPEngine,
     MegatronEngine,
@@ -14,6 +15,7 @@ from shoal.engine import (
     TrainEngineConfig,
     current_platform,
 )
+from shoal.engine._state import exchange
 from shoal.train import DataParallelTrainer, RunConfig, ScalingConfig, get_context
 from tests.engine import reference
 
@@ -58,26 +60,34 @@ def own_rows(engine, batch):
 
 
 def gradients(engine, batch, loss_fn=None):
-    """On rank 0, those of the mean loss."""
+    """The whole gradients of the mean loss."""
     weight = engine.compute_gradients(own_rows(engine, batch), loss_fn)["weight"]
-    whole = engine._collect(sorted(engine._pretrained.trained), "gradients")
+    local, shapes = engine.state.local, engine.state.shapes()
+    shards = [shard for shard in local.backend.shards if not shard.duplicate and shard.master.grad is not None]
+    held = [block for shard in shards for block in shard.blocks("gradients", shard.master.grad)]
+    whole = {name: Block.empty(Region.all_of(f"gradients.{name}", shape)) for name, shape in shapes.items()}
+    exchange(engine.state.link, {local.mesh.state_shard: held}, whole.values())
     engine.discard_gradients()
-    return {name: gradient / weight for name, gradient in whole.items()}
+    return {name: block.tensor / weight for name, block in whole.items()}
 
 
 def weights(engine):
-    return engine._collect(sorted(engine._pretrained.trained))
+    return engine.state.weights(list(engine.state.shapes()))
+
+
+def addresses(engine):
+    return [block.tensor.data_ptr() for block in engine.state.local.blocks()]
 
 
 def offload_figures(folder, allocation, **settings):
     """The memory in use before, between and after an offload and an onload, and what each returned."""
     engine, used = build(folder, allocation, **settings), current_platform.device_memory_used
     engine.train_batch(batch := reference.make_batch(0))
-    scores, addresses = engine.forward_batch(batch), [block.tensor.data_ptr() for block in engine._model.blocks()]
+    scores, before = engine.forward_batch(batch), addresses(engine)
     current_platform.empty_cache(engine.device)
     figures = used(engine.device), engine.offload(), used(engine.device), engine.onload(), used(engine.device)
     assert_close(engine.forward_batch(batch), scores, 0)
-    assert not engine.config.memory_saver or addresses == [block.tensor.data_ptr() for block in engine._model.blocks()]
+    assert not engine.config.memory_saver or addresses(engine) == before
     engine.train_batch(batch)
     engine.offload()
     engine.destroy()

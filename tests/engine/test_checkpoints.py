@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from shoal._base import atomic_writes
 from shoal._lm import export
 from shoal._step.blocks import Block, Region
-from shoal.engine._megatron.names import flat_range
+from shoal.engine._megatron.weight_mapping import flat_range
 from shoal.engine._state import block_exchange as _exchange
 from shoal.errors import CheckpointError, ConfigError
 from shoal.train._worker.context import current_call
@@ -248,14 +248,15 @@ def test_any_flat_range_of_fused_weights_is_rectangles_of_them(heights, width, d
 
 def test_blocks_reach_any_other_layout_in_many_small_rounds():
     def reshard():
-        _exchange._ROUND_BYTES, link = 90, current_call().group()
+        pytest.MonkeyPatch().setattr(_exchange, "_ROUND_BYTES", 90)
+        link = current_call().group()
         for seed, dtype in itertools.product(range(8), (torch.float32, torch.bfloat16)):
             torch.manual_seed(seed)
             values = torch.randn(torch.randint(1, 12, (2,)).tolist()).to(dtype)
             whole, (old, new, turn) = Block(Region.all_of("w", values.shape), values), torch.randint(2, (3,)).tolist()
-            piece = link.rank % 2  # two workers hold the first
-            mine, wanted = whole.region.chunk(old, piece, 2), whole.region.chunk(new, (link.rank + turn) % 3, 3)
-            _exchange.exchange(link, {piece: [Block(mine, whole.part(mine))]}, [block := Block.empty(wanted, dtype)])
+            shard = link.rank % 2  # two workers hold the first
+            mine, wanted = whole.region.chunk(old, shard, 2), whole.region.chunk(new, (link.rank + turn) % 3, 3)
+            _exchange.exchange(link, {shard: [Block(mine, whole.part(mine))]}, [block := Block.empty(wanted, dtype)])
             assert torch.equal(block.tensor, whole.part(wanted))
         return seed
 

@@ -4,7 +4,9 @@ import functools
 import signal
 
 import pytest
+import torch
 
+from shoal._lm import load_model
 from shoal.cluster import LocalCluster
 from shoal.engine import OptimizerConfig
 from shoal.errors import ConfigError, TrainingFailedError
@@ -165,6 +167,59 @@ def test_a_stop_and_a_break_save_and_the_other_engine_goes_on(tmp_path, calm, sa
 
     with pytest.raises(TrainingFailedError, match="started with a sharded engine"):
         toy.trainer(tmp_path, 1).fit()
+
+
+class Examples(list):
+    @property
+    def lengths(self):
+        return [sum(len(row["input_ids"]) for row in example) for example in self]
+
+
+@pytest.mark.parametrize(
+    ("rows_in_an_example", "cut", "rows_in_a_call"),
+    [
+        (1, {"micro_batch_size": 4}, [2, 2]),  # the engine's 32 tokens still bound the memory
+        (1, {"micro_batch_tokens": 64}, [4]),
+        (3, {"micro_batch_size": 2}, [6, 6]),
+        (3, {"micro_batch_tokens": 16}, [3, 3, 3, 3]),
+    ],
+)
+def test_a_cut_by_tokens_stands_and_no_example_is_parted(saved, rows_in_an_example, cut, rows_in_a_call):
+    engine, calls = support.new_engine(saved(), "fsdp"), []
+    examples = Examples([{"input_ids": torch.arange(16)}] * rows_in_an_example for _ in range(4))
+
+    def loss_fn(logprobs, rows):
+        calls.append(len(logprobs))
+        return -torch.cat(logprobs).sum(), len(logprobs)
+
+    list(ElasticLoop(engine, examples, loss_fn, global_batch_size=4, **cut))
+    engine.destroy()
+    assert calls == rows_in_a_call
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_model_that_runs_a_row_at_a_time_still_gets_whole_examples(saved, lora_rank):
+    """The workers' micro-batches have different numbers of rows, and FSDP's collectives must match all the same."""
+    folder, rows = saved("mamba"), job.dataset()
+    examples = [rows[:1], rows[1:5], rows[5:7]]
+
+    def spread(logprobs, rows):
+        return torch.stack([row.sum() for row in logprobs]).logsumexp(0), 1
+
+    def train():
+        engine = support.new_engine(folder, "fsdp", lora_rank=lora_rank)
+        steps = ElasticLoop(engine, examples, spread, global_batch_size=3, micro_batch_size=2, steps=2, shuffle=False)
+        return [(step.loss, step.grad_norm) for step in steps]
+
+    model = load_model(folder, device=torch.device("cpu"), dtype="float32", lora_rank=lora_rank)
+
+    def whole_step(logprobs, batch):
+        masked = [row * mask[1:] for row, mask in zip(logprobs, batch["loss_mask"], strict=True)]
+        return spread(masked[:5], None)[0] + spread(masked[5:], None)[0], 2
+
+    batch = {name: [row[name] for row in rows[:7]] for name in rows[0]}
+    expected = reference.train(model, [batch] * 2, loss_fn=whole_step)
+    assert support.on_workers(2, train)[0] == [pytest.approx(step, rel=1e-4) for step in expected]
 
 
 def test_worker_counts_that_the_layout_does_not_divide_are_refused(tmp_path, saved):

@@ -125,7 +125,7 @@ def test_preload_names_only_modules_that_exist():
 def test_preloading_is_safe_to_fork_and_leaves_little_to_import(tmp_path):
     script = """
 import importlib, sys, threading
-from shoal.engine import _lm
+from shoal import _lm
 modules = _lm.preload_modules("llama", lora=True)
 assert "torch" not in sys.modules
 for module in modules:

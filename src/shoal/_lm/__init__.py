@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from shoal._lm.cpu_linear import streaming_weights
     from shoal._lm.decoding import Decoder, Decoders
     from shoal._lm.expert_balancing import Balancing
-    from shoal._lm.export import Exporter, export_model
+    from shoal._lm.export import explain_write_errors, export_model
     from shoal._lm.loading import (
         Precision,
         adapt_model,

@@ -1,14 +1,17 @@
 """Writes a trained model as a copy of its source, in which only the trained tensors are replaced."""
 
+import contextlib
 import functools
 import json
 import math
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
@@ -23,37 +26,51 @@ _FILE_BYTES = 2 << 30
 _INDEX = "model.safetensors.index.json"
 
 
-def export_model(model: nn.Module, directory: Path, stop_ids: Sequence[int]) -> None:
-    """Writes the weights and configs of a model that `load_model` read from a folder. `directory` is a new one.
+def export_model(
+    model: nn.Module,
+    folder: Path,
+    stop_ids: Sequence[int],
+    *,
+    gather: Callable[[Sequence[str]], Mapping[str, Tensor]] | None = None,
+    write: Callable[..., object] = operator.call,
+) -> None:
+    """Write the weights and configs of a model that was read from a folder. `folder` is a new one.
 
     LoRA's adapter is merged, and is also saved in `adapter/`. The caller adds the side files, and removes local paths.
+
+    Args:
+        gather: Returns the weights of the given names, if the model does not hold them. It must hold its adapters.
+        write: `write(function, *arguments)` calls the function, in the one process that writes the files.
     """
-    exporter, parameters = Exporter(model, Path(unwrap(model).name_or_path), directory), named_parameters(model)
-    exporter.begin()
-    if exporter.adapters:
-        exporter.write_adapter()
-    for names in exporter.groups:
-        exporter.write_weights({name: parameters[name] for name in names})
-    exporter.finish(stop_ids)
+    exporter, parameters = _Exporter(model, folder), named_parameters(model)
+    write(exporter.begin)
+    if model is not unwrap(model):
+        write(exporter.write_adapter)
+    else:
+        for names in _divide({name: one.shape for name, one in parameters.items() if one.requires_grad}):
+            write(exporter.write_weights, gather(names) if gather else {name: parameters[name] for name in names})
+    write(exporter.finish, stop_ids)
 
 
-class Exporter:
-    """It holds about one file's worth of tensors at a time. Only an adapter's values need to be in `model` itself.
+@contextlib.contextmanager
+def explain_write_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(
+            f"Cannot write the model in {folder}: {error}. Make room there, or choose another folder."
+        ) from error
 
-    Attributes:
-        adapters: With LoRA, the names of the parameters that `write_adapter` reads from the model.
-        groups: Without, the names of the trained parameters. `write_weights` takes a group at a time.
-    """
 
-    def __init__(self, model: nn.Module, source: Path, folder: Path) -> None:
+class _Exporter:
+    """It holds about one file's worth of tensors at a time."""
+
+    def __init__(self, model: nn.Module, folder: Path) -> None:
         self._wrapped: Any = model
-        self._model, self._source, self._folder = unwrap(model), source, folder
-        parameters = named_parameters(model)
-        self._shapes = {name: tuple(one.shape) for name, one in parameters.items()}
-        trained = [name for name, one in parameters.items() if one.requires_grad]
-        has_adapter = model is not self._model
-        self.adapters = sorted(trained) if has_adapter else []
-        self.groups = [] if has_adapter else list(_divide({name: self._shapes[name] for name in trained}))
+        self._model, self._source, self._folder = unwrap(model), Path(unwrap(model).name_or_path), folder
+        self._parameters = named_parameters(model)
         self._pending: dict[str, Tensor] = {}
         self._files: list[list[str]] = []
         self._size = self._pending_size = 0
@@ -65,7 +82,7 @@ class Exporter:
         self._stored = StoredTensors(self._source)
         self._unwritten = dict.fromkeys(self._stored.names)
         # A tied parameter has several names, and may be stored under any of them.
-        names = {one: name for name, one in named_parameters(self._model).items()}
+        names = {one: name for name, one in self._parameters.items()}
         aliases = {plain_name(name): names[one] for name, one in self._model.named_parameters(remove_duplicate=False)}
         # transformers looks parameters up by name as it converts them, which peft's wrappers would defeat.
         self._plain = empty_model(self._model.config, type(self._model))
@@ -77,7 +94,7 @@ class Exporter:
 
     @torch.no_grad()
     def write_weights(self, weights: Mapping[str, Tensor]) -> None:
-        whole = {name: weight.detach().cpu().view(self._shapes[name]) for name, weight in weights.items()}
+        whole = {name: weight.detach().cpu().view(self._parameters[name].shape) for name, weight in weights.items()}
         for name, weight in self._as_stored(whole):
             self._add(name, weight)
 
@@ -87,7 +104,7 @@ class Exporter:
         with no_progress_bars():
             # Left to decide for itself, peft would ask the Hub whether the vocabulary has changed.
             self._wrapped.save_pretrained(self._folder / "adapter", save_embedding_layers=False)
-        names = {one: name for name, one in named_parameters(self._model).items()}
+        names = {one: name for name, one in self._parameters.items()}
         updates: dict[str, list[Callable[[], Tensor]]] = {}
         for layer in self._model.modules():
             if hasattr(layer, "get_delta_weight"):
@@ -98,10 +115,12 @@ class Exporter:
                 for name in self._stored_as[names[layer.get_base_layer().weight]]:
                     self._add(name, self._stored[name].float().index_copy(0, tokens, rows.cpu()))
         # A stored tensor may hold several parameters of a layer, of which only some have an adapter.
-        joined = [name for name in self._shapes if name not in self._stored_as and name not in self.adapters]
+        joined = [
+            name for name, one in self._parameters.items() if name not in self._stored_as and not one.requires_grad
+        ]
         for layer in dict.fromkeys(map(_layer_of, updates)):
             changes = {
-                name: sum((update() for update in updates.get(name, ())), torch.zeros(self._shapes[name]))
+                name: sum((update() for update in updates.get(name, ())), torch.zeros(self._parameters[name].shape))
                 for name in dict.fromkeys([*updates, *joined])
                 if _layer_of(name) == layer
             }
@@ -214,7 +233,7 @@ def _layer_of(name: str) -> str:
     return found[0] if (found := re.match(r".*?\.\d+\.", name)) else name
 
 
-def _divide(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[list[str]]:
+def _divide(shapes: Mapping[str, torch.Size]) -> Iterator[list[str]]:
     """A layer stays in one group, since several of its weights may be stored as one."""
     names: list[str] = []
     filled, last = 0, ""

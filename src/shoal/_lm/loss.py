@@ -56,9 +56,12 @@ class TargetLoss:
         """For a loop whose `loss_fn` calls `score` once."""
         return loss_fn if self.balancing is None else BalancedLoss(loss_fn, self.balancing)
 
+    def sequences(self, batch: PackedRows) -> list[PackedRows]:
+        """What the model is called on: the whole pack if it can take that, and otherwise each row."""
+        return [batch] if len(batch.input_ids) <= self.shortcuts.pack_limit else list(unpack(batch))
+
     def score(self, model: nn.Module, batch: PackedRows, *, summed: bool) -> Tensor:
         """The summed loss, or else each target's log-probability."""
-        packs = [batch] if len(batch.input_ids) <= self.shortcuts.pack_limit else list(unpack(batch))
         device = batch.input_ids.device.type
         autocast = torch.autocast(device, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
 
@@ -68,7 +71,7 @@ class TargetLoss:
         def each_pack(compute: Callable[[PackedRows], Tensor]) -> Tensor:
             parts = []
             with autocast, self._saving():
-                for rows in packs:
+                for rows in self.sequences(batch):
                     with self._watching(model, rows):
                         parts.append(compute(rows))
                 return torch.cat(parts)

@@ -4,15 +4,14 @@ from typing import TYPE_CHECKING
 
 from shoal._base import get_tms_env_vars, lazy_exports
 from shoal._step import OptimizerConfig
-from shoal.engine._allocation import ModelAllocation, ParallelStrategy
+from shoal.engine._allocation import ModelAllocation, ParallelStrategy, worker_modules
 from shoal.engine._config import FinetuneSpec, MegatronEngineConfig, TrainEngineConfig
 
 if TYPE_CHECKING:
     from shoal._step import Transfer, current_platform
-    from shoal.engine._engine import Engine
-    from shoal.engine._fsdp import FSDPEngine
-    from shoal.engine._megatron import MegatronEngine
-    from shoal.engine._state import Header, ShardedStepper, collate_rows, read_header, write_header, write_shard
+    from shoal.engine._engine import Engine, FSDPEngine, MegatronEngine, check_model, engine_class
+    from shoal.engine._state import Header, ShardedState, engine_collator, read_header, write_header, write_shard
+    from shoal.engine._stepper import ShardedStepper
 else:
     __getattr__ = lazy_exports(__name__)
 

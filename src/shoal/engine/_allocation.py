@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from shoal._base import check_count
 from shoal.errors import ConfigError
@@ -44,11 +45,12 @@ class ParallelStrategy:
 
     @property
     def model_parallel_size(self) -> int:
-        """The workers that compute the same rows."""
+        """The number of workers that compute the same rows: p * t."""
         return self.pipeline_parallel_size * self.tensor_parallel_size
 
     @property
     def world_size(self) -> int:
+        """The number of workers in all."""
         return self.data_parallel_size * self.model_parallel_size
 
     def __str__(self) -> str:
@@ -58,7 +60,12 @@ class ParallelStrategy:
 
 @dataclass(frozen=True)
 class ModelAllocation:
-    """An engine's name, and its layout."""
+    """An engine and its layout, as a string such as `fsdp:d4t2` gives them.
+
+    Attributes:
+        backend: "fsdp" or "megatron".
+        parallel: The layout.
+    """
 
     backend: str
     parallel: ParallelStrategy
@@ -85,6 +92,13 @@ class ModelAllocation:
 
     def __str__(self) -> str:
         return f"{self.backend}:{self.parallel}"
+
+
+def worker_modules(allocation: str) -> tuple[str, ...]:
+    """The modules that a fork server should import for workers that will build this engine."""
+    # Megatron imports TransformerEngine if it can, which starts CUDA.
+    has_megatron = ModelAllocation.from_str(allocation).backend == "megatron" and not find_spec("transformer_engine")
+    return "shoal.engine._stepper", *(["shoal.engine._megatron.backend"] if has_megatron else [])
 
 
 def check_supported(engine: str, layout: ParallelStrategy) -> None:
@@ -119,7 +133,7 @@ def choices(letter: str, sizes: list[int]) -> str:
 
 
 def check_divides(letter: str, size: int, counts: dict[str, int]) -> None:
-    """`counts` are those of the model's parts, by what to call them."""
+    """Refuse a size that does not divide all of `counts`, such as {"layers": 28}."""
     if (common := math.gcd(*counts.values())) % size:
         parts = " and ".join(f"{count} {name}" for name, count in counts.items())
         raise ConfigError(

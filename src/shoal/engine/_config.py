@@ -13,7 +13,8 @@ from shoal.errors import ConfigError
 
 @dataclass(frozen=True, kw_only=True)
 class MegatronEngineConfig:
-    """
+    """The settings that only `MegatronEngine` reads.
+
     Attributes:
         transformer_engine: Use TransformerEngine's layers for bfloat16 on a GPU, if it is installed.
     """
@@ -23,7 +24,8 @@ class MegatronEngineConfig:
 
 @dataclass(frozen=True)
 class TrainEngineConfig:
-    """
+    """The settings of an engine.
+
     Attributes:
         path: A Hugging Face causal language model, by folder or name.
         backend: An allocation string. It gives the sizes, unless `create_process_group` is given others.
@@ -32,6 +34,8 @@ class TrainEngineConfig:
         device: "cpu", "cuda", or "auto" for a GPU if there is one.
         optimizer: None makes an engine that only computes log-probabilities, such as a reference model.
         micro_batch_tokens: The most tokens computed at once. By default 1,024 on a CPU and 8,192 on a GPU.
+            An `ElasticLoop`'s own `micro_batch_tokens` takes its place.
+        activation_checkpointing: Compute each layer again in the backward pass, which saves memory.
         lora_rank: Train LoRA adapters of this rank on the linear layers and experts of the text part. FSDP only.
         lora_alpha: Their scale; by default twice the rank.
         lora_tokens: The ids of tokens whose embeddings are trained beside the adapters, such as those that the model
@@ -43,7 +47,9 @@ class TrainEngineConfig:
             a third of the traffic, and holds every layer whole in between.
         offload_dir: Where `offload` writes on a CPU. By default under ~/.cache/shoal.
         memory_saver: Offload through torch-memory-saver, so that the state keeps its addresses on the GPU.
-        experiment_name: With `trial_name`, a label that is stored in checkpoints.
+        megatron: The settings that only `MegatronEngine` reads.
+        experiment_name: A label that is stored in checkpoints.
+        trial_name: A second such label.
     """
 
     path: str | os.PathLike[str]
@@ -94,7 +100,13 @@ class TrainEngineConfig:
 
 @dataclass(frozen=True)
 class FinetuneSpec:
-    """The length of a run, for its schedule."""
+    """The length of a run, for its schedule.
+
+    Attributes:
+        total_train_epochs: The number of passes over the data.
+        dataset_size: The number of rows in the data.
+        train_batch_size: The number of rows in a step, over all workers.
+    """
 
     total_train_epochs: int
     dataset_size: int
@@ -106,5 +118,5 @@ class FinetuneSpec:
 
     @property
     def total_train_steps(self) -> int:
-        """An epoch's last batch may be short."""
+        """The number of steps in the run. An epoch's last batch may be short."""
         return self.total_train_epochs * math.ceil(self.dataset_size / self.train_batch_size)

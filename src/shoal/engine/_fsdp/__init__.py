@@ -1,10 +1,4 @@
-"""The engine on FSDP2."""
+"""The backend on FSDP2."""
 
-from typing import TYPE_CHECKING
-
-from shoal._base import lazy_exports
-
-if TYPE_CHECKING:
-    from shoal.engine._fsdp.engine import FSDPEngine
-else:
-    __getattr__ = lazy_exports(__name__)
+from shoal.engine._fsdp.backend import FSDPBackend
+from shoal.engine._fsdp.tensor_parallel import check_fsdp_model

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,9 +16,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from shoal._lm import Balancing, TargetLoss, named_parameters, unwrap, without_dropout
 from shoal._step import HeapWatch, Region, Shard, gather
 from shoal.engine._config import TrainEngineConfig
-from shoal.engine._fsdp.recovery import forget_step
+from shoal.engine._fsdp.reset_after_error import forget_step
 from shoal.engine._fsdp.tensor_parallel import Splits, parallelize
-from shoal.engine._state import REPLICA, SHARD, TENSOR, Mesh, Pass, Pretrained, replace_parameters
+from shoal.engine._state import REPLICA, SHARD, TENSOR, Mesh, Pass, Pretrained, idle_pass, replace_parameters
 
 
 class _Root(nn.Module):
@@ -62,11 +63,6 @@ class FSDPBackend:
         self._partial = [shard for shard, key in zip(self.shards, ids.values(), strict=True) if key in splits.partial]
         self._loss: TargetLoss | None = None
 
-    @property
-    def pack_limit(self) -> int:
-        assert self._loss is not None
-        return self._loss.shortcuts.pack_limit
-
     def loaded(self) -> None:
         if self._loss is None:
             precision: Any = str(self._dtype).removeprefix("torch.")
@@ -85,14 +81,15 @@ class FSDPBackend:
             self._root.train(train)
         assert self._loss is not None
         balancing = self._loss.balancing if train else None
+        padding = self._idle_forwards(passes)
         try:
             if balancing is not None:
-                self._survey(passes, balancing)
-            for one in passes:
+                self._count_routing(passes, padding, balancing)
+            for one, idle in zip(passes, padding, strict=True):
                 if train and self._mesh.replicas > 1:
                     self._root.set_requires_all_reduce(one is passes[-1])
-                loss = one.finish(self._score(one))
-                if balancing is not None and one.places:
+                loss = one.finish(self._score(one, idle))
+                if balancing is not None and one.indices:
                     loss = loss + balancing.loss()
                     one.loss = loss.detach()
                 if train:
@@ -115,7 +112,7 @@ class FSDPBackend:
         pass
 
     def _shard(self, model: Any, regions: dict[str, Region], config: TrainEngineConfig) -> list[Any]:
-        """A layer at a time takes memory and is cut, so that the whole model never exists."""
+        """Allocate and shard one layer at a time, so that the whole model is never in memory."""
         mesh = self._mesh
         ranks, axes = mesh.ranks[mesh.stage, :, :, mesh.tensor_rank], {"replica": REPLICA, "shard": SHARD}
         if mesh.replicas > 1:
@@ -125,8 +122,8 @@ class FSDPBackend:
             devices = DeviceMesh.from_group(mesh.group(SHARD), mesh.device.type)
         policy = MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
-        def allocate(name: str, hollow: nn.Parameter) -> Tensor | None:
-            return torch.empty(regions[name].size, dtype=hollow.dtype, device=mesh.device) if hollow.is_meta else None
+        def allocate(name: str, old: nn.Parameter) -> Tensor | None:
+            return torch.empty(regions[name].size, dtype=old.dtype, device=mesh.device) if old.is_meta else None
 
         units: list[Any] = [*_layers(model), self._root]
         for unit in units:
@@ -137,20 +134,44 @@ class FSDPBackend:
             unit.set_force_sum_reduction_for_comms(True)
         return units
 
-    def _score(self, one: Pass) -> Tensor:
-        loss, pack = self._loss, one.begin(self._mesh.device)
+    def _idle_forwards(self, passes: Sequence[Pass]) -> list[int]:
+        """A model that cannot take packed rows is called once for each row, and each call gathers its layers.
+
+        Returns how many calls this worker must add to each pass, to make as many as any other worker does.
+        """
+        assert self._loss is not None
+        if self._loss.shortcuts.pack_limit == sys.maxsize:
+            return [0] * len(passes)
+        mine = [len(self._loss.sequences(one.pack)) for one in passes]
+        most = map(max, zip(*gather(self._mesh.link, mine, list[int]), strict=True))
+        return [needed - own for needed, own in zip(most, mine, strict=True)]
+
+    def _score(self, one: Pass, idle_forwards: int) -> Tensor:
+        loss, device = self._loss, self._mesh.device
         assert loss is not None
-        output: Tensor = self._root(lambda model: loss.score(model, pack, summed=one.summed))
+
+        def compute(model: nn.Module) -> Tensor:
+            zeros = []
+            for _ in range(idle_forwards):
+                with self._same_randomness():
+                    zeros.append(loss.score(model, idle_pass().begin(device), summed=False)[:0].sum())
+            return sum(zeros, loss.score(model, one.begin(device), summed=one.summed))
+
+        output: Tensor = self._root(compute)
         return output
 
+    def _same_randomness(self) -> contextlib.AbstractContextManager[None]:
+        """What follows this context draws the random numbers that it would have drawn without it."""
+        return torch.random.fork_rng([self._mesh.device] if self._mesh.device.type == "cuda" else [])
+
     @torch.no_grad()
-    def _survey(self, passes: Sequence[Pass], balancing: Balancing) -> None:
-        """Count where the whole step's tokens are routed. The passes that follow draw the same random numbers."""
+    def _count_routing(self, passes: Sequence[Pass], padding: list[int], balancing: Balancing) -> None:
+        """Count how many of the whole step's tokens go to each expert, which the balancing loss needs first."""
         mesh, figures = self._mesh, []
-        with torch.random.fork_rng([mesh.device] if mesh.device.type == "cuda" else []):
-            for one in passes:
-                one.finish(self._score(one))
-                if one.places and mesh.reports:
+        with self._same_randomness():
+            for one, idle in zip(passes, padding, strict=True):
+                one.finish(self._score(one, idle))
+                if one.indices and mesh.reports:
                     figures.append((float(one.weight), balancing.counts().tolist()))
         self._reshard()
         step = [figure for part in gather(mesh.link, figures, list[tuple[float, list[int]]]) for figure in part]

@@ -27,14 +27,16 @@ _PER_HEAD = "replicated_with_grad_allreduce"
 
 @dataclass
 class Splits:
-    """By the id of each parameter."""
+    """How the parameters are divided among the workers. Each is known by its `id`."""
 
     dimensions: dict[int, int] = field(default_factory=dict)
     partial: set[int] = field(default_factory=set)
     """Those that are whole on every worker, but get only a part of their gradient there."""
 
 
-def check_splittable(config: Any, layout: ParallelStrategy) -> None:
+def check_fsdp_model(config: Any, layout: ParallelStrategy) -> None:
+    if layout.tensor_parallel_size == 1:
+        return
     blocks = list(_blocks(empty_model(config)))
     if not blocks:
         raise ConfigError(
@@ -59,8 +61,8 @@ def parallelize(model: nn.Module, group: dist.ProcessGroup) -> Splits:
     """Hook the layers for slices of their weights, and say which slices. The caller makes those."""
     splits = Splits()
     for block, styles in list(_blocks(model)):
-        entrance = _Entrance(group)
-        block.register_forward_hook(entrance.forget, always_call=True)
+        block_input = _BlockInput(group)
+        block.register_forward_hook(block_input.forget, always_call=True)
         for layer, style in styles.items():
             splits.partial |= set(map(id, layer.parameters()))
             if style == _PER_HEAD:
@@ -72,7 +74,7 @@ def parallelize(model: nn.Module, group: dist.ProcessGroup) -> Splits:
                 splits.dimensions[id(parameter)] = dimension
             if dimension and base.bias is not None:
                 base.forward = functools.partial(_linear_with_one_bias, base, group.rank() == 0)
-            _hook(layer, style, entrance, group)
+            _hook(layer, style, block_input, group)
     splits.partial -= splits.dimensions.keys()
     return splits
 
@@ -107,11 +109,11 @@ def _blocks(model: nn.Module) -> Iterator[tuple[nn.Module, dict[Any, str]]]:
             yield block, styles
 
 
-def _hook(layer: nn.Module, style: str, entrance: "_Entrance", group: dist.ProcessGroup) -> None:
+def _hook(layer: nn.Module, style: str, block_input: "_BlockInput", group: dist.ProcessGroup) -> None:
     rank, size = group.rank(), group.size()
 
     def before(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-        whole = entrance(args[0])
+        whole = block_input(args[0])
         return whole.chunk(size, -1)[rank] if style == "rowwise_split_input" else whole
 
     def after(_: nn.Module, __: Any, output: Tensor) -> Any:
@@ -125,7 +127,7 @@ def _hook(layer: nn.Module, style: str, entrance: "_Entrance", group: dist.Proce
         layer.register_forward_hook(after)
 
 
-class _Entrance:
+class _BlockInput:
     """Where a whole tensor enters a block's slices. Layers that take the same one share one all-reduce."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:

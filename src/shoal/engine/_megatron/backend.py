@@ -1,7 +1,6 @@
 """Megatron's model under its own data-parallel wrapper, pipeline schedule and distributed optimizer."""
 
 import contextlib
-import sys
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,7 @@ from torch import Tensor
 from shoal._step import Shard
 from shoal.engine._config import TrainEngineConfig
 from shoal.engine._megatron.cpu import cuda_as_cpu
-from shoal.engine._megatron.names import Names, flat_range
+from shoal.engine._megatron.weight_mapping import WeightMapping, flat_range
 from shoal.engine._state import Mesh, Pass, Pretrained
 from shoal.errors import ConfigError, UsageError
 
@@ -33,10 +32,8 @@ _backends: "weakref.WeakSet[MegatronBackend]" = weakref.WeakSet()
 
 
 class MegatronBackend:
-    pack_limit = sys.maxsize
-
     def __init__(self, pretrained: Pretrained, mesh: Mesh, config: TrainEngineConfig) -> None:
-        self._mesh = mesh
+        self.mesh = mesh
         self._optimizer: Any = None
         with self._calling():
             self._join()
@@ -46,13 +43,13 @@ class MegatronBackend:
                 parameter.detach().zero_()  # for the sake of the vocabulary's padding
             if config.optimizer is not None:
                 self._distribute()
-        names = Names(
+        mapping = WeightMapping(
             pretrained.shapes, pretrained.config.num_hidden_layers, pretrained.config.num_key_value_heads, mesh
         )
         self.shards: list[Shard] = []
         self._masters: list[Tensor] = []
         for name, parameter in parameters.items():
-            regions, duplicate = names.regions(name)
+            regions, duplicate = mapping.regions(name)
             if self._optimizer is None:
                 master, duplicate = parameter, duplicate or mesh.data_rank > 0
             elif parameter in self._optimizer.model_param_gbuf_map:
@@ -73,7 +70,7 @@ class MegatronBackend:
     def run(self, passes: Sequence[Pass], *, train: bool) -> None:
         def forward(upcoming: Iterator[Pass], model: Any) -> tuple[Tensor, Any]:
             one = next(upcoming)
-            return model(one.begin(self._mesh.device), one.summed), lambda output: (one.finish(output), 0, {})
+            return model(one.begin(self.mesh.device), one.summed), lambda output: (one.finish(output), 0, {})
 
         if self._model.training != train:
             self._model.train(train)
@@ -112,17 +109,17 @@ class MegatronBackend:
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:
-        with cuda_as_cpu() if self._mesh.device.type == "cpu" else contextlib.nullcontext(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # Megatron's affair, not the user's
+        with cuda_as_cpu() if self.mesh.device.type == "cpu" else contextlib.nullcontext(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # the user cannot fix these
             yield
 
     def _join(self) -> None:
-        mesh = self._mesh
+        mesh = self.mesh
         if mesh.stages > 1 and mesh.device.type == "cuda" and "nccl" not in dist.get_backend_config():
             raise ConfigError("Pipeline stages on GPUs need NCCL, which needs a whole GPU for each worker. Use t or d.")
-        for other in [other for other in _backends if other._mesh.link is not mesh.link]:
+        for other in [other for other in _backends if other.mesh.link is not mesh.link]:
             _backends.discard(other)  # it is left over from a group that has gone
-        if any(other._mesh.layout != mesh.layout for other in _backends):
+        if any(other.mesh.layout != mesh.layout for other in _backends):
             raise UsageError(
                 "Megatron has one layout in a process, and another MegatronEngine here has a different one. "
                 "Give both the same, or destroy that one first."

@@ -1,6 +1,6 @@
 """The engines' checkpoints: torch.distributed.checkpoint's files, under the Hugging Face model's names.
 
-Each piece of the state is written with no collective, beside an index of its own. So a save can go on in a thread,
+Each shard of the state is written with no collective, beside an index of its own. So a save can go on in a thread,
 or after the group has broken. An index is a pickle, as that format has it, and is read without running code.
 """
 
@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader, _StorageIn
 from torch.distributed.checkpoint.planner import LoadPlan
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from shoal._base import decode_versioned, sum_file
+from shoal._base import decode_versioned, fault_point, sum_file
 from shoal._lm import FIRST_SCOPE, Scope
 from shoal._step import WEIGHTS, Block, by_name
 from shoal.errors import CheckpointError, ConfigError
@@ -35,6 +35,8 @@ Create = Callable[[str], AbstractContextManager[Any]]
 
 
 class Header(msgspec.Struct):
+    """The contents of `engine.json`."""
+
     format: int = _FORMAT
     step: int = 0
     """The schedule's position."""
@@ -70,7 +72,7 @@ def write_header(create: Create, header: Header) -> None:
 
 
 def merge_indexes(folder: Path, create: Create) -> None:
-    """Replace the pieces' indexes with the single one that torch's own tools read."""
+    """Replace the shards' indexes with the single one that torch's own tools read."""
     index, parts = _read_index(folder), list(folder.glob(f"*{INDEX}"))
     with create(INDEX) as file:
         file.write(pickle.dumps(index))
@@ -137,6 +139,7 @@ class Reader:
                 f"The checkpoint {self._folder} is damaged, and was loaded only in part. Load another. "
                 f"The cause: {str(error).splitlines()[0] if str(error) else type(error).__name__}"
             ) from error
+        fault_point("restoring")
 
     def _check_model(self, stored: dict[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> None:
         prefix = f"{WEIGHTS}."

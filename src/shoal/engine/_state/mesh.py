@@ -12,6 +12,8 @@ STAGE, REPLICA, SHARD, TENSOR = range(4)
 
 
 class Mesh:
+    """The ranks as a grid of pipeline stages, replicas, data shards and tensor ranks."""
+
     def __init__(self, link: Link, layout: ParallelStrategy, device: torch.device) -> None:
         self.link, self.layout, self.device = link, layout, device
         self.stages, self.replicas = layout.pipeline_parallel_size, layout.replicas
@@ -25,7 +27,7 @@ class Mesh:
 
     @property
     def reports(self) -> bool:
-        """Whether this worker speaks for the losses of its data rank."""
+        """Whether this worker is the one that reports the losses of its data rank."""
         return bool(self.stage == self.stages - 1 and self.tensor_rank == 0)
 
     def group(self, *axes: int) -> dist.ProcessGroup:

@@ -1,7 +1,6 @@
-"""A pass is one forward and backward run over a pack of rows. Here rows become passes, and passes become losses."""
+"""Turns micro-batches into passes. A pass is one forward and one backward run of the model, over packed rows."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +9,8 @@ from torch import Tensor
 
 from shoal._lm import PackedRows, pack
 from shoal._step import checked_loss, split_by_tokens, together
+from shoal.engine._state.batches import Batch, Divisible, Rows
 from shoal.engine._state.mesh import Mesh
-from shoal.engine._state.rows import Batch, Rows
 from shoal.errors import DataError
 
 LossFn = Callable[[list[Tensor], dict[str, list[Any]]], tuple[Tensor, float | Tensor]]
@@ -20,97 +19,76 @@ LossFn = Callable[[list[Tensor], dict[str, list[Any]]], tuple[Tensor, float | Te
 
 class MicroBatch(NamedTuple):
     load: Callable[[], Batch]
-    begin: Callable[[], None] = lambda: None
+    seed: Callable[[], None] = lambda: None
     """Called before it is loaded, and again before it is computed."""
-    masked: bool = True
+    divide: bool = False
+    """Whether it is a whole batch, which is yet to be cut by tokens."""
 
 
 class Pass:
-    """Its loss is the summed cross-entropy. The backend calls `begin`, and where the output arrives, `finish`."""
+    """The backend calls `begin`, runs the model, and calls `finish` on the worker that has the output.
 
-    summed = True
-    """Whether that output is the summed cross-entropy, or each target's log-probability."""
+    Attributes:
+        indices: Where the rows are in their batch. An idle pass has none.
+        summed: Whether the output is to be the summed cross-entropy, or else each target's log-probability.
+        scores: With `scoring` in place of a `loss_fn`, there is no loss, and the output is kept here.
+    """
 
-    def __init__(self, rows: Rows, places: list[int]) -> None:
-        self.rows, self.places = rows, places
-        self.pack = pack(rows.examples, whole=rows.whole)
-        self.on_begin: Callable[[], None] = lambda: None
+    def __init__(self, rows: Rows, indices: list[int], loss_fn: LossFn | None = None, *, scoring: bool = False) -> None:
+        self._rows, self._loss_fn = rows, loss_fn
+        self.indices, self.pack = indices, pack(rows.tokens, whole=rows.whole)
+        self.summed = loss_fn is None and not scoring
+        self.seed: Callable[[], None] = lambda: None
+        self.scores: Tensor | None = None
         self.loss: Tensor | float = 0.0
         self.weight = 0.0
 
     def begin(self, device: torch.device) -> PackedRows:
-        self.on_begin()
+        self.seed()
         return self.pack.to(device)
 
     def finish(self, output: Tensor) -> Tensor:
-        self.loss, self.weight = output.detach(), len(self.pack.labels)
-        return output
-
-
-class _CustomPass(Pass):
-    summed = False
-
-    def __init__(self, rows: Rows, places: list[int], loss_fn: LossFn) -> None:
-        super().__init__(rows, places)
-        self._loss_fn = loss_fn
-
-    def finish(self, output: Tensor) -> Tensor:
-        device = output.device
-        targets = torch.from_numpy(np.concatenate([targets[1:] for _, targets in self.rows.examples])).to(device)
+        """Returns what the backward pass starts from. That always reaches the whole model, as the collectives need."""
+        if self.summed:
+            self.loss, self.weight = output.detach(), len(self.pack.labels)
+            return output
+        zero = output[:0].sum()
+        if self._loss_fn is None:
+            self.scores = output.detach()
+            return zero
+        rows, device = self._rows, output.device
+        targets = torch.from_numpy(np.concatenate([targets[1:] for _, targets in rows.tokens])).to(device)
         spread = output.new_zeros(len(targets)).masked_scatter(targets, output)
         columns = {
             name: [entry.to(device) if isinstance(entry, Tensor) else entry for entry in entries]
-            for name, entries in self.rows.columns.items()
+            for name, entries in rows.columns.items()
         }
-        scores = list(spread.split([length - 1 for length in self.rows.lengths]))
-        loss, self.weight = checked_loss(self._loss_fn(scores, columns))
+        loss, self.weight = checked_loss(self._loss_fn(list(spread.split([n - 1 for n in rows.lengths])), columns))
         self.loss = loss.detach().reshape(())
-        return loss.reshape(()) + _nothing(output)
+        return loss.reshape(()) + zero
 
 
-class ScoringPass(Pass):
-    summed = False
-    scores: Tensor | None = None
-
-    def finish(self, output: Tensor) -> Tensor:
-        self.scores = output
-        return _nothing(output)
-
-
-class _IdlePass(Pass):
-    """For a worker with fewer passes than the others, whose collectives it must still match."""
-
-    summed = False
-
-    def __init__(self) -> None:
-        super().__init__(Rows({}, [(np.zeros(3, np.int64), np.ones(3, bool))]), [])
-
-    def finish(self, output: Tensor) -> Tensor:
-        return _nothing(output)
-
-
-MakePass = Callable[[Rows, list[int]], Pass]
-
-
-def training_pass(loss_fn: LossFn | None) -> MakePass:
-    return Pass if loss_fn is None else functools.partial(_CustomPass, loss_fn=loss_fn)
+def idle_pass() -> Pass:
+    """A pass with no loss, for a worker that has run out of rows and must still join the others' collectives."""
+    return Pass(Rows({}, [(np.zeros(3, np.int64), np.ones(3, bool))]), [], scoring=True)
 
 
 def plan_passes(
-    mesh: Mesh, config: Any, micro_batches: Sequence[MicroBatch], budget: int, pack_limit: int, make: MakePass
+    mesh: Mesh, config: Any, micro_batches: Sequence[MicroBatch], budget: int, loss_fn: LossFn | None, *, scoring: bool
 ) -> list[Pass]:
-    """This worker's passes, as many as any other's. Above `pack_limit` tokens, the model takes a row at a time."""
+    """This worker's passes, padded to as many as any other has. A loop's micro-batch is one, unless `Divisible`."""
     passes: list[Pass] = []
 
     def plan() -> tuple[int, int, list[int]]:
         digests = []
         for micro_batch in micro_batches:
-            micro_batch.begin()
-            rows = Rows.of(micro_batch.load(), config, masked=micro_batch.masked)
+            micro_batch.seed()
+            rows = Rows.of(batch := micro_batch.load(), config, masked=not scoring)
             digests.append(rows.digest())
-            made = [make(rows.take(places), places) for places in _cut(rows.lengths, budget, pack_limit)]
-            for first in made[:1]:
-                first.on_begin = micro_batch.begin
+            divide = micro_batch.divide or isinstance(batch, Divisible)
+            parts = split_by_tokens(rows.lengths, budget) if divide else [list(range(len(rows.tokens)))]
+            if made := [Pass(rows.take(part), part, loss_fn, scoring=scoring) for part in parts if part]:
+                made[0].seed = micro_batch.seed
             passes.extend(made)
         return len(passes), mesh.data_rank, digests
 
@@ -122,17 +100,4 @@ def plan_passes(
                 f"Ranks {first} and {rank} compute the same rows together, and were given different ones. "
                 "Divide the data by engine.data_parallel_rank, not by the worker's rank."
             )
-    return passes + [_IdlePass() for _ in range(max(1, *(count for count, _, _ in plans)) - len(passes))]
-
-
-def _cut(lengths: list[int], budget: int, pack_limit: int) -> Iterator[list[int]]:
-    for part in split_by_tokens(lengths, budget):
-        if sum(lengths[index] for index in part) <= pack_limit:
-            yield part
-        else:
-            yield from ([index] for index in part)
-
-
-def _nothing(output: Tensor) -> Tensor:
-    """An exact zero whose backward pass still runs through the whole model."""
-    return output[:0].sum()
+    return passes + [idle_pass() for _ in range(max(1, *(count for count, _, _ in plans)) - len(passes))]

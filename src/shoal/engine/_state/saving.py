@@ -1,22 +1,31 @@
-"""An engine's own `save` and `load`: every worker takes part, and if one fails, all do."""
+"""Saving and loading with all the workers at once. If one of them fails, all raise the error."""
 
 import contextlib
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from shoal._base import finish_interrupted_move, flush_to_disk, move_into_place
-from shoal._step import gather, together
-from shoal.engine._state import checkpoint as _checkpoint
-from shoal.engine._state.checkpoint import HEADER, INDEX, Header
-from shoal.engine._state.sharded import ShardedModel
+from shoal._lm import explain_write_errors
+from shoal._step import Link, gather, together
+from shoal.engine._state.checkpoint import (
+    HEADER,
+    INDEX,
+    Header,
+    Reader,
+    merge_indexes,
+    read_header,
+    write_header,
+    write_shard,
+)
+from shoal.engine._state.local_shards import LocalShards
 from shoal.errors import CheckpointError, ConfigError
 
 
-def save_state(model: ShardedModel, header: Header, folder: Path) -> None:
-    mesh, link, folder = model.mesh, model.mesh.link, folder.resolve()
+def save_checkpoint(local: LocalShards, header: Header, folder: Path) -> None:
+    mesh, link, folder = local.mesh, local.mesh.link, folder.resolve()
     together(link, lambda: _check_replaceable(folder) if link.rank == 0 else None)
     token = gather(link, uuid.uuid4().hex[:8], str)[0]
     partial = folder.with_name(f".{folder.name}.partial-{token}")
@@ -31,15 +40,15 @@ def save_state(model: ShardedModel, header: Header, folder: Path) -> None:
     def write() -> None:
         if mesh.replica == 0:
             partial.mkdir(parents=True, exist_ok=True)
-            _checkpoint.write_shard(create, mesh.state_shard, model.blocks(trained=True))
+            write_shard(create, mesh.state_shard, local.blocks(trained=True))
 
     @_explained(folder)
     def publish() -> None:
         if link.rank == 0:
             if len(list(partial.glob(f"*{INDEX}"))) != mesh.state_shards:
                 raise CheckpointError(f"The workers do not all see the same {folder.parent}. Save on a shared disk.")
-            _checkpoint.merge_indexes(partial, create)
-            _checkpoint.write_header(create, header)
+            merge_indexes(partial, create)
+            write_header(create, header)
             flush_to_disk([partial])
             _check_replaceable(folder)  # again, since a save may take minutes
             move_into_place(partial, folder)
@@ -56,24 +65,36 @@ def save_state(model: ShardedModel, header: Header, folder: Path) -> None:
             shutil.rmtree(partial, ignore_errors=True)  # by now, the checkpoint that was replaced
 
 
-def load_state(model: ShardedModel, shapes: Mapping[str, tuple[int, ...]], progress: Header, folder: Path) -> None:
+def load_checkpoint(local: LocalShards, shapes: Mapping[str, tuple[int, ...]], progress: Header, folder: Path) -> None:
     """No worker's state changes, nor its `progress`, until all have found the checkpoint sound and fitting."""
-    link, readers = model.mesh.link, []
+    link, readers = local.mesh.link, []
 
     def check() -> Header:
-        header = _checkpoint.read_header(folder)
+        header = read_header(folder)
         if (tokens := header.scope.tokens) != progress.scope.tokens:
             raise ConfigError(f"The checkpoint {folder} was trained with lora_tokens={list(tokens)}. Use the same.")
-        readers.append(_checkpoint.Reader(folder, shapes, model.blocks(trained=True, duplicates=True)))
+        readers.append(Reader(folder, shapes, local.blocks(trained=True, duplicates=True)))
         if header.lora_alpha != progress.lora_alpha:
             raise ConfigError(f"The checkpoint {folder} was trained with lora_alpha={header.lora_alpha}. Use the same.")
         readers[0].verify(link.rank, link.size)
         return header
 
     header = together(link, check, Header)[0]
-    model.discard_gradients()
+    local.discard_gradients()
     together(link, readers[0].read)
     progress.step, progress.updates = header.step, header.updates if readers[0].has_optimizer else 0
+
+
+def write_on_rank_0(link: Link, folder: Path, action: Callable[..., None], *arguments: Any) -> None:
+    """Have rank 0 write a part of the export in `folder`, while the others wait."""
+
+    def attempt() -> None:
+        with explain_write_errors(folder):
+            if link.rank == 0:
+                action(*arguments)
+
+    with link.guarded():
+        together(link, attempt)
 
 
 def _check_replaceable(folder: Path) -> None:
@@ -84,7 +105,7 @@ def _check_replaceable(folder: Path) -> None:
         raise CheckpointError(f"{folder} holds {others[0]}, which a save would replace. Give it a folder of its own.")
     if names:
         try:
-            _checkpoint.read_header(folder)
+            read_header(folder)
         except CheckpointError:  # torch's own checkpoints have files of the same names
             raise CheckpointError(
                 f"{folder} holds {min(names)}, and no {HEADER} that this Shoal wrote. A save would replace its files. "

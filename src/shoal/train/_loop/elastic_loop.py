@@ -23,7 +23,7 @@ from shoal._step import (
     Stepper,
     StepwideLoss,
 )
-from shoal.engine import collate_rows
+from shoal.engine import engine_collator
 from shoal.errors import ConfigError, NonFiniteLossError, ShoalError
 from shoal.train._loop.batch_source import BatchSource, Turn
 from shoal.train._loop.batches import MicroBatcher, Order
@@ -143,7 +143,7 @@ class ElasticLoop:
         if sharded := _is_engine(model):
             dataset, loss_fn = _dataset_and_loss(optimizer, dataset, loss_fn)
             _refuse_for_engine(scheduler=scheduler, max_grad_norm=max_grad_norm, deterministic=deterministic)
-            collate_fn = collate_fn or collate_rows
+            collate_fn = engine_collator(collate_fn, cut_by_tokens=micro_batch_tokens is not None)
         elif optimizer is None or dataset is None or loss_fn is None:
             raise ConfigError(
                 "ElasticLoop takes a model, an optimizer, a dataset and a loss_fn; or an engine and a dataset."

@@ -1,6 +1,6 @@
 """A batch as users give it: columns, each with an entry for every row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +16,16 @@ Batch = Mapping[str, Any]
 _EXAMPLE = '{"input_ids": [tensor, ...], "loss_mask": [tensor, ...]}'
 
 
+class Divisible(dict[str, Any]):
+    """A loop's micro-batch that may be too large for memory, and whose rows need not be computed together."""
+
+
 @dataclass(frozen=True)
 class Rows:
+    """A batch that has been checked."""
+
     columns: dict[str, list[Any]]
-    examples: list[tuple[np.ndarray, np.ndarray]]
+    tokens: list[tuple[np.ndarray, np.ndarray]]
     """Each row's tokens, and which of them are targets."""
     whole: bool = False
     """Whether the tokens after the last target are computed too, as a balancing loss needs."""
@@ -27,46 +33,66 @@ class Rows:
     @classmethod
     def of(cls, batch: Batch, config: Any, *, masked: bool = True) -> "Rows":
         """Check a batch against a model's config. Without `masked`, every token is a target."""
-        if not hasattr(batch, "keys") or "input_ids" not in batch.keys():  # noqa: SIM118
-            raise DataError(f"A batch is a dict of columns, such as {_EXAMPLE}. This one has no input_ids.")
-        columns = {name: _entries(name, column) for name, column in batch.items()}
+        columns = _columns_of(batch)
         for name, entries in columns.items():
             if len(entries) != len(columns["input_ids"]):
                 raise DataError(
                     f"The batch has {len(columns['input_ids'])} rows of input_ids and {len(entries)} of {name}."
                 )
-        examples = []
+        tokens = []
         for index in range(len(columns["input_ids"])):
             ids = _tokens(columns, index, config.get_text_config())
             targets = _mask(columns, "loss_mask", index, len(ids)) if masked else np.ones(len(ids), bool)
             if not _mask(columns, "attention_mask", index, len(ids)).all():
                 raise DataError(f"Row {index} is padded, by its attention_mask. Give each row at its own length.")
-            examples.append((ids, targets))
-        return cls(columns, examples, bool(balancing_coefficient(config)))
+            tokens.append((ids, targets))
+        return cls(columns, tokens, bool(balancing_coefficient(config)))
 
     def take(self, indices: Sequence[int]) -> "Rows":
         columns = {name: [entries[index] for index in indices] for name, entries in self.columns.items()}
-        return Rows(columns, [self.examples[index] for index in indices], self.whole)
+        return Rows(columns, [self.tokens[index] for index in indices], self.whole)
 
     @property
     def lengths(self) -> list[int]:
-        return [len(ids) for ids, _ in self.examples]
+        return [len(ids) for ids, _ in self.tokens]
 
     def digest(self) -> int:
         digest = xxhash.xxh3_64(repr(self.lengths).encode())
-        for ids, targets in self.examples:
+        for ids, targets in self.tokens:
             digest.update(ids.tobytes() + targets.tobytes())
         return digest.intdigest()
 
 
-def collate_rows(rows: Sequence[Batch]) -> dict[str, list[Any]]:
-    """A dataset's items as columns."""
-    if not all(hasattr(row, "keys") and set(row.keys()) == set(rows[0].keys()) for row in rows):
+def engine_collator(
+    collate_fn: Callable[[list[Any]], Batch] | None, *, cut_by_tokens: bool
+) -> Callable[[list[Any]], Batch]:
+    """The function with which a loop turns a micro-batch's examples into a batch for an engine.
+
+    A micro-batch that the loop has cut by tokens is computed as it is. One that was cut by a count of examples may
+    have any size, so the engine's `micro_batch_tokens` still bounds its memory, unless that could part an example.
+    """
+
+    def collate(examples: list[Any]) -> Batch:
+        columns = _columns_of((collate_fn or _as_columns)(examples))
+        return columns if cut_by_tokens or len(columns["input_ids"]) != len(examples) else Divisible(columns)
+
+    return collate
+
+
+def _as_columns(examples: list[Any]) -> Batch:
+    rows = [row for example in examples for row in (example if isinstance(example, list) else [example])]
+    if not rows or not all(hasattr(row, "keys") and set(row.keys()) == set(rows[0].keys()) for row in rows):
         raise DataError(
             'For an engine, each item of the dataset is a dict with the same keys, such as {"input_ids": tensor, '
-            '"loss_mask": tensor}. Or give a collate_fn that returns columns.'
+            '"loss_mask": tensor}, or a list of such rows. Or give a collate_fn that returns columns.'
         )
     return {name: [row[name] for row in rows] for name in rows[0].keys()}  # noqa: SIM118
+
+
+def _columns_of(batch: Batch) -> dict[str, list[Any]]:
+    if not hasattr(batch, "keys") or "input_ids" not in batch.keys():  # noqa: SIM118
+        raise DataError(f"A batch is a dict of columns, such as {_EXAMPLE}. This one has no input_ids.")
+    return {name: _entries(name, column) for name, column in batch.items()}
 
 
 def _entries(name: str, column: Any) -> list[Any]:

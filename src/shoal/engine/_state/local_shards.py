@@ -1,4 +1,4 @@
-"""One worker's part of a model on one mesh: its shards, their optimizer, and a step. It is the same for any backend."""
+"""One worker's shards of a model on one group of workers, with their optimizer. It is the same for any backend."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoal._step import (
-    GRADIENTS,
     MOMENTS,
     NOTHING,
     WEIGHTS,
@@ -31,16 +30,15 @@ from shoal.engine._state.passes import Pass
 
 
 class Backend(Protocol):
-    """What FSDP and Megatron each provide. It is made with its weights unset."""
+    """What FSDP and Megatron each provide. It is made with its weights unset.
+
+    A shard's `master` is the copy of its weights that is saved and that the optimizer steps.
+    """
 
     shards: list[Shard]
 
-    @property
-    def pack_limit(self) -> int:
-        """The most tokens that may be run as one sequence of several rows."""
-
     def loaded(self) -> None:
-        """The shards' masters have been written."""
+        """Called once the masters have been written, to bring the weights that compute up to date."""
 
     def run(self, passes: Sequence[Pass], *, train: bool) -> None:
         """With `train`, give each trained master the gradient of the losses' sum over all data ranks."""
@@ -49,12 +47,12 @@ class Backend(Protocol):
         """Step the masters, and bring the weights that compute up to date."""
 
     def tensors(self) -> tuple[list[Tensor], list[Tensor]]:
-        """What it keeps on the device besides the masters: what has values, and what only gradients pass through."""
+        """Its other tensors on the device: those whose values an offload must keep, and scratch space."""
 
     def close(self) -> None: ...
 
 
-class ShardedModel:
+class LocalShards:
     def __init__(self, backend: Backend, mesh: Mesh, config: TrainEngineConfig) -> None:
         self.backend, self.mesh = backend, mesh
         self._trained = [shard for shard in backend.shards if shard.trained]
@@ -74,18 +72,13 @@ class ShardedModel:
             self._blocks += [(s, list(s.blocks(kind, one))) for s, one in zip(self._trained, moments, strict=True)]
 
     def blocks(self, *, trained: bool | None = None, duplicates: bool = False) -> list[Block]:
-        """Live views of the weights and moments, or while offloaded, of their copies."""
+        """Views of the weights and AdamW's moments, or while offloaded, of their copies. See `Shard.duplicate`."""
         return self.offload_buffer.readable(
             block
             for shard, blocks in self._blocks
             if trained in (None, shard.trained) and (duplicates or not shard.duplicate)
             for block in blocks
         )
-
-    def gradient_blocks(self) -> list[Block]:
-        """Of the summed loss."""
-        shards = [shard for shard in self._trained if not shard.duplicate]
-        return [b for s in shards if s.master.grad is not None for b in s.blocks(GRADIENTS, s.master.grad)]
 
     def loaded(self, updates: int) -> None:
         self._counts.fill_(updates)
@@ -136,10 +129,17 @@ class ShardedModel:
         loss, weight, _ = self._sums(passes, 0.0)
         return loss / weight if weight else math.nan
 
-    def from_last_stage(self, values: Tensor) -> Tensor:
-        if self.mesh.stages > 1:
-            dist.broadcast(values, group=self.mesh.group(STAGE), group_src=self.mesh.stages - 1)
-        return values
+    @torch.no_grad()
+    def log_probabilities(self, passes: Sequence[Pass]) -> list[Tensor]:
+        """Those of each row, in the order of the batch."""
+        self.backend.run(passes, train=False)
+        rows: dict[int, Tensor] = {}
+        for one in (one for one in passes if one.indices):
+            scores = torch.empty(len(one.pack.labels), device=self.mesh.device) if one.scores is None else one.scores
+            if self.mesh.stages > 1:  # only the last stage has them
+                dist.broadcast(scores, group=self.mesh.group(STAGE), group_src=self.mesh.stages - 1)
+            rows.update(zip(one.indices, scores.cpu().split(one.pack.counts), strict=True))
+        return [rows[index] for index in range(len(rows))]
 
     def offload(self) -> int:
         kept, scratch = self._tensors()
@@ -170,9 +170,9 @@ class ShardedModel:
             self._optimizer.state[master] = {"step": self._counts[index], **moments}
 
     def _sums(self, passes: Sequence[Pass], squares: float) -> list[float]:
-        """Over all workers: of the losses, their weights and `squares`. Every worker gets the same bits."""
-        spoken = passes if self.mesh.reports else ()
-        mine = sum(float(one.loss) for one in spoken), sum(float(one.weight) for one in spoken), squares
+        """The losses, their weights and `squares`, each summed over all workers. Every worker gets the same bits."""
+        reported = passes if self.mesh.reports else ()
+        mine = sum(float(one.loss) for one in reported), sum(float(one.weight) for one in reported), squares
         return [sum(column) for column in zip(*gather(self.mesh.link, mine, tuple[float, float, float]), strict=True)]
 
 

@@ -22,26 +22,26 @@ _BY_COLUMNS = {
 _EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-class Names:
+class WeightMapping:
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], layers: int, groups: int, mesh: Mesh) -> None:
         """`groups` is the number of key-value heads."""
         self._shapes, self._groups, self._mesh = shapes, groups, mesh
         self._first_layer = mesh.stage * layers // mesh.stages
 
     def regions(self, name: str) -> tuple[list[Region], bool]:
-        """What this worker's parameter of that name holds, end to end, and whether another worker answers for that."""
-        later = self._mesh.tensor_rank > 0
+        """The regions that this worker's parameter of that name holds, in order, and whether they are duplicates."""
+        duplicate = self._mesh.tensor_rank > 0
         if name == "embedding.word_embeddings.weight":
             return [self._mine(_EMBEDDINGS, 0)], False
         if name == "output_layer.weight":  # if it is tied, the last stage has a copy of the first's embeddings
             return [self._mine(_HEAD if _HEAD in self._shapes else _EMBEDDINGS, 0)], _HEAD not in self._shapes
         if name == "decoder.final_layernorm.weight":
-            return [self._all("model.norm.weight")], later
+            return [self._all("model.norm.weight")], duplicate
         found = re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name)
         assert found is not None, name
         layer, part = f"model.layers.{self._first_layer + int(found[1])}", found[2]
         if part in _WHOLE:
-            return [self._all(f"{layer}.{_WHOLE[part]}")], later
+            return [self._all(f"{layer}.{_WHOLE[part]}")], duplicate
         if part in _BY_COLUMNS:
             return [self._mine(f"{layer}.{_BY_COLUMNS[part]}", 1)], False
         if part == "mlp.linear_fc1.weight":

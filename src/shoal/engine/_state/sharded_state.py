@@ -1,0 +1,299 @@
+"""A sharded model with its optimizer and schedule, which lasts while groups of workers come and go."""
+
+import functools
+import gc
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from shoal._base import has_bfloat16
+from shoal._lm import Scope, balancing_coefficient, export_model
+from shoal._step import (
+    WEIGHTS,
+    Block,
+    DefaultLink,
+    Gradients,
+    Link,
+    Region,
+    current_platform,
+    current_trainer,
+    gather,
+    learning_rate,
+    together,
+)
+from shoal.engine._allocation import ModelAllocation, resized
+from shoal.engine._config import FinetuneSpec, TrainEngineConfig
+from shoal.engine._state.batches import Batch
+from shoal.engine._state.block_exchange import exchange
+from shoal.engine._state.checkpoint import Header, read_header
+from shoal.engine._state.local_shards import Backend, LocalShards
+from shoal.engine._state.mesh import Mesh
+from shoal.engine._state.passes import LossFn, MicroBatch, Pass, plan_passes
+from shoal.engine._state.pretrained import Pretrained, replace_parameters
+from shoal.engine._state.saving import load_checkpoint, write_on_rank_0
+from shoal.errors import ConfigError, UsageError
+
+_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+_log = logging.getLogger("shoal")
+
+
+class ShardedState:
+    """To place the state is to build each worker's shards for one group of workers. Every worker makes each call.
+
+    Attributes:
+        local: This worker's shards, while the state is placed.
+        header: What a checkpoint stores besides tensors, such as the schedule's step.
+        own_link: The group of workers, outside a trainer.
+        ft_spec: The run's length, if the user gave one. `total_steps` is that, or else the length of the loop.
+        start_from: The checkpoint that was loaded last.
+        is_trained: Whether the state differs from what `start_from`, or else the model's own files, hold.
+        owned_by_loop: Whether an `ElasticLoop` decides where it is placed.
+    """
+
+    def __init__(self, config: TrainEngineConfig, device: torch.device) -> None:
+        self._config, self._device = config, device
+        self._budget = config.micro_batch_tokens or _MICRO_BATCH_TOKENS[device.type]
+        self._pretrained: Pretrained | None = None
+        self.layout = ModelAllocation.from_str(config.backend).parallel
+        self.local: LocalShards | None = None
+        self.header = Header(
+            lora_alpha=float(config.lora_alpha or 2 * config.lora_rank) or None,
+            scope=Scope(tokens=tuple(sorted({int(token) for token in config.lora_tokens}))),
+            experiment_name=str(config.experiment_name),
+            trial_name=str(config.trial_name),
+        )
+        self.own_link: DefaultLink | None = None
+        self.ft_spec: FinetuneSpec | None = None
+        self.total_steps: int | None = None
+        self.start_from: Path | None = None
+        self.is_trained = self.owned_by_loop = self._is_destroyed = False
+
+    def initialize(self, folder: Path, backend: Callable[..., Backend], ft_spec: FinetuneSpec | None) -> None:
+        auto = "bfloat16" if self._device.type == "cuda" and has_bfloat16(self._device) else "float32"
+        dtype = getattr(torch, auto if self._config.dtype == "auto" else self._config.dtype)
+        self._pretrained, self._make_backend = Pretrained(folder, self._config, dtype, self.scope), backend
+        if ft_spec is not None:
+            self.ft_spec, self.total_steps = ft_spec, ft_spec.total_train_steps
+        if current_trainer() is None:
+            self.placed()
+
+    def destroy(self) -> None:
+        self._is_destroyed, self._pretrained = True, None
+        self.drop_shards()
+        if self.own_link is not None:
+            link, self.own_link = self.own_link, None
+            link.leave()
+
+    def check_not_destroyed(self) -> None:
+        if self._is_destroyed:
+            raise UsageError("The engine has been destroyed. Build a new one.")
+
+    def _check_initialized(self) -> Pretrained:
+        self.check_not_destroyed()
+        if self._pretrained is None:
+            raise UsageError("The engine has no model yet. Call initialize first.")
+        return self._pretrained
+
+    @property
+    def is_initialized(self) -> bool:
+        return self._pretrained is not None
+
+    @property
+    def pretrained(self) -> Pretrained:
+        return self._check_initialized()
+
+    @property
+    def scope(self) -> Scope:
+        """Which weights are trained. It may be set before `initialize`."""
+        return self.header.scope
+
+    @scope.setter
+    def scope(self, scope: Scope) -> None:
+        self.header.scope = scope
+
+    @property
+    def link(self) -> Link:
+        return self.placed().mesh.link
+
+    # Training.
+
+    def compute_gradients(self, micro_batches: Sequence[MicroBatch], loss_fn: LossFn | None) -> Gradients:
+        local = self.onloaded()
+        if local.pending is not None:
+            raise UsageError("Gradients are waiting. Call apply_gradients or discard_gradients first.")
+        with self.link.guarded(), torch.enable_grad():
+            return local.compute_gradients(self._plan(micro_batches, loss_fn))
+
+    def apply_gradients(self) -> None:
+        local = self.onloaded()
+        if local.pending is None:
+            raise UsageError("There are no gradients to apply. Call compute_gradients first.")
+        lr, usable = self.learning_rate(), local.pending.usable
+        if self.header.step == self.total_steps and not lr:
+            _log.warning("The schedule's %d steps are over, so the learning rate is 0 from now on.", self.total_steps)
+        self.is_trained = True
+        self.header.step += 1
+        self.header.updates += usable
+        with local.mesh.link.guarded():
+            if usable:
+                local.apply_gradients(lr)
+            else:
+                local.discard_gradients()
+
+    def evaluate(self, micro_batches: Sequence[MicroBatch], loss_fn: LossFn | None) -> float:
+        with self.link.guarded():
+            return self.onloaded().evaluate(self._plan(micro_batches, loss_fn))
+
+    def log_probabilities(self, batch: Batch) -> list[Tensor]:
+        with self.link.guarded():
+            passes = self._plan([MicroBatch(lambda: batch, divide=True)], None, scoring=True)
+            return self.onloaded().log_probabilities(passes)
+
+    def learning_rate(self) -> float:
+        if (settings := self._config.optimizer) is None:
+            raise UsageError("This engine cannot train, since its config has optimizer=None. Give an OptimizerConfig.")
+        if settings.schedule != "constant" and self.total_steps is None:
+            raise ConfigError(f"A {settings.schedule} schedule needs the run's length. Give initialize an ft_spec.")
+        return learning_rate(settings, self.header.step, self.total_steps or 0)
+
+    def set_schedule_step(self, step: int) -> None:
+        self.header.step = step
+
+    def _plan(
+        self, micro_batches: Sequence[MicroBatch], loss_fn: LossFn | None, *, scoring: bool = False
+    ) -> list[Pass]:
+        mesh = self.onloaded().mesh
+        return plan_passes(mesh, self.pretrained.config, micro_batches, self._budget, loss_fn, scoring=scoring)
+
+    # The weights as whole tensors, under the names of the Hugging Face model.
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the trained weights, which with LoRA are the adapters."""
+        return {name: self.pretrained.shapes[name] for name in sorted(self.pretrained.trained)}
+
+    def weights(self, names: Sequence[str], *, everywhere: bool = False) -> dict[str, Tensor]:
+        """Gather these weights on the CPU of rank 0, or of every worker. A worker that gets none has an empty dict."""
+        local, pretrained, link = self.placed(), self.pretrained, self.link
+        regions = {name: Region.all_of(f"{WEIGHTS}.{name}", pretrained.shapes[name]) for name in names}
+        chosen = {region.name for region in regions.values()}
+        held = [block for block in local.blocks() if block.region.name in chosen]
+        receiving = names if everywhere or link.rank == 0 else ()
+        wanted = {name: Block.empty(regions[name], pretrained.dtypes[name]) for name in receiving}
+        with link.guarded():
+            exchange(link, {local.mesh.state_shard: held}, wanted.values())
+        return {name: block.tensor for name, block in wanted.items()}
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Replace trained weights with these, which every worker gives. The optimizer's state stays."""
+        self.placed().overwrite(weights)
+
+    def export(self, folder: Path, stop_ids: Sequence[int], *, shown: Path | None = None) -> None:
+        """Have rank 0 write the weights and configs in a new folder, which errors call `shown`."""
+        model, write = self.pretrained.skeleton(), functools.partial(write_on_rank_0, self.link, shown or folder)
+        if self._config.lora_rank:  # peft saves and merges the adapters that the model itself holds
+            adapters = self.weights(list(self.shapes()))
+            replace_parameters(model, lambda name, _: adapters.get(name))
+        export_model(model, folder, stop_ids, gather=self.weights, write=write)
+
+    # Placing the state on a group of workers.
+
+    def placed(self) -> LocalShards:
+        """This worker's shards. Unless a loop owns the state, they are built anew when the workers have changed."""
+        self._check_initialized()
+        if self.owned_by_loop:
+            if self.local is None:
+                raise UsageError("An ElasticLoop places this engine as it starts. Use it in or after the loop.")
+            return self.local
+        link = self.own_link if (trainer := current_trainer()) is None else trainer.group()
+        assert link is not None
+        if self.local is not None and self.local.mesh.link is link:
+            return self.local
+        if self.is_trained:
+            raise UsageError(
+                "The workers have changed, and this engine's trained state went with them. "
+                "Only the engine that the ElasticLoop drives is handed over."
+            )
+        self.drop_shards()
+        return self.place_from(link, self.start_from)
+
+    def onloaded(self) -> LocalShards:
+        if (local := self.placed()).offload_buffer.offloaded:
+            raise UsageError("The engine is offloaded. Call onload() first.")
+        return local
+
+    def place(self, link: Link, fill: Callable[[LocalShards], object]) -> LocalShards:
+        """Build the shards. `fill` writes their trained weights and the optimizer's state."""
+        pretrained = self.pretrained
+        with link.guarded():
+            if len(dtypes := set(gather(link, str(pretrained.dtype), str))) > 1:
+                raise ConfigError(
+                    f"The workers chose {' and '.join(sorted(dtypes))}, and must compute in one dtype. "
+                    'If only some of their GPUs have bfloat16, set dtype="float32".'
+                )
+            mesh = Mesh(link, resized(self.layout, link.size), self._device)
+            local = LocalShards(self._make_backend(pretrained, mesh, self._config), mesh, self._config)
+            try:
+                pretrained.stream(local.blocks(trained=False, duplicates=True))
+                fill(local)
+                local.loaded(self.header.updates)
+            except BaseException:
+                local.close()
+                raise
+        self.local = local
+        return local
+
+    def place_from(self, link: Link, checkpoint: Path | None) -> LocalShards:
+        """Build the shards from a checkpoint, or else from the model's own files."""
+        if checkpoint is None:
+            return self.place(link, self._fill_from_files)
+        self.adopt_rules(_stored_rules(link, checkpoint))
+        return self.place(link, lambda local: load_checkpoint(local, self.shapes(), self.header, checkpoint))
+
+    def load_checkpoint(self, checkpoint: Path) -> None:
+        """In a trainer, a state that is not placed yet only notes where it is to start from."""
+        if self.local is None and current_trainer() is not None:
+            read_header(checkpoint)
+        else:
+            local, before = self.onloaded(), self.pretrained
+            try:
+                if self.adopt_rules(_stored_rules(local.mesh.link, checkpoint)):
+                    self.place_from(local.mesh.link, checkpoint)
+                    local.close()
+                else:
+                    with local.mesh.link.guarded():
+                        load_checkpoint(local, self.shapes(), self.header, checkpoint)
+                        local.loaded(self.header.updates)
+            except BaseException:
+                self._pretrained, self.scope = before, before.scope
+                raise
+        self.start_from, self.is_trained = checkpoint, False
+
+    def adopt_rules(self, rules: int) -> bool:
+        """Switch to the `Scope.rules` of stored state. Returns whether the shards must be built anew for that."""
+        old = self.pretrained
+        if rules == old.scope.rules:
+            return False
+        self.scope = Scope(rules, old.scope.tokens)
+        new = self._pretrained = Pretrained(old.folder, self._config, old.dtype, self.scope)
+        was, now = ((one.shapes, one.trained, balancing_coefficient(one.config)) for one in (old, new))
+        return was != now
+
+    def drop_shards(self) -> None:
+        if self.local is not None:
+            self.local.close()
+            self.local = None
+            gc.collect()  # both backends are full of reference cycles
+            current_platform.empty_cache(self._device)
+
+    def _fill_from_files(self, local: LocalShards) -> None:
+        blocks = local.blocks(trained=True, duplicates=True)
+        self.pretrained.stream(block for block in blocks if block.region.name.startswith(WEIGHTS))
+        self.header.step = self.header.updates = 0
+
+
+def _stored_rules(link: Link, checkpoint: Path) -> int:
+    with link.guarded():
+        return together(link, lambda: read_header(checkpoint).scope.rules, int)[0]

@@ -1,0 +1,159 @@
+"""An engine as `ElasticLoop` drives it. Between two groups of workers, its shards wait in host memory."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from shoal._step import NOTHING, Assignment, Block, Gradients, Group, GroupBroken, Link, Place, Region, gather
+from shoal.engine._engine import Engine
+from shoal.engine._state import Header, LossFn, MicroBatch, exchange
+from shoal.errors import UsageError
+
+
+class ShardedStepper:
+    """The `Stepper` protocol for an engine, and the moves of its state from one group of workers to the next.
+
+    Where a method takes or returns a `position`, that is the loop's own state, which travels with the shards.
+
+    Attributes:
+        unit: The number of workers must be a multiple of this.
+        shards: How many shards the whole state is divided into.
+    """
+
+    def __init__(self, engine: Engine, loss_fn: LossFn | None, total_steps: int) -> None:
+        self._engine, self._state, self._loss_fn = engine, engine.state, loss_fn
+        if not self._state.is_initialized:
+            engine.initialize()
+        if self._state.ft_spec is None:
+            self._state.total_steps = total_steps
+        self._begin_schedule()
+        self._state.learning_rate()  # which refuses an engine that cannot train
+        self.device, self.unit, self.shards = engine.device, self._state.layout.model_parallel_size, 0
+        self._in_host_memory: dict[int, list[Block]] = {}
+
+    def place(self, group: Group) -> Place:
+        return Place(self._engine.data_parallel_rank, self._engine.data_parallel_size, self._state.link.size)
+
+    def compute_gradients(self, assignment: Assignment, group: Group) -> Gradients:
+        return self._state.compute_gradients(_micro_batches(assignment), self._loss_fn)
+
+    def apply_gradients(self) -> None:
+        # What can break is Megatron's gathering of weights, after the shards have been stepped.
+        with contextlib.suppress(GroupBroken):
+            self._state.apply_gradients()
+
+    def skip_gradients(self) -> None:
+        self._state.onloaded().pending = NOTHING
+        self.apply_gradients()
+
+    def discard_gradients(self) -> None:
+        self._engine.discard_gradients()
+
+    def evaluate(self, assignment: Assignment, group: Group) -> float:
+        return self._state.evaluate(_micro_batches(assignment), self._loss_fn)
+
+    @contextlib.contextmanager
+    def offloaded(self) -> Iterator[None]:
+        self._engine.offload()
+        try:
+            yield
+        finally:
+            self._engine.onload()
+
+    # The rest is used only in a trainer.
+
+    def take_over(self) -> None:
+        """From now until `hand_back`, only the loop may train the engine or place it on workers."""
+        if self._state.is_trained:
+            raise UsageError(
+                "This engine has been trained before its ElasticLoop, which a newcomer could not repeat. "
+                "Train it in a run of its own, and `load` that here."
+            )
+        self._state.drop_shards()
+        self._state.owned_by_loop = self._state.is_trained = True
+
+    def hand_back(self) -> None:
+        self._state.owned_by_loop = False
+
+    @property
+    def is_first_replica(self) -> bool:
+        return self._state.local is not None and self._state.local.mesh.replica == 0
+
+    def held(self) -> dict[int, list[Block]]:
+        """The shards that this worker holds, by their numbers."""
+        local = self._state.local
+        return self._in_host_memory if local is None else {local.mesh.state_shard: local.blocks(trained=True)}
+
+    def version(self) -> object:
+        """A value that changes when the engine is stepped, loaded or destroyed."""
+        return id(self._state.local), self._state.header.step, self._state.header.updates
+
+    def header(self, position: dict[str, Any]) -> Header:
+        return msgspec.structs.replace(self._state.header, loop=position)
+
+    def release(self, *, keep: bool) -> None:
+        """Leave the group and free the device. With `keep`, this worker's shards move to host memory."""
+        held = self.held() if keep else {}
+        self._in_host_memory = {
+            shard: [Block(region, tensor.cpu()) for region, tensor in blocks] for shard, blocks in held.items()
+        }
+        self._state.drop_shards()
+
+    def hand_over(self, link: Link, shards: Sequence[int], position: dict[str, Any]) -> dict[str, Any]:
+        """Copy these shards into host memory, from the workers that have them and are about to leave."""
+        mine = {shard: [block.region for block in blocks] for shard, blocks in self._in_host_memory.items()}
+        tables = gather(link, (self.shards, mine), tuple[int, dict[int, list[Region]]])
+        regions = {shard: regions for _, held in tables for shard, regions in held.items()}
+        taken = {shard: [Block.empty(region) for region in regions[shard]] for shard in shards}
+        position = self._share_header(link, position)
+        exchange(link, self._in_host_memory, (block for blocks in taken.values() for block in blocks))
+        self._in_host_memory |= taken
+        self.shards = next(count for count, held in tables if held)
+        return position
+
+    def reshard(self, link: Link, position: dict[str, Any]) -> dict[str, Any]:
+        """Place the state on a new group, from the shards that its workers have in host memory."""
+        position, held = self._share_header(link, position), self._in_host_memory
+        self._state.place(link, lambda new: exchange(link, held, new.blocks(trained=True, duplicates=True)))
+        self._forget_old_shards(link)
+        return position
+
+    def restore(self, link: Link, folder: Path | None) -> None:
+        """Place the state on a new group, from a checkpoint or as the run began."""
+        self._state.place_from(link, folder or self._state.start_from)
+        self._forget_old_shards(link)
+        if folder is None:
+            self._begin_schedule()
+
+    def _begin_schedule(self) -> None:
+        """A schedule that takes its length from the loop begins with it, whatever checkpoint the engine has loaded."""
+        if self._state.ft_spec is None:
+            self._state.set_schedule_step(0)
+
+    def _share_header(self, link: Link, position: dict[str, Any]) -> dict[str, Any]:
+        """Every worker takes the counts, the rules and the position of the first one that holds a shard."""
+        headers = gather(link, self.header(position) if self._in_host_memory else None, Header | None)
+        header = next(filter(None, headers))
+        self._state.header.step, self._state.header.updates = header.step, header.updates
+        self._state.adopt_rules(header.scope.rules)
+        assert header.loop is not None
+        return header.loop
+
+    def _forget_old_shards(self, link: Link) -> None:
+        """They are kept until every worker has its new one, in case the group breaks first."""
+        local = self._state.placed()
+        try:
+            gather(link, None, None)
+        except BaseException:
+            self._state.drop_shards()
+            raise
+        self._in_host_memory, self.shards = {}, local.mesh.state_shards
+
+
+def _micro_batches(assignment: Assignment) -> list[MicroBatch]:
+    claimed = assignment.claim_all()
+    return [MicroBatch(partial(assignment.load, index), partial(assignment.begin, index)) for index in claimed]
