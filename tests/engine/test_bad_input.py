@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal._lm.packed_attention import RowLayout
+from shoal._lm._forward import RowLayout
 from shoal.engine import (
     FinetuneSpec,
     FSDPEngine,

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal._base import atomic_writes
-from shoal._lm import export
+from shoal._base.fault_points import fault_hooks
+from shoal._lm._model import export
 from shoal._step.blocks import Block, Region
 from shoal.engine._megatron.weight_mapping import flat_range
 from shoal.engine._state import block_exchange as _exchange
@@ -183,7 +185,7 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(engine, saved, tmp_p
     before = (out / "model.safetensors").read_bytes()
     engine.train_batch(BATCHES[1])
     with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="No space left"):
-        patch.setattr(export, "_write_json", lambda *_: open("/dev/full", "wb", 0).write(b" "))  # noqa: PTH123, SIM115
+        patch.setitem(fault_hooks, "exporting", lambda: Path("/dev/full").write_bytes(b" "))
         engine.export(out)
     assert (out / "model.safetensors").read_bytes() == before and not list(out.glob(".out*"))
     engine.export(out)

@@ -6,14 +6,13 @@ import re
 import numpy as np
 import pytest
 import torch
+import transformers
 from peft import PeftModel
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from shoal._base.model_files import copy_side_files, side_files
-from shoal._lm import export
-from shoal._lm.export import export_model
-from shoal._lm.loading import load_model
+from shoal._lm._model import export, export_model, load_model
 from shoal._lm.loss import TargetLoss
 from shoal._lm.packing import pack
 from shoal._lm.source import describe_model
@@ -172,7 +171,7 @@ def test_generation_gains_only_the_stop_tokens_that_it_lacks(tmp_path):
     for stop_ids, expected in (([2], 2), ([7, 2, 7], [2, 7])):
         export_model(trained(name), tmp_path / "out", stop_ids)
         written = json.loads((tmp_path / "out/generation_config.json").read_text())
-        assert written == declared | {"eos_token_id": expected}
+        assert written == declared | {"eos_token_id": expected, "transformers_version": transformers.__version__}
 
 
 def test_what_the_user_keeps_beside_a_model_is_not_exported(tmp_path, caplog):

@@ -8,11 +8,10 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shoal._lm import attention_kernels as kernels
+from shoal._lm._forward import attention_kernels as kernels
 from shoal._lm.decoding import Decoders
 from shoal._lm.loss import TargetLoss
 from shoal._lm.packing import pack
-from shoal._lm.shortcut_probe import find_shortcuts
 from tests.engine.models import VOCABULARY, tiny_model
 from tests.engine.test_lm_loss import assert_matches_plain, make_rows
 
@@ -40,7 +39,7 @@ def train(model, rows, dtype="float32", watch=None):
 
 
 def sample(model, dtype="float32", watch=None):
-    decoder = Decoders(model, find_shortcuts(model)).make(2, 16, 2)
+    decoder = Decoders(model).make(2, 16, 2)
     autocast = torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == "bfloat16")
     with torch.no_grad(), autocast, watch or contextlib.nullcontext():
         decoder.start([([4, 5, 6], 2)])

@@ -10,12 +10,12 @@ import pytest
 import torch
 from torch.nn import functional
 
-from shoal._lm import chunked_head as head
-from shoal._lm import packed_attention as attention
-from shoal._lm.loading import load_model
+from shoal._lm._forward import chunked_head as head
+from shoal._lm._forward import packed_attention as attention
+from shoal._lm._forward import recompute_elementwise
+from shoal._lm._model import load_model
 from shoal._lm.loss import TargetLoss
 from shoal._lm.packing import PackedRows, pack
-from shoal._lm.recompute import recompute_elementwise
 from tests.engine.models import FAMILIES, VOCABULARY, save_tiny_model, tiny_model
 
 CPU = torch.device("cpu")
@@ -188,8 +188,8 @@ def test_each_gradient_is_accumulated_once(family, tmp_path):
 def test_a_checkpointed_layer_that_ends_in_a_product(tmp_path):
     model = load_model(save_tiny_model(tmp_path), device=CPU, dtype="float32", activation_checkpointing=True)
     layer = model.model.layers[-1]
-    checkpoint = layer._gradient_checkpointing_func
-    layer._gradient_checkpointing_func = lambda run, *args: checkpoint(lambda x: run(x) * x, *args)
+    checkpoint = layer._gradient_checkpointing_func  # noqa: SLF001, RUF100
+    layer._gradient_checkpointing_func = lambda run, *args: checkpoint(lambda x: run(x) * x, *args)  # noqa: SLF001, RUF100
     criterion = TargetLoss(model)
 
     assert gradients(model, criterion(model, pack(make_rows()))[0])

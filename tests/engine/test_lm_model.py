@@ -8,8 +8,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from shoal._lm.export import export_model
-from shoal._lm.loading import load_model
+from shoal._lm._model import export_model, load_model
 from shoal._lm.loss import TargetLoss
 from shoal._lm.packing import pack
 from shoal._lm.preload import preload_modules

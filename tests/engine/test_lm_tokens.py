@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shoal._lm.untrained_tokens import unlearnable_tokens
+from shoal._lm._model import unlearnable_tokens
 from tests.engine import sources
 from tests.engine.models import tiny_model
 

@@ -3,7 +3,9 @@
 import ctypes.util
 import shutil
 import subprocess
+from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,8 +20,12 @@ def folders(tmp_path, monkeypatch):
     """Where packages are found, by name."""
     (torch := tmp_path / "torch").mkdir()
     (torch / "version.py").write_text("__version__ = '2.13.0+cu130'\ncuda: Optional[str] = '13.0'\n")
-    found = {"torch": torch, "torch_memory_saver": memory_saver._folder_of("torch_memory_saver")}
-    monkeypatch.setattr(memory_saver, "_folder_of", found.get)
+    found = {"torch": torch, "torch_memory_saver": Path(find_spec("torch_memory_saver").origin).parent}
+
+    def spec_of(name):
+        return SimpleNamespace(origin=found[name] / "__init__.py") if name in found else None
+
+    monkeypatch.setattr(memory_saver, "find_spec", spec_of)
     monkeypatch.delenv("LD_PRELOAD", raising=False)
     return found
 

@@ -1,7 +1,6 @@
 """Faster linear layers for decoding on a CPU, where a few rows meet a large matrix."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -12,40 +11,28 @@ from torch import Tensor, nn
 _ROWS, _MIN_WEIGHTS = range(8, 49), 1 << 16
 
 
-@contextmanager
-def streaming_weights(model: nn.Module) -> Iterator[None]:
-    """For a block that takes no gradients. Only the rounding of float32 sums changes.
+def streaming_weights(model: nn.Module) -> ExitStack:
+    """A context for code that takes no gradients. Only the rounding of float32 sums changes.
 
     A BLAS rearranges the right side of a product at every call, and for a few rows that costs more than the product
-    does. With the weights on the left, they are read once, as they lie.
+    does. With the weights on the left, they are read once, in the order in which they are stored.
     """
-    layers = [layer for layer in model.modules() if _gains(layer)]
-    for layer in layers:
-        vars(layer)["forward"] = partial(_forward, layer)
-    try:
-        with _token_rows_merged(model):
-            yield
-    finally:
-        for layer in layers:
-            del vars(layer)["forward"]
-
-
-@contextmanager
-def _token_rows_merged(model: nn.Module) -> Iterator[None]:
-    """Where LoRA trains some tokens' embeddings, peft would copy the whole matrix at every call to put them in."""
+    replaced: list[tuple[Any, str, Any]] = [
+        (layer, "forward", partial(_forward, layer)) for layer in model.modules() if _would_gain(layer)
+    ]
+    # Where LoRA trains some tokens' embeddings, peft would copy the whole matrix at every call to put them in.
     layers: list[Any] = [layer for layer in model.modules() if hasattr(layer, "trainable_tokens_delta")]
     owners = {layer: layer.tied_adapter or layer for layer in layers}
     merged = {owner: owner.get_merged_weights(owner.active_adapters) for owner in set(owners.values())}
-    for layer, owner in owners.items():
-        vars(layer)["get_merged_weights"] = lambda _, weight=merged[owner]: weight
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del vars(layer)["get_merged_weights"]
+    replaced += [(layer, "get_merged_weights", lambda _, weight=merged[owners[layer]]: weight) for layer in layers]
+    undo = ExitStack()
+    for layer, name, method in replaced:
+        vars(layer)[name] = method
+        undo.callback(vars(layer).pop, name)
+    return undo
 
 
-def _gains(layer: nn.Module) -> bool:
+def _would_gain(layer: nn.Module) -> bool:
     return (
         type(layer) is nn.Linear
         and "forward" not in vars(layer)

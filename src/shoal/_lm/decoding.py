@@ -8,11 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shoal._lm.attention_kernels import sdpa_attention
-from shoal._lm.forward import all_logits, logits_under
-from shoal._lm.packed_attention import Kernel, LazyMask, RowLayout, States
+from shoal._lm._forward import (
+    UNSUPPORTED,
+    Kernel,
+    LazyMask,
+    RowLayout,
+    Shortcuts,
+    States,
+    all_logits,
+    evaluating,
+    find_shortcuts,
+    logits_under,
+    sdpa_attention,
+)
 from shoal._lm.packing import PackedRows, pack
-from shoal._lm.shortcut_probe import UNSUPPORTED, Shortcuts, evaluating
 
 logger = logging.getLogger(__name__)
 
@@ -42,28 +51,28 @@ class Decoder(Protocol):
 class Decoders:
     """Makes the fastest decoder that is right for a model, which it finds by trying each on a few fixed tokens."""
 
-    def __init__(self, model: nn.Module, shortcuts: Shortcuts) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, shortcuts: Shortcuts | None = None) -> None:
+        self._model, limit = model, (shortcuts or find_shortcuts(model)).pack_limit
         with evaluating(model):
-            self._slots_up_to = shortcuts.pack_limit and shortcuts.pack_limit * _agrees(model, Slots(model, 3, 8))
-            self._cached = _agrees(model, OwnCache(model, 3, cached=True))
+            self._preallocated_up_to = limit if limit and _agrees(model, PreallocatedDecoder(model, 3, 8)) else 0
+            self._cached = _agrees(model, FallbackDecoder(model, 3, cached=True))
 
     def make(self, rows: int, length: int, copies: int) -> Decoder:
         """One for up to `rows` at once, of up to `length` tokens each, and at most `copies` to a prompt."""
-        if length <= self._slots_up_to:
-            return Slots(self._model, rows, length)
-        return OwnCache(self._model, copies, cached=self._cached)
+        if length <= self._preallocated_up_to:
+            return PreallocatedDecoder(self._model, rows, length)
+        return FallbackDecoder(self._model, copies, cached=self._cached)
 
 
-class Slots:
-    """Keys and values lie in one block a layer, which is made once. The rows in use are always its first slots."""
+class PreallocatedDecoder:
+    """Each layer's cache of keys and values is made once, with a slot for each row. The first slots are in use."""
 
     packs: ClassVar[bool] = True
 
     def __init__(self, model: nn.Module, rows: int, length: int) -> None:
         self._model, self._rows, self._length = model, rows, length
         self._device = next(model.parameters()).device
-        self._blocks: list[tuple[Tensor, Tensor]] = []  # (rows, heads, length, width)
+        self._caches: list[tuple[Tensor, Tensor]] = []  # (rows, heads, length, width)
         self._lengths: list[int] = []
 
     def room(self) -> int:
@@ -75,7 +84,9 @@ class Slots:
         for tokens, copies in prompts:
             slots.append(slice(len(self._lengths), len(self._lengths) + copies))
             self._lengths += [len(tokens)] * copies
-        prefill = _Prefill(RowLayout(batch.families, self._device), slots, self._blocks, (self._rows, self._length))
+        prefill = _Prefill(
+            RowLayout(batch.prefix_groups, self._device), slots, self._caches, (self._rows, self._length)
+        )
         head: Any = self._model.get_output_embeddings()  # type: ignore[operator]
         with head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, batch.predictors]):
             logits = logits_under(self._model, batch.input_ids, batch.position_ids, prefill)
@@ -86,37 +97,37 @@ class Slots:
         if moves := [(slot, row) for slot, row in enumerate(rows) if slot != row]:
             targets, sources = torch.tensor(moves, device=self._device).T
             used = max(self._lengths[slot] for slot, _ in moves)
-            for block in (block for pair in self._blocks for block in pair):
-                block[targets, :, :used] = block[sources, :, :used]
+            for cache in (cache for pair in self._caches for cache in pair):
+                cache[targets, :, :used] = cache[sources, :, :used]
 
     def advance(self, tokens: Sequence[int]) -> Tensor:
         ids, positions = torch.tensor([list(tokens), self._lengths], device=self._device)
         self._lengths = [length + 1 for length in self._lengths]
         # Inference mode makes each small operation cheaper, but autocast would then narrow the weights every time.
         with torch.no_grad() if torch.is_autocast_enabled(self._device.type) else torch.inference_mode():
-            return logits_under(self._model, ids, positions, _Step(self._blocks, positions, max(self._lengths)))
+            return logits_under(self._model, ids, positions, _Step(self._caches, positions, max(self._lengths)))
 
 
 class _Prefill:
     """A pack of prompts, whose keys and values go into the slots of all their rows."""
 
     def __init__(
-        self, layout: RowLayout, slots: list[slice], blocks: list[tuple[Tensor, Tensor]], size: tuple[int, int]
+        self, layout: RowLayout, slots: list[slice], caches: list[tuple[Tensor, Tensor]], size: tuple[int, int]
     ) -> None:
-        self._layout, self._slots, self._blocks, self._size = layout, slots, blocks, size
+        self._layout, self._slots, self._caches, self._size = layout, slots, caches, size
         self._layer = 0
 
     def attend(
         self, kernel: Kernel, module: nn.Module, states: States, mask: LazyMask, options: dict[str, Any]
     ) -> Tensor:
-        if self._layer == len(self._blocks):
+        if self._layer == len(self._caches):
             (rows, length), (_, key, value) = self._size, states
             # Zeros, since a masked NaN still spoils a sum. Under autocast, only the values are sure to be narrow.
             keys, values = (value.new_zeros(rows, one.shape[1], length, one.shape[3]) for one in (key, value))
-            self._blocks.append((keys, values))
-        for block, packed in zip(self._blocks[self._layer], states[1:], strict=True):
+            self._caches.append((keys, values))
+        for cache, packed in zip(self._caches[self._layer], states[1:], strict=True):
             for slots, prompt in zip(self._slots, self._layout.split(packed), strict=True):
-                block[slots, :, : prompt.shape[2]] = prompt
+                cache[slots, :, : prompt.shape[2]] = prompt
         self._layer += 1
         return self._layout.attend(kernel, module, states, mask, options)
 
@@ -124,8 +135,8 @@ class _Prefill:
 class _Step:
     """One new token for each slot in use. To the model they are a sequence, and to attention a batch."""
 
-    def __init__(self, blocks: list[tuple[Tensor, Tensor]], positions: Tensor, longest: int) -> None:
-        self._layers, self._positions, self._longest = iter(blocks), positions, longest
+    def __init__(self, caches: list[tuple[Tensor, Tensor]], positions: Tensor, longest: int) -> None:
+        self._layers, self._positions, self._longest = iter(caches), positions, longest
         self._slots = torch.arange(len(positions), device=positions.device)
         self._masks: dict[LazyMask, Tensor] = {}
 
@@ -133,19 +144,19 @@ class _Step:
         self, kernel: Kernel, module: nn.Module, states: States, mask: LazyMask, options: dict[str, Any]
     ) -> Tensor:
         query, *news = (one[0].transpose(0, 1) for one in states)
-        blocks = next(self._layers)
-        for block, new in zip(blocks, news, strict=True):
-            block[self._slots, :, self._positions] = new.to(block.dtype)
+        caches = next(self._layers)
+        for cache, new in zip(caches, news, strict=True):
+            cache[self._slots, :, self._positions] = new.to(cache.dtype)
         if mask not in self._masks:
             zero, keys = self._slots[0], torch.arange(self._longest, device=query.device)
             seen = mask.rule(zero, zero, self._positions[:, None], keys)[:, None, None]
             hidden = torch.where(seen, 0.0, -torch.inf).to(query.dtype)
             self._masks[mask] = seen if kernel is sdpa_attention else hidden
-        key, value = (block[: len(query), :, : self._longest] for block in blocks)
+        key, value = (cache[: len(query), :, : self._longest] for cache in caches)
         return kernel(module, query[:, :, None], key, value, self._masks[mask], **options)[0].transpose(0, 1)
 
 
-class OwnCache:
+class FallbackDecoder:
     """For models that mix tokens in ways of their own: one prompt at a time, with transformers' cache or none."""
 
     packs: ClassVar[bool] = False

@@ -18,7 +18,7 @@ from shoal.errors import ConfigError
 
 
 class Balancing:
-    """In a step's first pass, take each micro-batch's `counts`, and `settle` their sum. In the second, add `loss`."""
+    """In a step's first pass, add up the `counts` and call `set_step_totals`. In the second, add each `loss`."""
 
     def __init__(self, model: Any) -> None:
         """Checks the formula against the model's own, on a few tokens. Call it without gradients or dropout."""
@@ -37,25 +37,25 @@ class Balancing:
         self._routed = [(logits, torch.ones_like(ids)) for logits in output.router_logits]
         """Each layer's router logits, and for each token the number of rows that share it."""
         try:
-            self.settle(self.counts(), 1 / self._coefficient)
+            self.set_step_totals(self.counts(), 1 / self._coefficient)
             agrees = torch.allclose(self.loss(), own.float(), rtol=1e-2)
         except RuntimeError:  # its logits are not one for each token and expert
             agrees = False
         if not agrees:
             raise ConfigError(refusal.format("Shoal cannot compute this family's"))
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """Call this before each micro-batch."""
         self._routed = []
 
-    def watching(self, model: nn.Module, rows: PackedRows) -> contextlib.ExitStack:
-        """A context for the forward pass over a pack."""
+    def recording(self, model: nn.Module, rows: PackedRows) -> contextlib.ExitStack:
+        """A context for the forward pass over a pack, which keeps the routers' logits."""
 
         def ask(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             return args, kwargs | {"output_router_logits": True}
 
         def keep(_: nn.Module, __: Any, output: Any) -> None:
-            runs = [run for prefix, tails in rows.families for run in ((prefix, len(tails)), (sum(tails), 1))]
+            runs = [run for prefix, tails in rows.prefix_groups for run in ((prefix, len(tails)), (sum(tails), 1))]
             copies = torch.cat([torch.full((length,), count) for length, count in runs]).to(rows.input_ids.device)
             self._routed += [(logits, copies) for logits in output.router_logits]
 
@@ -72,7 +72,7 @@ class Balancing:
             total.index_add_(0, chosen.flatten(), copies.cpu().repeat_interleave(self._top_k))
         return total
 
-    def settle(self, counts: Tensor, weight: float) -> None:
+    def set_step_totals(self, counts: Tensor, weight: float) -> None:
         """Takes the counts of the whole step, and the weight that its summed loss will be divided by."""
         routed = max(float(counts.sum()) / self._top_k, 1.0)
         self._slopes = (counts.double() * (weight * self._coefficient * self.experts / routed**2)).float()
@@ -80,7 +80,7 @@ class Balancing:
     def loss(self) -> Tensor:
         """The micro-batch's part, to add to its summed loss."""
         totals = torch.stack([(one.float() * copies[:, None]).sum(0) for one, copies in self._probabilities()]).sum(0)
-        self.forget()
+        self.reset()
         return (totals * self._slopes.to(totals.device)).sum()
 
     def _probabilities(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -100,4 +100,4 @@ class BalancedLoss:
     def survey(self, measure_step: Callable[[Callable[[], Tensor], int], Tensor]) -> None:
         """The loop calls this before each step, as it does for any `StepwideLoss`."""
         table = measure_step(self._balancing.counts, self._balancing.experts)
-        self._balancing.settle(table[:, 2:].sum(0), sum(table[:, 1].tolist()))
+        self._balancing.set_step_totals(table[:, 2:].sum(0), sum(table[:, 1].tolist()))

@@ -37,7 +37,7 @@ def remove_local_paths(export: Path, source: Path, final: Path) -> None:
         if path.name in _VOCABULARIES:
             continue
         if (config := _read_json(path)) != (cleaned := _without_paths(config, found)):
-            _write_json(path, cleaned)
+            write_config(path, cleaned)
     for path in export.glob("*.md"):
         text = before = path.read_bytes().decode(errors="surrogateescape")
         for one in sorted(filter(_PATH.fullmatch, {*found, *_CARD_BASE.findall(text)}), key=len, reverse=True):
@@ -55,7 +55,7 @@ def _name_base(adapter: Path, base: Path, final: Path) -> None:
     else:
         (name, where), revision = _relative_path(base, final), None
         card = _CARD.format(base_model="", name=name, where=f", {where}")  # The Hub refuses a path as `base_model`.
-    _write_json(adapter / "adapter_config.json", config | {"base_model_name_or_path": name, "revision": revision})
+    write_config(adapter / "adapter_config.json", config | {"base_model_name_or_path": name, "revision": revision})
     (adapter / "README.md").write_bytes(card.encode(errors="replace"))
 
 
@@ -92,5 +92,6 @@ def _read_json(path: Path) -> Any:
         return None
 
 
-def _write_json(path: Path, value: Any) -> None:
-    write_atomically(path, json.dumps(value, indent=2).encode() + b"\n")  # so that a failed export can be repeated
+def write_config(path: Path, value: Any) -> None:
+    """Atomically, so that a failed export can be repeated. A config may hold Infinity, which msgspec would lose."""
+    write_atomically(path, json.dumps(value, indent=2).encode() + b"\n")

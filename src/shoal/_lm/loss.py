@@ -1,20 +1,25 @@
 """Cross-entropy over the target tokens of a pack."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shoal._lm.chunked_head import Head
+from shoal._lm._forward import (
+    Head,
+    all_logits,
+    evaluating,
+    find_shortcuts,
+    head_inputs,
+    plain_head,
+    recompute_elementwise,
+)
+from shoal._lm._model import Precision, unwrap
 from shoal._lm.expert_balancing import BalancedLoss, Balancing
-from shoal._lm.forward import all_logits, head_inputs
-from shoal._lm.loading import Precision, unwrap
 from shoal._lm.packing import PackedRows, pack, unpack
-from shoal._lm.recompute import recompute_elementwise
-from shoal._lm.shortcut_probe import evaluating, find_shortcuts, plain_head
 from shoal._lm.source import balancing_coefficient
 
 LossFn = Callable[[nn.Module, Any], tuple[Tensor, float]]
@@ -53,7 +58,7 @@ class TargetLoss:
         return pack(examples, whole=self.balancing is not None)
 
     def balanced(self, loss_fn: LossFn) -> LossFn:
-        """For a loop whose `loss_fn` calls `score` once."""
+        """Add the balancing loss, if the model has one, to a loop's `loss_fn`, which must call `score` once."""
         return loss_fn if self.balancing is None else BalancedLoss(loss_fn, self.balancing)
 
     def sequences(self, batch: PackedRows) -> list[PackedRows]:
@@ -66,13 +71,13 @@ class TargetLoss:
         autocast = torch.autocast(device, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
 
         if self.balancing is not None:
-            self.balancing.forget()
+            self.balancing.reset()
 
         def each_pack(compute: Callable[[PackedRows], Tensor]) -> Tensor:
             parts = []
             with autocast, self._saving():
                 for rows in self.sequences(batch):
-                    with self._watching(model, rows):
+                    with self.balancing.recording(model, rows) if self.balancing else nullcontext():
                         parts.append(compute(rows))
                 return torch.cat(parts)
 
@@ -84,9 +89,6 @@ class TargetLoss:
         hidden = each_pack(lambda rows: head_inputs(model, linear, rows)[rows.predictors])
         head = Head(linear.weight, plain_head(linear).bias, self.shortcuts.transform.at(self._temperature), self._dtype)
         return (head.cross_entropy if summed else head.log_probabilities)(hidden, batch.labels)
-
-    def _watching(self, model: nn.Module, rows: PackedRows) -> AbstractContextManager[object]:
-        return nullcontext() if self.balancing is None else self.balancing.watching(model, rows)
 
 
 def _own_cross_entropy(model: nn.Module, row: PackedRows, temperature: float) -> Tensor:

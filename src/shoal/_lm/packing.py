@@ -9,21 +9,22 @@ import torch
 from torch import Tensor
 
 
-class Family(NamedTuple):
-    """Rows that begin alike: the length of the prefix, which holds no predictor, and of each row after it."""
+class PrefixGroup(NamedTuple):
+    """Rows that begin with the same tokens, which are stored once. It has their length, and that of each row's rest."""
 
     prefix: int
     tails: list[int]
 
 
 class PackedRows(NamedTuple):
-    """A micro-batch as one sequence. Each family has its prefix, and then the rest of each of its rows.
+    """A pack: a micro-batch as one sequence. For each group of rows it has their prefix, then the rest of each row.
 
     Attributes:
         input_ids: The tokens of the sequence.
         position_ids: Each token's position within its own row.
         predictors: The indices, ascending, of the tokens whose successor is a target.
         labels: The target of each predictor.
+        prefix_groups: The groups, in order. No prefix holds a predictor.
         counts: The number of targets in each row.
     """
 
@@ -31,7 +32,7 @@ class PackedRows(NamedTuple):
     position_ids: Tensor
     predictors: Tensor
     labels: Tensor
-    families: list[Family]
+    prefix_groups: list[PrefixGroup]
     counts: list[int]
 
     def to(self, device: torch.device) -> "PackedRows":
@@ -46,10 +47,10 @@ def pack(examples: Sequence[tuple[np.ndarray, np.ndarray]], *, whole: bool = Fal
     """
     predictors = [np.flatnonzero(targets[1:]) for _, targets in examples]
     rows = [ids if whole else ids[: at.max(initial=0) + 1] for (ids, _), at in zip(examples, predictors, strict=True)]
-    families = _families(rows, [int(at[0]) if len(at) else 0 for at in predictors])
+    groups = _group_rows(rows, [int(at[0]) if len(at) else 0 for at in predictors])
     parts, positions, places, end = [], [], [], 0
     upcoming = zip(rows, predictors, strict=True)
-    for prefix, tails in families:
+    for prefix, tails in groups:
         for number, (row, at) in enumerate(itertools.islice(upcoming, len(tails))):
             start = prefix if number else 0
             parts.append(row[start:])
@@ -57,37 +58,39 @@ def pack(examples: Sequence[tuple[np.ndarray, np.ndarray]], *, whole: bool = Fal
             places.append(at + end - start)
             end += len(row) - start
     labels = [ids[at + 1] for (ids, _), at in zip(examples, predictors, strict=True)]
-    return PackedRows(_join(parts), _join(positions), _join(places), _join(labels), families, [*map(len, predictors)])
+    return PackedRows(_join(parts), _join(positions), _join(places), _join(labels), groups, [*map(len, predictors)])
 
 
 def unpack(batch: PackedRows) -> Iterator[PackedRows]:
     """Yields each row as a pack of its own."""
-    rows = (torch.cat(parts) for parts in row_parts(batch.input_ids, batch.families, 0))
+    rows = (torch.cat(parts) for parts in row_parts(batch.input_ids, batch.prefix_groups, 0))
     for ids, predictors, labels in zip(
         rows, batch.predictors.split(batch.counts), batch.labels.split(batch.counts), strict=True
     ):
         positions = torch.arange(len(ids), device=ids.device)
-        yield PackedRows(ids, positions, batch.position_ids[predictors], labels, [Family(0, [len(ids)])], [len(labels)])
+        yield PackedRows(
+            ids, positions, batch.position_ids[predictors], labels, [PrefixGroup(0, [len(ids)])], [len(labels)]
+        )
 
 
-def row_parts(values: Tensor, families: Sequence[Family], dimension: int) -> Iterator[tuple[Tensor, Tensor]]:
+def row_parts(values: Tensor, groups: Sequence[PrefixGroup], dimension: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Each row's prefix and tail, of a tensor with a pack's tokens along `dimension`."""
-    parts = iter(values.split([size for prefix, tails in families for size in (prefix, *tails)], dimension))
-    for family in families:
+    parts = iter(values.split([size for prefix, tails in groups for size in (prefix, *tails)], dimension))
+    for group in groups:
         head = next(parts)
-        yield from ((head, next(parts)) for _ in family.tails)
+        yield from ((head, next(parts)) for _ in group.tails)
 
 
-def _families(rows: list[np.ndarray], limits: list[int]) -> list[Family]:
-    """One family for all the rows, or one for each run of rows with the same prompt, whichever saves more."""
+def _group_rows(rows: list[np.ndarray], limits: list[int]) -> list[PrefixGroup]:
+    """One group for all the rows, or one for each run of rows with the same prompt, whichever saves more."""
 
-    def family(members: Sequence[int]) -> Family:
+    def group(members: Sequence[int]) -> PrefixGroup:
         prefix = _shared_prefix([rows[member] for member in members], min(limits[member] for member in members))
-        return Family(prefix, [len(rows[member]) - prefix for member in members])
+        return PrefixGroup(prefix, [len(rows[member]) - prefix for member in members])
 
     runs = itertools.groupby(range(len(rows)), lambda row: rows[row][: limits[row]].tobytes())
-    choices = [family(range(len(rows)))], [family(list(members)) for _, members in runs]
-    return min(choices, key=lambda families: sum(prefix + sum(tails) for prefix, tails in families))
+    choices = [group(range(len(rows)))], [group(list(members)) for _, members in runs]
+    return min(choices, key=lambda groups: sum(prefix + sum(tails) for prefix, tails in groups))
 
 
 def _shared_prefix(rows: Sequence[np.ndarray], limit: int) -> int:

@@ -25,6 +25,8 @@ _AGAIN = "Copy or download it again."
 
 @dataclass(frozen=True)
 class ModelSource:
+    """Where a model's files are, and what its config says."""
+
     folder: Path
     revision: str | None
     """Its commit, if it is from the Hub."""
@@ -87,7 +89,7 @@ def balancing_coefficient(config: Any) -> float:
 
 
 def class_name(config: Any) -> str | None:
-    """That of the transformers class that has all of a checkpoint's weights, and writes text."""
+    """The name of the transformers class that has all of a checkpoint's weights, and writes text."""
     from transformers.models.auto import modeling_auto as auto
 
     causal: str | None = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
@@ -103,7 +105,7 @@ def fetch_weights(name: str, source: ModelSource, setting: str = "--model") -> N
         local = (source.folder / file for file in files if (source.folder / file).is_file())
         return hub.fetch(files) if hub else next(local, None)
 
-    if (first := fetch(_weight_files(source.folder))) is None:
+    if (first := fetch(_candidates(source.folder))) is None:
         raise ConfigError(f"{setting} {name} has no weights: none of {', '.join(STANDARD_WEIGHTS)}.")
     for file in _shards(first) if first.suffix == ".json" else [first.name]:
         if (path := fetch([file])) is None:
@@ -115,17 +117,21 @@ def fetch_weights(name: str, source: ModelSource, setting: str = "--model") -> N
 
 
 def files_to_load(folder: Path, names: Sequence[str] | None = None) -> list[str]:
-    """Those that loading the model reads. Its folder may also hold other formats, or a whole training run.
+    """The files that loading the model reads. Its folder may also hold other formats, or a whole training run.
 
     `names` are where to look for the weights, if not where transformers does.
     """
-    paths = [folder / file for file in names or _weight_files(folder)]
+    paths = [folder / file for file in names or _candidates(folder)]
     first = next(filter(Path.is_file, paths), paths[0])
     configs = [file for file in ("config.json", "generation_config.json") if (folder / file).is_file()]
     return [*configs, first.name, *(_shards(first) if first.suffix == ".json" else ())]
 
 
-def _weight_files(folder: Path) -> Sequence[str]:
+def weight_files(folder: Path, names: Sequence[str] | None = None) -> list[Path]:
+    return [folder / name for name in files_to_load(folder, names) if not name.endswith(".json")]
+
+
+def _candidates(folder: Path) -> Sequence[str]:
     """Where transformers looks for the weights, in order. A config may name a file of its own."""
     named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
     return [named] if named else STANDARD_WEIGHTS

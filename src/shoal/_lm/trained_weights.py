@@ -4,7 +4,8 @@ import msgspec
 
 
 class Scope(msgspec.Struct, frozen=True):
-    """
+    """The choice of trained weights.
+
     Attributes:
         rules: The version of the rules that choose the model's class, its trained weights and LoRA's targets.
         tokens: With LoRA, the tokens whose embeddings are trained too.
@@ -16,7 +17,7 @@ class Scope(msgspec.Struct, frozen=True):
 
 DEFAULT_SCOPE = Scope()
 FIRST_SCOPE = Scope(rules=1)
-"""That of a run or a checkpoint that stores none.
+"""The scope of a run or a checkpoint that stores none.
 
 Its model is the one that `AutoModelForCausalLM` loads, a vision tower counts as trained, LoRA is on peft's
 "all-linear", and there is no balancing loss.

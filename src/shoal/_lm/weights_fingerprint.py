@@ -3,13 +3,12 @@
 import logging
 import os
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import xxhash
 
-from shoal._lm.source import STANDARD_WEIGHTS, files_to_load
+from shoal._lm.source import STANDARD_WEIGHTS, weight_files
 from shoal.errors import ConfigError
 
 _PIECE_BYTES = 32 << 20  # Stored fingerprints depend on it.
@@ -24,16 +23,16 @@ _log = logging.getLogger("shoal")
 def fingerprint(folder: Path) -> str:
     """A hash of a model's config and of every byte of its weights, wherever they are."""
     try:
-        files = _weights(folder, None)
-        pieces = [(file, start) for file in files for start in range(0, file.stat().st_size, _PIECE_BYTES)]
+        files = weight_files(folder)
+        chunks = [(file, start) for file in files for start in range(0, file.stat().st_size, _PIECE_BYTES)]
         digest = xxhash.xxh3_128((folder / "config.json").read_bytes())
         threads = ThreadPoolExecutor(_THREADS, "shoal-fingerprint")
         tell_at = time.monotonic() + _QUIET_S
         try:
-            for done, part in enumerate([threads.submit(_hash_piece, *piece) for piece in pieces]):
+            for done, part in enumerate([threads.submit(_hash_piece, *chunk) for chunk in chunks]):
                 while not wait([part], max(tell_at - time.monotonic(), 0)).done:
                     text = "Waiting to read all the weights in %s, by which a run knows its model: %d%% so far."
-                    _log.warning(text, folder, 100 * done // len(pieces))
+                    _log.warning(text, folder, 100 * done // len(chunks))
                     tell_at = time.monotonic() + _REMINDER_S
                 digest.update(part.result())
         finally:
@@ -50,7 +49,7 @@ def sampled_fingerprint(folder: Path, *, standard_names: bool = False) -> str | 
     """
     try:
         digest = xxhash.xxh3_128((folder / "config.json").read_bytes())
-        for path in _weights(folder, STANDARD_WEIGHTS if standard_names else None):
+        for path in weight_files(folder, STANDARD_WEIGHTS if standard_names else None):
             size = path.stat().st_size
             with path.open("rb") as file:
                 for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
@@ -58,10 +57,6 @@ def sampled_fingerprint(folder: Path, *, standard_names: bool = False) -> str | 
     except (OSError, ValueError):
         return None
     return digest.hexdigest()
-
-
-def _weights(folder: Path, names: Sequence[str] | None) -> list[Path]:
-    return [folder / name for name in files_to_load(folder, names) if not name.endswith(".json")]
 
 
 def _hash_piece(path: Path, start: int) -> bytes:

@@ -16,7 +16,16 @@ from shoal.engine import _megatron
 from shoal.engine._allocation import ModelAllocation, ParallelStrategy, check_supported, resized
 from shoal.engine._config import FinetuneSpec, TrainEngineConfig
 from shoal.engine._fsdp import FSDPBackend, check_fsdp_model
-from shoal.engine._state import Batch, ExportFolder, LossFn, MicroBatch, ShardedState, save_checkpoint, write_on_rank_0
+from shoal.engine._state import (
+    Batch,
+    Divisible,
+    ExportFolder,
+    LossFn,
+    MicroBatch,
+    ShardedState,
+    save_checkpoint,
+    write_on_rank_0,
+)
 from shoal.errors import ConfigError, UsageError
 
 PathLike = str | os.PathLike[str]
@@ -125,7 +134,7 @@ class Engine:
         """
         self._check_not_in_loop("train")
         lr = self.state.learning_rate()
-        gradients = self.state.compute_gradients([MicroBatch(lambda: batch, divide=True)], loss_fn)
+        gradients = self.state.compute_gradients([MicroBatch(lambda: Divisible(batch))], loss_fn)
         figures = {"loss": gradients.loss, "weight": gradients.weight, "grad_norm": gradients.norm}
         return {**figures, "lr": lr, "skipped": not gradients.usable}
 

@@ -78,7 +78,7 @@ def _measure(engine: Engine, cycles: int, folder: Path) -> dict[str, Any]:
         engine.onload()
         memory = {"before": before, "offloaded": offloaded, "restored": current_platform.device_memory_used(device)}
         rates = {"engine": _rates(engine.offload, engine.onload, size, cycles)}
-        source = engine._initialized().folder
+        source = engine.state.pretrained.folder
     finally:
         engine.destroy()
     if (available := available_memory()) < size:

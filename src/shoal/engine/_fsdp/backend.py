@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from shoal._lm import Balancing, TargetLoss, named_parameters, unwrap, without_dropout
+from shoal._lm import TargetLoss, named_parameters, unwrap, without_dropout
 from shoal._step import HeapWatch, Region, Shard, gather
 from shoal.engine._config import TrainEngineConfig
 from shoal.engine._fsdp.reset_after_error import forget_step
@@ -52,7 +53,7 @@ class FSDPBackend:
         self._parameters: list[Any] = list(named_parameters(model).values())
         self.shards = [
             Shard(
-                master=parameter._local_tensor.detach(),
+                master=parameter._local_tensor.detach(),  # noqa: SLF001, RUF100
                 regions=[regions[name].chunk(0, mesh.shard, mesh.shards)],
                 trained=name in pretrained.trained,
                 duplicate=mesh.tensor_rank > 0 and ids[name] not in splits.dimensions,
@@ -61,30 +62,32 @@ class FSDPBackend:
             for name, parameter in zip(ids, self._parameters, strict=True)
         ]
         self._partial = [shard for shard, key in zip(self.shards, ids.values(), strict=True) if key in splits.partial]
-        self._loss: TargetLoss | None = None
 
     def loaded(self) -> None:
-        if self._loss is None:
-            precision: Any = str(self._dtype).removeprefix("torch.")
-            with torch.no_grad(), contextlib.ExitStack() as hooks:
-                watch = HeapWatch()
-                for unit in self._units:
-                    hooks.enter_context(unit.register_forward_hook(watch))
-                # Nothing is recomputed from saved tensors, since FSDP may have freed the weights among them.
-                self._loss = self._root(
-                    lambda model: TargetLoss(model, precision, temperature=self._config.temperature, recompute=False)
-                )
-            self._reshard()
+        _ = self._loss  # Making it runs the model, so all the workers must do that at the same point.
+
+    @functools.cached_property
+    def _loss(self) -> TargetLoss:
+        precision: Any = str(self._dtype).removeprefix("torch.")
+        with torch.no_grad(), contextlib.ExitStack() as hooks:
+            watch = HeapWatch()
+            for unit in self._units:
+                hooks.enter_context(unit.register_forward_hook(watch))
+            # Nothing is recomputed from saved tensors, since FSDP may have freed the weights among them.
+            loss: TargetLoss = self._root(
+                lambda model: TargetLoss(model, precision, temperature=self._config.temperature, recompute=False)
+            )
+        self._reshard()
+        return loss
 
     def run(self, passes: Sequence[Pass], *, train: bool) -> None:
         if self._config.dropout and self._root.training != train:
             self._root.train(train)
-        assert self._loss is not None
         balancing = self._loss.balancing if train else None
         padding = self._idle_forwards(passes)
         try:
             if balancing is not None:
-                self._count_routing(passes, padding, balancing)
+                self._count_routing(passes, padding)
             for one, idle in zip(passes, padding, strict=True):
                 if train and self._mesh.replicas > 1:
                     self._root.set_requires_all_reduce(one is passes[-1])
@@ -109,7 +112,7 @@ class FSDPBackend:
         return list(self._root.buffers()), []
 
     def close(self) -> None:
-        pass
+        """FSDP keeps nothing outside the model."""
 
     def _shard(self, model: Any, regions: dict[str, Region], config: TrainEngineConfig) -> list[Any]:
         """Allocate and shard one layer at a time, so that the whole model is never in memory."""
@@ -139,7 +142,6 @@ class FSDPBackend:
 
         Returns how many calls this worker must add to each pass, to make as many as any other worker does.
         """
-        assert self._loss is not None
         if self._loss.shortcuts.pack_limit == sys.maxsize:
             return [0] * len(passes)
         mine = [len(self._loss.sequences(one.pack)) for one in passes]
@@ -148,7 +150,6 @@ class FSDPBackend:
 
     def _score(self, one: Pass, idle_forwards: int) -> Tensor:
         loss, device = self._loss, self._mesh.device
-        assert loss is not None
 
         def compute(model: nn.Module) -> Tensor:
             zeros = []
@@ -165,9 +166,10 @@ class FSDPBackend:
         return torch.random.fork_rng([self._mesh.device] if self._mesh.device.type == "cuda" else [])
 
     @torch.no_grad()
-    def _count_routing(self, passes: Sequence[Pass], padding: list[int], balancing: Balancing) -> None:
+    def _count_routing(self, passes: Sequence[Pass], padding: list[int]) -> None:
         """Count how many of the whole step's tokens go to each expert, which the balancing loss needs first."""
-        mesh, figures = self._mesh, []
+        mesh, balancing, figures = self._mesh, self._loss.balancing, []
+        assert balancing is not None
         with self._same_randomness():
             for one, idle in zip(passes, padding, strict=True):
                 one.finish(self._score(one, idle))
@@ -176,12 +178,12 @@ class FSDPBackend:
         self._reshard()
         step = [figure for part in gather(mesh.link, figures, list[tuple[float, list[int]]]) for figure in part]
         counts = torch.tensor([counts for _, counts in step], dtype=torch.int64).view(-1, balancing.experts)
-        balancing.settle(counts.sum(0), math.fsum(weight for weight, _ in step))
+        balancing.set_step_totals(counts.sum(0), math.fsum(weight for weight, _ in step))
 
     def _take_gradients(self) -> None:
         for shard, parameter in zip(self.shards, self._parameters, strict=True):
             if parameter.grad is not None:
-                shard.master.grad, parameter.grad = parameter.grad._local_tensor, None
+                shard.master.grad, parameter.grad = parameter.grad._local_tensor, None  # noqa: SLF001, RUF100
         if parts := [shard.master.grad for shard in self._partial if shard.master.grad is not None]:
             total = torch.cat([part.view(-1) for part in parts])
             dist.all_reduce(total, group=self._mesh.group(TENSOR))

@@ -18,16 +18,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from shoal._lm import (
-    Head,
-    LogitTransform,
-    PackedRows,
-    RowLayout,
-    VocabularySlice,
-    flash_attention,
-    has_flash_kernel,
-    sdpa_attention,
-)
+from shoal._lm import Head, LogitTransform, PackedRows, RowLayout, VocabularySlice
 from shoal.engine._config import TrainEngineConfig
 from shoal.engine._state import Mesh, Pretrained
 
@@ -36,15 +27,15 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
     """Each token has its own position, and logits are made only for targets, a chunk at a time."""
 
     def __init__(self, pretrained: Pretrained, mesh: Mesh, config: TrainEngineConfig) -> None:
-        theirs, rotary = pretrained.config, pretrained.skeleton().model.rotary_emb
-        ours = _transformer_config(theirs, mesh, pretrained.dtype, rotary.attention_scaling)
-        ours.attention_dropout *= config.dropout
-        width = -(-theirs.vocab_size // mesh.tensor_size)
+        source, rotary = pretrained.config, pretrained.skeleton().model.rotary_emb
+        settings = _transformer_config(source, mesh, pretrained.dtype, rotary.attention_scaling)
+        settings.attention_dropout *= config.dropout
+        width = -(-source.vocab_size // mesh.tensor_size)
         super().__init__(
-            ours,
-            _block_spec(ours, mesh, config),
+            settings,
+            _block_spec(settings, mesh, config),
             vocab_size=width * mesh.tensor_size,
-            max_sequence_length=theirs.max_position_embeddings,
+            max_sequence_length=source.max_position_embeddings,
             pre_process=mesh.stage == 0,
             post_process=mesh.stage == mesh.stages - 1,
             share_embeddings_and_output_weights="lm_head.weight" not in pretrained.shapes,
@@ -53,8 +44,8 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         self.to(pretrained.dtype)  # torch's norms are made in float32
         self.register_buffer("frequencies", rotary.inv_freq.float(), persistent=False)
         self._vocabulary = VocabularySlice(mesh.tensor_rank * width, width, self.pg_collection.tp)
-        self._real_rows = min(width, theirs.vocab_size - self._vocabulary.first)
-        self._padding_id, self._transform = theirs.pad_token_id, LogitTransform().at(config.temperature)
+        self._real_rows = min(width, source.vocab_size - self._vocabulary.first)
+        self._padding_id, self._transform = source.pad_token_id, LogitTransform().at(config.temperature)
         if config.activation_checkpointing:
             for layer in self.decoder.layers:
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
@@ -64,7 +55,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         angles = pack.position_ids[:, None].float() * self.frequencies
         hidden: Tensor = self.decoder(
             hidden_states=self._embed(pack) if self.pre_process else None,
-            attention_mask=RowLayout(pack.families, pack.input_ids.device),
+            attention_mask=RowLayout(pack.prefix_groups, pack.input_ids.device),
             rotary_pos_emb=torch.cat([angles, angles], -1)[:, None, None],
         )
         if not self.post_process:
@@ -95,19 +86,12 @@ class _RowAttention(nn.Module):
     def __init__(self, config: Any, **_: Any) -> None:
         super().__init__()
         self._scale, self._dropout = config.softmax_scale, config.attention_dropout
-        self.num_key_value_groups = config.num_attention_heads // config.num_query_groups  # for `sdpa_attention`
+        self.num_key_value_groups = config.num_attention_heads // config.num_query_groups  # as in transformers
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, layout: RowLayout, **_: Any) -> Tensor:
-        states = [one.permute(1, 2, 0, 3) for one in (query, key, value)]  # from (tokens, 1, heads, width)
-        dropout = self._dropout if self.training else 0.0
-        if not dropout and has_flash_kernel(query, value):
-            rows = flash_attention(*states, layout=layout, scale=self._scale)
-        else:
-            rows = [
-                sdpa_attention(self, q, k, v, None, dropout=dropout, scaling=self._scale)[0]
-                for q, k, v in zip(*map(layout.split, states), strict=True)
-            ]
-        return layout.join(rows).reshape(len(query), 1, -1)
+        q, k, v = (one.permute(1, 2, 0, 3) for one in (query, key, value))  # from (tokens, 1, heads, width)
+        output = layout.attend_causally(self, (q, k, v), self._dropout if self.training else 0.0, self._scale)
+        return output.reshape(len(query), 1, -1)
 
 
 def _transformer_config(config: Any, mesh: Mesh, dtype: torch.dtype, rotary_scale: float) -> Any:
@@ -143,22 +127,22 @@ def _transformer_config(config: Any, mesh: Mesh, dtype: torch.dtype, rotary_scal
     )
 
 
-def _block_spec(ours: Any, mesh: Mesh, config: TrainEngineConfig) -> Any:
+def _block_spec(settings: Any, mesh: Mesh, config: TrainEngineConfig) -> Any:
     # In float32, TransformerEngine would multiply in TF32.
     if (
         mesh.device.type == "cuda"
-        and ours.bf16
+        and settings.bf16
         and config.megatron.transformer_engine
         and find_spec("transformer_engine")
     ):
         from megatron.core.extensions.transformer_engine import TENorm
 
-        layer, norm = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=ours.qk_layernorm), TENorm
+        layer, norm = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=settings.qk_layernorm), TENorm
     else:
         layer, norm = (
-            get_gpt_layer_local_spec(qk_layernorm=ours.qk_layernorm, normalization="RMSNorm"),
+            get_gpt_layer_local_spec(qk_layernorm=settings.qk_layernorm, normalization="RMSNorm"),
             WrappedTorchNorm,
         )
     layer = copy.deepcopy(layer)
     layer.submodules.self_attention.submodules.core_attention = _RowAttention
-    return TransformerBlockSubmodules([layer] * (ours.num_layers // mesh.stages), norm)
+    return TransformerBlockSubmodules([layer] * (settings.num_layers // mesh.stages), norm)

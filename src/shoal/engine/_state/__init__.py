@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
-    from shoal.engine._state.batches import Batch, engine_collator
+    from shoal.engine._state.batches import Batch, Divisible, engine_collator
     from shoal.engine._state.block_exchange import exchange
     from shoal.engine._state.checkpoint import Header, read_header, write_header, write_shard
     from shoal.engine._state.export_folder import ExportFolder

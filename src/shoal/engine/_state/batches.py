@@ -16,8 +16,11 @@ Batch = Mapping[str, Any]
 _EXAMPLE = '{"input_ids": [tensor, ...], "loss_mask": [tensor, ...]}'
 
 
-class Divisible(dict[str, Any]):
-    """A loop's micro-batch that may be too large for memory, and whose rows need not be computed together."""
+class Divisible(dict[str, list[Any]]):
+    """A batch that may be too large for memory, and whose rows need not be computed together."""
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(_columns_of(batch))
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ def read_header(folder: Path) -> Header:
 
 
 class Reader:
-    """Checks all that it can when it is made, before any block changes."""
+    """Reads a checkpoint into blocks. It checks all that it can when it is made, before any block changes."""
 
     def __init__(self, folder: Path, shapes: Mapping[str, tuple[int, ...]], blocks: Sequence[Block]) -> None:
         """`shapes` are those of all the model's saved weights, and `blocks` this worker's part of the state."""
@@ -129,7 +129,8 @@ class Reader:
     def read(self) -> None:
         for name, blocks in self._blocks.items():
             if name not in self._index.state_dict_metadata:
-                torch._foreach_zero_([block.tensor for block in blocks])
+                for block in blocks:
+                    block.tensor.zero_()
         reader = FileSystemReader(self._folder)
         reader.set_up_storage_reader(self._index, True)
         try:
@@ -166,7 +167,7 @@ class _Planner(DefaultLoadPlanner):
 
 
 class _Writer:
-    """Checksums what `torch.save` writes, and raises the failure that it would disguise."""
+    """Checksums what `torch.save` writes, and raises the failure that `torch.save` would replace with a vague one."""
 
     def __init__(self, file: Any) -> None:
         self._file, self._size, self.digest = file, 0, xxhash.xxh3_128()
@@ -200,10 +201,10 @@ class _IndexUnpickler(pickle.Unpickler):
         dcp.TensorStorageMetadata,
         dcp.ChunkStorageMetadata,
         dcp.TensorProperties,
-        dcp._MEM_FORMAT_ENCODING,
+        dcp._MEM_FORMAT_ENCODING,  # noqa: SLF001, RUF100
         _StorageInfo,
         torch.Size,
-        torch.serialization._get_layout,
+        torch.serialization._get_layout,  # noqa: SLF001, RUF100
     )
 
     def find_class(self, module: str, name: str) -> Any:

@@ -34,7 +34,8 @@ _log = logging.getLogger("shoal")
 
 
 class ExportFolder:
-    """
+    """Call `begin`, write the weights in `partial`, call `publish`, and in any case call `clean`.
+
     Attributes:
         partial: Where the export is to be written. The folder changes only once that is whole.
     """
@@ -84,7 +85,7 @@ class ExportFolder:
         shutil.rmtree(self.partial, ignore_errors=True)
 
     def _is_ours(self, name: str, record: Record | None) -> bool:
-        """A copy of one of the source's side files is as good."""
+        """Whether an export wrote the file, or it is a copy of one of the source's side files."""
         if is_as_written(self._folder, name, record):
             return True
         is_side_file = side_files([name]) and name != "generation_config.json" and (self._source / name).is_file()

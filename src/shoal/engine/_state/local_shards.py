@@ -181,4 +181,5 @@ def _gradients(shards: Iterable[Shard]) -> list[Tensor]:
 
 
 def _squared_norm(tensors: list[Tensor]) -> float:
-    return float(torch.stack(torch._foreach_norm(tensors)).double().square().sum()) if tensors else 0.0
+    norms = torch._foreach_norm(tensors) if tensors else [torch.zeros(())]  # noqa: SLF001, RUF100
+    return float(torch.stack(norms).double().square().sum())

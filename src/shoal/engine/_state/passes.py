@@ -21,8 +21,6 @@ class MicroBatch(NamedTuple):
     load: Callable[[], Batch]
     seed: Callable[[], None] = lambda: None
     """Called before it is loaded, and again before it is computed."""
-    divide: bool = False
-    """Whether it is a whole batch, which is yet to be cut by tokens."""
 
 
 class Pass:
@@ -76,7 +74,7 @@ def idle_pass() -> Pass:
 def plan_passes(
     mesh: Mesh, config: Any, micro_batches: Sequence[MicroBatch], budget: int, loss_fn: LossFn | None, *, scoring: bool
 ) -> list[Pass]:
-    """This worker's passes, padded to as many as any other has. A loop's micro-batch is one, unless `Divisible`."""
+    """This worker's passes, padded to as many as any other has. Only a `Divisible` batch is cut into several."""
     passes: list[Pass] = []
 
     def plan() -> tuple[int, int, list[int]]:
@@ -85,8 +83,8 @@ def plan_passes(
             micro_batch.seed()
             rows = Rows.of(batch := micro_batch.load(), config, masked=not scoring)
             digests.append(rows.digest())
-            divide = micro_batch.divide or isinstance(batch, Divisible)
-            parts = split_by_tokens(rows.lengths, budget) if divide else [list(range(len(rows.tokens)))]
+            everything = [list(range(len(rows.tokens)))]
+            parts = split_by_tokens(rows.lengths, budget) if isinstance(batch, Divisible) else everything
             if made := [Pass(rows.take(part), part, loss_fn, scoring=scoring) for part in parts if part]:
                 made[0].seed = micro_batch.seed
             passes.extend(made)

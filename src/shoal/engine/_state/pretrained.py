@@ -26,7 +26,8 @@ _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 class Pretrained:
-    """
+    """What is known of a model before any worker holds its weights.
+
     Attributes:
         shapes: Of every parameter, by name. A tied one has only its first name, and LoRA changes none.
         dtypes: What each is kept in.
@@ -80,7 +81,8 @@ def replace_parameters(
         if (values := make(names[id(old)], old)) is not None:
             made[id(old)] = nn.Parameter(values, old.requires_grad)
     for module in scope.modules():
-        module._parameters.update({key: made[id(old)] for key, old in module._parameters.items() if id(old) in made})
+        own = module._parameters  # noqa: SLF001, RUF100
+        own.update({key: made[id(old)] for key, old in own.items() if id(old) in made})
 
 
 def _read(folder: Path, scope: Scope, take: Callable[[str, Tensor], None]) -> Any:
@@ -104,9 +106,9 @@ def _read(folder: Path, scope: Scope, take: Callable[[str, Tensor], None]) -> An
             take(f"{prefix}.{name}".lstrip("."), weight.detach())
         if module in (root[0].get_input_embeddings(), root[0].get_output_embeddings()):
             return None  # transformers compares their values, to see whether they are tied
-        hollow = nn.Parameter(weight.new_zeros(()).expand(weight.shape), weight.requires_grad)
-        hollow._is_hf_initialized = True  # type: ignore[attr-defined]
-        return hollow
+        placeholder = nn.Parameter(weight.new_zeros(()).expand(weight.shape), weight.requires_grad)
+        placeholder._is_hf_initialized = True  # type: ignore[attr-defined]  # noqa: SLF001, RUF100
+        return placeholder
 
     with (
         _one_weight_at_a_time(),
@@ -119,12 +121,12 @@ def _read(folder: Path, scope: Scope, take: Callable[[str, Tensor], None]) -> An
 def _make_buffers_float32(model: Any) -> None:
     """Computed buffers, such as an embedding's scale, were rounded to the dtype that the weights are stored in."""
 
-    def hollow(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
         return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     if model.dtype != torch.float32:
-        with hooks.register_module_parameter_registration_hook(_in_this_thread(hollow)), torch.random.fork_rng([]):
-            exact = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
+        with hooks.register_module_parameter_registration_hook(_in_this_thread(to_meta)), torch.random.fork_rng([]):
+            exact = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)  # noqa: SLF001, RUF100
         stored = model.state_dict().keys()
         for name, buffer in list(model.named_buffers()):
             if buffer.is_floating_point():
@@ -132,7 +134,7 @@ def _make_buffers_float32(model: Any) -> None:
 
 
 def _stored_dtype(folder: Path) -> torch.dtype:
-    """Asked for in this, a weight is a mapping of its file, of which only the part that is copied is ever read."""
+    """In the dtype of its file, a weight is memory-mapped, so only the part that a worker copies is ever read."""
     kinds = set()
     for name in files_to_load(folder):
         if name.endswith(".safetensors"):
@@ -149,7 +151,7 @@ def _in_this_thread(hook: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def _one_weight_at_a_time() -> Iterator[None]:
-    """Or transformers' threads would read ahead, through the whole model."""
+    """Without this, transformers' threads would read ahead through the whole model."""
     before = os.environ.get(_ONE_AT_A_TIME)
     os.environ[_ONE_AT_A_TIME] = "1"
     try:

@@ -26,7 +26,7 @@ from shoal._step import (
 )
 from shoal.engine._allocation import ModelAllocation, resized
 from shoal.engine._config import FinetuneSpec, TrainEngineConfig
-from shoal.engine._state.batches import Batch
+from shoal.engine._state.batches import Batch, Divisible
 from shoal.engine._state.block_exchange import exchange
 from shoal.engine._state.checkpoint import Header, read_header
 from shoal.engine._state.local_shards import Backend, LocalShards
@@ -149,7 +149,7 @@ class ShardedState:
 
     def log_probabilities(self, batch: Batch) -> list[Tensor]:
         with self.link.guarded():
-            passes = self._plan([MicroBatch(lambda: batch, divide=True)], None, scoring=True)
+            passes = self._plan([MicroBatch(lambda: Divisible(batch))], None, scoring=True)
             return self.onloaded().log_probabilities(passes)
 
     def learning_rate(self) -> float:

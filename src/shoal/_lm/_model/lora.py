@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from shoal._lm.architecture import text_decoder
+from shoal._lm._model.architecture import text_decoder
 from shoal._lm.trained_weights import FIRST_SCOPE, Scope
 from shoal.errors import ConfigError
 

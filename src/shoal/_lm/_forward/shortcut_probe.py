@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from shoal._base import evaluation_mode
-from shoal._lm.architecture import text_decoder
-from shoal._lm.chunked_head import LogitTransform
-from shoal._lm.forward import all_logits, head_inputs
-from shoal._lm.packed_attention import disable_row_attention, enable_row_attention
+from shoal._lm._forward.chunked_head import LogitTransform
+from shoal._lm._forward.logits import all_logits, head_inputs
+from shoal._lm._forward.packed_attention import disable_row_attention, enable_row_attention
+from shoal._lm._model import text_decoder
 from shoal._lm.packing import PackedRows, pack
 from shoal.errors import ConfigError
 
@@ -32,7 +32,8 @@ _TINY, _HUGE = 2.0**-20, 2.0**40
 
 @dataclass(frozen=True)
 class Shortcuts:
-    """
+    """Whether logits may be made in chunks, and whether rows may be packed.
+
     Attributes:
         transform: What follows the head, or None if the model must compute its own logits.
         pack_limit: The most tokens that may be run as one sequence of several rows. 0 for a row at a time.
@@ -108,7 +109,7 @@ def _probe_head(model: nn.Module, head: nn.Linear) -> tuple[LogitTransform, Tens
 def _probe_packing(model: nn.Module, head: nn.Linear, alone: Tensor) -> None:
     """Checks that two copies of a row, packed behind a shared prefix, each come out as the row does alone."""
     twins = _probe_rows(head, copies=2)
-    expected = torch.cat([alone, alone[twins.families[0].prefix :]]).float()
+    expected = torch.cat([alone, alone[twins.prefix_groups[0].prefix :]]).float()
     difference = head_inputs(model, head, twins).float() - expected
     error = (difference.norm(dim=1) / expected.norm(dim=1)).max().item()
     if not error < (1e-4 if head.weight.dtype == torch.float32 else 5e-2):

@@ -16,10 +16,12 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from shoal._lm.architecture import empty_model
-from shoal._lm.loading import named_parameters, no_progress_bars, unwrap
-from shoal._lm.lora import plain_name
-from shoal._lm.stored_tensors import StoredTensors
+from shoal._base import fault_point
+from shoal._lm._model.architecture import empty_model
+from shoal._lm._model.loading import named_parameters, no_progress_bars, unwrap
+from shoal._lm._model.lora import plain_name
+from shoal._lm._model.stored_tensors import StoredTensors
+from shoal._lm.local_paths import write_config
 from shoal.errors import CheckpointError
 
 _FILE_BYTES = 2 << 30
@@ -86,7 +88,7 @@ class _Exporter:
         aliases = {plain_name(name): names[one] for name, one in self._model.named_parameters(remove_duplicate=False)}
         # transformers looks parameters up by name as it converts them, which peft's wrappers would defeat.
         self._plain = empty_model(self._model.config, type(self._model))
-        self._plain._weight_conversions = self._model._weight_conversions
+        self._plain._weight_conversions = self._model._weight_conversions  # noqa: SLF001, RUF100
         self._stored_as: dict[str, list[str]] = {}
         for stored_name, name in self._stored.renamed(self._model, aliases).items():
             self._stored_as.setdefault(aliases[name], []).append(stored_name)
@@ -131,18 +133,19 @@ class _Exporter:
         for name in list(self._unwritten):
             self._add(name, None)
         self._flush()
+        fault_point("exporting")
         count, weight_map = len(self._files), dict[str, str]()
         for index, names in enumerate(self._files, 1):
             file = "model.safetensors" if count == 1 else f"model-{index:05d}-of-{count:05d}.safetensors"
             self._partial(index).rename(self._folder / file)
             weight_map |= dict.fromkeys(names, file)
         if count > 1:
-            _write_json(self._folder / _INDEX, {"metadata": {"total_size": self._size}, "weight_map": weight_map})
-        _write_json(self._folder / "generation_config.json", self._generation_config(stop_ids))
+            write_config(self._folder / _INDEX, {"metadata": {"total_size": self._size}, "weight_map": weight_map})
+        write_config(self._folder / "generation_config.json", self._generation_config(stop_ids))
         config = json.loads((self._source / "config.json").read_bytes())
         config.pop("transformers_weights", None)  # which names the source's file
         would_round = self._has_widened or (self._has_changed and _names_16_bits(config))
-        _write_json(self._folder / "config.json", _in_float32(config) if would_round else config)
+        write_config(self._folder / "config.json", _in_float32(config) if would_round else config)
 
     def _as_stored(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """From the names and shapes of parameters to those of the source's files."""
@@ -186,11 +189,8 @@ class _Exporter:
         return self._folder / f"model-{index:05d}-of-unknown.safetensors"
 
     def _generation_config(self, stop_ids: Sequence[int]) -> dict[str, Any]:
-        """The source's, with more stop tokens. It is edited as JSON, since transformers refuses to save some."""
-        try:
-            generation: dict[str, Any] = json.loads((self._source / "generation_config.json").read_bytes())
-        except (FileNotFoundError, ValueError):  # transformers then takes the defaults from config.json
-            generation = json.loads(self._model.generation_config.to_json_string())
+        """The source's, with more stop tokens. `save_pretrained` would refuse some that transformers loads."""
+        generation: dict[str, Any] = json.loads(self._model.generation_config.to_json_string())
         declared = generation.get("eos_token_id")
         declared = [declared] if isinstance(declared, int) else declared or []
         if added := [one for one in dict.fromkeys(map(int, stop_ids)) if one not in declared]:
@@ -223,10 +223,6 @@ def _in_float32(config: dict[str, Any], *, is_needed: bool = True) -> dict[str, 
     # AutoModelForCausalLM may load the text part by its own config. Without a dtype, it would take the first tensor's.
     parts = {key: _in_float32(part, is_needed=key == "text_config") for key, part in nested.items()}
     return config | parts | dict.fromkeys(keys, "float32")
-
-
-def _write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n")
 
 
 def _layer_of(name: str) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from shoal._lm.source import files_to_load
+from shoal._lm.source import weight_files
 
 
 class StoredTensors:
@@ -21,7 +21,7 @@ class StoredTensors:
         self._opened: dict[Path, Any] = {}
         self._pickled: dict[str, Tensor] = {}
         self._paths: dict[str, Path] = {}
-        for path in (folder / name for name in files_to_load(folder) if not name.endswith(".json")):
+        for path in weight_files(folder):
             if path.suffix == ".safetensors":
                 self._paths |= dict.fromkeys(self._open(path).keys(), path)
             else:  # torch's old format, which is no zip file, cannot be mapped

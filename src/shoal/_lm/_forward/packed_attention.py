@@ -16,8 +16,8 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
 
-from shoal._lm.attention_kernels import compute_dtype, has_flash_kernel, sdpa_attention
-from shoal._lm.packing import Family, row_parts
+from shoal._lm._forward.attention_kernels import compute_dtype, has_flash_kernel, sdpa_attention
+from shoal._lm.packing import PrefixGroup, row_parts
 
 _SEQUENCE = 2  # The token dimension of queries, keys and values. In attention's output it is 1.
 
@@ -37,11 +37,11 @@ class Layout(Protocol):
 class RowLayout:
     """Where the rows of one pack lie."""
 
-    def __init__(self, families: list[Family], device: torch.device) -> None:
-        self._families, self._device = families, device
-        self.row_lengths = [prefix + tail for prefix, tails in families for tail in tails]
-        # A family's first row owns its prefix.
-        self._own_lengths = [tail + prefix * (not n) for prefix, tails in families for n, tail in enumerate(tails)]
+    def __init__(self, groups: list[PrefixGroup], device: torch.device) -> None:
+        self._groups, self._device = groups, device
+        self.row_lengths = [prefix + tail for prefix, tails in groups for tail in tails]
+        # A group's first row owns its prefix.
+        self._own_lengths = [tail + prefix * (not n) for prefix, tails in groups for n, tail in enumerate(tails)]
 
     @cached_property
     def boundaries(self) -> Tensor:
@@ -68,12 +68,19 @@ class RowLayout:
             ]
         )
 
-    def _queries(self, query: Tensor) -> list[Tensor]:
-        """Whole rows, but for those that are mostly a prefix which another has asked about.
+    def attend_causally(self, module: nn.Module, states: States, dropout: float, scale: float) -> Tensor:
+        """Plain causal attention within each row, for a model that is not one of transformers'."""
+        if not dropout and has_flash_kernel(states[0], states[2]):
+            return self.join(flash_attention(*states, layout=self, scale=scale))
+        rows = zip(*map(self.split, states), strict=True)
+        return self.join([sdpa_attention(module, q, k, v, None, dropout=dropout, scaling=scale)[0] for q, k, v in rows])
 
-        The rest of such a row needs a mask, under which a kernel cannot skip the half that is hidden.
+    def _queries(self, query: Tensor) -> list[Tensor]:
+        """Each row's queries. A row that is mostly a prefix, which an earlier row computes, gets only its own tokens.
+
+        Leaving the prefix out needs a mask, and with one a kernel cannot skip the half of the scores that is hidden.
         """
-        rows = zip(row_parts(query, self._families, _SEQUENCE), self._own_lengths, self.row_lengths, strict=True)
+        rows = zip(row_parts(query, self._groups, _SEQUENCE), self._own_lengths, self.row_lengths, strict=True)
         return [
             tail if 2 * own <= length or not head.numel() else torch.cat([head, tail], _SEQUENCE)
             for (head, tail), own, length in rows
@@ -83,12 +90,12 @@ class RowLayout:
 
     def split(self, states: Tensor) -> list[Tensor]:
         """Cuts queries, keys or values into whole rows, each with its prefix."""
-        rows = row_parts(states, self._families, _SEQUENCE)
+        rows = row_parts(states, self._groups, _SEQUENCE)
         return [torch.cat([head, tail], _SEQUENCE) if head.numel() else tail for head, tail in rows]
 
     def expand(self, states: Tensor) -> Tensor:
         """Lays the whole rows end to end, as (tokens, heads, width)."""
-        return torch.cat([part for row in row_parts(states[0].transpose(0, 1), self._families, 0) for part in row])
+        return torch.cat([part for row in row_parts(states[0].transpose(0, 1), self._groups, 0) for part in row])
 
     def join(self, rows: list[Tensor]) -> Tensor:
         """Packs the attention outputs of whole rows, or of their ends."""
@@ -126,17 +133,21 @@ class LazyMask:
 
 def enable_row_attention(model: Any) -> bool:
     """Makes `model` honour a `row_layout` argument, if its attention can be replaced."""
-    native = model.config._attn_implementation
+    native = _implementation(model)
     if native in _KERNELS and model.is_backend_compatible():
         model.set_attn_implementation(f"shoal_{native}")
     elif native == "sdpa" and torch.cuda.is_available():
         # Such a model may call torch's attention itself, so cuDNN's plans can be avoided only for the whole process.
         torch.backends.cuda.enable_cudnn_sdp(False)
-    return str(model.config._attn_implementation).startswith("shoal_")
+    return _implementation(model).startswith("shoal_")
 
 
 def disable_row_attention(model: Any) -> None:
-    model.set_attn_implementation(model.config._attn_implementation.removeprefix("shoal_"))
+    model.set_attn_implementation(_implementation(model).removeprefix("shoal_"))
+
+
+def _implementation(model: Any) -> str:
+    return str(model.config._attn_implementation)  # noqa: SLF001, RUF100
 
 
 def _attend(

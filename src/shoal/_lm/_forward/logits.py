@@ -3,14 +3,16 @@
 import torch
 from torch import Tensor, nn
 
-from shoal._lm.packed_attention import Layout, RowLayout
+from shoal._lm._forward.packed_attention import Layout, RowLayout
 from shoal._lm.packing import PackedRows
 
 
 def all_logits(model: nn.Module, batch: PackedRows) -> Tensor:
     """Returns (tokens, vocabulary). A pack of several rows needs `enable_row_attention`."""
     if len(batch.counts) > 1:
-        return logits_under(model, batch.input_ids, batch.position_ids, RowLayout(batch.families, batch.labels.device))
+        return logits_under(
+            model, batch.input_ids, batch.position_ids, RowLayout(batch.prefix_groups, batch.labels.device)
+        )
     logits: Tensor = model(input_ids=batch.input_ids[None], use_cache=False, return_dict=True).logits[0]
     return logits
 

@@ -74,7 +74,7 @@ class _CrossEntropy(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head, differentiate: bool
     ) -> Tensor:
         needed = ctx.needs_input_grad if differentiate else ()
-        scores, ctx.gradients = _sweep(head, hidden, labels, needed, -1.0)
+        scores, ctx.gradients = _score_in_chunks(head, hidden, labels, needed, -1.0)
         return -scores.sum()
 
     @staticmethod
@@ -94,16 +94,16 @@ class _LogProbabilities(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head) -> Tensor:
         ctx.save_for_backward(hidden, labels)
         ctx.head = head
-        return _sweep(head, hidden, labels, (), 0.0)[0]
+        return _score_in_chunks(head, hidden, labels, (), 0.0)[0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, labels = ctx.saved_tensors
-        return *_sweep(ctx.head, hidden, labels, ctx.needs_input_grad, upstream[:, None])[1], None, None
+        return *_score_in_chunks(ctx.head, hidden, labels, ctx.needs_input_grad, upstream[:, None])[1], None, None
 
 
-def _sweep(
+def _score_in_chunks(
     head: Head, hidden: Tensor, labels: Tensor, needed: Sequence[bool], upstream: Tensor | float
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The labels' log-probabilities and, given the gradient of those, that of the hidden states, weight and bias."""

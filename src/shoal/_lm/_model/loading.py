@@ -9,8 +9,8 @@ from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
-from shoal._lm.architecture import model_class, text_parameters
-from shoal._lm.lora import add_lora, plain_name
+from shoal._lm._model.architecture import model_class, text_parameters
+from shoal._lm._model.lora import add_lora, plain_name
 from shoal._lm.source import balancing_coefficient, read_config
 from shoal._lm.trained_weights import DEFAULT_SCOPE, FIRST_SCOPE, Scope
 from shoal.errors import ConfigError

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shoal._lm.architecture import empty_model
+from shoal._lm._model.architecture import empty_model
+from shoal._lm._model.stored_tensors import StoredTensors
 from shoal._lm.source import read_config
-from shoal._lm.stored_tensors import StoredTensors
 
 # As a share of a typical row's distance from the mean. In SmolLM2-135M, unseen tokens have 0.06 and words over 0.2.
 _MARGIN = 0.1
@@ -65,6 +65,6 @@ def _without_margin(rows: Tensor, tokens: Tensor) -> Tensor:
         to_rival = rows[tokens] - rows[scores.argmax(1)]
         behind = (to_rival * direction).sum(1) <= _MARGIN * direction.norm(dim=1)
         tokens, direction, step = tokens[behind], direction[behind], (to_rival - direction)[behind]
-        assignment = -(direction * step).sum(1) / step.square().sum(1).clamp_min(1e-30)
-        direction = direction + assignment.clamp(0, 1)[:, None] * step
+        fraction = -(direction * step).sum(1) / step.square().sum(1).clamp_min(1e-30)
+        direction = direction + fraction.clamp(0, 1)[:, None] * step
     return tokens

@@ -1,6 +1,6 @@
 """Steers torch's attention to a kernel that suits the card and the dtype.
 
-Left alone, torch takes two bad turns on a GPU. On an H100 it prefers cuDNN, which builds a plan for each new shape,
+Left alone, torch makes two bad choices on a GPU. On an H100 it prefers cuDNN, which builds a plan for each new shape,
 and nearly every row and every sampled token has a new one. And where flash attention does not apply, it falls to its
 math kernel for grouped queries, and for bfloat16 on a card that lacks it. That kernel keeps every score of every
 head for the backward pass, so its memory grows with the square of a row's length.

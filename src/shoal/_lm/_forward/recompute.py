@@ -5,6 +5,8 @@ In a gated MLP and an RMS norm such results are nearly half of all that is saved
 their saved inputs gives the same bits, for a small fraction of what activation checkpointing costs.
 """
 
+# ruff: noqa: SLF001, RUF100
+
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 # By the name of the autograd node. Each of these saves all its inputs if all of them need gradients.
-_RECIPES: dict[str, Callable[[Any], Tensor]] = {
+_FORMULAS: dict[str, Callable[[Any], Tensor]] = {
     "MulBackward0": lambda node: node._saved_self * node._saved_other,
     "SiluBackward0": lambda node: functional.silu(node._saved_self),
     "GeluBackward0": lambda node: functional.gelu(node._saved_self, approximate=node._saved_approximate),
@@ -32,7 +34,7 @@ def _save(tensor: Tensor) -> Callable[[], Tensor]:
     node = source.grad_fn
     if (
         node is not None
-        and (recipe := _RECIPES.get(node.name())) is not None
+        and (formula := _FORMULAS.get(node.name())) is not None
         and all(parent is not None for parent, _ in node.next_functions)
         and tensor.requires_grad
         and tensor.dtype == source.dtype
@@ -41,7 +43,7 @@ def _save(tensor: Tensor) -> Callable[[], Tensor]:
     ):
         # The node's saved inputs are still there when this is called: its own backward runs later.
         view = tensor.shape, tensor.stride(), tensor.storage_offset()
-        return lambda: recipe(node).contiguous().as_strided(*view)
+        return lambda: formula(node).contiguous().as_strided(*view)
     # An operation's own output would otherwise form a cycle with its node.
     detached = tensor.detach()
     return lambda: detached
