@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal._data import segment_tokenizer
 from shoal._data.options import DataOptions
 from shoal._data.tokenizer import load_tokenizer
 from shoal._data.training_rows import prepare
@@ -80,14 +79,15 @@ def test_a_file_with_nothing_to_train_is_an_error(look):
 @pytest.mark.parametrize("turns", [2, 4000])
 def test_a_huge_row_is_tokenized_only_a_little_past_what_is_trained(look, monkeypatch, turns):
     """The tokenizer's memory is some 350 bytes for each character of one call."""
-    sizes, encode = [], segment_tokenizer.SegmentTokenizer._encode_all
+    sizes, tokenizer = [], family_tokenizer("chatml")
+    encode = type(tokenizer).__call__
 
-    def counting(self, texts):
+    def counting(self, texts, **options):
         sizes.append(sum(map(len, texts)))
-        return encode(self, texts)
+        return encode(self, texts, **options)
 
-    monkeypatch.setattr(segment_tokenizer.SegmentTokenizer, "_encode_all", counting)
+    monkeypatch.setattr(type(tokenizer), "__call__", counting)
     text = "".join(random.Random(0).choices("0123456789, ", k=6_000_000 // turns))
-    summary, [view] = look(family_tokenizer("chatml"), chat("List them.", *[text] * (turns - 1)), max_length=2048)
+    summary, [view] = look(tokenizer, chat("List them.", *[text] * (turns - 1)), max_length=2048)
     assert 1500 < len(view.input_ids) <= 2048 and max(sizes) < 100_000 and sum(sizes) < 1_000_000
     assert summary.lost_target_tokens == pytest.approx(3_000_000, rel=0.05)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal._data.readers import json_rows
-from shoal._data.readers.file_types import read_records
+from shoal._data.readers.file_types import read_raw_rows
 from shoal._data.readers.raw_row import MAX_ROW_SIZE
 from shoal.errors import DataError
 
@@ -44,7 +44,7 @@ def read(tmp_path_factory):
 
     def read(content: str | bytes, name: str = "data"):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_records(folder / name, COLUMNS))
+        return list(read_raw_rows(folder / name, COLUMNS))
 
     return read
 
@@ -79,23 +79,28 @@ SAVINGS = {
 @pytest.mark.parametrize("kind", TEXTS)
 def test_every_way_of_saving_reads_like_the_clean_file(read, kind):
     for saving, save in SAVINGS.items():
-        assert [record.fields for record in read(save(TEXTS[kind]))] == ROWS, saving
+        assert [raw.fields for raw in read(save(TEXTS[kind]))] == ROWS, saving
 
 
 @pytest.mark.parametrize("content", [JSONL, table(), parquet(), gzip.compress(parquet())], ids=range(4))
 @pytest.mark.parametrize("name", ["data.json", "data.csv", "data.parquet", "data.jsonl.gz"])
 def test_content_outranks_the_suffix(read, content, name):
-    assert [record.fields for record in read(content, name)] == ROWS
+    assert [raw.fields for raw in read(content, name)] == ROWS
 
 
-def test_records_know_where_they_start(read):
+def test_rows_know_where_they_start(read):
     def lines(content):
-        return [record.place.line for record in read(content)]
+        return [raw.place.line for raw in read(content)]
 
     assert lines("\n" + JSONL.replace("\n", "\n\n")) == [2, 4]
     assert lines(json.dumps(ROWS, indent=1)) == [2, 6]
     assert lines("\n" + table()) == [3, 5]
     assert lines(parquet()) == [1, 2]
+
+
+def test_rows_from_a_list_are_named_by_their_index(read):
+    with pytest.raises(DataError, match="index 2: a row must be a JSON object"):
+        read(JSONL + "3\n", "data.rows")
 
 
 json_values = st.recursive(
@@ -112,8 +117,8 @@ def test_json_is_read_whole_wherever_chunks_end(read, values, chunk_size, as_arr
     lines = [json.dumps(row, ensure_ascii=escaped) for row in rows]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_rows, "_CHUNK_SIZE", chunk_size)
-        records = read("[" + ",\n".join(lines) + "]" if as_array else "\n".join(lines))
-    assert [(record.place.line, record.fields) for record in records] == list(enumerate(rows, 1))
+        raw_rows = read("[" + ",\n".join(lines) + "]" if as_array else "\n".join(lines))
+    assert [(raw.place.line, raw.fields) for raw in raw_rows] == list(enumerate(rows, 1))
 
 
 cells = st.text(st.sampled_from('ab ,;|\t"\n\\é'), max_size=8)
@@ -123,7 +128,7 @@ table_rows = st.lists(st.fixed_dictionaries({"question": cells.map("{}?".format)
 @settings(derandomize=True, deadline=None, database=None)
 @given(table_rows, st.sampled_from(",;\t|"))
 def test_tables_read_back_what_the_csv_module_wrote(read, rows, delimiter):
-    assert [record.fields for record in read(table(rows, delimiter))] == rows
+    assert [raw.fields for raw in read(table(rows, delimiter))] == rows
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
@@ -146,6 +151,8 @@ BROKEN = {
     "just-too-deep": ('{"a": ' + "[" * 65 + "]" * 65 + "}", "line 1: the row is nested over the limit of 64"),
     "latin-1-json": (JSONL.encode() + b'{"a": "caf\xe9"}', "line 3: .* Save the file as UTF-8"),
     "latin-1-csv": (table().encode() + b"caf\xe9,x\n", "line 5: .* Save the file as UTF-8"),
+    "half-a-character": ((table() + "a\ud83d,b\n").encode("utf-16", "surrogatepass"), "is not valid text.* UTF-8"),
+    "latin-1-header": (b"question,answer,caf\xe9\na,b,c\n", "line 1: .* Save the file as UTF-8"),
     "extra-cell": (table() + "a,b,c\n", "line 5: the row has 3 cells"),
     "open-quote": (table() + 'a,"b\nc,d\n', "line 5: the row's quotes do not match"),
     "cut-gzip": (gzip.compress(JSONL.encode())[:-12], "incomplete gzip"),
@@ -166,14 +173,14 @@ def test_paths_that_are_not_files(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for name, message in {"missing": "does not exist", ".": "is a folder", "pipe": "is a pipe"}.items():
         with pytest.raises(DataError, match=message):
-            next(read_records(tmp_path / name))
+            next(read_raw_rows(tmp_path / name))
 
 
 def test_a_repeated_column_is_an_error_only_when_it_is_used(read):
-    (record,) = read("question,answer,id,ID\nq,a,1,2\n")
-    assert record.get("Answer") == "a"
+    (raw,) = read("question,answer,id,ID\nq,a,1,2\n")
+    assert raw.get("Answer") == "a"
     with pytest.raises(DataError, match="line 2: two columns are named 'id'"):
-        record.get("id")
+        raw.get("id")
 
 
 @pytest.mark.parametrize("write", [json.dumps, table, parquet])
@@ -197,7 +204,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, write):
     (tmp_path / "data").write_bytes(content.encode() if isinstance(content, str) else content)
     tracemalloc.start()
     try:
-        assert sum(1 for _ in read_records(tmp_path / "data")) == 4000
+        assert sum(1 for _ in read_raw_rows(tmp_path / "data")) == 4000
         assert tracemalloc.get_traced_memory()[1] < 3 * 2**20
     finally:
         tracemalloc.stop()

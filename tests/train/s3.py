@@ -106,9 +106,9 @@ class Request(BaseHTTPRequestHandler):
         return unquote(self.path.partition("?")[0])
 
     def body(self):
-        if self._body is None:
-            self._body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        return self._body
+        if self.received is None:
+            self.received = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        return self.received
 
     def forward(self):
         """The server's answer: a status, headers and a body."""
@@ -116,7 +116,7 @@ class Request(BaseHTTPRequestHandler):
         return server().send(self.command, self.path, self.body(), headers)
 
     def _relay(self):
-        self._body, s3 = None, self.server.s3
+        self.received, s3 = None, self.server.s3
         answer = error_answer(500, "InternalError") if s3.refuses(self.command, self.key) else s3.answer(self)
         if answer is None:
             self.close_connection = True

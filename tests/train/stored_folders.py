@@ -37,7 +37,7 @@ def write_model(root, step, files):
 
 
 def whole_checkpoints(objects):
-    """The sequence of each sealed checkpoint among a run's objects, by its name. Each must match its checksums."""
+    """The sequence of each complete checkpoint among a run's objects, by its name. Each must match its checksums."""
     found = {}
     for name, data in objects.items():
         folder, _, file = name.rpartition("/")

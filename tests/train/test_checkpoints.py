@@ -356,7 +356,7 @@ def publish(store, metrics, *ranks, name=None, **options):
     """Each of `ranks` has the text of its files by name."""
     parts = []
     for rank, texts in enumerate(ranks or [{"weights": str(metrics)}]):
-        with StagingFolder(store._staging, "worker", lambda: None) as stage:
+        with StagingFolder(store.staging, "worker", lambda: None) as stage:
             for file, text in texts.items():
                 with stage.create(file) as writer:
                     writer.write(text.encode())

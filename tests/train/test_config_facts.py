@@ -148,9 +148,14 @@ def test_a_shared_object_is_the_same_as_two_copies_and_a_cycle_is_read_once():
 
 
 def test_a_list_that_knows_its_parent_counts_by_its_items():
-    def config(epochs, width):  # as OmegaConf builds one
-        parent = {"epochs": epochs, "widths": (widths := collections.UserList([width]))}
-        widths._parent = parent
+    class Widths(collections.UserList):  # as OmegaConf builds one
+        def __init__(self, items, parent):
+            super().__init__(items)
+            self._parent = parent
+
+    def config(epochs, width):
+        parent = {"epochs": epochs}
+        parent["widths"] = Widths([width], parent)
         return parent
 
     assert changed(config(1, 8), config(2, 8)).keys() == {"epochs"}

@@ -10,6 +10,7 @@ import msgspec
 import pytest
 
 from shoal._base.checksums import sum_file
+from shoal._base.fault_points import fault_hooks
 from shoal._runs.file_transfer import client, server
 from shoal._runs.file_transfer.node_copies import remove_unheld
 from shoal._runs.run_directory import RunDirectory
@@ -29,7 +30,7 @@ def driver(tmp_path, monkeypatch):
         RunDirectory(tmp_path / "run") as directory,
         contextlib.closing(server.FileServer(directory, inputs, "127.0.0.1", encrypt_bulk=True)) as files,
     ):
-        file_server = msgspec.structs.replace(files.file_server, beacon=str(tmp_path / "unseen"))
+        file_server = msgspec.structs.replace(files.file_server, shared_disk_marker=str(tmp_path / "unseen"))
         directory.file_client = lambda: client.FileClient(file_server, directory.staging, "worker-0", lambda: None)
         yield directory
 
@@ -38,10 +39,10 @@ def test_a_nodes_workers_share_one_copy_until_the_last_lets_go(driver, tmp_path,
     model = tmp_path / "model"
     assert driver.file_client().fetch(model, lambda: None) == model
     monkeypatch.setattr(client, "_is_here", lambda path, version: False)
-    couriers = [driver.file_client() for _ in range(3)]
+    file_clients = [driver.file_client() for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
-        (copy,) = set(pool.map(lambda file_client: file_client.fetch(model, lambda: None), couriers))
-    for file_client in couriers:
+        (copy,) = set(pool.map(lambda file_client: file_client.fetch(model, lambda: None), file_clients))
+    for file_client in file_clients:
         remove_unheld()
         assert {path.name: path.read_bytes() for path in copy.iterdir()} == {"weights": WEIGHTS, "empty": b""}
         file_client.close()
@@ -83,14 +84,13 @@ def test_a_staged_folder_arrives_whole_or_leaves_nothing(driver, tmp_path, monke
 
 
 def test_a_dropped_connection_is_tried_again(driver, tmp_path, monkeypatch):
-    obey, drops = server.FileServer._obey, {"List", "Put"}
+    drops = {"List", "Put"}
 
-    def dropping(files, stream, request):
+    def dropping(request):
         if (kind := type(request).__name__) in drops:
             drops.remove(kind)
             raise ConnectionError
-        obey(files, stream, request)
 
-    monkeypatch.setattr(server.FileServer, "_obey", dropping)
+    monkeypatch.setitem(fault_hooks, "file_request", dropping)
     staged = driver.file_client().send(driver.file_client().fetch(tmp_path / "model", lambda: None))
     assert not drops and (driver.staging / staged.folder / "weights").read_bytes() == WEIGHTS

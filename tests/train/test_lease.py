@@ -32,7 +32,7 @@ def quick(s3, monkeypatch):
     monkeypatch.setattr(lease, "RENEW_S", 0.5)
     monkeypatch.setattr(lease, "_EXPIRY_S", 200)
     monkeypatch.setattr(lease, "_TIMEOUT_S", 100)
-    monkeypatch.setattr(bucket, "_PAUSES_S", (0.01, 0.01))
+    monkeypatch.setattr(bucket, "PAUSES_S", (0.01, 0.01))
 
 
 @pytest.fixture
@@ -71,10 +71,10 @@ def save(directory, name, sequence, weights=b"weights"):
 
 def crash(directory):
     """As under SIGKILL: nothing more is written, at the URL or in the local copy."""
-    directory._uploader.close()
-    directory._lease._released.set()
-    with directory._lease._writing:
-        directory._lock.close()
+    directory.uploader.close()
+    directory.lease.released.set()
+    with directory.lease.write_lock:
+        directory.lock_file.close()
 
 
 def admitted(directories):

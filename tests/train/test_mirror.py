@@ -18,7 +18,7 @@ from shoal._base.export_record import RECORD
 from shoal._runs.buckets import bucket as buckets
 from shoal._runs.buckets.bucket import ABSENT, Bucket, ConflictError, Contents, Entry
 from shoal._runs.checkpoint_manifest import MANIFEST, UNFINISHED
-from shoal._runs.object_storage.conditional_writes import FencedBucket
+from shoal._runs.object_storage.conditional_writes import ConditionalBucket
 from shoal._runs.object_storage.mirror import Mirror, pull
 from shoal.errors import StorageError
 from tests.train.stored_folders import whole_checkpoints, write_checkpoint, write_folder, write_model
@@ -73,7 +73,7 @@ class Store(Bucket):
 class Driver:
     def __init__(self, store, root, conditional=True):
         lease = types.SimpleNamespace(check=lambda: None, confirm=lambda: None, is_conditional=conditional)
-        self.root, self.mirror = root, Mirror(store, FencedBucket(store, lease), root)
+        self.root, self.mirror = root, Mirror(store, ConditionalBucket(store, lease), root)
         root.mkdir(parents=True)
         pull(store, root, self.mirror.survey(), self.mirror.stored)
 
@@ -92,7 +92,7 @@ class Driver:
 
 
 def whole_models(objects):
-    """The weights of each sealed export, by its folder."""
+    """The weights of each complete export, by its folder."""
     folders = [name.removesuffix(f"/{RECORD}") for name in objects if name.endswith(RECORD)]
     assert all(f"{folder}/config.json" in objects for folder in folders if not folder.startswith(".incoming"))
     return {folder: objects.get(f"{folder}/model.safetensors") for folder in folders}
@@ -273,7 +273,7 @@ def test_what_the_first_release_left_half_done_is_finished(tmp_path):
 
 def test_a_listing_that_fails_is_not_taken_for_an_empty_one(monkeypatch):
     monkeypatch.delattr(MemoryFileSystem, "find", raising=False)  # most file systems walk, as fsspec's base class does
-    monkeypatch.setattr(buckets, "_PAUSES_S", (0,))
+    monkeypatch.setattr(buckets, "PAUSES_S", (0,))
     (bucket := Bucket(f"memory://{uuid.uuid4().hex}")).write("a/b", b"1")
     listing, failures = MemoryFileSystem.ls, [3]
 

@@ -19,7 +19,7 @@ from tests.support import wait_for
 from tests.train.s3 import BUCKET, error_answer
 from tests.train.stored_folders import write_checkpoint
 
-PAUSES_S = buckets._PAUSES_S
+PAUSES_S = buckets.PAUSES_S
 PART = 5 << 20  # the least that S3 allows
 DATA = random.Random(0).randbytes(2 * PART + 7)
 
@@ -27,7 +27,7 @@ DATA = random.Random(0).randbytes(2 * PART + 7)
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(s3_module, "_PART_BYTES", PART)
-    monkeypatch.setattr(buckets, "_PAUSES_S", (0.01, 0.01))
+    monkeypatch.setattr(buckets, "PAUSES_S", (0.01, 0.01))
 
 
 def unfinished(s3):
@@ -84,7 +84,7 @@ def test_a_copy_carries_the_users_encryption_key_for_its_source(s3, monkeypatch)
 
 def test_a_store_that_takes_one_write_a_second_to_a_file_can_be_written(s3, monkeypatch):
     pauses = []
-    monkeypatch.setattr(buckets, "_PAUSES_S", PAUSES_S)
+    monkeypatch.setattr(buckets, "PAUSES_S", PAUSES_S)
     monkeypatch.setattr(buckets, "time", types.SimpleNamespace(sleep=pauses.append))
     s3.answer = lambda request: error_answer(429, "TooManyRequests") if sum(pauses) < 1 else request.forward()
     bucket = open_bucket(s3.url)
@@ -109,11 +109,13 @@ def test_the_users_settings_for_s3_apply(s3, monkeypatch):
 
 
 def test_a_listing_has_all_its_pages(s3, monkeypatch):
-    bucket, request = open_bucket(s3.url), s3_module.S3Bucket._request
+    monkeypatch.setitem(fsspec.config.conf["s3"], "s3_additional_kwargs", {"MaxKeys": 1})
+    bucket, pages = open_bucket(s3.url), []
     for name in ("run/a", "run/b", "run/c d", "run-2/a"):
         bucket.write(name, b"1")
-    monkeypatch.setattr(bucket, "_request", lambda *words, **options: request(bucket, *words, **options, MaxKeys=1))
+    s3.answer = lambda request: pages.append(request.path) or request.forward()
     assert bucket.sizes("run") == {"run/a": 1, "run/b": 1, "run/c d": 1}
+    assert len(pages) >= 4
 
 
 def test_an_upload_that_stalls_is_tried_again_and_one_that_is_slow_is_not(s3):
@@ -126,7 +128,7 @@ def test_an_upload_that_stalls_is_tried_again_and_one_that_is_slow_is_not(s3):
         for _ in range(64):
             request.rfile.read(1 << 20)
             time.sleep(0.05)  # the link's speed
-        request._body = b""
+        request.received = b""
         return 200, [("ETag", '"slow"')], b""
 
     s3.answer = answer

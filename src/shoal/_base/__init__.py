@@ -1,4 +1,4 @@
-"""What every layer needs: checks of settings, paths, signals, files from the Hub, and safe ways to write files."""
+"""What several layers need: checks of settings, safe ways to write files, exported models, the Hub, and signals."""
 
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,9 @@ if TYPE_CHECKING:
         finish_interrupted_moves,
         flush_to_disk,
         last_whole,
+        link_or_copy,
         move_into_place,
+        replacing,
         write_atomically,
         write_json,
     )
@@ -46,7 +48,16 @@ if TYPE_CHECKING:
     from shoal._base.model_files import copy_side_files, side_files
     from shoal._base.msgpack_values import decode_value, encode_value
     from shoal._base.output_paths import OutputKind
-    from shoal._base.paths import absolute, cache_folder, expand, files_in, listed, model_folder
+    from shoal._base.paths import (
+        absolute,
+        cache_folder,
+        expand,
+        files_in,
+        first_bytes,
+        join_first,
+        listed,
+        model_folder,
+    )
     from shoal._base.permissions import restrict_copies
     from shoal._base.printing import never_fail_to_print, reader_has_gone
     from shoal._base.process_context import this_process

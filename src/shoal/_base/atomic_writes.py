@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import errno
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -12,23 +14,36 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _REPLACED = ".replaced-"
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a temporary path to write a file at. If the block succeeds, that file is renamed to `path`."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(data)
+        yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
+    with replacing(path) as partial, open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(data)
+
+
+def link_or_copy(source: str | Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # The file system may have no hard links. If the source is missing, the copy fails too.
+        shutil.copy2(source, target)
+
+
 def write_json(path: Path, value: object) -> None:
-    """Atomically, and laid out for people to read."""
+    """Writes JSON atomically, indented for people to read."""
     write_atomically(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
 def exchange(first: Path, second: Path) -> bool:
-    """Swap two folders by one rename. False if the file system cannot, as NFS cannot."""
+    """Swaps two folders by one rename. Returns False if the file system cannot do that, as on NFS."""
     renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
     return renameat2 is not None and not renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE)
 
@@ -46,7 +61,7 @@ def move_into_place(source: Path, target: Path) -> None:
 
 
 def last_whole(target: Path) -> Path:
-    """For readers: where a folder is, even if its replacement was interrupted."""
+    """Returns `target`, or the earlier version of it if a crash interrupted `move_into_place`."""
     return old if not target.exists() and (old := _replaced(target)) else target
 
 
@@ -71,5 +86,8 @@ def flush_to_disk(paths: list[Path]) -> None:
             descriptor = os.open(path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot flush a folder.
+                    raise
             finally:
                 os.close(descriptor)

@@ -1,4 +1,4 @@
-"""Checks of a setting's value, whose errors name the setting."""
+"""Checks of a setting's value. Each raises a `ConfigError` that names the setting, and accepts NumPy's numbers."""
 
 import math
 import numbers
@@ -28,6 +28,6 @@ def check_choice(name: str, value: object, *choices: str) -> None:
 
 
 def check_kind(name: str, value: object, kind: type) -> None:
-    """None passes."""
+    """Checks the type of an optional setting, so None is accepted."""
     if value is not None and not isinstance(value, kind):
         raise ConfigError(f"{name} must be a {kind.__name__}, not {value!r}.")

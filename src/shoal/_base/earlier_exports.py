@@ -12,7 +12,7 @@ import shutil
 import stat
 from pathlib import Path
 
-from shoal._base.atomic_writes import exchange, flush_to_disk
+from shoal._base.atomic_writes import exchange, flush_to_disk, link_or_copy
 from shoal._base.export_record import RECORD, Record, is_as_written, is_loaded, read_record
 from shoal._base.paths import files_in, listed
 
@@ -39,7 +39,10 @@ def kept_exports(folder: Path) -> list[Path]:
 
 
 def lasting_name(folder: Path) -> Path:
-    """A path that goes on meaning the weights that are in `folder` now. Only a run's `model/` has another."""
+    """Returns a path that will always hold the weights that are in `folder` now.
+
+    For a run's `model/`, that is its link in `exports/`. Any other folder is returned as it is.
+    """
     model = folder.resolve()
     if model.name != "model" or not is_runs_export(model) or (record := read_record(model)) is None:
         return folder
@@ -60,21 +63,21 @@ def replace_model(run: Path, new: Path) -> None:
 
 
 def finish_replacing(run: Path) -> None:
-    """Go on from wherever `replace_model` has got to. The run's lock must be held."""
+    """Completes a `replace_model`, also one that a crash interrupted. The caller must hold the run's lock."""
     model, outgoing = run / "model", run / _OUTGOING
     for incoming in run.glob(f"{_INCOMING}*"):
         record = read_record(incoming)
-        if record is not None and incoming.name == _INCOMING + record.export:  # or else it is the earlier one by now
+        if record is not None and incoming.name == _INCOMING + record.export:  # If not, the swap is done.
             _swap_in(incoming, model, outgoing)
         if incoming.exists():
             incoming.rename(outgoing)
         flush_to_disk([run])
     if outgoing.exists():
-        _keep(outgoing, model)
+        _keep_earlier(outgoing, model)
 
 
 def keep_aside(run: Path, folder: Path, name: str) -> Path:
-    """Move a folder among the kept exports, under that name or the next that is free."""
+    """Moves a folder into the run's `exports/`, under this name or the next free one, and returns its new path."""
     (run / KEPT).mkdir(exist_ok=True)
     if (kept := _free_name(run, name)).is_symlink():
         kept.unlink()
@@ -87,7 +90,7 @@ def keep_aside(run: Path, folder: Path, name: str) -> Path:
 
 def _swap_in(incoming: Path, model: Path, outgoing: Path) -> None:
     if model.exists():
-        _link_users_files(model, incoming)
+        _link_user_files(model, incoming)
     for link in filter(_is_our_link, (model.parent / KEPT).glob("*")):
         link.unlink()
     if model.exists():
@@ -97,22 +100,19 @@ def _swap_in(incoming: Path, model: Path, outgoing: Path) -> None:
     incoming.rename(model)
 
 
-def _link_users_files(earlier: Path, new: Path) -> None:
-    """Have them in both folders, so that they are in `model/` at every moment."""
+def _link_user_files(earlier: Path, new: Path) -> None:
+    """Links the user's files into the new export, so that they are in `model/` before and after the swap."""
     record = read_record(earlier)
 
     def left_behind(parent: str, entries: list[str]) -> list[str]:
         names = {entry: str(Path(parent, entry).relative_to(earlier)) for entry in entries}
-        return [entry for entry, name in names.items() if not _stays(earlier, name, record)]
+        return [entry for entry, name in names.items() if not _stays_in_model(earlier, name, record)]
 
     def link(source: str, target: str) -> None:
-        """The target may be the new export's own README, say. A copy that fails leaves that as it is."""
+        """The target may exist, as the new export's README does. A copy that fails must leave that file whole."""
         (partial := new / ".shoal-partial").unlink(missing_ok=True)
         try:
-            try:
-                os.link(source, partial)
-            except OSError:
-                shutil.copy2(source, partial)
+            link_or_copy(source, partial)
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
@@ -121,16 +121,17 @@ def _link_users_files(earlier: Path, new: Path) -> None:
         shutil.copytree(earlier, new, symlinks=True, ignore=left_behind, copy_function=link, dirs_exist_ok=True)
 
 
-def _stays(folder: Path, name: str, record: Record | None) -> bool:
-    """Whether it belongs in `model/` under any weights. Of a folder, each entry is asked too."""
+def _stays_in_model(folder: Path, name: str, record: Record | None) -> bool:
+    """Whether an entry is the user's own, and cannot change which model loads from the folder."""
     if record is not None and name in record.files and not record.sums:
         return False  # Without checksums, a copy of the folder would look like an edit of each file.
     return name != RECORD and not is_loaded(name) and not is_as_written(folder, name, record)
 
 
-def _keep(earlier: Path, model: Path) -> None:
+def _keep_earlier(earlier: Path, model: Path) -> None:
+    """Moves the replaced export into `exports/`, and tells the user where their own files are now."""
     record, new = read_record(earlier), read_record(model)
-    stayed, left = _unlink_second_names(earlier, model), list[str]()
+    stayed, left = _unlink_duplicates(earlier, model), list[str]()
     for name in files_in(earlier):
         # The export's own weights are not read again only to say whether they have been edited.
         is_weights = record is not None and name in record.files and name.endswith(".safetensors")
@@ -158,24 +159,24 @@ def _keep(earlier: Path, model: Path) -> None:
         _log.warning(text, kept, listed(left), model)
 
 
-def _unlink_second_names(earlier: Path, model: Path) -> list[str]:
-    """Finish the move that `_link_users_files` began. Returns the files that are now only in `model`."""
+def _unlink_duplicates(earlier: Path, model: Path) -> list[str]:
+    """Finish the move that `_link_user_files` began. Returns the files that are now only in `model`."""
     moved = []
     for path in sorted(earlier.rglob("*"), reverse=True):  # a folder comes after its entries
-        twin = model / (name := path.relative_to(earlier))
+        other = model / (name := path.relative_to(earlier))
         with contextlib.suppress(OSError):
             if path.is_dir() and not path.is_symlink():
-                if twin.is_dir():
+                if other.is_dir():
                     path.rmdir()
-            elif _is_second_name(path, twin):
+            elif _is_same_file(path, other):
                 path.unlink()
                 moved.append(str(name))
     return moved
 
 
-def _is_second_name(path: Path, twin: Path) -> bool:
-    """Whether `twin` is a hard link to it, or the same symbolic link."""
-    return path.readlink() == twin.readlink() if path.is_symlink() else os.path.samestat(path.lstat(), twin.lstat())
+def _is_same_file(path: Path, other: Path) -> bool:
+    """Whether `other` is a hard link to `path`, or both are the same symbolic link."""
+    return path.readlink() == other.readlink() if path.is_symlink() else os.path.samestat(path.lstat(), other.lstat())
 
 
 def _free_name(run: Path, name: str) -> Path:

@@ -32,13 +32,13 @@ class Record(msgspec.Struct):
     step: int
     files: list[str]
     export: str = ""
-    """It tells two exports of one step apart."""
+    """A random id, which tells two exports of one step apart."""
     sums: dict[str, FileSum] = {}
-    """Of the files as they were written. The first release recorded none."""
+    """The files' checksums when they were written. The first release recorded none."""
 
 
 def write_record(folder: Path, step: int) -> Record:
-    """The last part of an export. Afterwards, all of it is on the disk."""
+    """Completes an export: writes its record, and flushes all of its files to the disk."""
     files = [name for name in files_in(folder) if name != RECORD]  # which a failed attempt may have left
     record = Record(_FORMAT, step, files, uuid.uuid4().hex, {name: sum_file(folder / name) for name in files})
     (folder / RECORD).write_bytes(msgspec.json.encode(record))
@@ -69,7 +69,7 @@ def is_loaded(name: str) -> bool:
 
 
 def is_as_written(folder: Path, name: str, record: Record | None) -> bool:
-    """Whether it is a file of the export that nobody has changed."""
+    """Whether this file is part of the export, and has not been changed since."""
     if record is None or name not in record.files or not (path := folder / name).is_file():
         return False
     if (written := record.sums.get(name)) is None:

@@ -10,6 +10,6 @@ def install_line(extra: str) -> str:
 
 
 def require(module: str, extra: str) -> None:
-    """It imports nothing."""
+    """Raises an error that names the extra if a module is not installed. It does not import the module."""
     if find_spec(module) is None:
         raise ConfigError(f"{module} is not installed. {install_line(extra)}")

@@ -1,4 +1,4 @@
-"""What a GPU computes natively."""
+"""Which dtypes a GPU computes natively."""
 
 from typing import Any
 

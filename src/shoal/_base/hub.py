@@ -50,7 +50,7 @@ class HubCommit:
         return None
 
     def fetch_side_files(self) -> None:
-        """Before training, so that an export needs no network."""
+        """Downloads the tokenizer, licence and so on before training, so that the export needs no network."""
         from huggingface_hub import constants, list_repo_files
 
         if constants.HF_HUB_OFFLINE or cached_side_files(self.name, self.revision) is not None:
@@ -93,7 +93,7 @@ def _listing(name: str, revision: str | None) -> Path:
 
 
 def cause_of(error: BaseException) -> str:
-    """The hub client reports a refusal as a file that is not in the cache, with the refusal as its cause."""
+    """Describes an error in one line. The Hub's client disguises a refusal as a cache miss, which this undoes."""
     if type(error).__name__ == "LocalEntryNotFoundError":
         error = error.__cause__ or error
     return f"{type(error).__name__}: {' '.join(str(error).split())}"

@@ -22,11 +22,11 @@ class JsonLines:
         self.rows: list[dict[str, Any]] = []
         data = path.read_bytes() if path.exists() else b""
         for line in data.splitlines():
-            with contextlib.suppress(ValueError):  # torn by a crash
+            with contextlib.suppress(ValueError):  # A crash has cut the line short.
                 self.rows.append(decode_json(line, dict[str, Any]))
         # How many of the rows the file has, and in how many bytes. None if it must be written anew.
-        is_sound = data.count(b"\n") == len(self.rows) and data[-1:] in b"\n"
-        self._written: tuple[int, int] | None = (len(self.rows), len(data)) if is_sound else None
+        is_intact = data.count(b"\n") == len(self.rows) and data[-1:] in b"\n"
+        self._written: tuple[int, int] | None = (len(self.rows), len(data)) if is_intact else None
         self._failed_at = -math.inf
 
     def append(self, row: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The lock that a directory's one writer holds. It goes with its process."""
+"""The file lock that a directory's one writer holds. The kernel releases it when that process dies."""
 
 import fcntl
 import os
@@ -20,7 +20,7 @@ def try_lock(file: IO[str]) -> bool:
 
 
 def take_lock(file: IO[str], what: str, location: str) -> None:
-    """`file` is open for appending. `what` is the kind of writer, for the error."""
+    """Locks a file that is open for appending, or raises. `what` is "run" or "sweep", for the error."""
     deadline = time.monotonic() + _PATIENCE_S
     while not try_lock(file):
         if time.monotonic() > deadline:
@@ -34,7 +34,7 @@ def take_lock(file: IO[str], what: str, location: str) -> None:
 
 
 def release_lock(file: IO[str]) -> None:
-    """Closing the file is not enough if this process has forked."""
+    """Unlocks the file. Closing it is not enough if this process has forked."""
     fcntl.flock(file, fcntl.LOCK_UN)
 
 

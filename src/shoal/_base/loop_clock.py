@@ -1,4 +1,4 @@
-"""The time by which an event loop judges other processes."""
+"""The clock by which an event loop decides that another process has been silent for too long."""
 
 import time
 
@@ -6,12 +6,12 @@ _LONGEST_TURN_S = 0.5
 
 
 class LoopClock:
-    """A long turn of the loop is this process's own delay, so it counts as a short one, and is held against nobody."""
+    """Counts a long turn of the loop as a short one, so that this process's own delay does not time others out."""
 
     def __init__(self) -> None:
         self._ticked_at = time.monotonic()
 
     def tick(self) -> float:
-        """The seconds that count since the last call."""
+        """Returns the seconds since the last call, up to half a second."""
         before, self._ticked_at = self._ticked_at, time.monotonic()
         return min(self._ticked_at - before, _LONGEST_TURN_S)

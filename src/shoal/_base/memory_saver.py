@@ -33,7 +33,7 @@ def get_tms_env_vars() -> dict[str, str]:
 
 
 def worker_variables() -> dict[str, str]:
-    """The same where it works, and nothing elsewhere: a machine with no NVIDIA driver could start no process."""
+    """As `get_tms_env_vars`, but empty where the hook cannot load. With no NVIDIA driver, no process could start."""
     with contextlib.suppress(ConfigError, OSError):
         preloaded = "torch_memory_saver" in os.environ.get("LD_PRELOAD", "")
         if not preloaded and (variables := get_tms_env_vars()) and _loads(variables["LD_PRELOAD"]):

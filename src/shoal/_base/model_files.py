@@ -1,4 +1,4 @@
-"""A model's files besides its config and weights: its tokenizer, processor, licence, code and so on."""
+"""A model's "side files": all but its config and weights, such as its tokenizer, processor, licence and code."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""JSON-like objects as msgpack. What would come back as something else is refused."""
+"""Encodes JSON-like values as msgpack, and refuses any value that would be decoded as another type."""
 
 from typing import Any
 

@@ -1,12 +1,10 @@
-"""Paths as users type them."""
+"""Reads paths as users type them, and lists files for messages."""
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from shoal.errors import ConfigError
-
-_LISTED = 10
 
 
 def expand(path: str | Path) -> Path:
@@ -15,7 +13,7 @@ def expand(path: str | Path) -> Path:
 
 
 def absolute(path: str) -> str:
-    """A path as a run records it, in TOML and JSON."""
+    """Returns the absolute path that a run records. It must be valid UTF-8, to be written in TOML and JSON."""
     whole = str(expand(path).absolute())
     try:
         whole.encode()
@@ -37,16 +35,28 @@ def model_folder(name: str, setting: str = "--model") -> Path | None:
 
 
 def cache_folder() -> Path:
-    """For this machine's working copies of what lives elsewhere."""
+    """Returns the folder for this machine's working copies of files that are stored elsewhere."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "shoal"
 
 
 def files_in(folder: Path) -> list[str]:
-    """Their names within it, however deep."""
+    """Returns the sorted relative paths of all the files in a folder and its subfolders."""
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
 def listed(names: Iterable[str]) -> str:
-    """Files within a folder, for a message. A subfolder stands for all that is in it."""
-    entries = sorted({name.partition("/")[0] + "/" * ("/" in name) for name in names})
-    return ", ".join(entries[:_LISTED] + ["..."] * (len(entries) > _LISTED))
+    """Lists files within a folder, for a message. A subfolder is named in place of all that is in it."""
+    return join_first(10, sorted({name.partition("/")[0] + "/" * ("/" in name) for name in names}))
+
+
+def join_first(count: int, texts: list[str]) -> str:
+    """Joins up to `count` texts with commas, and adds "..." if there are more."""
+    return ", ".join(texts if len(texts) <= count else [*texts[:count], "..."])
+
+
+def first_bytes(path: Path) -> bytes:
+    """Returns enough of a file to recognise it by, or nothing if the path is not a regular file."""
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(4096)

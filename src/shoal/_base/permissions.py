@@ -1,4 +1,4 @@
-"""Who may read a copy of a user's file: nobody who cannot read the file itself."""
+"""Keeps copies of a user's data file from being read by anyone who cannot read the file itself."""
 
 import os
 import stat
@@ -10,7 +10,7 @@ def _readers_of(source: Path, group: int) -> int:
     file, folders = source.stat(), [folder.stat() for folder in source.resolve().parents]
 
     def group_may(status: os.stat_result, bit: int) -> bool:
-        """`bit` is one of the others'. Those in another group than the file's may or may not be in its group too."""
+        """Whether all members of `group` have a permission, which `bit` gives as one of the `S_I*OTH` bits."""
         by_group, by_others = status.st_mode >> 3 & bit, status.st_mode & bit
         return bool(by_group and (by_others or status.st_gid == group))
 
@@ -21,7 +21,7 @@ def _readers_of(source: Path, group: int) -> int:
 
 
 def restrict_copies(folder: Path, *sources: Path) -> None:
-    """Make it if need be, and close it and what it holds to all who cannot read the sources."""
+    """Makes the folder if it is missing, and closes it and its contents to all who cannot read the sources."""
     folder.mkdir(parents=True, exist_ok=True)
     folder, allowed = folder.resolve(), 0o777  # It may be a link to another disk.
     for source in sources:

@@ -1,4 +1,4 @@
-"""Standard output and error for a process whose work matters more than what it prints."""
+"""Makes `print` drop what cannot be written, so that a closed pipe or a full disk does not end a run."""
 
 import contextlib
 import io

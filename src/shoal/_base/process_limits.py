@@ -1,4 +1,4 @@
-"""How much memory this process could still have."""
+"""The limits on this process: how much memory it can still get, and how many files it may open."""
 
 import contextlib
 import resource
@@ -38,7 +38,7 @@ def _room(group: Path, limit: str, usage: str, prefix: str) -> int:
 
 
 def allow_many_open() -> None:
-    """Each connection takes a descriptor, and the usual soft limit is 1,024."""
+    """Raises the limit on open files, which is usually 1,024. Each connection counts as one."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

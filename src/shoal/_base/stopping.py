@@ -1,4 +1,4 @@
-"""Putting off the signals that end a process, until its work is saved."""
+"""The two ways to stop a run cleanly: a signal, which is put off until the work is saved, and a call of `stop()`."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ def deferred_signals(on_signal: Callable[[], None]) -> Iterator[None]:
     before = {}
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            usual = signal.getsignal(number)  # None if it was set outside Python, and so is beyond restoring
+            usual = signal.getsignal(number)  # None if it was set outside Python, and cannot be restored
             if usual is not None and (number, usual) != (signal.SIGHUP, signal.SIG_IGN):  # nohup
                 before[int(number)] = signal.signal(number, handle)
     try:
@@ -36,13 +36,16 @@ def deferred_signals(on_signal: Callable[[], None]) -> Iterator[None]:
 
 
 def catch_sigterm(handler: Callable[[int, object], None]) -> None:
-    """In this process alone: its children, such as a pool's, must still die when they are terminated."""
+    """Handles SIGTERM in this process only. Its children, such as a pool's, still die when they get that signal."""
     signal.signal(signal.SIGTERM, handler)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
 class StopSwitch:
-    """It passes on one request for each `fit()`, since a second would mean not to save. An early one is kept."""
+    """Passes a user's `stop()` on to the running `fit()`, or to the next one if none is running.
+
+    Only the first request is passed on, since a second would mean to stop without saving.
+    """
 
     def __init__(self) -> None:
         self._asked = False

@@ -1,4 +1,4 @@
-"""Reading what Shoal has stored: its format's version, and how deep any value may be nested."""
+"""Decodes the JSON that Shoal has stored, and refuses a newer format or values that are nested too deep."""
 
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,8 +8,8 @@ import msgspec
 from shoal.errors import RunDirectoryError, ShoalError
 
 MAX_DEPTH = 64
-"""Of users' values. Python's own limit would be met later, in whatever walks them."""
-_MAX_STORED_DEPTH = 3 * MAX_DEPTH  # a file wraps them
+"""How deep a user's value may be nested. A deeper one could raise `RecursionError` at some later point."""
+_MAX_STORED_DEPTH = 3 * MAX_DEPTH  # A stored file adds levels of its own.
 
 _Stored = TypeVar("_Stored")
 
@@ -29,7 +29,7 @@ def check_format(where: Path | str, found: int, known: int, error: type[ShoalErr
 
 
 def decode_json(data: bytes | msgspec.Raw, kind: type[_Stored]) -> _Stored:
-    """Whatever is wrong with it raises `ValueError`."""
+    """Decodes JSON as the given type. Any fault in the data raises `ValueError`."""
     try:
         text = bytes(data)
         brackets = text.count(b"[") + text.count(b"{")
@@ -49,6 +49,6 @@ class _Versioned(msgspec.Struct):
 def decode_versioned(
     where: Path | str, data: bytes, kind: type[_Stored], known: int, error: type[ShoalError] = RunDirectoryError
 ) -> _Stored:
-    """A newer format raises `error`, whatever else it holds. So it is never taken for damage."""
+    """As `decode_json`, but a `format` above `known` raises `error`, so that a newer file is not taken for damage."""
     check_format(where, decode_json(data, _Versioned).format, known, error)
     return decode_json(data, kind)

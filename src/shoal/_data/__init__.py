@@ -1,16 +1,12 @@
-"""From a data file to token ids and targets.
+"""From a data file to token ids and targets. Importing it loads neither torch nor transformers.
 
-Each stage streams into the next:
+`training_rows` streams each row of a file through these stages, and `prompt_rows` does so for prompts alone:
 
-    readers    file -> records (columns and a line number)
-    rows       record -> conversation or text, by way of `shapes`, `columns` and `messages`
-    chat       conversation -> sequences of prompts and replies, by way of `template`, `replies` and `tracing`
-    encode     sequences -> token ids and targets, by way of `segments`
-    store      token ids and targets -> memory-mapped files
-
-`prompts` takes the same way for rows that need only a prompt.
-
-Importing this package loads neither torch nor transformers.
+    readers            file -> raw rows, which have columns and a line number
+    parsing            raw row -> conversation or plain text
+    chat_templates     conversation -> prompts and replies, as text
+    row_encoder        text -> token ids and targets
+    token_cache        token ids and targets -> memory-mapped files
 """
 
 from typing import TYPE_CHECKING

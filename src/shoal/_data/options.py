@@ -51,7 +51,7 @@ class DataOptions:
                 f"--prompt-column and --completion-column are both {self.prompt_column!r}. "
                 "To train on one column, use --text-column."
             )
-        _ = self.variables  # which refuses a malformed one
+        _ = self.variables  # This raises if one is malformed.
 
     @property
     def limit(self) -> int | None:
@@ -78,10 +78,5 @@ class DataOptions:
         return formats.intersection(*(_FORMATS_OF_COLUMN_FLAG[flag] for flag in self._named_columns()))
 
     def _named_columns(self) -> dict[str, str]:
-        columns = {
-            "--messages-column": self.messages_column,
-            "--prompt-column": self.prompt_column,
-            "--completion-column": self.completion_column,
-            "--text-column": self.text_column,
-        }
+        columns = {flag: getattr(self, flag[2:].replace("-", "_")) for flag in _FORMATS_OF_COLUMN_FLAG}
         return {flag: column for flag, column in columns.items() if column is not None}

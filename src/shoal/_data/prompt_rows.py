@@ -1,4 +1,4 @@
-"""Files whose rows need only a prompt. Each is stored as its tokens, with the columns that are in use beside them."""
+"""Checks, tokenizes and stores a file of prompts. The answer and the columns that rewards read are stored with each."""
 
 import itertools
 from collections.abc import Callable, Iterator, Set
@@ -12,20 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal._base import decode_value, encode_value
-from shoal._data.chat_templates import ChatRenderer, UnfitError
+from shoal._data.chat_templates import CannotRenderError, ChatRenderer
 from shoal._data.options import DataOptions
-from shoal._data.parsing import BREAK, Shape, as_message, parse_prompt, prompt_shapes
-from shoal._data.readers import Place, Record, RowError, as_text, well_formed
+from shoal._data.parsing import BREAK, RowSchema, as_message, parse_prompt, prompt_schemas
+from shoal._data.readers import Place, RawRow, RowError, as_text, well_formed
 from shoal._data.segment_tokenizer import Segment, SegmentTokenizer
-from shoal._data.summary import (
-    FALLBACK_WARNING,
-    LABELLED_BAD_WARNING,
-    SPECIAL_TOKENS_WARNING,
-    UNFIT_WARNING,
-    Findings,
-    add_finding,
-    describe,
-)
+from shoal._data.summary import Summary
 from shoal._data.token_cache import LINES, RunningDigest, StoredRows
 from shoal._data.tokenizer import fingerprint, uses_fallback
 from shoal._data.training_rows import open_rows, store_file
@@ -35,46 +27,35 @@ _BATCH_ROWS = 64
 
 
 @dataclass
-class PromptSummary:
-    """
+class PromptSummary(Summary):
+    """The counts for a file of prompts.
+
     Attributes:
-        max_length: The limit on a prompt's tokens, if there is one.
         columns: The names of all the rows' columns. The first is the prompt's.
         spellings: How the file spells those names, where that differs.
         stop_ids: The tokens that end the assistant's reply under the chat template.
-        longest: Tokens in the longest prompt, kept or not.
         unanswered: How many kept rows have no answer.
         digest: What the rows' digest would be if all their columns were stored.
     """
 
-    max_length: int | None
-    fallback_template: bool
-    line_unit: str = "line"
     columns: list[str] = field(default_factory=list)
     spellings: dict[str, str] = field(default_factory=dict)
     stop_ids: list[int] = field(default_factory=list)
-    rows: int = 0
-    tokens: int = 0
-    longest: int = 0
     unanswered: int = 0
     digest: str = ""
-    findings: Findings = field(default_factory=dict)
 
     def warnings(self) -> list[str]:
         sentences = {
-            "special_tokens": SPECIAL_TOKENS_WARNING,
-            "labelled_bad": LABELLED_BAD_WARNING,
-            "unfit": UNFIT_WARNING,
             "long": "Dropped {} whose prompt is too long: --max-length less --max-new-tokens leaves "
             f"{self.max_length or 0:,} tokens, and the longest has {self.longest:,}.",
             "empty": "Dropped {} whose prompt is empty.",
         }
-        return [FALLBACK_WARNING] * self.fallback_template + describe(self.findings, sentences, self.line_unit)
+        return self._describe(sentences)
 
 
 @dataclass(frozen=True)
 class PromptRow:
-    """What rewards are given of a row. `prompt` is a text or a list of messages, as in the file."""
+    """The part of a row that rewards get. `prompt` is a text or a list of messages, as in the file."""
 
     prompt: Any
     answer: str | None
@@ -96,7 +77,7 @@ class Prompts(StoredRows[PromptSummary]):
     summary_type = PromptSummary
 
     def __init__(self, folder: Path, summary: PromptSummary, digest: str) -> None:
-        """A file is the same data whichever of its columns the rewards read."""
+        """The digest covers all columns, so that it does not change with the columns that the rewards read."""
         super().__init__(folder, summary, summary.digest or digest)
 
     @classmethod
@@ -113,7 +94,7 @@ class Prompts(StoredRows[PromptSummary]):
         return list(self._tokens[self._span(index)].tolist())
 
     def row(self, index: int) -> bytes:
-        """For `PromptRow.decode`."""
+        """Returns a row as the bytes that `PromptRow.decode` takes."""
         return self._rows[self._bounds[index] : self._bounds[index + 1]].tobytes()
 
     @cached_property
@@ -134,7 +115,7 @@ def prepare_prompts(
     resuming: bool = False,
     columns: Set[str] | None = None,
 ) -> Prompts:
-    """As `prepare`. A prompt is never cut, since a part of it asks something else.
+    """As `prepare`, for prompts. One that is too long is never cut, since that would change the question.
 
     Beside each prompt and its answer it stores these `columns`, or with None, all.
     """
@@ -160,72 +141,72 @@ def _scan(
     on_progress: Callable[[int], None],
     kept: Set[str] | None,
 ) -> Iterator[tuple[Any, ...]]:
-    shape, summary.line_unit, records = open_rows(path, options, prompt_shapes(options))
+    schema, summary.line_unit, raw_rows = open_rows(path, options, prompt_schemas(options))
     chat, segments = ChatRenderer(tokenizer, options), SegmentTokenizer(tokenizer)
     summary.stop_ids = [chat.template.id_of(chat.template.stop)]
-    columns, count, whole = {shape.columns[0]: None}, 0, RunningDigest(Prompts.files)
-    while batch := list(itertools.islice(records, _BATCH_ROWS)):
-        rendered = [(record, *one) for record in batch if (one := _render(record, shape, chat, options, summary))]
-        pieces = [segments.pieces([Segment(text, False)]) for _, text, _ in rendered]
-        segments.prefetch(pieces)
-        for (record, _, row), prompt in zip(rendered, pieces, strict=True):
+    columns, count, whole = {schema.columns[0]: None}, 0, RunningDigest(Prompts.files)
+    while batch := list(itertools.islice(raw_rows, _BATCH_ROWS)):
+        rendered = [(raw, *one) for raw in batch if (one := _render(raw, schema, chat, options, summary))]
+        chunks = [segments.chunks([Segment(text, False)]) for _, text, _ in rendered]
+        segments.prefetch(chunks)
+        for (raw, _, row), prompt in zip(rendered, chunks, strict=True):
             ids, _, length, _ = segments.tokenize(prompt, options.limit)
             summary.longest = max(summary.longest, length)
             if length > len(ids):
                 if options.max_length is None:
-                    raise record.place.error(
+                    raise raw.place.error(
                         f"the prompt has {length:,} tokens, and the model has room for {options.limit:,} before "
                         "--max-new-tokens. Shorten or remove the row, or give --max-length to leave such rows out."
                     )
-                add_finding(summary.findings, "long", record.place)
+                summary.note("long", raw.place)
                 continue
             summary.rows, summary.tokens = summary.rows + 1, summary.tokens + len(ids)
             summary.unanswered += row.answer is None
-            summary.spellings |= record.spellings
+            summary.spellings |= raw.spellings
             columns |= dict.fromkeys(row.columns)
-            whole.add(values := _values(ids, row, record.place))
+            whole.add(values := _values(ids, row, raw.place))
             if kept is not None:
                 stored = {name: value for name, value in row.columns.items() if name in kept}
-                values = _values(ids, PromptRow(row.prompt, row.answer, stored), record.place)
+                values = _values(ids, PromptRow(row.prompt, row.answer, stored), raw.place)
             yield values
         on_progress(count := count + len(batch))
     summary.columns, summary.digest = list(columns), whole.result()
     if not summary.rows:
-        fix = "Raise --max-length" if "long" in summary.findings else f"Check {shape.columns[0]}"
+        fix = "Raise --max-length" if "long" in summary.findings else f"Check {schema.columns[0]}"
         raise DataError(f"{path} has no prompt to train on. {summary.warnings()[-1]} {fix}.")
 
 
 def _render(
-    record: Record, shape: Shape, chat: ChatRenderer, options: DataOptions, summary: PromptSummary
+    raw: RawRow, schema: RowSchema, chat: ChatRenderer, options: DataOptions, summary: PromptSummary
 ) -> tuple[str, PromptRow] | None:
     """The text of a row's prompt, and what rewards get. None if the row is left out."""
     try:
-        prompt = parse_prompt(record.without(options.ignore_column), shape, options)
+        prompt = parse_prompt(raw.without(options.ignore_column), schema, options)
         if prompt is None:
-            add_finding(summary.findings, "labelled_bad", record.place)
+            summary.note("labelled_bad", raw.place)
             return None
         conversation = chat.without_dropped(prompt.conversation)
         if all(turn.is_empty for turn in conversation.turns if turn.role in ("user", "tool")):
-            add_finding(summary.findings, "empty", record.place)
+            summary.note("empty", raw.place)
             return None
         text = well_formed(chat.prompt(conversation))
     except RowError as error:
-        if not isinstance(error, UnfitError) or "rows" not in options.drop:
-            raise record.place.error(str(error)) from None
-        add_finding(summary.findings, "unfit", record.place)
+        if not isinstance(error, CannotRenderError) or "rows" not in options.drop:
+            raise raw.place.error(str(error)) from None
+        summary.note("unfit", raw.place)
         return None
     if conversation.tools:
         stop_id = chat.template.id_of(chat.template.call_stop)
         summary.stop_ids += [stop_id] * (stop_id not in summary.stop_ids)
     if BREAK in text:
-        add_finding(summary.findings, "special_tokens", record.place)
+        summary.note("special_tokens", raw.place)
     given = [*map(as_message, prompt.conversation.turns)] if prompt.text is None else prompt.text
-    columns = {name: value for name, value in record.fields.items() if name}
+    columns = {name: value for name, value in raw.fields.items() if name}
     return text, PromptRow(given, _as_answer(prompt.answer), columns)
 
 
 def _as_answer(value: Any) -> str | None:
-    """What is no text, such as a list of tests, is left to rewards that read its column."""
+    """Returns None for a value that is not text, such as a list of tests. A reward can still read its column."""
     try:
         return as_text(value, "").strip() or None
     except RowError:
@@ -233,7 +214,7 @@ def _as_answer(value: Any) -> str | None:
 
 
 def _values(ids: list[int], row: PromptRow, place: Place) -> tuple[Any, ...]:
-    """For each of `Prompts.files`."""
+    """Returns a row's values for each of `Prompts.files`."""
     data = _encode(row, place)
     return ids, len(ids), np.frombuffer(data, np.uint8), len(data), place.line
 

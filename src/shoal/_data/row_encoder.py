@@ -1,4 +1,4 @@
-"""Turn records into token ids and targets."""
+"""Turns raw rows into token ids and targets, and cuts or splits those that are too long."""
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal._data.chat_templates import ChatRenderer, UnfitError
+from shoal._data.chat_templates import CannotRenderError, ChatRenderer
 from shoal._data.options import DataOptions
-from shoal._data.parsing import BREAK, MASK_END, Conversation, Shape, Turn, parse_row, split_reasoning, unmarked
-from shoal._data.readers import Place, Record, RowError, well_formed
-from shoal._data.segment_tokenizer import Piece, Segment, SegmentTokenizer, Tokens
+from shoal._data.parsing import BREAK, MASK_END, Conversation, RowSchema, Turn, parse_row, split_reasoning, unmarked
+from shoal._data.readers import Place, RawRow, RowError, well_formed
+from shoal._data.segment_tokenizer import Chunk, Segment, SegmentTokenizer, Tokens
 from shoal._data.summary import DataSummary
 from shoal._data.tokenizer import adds_bos
 
 # Large enough to keep the tokenizer's threads busy, and small enough to take little memory.
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_ROWS = 1024
-# The least that a template adds to a turn.
+# Every chat template adds at least this much around a turn.
 _FRAME_CHARACTERS, _FRAME_TOKENS = 8, 1
-# More than most text has. A row within this many for each token of the limit is cheap enough to render whole.
+# Most text has fewer. A row with at most this many for each token of the limit is cheap enough to render whole.
 _CHARACTERS_PER_TOKEN = 8
 
 
@@ -34,22 +34,23 @@ class Example(NamedTuple):
 
 @dataclass
 class _Rendered:
-    """
+    """A row as text that is ready to be tokenized.
+
     Attributes:
         unrendered: The tokens of the turns that lie wholly past the limit, and how many of them are targets.
     """
 
     place: Place
-    sequences: list[list[Piece]] = field(default_factory=list)
+    sequences: list[list[Chunk]] = field(default_factory=list)
     stops: Collection[str] = ()
     unrendered: tuple[int, int] = (0, 0)
 
 
 class Encoder:
-    """It counts in `summary` all that becomes of the rows."""
+    """Turns rows into examples, and counts in `summary` what becomes of each."""
 
-    def __init__(self, tokenizer: Any, shape: Shape, options: DataOptions, summary: DataSummary) -> None:
-        self._tokenizer, self._shape, self._options, self._summary = tokenizer, shape, options, summary
+    def __init__(self, tokenizer: Any, schema: RowSchema, options: DataOptions, summary: DataSummary) -> None:
+        self._tokenizer, self._schema, self._options, self._summary = tokenizer, schema, options, summary
         self._segments = SegmentTokenizer(tokenizer)
         self._adds_bos = adds_bos(tokenizer)
 
@@ -57,22 +58,22 @@ class Encoder:
     def _chat(self) -> ChatRenderer:
         return ChatRenderer(self._tokenizer, self._options)
 
-    def encode(self, records: Iterable[Record]) -> Iterator[tuple[Place, list[Example]]]:
-        """Each row's place and its examples, of which a row that is left out has none."""
+    def encode(self, raw_rows: Iterable[RawRow]) -> Iterator[tuple[Place, list[Example]]]:
+        """Yields each row's place and its examples. A row that is left out has none."""
         batch, characters = [], 0
-        for record in records:
+        for raw in raw_rows:
             try:
-                batch.append(row := self._render(record))
+                batch.append(row := self._render(raw))
             except RowError as error:
-                raise record.place.error(str(error)) from None
-            characters += sum(len(piece.text) for pieces in row.sequences for piece in pieces)
+                raise raw.place.error(str(error)) from None
+            characters += sum(len(chunk.text) for chunks in row.sequences for chunk in chunks)
             if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
                 yield from self._encode_batch(batch)
                 batch, characters = [], 0
         yield from self._encode_batch(batch)
 
-    def _render(self, record: Record) -> _Rendered:
-        row, place = parse_row(record.without(self._options.ignore_column), self._shape, self._options), record.place
+    def _render(self, raw: RawRow) -> _Rendered:
+        row, place = parse_row(raw.without(self._options.ignore_column), self._schema, self._options), raw.place
         self._summary.unread_columns += [name for name in row.unread if name not in self._summary.unread_columns]
         if row.body is None:
             self._summary.note("labelled_bad", place)
@@ -92,12 +93,12 @@ class Encoder:
             Segment(text, True),
             Segment(eos, not text.rstrip(" ").endswith(MASK_END)),
         ]
-        return _Rendered(place, [self._pieces(segments)], [*filter(None, [self._tokenizer.eos_token])])
+        return _Rendered(place, [self._chunks(segments)], [*filter(None, [self._tokenizer.eos_token])])
 
     def _render_chat(self, place: Place, conversation: Conversation) -> _Rendered:
         conversation = self._chat.without_dropped(conversation)
         # A greeting that opens a conversation answers no prompt, so it is context.
-        turns = [turn if index else turn.but(trained=False) for index, turn in enumerate(conversation.turns)]
+        turns = [turn if index else turn.replace(trained=False) for index, turn in enumerate(conversation.turns)]
         if not any(turn.is_trained for turn in turns):
             self._summary.note("empty", place)
             return _Rendered(place)
@@ -106,7 +107,7 @@ class Encoder:
             return _Rendered(place, unrendered=unrendered)
         try:
             rendering = self._chat.render(kept)
-        except UnfitError:
+        except CannotRenderError:
             if "rows" not in self._options.drop:
                 raise
             self._summary.note("unfit", place)
@@ -115,7 +116,7 @@ class Encoder:
             self._summary.note("special_tokens", place)
         if any(turn.role == "user" and turn.is_empty for turn in turns):
             self._summary.note("empty_prompt", place)
-        return _Rendered(place, [*map(self._pieces, rendering.sequences)], rendering.stops, unrendered)
+        return _Rendered(place, [*map(self._chunks, rendering.sequences)], rendering.stops, unrendered)
 
     def _within_limit(self, conversation: Conversation) -> tuple[Conversation, tuple[int, int]]:
         """Leave off the turns that start past the limit, since rendering costs the square of their number."""
@@ -131,22 +132,22 @@ class Encoder:
                 return conversation.with_turns(turns[:index]), unrendered
             # A template may leave the reasoning of earlier turns out of a prompt, and the text beside their calls.
             kept = _calls_as_text(turn) or split_reasoning(turn, self._chat.template.own_tags).content
-            length += _FRAME_TOKENS + self._segments.tokenize(self._pieces([Segment(kept, False)]), 0).length
+            length += _FRAME_TOKENS + self._segments.tokenize(self._chunks([Segment(kept, False)]), 0).length
             characters += _FRAME_CHARACTERS + len(kept)
         return conversation, (0, 0)
 
-    def _pieces(self, segments: list[Segment]) -> list[Piece]:
-        return self._segments.pieces(Segment(well_formed(text), trained) for text, trained in segments)
+    def _chunks(self, segments: list[Segment]) -> list[Chunk]:
+        return self._segments.chunks(Segment(well_formed(text), trained) for text, trained in segments)
 
     def _encode_batch(self, batch: list[_Rendered]) -> Iterator[tuple[Place, list[Example]]]:
-        self._segments.prefetch(pieces for row in batch for pieces in row.sequences)
+        self._segments.prefetch(chunks for row in batch for chunks in row.sequences)
         for row in batch:
             yield row.place, self._encode_row(row) if row.sequences or any(row.unrendered) else []
 
     def _encode_row(self, row: _Rendered) -> list[Example]:
         options, summary = self._options, self._summary
-        splits = self._shape.format == "text" and (options.max_length is None or options.split_text)
-        sequences = [self._segments.tokenize(pieces, None if splits else options.limit) for pieces in row.sequences]
+        splits = self._schema.format == "text" and (options.max_length is None or options.split_text)
+        sequences = [self._segments.tokenize(chunks, None if splits else options.limit) for chunks in row.sequences]
         length = max([row.unrendered[0], *(tokens.length for tokens in sequences)])
         summary.longest = max(summary.longest, length)
         lost = row.unrendered[1] + sum(tokens.target_count - sum(tokens.targets) for tokens in sequences)

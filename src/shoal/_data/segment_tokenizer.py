@@ -23,7 +23,7 @@ class Segment(NamedTuple):
     trained: bool
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     """A text that is tokenized alone, as the continuation of a text that ends with `after`."""
 
     text: str
@@ -50,8 +50,8 @@ class SegmentTokenizer:
         self._neutral = "" if tokenizer.decode(first + second) == "ab" else "\n"
         self._context = functools.lru_cache(1024)(self._find_context)
 
-    def pieces(self, segments: Iterable[Segment]) -> list[Piece]:
-        pieces, after = [], ""
+    def chunks(self, segments: Iterable[Segment]) -> list[Chunk]:
+        chunks, after = [], ""
         for text, trained in segments:
             is_masked = False
             for part in ANY_MARKER.split(text):
@@ -59,49 +59,49 @@ class SegmentTokenizer:
                     is_masked = is_masked if part == BREAK else part == MASK_START
                     continue
                 for window in self._windows(part):
-                    pieces.append(Piece(window, trained and not is_masked, after))
+                    chunks.append(Chunk(window, trained and not is_masked, after))
                     after = window[-_LONGEST_TOKEN:]
-        return pieces
+        return chunks
 
-    def prefetch(self, sequences: Iterable[Sequence[Piece]]) -> None:
+    def prefetch(self, sequences: Iterable[Sequence[Chunk]]) -> None:
         """Tokenize the start of each of these in one call, which uses all the tokenizer's threads."""
         texts: dict[str, None] = {}
-        for pieces in sequences:
+        for chunks in sequences:
             room = _WINDOW
-            for piece in pieces:
-                if (room := room - len(piece.text)) < 0:
+            for chunk in chunks:
+                if (room := room - len(chunk.text)) < 0:
                     break
-                texts[self._context(piece.after)[0] + piece.text] = None
+                texts[self._context(chunk.after)[0] + chunk.text] = None
         self._ahead = dict(zip(texts, self._encode_all(list(texts)), strict=True)) if texts else {}
 
-    def tokenize(self, pieces: Iterable[Piece], limit: int | None) -> Tokens:
+    def tokenize(self, chunks: Iterable[Chunk], limit: int | None) -> Tokens:
         ids: list[int] = []
         targets: list[bool] = []
         length = target_count = read = past_limit = 0
-        for piece in pieces:
+        for chunk in chunks:
             if past_limit > _COUNTED:
-                count = len(piece.text) * length // read
+                count = len(chunk.text) * length // read
             else:
-                count = len(new := self._ids(piece))
+                count = len(new := self._ids(chunk))
                 kept = new if limit is None else new[: limit - len(ids)]
                 ids += kept
-                targets += [piece.trained] * len(kept)
-                past_limit += len(piece.text) if len(kept) < count else 0
-            length, target_count, read = length + count, target_count + count * piece.trained, read + len(piece.text)
+                targets += [chunk.trained] * len(kept)
+                past_limit += len(chunk.text) if len(kept) < count else 0
+            length, target_count, read = length + count, target_count + count * chunk.trained, read + len(chunk.text)
         return Tokens(ids, targets, length, target_count)
 
-    def _ids(self, piece: Piece) -> list[int]:
-        context, context_ids = self._context(piece.after)
-        ids = self._encode(context + piece.text)
-        if ids[: len(context_ids)] != context_ids:  # The context's whitespace merged with the piece's.
+    def _ids(self, chunk: Chunk) -> list[int]:
+        context, context_ids = self._context(chunk.after)
+        ids = self._encode(context + chunk.text)
+        if ids[: len(context_ids)] != context_ids:  # The context's whitespace merged with the chunk's.
             context, context_ids = self._context(" ")
-            ids = self._encode(context + piece.text)
-        return ids[len(context_ids) :] if ids[: len(context_ids)] == context_ids else self._encode(piece.text)
+            ids = self._encode(context + chunk.text)
+        return ids[len(context_ids) :] if ids[: len(context_ids)] == context_ids else self._encode(chunk.text)
 
     def _find_context(self, after: str) -> tuple[str, list[int]]:
-        """What to put before a piece, so that it starts as it would in the whole text.
+        """What to put before a chunk, so that it starts as it would in the whole text.
 
-        If the piece follows an added token, that token is used, since some swallow whitespace and some add a space.
+        If the chunk follows an added token, that token is used, since some swallow whitespace and some add a space.
         """
         body = after.rstrip()
         if body.endswith(self._added):

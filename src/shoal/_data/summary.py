@@ -1,4 +1,4 @@
-"""What became of a file's rows."""
+"""Counts what became of a file's rows, and words the warnings about them."""
 
 from dataclasses import dataclass, field
 
@@ -6,53 +6,64 @@ from shoal._data.readers import Place
 
 _LINES_KEPT = 5
 _DROPPED = ("empty", "past_limit", "labelled_bad", "unfit")
-FALLBACK_WARNING = (
+_FALLBACK_WARNING = (
     "The model has no chat template, so turns are written as 'User: ...' and 'Assistant: ...', "
     "and the end-of-sequence token ends each answer. The exported model carries this template."
 )
-SPECIAL_TOKENS_WARNING = (
-    "The text of {} spells a special token of the model, and stays ordinary text. "
-    "If those tokens are meant, give --parse-special-tokens."
-)
-LABELLED_BAD_WARNING = (
-    "Dropped {} labelled as bad or as not to be trained. --ignore-column keeps a column from counting as a label."
-)
-UNFIT_WARNING = "Dropped {} that the model's chat template cannot express, as --drop rows asks."
-
-Findings = dict[str, tuple[int, list[int]]]
-"""By what was found: in how many rows, and the lines of the first few."""
-
-
-def add_finding(findings: Findings, kind: str, place: Place) -> None:
-    count, lines = findings.get(kind, (0, []))
-    findings[kind] = count + 1, [*lines, place.line][:_LINES_KEPT]
-
-
-def describe(findings: Findings, sentences: dict[str, str], unit: str) -> list[str]:
-    """A sentence for each finding, with its rows in place of `{}`."""
-    described = []
-    for kind, sentence in sentences.items():
-        count, lines = findings.get(kind, (0, []))
-        if count:
-            described.append(sentence.replace("{}", count_rows(count) + _list_places(unit, lines, count)))
-    return described
+_COMMON_WARNINGS = {
+    "special_tokens": "The text of {} spells a special token of the model, and stays ordinary text. "
+    "If those tokens are meant, give --parse-special-tokens.",
+    "labelled_bad": "Dropped {} labelled as bad or as not to be trained. "
+    "--ignore-column keeps a column from counting as a label.",
+    "unfit": "Dropped {} that the model's chat template cannot express, as --drop rows asks.",
+}
 
 
 @dataclass
-class DataSummary:
-    """Counts for one file.
+class Summary:
+    """The counts that every kind of file has.
+
+    Attributes:
+        max_length: The limit on a sequence's tokens, if there is one.
+        fallback_template: Whether the model has no chat template, so that Shoal's own was used.
+        line_unit: What the line numbers count: "line", "row" in Parquet, or "index" in a list.
+        rows: The sequences that are kept. A row of the file that was split gives several.
+        tokens: The tokens in those.
+        longest: The tokens in the longest row, before it was cut, split or left out.
+        findings: For each thing to warn of, how many rows have it, and the lines of the first few.
+    """
+
+    max_length: int | None = None
+    fallback_template: bool = False
+    line_unit: str = "line"
+    rows: int = 0
+    tokens: int = 0
+    longest: int = 0
+    findings: dict[str, tuple[int, list[int]]] = field(default_factory=dict)
+
+    def note(self, kind: str, place: Place) -> None:
+        count, lines = self.findings.get(kind, (0, []))
+        self.findings[kind] = count + 1, [*lines, place.line][:_LINES_KEPT]
+
+    def _describe(self, sentences: dict[str, str]) -> list[str]:
+        """Returns a warning for each finding: its sentence, with the rows that have it in place of `{}`."""
+        described = [_FALLBACK_WARNING] if self.fallback_template else []
+        for kind, sentence in (_COMMON_WARNINGS | sentences).items():
+            count, lines = self.findings.get(kind, (0, []))
+            if count:
+                described.append(sentence.replace("{}", count_rows(count) + _list_places(self.line_unit, lines, count)))
+        return described
+
+
+@dataclass
+class DataSummary(Summary):
+    """The counts for a file of training rows.
 
     Attributes:
         format: The row format, one of `ROW_FORMATS`.
         columns: The columns that it was read from.
-        max_length: The limit on a sequence's tokens, if there is one.
-        fallback_template: Whether conversations were rendered with Shoal's template, for want of the model's.
-        line_unit: What the line numbers count: "line", or "row" in Parquet.
-        rows: The sequences that are trained. A row of the file that was split gives several.
-        tokens: Tokens in those.
-        target_tokens: The tokens among them that are trained.
+        target_tokens: The tokens that are trained.
         lost_target_tokens: Those that would have been trained but for `--max-length`.
-        longest: Tokens in the longest row, before it was cut or split.
         truncated: Kept rows that lost targets.
         dropped: Rows that were left out, for any reason.
         stop_ids: The tokens that end whole replies or texts.
@@ -61,22 +72,15 @@ class DataSummary:
 
     format: str = ""
     columns: tuple[str, ...] = ()
-    max_length: int | None = None
-    fallback_template: bool = False
-    line_unit: str = "line"
-    rows: int = 0
-    tokens: int = 0
     target_tokens: int = 0
     lost_target_tokens: int = 0
-    longest: int = 0
     truncated: int = 0
     dropped: int = 0
     stop_ids: tuple[int, ...] = ()
     unread_columns: list[str] = field(default_factory=list)
-    findings: Findings = field(default_factory=dict)
 
     def note(self, kind: str, place: Place) -> None:
-        add_finding(self.findings, kind, place)
+        super().note(kind, place)
         self.truncated += kind == "truncated"
         self.dropped += kind in _DROPPED
 
@@ -85,9 +89,7 @@ class DataSummary:
         is_text, limit = self.format == "text", f"--max-length {self.max_length}"
         sentences = {
             "preference": "The 'chosen' answer is trained in {}. A rejected answer is not used.",
-            "labelled_bad": LABELLED_BAD_WARNING,
             "empty": f"Dropped {{}} with nothing to train: there is no {'text' if is_text else 'assistant answer'}.",
-            "unfit": UNFIT_WARNING,
             "dropped": "Dropped {} with nothing to train.",  # Version 1 of the cache kept no reason.
             "past_limit": f"Dropped {{}} whose prompt fills {limit}.",
             "truncated": f"Truncated {{}} at {limit}, so their ends are not trained.",
@@ -95,10 +97,9 @@ class DataSummary:
             if is_text
             else "Split {} into several sequences, since the model's chat template rewrites earlier turns. "
             "Each reply is trained once, after the prompt that it would have at inference.",
-            "special_tokens": SPECIAL_TOKENS_WARNING,
             "empty_prompt": "A prompt is empty in {}. Its answer is still trained.",
         }
-        found = [FALLBACK_WARNING] * self.fallback_template + describe(self.findings, sentences, self.line_unit)
+        found = self._describe(sentences)
         if lost := self.lost_target_tokens:
             found.append(
                 f"{limit} costs {lost:,} of the {lost + self.target_tokens:,} tokens that there are to train. "

@@ -1,4 +1,4 @@
-"""Tokenized rows on disk: flat arrays in a folder that appears whole or not at all."""
+"""The cache of tokenized rows. An entry is a folder of flat arrays, which appears whole or not at all."""
 
 import dataclasses
 import errno
@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,13 +21,13 @@ from numpy.typing import NDArray
 from shoal._base import decode_json, sum_file
 from shoal._data.options import DataOptions
 from shoal._data.row_encoder import Example
-from shoal._data.summary import DataSummary
+from shoal._data.summary import DataSummary, Summary
 from shoal.errors import RunDirectoryError
 
 # Raise it when the layout changes, or when the same file and options would give other tokens or targets.
 FORMAT_VERSION = 2
 LINES = "lines.bin"
-"""It is no part of the digest, since the same rows have other lines in another file."""
+"""The rows' line numbers. They are left out of the digest, since the same rows have other lines in another file."""
 
 _VERSION_1_OPTIONS = ("format", "prompt_column", "completion_column", "messages_column", "text_column")
 _MANIFEST = "manifest.json"
@@ -36,7 +36,7 @@ _PARTIAL = "rows-partial"
 _ENTRY = re.compile(r"rows-[0-9a-f]{32}")
 
 
-_Summary = TypeVar("_Summary")
+_Summary = TypeVar("_Summary", bound=Summary)
 _Rows = TypeVar("_Rows", bound="StoredRows[Any]")
 
 
@@ -57,7 +57,7 @@ class StoredRows(Generic[_Summary]):
     """
 
     files: ClassVar[dict[str, str]]
-    """Their dtypes by name. Among them are tokens.bin and lengths.bin."""
+    """The dtype of each of its files, by name. These include tokens.bin and lengths.bin."""
     summary_type: ClassVar[type]
 
     def __init__(self, folder: Path, summary: _Summary, digest: str) -> None:
@@ -69,7 +69,7 @@ class StoredRows(Generic[_Summary]):
         return type(self), (self.folder, self.summary, self.digest)
 
     def __len__(self) -> int:
-        return int(self.summary.rows)  # type: ignore[attr-defined]
+        return self.summary.rows
 
     @classmethod
     def migrate_summary(cls, old: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -163,7 +163,7 @@ class RunningDigest:
 
 
 def stored_entries(kind: type[_Rows], cache_dir: Path) -> dict[str, _Rows]:
-    """The sound entries of a cache by their keys, whichever version wrote them. The oldest is first."""
+    """Returns the undamaged entries of a cache by their keys, oldest first, whichever version wrote them."""
     folders = (folder for folder in cache_dir.glob("rows-*") if _ENTRY.fullmatch(folder.name))
     by_age = sorted(folders, key=lambda folder: folder.stat().st_mtime)
     found = {folder: manifest for folder in by_age if (manifest := _verified_manifest(kind, folder))}
@@ -173,10 +173,12 @@ def stored_entries(kind: type[_Rows], cache_dir: Path) -> dict[str, _Rows]:
 def load_or_write(
     kind: type[_Rows], cache_dir: Path, key: str, rows: Iterable[Sequence[Any]], summarize: Callable[[], Any]
 ) -> _Rows:
-    """The entry for `key`. `rows` have values for each of `kind.files`, and are consumed only if it is not there."""
+    """Returns the entry for `key`. If it is missing, it is written from `rows`, which have a value for each file."""
     folder = cache_dir / f"rows-{key}"
     try:
-        with _locked(cache_dir):
+        cache_dir.mkdir(parents=True, exist_ok=True)
+        with (cache_dir / "lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
             shutil.rmtree(cache_dir / _PARTIAL, ignore_errors=True)
             manifest = _verified_manifest(kind, folder)
             if manifest is None or manifest.version != FORMAT_VERSION:
@@ -188,14 +190,6 @@ def load_or_write(
             f"The tokenized rows cannot be written to {cache_dir}: {cause}, or give --out another place."
         ) from error
     return kind(folder, manifest.summary, manifest.digest)
-
-
-@contextmanager
-def _locked(cache_dir: Path) -> Iterator[None]:
-    cache_dir.mkdir(parents=True, exist_ok=True)
-    with (cache_dir / "lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 def _digest(folder: Path, names: Iterable[str]) -> str:
@@ -242,7 +236,7 @@ def _write(
 
 
 def cache_key(inputs: Sequence[str], options: DataOptions) -> str:
-    """Options at their defaults are left out, so that a new option does not rename the entries that runs have."""
+    """Hashes all that the user gave. Defaults are left out, so that a new option does not change existing keys."""
     return xxhash.xxh3_128_hexdigest(repr((*inputs, sorted(_given(options).items()))).encode())
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import xxhash
 
-from shoal._base import cached_side_files, model_folder
+from shoal._base import cached_side_files, cause_of, model_folder
 from shoal.errors import ConfigError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model")
@@ -94,5 +94,4 @@ def _explain(model: str, folder: Path | None, error: Exception) -> str:
     if folder is not None and not any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
         return _NO_FILES.format(model)
     fix = "Check its tokenizer files" if folder else "Check the network, and for a gated model `hf auth login`"
-    cause = " ".join(str(error).split())
-    return f"No tokenizer could be loaded for --model {model}. {fix}. The cause: {type(error).__name__}: {cause}"
+    return f"No tokenizer could be loaded for --model {model}. {fix}. The cause: {cause_of(error)}"

@@ -1,4 +1,4 @@
-"""The two ways through a file: `prepare` stores its rows for training, and `inspect` shows them."""
+"""Checks and tokenizes a file of training rows. `prepare` stores them for a run, and `inspect` shows them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from shoal._base import sum_file
 from shoal._data.options import DataOptions
-from shoal._data.parsing import Shape, detect_shape, row_shapes
-from shoal._data.readers import Record, read_records, require_file, unreadable
+from shoal._data.parsing import RowSchema, detect_schema, row_schemas
+from shoal._data.readers import RawRow, explain_read_errors, read_raw_rows
 from shoal._data.row_encoder import Encoder, Example
 from shoal._data.summary import DataSummary
 from shoal._data.token_cache import StoredRows, TokenizedRows, cache_key, load_or_write, stored_entries, version_1_key
@@ -92,42 +92,39 @@ def inspect(path: Path, tokenizer: Any, options: DataOptions, limit: int) -> tup
     return summary, [_view(line, example, tokenizer) for index, (line, example) in scan if index < limit]
 
 
-def open_rows(path: Path, options: DataOptions, shapes: list[Shape]) -> tuple[Shape, str, Iterator[Record]]:
-    """The first of `shapes` that fits a file, what its line numbers count, and its records."""
-    records = read_records(
-        path, {name for shape in shapes for one in shape.columns for name in (one, one.split(".")[0])}
+def open_rows(path: Path, options: DataOptions, schemas: list[RowSchema]) -> tuple[RowSchema, str, Iterator[RawRow]]:
+    """Returns the first of `schemas` that fits a file, the unit of its line numbers, and its rows."""
+    raw_rows = read_raw_rows(
+        path, {name for schema in schemas for one in schema.columns for name in (one, one.split(".")[0])}
     )
-    if (first := next(records, None)) is None:
+    if (first := next(raw_rows, None)) is None:
         raise DataError(f"{path} has no rows. Give a file with at least one.")
-    return detect_shape(first.without(options.ignore_column), shapes), first.place.unit, chain([first], records)
+    return detect_schema(first.without(options.ignore_column), schemas), first.place.unit, chain([first], raw_rows)
 
 
 def _scan(
     path: Path, tokenizer: Any, options: DataOptions, summary: DataSummary, on_progress: Callable[[int], None] | None
 ) -> Iterator[tuple[int, Example]]:
     """One pass over a file, which yields each sequence with its row's line."""
-    shape, summary.line_unit, records = open_rows(path, options, row_shapes(options))
-    summary.format, summary.columns, summary.max_length = shape.format, shape.columns, options.limit
-    summary.fallback_template = shape.format != "text" and uses_fallback(tokenizer)
+    schema, summary.line_unit, raw_rows = open_rows(path, options, row_schemas(options))
+    summary.format, summary.columns, summary.max_length = schema.format, schema.columns, options.limit
+    summary.fallback_template = schema.format != "text" and uses_fallback(tokenizer)
     count = 0
-    for count, (place, examples) in enumerate(Encoder(tokenizer, shape, options, summary).encode(records), 1):
+    for count, (place, examples) in enumerate(Encoder(tokenizer, schema, options, summary).encode(raw_rows), 1):
         yield from ((place.line, example) for example in examples)
         if on_progress and count % _PROGRESS_ROWS == 0:
             on_progress(count)
     if on_progress:
         on_progress(count)
     if not summary.rows:
-        fix = "Raise --max-length" if summary.lost_target_tokens else f"Check {' and '.join(shape.columns)}"
+        fix = "Raise --max-length" if summary.lost_target_tokens else f"Check {' and '.join(schema.columns)}"
         why = " ".join(warning for warning in summary.warnings() if warning.startswith("Dropped"))
         raise DataError(f"{path} has no row with anything to train. {why} {fix}.")
 
 
 def _content_hash(path: Path) -> str:
-    require_file(path)
-    try:
+    with explain_read_errors(path):
         return sum_file(path).xxh3
-    except OSError as error:
-        raise unreadable(path, error) from error
 
 
 def _view(line: int, example: Example, tokenizer: Any) -> RowView:

@@ -1,4 +1,7 @@
-"""What a run stores: its directory, checkpoints, metrics and events, on a disk or at a URL."""
+"""What a run stores: its directory, checkpoints, metrics and events, on a disk or at a URL.
+
+Each of these builds on those before it: `buckets`, `checkpoint`, `run_directory`, `checkpoint_store`, `object_storage`.
+"""
 
 from typing import TYPE_CHECKING
 

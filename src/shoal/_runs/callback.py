@@ -7,25 +7,26 @@ from shoal._runs.result import Result
 
 
 class Callback:
-    """Override what you need. The run waits for each call, so keep them short.
+    """Hooks into a run. Subclass it, override the methods that you need, and pass it in `RunConfig(callbacks=...)`.
 
-    If one raises, the run saves and stops, and `fit()` raises that exception.
+    The methods are called in the driver, and the run waits for each, so keep them short. If one raises, the run saves
+    and stops, and `fit()` raises that exception.
     """
 
     def on_start(self, path: str) -> None:
-        """The run directory is open, and no worker has started yet."""
+        """Called when the run directory at `path` is open, before any worker starts."""
 
     def on_report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
-        """Rank 0 has reported. A report with a checkpoint comes once that is whole."""
+        """Called for each report of rank 0. If it has a checkpoint, the call comes once that is complete."""
 
     def on_event(self, event: dict[str, Any]) -> None:
-        """A line was added to `events.jsonl`."""
+        """Called with each line that is added to `events.jsonl`."""
 
     def on_end(self, result: Result) -> None:
-        """The run has finished, stopped or failed, and its workers have gone."""
+        """Called when the run has finished, stopped or failed, and its workers have exited."""
 
     def on_history(self, path: str, rows: list[dict[str, Any]], kept: list[tuple[Checkpoint, dict[str, Any]]]) -> None:
-        """The run's reports are now `rows`, and `kept` are its checkpoints with their metrics.
+        """Called at the start, and whenever a restart from a checkpoint drops the reports that came after it.
 
-        It is called at the start, and whenever a restart from a checkpoint drops the reports that came after it.
+        `rows` are all the reports that now count, and `kept` are the reported checkpoints with their metrics.
         """

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shoal._base import files_in, listed, sum_file
-from shoal._runs.buckets import each, is_plain, open_bucket, url_of
-from shoal._runs.checkpoint_manifest import MANIFEST, STUB, UNFINISHED, listed_files
+from shoal._base import files_in, listed, replacing, sum_file
+from shoal._runs.buckets import in_parallel, is_safe_name, open_bucket, url_of
+from shoal._runs.checkpoint_manifest import MANIFEST, PLACEHOLDER, UNFINISHED, listed_files
 from shoal.errors import CheckpointError, StorageError
 
 _MARK = "user.shoal.xxh3"
@@ -26,18 +26,18 @@ class Checkpoint:
     """
 
     path: str
-    _nearby: str | None = field(default=None, repr=False, compare=False)
+    _local_copy: str | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def from_directory(cls, path: str | os.PathLike[str]) -> "Checkpoint":
-        """Refer to a folder. `report` copies it, so it may be deleted or rewritten afterwards."""
+        """Returns a checkpoint for an existing folder. `report` copies the files, so you may delete them afterwards."""
         checkpoint = cls(str(Path(path).absolute()))
         checkpoint._check()
         return checkpoint
 
     @contextlib.contextmanager
     def as_directory(self) -> Iterator[str]:
-        """The folder, for reading only. One at a URL is downloaded for the length of the block."""
+        """Yields a local folder with the files, for reading only. One at a URL is downloaded for the `with` block."""
         if (folder := self._local()) is not None:
             yield folder
             return
@@ -57,7 +57,7 @@ class Checkpoint:
         elif not any(target.glob("*")):
             self._download(target)
             for name in files_in(target):
-                _mark(target / name)
+                _mark_as_copy(target / name)
         else:
             with tempfile.TemporaryDirectory(prefix=".checkpoint-", dir=target) as downloaded:
                 self._download(Path(downloaded))
@@ -68,8 +68,12 @@ class Checkpoint:
         if url_of(self.path) is None:
             self._check()
             return self.path
-        is_whole = self._nearby and Path(self._nearby, MANIFEST).exists() and not Path(self._nearby, STUB).exists()
-        return self._nearby if is_whole else None
+        is_whole = (
+            self._local_copy
+            and Path(self._local_copy, MANIFEST).exists()
+            and not Path(self._local_copy, PLACEHOLDER).exists()
+        )
+        return self._local_copy if is_whole else None
 
     def _download(self, target: Path) -> None:
         bucket = open_bucket(self.path)
@@ -82,8 +86,8 @@ class Checkpoint:
             manifest = bucket.read(MANIFEST)
             target.mkdir(parents=True, exist_ok=True)
             if manifest is not None:
-                names = {*bucket.sizes(), *filter(is_plain, listed_files(manifest) or ())}
-                each(download, sorted(names - {MANIFEST, UNFINISHED}))
+                names = {*bucket.sizes(), *filter(is_safe_name, listed_files(manifest) or ())}
+                in_parallel(download, sorted(names - {MANIFEST, UNFINISHED}))
             if manifest is None or manifest != bucket.read(MANIFEST):
                 raise StorageError("it is not there, or is being replaced")
         except StorageError as error:
@@ -107,18 +111,14 @@ def _copy(source: Path, target: Path) -> None:
 
     def copy(file: str, to: str) -> None:
         # By a rename, since the file that is there may be a link to another checkpoint's.
-        partial = Path(to).with_name(f".{Path(to).name}.partial")
-        try:
-            _mark(Path(shutil.copy2(file, partial)))
-            partial.replace(to)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(Path(to)) as partial:
+            _mark_as_copy(Path(shutil.copy2(file, partial)))
 
     shutil.copytree(source, target, dirs_exist_ok=True, ignore=shutil.ignore_patterns(MANIFEST), copy_function=copy)
 
 
-def _mark(copy: Path) -> None:
-    """In an extended attribute, so that the folder holds only the checkpoint's files. Some file systems have none."""
+def _mark_as_copy(copy: Path) -> None:
+    """Stores the file's checksum in an extended attribute, where the file system has those."""
     with contextlib.suppress(OSError):
         os.setxattr(copy, _MARK, sum_file(copy).xxh3.encode())
 

@@ -10,9 +10,9 @@ from shoal._base import FileSum, decode_json, decode_versioned
 
 MANIFEST = ".shoal-checkpoint.json"
 UNFINISHED = ".shoal-uploading"
-"""At a URL, it marks a folder whose files are coming or going."""
-STUB = ".shoal-elsewhere"
-"""In the local copy of a run at a URL, it marks a folder whose files have not been fetched."""
+"""A file that marks a folder at a URL while its files are being uploaded or removed."""
+PLACEHOLDER = ".shoal-elsewhere"
+"""A file that marks a folder in the local copy of a run, if its real files are only at the URL."""
 _FORMAT = 1
 
 
@@ -22,7 +22,7 @@ class Manifest(msgspec.Struct):
     step: int | None
     """The steps committed, if `ElasticLoop` wrote it; None if it was reported."""
     history_rows: int
-    """How much of the history a replay from it keeps."""
+    """How many rows of `metrics.jsonl` are kept by a run that restarts from it."""
     ranks: int
     """How many ranks gave files."""
     metrics: dict[str, Any]
@@ -51,19 +51,21 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 class _Listing(msgspec.Struct):
+    """The fields that a checkpoint's manifest and an export's record have in common."""
+
     files: list[str] | dict[str, Any] | None = None
     sequence: int = 0
     manifest: "_Listing | None" = None
 
 
-def listed_files(seal: bytes) -> set[str] | None:
-    """None if the seal is unreadable, or is that of tokenized rows, which lists nothing."""
-    return None if (files := parse_listing(seal).files) is None else set(files)
+def listed_files(manifest: bytes) -> set[str] | None:
+    """Returns the files that a manifest lists. None if it is unreadable, or is a token cache's, which lists none."""
+    return None if (files := parse_listing(manifest).files) is None else set(files)
 
 
-def parse_listing(seal: bytes) -> _Listing:
+def parse_listing(manifest: bytes) -> _Listing:
     try:
-        listing = decode_json(seal, _Listing)
+        listing = decode_json(manifest, _Listing)
     except ValueError:
         return _Listing()
     return listing.manifest or listing

@@ -1,4 +1,4 @@
-"""How a worker writes a checkpoint's files: aside, checksummed and flushed, for the controller to publish."""
+"""How a worker writes a checkpoint: into the run's `.staging/`, with checksums, for the controller to publish."""
 
 import contextlib
 import errno
@@ -20,16 +20,12 @@ _CHUNK = 4 << 20
 
 
 class Staged(msgspec.Struct):
-    """One worker's files, in a folder of the staging area."""
+    """The files that one worker has written into a folder of `.staging/`, which are not yet a checkpoint."""
 
     folder: str
     files: dict[str, FileSum]
     rank: int = 0
-    """Of the worker, if the files were reported."""
-
-
-def owner_of(folder: str) -> str:
-    return folder.partition(".")[0]
+    """The worker's rank, if the files were given to `report`."""
 
 
 class Sink(Protocol):
@@ -37,7 +33,7 @@ class Sink(Protocol):
 
 
 class SummingWriter:
-    """Checksums what passes through it. It remembers a failure, which `torch.save` would disguise."""
+    """Writes to a file, and computes the checksum. It keeps any `OSError`, which `torch.save` would disguise."""
 
     def __init__(self, file: Sink, on_progress: Callable[[], None]) -> None:
         self._file, self._on_progress = file, on_progress
@@ -63,7 +59,7 @@ class SummingWriter:
 
 
 class StagingFolder:
-    """A new folder in the staging area. If its `with` block fails, nothing of it is left."""
+    """Writes a new folder in `.staging/`. If its `with` block fails, the folder is removed."""
 
     def __init__(self, area: Path, owner: str, on_progress: Callable[[], None]) -> None:
         self.staged = Staged(f"{owner}.{uuid.uuid4().hex}", {})
@@ -109,8 +105,7 @@ class StagingFolder:
             for name in names:
                 if name != MANIFEST:
                     with Path(folder, name).open("rb") as file, self.create(str(inside / name)) as writer:
-                        while chunk := file.read(_CHUNK):
-                            writer.write(chunk)
+                        shutil.copyfileobj(file, writer, _CHUNK)
 
     def _open(self, name: str) -> contextlib.AbstractContextManager[Sink]:
         self._make_folder(Path(name).parent)
@@ -120,7 +115,7 @@ class StagingFolder:
         (self._path / name).mkdir(parents=True, exist_ok=True)
 
     def _keep(self) -> None:
-        for name in self.staged.files:  # only now, so that a snapshot's memory does not wait for the disk
+        for name in self.staged.files:  # Flushing last lets a snapshot free its memory sooner.
             flush_to_disk([self._path / name])
             self._on_progress()
 

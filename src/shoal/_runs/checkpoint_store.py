@@ -1,7 +1,6 @@
-"""A run's published checkpoints. Only the controller changes them, so an evicted worker cannot."""
+"""Publishes, ranks and deletes a run's checkpoints. Only the controller does this, so an evicted worker cannot."""
 
 import contextlib
-import errno
 import itertools
 import math
 import shutil
@@ -15,13 +14,15 @@ from typing import Any
 from shoal._base import finish_interrupted_moves, flush_to_disk, listed, move_into_place, sum_file
 from shoal._runs.checkpoint_config import CheckpointConfig
 from shoal._runs.checkpoint_manifest import MANIFEST, Manifest, encode_manifest, read_manifest
-from shoal._runs.checkpoint_staging import Staged, owner_of
+from shoal._runs.checkpoint_staging import Staged
 from shoal._runs.metrics import flattened, value_of
 from shoal._runs.run_directory import RunDirectory
 
 
 @dataclass(frozen=True, eq=False)
 class Stored:
+    """A published checkpoint: its folder in `checkpoints/`, and its manifest. `of_loop` is true for `ElasticLoop`'s."""
+
     path: Path
     manifest: Manifest
 
@@ -30,7 +31,7 @@ class Stored:
         return self.manifest.step is not None
 
     def foreign_files(self) -> list[str]:
-        """What somebody else has put in its folder."""
+        """Returns the files in its folder that Shoal did not write."""
         paths = (path for path in self.path.rglob("*") if path.is_symlink() or not path.is_dir())
         names = {str(path.relative_to(self.path)) for path in paths if not path.name.startswith(".shoal-")}
         return sorted(names - self.manifest.files.keys())
@@ -67,25 +68,17 @@ def scan(folder: Path) -> tuple[list[Stored], list[Path]]:
     return sorted(found, key=lambda stored: stored.manifest.sequence), unreadable
 
 
-def score(metrics: dict[str, Any], attribute: str | None, order: str) -> float:
-    """Higher is better. A score that is missing, or is not a finite number, is the worst."""
-    value = None if attribute is None else value_of(metrics, attribute)
-    if value is None or math.isnan(value):
-        return -math.inf
-    return value if order == "max" else -value
-
-
 class CheckpointStore:
     def __init__(
         self, directory: RunDirectory, config: CheckpointConfig, on_damage: Callable[[str, str], None]
     ) -> None:
         self._directory, self._config, self._on_damage = directory, config, on_damage
-        self._folder, self._staging = directory.checkpoints, directory.staging
+        self._folder, self.staging = directory.checkpoints, directory.staging
         # Flushing and deleting take seconds for a large model, and steps wait for the controller.
-        self._chores = ThreadPoolExecutor(1, "shoal-checkpoints")
+        self._background = ThreadPoolExecutor(1, "shoal-checkpoints")
         self.in_use: Stored | None = None
-        """What the function was entered with. A slow rank may still be reading it, so it is not deleted."""
-        self._handed_out: set[Stored] = set()
+        """The checkpoint that the training function started from. It is kept while a slow rank may be reading it."""
+        self._restored_from: set[Stored] = set()
         self._warned: set[str] = set()
         finish_interrupted_moves(self._folder)
         self.stored, unreadable = scan(self._folder)
@@ -102,7 +95,7 @@ class CheckpointStore:
         """The newest checkpoint whose files match their checksums. Those that do not are set aside."""
         while stored := self.latest(of_loop=of_loop):
             if (damage := stored.fetch_and_check(self._directory)) is None:
-                self._handed_out.add(stored)
+                self._restored_from.add(stored)
                 break
             self.reject(stored, damage)
         return stored
@@ -128,33 +121,33 @@ class CheckpointStore:
         It is on disk when this returns, so older ones may then be deleted. `retrying` may make several attempts.
         """
         self._sequence += 1
-        merged, moves = self._staging / parts[0].folder, _merge_plan(parts)
+        merged, moves = self.staging / parts[0].folder, _merge_plan(parts)
         files = {merged_name: part.files[file] for merged_name, (part, file) in moves.items()}
         manifest = Manifest(self._sequence, step, history_rows, len(parts), metrics, files, troubled)
         stored = Stored(self._folder / (name or f"checkpoint-{self._sequence:06d}"), manifest)
 
         def attempt() -> None:
             for merged_name, (part, file) in moves.items():
-                _move_file(self._staging / part.folder / file, merged / merged_name)
+                _move_file(self.staging / part.folder / file, merged / merged_name)
             (merged / MANIFEST).write_bytes(encode_manifest(manifest))
-            _flush([merged / MANIFEST, *{merged / folder for file in files for folder in Path(file).parents}])
+            flush_to_disk([merged / MANIFEST, *{merged / folder for file in files for folder in Path(file).parents}])
             self._folder.mkdir(exist_ok=True)
-            self._make_way(stored)
+            self._rename_conflicting(stored)
             move_into_place(merged, stored.path)
 
         try:
             attempt() if retrying is None else retrying(attempt)
             self.stored = [*(other for other in self.stored if other.path != stored.path), stored]
-            _flush([self._folder])
+            flush_to_disk([self._folder])
         finally:
             self.discard(parts)
-        self._chores.submit(flush_to_disk, [self._directory.metrics])
+        self._background.submit(flush_to_disk, [self._directory.metrics])
         self._directory.store_soon()
-        self._warn_of_doubts(stored, [file for merged_name, (_, file) in moves.items() if merged_name != file])
+        self._warn_of_problems(stored, [file for merged_name, (_, file) in moves.items() if merged_name != file])
         return stored
 
     def retract(self, stored: Stored, parts: Sequence[Staged]) -> bool:
-        """Make a checkpoint the staged `parts` again that it was published from. False if it is gone."""
+        """Undoes `publish`, by moving the files back into the staged `parts`. False if the checkpoint is gone."""
         if stored not in self.stored:
             return False
         self._directory.fetch(stored.path)
@@ -162,26 +155,26 @@ class CheckpointStore:
         self.stored.remove(stored)
         (stored.path / MANIFEST).unlink()
         for part in parts:
-            (self._staging / part.folder).mkdir(exist_ok=True)
+            (self.staging / part.folder).mkdir(exist_ok=True)
         for merged_name, (part, file) in _merge_plan(parts).items():
-            _move_file(stored.path / merged_name, self._staging / part.folder / file)
+            _move_file(stored.path / merged_name, self.staging / part.folder / file)
         self._remove(stored)
         return True
 
     def discard(self, parts: Sequence[Staged]) -> None:
         for part in parts:
-            self._delete(self._staging / part.folder)
+            self._delete(self.staging / part.folder)
 
     def keep_refused(self, parts: Sequence[Staged]) -> None:
-        """They make no checkpoint, but may be the only copy of trained weights."""
+        """Moves files that make no checkpoint to `damaged/`, since they may be the only copy of trained weights."""
         self._sequence += 1
         for part in parts:
-            self._move_to_damaged(self._staging / part.folder, f"report-{self._sequence:06d}-rank-{part.rank}")
+            self._move_to_damaged(self.staging / part.folder, f"report-{self._sequence:06d}-rank-{part.rank}")
 
     def sweep(self, living: Collection[str], needed: Collection[str] = ()) -> None:
-        """Delete what workers that have gone left half written, but for the `needed` folders."""
-        for path in self._staging.glob("*.*"):
-            if owner_of(path.name) not in living and path.name not in needed:
+        """Deletes the staged folders of workers that are no longer `living`, except those that are `needed`."""
+        for path in self.staging.glob("*.*"):
+            if path.name.partition(".")[0] not in living and path.name not in needed:
                 self._delete(path)
 
     def ranked(self) -> list[Stored]:
@@ -191,7 +184,7 @@ class CheckpointStore:
     def prune(self) -> None:
         needed = [self.latest(of_loop=True), self.latest(of_loop=False), self.in_use]
         for stored in self.stored:
-            if stored not in needed and stored not in self._handed_out:
+            if stored not in needed and stored not in self._restored_from:
                 self._directory.release(stored.path)
         if self._config.num_to_keep is None:
             return
@@ -209,18 +202,22 @@ class CheckpointStore:
     def close(self) -> None:
         self.in_use = None
         self.prune()
-        self._chores.shutdown()
+        self._background.shutdown()
 
     def _score(self, stored: Stored) -> float:
-        config = self._config
-        return score(stored.manifest.metrics, config.checkpoint_score_attribute, config.checkpoint_score_order)
+        """Higher is better. A score that is missing, or is not a finite number, is the worst."""
+        attribute = self._config.checkpoint_score_attribute
+        value = None if attribute is None else value_of(stored.manifest.metrics, attribute)
+        if value is None or math.isnan(value):
+            return -math.inf
+        return value if self._config.checkpoint_score_order == "max" else -value
 
     def _lack_scores(self, checkpoints: Sequence[Stored]) -> bool:
         """Whether the user has named a score, and none of these has it."""
         named = self._config.checkpoint_score_attribute is not None
         return named and all(self._score(stored) == -math.inf for stored in checkpoints)
 
-    def _warn_of_doubts(self, stored: Stored, clashes: Sequence[str]) -> None:
+    def _warn_of_problems(self, stored: Stored, clashes: Sequence[str]) -> None:
         if self._lack_scores(self.stored if stored.of_loop else [stored]):
             self._warn_once(
                 "checkpoint_unscored",
@@ -242,7 +239,7 @@ class CheckpointStore:
             self._warned.add(event)
             self._directory.tell(event, text, True)
 
-    def _make_way(self, new: Stored) -> None:
+    def _rename_conflicting(self, new: Stored) -> None:
         """Give another name to whatever has the new checkpoint's name and must not be replaced by it."""
         if not (new.path.exists() or new.path.is_symlink()):
             return
@@ -276,14 +273,14 @@ class CheckpointStore:
             self._delete(stored.path / name)
 
     def _delete(self, path: Path) -> None:
-        trash = self._staging / f"trash-{uuid.uuid4().hex}"
+        trash = self.staging / f"trash-{uuid.uuid4().hex}"
         try:
             path.rename(trash)
         except FileNotFoundError:
             return  # and nothing later, since a retracted checkpoint may take that path
         except OSError:  # a full disk may refuse even a rename
             trash = path
-        self._chores.submit(_erase, trash)
+        self._background.submit(_erase, trash)
 
     def _set_aside(self, path: Path, damage: str) -> None:
         self._directory.fetch(path)
@@ -317,15 +314,6 @@ def _move_file(source: Path, target: Path) -> None:
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
         source.rename(target)
-
-
-def _flush(paths: list[Path]) -> None:
-    for path in paths:
-        try:
-            flush_to_disk([path])
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot flush a folder
-                raise
 
 
 def _erase(path: Path) -> None:

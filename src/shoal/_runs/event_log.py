@@ -1,4 +1,4 @@
-"""Tells what happens in a run or a sweep to `events.jsonl`, the "shoal" logger and the callbacks."""
+"""Sends each event of a run or a sweep to `events.jsonl`, the "shoal" logger and the callbacks."""
 
 import logging
 import time

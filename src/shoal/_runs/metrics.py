@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from shoal._base import join_first
+
 ITERATION = "training_iteration"
-_SHOWN_NAMES = 30
 
 
 def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -20,7 +21,7 @@ def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def value_of(row: Mapping[str, Any], metric: str) -> float | None:
-    """None if the row lacks it. NaN if it is anything but a finite number, which is how it is read back from JSON."""
+    """Returns a metric, or None if the row lacks it. Anything but a finite number gives NaN, since JSON has no NaN."""
     if metric not in row and ("/" not in metric or metric not in (row := flattened(row))):
         return None
     value = row[metric]
@@ -34,12 +35,12 @@ def last_value(rows: list[dict[str, Any]], metric: str) -> float | None:
 
 
 def never_reported(metric: str, rows: Iterable[Mapping[str, Any]]) -> str:
-    """Why trials cannot be compared by a metric that none of these rows has."""
+    """Returns the error's text for a sweep whose metric is in none of these rows."""
     names = sorted({name for row in rows for name in flattened(row)})
     if not names:
         return (
             f"No trial has reported {metric!r}, or anything else. Call report() in the trial, or give its trainer a "
             "TuneReportCallback."
         )
-    shown = ", ".join(map(repr, names[:_SHOWN_NAMES])) + (", ..." if len(names) > _SHOWN_NAMES else "")
+    shown = join_first(30, [repr(name) for name in names])
     return f"No trial has reported {metric!r}. Report it, or choose one of those that were: {shown}."

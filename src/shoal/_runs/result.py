@@ -22,9 +22,9 @@ class Result:
 
     Attributes:
         metrics: Rank 0's last report, or an empty dict.
-        checkpoint: The latest checkpoint. Here and below, a loop's own count only if none was reported.
-        best_checkpoints: Each kept checkpoint with its metrics, from the worst to the best; without a
-            score, from the oldest to the newest.
+        checkpoint: The latest checkpoint that was given to `report`, or if there is none, that `ElasticLoop` saved.
+        best_checkpoints: Each kept checkpoint of that kind with its metrics, from the worst to the best; without
+            a score, from the oldest to the newest.
         error: Why the run failed, if it did.
         path: The run directory.
         history: All of rank 0's reports, in order.

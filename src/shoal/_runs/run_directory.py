@@ -4,12 +4,13 @@ import contextlib
 import logging
 import os
 import queue
+import re
 import shutil
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Literal, NoReturn, Self
+from typing import Literal, Self
 
 import msgspec
 
@@ -18,15 +19,15 @@ from shoal._base import (
     decode_versioned,
     expand,
     finish_replacing,
+    first_bytes,
     is_locked,
-    move_into_place,
     release_lock,
     replace_model,
     take_lock,
     write_json,
 )
 from shoal._runs.checkpoint import Checkpoint
-from shoal._runs.checkpoint_manifest import MANIFEST, STUB
+from shoal._runs.checkpoint_manifest import MANIFEST
 from shoal.errors import RunDirectoryError, ShoalError
 
 _FORMAT = 1
@@ -89,15 +90,8 @@ def is_occupied(path: Path) -> bool:
     return path.is_file() or any(path.glob("*"))
 
 
-def _head(path: Path) -> bytes:
-    if not path.is_file():
-        return b""
-    with path.open("rb") as file:
-        return file.read(4096)
-
-
 class RunDirectory:
-    """Anyone may read it. Its `with` block holds the lock that the one writer needs."""
+    """The paths in a run directory. Anyone may read it, and the one writer holds its lock with a `with` block."""
 
     before: Status
     """Within the `with` block, the status that it found."""
@@ -105,11 +99,11 @@ class RunDirectory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = expand(os.fspath(path)).absolute()
         self.location = str(self.path)
-        """Where users know it to be."""
+        """The path or URL to show to users. For a run at a URL, `path` is only its local copy."""
         self.tell: Callable[[str, str, bool], None] = self.tell_now
-        """Takes an event, its text, and whether it is a warning. Any thread may call it."""
+        """Logs an event, given its name, its text and whether it is a warning. Any thread may call it."""
         self.news: queue.SimpleQueue[tuple[str, str, bool]] = queue.SimpleQueue()
-        """Such events, until the controller logs them."""
+        """Events that wait for the controller to write them to `events.jsonl`."""
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"
         self.metrics = self.path / "metrics.jsonl"
@@ -132,9 +126,9 @@ class RunDirectory:
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
-                self._check_ours()
-                self._lock = stack.enter_context(self._lock_path.open("a"))
-                take_lock(self._lock, "run", self.location)
+                self._check_folder_is_free()
+                self.lock_file = stack.enter_context(self._lock_path.open("a"))
+                take_lock(self.lock_file, "run", self.location)
                 finish_replacing(self.path)
                 self._open()
                 status = self._stored_status()
@@ -152,7 +146,7 @@ class RunDirectory:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        with self._lock:
+        with self.lock_file:
             self._clean()
             if (status := self._stored_status()) and status.state == "starting":
                 with contextlib.suppress(OSError):  # the run was refused before it began
@@ -165,7 +159,7 @@ class RunDirectory:
                 if str(problem) != str(error):  # what ended the run comes first
                     self.tell_now("storage_failed", str(problem), True)
             finally:
-                release_lock(self._lock)
+                release_lock(self.lock_file)
 
     def locate(self, path: Path) -> str:
         return f"{self.location}/{path.relative_to(self.path)}"
@@ -175,58 +169,52 @@ class RunDirectory:
 
     def replace_model(self, new: Path) -> None:
         """Make a whole export the run's model. The earlier one is kept, and the user's files stay."""
-        if self._is_local_copy:  # the earlier export is kept at the URL, so it must be there before it goes here
-            if self.model.exists() and not (self.model / STUB).exists():
-                self.store()
-            move_into_place(new, self.model)
-            shutil.rmtree(new, ignore_errors=True)
-        else:
-            replace_model(self.path, new)
+        replace_model(self.path, new)
 
     def tell_now(self, event: str, text: str, warning: bool) -> None:
         logging.getLogger("shoal").log(logging.WARNING if warning else logging.INFO, "%s", text, extra={"event": event})
 
-    # A directory at a URL is a local copy of it. For any other, these have nothing to do.
+    # `RemoteRunDirectory` overrides the methods from here to `_close`. A local directory needs none of them.
 
     @property
     def storing(self) -> bool:
-        """Whether what `store_soon` asked for is still on its way, with no outage in that way."""
+        """Whether an upload that `store_soon` asked for is under way. It is False during an outage."""
         return False
 
     def check(self) -> None:
         """Raise if this is no longer the run's writer."""
 
     def store_soon(self) -> None:
-        """A checkpoint has been published."""
+        """Starts to upload a checkpoint that has just been published."""
 
     def store(self) -> None:
-        """Return once all that has been written here is at the location."""
+        """Waits until all that has been written here is uploaded."""
 
     def give_up(self) -> None:
-        """End any wait for the location. Safe in a signal handler."""
+        """Ends any wait for an upload or a download. It is safe in a signal handler."""
 
     def fetch(self, path: Path) -> None:
-        """Make sure that a folder's files are here, or a file from a `listing`."""
+        """Downloads a folder, or a file from a `listing`, unless it is here already."""
 
     def listing(self, folder: Path) -> list[Path]:
-        """Its files, in order, whether or not they are here yet. A reader may `fetch` them."""
+        """Returns a folder's files in order, including those that a reader must first `fetch`."""
         return sorted(folder.glob("*"))
 
     def release(self, checkpoint: Path) -> bool:
-        """Its files are not needed here for now. Returns whether they have been let go."""
+        """Frees the local copy of a checkpoint that has been uploaded. Returns whether it did."""
         return False
 
     def discard(self, folder: Path) -> None:
-        """It is about to be removed here on purpose."""
+        """Says that a folder is about to be removed on purpose, so that it may be removed at the URL too."""
 
     def _open(self) -> None:
-        """The lock is held, and nothing has been read."""
+        """Called when the lock has been taken, before anything is read."""
 
     def _opened(self) -> None:
-        pass
+        """Called last in `__enter__`."""
 
     def _close(self) -> None:
-        """The last thing to be done under the lock."""
+        """Called just before the lock is released."""
 
     def is_live(self) -> bool:
         return is_locked(self._lock_path)
@@ -248,39 +236,33 @@ class RunDirectory:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    @property
-    def _is_local_copy(self) -> bool:
-        return self.location != str(self.path)
-
-    def _check_ours(self) -> None:
-        if self._is_local_copy or self._stored_status() is not None:
+    def _check_folder_is_free(self) -> None:
+        if self._stored_status() is not None:
             return
-        lock = _head(self._lock_path)
+        lock = first_bytes(self._lock_path)
         # A run's status may have been deleted or damaged. But other programs have a `.lock` too.
-        if lock.isdigit() and (b'"run_started"' in _head(self.events) or any(self.checkpoints.glob(f"*/{MANIFEST}"))):
+        if lock.isdigit() and (
+            b'"run_started"' in first_bytes(self.events) or any(self.checkpoints.glob(f"*/{MANIFEST}"))
+        ):
             return
 
         def is_there(path: Path) -> bool:
             # A driver that started at the same moment may have made it a run by now. The lock then decides.
             return is_occupied(path) and self._stored_status() is None
 
-        self._refuse_to_overwrite(is_there)
-        if lock and not lock.isdigit():
-            self._refuse(self._lock_path)
-        if any(path for kind in ("step", "eval*") for path in self.samples.glob(f"{kind}-{'[0-9]' * 8}.jsonl")):
-            self._refuse(self.samples)
+        self._refuse_to_overwrite(is_there, bool(lock) and not lock.isdigit(), self.samples.glob("*"))
 
-    def _refuse_to_overwrite(self, is_there: Callable[[Path], bool]) -> None:
+    def _refuse_to_overwrite(self, is_there: Callable[[Path], bool], has_lock: bool, samples: Iterable[Path]) -> None:
+        """Raises if a folder that is not a run already has a file that a run would write."""
         results = (self.checkpoints, self.metrics, self.events, self.config, self.identity, self.model)
-        for path in (*results, self._status, self.staging, self.control):
-            if is_there(path):
-                self._refuse(path)
-
-    def _refuse(self, path: Path) -> NoReturn:
-        raise RunDirectoryError(
-            f"{self.location} is not a run directory, and a run there would overwrite its {path.name}. "
-            "Choose a new or empty folder."
-        )
+        taken = [*filter(is_there, (*results, self._status, self.staging, self.control))]
+        taken += [self._lock_path] if has_lock else []
+        taken += [self.samples for path in samples if re.fullmatch(r"(step|eval.*)-\d{8}\.jsonl", path.name)]
+        if taken:
+            raise RunDirectoryError(
+                f"{self.location} is not a run directory, and a run there would overwrite its {taken[0].name}. "
+                "Choose a new or empty folder."
+            )
 
     def _clean(self) -> None:
         self.control.unlink(missing_ok=True)

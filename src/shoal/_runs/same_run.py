@@ -1,6 +1,7 @@
-"""The rule for resuming: a run or a sweep goes on only with the facts that it was started with.
+"""The rule for resuming: a run or a sweep goes on only if its "facts" are those that it was started with.
 
-The command, the trainers and the tuner each work out their own facts. This module stores and compares them.
+A fact is anything that decides the result, such as a setting or a hash of the data. The recipes, the trainers and the
+tuner each work out their own facts. This module stores and compares them.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -21,7 +22,7 @@ class Fact(msgspec.Struct, omit_defaults=True):
     value: Any
     """What is compared."""
     shown: str
-    """What a refusal says of it."""
+    """How an error shows it."""
     python: str = ""
     """The Python whose bytecode went into the value, if any did. Another version's bytecode cannot be compared."""
 
@@ -50,7 +51,7 @@ def kind_fact(kind: str) -> Facts:
 
 
 def read_identity(path: Path, location: str, schema: type[_Stored]) -> _Stored:
-    """`location` is where users know the directory to be."""
+    """Reads `identity.json`. `location` is the directory's path or URL, for the error."""
     try:
         stored = decode_versioned(path, path.read_bytes(), schema, _FORMAT)
         if not stored.facts:
@@ -101,7 +102,7 @@ def checked_keys(may_change: Iterable[str]) -> tuple[str, ...]:
 
 
 def refuse_changes(location: str, what: str, changes: Collection[str], advice: Iterable[str]) -> NoReturn:
-    """`what` is "run" or "sweep". `advice` has the ways on, other than restoring what has changed."""
+    """Raises the error that lists what has changed. `what` is "run" or "sweep", and `advice` has the user's options."""
     lines = [f"  {change}" for change in changes][:_SHOWN_DIFFERENCES]
     if len(changes) > len(lines):
         lines.append(f"  and {len(changes) - len(lines):,} more")

@@ -1,6 +1,6 @@
 """Other ways to write the same conversation, for templates that cannot express it as it stands.
 
-A conversion keeps every piece. A drop loses one, so it is made only when `--drop` asks for it.
+A conversion keeps all of the content. Dropping a part does not, so that is done only when `--drop` asks for it.
 """
 
 import dataclasses
@@ -24,31 +24,31 @@ def variants(conversation: Conversation) -> Iterator[Conversation]:
             yield converted
 
 
-def drop(conversation: Conversation, pieces: Iterable[str], tags: ReasoningTags | None) -> Conversation:
-    """The conversation without these kinds of piece, by their names in `--drop`."""
-    for piece in pieces:
-        conversation = _without(conversation, piece, tags)
+def drop(conversation: Conversation, parts: Iterable[str], tags: ReasoningTags | None) -> Conversation:
+    """The conversation without these kinds of part, by their names in `--drop`."""
+    for part in parts:
+        conversation = _without(conversation, part, tags)
     return conversation
 
 
-def _without(conversation: Conversation, piece: str, tags: ReasoningTags | None) -> Conversation:
+def _without(conversation: Conversation, part: str, tags: ReasoningTags | None) -> Conversation:
     turns = conversation.turns
-    if piece in ("reasoning", "context-reasoning"):
+    if part in ("reasoning", "context-reasoning"):
         return conversation.with_turns(
-            turn if turn.is_trained and piece != "reasoning" else split_reasoning(turn, tags).but(reasoning="")
+            turn if turn.is_trained and part != "reasoning" else split_reasoning(turn, tags).replace(reasoning="")
             for turn in turns
         )
-    if piece == "call-text":
-        return conversation.with_turns(turn.but(content="") if turn.calls else turn for turn in turns)
-    if piece == "tools":
-        kept = (turn.but(calls=(), extra={}) for turn in turns if turn.role != "tool")
+    if part == "call-text":
+        return conversation.with_turns(turn.replace(content="") if turn.calls else turn for turn in turns)
+    if part == "tools":
+        kept = (turn.replace(calls=(), extra={}) for turn in turns if turn.role != "tool")
         return Conversation(tuple(turn for turn in kept if not turn.is_empty), (), conversation.variables)
     return conversation
 
 
 def _developer_as_system(conversation: Conversation) -> Conversation:
     return conversation.with_turns(
-        turn.but(role="system") if turn.role == "developer" else turn for turn in conversation.turns
+        turn.replace(role="system") if turn.role == "developer" else turn for turn in conversation.turns
     )
 
 
@@ -61,7 +61,7 @@ def _join_neighbours(conversation: Conversation) -> Conversation:
         alike = last.role == turn.role != "tool" and not last.calls and last.is_trained == turn.is_trained
         if instructions or alike:
             content, reasoning = paragraphs(last.content, turn.content), paragraphs(last.reasoning, turn.reasoning)
-            turns[-1] = turn.but(role=last.role, content=content, reasoning=reasoning)
+            turns[-1] = turn.replace(role=last.role, content=content, reasoning=reasoning)
         else:
             turns.append(turn)
     return conversation.with_turns(turns)
@@ -74,9 +74,9 @@ def _instructions_into_questions(conversation: Conversation, start: int = 0) -> 
     for turn in conversation.turns[start:]:
         is_instruction = turn.role in ("system", "developer")
         if (is_open and turn.role == "user") or (is_instruction and turns and turns[-1].role == "user"):
-            turns[-1] = turns[-1].but(content=paragraphs(turns[-1].content, turn.content))
+            turns[-1] = turns[-1].replace(content=paragraphs(turns[-1].content, turn.content))
         else:
-            turns.append(turn.but(role="user") if is_instruction else turn)
+            turns.append(turn.replace(role="user") if is_instruction else turn)
         is_open = is_instruction
     return conversation.with_turns(turns)
 
@@ -98,8 +98,8 @@ def _one_call_at_a_time(conversation: Conversation) -> Conversation:
             turns.append(turn)
             continue
         for call in turn.calls:
-            turns += [turn.but(calls=(call,)), rest.pop(0)]
-            turn = turn.but(content="", reasoning="")
+            turns += [turn.replace(calls=(call,)), rest.pop(0)]
+            turn = turn.replace(content="", reasoning="")
     return conversation.with_turns(turns)
 
 
@@ -108,7 +108,7 @@ def _renumber_calls(conversation: Conversation) -> Conversation:
     calls = (call for turn in conversation.turns for call in turn.calls)
     ids = {call.id: call_id(number) for number, call in enumerate(calls)}
     return conversation.with_turns(
-        turn.but(
+        turn.replace(
             calls=tuple(dataclasses.replace(call, id=ids[call.id]) for call in turn.calls),
             extra={
                 key: ids.get(str(item), item) if key == "tool_call_id" else item for key, item in turn.extra.items()
@@ -131,7 +131,7 @@ def _tools_into_instructions(conversation: Conversation) -> Conversation:
         return conversation
     listing, (first, *rest) = "\n".join(["Tools:", *map(as_json, conversation.tools)]), conversation.turns
     if first.role in ("system", "developer"):
-        turns = (first.but(content=paragraphs(first.content, listing)), *rest)
+        turns = (first.replace(content=paragraphs(first.content, listing)), *rest)
     else:
         turns = (Turn("system", listing), first, *rest)
     return Conversation(turns, (), conversation.variables)

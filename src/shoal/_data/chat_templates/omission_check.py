@@ -1,13 +1,13 @@
-"""Check that a template writes every piece of a conversation.
+"""Check that a template writes every part of a conversation.
 
-Looking for a piece's text would be fooled by another piece that repeats it, and by templates that quote it. So each
-piece gets a tracer in a trial rendering, and every tracer must come out.
+Looking for a part's text would be fooled by another part that repeats it, and by templates that quote it. So each
+part gets a unique marker, called a tracer, in a trial rendering, and every tracer must appear in the result.
 """
 
 import dataclasses
 from collections import Counter
 
-from shoal._data.chat_templates.template import ChatTemplate, UnfitError
+from shoal._data.chat_templates.template import CannotRenderError, ChatTemplate
 from shoal._data.parsing import Conversation, ToolCall, Turn, tracer, tracers_in
 from shoal._data.readers import as_json
 
@@ -31,12 +31,12 @@ def check_reply(template: ChatTemplate, conversation: Conversation) -> None:
 
 class _Trace:
     def __init__(self) -> None:
-        self._pieces: dict[str, str] = {}
+        self._parts: dict[str, str] = {}
 
     def turn(self, turn: Turn) -> Turn:
         what = {"tool": "a tool's result", "assistant": "the text of an assistant's turn"}.get(turn.role)
         content = self._text(turn.content, what or f"a {turn.role} turn")
-        return turn.but(
+        return turn.replace(
             content=as_json({"x": content}) if turn.is_json else content,
             reasoning=self._text(turn.reasoning, "the reasoning of an assistant's turn"),
             calls=tuple(map(self._call, turn.calls)),
@@ -51,9 +51,9 @@ class _Trace:
 
     def check(self, rendered: str) -> None:
         found = Counter(tracers_in(rendered))
-        for mark, what in self._pieces.items():
+        for mark, what in self._parts.items():
             if found[mark] < 2:
-                raise UnfitError(f"leaves out {what}")
+                raise CannotRenderError(f"leaves out {what}")
 
     def _call(self, call: ToolCall) -> ToolCall:
         arguments = {**call.arguments, "traced": self._text("x", "a tool call")}
@@ -63,5 +63,5 @@ class _Trace:
         """One tracer goes at each end, since a template may keep only what follows a tag."""
         if not text.strip():
             return text
-        self._pieces[mark := tracer(len(self._pieces))] = what
+        self._parts[mark := tracer(len(self._parts))] = what
         return mark + text + mark

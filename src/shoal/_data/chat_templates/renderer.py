@@ -16,14 +16,14 @@ from shoal._base import THINK
 from shoal._data.chat_templates.conversions import drop, variants
 from shoal._data.chat_templates.omission_check import check_prompt
 from shoal._data.chat_templates.replies import find_reply
-from shoal._data.chat_templates.template import ChatTemplate, UnfitError, any_of
+from shoal._data.chat_templates.template import CannotRenderError, ChatTemplate, any_of
 from shoal._data.options import DataOptions
 from shoal._data.parsing import BREAK, Conversation, ToolCall, Turn, split_reasoning, tracer
 from shoal._data.readers import RowError
 from shoal._data.segment_tokenizer import Segment
 from shoal.errors import ConfigError
 
-_PIECES = {
+_DROPPABLE_PARTS = {
     "context-reasoning": "the reasoning of turns that are not trained",
     "call-text": "the text beside tool calls",
     "reasoning": "reasoning",
@@ -57,40 +57,37 @@ class ChatRenderer:
         return drop(conversation, self._options.drop, self.template.own_tags)
 
     def render(self, conversation: Conversation) -> Rendering:
-        """
-        Raises:
-            UnfitError: No conversion lets the template express every piece.
-        """
-        return self._fit(conversation, self._sequences)
+        """Raises `CannotRenderError` if the template cannot express all of the conversation, even after conversions."""
+        return self._render_or_explain(conversation, self._sequences)
 
     def prompt(self, conversation: Conversation) -> str:
         """The text from which the model writes. If the last turn is the assistant's, the model goes on from its end."""
-        return self._fit(conversation, self._prompt)
+        return self._render_or_explain(conversation, self._prompt)
 
-    def _fit(self, conversation: Conversation, render: Callable[[Conversation], _Result]) -> _Result:
+    def _render_or_explain(self, conversation: Conversation, render: Callable[[Conversation], _Result]) -> _Result:
         try:
             return self._first_that_fits(conversation, render)
-        except UnfitError as error:
+        except CannotRenderError as error:
             problem = f"the model's chat template {error}."
         tags = self.template.own_tags
-        present = [piece for piece in _PIECES if drop(conversation, [piece], tags) != conversation]
-        for pieces in (chosen for count in (1, 2, 3) for chosen in combinations(present, count)):
+        present = [part for part in _DROPPABLE_PARTS if drop(conversation, [part], tags) != conversation]
+        for parts in (chosen for count in (1, 2, 3) for chosen in combinations(present, count)):
             try:
-                self._first_that_fits(drop(conversation, pieces, tags), render)
-            except UnfitError:
+                self._first_that_fits(drop(conversation, parts, tags), render)
+            except CannotRenderError:
                 continue
-            flags = " ".join(f"--drop {piece}" for piece in pieces)
-            raise UnfitError(
+            flags = " ".join(f"--drop {part}" for part in parts)
+            raise CannotRenderError(
                 f"{problem} Use a model whose template can express the row, or give {flags} to train without "
-                f"{' and '.join(_PIECES[piece] for piece in pieces)}, or --drop rows to leave such rows out."
+                f"{' and '.join(_DROPPABLE_PARTS[part] for part in parts)}, or --drop rows to leave such rows out."
             )
-        raise UnfitError(f"{problem} Fix the row, or give --drop rows to leave such rows out.")
+        raise CannotRenderError(f"{problem} Fix the row, or give --drop rows to leave such rows out.")
 
     def _first_that_fits(self, conversation: Conversation, render: Callable[[Conversation], _Result]) -> _Result:
         for variant in variants(self._prepare(conversation)):
             try:
                 return render(variant)
-            except UnfitError as error:
+            except CannotRenderError as error:
                 problem = error
         raise problem
 
@@ -105,10 +102,10 @@ class ChatRenderer:
         turns = [self._prepare_turn(turn) for turn in conversation.turns]
         reasons = any(turn.is_trained and split_reasoning(turn, template.own_tags).reasoning for turn in turns)
         given = {name: value for name, value in conversation.variables.items() if template.knows(name)}
-        variables = {**self._variables, **_deeply(self._escape, given)}
+        variables = {**self._variables, **_map_strings(self._escape, given)}
         if reasons and not template.thinking_on.keys() & variables.keys():
             variables |= template.thinking_on
-        return Conversation(tuple(turns), tuple(_deeply(self._escape, conversation.tools)), variables)
+        return Conversation(tuple(turns), tuple(_map_strings(self._escape, conversation.tools)), variables)
 
     def _prepare_turn(self, turn: Turn) -> Turn:
         template = self.template
@@ -118,17 +115,17 @@ class ChatRenderer:
             if role == "tool" and "<tool_response>" in template.source:  # which would wrap it a second time
                 wrapped = re.fullmatch(r"(?s)<tool_response>(.*)</tool_response>", content.strip())
                 content = wrapped[1].strip() if wrapped else content
-            return turn.but(role=role, content=self._escape(content), extra=_deeply(self._escape, turn.extra))
+            return turn.replace(role=role, content=self._escape(content), extra=_map_strings(self._escape, turn.extra))
         split = split_reasoning(turn, template.own_tags)
         if template.own_tags and template.tags.closing in split.content:  # The answer only speaks of the tags.
-            turn = split.but(content=self._escape_tags(split.content))
+            turn = split.replace(content=self._escape_tags(split.content))
         elif template.takes_reasoning or template.tags != THINK:
             turn = split
-        return turn.but(
+        return turn.replace(
             content=self._escape_reply(self._own_end.sub("", turn.content)),
             reasoning=self._escape_reply(turn.reasoning),
-            calls=tuple(ToolCall(*_deeply(self._escape, dataclasses.astuple(call))) for call in turn.calls),
-            extra=_deeply(self._escape, turn.extra),
+            calls=tuple(ToolCall(*_map_strings(self._escape, dataclasses.astuple(call))) for call in turn.calls),
+            extra=_map_strings(self._escape, turn.extra),
         )
 
     def _sequences(self, conversation: Conversation) -> Rendering:
@@ -146,7 +143,7 @@ class ChatRenderer:
             rendering.stops.add(stop)
             text = prompt + reply
         if before is None:
-            raise UnfitError("leaves nothing to train")
+            raise CannotRenderError("leaves nothing to train")
         check_prompt(self.template, before)
         return rendering
 
@@ -159,13 +156,15 @@ class ChatRenderer:
         if begun is None or begun.is_empty:
             return prompt
         if begun.calls:
-            raise UnfitError("cannot go on from a tool call that has no result")
+            raise CannotRenderError("cannot go on from a tool call that has no result")
         opening = template.tags.opening
         if begun.content.lstrip().startswith(opening) and template.tags.closing not in begun.content:
             is_open = prompt.rstrip().endswith(opening)
             return prompt + (begun.content.partition(opening)[2].lstrip() if is_open else begun.content)
         end = tracer(9_999_999)
-        return prompt + find_reply(template, before, prompt, begun.but(content=begun.content + end)).partition(end)[0]
+        return (
+            prompt + find_reply(template, before, prompt, begun.replace(content=begun.content + end)).partition(end)[0]
+        )
 
 
 def _escaper(tokens: Iterable[str]) -> Callable[[str], str]:
@@ -175,9 +174,9 @@ def _escaper(tokens: Iterable[str]) -> Callable[[str], str]:
     return lambda text: first_character.sub(rf"\g<0>{BREAK}", text) if pattern.search(text) else text
 
 
-def _deeply(change: Callable[[str], str], value: Any) -> Any:
+def _map_strings(change: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, dict):
-        return {_deeply(change, key): _deeply(change, item) for key, item in value.items()}
+        return {_map_strings(change, key): _map_strings(change, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_deeply(change, item) for item in value]
+        return [_map_strings(change, item) for item in value]
     return change(value) if isinstance(value, str) else value

@@ -1,12 +1,13 @@
-"""A model's chat template, and the form in which it wants each piece of a conversation.
+"""A model's chat template, and the form in which it wants each part of a conversation.
 
-Templates declare nothing, so all of this is learnt by rendering small trial conversations.
+A template does not declare what it supports, so all of this is learnt by rendering small trial conversations.
 """
 
 import contextlib
 import json
 import re
 from collections.abc import Iterable
+from os.path import commonprefix
 from typing import Any
 
 from shoal._base import REASONING_TAGS, THINK
@@ -27,12 +28,13 @@ _CALL = Turn("assistant", calls=(ToolCall("f", {"x": _FIRST}, call_id(0)),))
 _RESULT = Turn("tool", _SECOND, extra={"name": "f", "tool_call_id": call_id(0)})
 
 
-class UnfitError(RowError):
-    """The template cannot express a conversation as it stands. The message goes on from "the chat template"."""
+class CannotRenderError(RowError):
+    """The template cannot express a conversation. The message completes a sentence that begins "the template"."""
 
 
 class ChatTemplate:
-    """
+    """A tokenizer's chat template, with what has been learnt about it.
+
     Attributes:
         own_tags: The reasoning tags that the template knows, if any.
         takes_reasoning: Whether it has a place for reasoning. If not, that is written into the content.
@@ -89,7 +91,7 @@ class ChatTemplate:
                 **conversation.variables,
             )
         except Exception as error:  # A template is a program, and can raise anything.
-            raise UnfitError(_refusal(conversation, error)) from None
+            raise CannotRenderError(_refusal(conversation, error)) from None
         return text
 
     def close(self, reply: str, is_call: bool) -> tuple[str, str]:
@@ -102,7 +104,7 @@ class ChatTemplate:
 
     def _message(self, turn: Turn) -> dict[str, Any]:
         if turn.reasoning and not self.takes_reasoning:
-            turn = turn.but(reasoning="", content=self.tags.around(turn.reasoning) + turn.content)
+            turn = turn.replace(reasoning="", content=self.tags.around(turn.reasoning) + turn.content)
         message = as_message(turn)
         if turn.reasoning:
             message["reasoning"] = message["thinking"] = turn.reasoning
@@ -115,7 +117,7 @@ class ChatTemplate:
         return message
 
     def _try(self, *turns: Turn, prompt: bool = False, thinking: bool = False) -> str:
-        with contextlib.suppress(UnfitError):
+        with contextlib.suppress(CannotRenderError):
             return self.render(Conversation(turns, variables=self.thinking_on if thinking else {}), prompt)
         return ""
 
@@ -128,11 +130,11 @@ class ChatTemplate:
                 f"The chat template of {self._tokenizer.name_or_path} cannot render a question and its answer. "
                 "Repair its chat_template.jinja, or use another copy of the model."
             )
-        thinkers = (turn.but(reasoning=_SECOND) for turn in (_ANSWER, _CALL))
+        thinkers = (turn.replace(reasoning=_SECOND) for turn in (_ANSWER, _CALL))
         self.takes_reasoning = any(_SECOND in self._try(_QUESTION, turn, thinking=True) for turn in thinkers)
         self._takes_json_text = not _writes_as_data(self._try(_QUESTION, _CALL), _FIRST)
         self._takes_objects = True
-        result = _RESULT.but(content=as_json({"x": _SECOND}), is_json=True)
+        result = _RESULT.replace(content=as_json({"x": _SECOND}), is_json=True)
         self._takes_objects = _writes_as_data(self._try(_QUESTION, _CALL, result, prompt=True), _SECOND)
 
     def _learn_stops(self) -> None:
@@ -140,7 +142,7 @@ class ChatTemplate:
         eos = self._tokenizer.eos_token
         last = self._try(_QUESTION, _ANSWER).partition(_FIRST)[2]
         earlier = self._try(_QUESTION, _ANSWER, Turn("user", _SECOND)).partition(_FIRST)[2].partition(_SECOND)[0]
-        in_both = shared_start(last, earlier)
+        in_both = commonprefix([last, earlier])  # noqa: RUF071
         shared = self._tokens_in(in_both)
         always_prompts = self._try(_QUESTION, _ANSWER, prompt=True).endswith(_FIRST + last)
         is_unclosed = not self._tokens_in(last)
@@ -162,7 +164,7 @@ class ChatTemplate:
 
         call = self._try(_QUESTION, _CALL).rpartition(_FIRST)[2]
         answered = self._try(_QUESTION, _CALL, _RESULT).rpartition(_FIRST)[2]
-        two_calls = self._try(_QUESTION, _CALL.but(calls=_CALL.calls * 2))
+        two_calls = self._try(_QUESTION, _CALL.replace(calls=_CALL.calls * 2))
         own = next((token for token in self._tokens_in(call)[-1:] if call.rstrip().endswith(token)), None)
         if is_unclosed:
             self.call_stop: str = self._token_opening(answered.removeprefix(call)) or stop
@@ -181,11 +183,6 @@ class ChatTemplate:
 
 def any_of(strings: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
-
-
-def shared_start(first: str, second: str) -> str:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return first[: next(differences, len(second))]
 
 
 def _writes_as_data(text: str, value: str) -> bool:

@@ -9,6 +9,6 @@ from shoal._data.parsing.conversation import (
     paragraphs,
     split_reasoning,
 )
-from shoal._data.parsing.row_formats import Shape, detect_shape, prompt_shapes, row_shapes
+from shoal._data.parsing.row_formats import RowSchema, detect_schema, prompt_schemas, row_schemas
 from shoal._data.parsing.rows import ANSWER_COLUMNS, parse_prompt, parse_row
 from shoal._data.parsing.text_markers import ANY_MARKER, BREAK, MASK_END, MASK_START, tracer, tracers_in, unmarked

@@ -43,13 +43,14 @@ class Turn:
     def is_trained(self) -> bool:
         return self.role == "assistant" and self.trained is not False and not self.is_empty
 
-    def but(self, **changes: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """
+    """The turns, and all else that a chat template is given.
+
     Attributes:
         tools: The definitions of the functions that the assistant may call.
         variables: What the chat template is told besides the turns, such as `enable_thinking`.
@@ -98,5 +99,5 @@ def split_reasoning(turn: Turn, own: ReasoningTags | None) -> Turn:
             thought = (opened[1] or "") + thought[opened.end() :].strip() if opened else thought.strip()
             if answer.startswith(MASK_END):
                 thought, answer = thought + MASK_END, answer.removeprefix(MASK_END)
-            return turn.but(reasoning=paragraphs(turn.reasoning, thought), content=answer.lstrip("\n"))
+            return turn.replace(reasoning=paragraphs(turn.reasoning, thought), content=answer.lstrip("\n"))
     return turn

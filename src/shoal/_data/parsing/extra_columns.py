@@ -1,4 +1,4 @@
-"""The columns beside a row's main ones: its context, its earlier turns, its tools and its labels."""
+"""Reads the columns beside a row's main ones: its context, its earlier turns, its tools and its labels."""
 
 import re
 import reprlib
@@ -8,10 +8,10 @@ from typing import Any
 from shoal._data.options import DataOptions
 from shoal._data.parsing.conversation import Conversation, Turn, paragraphs
 from shoal._data.parsing.messages import link_results, looks_like_messages, read_text, read_tools, read_turns
-from shoal._data.parsing.row_formats import Shape
+from shoal._data.parsing.row_formats import RowSchema
 from shoal._data.parsing.untrained_marks import read_marks
 from shoal._data.readers import (
-    Record,
+    RawRow,
     RowError,
     as_json,
     as_number,
@@ -40,18 +40,18 @@ _COPY_CHARACTERS = 30
 class Columns:
     """One row's columns. It remembers which were read, so that a column of text is never left out in silence."""
 
-    def __init__(self, record: Record, shape: Shape, options: DataOptions) -> None:
-        self.record, self._shape, self._options = record, shape, options
-        self._taken = {*shape.columns, *(column.partition(".")[0] for column in shape.columns)}
+    def __init__(self, raw: RawRow, schema: RowSchema, options: DataOptions) -> None:
+        self.raw, self._schema, self._options = raw, schema, options
+        self._taken = {*schema.columns, *(column.partition(".")[0] for column in schema.columns)}
         self._drop_weights = "weights" in options.drop
-        self.is_bare = not shape.is_conversation and not looks_like_messages(decode_cell(record.get(shape.columns[0])))
+        self.is_bare = not schema.is_conversation and not looks_like_messages(decode_cell(raw.get(schema.columns[0])))
         """Whether the first column is a text, and not a list of messages."""
 
     def take(self, *names: str, as_written: bool = False) -> Iterator[tuple[str, Any]]:
-        """The values of those of these columns that the row fills, and that nothing has taken yet."""
+        """Yields each of these columns that has a value and has not been read yet, and marks it as read."""
         for name in names:
-            if name in self.record.fields or "." in name:
-                value = self.record.get(name)
+            if name in self.raw.fields or "." in name:
+                value = self.raw.get(name)
                 is_text = as_written and isinstance(value, str) and value.strip()  # where "[]" is no empty list
                 if name not in self._taken and (is_text or not is_blank(value)):
                     self._taken.add(name)
@@ -65,16 +65,16 @@ class Columns:
         marks = dict(self.take("weight", "train", "training", "loss_weight", "masked"))
         # A column by one of these names is more often a measurement, or a mask for each token.
         marks |= {
-            name: self.record.get(name)
+            name: self.raw.get(name)
             for name in ("loss", "mask", "loss_mask")
-            if as_truth(self.record.get(name)) is not None
+            if as_truth(self.raw.get(name)) is not None
         }
         try:
             if read_marks(marks, "the row", self._drop_weights) is False:
                 return True
         except RowError as error:
             raise RowError(f"{error} If the column means something else, name it in --ignore-column.") from None
-        if self._shape.format == "text":  # where a label is a class
+        if self._schema.format == "text":  # where a label is a class
             return False
         for name, value in self.take("label", "kto_tag"):
             if name == "label" and as_truth(value) is None and as_number(value) == 0:
@@ -98,7 +98,7 @@ class Columns:
         for _, value in self.take(*_REASONING):
             is_reasoning = isinstance(value, str) and column_key(value) not in _REASONING_LEVELS
             if is_reasoning and not _repeats(value, [answer.content, answer.reasoning]):
-                answer = answer.but(reasoning=paragraphs(answer.reasoning, value))
+                answer = answer.replace(reasoning=paragraphs(answer.reasoning, value))
         return answer
 
     def conversation(self, turns: Sequence[Turn]) -> Conversation:
@@ -114,7 +114,7 @@ class Columns:
         variables = self._variables()
         tools = self._tools([variables.pop("tools", None), *(turn.extra.get("tools") for turn in turns)])
         turns = [
-            turn.but(extra={k: v for k, v in turn.extra.items() if k != "tools"}) if turn.extra else turn
+            turn.replace(extra={k: v for k, v in turn.extra.items() if k != "tools"}) if turn.extra else turn
             for turn in turns
         ]
         return Conversation(tuple(link_results(turns)), tools, variables)
@@ -124,7 +124,7 @@ class Columns:
         read = {column.partition(".")[0] for column in self._taken} | self._taken
         return [
             name
-            for name, value in self.record.fields.items()
+            for name, value in self.raw.fields.items()
             if name
             and name not in read
             and isinstance(value, str)
@@ -136,9 +136,9 @@ class Columns:
     def _with_context(self, turns: list[Turn]) -> tuple[list[Turn], list[Turn]]:
         """The turns with the context in their first question, and any context that is a list of earlier turns."""
         named = [column_key(name) for name in self._options.context_column]
-        self._shape.require(self.record, named)
-        first, contents = self._shape.columns[0], [turn.content for turn in turns]
-        alpaca = self._shape.format == "alpaca" or first == "instruction"
+        self._schema.require(self.raw, named)
+        first, contents = self._schema.columns[0], [turn.content for turn in turns]
+        alpaca = self._schema.format == "alpaca" or first == "instruction"
         # Beside a column as general as these, one that is named as a question is part of the prompt.
         questions = _QUESTIONS if first in ("input", "instruction") and not self._options.prompt_column else ()
         passages: list[str] = []
@@ -158,7 +158,7 @@ class Columns:
                 raise RowError("the row has a column of context, and no user's turn to put it in. Add one.")
             question = turns[index].content
             content = paragraphs(question, context) if alpaca else paragraphs(context, question)
-            turns[index] = turns[index].but(content=content)
+            turns[index] = turns[index].replace(content=content)
         return turns, earlier
 
     def _refuse_unlisted_choices(self, turns: list[Turn]) -> None:
@@ -172,7 +172,7 @@ class Columns:
                 )
 
     def _with_history(self, turns: list[Turn], earlier: list[Turn]) -> list[Turn]:
-        history = [turn.but(trained=bool(turn.trained)) for turn in earlier]
+        history = [turn.replace(trained=bool(turn.trained)) for turn in earlier]
         for name, value in self.take(*_HISTORY):
             if looks_like_messages(value := decode_cell(value)):
                 history += self.turns(value, name)
@@ -196,7 +196,7 @@ class Columns:
         if not (system := paragraphs(*(text for text in texts if not _repeats(text, [turn.content for turn in own])))):
             return turns
         if turns and turns[0].role == "system":
-            return [turns[0].but(content=paragraphs(system, turns[0].content)), *turns[1:]]
+            return [turns[0].replace(content=paragraphs(system, turns[0].content)), *turns[1:]]
         return [Turn("system", system), *turns]
 
     def _tools(self, elsewhere: list[Any]) -> tuple[dict[str, Any], ...]:
@@ -220,7 +220,7 @@ class Columns:
 
 
 def _repeats(text: str, others: Sequence[str]) -> bool:
-    """A short text may occur inside another by chance, so it counts only as a whole line."""
+    """Whether `others` already hold the text. A short one could occur by chance, so it must be a whole line."""
     text = text.strip()
     if len(text) >= _COPY_CHARACTERS or "\n" in text:
         return any(text in other for other in others)

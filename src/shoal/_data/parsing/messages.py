@@ -1,4 +1,4 @@
-"""Read the layouts in which people write messages and tools: OpenAI's, Anthropic's, ShareGPT's and their kin."""
+"""Reads messages and tools in the layouts that people use: OpenAI's, Anthropic's, ShareGPT's and similar ones."""
 
 import dataclasses
 import reprlib
@@ -95,7 +95,7 @@ def link_results(turns: Sequence[Turn]) -> list[Turn]:
                 for index, call in enumerate(turn.calls)
             ]
             order |= {call.id: len(order) + index for index, call in enumerate(waiting)}
-            linked.append(turn.but(calls=tuple(waiting)))
+            linked.append(turn.replace(calls=tuple(waiting)))
         elif turn.role == "tool" and waiting:
             by_id = (call for call in waiting if call.id == turn.extra.get("tool_call_id"))
             by_name = (call for call in waiting if call.name == turn.extra.get("name"))
@@ -103,7 +103,7 @@ def link_results(turns: Sequence[Turn]) -> list[Turn]:
             place = len(linked)
             while order.get(str(linked[place - 1].extra.get("tool_call_id")), -1) > order[call.id]:
                 place -= 1
-            linked.insert(place, turn.but(extra={"name": call.name, **turn.extra, "tool_call_id": call.id}))
+            linked.insert(place, turn.replace(extra={"name": call.name, **turn.extra, "tool_call_id": call.id}))
         else:
             linked.append(turn)
     return linked
@@ -142,7 +142,7 @@ def _read_message(item: Any, what: str, drop_weights: bool, turns: list[Turn]) -
 
 def _with_calls(turn: Turn, calling: Turn) -> Turn:
     """Layouts with a role for calls give each call a message of its own, though all belong to one reply."""
-    return turn.but(calls=turn.calls + calling.calls, reasoning=paragraphs(turn.reasoning, calling.reasoning))
+    return turn.replace(calls=turn.calls + calling.calls, reasoning=paragraphs(turn.reasoning, calling.reasoning))
 
 
 @dataclass

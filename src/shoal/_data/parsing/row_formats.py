@@ -4,14 +4,15 @@ import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from shoal._base import join_first
 from shoal._data.options import DataOptions
 from shoal._data.parsing.messages import looks_like_messages
-from shoal._data.readers import Record, RowError, column_key
+from shoal._data.readers import RawRow, RowError, column_key
 from shoal.errors import DataError
 
 
 @dataclass(frozen=True)
-class Shape:
+class RowSchema:
     """A row format and the columns that it needs: one, or a prompt's and a completion's."""
 
     format: str
@@ -21,76 +22,80 @@ class Shape:
     def is_conversation(self) -> bool:
         return self.format in ("messages", "sharegpt")
 
-    def require(self, record: Record, columns: Iterable[str]) -> None:
+    def require(self, raw: RawRow, columns: Iterable[str]) -> None:
         for column in columns:
-            if not record.has(column):
+            if not raw.has(column):
                 raise RowError(
-                    f"the row has no {column!r}, only {_listed(record)}. "
+                    f"the row has no {column!r}, only {_listed(raw)}. "
                     f"Every row needs the columns of the first: {' and '.join(map(repr, self.columns))}."
                 )
 
 
 # The first that fits wins. Text is last, since many files carry a rendered copy of their other columns.
-_SHAPES = (
-    Shape("messages", ("messages",)),
-    Shape("sharegpt", ("conversations",)),
-    Shape("messages", ("conversation",)),
-    Shape("prompt-completion", ("prompt", "completion")),
-    Shape("question-answer", ("question", "answer")),
-    Shape("alpaca", ("instruction", "output")),
-    Shape("alpaca", ("instruction", "response")),
-    Shape("prompt-completion", ("prompt", "response")),
-    Shape("question-answer", ("question", "response")),
-    Shape("prompt-completion", ("input", "output")),
-    Shape("prompt-completion", ("prompt", "chosen")),
-    Shape("question-answer", ("question", "chosen")),
-    Shape("alpaca", ("instruction", "chosen")),
-    Shape("prompt-completion", ("input", "chosen")),
-    Shape("prompt-completion", ("input.messages", "preferred_output")),
-    Shape("messages", ("chosen",)),
-    Shape("text", ("text",)),
-    Shape("text", ("segments",)),
+_SCHEMAS = (
+    RowSchema("messages", ("messages",)),
+    RowSchema("sharegpt", ("conversations",)),
+    RowSchema("messages", ("conversation",)),
+    RowSchema("prompt-completion", ("prompt", "completion")),
+    RowSchema("question-answer", ("question", "answer")),
+    RowSchema("alpaca", ("instruction", "output")),
+    RowSchema("alpaca", ("instruction", "response")),
+    RowSchema("prompt-completion", ("prompt", "response")),
+    RowSchema("question-answer", ("question", "response")),
+    RowSchema("prompt-completion", ("input", "output")),
+    RowSchema("prompt-completion", ("prompt", "chosen")),
+    RowSchema("question-answer", ("question", "chosen")),
+    RowSchema("alpaca", ("instruction", "chosen")),
+    RowSchema("prompt-completion", ("input", "chosen")),
+    RowSchema("prompt-completion", ("input.messages", "preferred_output")),
+    RowSchema("messages", ("chosen",)),
+    RowSchema("text", ("text",)),
+    RowSchema("text", ("segments",)),
 )
 _COLUMN_FLAGS = "--prompt-column and --completion-column, --messages-column or --text-column"
 
 
-def detect_shape(first: Record, candidates: list[Shape]) -> Shape:
-    """The shape of a file's first row. It holds for all rows, so that a broken one cannot pass as another."""
-    for shape in candidates:
-        if all(map(first.has, shape.columns)):
-            return shape
-    raise _no_shape(first, candidates)
+def detect_schema(first: RawRow, candidates: list[RowSchema]) -> RowSchema:
+    """Returns the schema of a file's first row. All rows must have it, so that a broken one is not read as another."""
+    for schema in candidates:
+        if all(map(first.has, schema.columns)):
+            return schema
+    raise _no_schema_error(first, candidates)
 
 
-def prompt_shapes(options: DataOptions) -> list[Shape]:
-    """Where only prompts are needed: the usual shapes, and then those of pairs without their second column."""
-    shapes = row_shapes(options)
-    pairs = [shape for shape in shapes if len(shape.columns) == 2]
+def prompt_schemas(options: DataOptions) -> list[RowSchema]:
+    """Returns the schemas for a file of prompts: the usual ones, and then each pair without its second column."""
+    schemas = row_schemas(options)
+    pairs = [schema for schema in schemas if len(schema.columns) == 2]
     if options.prompt_column is None and pairs:
         answers = (column_key(options.completion_column),) if options.completion_column else ()
-        others = ("problem", "query", *(shape.columns[0] for shape in _SHAPES if answers and len(shape.columns) == 1))
-        pairs += [Shape("prompt-completion", (name, *answers)) for name in others]
-    alone = pairs if options.completion_column else [Shape(shape.format, shape.columns[:1]) for shape in pairs]
-    return sorted(dict.fromkeys([*shapes, *alone]), key=lambda shape: shape.format == "text")
+        others = (
+            "problem",
+            "query",
+            *(schema.columns[0] for schema in _SCHEMAS if answers and len(schema.columns) == 1),
+        )
+        pairs += [RowSchema("prompt-completion", (name, *answers)) for name in others]
+    alone = pairs if options.completion_column else [RowSchema(schema.format, schema.columns[:1]) for schema in pairs]
+    return sorted(dict.fromkeys([*schemas, *alone]), key=lambda schema: schema.format == "text")
 
 
-def row_shapes(options: DataOptions) -> list[Shape]:
+def row_schemas(options: DataOptions) -> list[RowSchema]:
     allowed = options.allowed_formats()
     named_pair = (options.prompt_column, options.completion_column)
-    shapes = []
-    for shape in _SHAPES:
-        named = named_pair if len(shape.columns) == 2 else (options.messages_column or options.text_column,)
-        columns = tuple(column_key(name or usual) for name, usual in zip(named, shape.columns, strict=True))
-        if shape.format in allowed and len(set(columns)) == len(columns):
-            shapes.append(Shape(shape.format, columns))
-    return shapes
+    schemas = []
+    for schema in _SCHEMAS:
+        named = named_pair if len(schema.columns) == 2 else (options.messages_column or options.text_column,)
+        columns = tuple(column_key(name or usual) for name, usual in zip(named, schema.columns, strict=True))
+        if schema.format in allowed and len(set(columns)) == len(columns):
+            schemas.append(RowSchema(schema.format, columns))
+    return schemas
 
 
-def _no_shape(first: Record, candidates: list[Shape]) -> DataError:
-    partly_there = [shape for shape in candidates if first.fields.keys() & shape.columns]
-    wanted = dict.fromkeys(" and ".join(map(repr, shape.columns)) for shape in partly_there or candidates)
+def _no_schema_error(first: RawRow, candidates: list[RowSchema]) -> DataError:
+    partly_there = [schema for schema in candidates if first.fields.keys() & schema.columns]
+    wanted = dict.fromkeys(" and ".join(map(repr, schema.columns)) for schema in partly_there or candidates)
     problem = f"the row has {_listed(first)}, but needs {', or '.join(wanted)}."
-    missing = sorted({column for shape in candidates for column in shape.columns} - first.fields.keys())
+    missing = sorted({column for schema in candidates for column in schema.columns} - first.fields.keys())
     for name, value in first.fields.items():
         if looks_like_messages(value):
             return first.place.error(f"{problem} To train on {name!r}, give --messages-column {name}.")
@@ -101,8 +106,6 @@ def _no_shape(first: Record, candidates: list[Shape]) -> DataError:
     return first.place.error(f"{problem} Name other columns with {_COLUMN_FLAGS}.")
 
 
-def _listed(record: Record) -> str:
-    names = [repr(name[:40]) for name in record.fields]
-    if not names:
-        return "no columns"
-    return ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+def _listed(raw: RawRow) -> str:
+    names = [repr(name[:40]) for name in raw.fields]
+    return join_first(20, names) or "no columns"

@@ -1,18 +1,17 @@
-"""Turn a record into a conversation, a plain text or a prompt."""
+"""Turns a raw row into a conversation, a plain text or a prompt."""
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from shoal._data.options import DataOptions
 from shoal._data.parsing.conversation import Conversation, Turn
 from shoal._data.parsing.extra_columns import Columns
 from shoal._data.parsing.messages import looks_like_messages
-from shoal._data.parsing.row_formats import Shape
+from shoal._data.parsing.row_formats import RowSchema
 from shoal._data.parsing.text_markers import masked, unmarked
 from shoal._data.parsing.untrained_marks import join_parts
-from shoal._data.readers import Record, RowError, as_dicts, as_number, as_text, as_truth, decode_cell
+from shoal._data.readers import RawRow, RowError, as_dicts, as_number, as_text, as_truth, decode_cell
 
 # These hold the right answer. A row's own completion may be any model's attempt.
 _TRUE_ANSWERS = ("answer", "ground_truth", "reward_model.ground_truth")
@@ -21,9 +20,9 @@ _REPLIES = ("completion", "response", "output", "answer")
 _PREFERRED = ("chosen", "preferred_output")
 
 
-@dataclass(frozen=True)
-class Row:
-    """
+class ParsedRow(NamedTuple):
+    """A row for supervised training.
+
     Attributes:
         body: What is trained, or None if the row is labelled as bad.
         is_preference: Whether it is the chosen one of two answers.
@@ -35,9 +34,9 @@ class Row:
     unread: Sequence[str] = ()
 
 
-@dataclass(frozen=True)
-class Prompt:
-    """
+class Prompt(NamedTuple):
+    """A row for sampling.
+
     Attributes:
         conversation: If its last turn is the assistant's, sampling goes on from that turn's text.
         text: The user's turn, if the row gives a bare text and not messages.
@@ -48,25 +47,25 @@ class Prompt:
     answer: Any
 
 
-def parse_row(record: Record, shape: Shape, options: DataOptions) -> Row:
-    shape.require(record, shape.columns)
-    columns = Columns(record, shape, options)
+def parse_row(raw: RawRow, schema: RowSchema, options: DataOptions) -> ParsedRow:
+    schema.require(raw, schema.columns)
+    columns = Columns(raw, schema, options)
     if columns.is_labelled_bad():
-        return Row(None)
-    if shape.format == "text":
+        return ParsedRow(None)
+    if schema.format == "text":
         columns.refuse_token_masks()
-        text = _plain_text(record, shape.columns[0])
-        return Row(text, unread=columns.unread_prose([text]))
+        text = _plain_text(raw, schema.columns[0])
+        return ParsedRow(text, unread=columns.unread_prose([text]))
 
-    turns = _first_column(columns, shape)
-    column, answer = _answer_column(columns, shape, options, turns)
+    turns = _first_column(columns, schema)
+    column, answer = _answer_column(columns, schema, options, turns)
     if column is not None:
         is_preference = column in _PREFERRED
         reply = _reply(columns, column, answer, is_literal=columns.is_bare and not is_preference)
         if is_preference:
-            turns, reply = _shared_prompt(turns, reply, has_answer=shape.is_conversation)
-        if is_preference or not shape.is_conversation:
-            turns = [turn.but(trained=bool(turn.trained)) for turn in turns]
+            turns, reply = _shared_prompt(turns, reply, has_answer=schema.is_conversation)
+        if is_preference or not schema.is_conversation:
+            turns = [turn.replace(trained=bool(turn.trained)) for turn in turns]
         if reply and reply[-1].role == "assistant":
             reply[-1] = columns.with_reasoning(reply[-1])
         if turns and reply and turns[-1].role == reply[0].role == "assistant" and not turns[-1].calls:
@@ -74,25 +73,25 @@ def parse_row(record: Record, shape: Shape, options: DataOptions) -> Row:
         turns += reply
     conversation = columns.conversation(turns)
     unread = columns.unread_prose([unmarked(turn.content) for turn in conversation.turns])
-    return Row(conversation, column in _PREFERRED, [name for name in unread if name != "rejected"])
+    return ParsedRow(conversation, column in _PREFERRED, [name for name in unread if name != "rejected"])
 
 
-def parse_prompt(record: Record, shape: Shape, options: DataOptions) -> Prompt | None:
+def parse_prompt(raw: RawRow, schema: RowSchema, options: DataOptions) -> Prompt | None:
     """None if the row is labelled as bad."""
-    shape.require(record, shape.columns[:1])
-    columns = Columns(record, shape, options)
-    turns, last_turn = _first_column(columns, shape), None
+    schema.require(raw, schema.columns[:1])
+    columns = Columns(raw, schema, options)
+    turns, last_turn = _first_column(columns, schema), None
     # A whole conversation ends with an answer. A prompt that ends with the assistant's turn begins one.
-    if shape.is_conversation and turns and turns[-1].role == "assistant" and not turns[-1].extra.get("prefix"):
+    if schema.is_conversation and turns and turns[-1].role == "assistant" and not turns[-1].extra.get("prefix"):
         last_turn = unmarked(turns.pop().content)
 
-    second = shape.columns[1:]
+    second = schema.columns[1:]
     names = (
         second
         if options.completion_column
         else (*_TRUE_ANSWERS, *second, *ANSWER_COLUMNS, *_REPLIES * (last_turn is None))
     )
-    found = ((name, record.get(name)) for name in names if name != shape.columns[0])
+    found = ((name, raw.get(name)) for name in names if name != schema.columns[0])
     column, answer = next(((name, value) for name, value in found if value not in (None, "")), ("", None))
     if looks_like_messages(decode_cell(answer)):
         answer = unmarked(columns.turns(answer, column)[-1].content)
@@ -104,16 +103,16 @@ def parse_prompt(record: Record, shape: Shape, options: DataOptions) -> Prompt |
 
     conversation = columns.conversation(turns)
     conversation = conversation.with_turns(
-        turn.but(content=unmarked(turn.content), reasoning=unmarked(turn.reasoning), trained=False)
+        turn.replace(content=unmarked(turn.content), reasoning=unmarked(turn.reasoning), trained=False)
         for turn in conversation.turns
     )
     is_bare = columns.is_bare and not any(turn.role == "assistant" for turn in conversation.turns)
     return Prompt(conversation, conversation.turns[-1].content if is_bare else None, answer)
 
 
-def _first_column(columns: Columns, shape: Shape) -> list[Turn]:
-    column = shape.columns[0]
-    value = columns.record.get(column)
+def _first_column(columns: Columns, schema: RowSchema) -> list[Turn]:
+    column = schema.columns[0]
+    value = columns.raw.get(column)
     if column == "chosen" and not looks_like_messages(decode_cell(value)):
         raise RowError(
             "'chosen' is plain text, and the row has no prompt. "
@@ -122,10 +121,12 @@ def _first_column(columns: Columns, shape: Shape) -> list[Turn]:
     return [Turn("user", as_text(value, repr(column)))] if columns.is_bare else columns.turns(value, column)
 
 
-def _answer_column(columns: Columns, shape: Shape, options: DataOptions, turns: list[Turn]) -> tuple[str | None, Any]:
+def _answer_column(
+    columns: Columns, schema: RowSchema, options: DataOptions, turns: list[Turn]
+) -> tuple[str | None, Any]:
     """The name and value of the column that holds the reply, unless a conversation has it as its last turn."""
-    if not shape.is_conversation or shape.columns[0] in _PREFERRED:
-        return shape.columns[-1], columns.record.get(shape.columns[-1])
+    if not schema.is_conversation or schema.columns[0] in _PREFERRED:
+        return schema.columns[-1], columns.raw.get(schema.columns[-1])
     is_unanswered = bool(turns) and turns[-1].role != "assistant"
     preferred = _PREFERRED if is_unanswered or not options.messages_column else ()
     for name, value in columns.take(*preferred, *(_REPLIES if is_unanswered else ())):
@@ -147,7 +148,7 @@ def _shared_prompt(turns: list[Turn], chosen: list[Turn], has_answer: bool) -> t
 
 def _after_prefill(prefill: Turn, reply: Turn) -> Turn:
     """A prompt that ends with the assistant's turn has begun the reply."""
-    return reply.but(
+    return reply.replace(
         content=join_parts([(prefill.content, prefill.trained), (reply.content, None)]),
         reasoning=join_parts([(prefill.reasoning, prefill.trained), (reply.reasoning, None)]),
     )
@@ -160,9 +161,9 @@ def _reply(columns: Columns, column: str, value: Any, is_literal: bool) -> list[
     return [Turn("assistant", as_text(value, repr(column)))]
 
 
-def _plain_text(record: Record, column: str) -> str:
+def _plain_text(raw: RawRow, column: str) -> str:
     """A string, or Axolotl's segments, each of which says whether it is trained."""
-    value = record.get(column)
+    value = raw.get(column)
     if column != "segments":
         return as_text(value, repr(column))
     parts = []

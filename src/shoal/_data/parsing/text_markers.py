@@ -28,7 +28,7 @@ def tracers_in(text: str) -> list[str]:
 
 
 def masked(text: str) -> str:
-    """A space stays outside the mask's end, since tokenizers join it to the next word."""
+    """Marks a text as untrained. A final space stays outside, since tokenizers join it to the next word."""
     body = text.rstrip(" ")
     return MASK_START + body + MASK_END + text[len(body) :] if body else text
 

@@ -24,12 +24,12 @@ TRAINED_WHEN = {
 }
 DETAIL_KEYS = ("train_detail", "training_detail")
 Part = tuple[str, bool | None]
-"""A text, and what its marks say."""
+"""A text, and whether it is marked as trained. None means that it has no mark."""
 
 
 def read_marks(fields: Mapping[str, Any], what: str, drop_weights: bool) -> bool | None:
-    """Whether these keys say to train what they stand on, or None if they say nothing. One "no" decides."""
-    verdicts = []
+    """Returns whether these fields mark their turn or row as trained, or None if unmarked. Any "no" wins."""
+    marks = []
     for key in TRAINED_WHEN.keys() & fields.keys():
         if is_blank(value := fields[key]):
             continue
@@ -40,12 +40,12 @@ def read_marks(fields: Mapping[str, Any], what: str, drop_weights: bool) -> bool
                 f"{key!r} of {what} is {value}, and Shoal trains a token either fully or not at all. "
                 "Write 1 or 0, or give --drop weights to treat every weight above 0 as 1."
             )
-        verdicts.append(bool(number) == TRAINED_WHEN[key])
-    return all(verdicts) if verdicts else None
+        marks.append(bool(number) == TRAINED_WHEN[key])
+    return all(marks) if marks else None
 
 
 def parts_by_offsets(text: str, details: Any, what: str) -> list[Part]:
-    """Axolotl's ranges of characters, whose ends are inclusive. What no range says to train is not trained."""
+    """Splits a text by Axolotl's inclusive ranges of characters. Text outside every range is not trained."""
     trained = [False] * len(text)
     for detail in as_dicts(details, f"the training details of {what}"):
         begin, end, train = detail.get("begin_offset"), detail.get("end_offset"), as_number(detail.get("train"))

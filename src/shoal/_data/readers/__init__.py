@@ -1,4 +1,4 @@
-"""Stream the records of a file. Its content decides how it is read, since suffixes often mislead."""
+"""Streams the rows of a JSON, CSV or Parquet file."""
 
 from shoal._data.readers.cell_values import (
     RowError,
@@ -11,5 +11,5 @@ from shoal._data.readers.cell_values import (
     is_blank,
     well_formed,
 )
-from shoal._data.readers.file_types import read_records, require_file, unreadable
-from shoal._data.readers.raw_row import Place, Record, column_key
+from shoal._data.readers.file_types import explain_read_errors, read_raw_rows
+from shoal._data.readers.raw_row import Place, RawRow, column_key

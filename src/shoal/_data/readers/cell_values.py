@@ -72,7 +72,7 @@ def as_dicts(value: Any, what: str) -> list[dict[str, Any]]:
 
 
 def decode_cell(value: Any) -> Any:
-    """The list or dict that a string spells in JSON, or in Python as pandas writes it; else the value."""
+    """Parses a string that spells a list or a dict, in JSON or as pandas writes it. Other values stay as they are."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
@@ -89,6 +89,7 @@ def decode_cell(value: Any) -> Any:
 
 
 def well_formed(text: str) -> str:
+    """Returns the text, after checking that no JSON escape has left half of a surrogate pair in it."""
     try:
         text.encode()
     except UnicodeEncodeError as error:

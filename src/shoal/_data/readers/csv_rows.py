@@ -1,13 +1,14 @@
-"""CSV, TSV and their relatives."""
+"""Reads CSV and TSV, with any of the usual delimiters."""
 
 import csv
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Self, TextIO
+from typing import TextIO
 
-from shoal._data.readers.raw_row import MAX_ROW_SIZE, TOO_LARGE, Place, Record, column_key, require_decoded
+from shoal._data.readers.raw_row import MAX_ROW_SIZE, TOO_LARGE, Place, RawRow, column_key, require_decoded
 
 _DELIMITERS = ",\t;|"
 _EXCEL_DELIMITER_LINE = re.compile(r'"?sep=.?"?[,;\t]*', re.IGNORECASE)
@@ -28,7 +29,7 @@ class Header:
 
 
 def find_header(sample: str, expected: set[str]) -> Header:
-    """The first line with an expected name, if only narrower titles precede it; else the first line."""
+    """Returns the first line that has an expected name and only narrower lines above it, or else the first line."""
     candidates = []
     for number, line in enumerate(sample.split("\n")[:_MAX_TITLE_LINES], 1):
         if line.strip(_DELIMITERS + ' "') and not _EXCEL_DELIMITER_LINE.fullmatch(line):
@@ -45,18 +46,27 @@ def _split_header(number: int, line: str, delimiter: str, expected: set[str]) ->
     return Header(number, delimiter, names, any(column_key(name) in expected for name in names))
 
 
-def read_delimited(path: Path, text: TextIO, header: Header) -> Iterator[Record]:
+def read_delimited(path: Path, text: TextIO, header: Header) -> Iterator[RawRow]:
     # The csv module has only this process-wide limit, and its default is smaller than a long document.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
-    lines = _Lines(path, text)
-    header_text = ""
-    for _ in range(header.line):
-        header_text = next(lines, "")
+    place, room = Place(path, header.line), MAX_ROW_SIZE
+
+    def lines() -> Iterator[str]:
+        """Stops a row at the size limit, before all of it is in memory."""
+        nonlocal room
+        while line := text.readline(room + 1):
+            if (room := room - len(line)) < 0:
+                raise place.error(TOO_LARGE)
+            require_decoded(line, place)
+            yield line
+
+    *_, header_text = islice(lines(), header.line)
     # A space after a separator is padding if the header has it too. Otherwise it belongs to the cell.
     padded = header.delimiter + " " in header_text
-    rows = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=padded, strict=True)
+    rows = csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=padded, strict=True)
+    width = max((index for index, name in enumerate(header.names, 1) if name.strip()), default=0)
     while True:
-        place = lines.start_row()
+        place, room = Place(path, header.line + rows.line_num + 1), MAX_ROW_SIZE
         try:
             cells = next(rows)
         except StopIteration:
@@ -66,49 +76,15 @@ def read_delimited(path: Path, text: TextIO, header: Header) -> Iterator[Record]
         # Files joined with `cat` repeat their header.
         if not any(cell.strip() for cell in cells) or _repeats(header, cells):
             continue
-        if any(cell.strip() for cell in cells[_named_width(header) :]):
+        if any(cell.strip() for cell in cells[width:]):
             raise place.error(
-                f"the row has {len(cells)} cells, but the header on line {header.line} names "
-                f"{_named_width(header)}. {_QUOTING_ADVICE}"
+                f"the row has {len(cells)} cells, but the header on line {header.line} names {width}. {_QUOTING_ADVICE}"
             )
         pairs = zip(header.names, cells, strict=False)
-        yield Record.from_pairs(place, ((name, cell) for name, cell in pairs if name.strip()))
-
-
-def _named_width(header: Header) -> int:
-    return max((index for index, name in enumerate(header.names, 1) if name.strip()), default=0)
+        yield RawRow.from_pairs(place, ((name, cell) for name, cell in pairs if name.strip()))
 
 
 def _repeats(header: Header, cells: list[str]) -> bool:
     return len(cells) == len(header.names) > 1 and all(
         column_key(cell) == column_key(name) for cell, name in zip(cells, header.names, strict=True)
     )
-
-
-class _Lines:
-    """Feeds lines to the csv module, counts them, and stops a row at the size limit."""
-
-    def __init__(self, path: Path, text: TextIO) -> None:
-        self._path = path
-        self._text = text
-        self._lines_read = 0
-        self.start_row()
-
-    def start_row(self) -> Place:
-        self._row = Place(self._path, self._lines_read + 1)
-        self._room = MAX_ROW_SIZE
-        return self._row
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> str:
-        line = self._text.readline(self._room + 1)
-        if not line:
-            raise StopIteration
-        self._lines_read += 1
-        self._room -= len(line)
-        if self._room < 0:
-            raise self._row.error(TOO_LARGE)
-        require_decoded(line, Place(self._path, self._lines_read))
-        return line

@@ -1,18 +1,18 @@
-"""Stream the records of a file. Its content decides how it is read, since suffixes often mislead."""
+"""Picks the reader for a file by its content, since suffixes often mislead."""
 
 import gzip
 import io
 import json
 import zlib
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, cast
 
 from shoal._data.readers.csv_rows import find_header, read_delimited
 from shoal._data.readers.json_rows import read_json
 from shoal._data.readers.parquet_rows import read_parquet
-from shoal._data.readers.raw_row import Record, column_key
+from shoal._data.readers.raw_row import RawRow, column_key
 from shoal.errors import DataError
 
 _SAMPLE_SIZE = 1 << 16
@@ -29,49 +29,33 @@ _UNSUPPORTED = {
 }
 
 
-def read_records(path: Path, expected_columns: Collection[str] = ()) -> Iterator[Record]:
-    """Yield every row of a file, in order.
+def read_raw_rows(path: Path, expected_columns: Collection[str] = ()) -> Iterator[RawRow]:
+    """Yields every row of a file, or raises `DataError`. `expected_columns` only help to find a table's header."""
+    with explain_read_errors(path), path.open("rb") as file:
+        stream = cast(BinaryIO, gzip.GzipFile(fileobj=file)) if _peek(file).startswith(b"\x1f\x8b") else file
+        yield from _read(path, stream, {column_key(name) for name in expected_columns})
 
-    Args:
-        path: The file.
-        expected_columns: Names that the caller would recognise. They only help to find a table's header.
 
-    Raises:
-        DataError: The file cannot be read, or a row is broken.
-    """
-    require_file(path)
+@contextmanager
+def explain_read_errors(path: Path) -> Iterator[None]:
+    """Checks that the path is a regular file, and turns any failure to read it into a `DataError`."""
     try:
-        with ExitStack() as stack:
-            stream: BinaryIO = stack.enter_context(path.open("rb"))
-            if _peek(stream).startswith(b"\x1f\x8b"):
-                stream = cast(BinaryIO, stack.enter_context(gzip.GzipFile(fileobj=stream)))
-            yield from _read(path, stream, {column_key(name) for name in expected_columns})
+        if not path.exists():
+            raise DataError(f"{path} does not exist. Give the path of a file of {_SUPPORTED}.")
+        if path.is_dir():
+            raise DataError(f"{path} is a folder. Name one data file in it.")
+        if not path.is_file():
+            raise DataError(f"{path} is a pipe or a device, and cannot be read twice. Save its rows to a file.")
+        yield
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise DataError(f"{path} is a damaged or incomplete gzip file ({error}). Copy it again.") from error
     except UnicodeError as error:
         raise DataError(f"{path} is not valid text ({error}). Save it as UTF-8.") from error
     except OSError as error:
-        raise unreadable(path, error) from error
+        raise DataError(f"{path} cannot be read: {error.strerror or error}.") from error
 
 
-def require_file(path: Path) -> None:
-    try:
-        if path.is_file():
-            return
-        if not path.exists():
-            raise DataError(f"{path} does not exist. Give the path of a file of {_SUPPORTED}.")
-    except OSError as error:
-        raise unreadable(path, error) from error
-    if path.is_dir():
-        raise DataError(f"{path} is a folder. Name one data file in it.")
-    raise DataError(f"{path} is a pipe or a device, and cannot be read twice. Save its rows to a file.")
-
-
-def unreadable(path: Path, error: OSError) -> DataError:
-    return DataError(f"{path} cannot be read: {error.strerror or error}.")
-
-
-def _read(path: Path, stream: BinaryIO, expected: set[str]) -> Iterator[Record]:
+def _read(path: Path, stream: BinaryIO, expected: set[str]) -> Iterator[RawRow]:
     head = _peek(stream)
     if head.startswith(b"PAR1"):
         yield from read_parquet(path, stream)

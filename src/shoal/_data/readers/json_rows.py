@@ -1,4 +1,4 @@
-"""JSON objects, one to a line, spread over lines, or in an array."""
+"""Reads JSON objects, whether they are one to a line, spread over lines, or in an array."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from shoal._data.readers.raw_row import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Place, Record, require_decoded
+from shoal._data.readers.raw_row import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Place, RawRow, require_decoded
 
 _CHUNK_SIZE = 1 << 16
 # Files joined with `cat` have byte-order marks between their rows.
@@ -26,13 +26,13 @@ class _WrittenFloat(float):
 _DECODER = json.JSONDecoder(parse_float=_WrittenFloat)
 
 
-def read_json(path: Path, text: TextIO) -> Iterator[Record]:
+def read_json(path: Path, text: TextIO) -> Iterator[RawRow]:
     scanner = _Scanner(path, text)
     in_array = False
     while character := scanner.peek():
         place = scanner.place()
         if character == "{":
-            yield Record.from_pairs(place, scanner.read_object().items())
+            yield RawRow.from_pairs(place, scanner.read_object().items())
         elif character == ("]" if in_array else "["):
             in_array = not in_array
             scanner.advance(1)
@@ -46,7 +46,7 @@ def read_json(path: Path, text: TextIO) -> Iterator[Record]:
 
 
 class _Scanner:
-    """A window on a text stream that knows its line number, which streaming JSON parsers do not report."""
+    """Parses a text stream a part at a time. It keeps the line number, which streaming JSON parsers do not report."""
 
     def __init__(self, path: Path, text: TextIO) -> None:
         self._path = path

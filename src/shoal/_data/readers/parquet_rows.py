@@ -1,16 +1,16 @@
-"""Parquet, a few rows at a time."""
+"""Reads Parquet, a few rows at a time."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from shoal._data.readers.raw_row import MAX_ROW_SIZE, TOO_LARGE, Place, Record
+from shoal._data.readers.raw_row import MAX_ROW_SIZE, TOO_LARGE, Place, RawRow
 from shoal.errors import DataError
 
 _BATCH_ROWS = 64
 
 
-def read_parquet(path: Path, stream: BinaryIO) -> Iterator[Record]:
+def read_parquet(path: Path, stream: BinaryIO) -> Iterator[RawRow]:
     import pyarrow
     import pyarrow.parquet
 
@@ -26,7 +26,7 @@ def read_parquet(path: Path, stream: BinaryIO) -> Iterator[Record]:
             for row in batch.to_pylist():
                 rows_read += 1
                 pairs = ((name, _without_absent_fields(value)) for name, value in row.items())
-                yield Record.from_pairs(Place(path, rows_read, "row"), pairs)
+                yield RawRow.from_pairs(Place(path, rows_read, "row"), pairs)
     except (pyarrow.ArrowException, OSError, OverflowError, UnicodeError) as error:
         raise DataError(
             f"{path} is a damaged or incomplete Parquet file, unreadable from row {rows_read + 1} "

@@ -22,7 +22,7 @@ def column_key(name: str) -> str:
 
 @dataclass(frozen=True)
 class Place:
-    """Where a row starts: a line of a text file or a row of a Parquet file, counted from 1."""
+    """Where a row starts: a line of a text file or a row of a Parquet file, from 1, or an index in a list, from 0."""
 
     path: Path
     line: int
@@ -33,12 +33,12 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Record:
+class RawRow:
     """A row's values by `column_key`.
 
     Attributes:
         ambiguous: The columns that it gives twice with different values.
-        spellings: The names that the file spells otherwise than their keys.
+        spellings: The file's own spelling of each name, where that differs from its key.
     """
 
     place: Place
@@ -77,15 +77,15 @@ class Record:
             value = next((item for name, item in items if column_key(str(name)) == step), None)
         return value
 
-    def without(self, columns: Collection[str]) -> "Record":
+    def without(self, columns: Collection[str]) -> "RawRow":
         if not columns:
             return self
         kept = self.fields.keys() - map(column_key, columns)
-        return Record(self.place, {key: value for key, value in self.fields.items() if key in kept}, self.ambiguous)
+        return RawRow(self.place, {key: value for key, value in self.fields.items() if key in kept}, self.ambiguous)
 
 
 def require_decoded(text: str, place: Place) -> None:
-    """Refuse bytes that the encoding could not decode. A guessed code page would train on garbage."""
+    """Refuses text in which the file had bytes that could not be decoded."""
     try:
         text.encode()
     except UnicodeEncodeError as error:

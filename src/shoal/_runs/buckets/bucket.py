@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 from shoal._base import install_line
 from shoal.errors import ConfigError, StorageError
 
-_PAUSES_S = (0.2, 1.0)
-"""Before each further attempt. R2 takes one write a second to a file. More would hide an outage from the callers."""
+PAUSES_S = (0.2, 1.0)
+"""The pause before each retry. R2 allows one write a second to a file, and more retries would hide an outage."""
 
 S3_SCHEMES = ("s3", "s3a")
 ABSENT = "absent"
@@ -69,8 +69,8 @@ class Bucket:
 
     def entries(self, folder: str = "") -> dict[str, Entry]:
         """Every file in a folder and below it, or the one file of that name."""
-        # Consoles make folders as empty files. Nor may a key lead out of the local copy.
-        return {name: entry for name, entry in self._list(folder).items() if is_plain(name)}
+        # This leaves out the empty files that web consoles make for folders, and keys that contain `..`.
+        return {name: entry for name, entry in self._list(folder).items() if is_safe_name(name)}
 
     def sizes(self, folder: str = "") -> dict[str, int]:
         return {name: entry.size for name, entry in self.entries(folder).items()}
@@ -92,11 +92,11 @@ class Bucket:
         return bool(self._unless_missing(get))
 
     def write(self, name: str, data: bytes, expects: str | None = None) -> str:
-        self._do(lambda: self._fs.pipe_file(self._target(name), data))
+        self._with_retries(lambda: self._fs.pipe_file(self._target(name), data))
         return UNKNOWN
 
     def upload(self, source: Path, name: str, expects: str | None = None) -> str:
-        self._do(lambda: self._fs.put_file(str(source), self._target(name)))
+        self._with_retries(lambda: self._fs.put_file(str(source), self._target(name)))
         return UNKNOWN
 
     def copy(self, source: str, name: str, expects: str | None = None) -> str:
@@ -107,7 +107,7 @@ class Bucket:
                 with self._fs.open(self._path(source)) as old, self._fs.open(self._path(name), "wb") as new:
                     shutil.copyfileobj(old, new)
 
-        self._do(copy)
+        self._with_retries(copy)
         return UNKNOWN
 
     def remove(self, name: str, expects: str | None = None) -> str:
@@ -135,15 +135,15 @@ class Bucket:
 
     def _unless_missing(self, call: Callable[[], _Result]) -> _Result | None:
         try:
-            return self._do(call)
+            return self._with_retries(call)
         except StorageError as error:
             if isinstance(error.__cause__, FileNotFoundError):
                 return None
             raise
 
-    def _do(self, call: Callable[[], _Result]) -> _Result:
-        """The one place where a request is tried again."""
-        pauses = list(_PAUSES_S)
+    def _with_retries(self, call: Callable[[], _Result]) -> _Result:
+        """Makes a request, with retries."""
+        pauses = list(PAUSES_S)
         while True:
             try:
                 return call()
@@ -156,13 +156,13 @@ class Bucket:
                 time.sleep(pauses.pop(0) * random.SystemRandom().uniform(1, 1.5))
 
 
-def is_plain(name: str) -> bool:
+def is_safe_name(name: str) -> bool:
     """Whether a file can have that name, inside the folder that it is relative to."""
     return all(part not in ("", ".", "..") and len(part.encode(errors="replace")) <= 255 for part in name.split("/"))
 
 
-def each(work: Callable[[_Item], object], items: Sequence[_Item], at_once: int = 4) -> None:
-    """Several at a time, since an object store is slow to answer. Unlike a pool's, the threads hold up no exit."""
+def in_parallel(work: Callable[[_Item], object], items: Sequence[_Item], at_once: int = 4) -> None:
+    """Calls `work` on several items at a time. Its threads are daemons, since a pool's would delay Python's exit."""
     left, errors = iter(items), list[BaseException]()
 
     def work_through() -> None:

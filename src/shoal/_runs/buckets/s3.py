@@ -15,7 +15,7 @@ from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
 
-from shoal._runs.buckets.bucket import ABSENT, Bucket, ConflictError, Contents, Entry, each
+from shoal._runs.buckets.bucket import ABSENT, Bucket, ConflictError, Contents, Entry, in_parallel
 from shoal.errors import StorageError
 
 _TIMEOUT_S = 20.0
@@ -35,7 +35,7 @@ class S3Bucket(Bucket):
         self._timeout_s = timeout_s
         self._bucket, _, prefix = self._root.partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
-        # s3fs and botocore would each repeat a failed request, on top of `_do`.
+        # s3fs and botocore would each repeat a failed request, on top of `_with_retries`.
         self._fs.retries = 1
         self._fs.config_kwargs = {
             "retries": {"total_max_attempts": 1},
@@ -53,7 +53,8 @@ class S3Bucket(Bucket):
         if (answer := self._unless_missing(lambda: self._request("get_object", name))) is None:
             return None
         try:
-            age_s = (parsedate_to_datetime(_header(answer, "date")) - answer["LastModified"]).total_seconds()
+            now = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
+            age_s = (now - answer["LastModified"]).total_seconds()
         except (KeyError, TypeError, ValueError):
             age_s = None
         return Contents(answer["Body"], answer["ETag"], age_s)
@@ -73,7 +74,7 @@ class S3Bucket(Bucket):
                 target.write_bytes(self._call("get_object", name)["Body"])
             else:
                 target.write_bytes(b"")
-                each(get, parts, _TRANSFERS)
+                in_parallel(get, parts, _TRANSFERS)
         except OSError as error:
             raise StorageError(error.strerror or str(error)) from error
         return True
@@ -147,7 +148,7 @@ class S3Bucket(Bucket):
                 tags[number] = put(parts[number - 1], UploadId=upload, PartNumber=number)
 
         try:
-            each(send, range(1, len(parts) + 1), _TRANSFERS)
+            in_parallel(send, range(1, len(parts) + 1), _TRANSFERS)
             sent = {"Parts": [{"PartNumber": number, "ETag": tag} for number, tag in sorted(tags.items())]}
             answer = self._change("complete_multipart_upload", name, expects, UploadId=upload, MultipartUpload=sent)
         except OSError:
@@ -166,10 +167,10 @@ class S3Bucket(Bucket):
                     raise ConflictError(f"{name} was changed by someone else") from error
                 raise
 
-        return self._do(attempt)
+        return self._with_retries(attempt)
 
     def _call(self, operation: str, name: str | None = None, **arguments: Any) -> _Answer:
-        return self._do(lambda: self._request(operation, name, **arguments))
+        return self._with_retries(lambda: self._request(operation, name, **arguments))
 
     def _request(self, operation: str, name: str | None, **arguments: Any) -> _Answer:
         """One attempt. Its body, and that of the answer, are bytes."""
@@ -180,7 +181,7 @@ class S3Bucket(Bucket):
         return answer
 
     async def _exchange(self, operation: str, arguments: dict[str, Any]) -> _Answer:
-        """Buffers and proxies take megabytes at once, and then a slow link looks stalled. So timeouts grow."""
+        """Each timeout lengthens the next, since a slow link behind large buffers looks like a stalled one."""
         settings, started = self._fs.config_kwargs, time.monotonic()
         limit_s = settings["read_timeout"] or math.inf
         try:
@@ -193,7 +194,7 @@ class S3Bucket(Bucket):
             raise
 
     async def _receive(self, operation: str, arguments: dict[str, Any]) -> _Answer:
-        answer: _Answer = await self._fs._call_s3(operation, **arguments)
+        answer: _Answer = await self._fs._call_s3(operation, **arguments)  # noqa: SLF001, RUF100
         if (body := answer.get("Body")) is not None:
             with contextlib.closing(body):
                 answer["Body"] = await body.read()
@@ -206,7 +207,7 @@ class S3Bucket(Bucket):
         """
         limit_s = self._fs.config_kwargs["read_timeout"] or math.inf
         body = _WatchedBody(arguments["Body"], self._note_sending)
-        request = asyncio.ensure_future(self._fs._call_s3(operation, **arguments | {"Body": body}))
+        request = asyncio.ensure_future(self._fs._call_s3(operation, **arguments | {"Body": body}))  # noqa: SLF001, RUF100
         self._note_sending()
         while not (await asyncio.wait([request], timeout=min(limit_s / 4, 1)))[0]:
             if time.monotonic() - self._sent_at > limit_s:
@@ -257,7 +258,3 @@ def _span(part: range) -> str:
 def _content_type(name: str) -> dict[str, str]:
     kind, _ = mimetypes.guess_type(name)
     return {} if kind is None else {"ContentType": kind}
-
-
-def _header(answer: _Answer, name: str) -> str:
-    return str(answer["ResponseMetadata"]["HTTPHeaders"][name])

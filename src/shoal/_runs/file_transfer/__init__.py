@@ -1,4 +1,4 @@
-"""Files between the driver and workers that do not share its disk. Those that do share it move nothing."""
+"""Copies files between the driver and workers that do not share its disk. Other workers use the files in place."""
 
 from shoal._runs.file_transfer.client import FileClient
 from shoal._runs.file_transfer.node_copies import remove_unheld

@@ -28,7 +28,7 @@ _Result = TypeVar("_Result")
 
 
 class FileClient:
-    """What `fetch` returns stays until `close`. With no depot, every worker is on the driver's machine."""
+    """Fetched folders are kept until `close`. `file_server` is None if all workers are on the driver's machine."""
 
     def __init__(
         self, file_server: p.FileServerAddress | None, staging: Path, owner: str, on_progress: Callable[[], None]
@@ -37,7 +37,7 @@ class FileClient:
         self._held = contextlib.ExitStack()
 
     def fetch(self, folder: Path, check: Callable[[], None]) -> Path:
-        """The folder itself if this node sees the same files there, else a copy. `check` may end the wait."""
+        """Returns the folder if this node sees the same files there, or else a copy. `check` may raise to give up."""
         if self._file_server is None:
             return folder
 
@@ -56,14 +56,14 @@ class FileClient:
                 return self._held.enter_context(held_copy(key, fill, progressed))
 
         try:
-            return _persistently(functools.partial(attempt, self._file_server))
+            return _with_retries(functools.partial(attempt, self._file_server))
         except OSError as error:
             if error.errno == errno.ENOENT and error.filename is None:  # it is gone from the driver too
                 return folder
             fix = "Make room there, or set XDG_CACHE_HOME on that node."
             raise ClusterError(
                 f"The node {socket.gethostname()} cannot see {folder}, and cannot copy it from the driver into "
-                f"{cache_folder()}: {error}. {'Check the network between them.' if _is_the_networks(error) else fix}"
+                f"{cache_folder()}: {error}. {'Check the network between them.' if _is_network_error(error) else fix}"
             ) from error
 
     def send(self, folder: Path, rename: str | None = None) -> Staged:
@@ -74,17 +74,17 @@ class FileClient:
                 stage.copy(folder)
             return stage.staged
 
-        return _persistently(attempt)
+        return _with_retries(attempt)
 
     def stage(self, rename: str | None = None) -> StagingFolder:
         if self.shares_disk:
             return StagingFolder(self._staging, self._owner, self._on_progress)
         assert self._file_server is not None
-        return _SentFolder(self._staging, self._owner, self._on_progress, self._file_server, rename)
+        return _RemoteStagingFolder(self._staging, self._owner, self._on_progress, self._file_server, rename)
 
     @contextlib.contextmanager
     def delivery(self, name: str) -> Iterator[Path]:
-        """A path to make a folder at. It then appears in the staging area as `name`, unless that is there."""
+        """Yields a path for a new folder, which is then moved to `.staging/NAME`, unless that exists already."""
         if self.shares_disk:
             yield (partial := self._staging / f"delivery-{uuid.uuid4().hex}")
             if not (self._staging / name).exists():
@@ -101,12 +101,12 @@ class FileClient:
     @functools.cached_property
     def shares_disk(self) -> bool:
         try:
-            return self._file_server is None or Path(self._file_server.beacon).exists()
+            return self._file_server is None or Path(self._file_server.shared_disk_marker).exists()
         except OSError:  # a folder of that name is here, and is another user's
             return False
 
 
-class _SentFolder(StagingFolder):
+class _RemoteStagingFolder(StagingFolder):
     def __init__(
         self,
         area: Path,
@@ -140,7 +140,7 @@ class _SentFolder(StagingFolder):
         self._finish(keep=True)
 
     def _drop(self) -> None:
-        with contextlib.suppress(OSError):  # the controller sweeps up after a worker that cannot
+        with contextlib.suppress(OSError):  # If this fails, the controller deletes the folder later.
             self._finish(keep=False)
 
     def _finish(self, *, keep: bool) -> None:
@@ -160,18 +160,18 @@ class _SentFolder(StagingFolder):
             stream.close()
 
 
-def _persistently(attempt: Callable[[], _Result]) -> _Result:
+def _with_retries(attempt: Callable[[], _Result]) -> _Result:
     for pause in _PAUSES_S:
         try:
             return attempt()
         except OSError as error:
-            if not _is_the_networks(error.__cause__ or error):
+            if not _is_network_error(error.__cause__ or error):
                 raise
         time.sleep(pause)
     return attempt()
 
 
-def _is_the_networks(error: BaseException) -> bool:
+def _is_network_error(error: BaseException) -> bool:
     return isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None) in _UNREACHABLE
 
 

@@ -15,7 +15,7 @@ from shoal._base import cache_folder, try_lock
 
 @contextlib.contextmanager
 def held_copy(key: str, fill: Callable[[Path], None], on_wait: Callable[[], None]) -> Iterator[Path]:
-    """The copy of that name. Of the workers that ask at once, one calls `fill` and the others wait."""
+    """Yields this node's copy of a folder. Of the workers that ask at once, one calls `fill` and the others wait."""
     entry = cache_folder() / "copies" / key
     with _hold(entry):
         with (entry / "filling").open("a") as turn:

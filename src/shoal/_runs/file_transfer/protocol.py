@@ -1,4 +1,4 @@
-"""What a worker asks of the driver's disk."""
+"""The messages between a worker's `FileClient` and the driver's `FileServer`."""
 
 import msgspec
 
@@ -8,13 +8,13 @@ CHUNK = 4 << 20
 
 
 class FileServerAddress(msgspec.Struct):
-    """Where to ask."""
+    """How a worker reaches the driver's `FileServer`."""
 
     host: str
     port: int
     secret: str
     encrypt_bulk: bool
-    beacon: str
+    shared_disk_marker: str
     """A file in the staging area. A worker that sees it shares the driver's disk."""
 
 
@@ -34,14 +34,14 @@ class Get(Request):
 
 
 class Put(Request):
-    """Into a folder of the staging area. A `Chunk` and its bytes follow, until one is empty."""
+    """Writes a file into a staged folder. Each `Chunk` and its bytes follow, and an empty one ends the file."""
 
     folder: str
     name: str
 
 
 class Finish(Request):
-    """Flush a staged folder to disk, and give it its lasting name if it has one. Or else drop it."""
+    """With `keep`, flushes a staged folder to disk and gives it the name `rename`, if any. Otherwise deletes it."""
 
     folder: str
     keep: bool

@@ -1,4 +1,4 @@
-"""The driver's side. It gives out checkpoints and a run's inputs, and takes files into the staging area."""
+"""The driver's side: it serves checkpoints and a run's inputs, and receives files into `.staging/`."""
 
 import contextlib
 import errno
@@ -10,22 +10,22 @@ import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from shoal._base import files_in, flush_to_disk
+from shoal._base import fault_point, files_in, flush_to_disk
 from shoal._runs.file_transfer import protocol as p
 from shoal._runs.run_directory import RunDirectory
 from shoal.wire import Stream
 
 Inputs = Mapping[str, Sequence[str]]
-"""Folders that workers read, and the files of each that they need."""
+"""AtomicFolders that workers read, and the files of each that they need."""
 
 
 class FileServer:
     def __init__(self, directory: RunDirectory, inputs: Inputs, host: str, *, encrypt_bulk: bool) -> None:
         self._checkpoints, self._staging, self._inputs = directory.checkpoints, directory.staging, inputs
-        (beacon := self._staging / f"beacon-{secrets.token_hex(8)}").touch()
+        (marker := self._staging / f"shared-disk-{secrets.token_hex(8)}").touch()
         self._socket = socket.create_server((host, 0), backlog=1024)
         self.file_server = p.FileServerAddress(
-            host, self._socket.getsockname()[1], secrets.token_hex(16), encrypt_bulk, str(beacon)
+            host, self._socket.getsockname()[1], secrets.token_hex(16), encrypt_bulk, str(marker)
         )
         self._serving: dict[threading.Thread, socket.socket] = {}
         self._closed = threading.Event()
@@ -60,21 +60,22 @@ class FileServer:
             while True:
                 request = stream.receive(p.REQUESTS)
                 try:
-                    self._obey(stream, request)
+                    self._handle(stream, request)
                 except ConnectionError:
                     raise
                 except OSError as error:
                     stream.send(p.Answer(errno=error.errno, error=error.strerror or str(error)))
         del self._serving[threading.current_thread()]
 
-    def _obey(self, stream: Stream, request: p.List | p.Get | p.Put | p.Finish) -> None:
+    def _handle(self, stream: Stream, request: p.List | p.Get | p.Put | p.Finish) -> None:
+        fault_point("file_request", request)
         match request:
             case p.List(folder):
                 stream.send(p.Answer({name: _version(Path(folder, name).stat()) for name in self._offered(folder)}))
             case p.Get(folder, name):
-                self._give(stream, folder, name)
+                self._send_file(stream, folder, name)
             case p.Put(folder, name):
-                self._take(stream, folder, name)
+                self._receive_file(stream, folder, name)
                 stream.send(p.Answer())
             case p.Finish(folder, keep, rename):
                 self._finish(_inside(self._staging, folder), keep, rename)
@@ -92,7 +93,7 @@ class FileServer:
             raise OSError(errno.EACCES, f"{folder} is not one of the run's folders")
         return _inside(self._checkpoints, Path(folder).name)
 
-    def _give(self, stream: Stream, folder: str, name: str) -> None:
+    def _send_file(self, stream: Stream, folder: str, name: str) -> None:
         is_input = name in self._inputs.get(folder, ())
         with (Path(folder, name) if is_input else _inside(self._checkpoint(folder), name)).open("rb") as file:
             stream.send(p.Answer({name: (version := _version(os.fstat(file.fileno())))}))
@@ -104,7 +105,7 @@ class FileServer:
             if left:
                 raise ConnectionError("the file was cut short")  # too late for an answer
 
-    def _take(self, stream: Stream, folder: str, name: str) -> None:
+    def _receive_file(self, stream: Stream, folder: str, name: str) -> None:
         chunks = iter(lambda: _receive_chunk(stream), b"")
         try:
             path = _inside(self._staging, f"{folder}/{name}")

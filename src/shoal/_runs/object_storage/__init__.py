@@ -1,4 +1,4 @@
-"""A run directory at a URL. The driver works in a local copy, and a thread keeps the URL in step with it.
+"""A run directory at a URL. The driver works in a local copy, and a thread uploads what changes there.
 
 So workers need no credentials, an evicted one cannot touch the storage, and an outage does not stop training.
 """

@@ -1,11 +1,11 @@
-"""Makes sealed folders appear and go whole, on a store that cannot rename.
+"""Makes a folder appear or disappear as a whole, on a store that cannot rename.
 
 Before it changes a folder, a driver writes its plan into the folder's marker file. The next driver finishes any plan
-that can be finished, and removes the files of any other. So it also does whatever the earlier driver may still have a
-request on its way for, and that request finds nothing left to change.
+that can be finished, and removes the files of any other. So if a request of the earlier driver arrives late, its work
+has been done already, and it changes nothing.
 
-A seal is first written as a draft, and then copied into place. The next driver removes all drafts, so a request to
-seal that arrives late has nothing to copy.
+A manifest is first written as a draft, and then copied into place. The next driver removes all drafts, so a late
+request to copy one has nothing to copy.
 """
 
 import itertools
@@ -18,17 +18,17 @@ import msgspec
 import xxhash
 
 from shoal._base import KEPT, Record, decode_json, files_in, is_loaded, listed, parse_record
-from shoal._runs.buckets import UNKNOWN, Bucket, Entry, each
+from shoal._runs.buckets import UNKNOWN, Bucket, Entry, in_parallel
 from shoal._runs.checkpoint_manifest import UNFINISHED
-from shoal._runs.object_storage.conditional_writes import FencedBucket
+from shoal._runs.object_storage.conditional_writes import ConditionalBucket
 from shoal._runs.object_storage.folder_manifests import (
     INCOMING,
-    Seals,
+    Manifests,
     by_folder,
     is_whole,
+    manifest_name,
     own_files,
-    seal_name,
-    split,
+    split_path,
 )
 from shoal.errors import StorageError
 
@@ -44,28 +44,28 @@ class _Plan(msgspec.Struct, kw_only=True):
     id: str = msgspec.field(default_factory=lambda: uuid.uuid4().hex)
     """It makes each marker a new version, which no late request for an earlier one matches."""
     files: dict[str, int] = {}
-    """The files that are coming or going, with their sizes."""
-    seal: bytes = b""
-    """To be written once they have all come."""
-    unseals: str = ""
-    """The hash of the seal that is going."""
+    """The files that are being added or removed, with their sizes."""
+    manifest: bytes = msgspec.field(default=b"", name="seal")
+    """The manifest to write once all the files are there."""
+    replaces: str = msgspec.field(default="", name="unseals")
+    """The hash of the manifest that is being removed."""
 
 
-class Folders:
-    def __init__(self, bucket: FencedBucket) -> None:
+class AtomicFolders:
+    def __init__(self, bucket: ConditionalBucket) -> None:
         self._bucket = bucket
 
     def repair(self) -> dict[str, Entry]:
         """Finish or undo what was interrupted. Returns all of the run's files."""
         entries = self._bucket.entries()
         drafts = [name for name in entries if name.startswith(_DRAFT)]
-        each(self._bucket.remove, drafts)
+        in_parallel(self._bucket.remove, drafts)
         entries = self._bucket.entries() if drafts else entries
         folders = by_folder(entries)
         plans = {folder: self._plan_of(folder, files) for folder, files in folders.items() if UNFINISHED in files}
 
         def is_ours(name: str) -> bool:
-            folder, file = split(name) or ("", "")
+            folder, file = split_path(name) or ("", "")
             if folder in plans:
                 return file in plans[folder].files or not plans[folder].id
             return name.startswith((INCOMING, "damaged/", "samples/"))
@@ -80,54 +80,54 @@ class Folders:
 
     def upload(self, source: Path, folder: str) -> None:
         replacing = bool(self.files(folder))
-        target, seal = INCOMING + folder if replacing else folder, seal_name(folder)
-        sizes = {name: (source / name).stat().st_size for name in files_in(source) if name != seal}
-        plan = _Plan(files=sizes, seal=(source / seal).read_bytes())
+        target, manifest = INCOMING + folder if replacing else folder, manifest_name(folder)
+        sizes = {name: (source / name).stat().st_size for name in files_in(source) if name != manifest}
+        plan = _Plan(files=sizes, manifest=(source / manifest).read_bytes())
         self._fill(target, plan, lambda name: self._bucket.upload(source / name, f"{target}/{name}"))
         if replacing and not self._swap_in(folder):
             raise StorageError(f"{target} has lost a file")
 
     def remove(self, folder: str) -> None:
-        seal, files = self._seal_of(folder), self.files(folder)
-        own = own_files(folder, b"" if folder.startswith(INCOMING) else seal, files)
-        plan = _Plan(files=dict.fromkeys(own, 0), unseals=_hash(seal))
-        self._announce(folder, plan)
+        manifest, files = self._manifest_of(folder), self.files(folder)
+        own = own_files(folder, b"" if folder.startswith(INCOMING) else manifest, files)
+        plan = _Plan(files=dict.fromkeys(own, 0), replaces=_hash(manifest))
+        self._write_plan(folder, plan)
         self._clear(folder, plan, files)
 
     def files(self, folder: str) -> Files:
         return by_folder(self._bucket.entries(folder)).get(folder, {})
 
     def _finish(self, folder: str, plan: _Plan, files: Files) -> None:
-        if seal_name(folder) in files and plan.unseals != _hash(self._seal_of(folder)):
+        if manifest_name(folder) in files and plan.replaces != _hash(self._manifest_of(folder)):
             self._bucket.remove(f"{folder}/{UNFINISHED}")
-        elif plan.seal and not _lacking(plan.files, files):
-            self._check_and_seal(folder, plan.files, plan.seal)
+        elif plan.manifest and not _missing(plan.files, files):
+            self._complete(folder, plan.files, plan.manifest)
         else:
             self._clear(folder, plan, files)
 
     def _fill(self, folder: str, plan: _Plan, put: Callable[[str], None]) -> None:
-        self._announce(folder, plan)
-        each(put, list(plan.files))
-        self._check_and_seal(folder, plan.files, plan.seal)
+        self._write_plan(folder, plan)
+        in_parallel(put, list(plan.files))
+        self._complete(folder, plan.files, plan.manifest)
 
     def _swap_in(self, folder: str) -> bool:
         """Replace a folder by its incoming version. False if that is not whole, and has been dropped."""
         source = INCOMING + folder
-        seal, files = self._seal_of(source), self.files(source)
-        if whole := is_whole(source, seal, files):
+        manifest, files = self._manifest_of(source), self.files(source)
+        if whole := is_whole(source, manifest, files):
             new = {name: files[name] for name in own_files(source, b"", files)}
-            self._replace(folder, new, seal)
+            self._replace(folder, new, manifest)
         if files:
             self.remove(source)
         return whole
 
-    def _replace(self, folder: str, new: Files, seal: bytes) -> None:
-        old_seal, files = self._seal_of(folder), self.files(folder)
-        if old_seal == seal and is_whole(folder, seal, files):
+    def _replace(self, folder: str, new: Files, manifest: bytes) -> None:
+        old_manifest, files = self._manifest_of(folder), self.files(folder)
+        if old_manifest == manifest and is_whole(folder, manifest, files):
             return
-        old = own_files(folder, old_seal, files) if old_seal else set()
+        old = own_files(folder, old_manifest, files) if old_manifest else set()
         if folder == "model":
-            old, users = self._keep_export(old_seal, seal, files)
+            old, users = self._keep_export(old_manifest, manifest, files)
             new = {name: entry for name, entry in new.items() if name not in users}
             in_the_way = set(filter(is_loaded, files)) - old
         else:
@@ -135,25 +135,31 @@ class Folders:
         # A file that stays the same is not removed, since a late request to remove it would match the new one too.
         same = {name for name, entry in new.items() if entry == files.get(name) and entry.version != UNKNOWN}
         suffix = f"before-{uuid.uuid4().hex[:6]}"
-        each(lambda name: self._bucket.copy(f"{folder}/{name}", f"{folder}/{name}.{suffix}"), list(in_the_way - same))
+        in_parallel(
+            lambda name: self._bucket.copy(f"{folder}/{name}", f"{folder}/{name}.{suffix}"), list(in_the_way - same)
+        )
         going = old | in_the_way
-        self._announce(folder, _Plan(files=dict.fromkeys(going | new.keys(), 0), unseals=_hash(old_seal)))
+        self._write_plan(folder, _Plan(files=dict.fromkeys(going | new.keys(), 0), replaces=_hash(old_manifest)))
         self._remove_files(folder, going - same, files)  # all first, so that the folder never mixes two versions
-        each(lambda name: self._bucket.copy(f"{INCOMING}{folder}/{name}", f"{folder}/{name}"), list(new.keys() - same))
-        self._check_and_seal(folder, {name: entry.size for name, entry in new.items()}, seal)
+        in_parallel(
+            lambda name: self._bucket.copy(f"{INCOMING}{folder}/{name}", f"{folder}/{name}"), list(new.keys() - same)
+        )
+        self._complete(folder, {name: entry.size for name, entry in new.items()}, manifest)
 
-    def _keep_export(self, seal: bytes, new_seal: bytes, files: Files) -> tuple[set[str], set[str]]:
+    def _keep_export(self, manifest: bytes, new_manifest: bytes, files: Files) -> tuple[set[str], set[str]]:
         """Copy `model/` among the earlier exports. Returns its files that may go now, and the user's, which stay."""
-        names, record = own_files("model", b"", files), parse_record("model", seal)
+        names, record = own_files("model", b"", files), parse_record("model", manifest)
         users = {name for name in names if not is_loaded(name) and not self._is_as_exported(name, files, record)}
         if record is None:
             return set(), users
-        new = parse_record("model", new_seal)
+        new = parse_record("model", new_manifest)
         base = f"{KEPT}/step-{record.step}" + ("-replaced" if new and new.step == record.step else "")
         free = (base if number == 1 else f"{base}-{number}" for number in itertools.count(1))
-        kept = next(one for one in free if self.files(one).keys() <= {UNFINISHED} or self._seal_of(one) == seal)
-        if not is_whole(kept, seal, self.files(kept)):
-            plan = _Plan(files={name: files[name].size for name in names - (users - {*record.files})}, seal=seal)
+        kept = next(one for one in free if self.files(one).keys() <= {UNFINISHED} or self._manifest_of(one) == manifest)
+        if not is_whole(kept, manifest, self.files(kept)):
+            plan = _Plan(
+                files={name: files[name].size for name in names - (users - {*record.files})}, manifest=manifest
+            )
             self._fill(kept, plan, lambda name: self._bucket.copy(f"model/{name}", f"{kept}/{name}"))
         url = self._bucket.url
         _log.info("The earlier model is now in %s/%s. Delete it when no run or adapter needs it.", url, kept)
@@ -172,26 +178,26 @@ class Folders:
             return True
         return files[name].size == written.size and _hash(self._bucket.read(f"model/{name}") or b"") == written.xxh3
 
-    def _check_and_seal(self, folder: str, sizes: dict[str, int], seal: bytes) -> None:
-        self._bucket.write(draft := _DRAFT + uuid.uuid4().hex, seal)
-        if lacking := _lacking(sizes, self.files(folder)):  # a listing also confirms the lease
-            raise StorageError(f"{folder}/{lacking[0]} was uploaded, but is missing or has another size")
-        self._bucket.copy(draft, f"{folder}/{seal_name(folder)}")
-        each(self._bucket.remove, [draft, f"{folder}/{UNFINISHED}"])
+    def _complete(self, folder: str, sizes: dict[str, int], manifest: bytes) -> None:
+        self._bucket.write(draft := _DRAFT + uuid.uuid4().hex, manifest)
+        if missing := _missing(sizes, self.files(folder)):  # a listing also confirms the lease
+            raise StorageError(f"{folder}/{missing[0]} was uploaded, but is missing or has another size")
+        self._bucket.copy(draft, f"{folder}/{manifest_name(folder)}")
+        in_parallel(self._bucket.remove, [draft, f"{folder}/{UNFINISHED}"])
 
     def _clear(self, folder: str, plan: _Plan, files: Files) -> None:
         self._remove_files(folder, plan.files, files)
         if not own_files(folder, b"", files) - plan.files.keys():
             self._bucket.remove(f"{folder}/{UNFINISHED}")
-        elif plan.files or plan.seal:  # the marker stays, so that a user's files are not taken for a damaged folder
-            self._announce(folder, _Plan())
+        elif plan.files or plan.manifest:  # the marker stays, so that a user's files are not taken for a damaged folder
+            self._write_plan(folder, _Plan())
 
     def _remove_files(self, folder: str, names: Iterable[str], files: Files) -> None:
-        if seal_name(folder) in files:
-            self._bucket.remove(f"{folder}/{seal_name(folder)}")
-        each(lambda name: self._bucket.remove(f"{folder}/{name}"), [name for name in names if name in files])
+        if manifest_name(folder) in files:
+            self._bucket.remove(f"{folder}/{manifest_name(folder)}")
+        in_parallel(lambda name: self._bucket.remove(f"{folder}/{name}"), [name for name in names if name in files])
 
-    def _announce(self, folder: str, plan: _Plan) -> None:
+    def _write_plan(self, folder: str, plan: _Plan) -> None:
         self._bucket.write(f"{folder}/{UNFINISHED}", msgspec.json.encode(plan))
 
     def _plan_of(self, folder: str, files: Files) -> _Plan:
@@ -201,28 +207,31 @@ class Folders:
             names = [name for name in own_files(folder, b"", files) if folder != "model" or is_loaded(name)]
             return _Plan(id="", files=dict.fromkeys(names, 0))
 
-    def _seal_of(self, folder: str) -> bytes:
-        return self._bucket.read(f"{folder}/{seal_name(folder)}") or b""
+    def _manifest_of(self, folder: str) -> bytes:
+        return self._bucket.read(f"{folder}/{manifest_name(folder)}") or b""
 
 
-def counted(entries: dict[str, Entry]) -> dict[str, Files]:
-    """The folders among a run's files, without earlier exports and those that are coming or going."""
+def complete_folders(entries: dict[str, Entry]) -> dict[str, Files]:
+    """Returns a run's complete folders, without its earlier exports and those that are being uploaded or removed."""
     return {
         folder: files
         for folder, files in by_folder(entries).items()
-        if not folder.startswith((INCOMING, KEPT)) and (seal_name(folder) in files or UNFINISHED not in files)
+        if not folder.startswith((INCOMING, KEPT)) and (manifest_name(folder) in files or UNFINISHED not in files)
     }
 
 
-def read_seals(bucket: Bucket, folders: Iterable[str]) -> Seals:
-    seals: Seals = {}
-    each(lambda folder: seals.update({folder: bucket.read(f"{folder}/{seal_name(folder)}") or b""}), list(folders))
-    return seals
+def read_manifests(bucket: Bucket, folders: Iterable[str]) -> Manifests:
+    manifests: Manifests = {}
+    in_parallel(
+        lambda folder: manifests.update({folder: bucket.read(f"{folder}/{manifest_name(folder)}") or b""}),
+        list(folders),
+    )
+    return manifests
 
 
-def _lacking(sizes: dict[str, int], files: Files) -> list[str]:
+def _missing(sizes: dict[str, int], files: Files) -> list[str]:
     return [name for name, size in sizes.items() if name not in files or files[name].size != size]
 
 
-def _hash(seal: bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(seal)
+def _hash(manifest: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(manifest)

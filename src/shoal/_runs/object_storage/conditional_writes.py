@@ -1,4 +1,4 @@
-"""The only way in which a driver changes its run's files at a URL.
+"""Makes each of a driver's writes at a URL conditional, so that a driver which was replaced cannot do damage.
 
 Checking the lease before a request is not enough, since a store may hold the request and apply it after another
 driver has taken over. So each change is also conditional on the version of the file that this driver last saw, and
@@ -15,8 +15,8 @@ from shoal._runs.object_storage.lease import NO_CONDITIONS, Lease
 _log = logging.getLogger("shoal")
 
 
-class FencedBucket:
-    """Its calls raise `RunDirectoryError` once the lease is lost."""
+class ConditionalBucket:
+    """A bucket for the holder of the lease. Its calls raise `RunDirectoryError` once the lease is lost."""
 
     def __init__(self, bucket: Bucket, lease: Lease) -> None:
         self.url, self._bucket, self._lease = bucket.url, bucket, lease

@@ -1,8 +1,7 @@
-"""A `RunDirectory` whose true home is a URL."""
+"""Opens the run directory at a path or a URL, for its one writer or for a reader."""
 
 import contextlib
 import os
-import re
 import shutil
 import tempfile
 import threading
@@ -13,14 +12,14 @@ from typing import Self
 
 import xxhash
 
-from shoal._base import cache_folder, files_in, is_as_written, read_record
+from shoal._base import cache_folder, files_in, is_as_written, move_into_place, read_record
 from shoal._runs.buckets import open_bucket, url_of
 from shoal._runs.checkpoint import Checkpoint
-from shoal._runs.checkpoint_manifest import MANIFEST, STUB
+from shoal._runs.checkpoint_manifest import MANIFEST, PLACEHOLDER
 from shoal._runs.checkpoint_store import scan
 from shoal._runs.object_storage import local_copy, uploader
-from shoal._runs.object_storage.atomic_folders import counted, read_seals
-from shoal._runs.object_storage.conditional_writes import FencedBucket
+from shoal._runs.object_storage.atomic_folders import complete_folders, read_manifests
+from shoal._runs.object_storage.conditional_writes import ConditionalBucket
 from shoal._runs.object_storage.folder_manifests import newest
 from shoal._runs.object_storage.lease import LOCK, Lease
 from shoal._runs.object_storage.mirror import Mirror, pull
@@ -31,19 +30,19 @@ _TOKEN = ".lease"
 
 
 def directory_at(location: str | os.PathLike[str]) -> RunDirectory:
-    """For a run's writer, and for those who would reach it on its machine."""
+    """Returns the directory for a run's writer, or for a process that wants to reach that writer on its machine."""
     url = url_of(location)
-    return RunDirectory(os.fspath(location).removeprefix("file://")) if url is None else StoredDirectory(url)
+    return RunDirectory(os.fspath(location).removeprefix("file://")) if url is None else RemoteRunDirectory(url)
 
 
 @contextlib.contextmanager
 def reading(location: str | os.PathLike[str]) -> Iterator[RunDirectory]:
-    """For readers anywhere. A URL's small files are copied for the length of the block."""
+    """Yields the directory for a reader on any machine. From a URL, the small files are downloaded for the block."""
     if (url := url_of(location)) is None:
         yield directory_at(location)
         return
     with tempfile.TemporaryDirectory(prefix="shoal-") as folder:
-        yield _Copy(url, Path(folder))
+        yield _ReadOnlyCopy(url, Path(folder))
 
 
 class _AtUrl(RunDirectory):
@@ -55,15 +54,15 @@ class _AtUrl(RunDirectory):
         return Checkpoint(self.locate(path), str(path))
 
 
-class _Copy(_AtUrl):
+class _ReadOnlyCopy(_AtUrl):
     def __init__(self, url: str, path: Path) -> None:
         super().__init__(url, path)
-        here = _local_copy(url)
+        here = _local_copy_of(url)
         lease = Lease(url, here / _TOKEN)
         try:
             self._live = RunDirectory(here).is_live() if lease.was_taken_here() else lease.is_live()
             entries = self._bucket.entries()
-            pull(self._bucket, path, entries, read_seals(self._bucket, counted(entries)))
+            pull(self._bucket, path, entries, read_manifests(self._bucket, complete_folders(entries)))
         except StorageError as error:
             raise RunDirectoryError(f"Cannot read {url}: {error}.") from error
 
@@ -78,15 +77,15 @@ class _Copy(_AtUrl):
         self._bucket.download(str(path.relative_to(self.path)), path)
 
 
-class StoredDirectory(_AtUrl):
-    """Its local copy is removed once the URL has all of it. One that is left is the next run's head start.
+class RemoteRunDirectory(_AtUrl):
+    """The writer's directory at a URL. Its local copy is removed once all of it is uploaded, and is otherwise reused.
 
-    Uploads to an earlier run begin with the controller, so a resume that is refused changes only the lease.
+    Uploads to an existing run begin only when the controller starts, so a refused resume changes only the lease.
     """
 
     def __init__(self, url: str) -> None:
-        super().__init__(url, _local_copy(url))
-        self._uploader: uploader.Uploader | None = None
+        super().__init__(url, _local_copy_of(url))
+        self.uploader: uploader.Uploader | None = None
         self._given_up = self._is_refused = self._has_copy = self._is_new = False
 
     def __enter__(self) -> Self:
@@ -94,50 +93,56 @@ class StoredDirectory(_AtUrl):
             self.path.mkdir(parents=True, exist_ok=True)
             for folder in (self.path, self.path.parent):  # they hold weights and data that the URL may keep private
                 folder.chmod(0o700)
-        self._lease = Lease(self.location, self.path / _TOKEN)
-        self._mirror = Mirror(self._bucket, FencedBucket(self._bucket, self._lease), self.path)
+        self.lease = Lease(self.location, self.path / _TOKEN)
+        self._mirror = Mirror(self._bucket, ConditionalBucket(self._bucket, self.lease), self.path)
         try:
             return super().__enter__()
         except BaseException:
-            self._lease.release()
+            self.lease.release()
             raise
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._is_refused = error is not None and self._uploader is not None and not self._uploader.has_begun
+        self._is_refused = error is not None and self.uploader is not None and not self.uploader.has_begun
         super().__exit__(kind, error, trace)
 
     @property
     def storing(self) -> bool:
-        return self._uploader is not None and self._uploader.busy
+        return self.uploader is not None and self.uploader.busy
 
     def check(self) -> None:
-        if self._uploader is not None:
-            if self._uploader.ousted is not None:
-                raise self._uploader.ousted
-            if not self._uploader.has_begun:
-                self._uploader.ask()
-            self._uploader.look()
+        if self.uploader is not None:
+            if self.uploader.fatal_error is not None:
+                raise self.uploader.fatal_error
+            if not self.uploader.has_begun:
+                self.uploader.request_upload()
+            self.uploader.warn_of_outage()
 
     def store_soon(self) -> None:
-        if self._uploader is not None:
-            self._uploader.ask()
+        if self.uploader is not None:
+            self.uploader.request_upload()
 
     def store(self) -> None:
-        if self._uploader is not None and (problem := self._uploader.flush()) is not None:
+        if self.uploader is not None and (problem := self.uploader.flush()) is not None:
             raise StorageError(
                 f"Cannot write {self.location}: {problem}. What it lacks is kept in {self.path}, and the same run "
                 "on this machine uploads it."
             )
 
+    def replace_model(self, new: Path) -> None:
+        if self.model.exists() and not (self.model / PLACEHOLDER).exists():
+            self.store()  # The earlier export is kept at the URL, so it must be there before it is removed here.
+        move_into_place(new, self.model)
+        shutil.rmtree(new, ignore_errors=True)
+
     def give_up(self) -> None:
         self._given_up = True
-        if self._uploader is not None:
-            self._uploader.give_up()
+        if self.uploader is not None:
+            self.uploader.give_up()
 
     def fetch(self, path: Path) -> None:
-        if (path / STUB).exists():
-            news = ("waiting", f"Waiting for the download of {self.locate(path)} to finish.", True)
-            (timer := threading.Timer(uploader.SLOW_S, self.tell_now, news)).start()
+        if (path / PLACEHOLDER).exists():
+            event = ("waiting", f"Waiting for the download of {self.locate(path)} to finish.", True)
+            (timer := threading.Timer(uploader.SLOW_S, self.tell_now, event)).start()
             try:
                 self._download(path)
             finally:
@@ -146,8 +151,10 @@ class StoredDirectory(_AtUrl):
     def release(self, checkpoint: Path) -> bool:
         name = str(checkpoint.relative_to(self.path))
         with contextlib.suppress(OSError):
-            if not (checkpoint / STUB).exists() and self._mirror.holds(name, (checkpoint / MANIFEST).read_bytes()):
-                local_copy.make_stub(self.path, name, b"", files_in(checkpoint))
+            if not (checkpoint / PLACEHOLDER).exists() and self._mirror.holds(
+                name, (checkpoint / MANIFEST).read_bytes()
+            ):
+                local_copy.make_placeholder(self.path, name, b"", files_in(checkpoint))
                 return True
         return False
 
@@ -156,16 +163,16 @@ class StoredDirectory(_AtUrl):
 
     def _open(self) -> None:
         try:
-            self._check_is_ours()
-            was_last = self._lease.take()
+            self._check_url_is_free()
+            was_last = self.lease.take()
             entries = self._mirror.survey()
             # A disk that was restored from a snapshot has the last driver's copy, but as it was some time ago.
-            self._has_copy = was_last and newest(local_copy.seals_in(self.path)) >= newest(self._mirror.stored)
+            self._has_copy = was_last and newest(local_copy.manifests_in(self.path)) >= newest(self._mirror.stored)
             self._is_new = "status.json" not in entries
             if not self._has_copy:
                 self._empty()
             pull(self._bucket, self.path, entries, self._mirror.stored, keep=self._is_unsent)
-            self._lease.remember()
+            self.lease.remember()
         except (StorageError, RunDirectoryError) as error:
             if [*self.path.iterdir()] == [self._lock_path]:
                 shutil.rmtree(self.path, ignore_errors=True)
@@ -177,18 +184,18 @@ class StoredDirectory(_AtUrl):
             ) from error
 
     def _opened(self) -> None:
-        self._uploader = uploader.Uploader(self.location, self._mirror, self._lease, lambda *news: self.tell(*news))
+        self.uploader = uploader.Uploader(self.location, self._mirror, self.lease, lambda *event: self.tell(*event))
         if self._is_new:
-            self._uploader.ask()
+            self.uploader.request_upload()
 
     def _close(self) -> None:
-        assert self._uploader is not None
+        assert self.uploader is not None
         try:
             if not self._is_refused:
                 self.store()
         finally:
-            self._uploader.close()
-            self._lease.release()
+            self.uploader.close()
+            self.lease.release()
         if not (self._is_refused and self._has_copy):  # or else it may still have what the URL lacks
             with contextlib.suppress(OSError):
                 self._empty()
@@ -196,9 +203,9 @@ class StoredDirectory(_AtUrl):
 
     def _download(self, path: Path) -> None:
         started = None
-        while (path / STUB).exists():
+        while (path / PLACEHOLDER).exists():
             try:
-                local_copy.fill_stub(self._bucket, self.path, str(path.relative_to(self.path)))
+                local_copy.fill_placeholder(self._bucket, self.path, str(path.relative_to(self.path)))
             except StorageError as error:
                 text = f"Cannot read {self.locate(path)}: {error}."
                 if started is None:
@@ -208,22 +215,22 @@ class StoredDirectory(_AtUrl):
                     raise StorageError(f"{text} Run again when it is back.") from error
                 time.sleep(1)
 
-    def _check_is_ours(self) -> None:
+    def _check_folder_is_free(self) -> None:
+        """The local copy is always Shoal's own folder. `_open` checks the URL."""
+
+    def _check_url_is_free(self) -> None:
         if parse_status(self.location, self._bucket.read("status.json") or b"") is None:
             # Listed first: a driver that starts at the same moment writes the lease before any other file.
             names = self._bucket.sizes()
             present = {name.partition("/")[0] for name in names}
-            if present and self._lease.was_taken_here() is None:
-                self._refuse_to_overwrite(lambda path: path.name in present)
-                if LOCK in present:
-                    self._refuse(self._lock_path)
-                if any(re.fullmatch(r"samples/(step|eval.*)-\d{8}\.jsonl", name) for name in names):
-                    self._refuse(self.samples)
+            if present and self.lease.was_taken_here() is None:
+                samples = (Path(name) for name in names if name.rpartition("/")[0] == "samples")
+                self._refuse_to_overwrite(lambda path: path.name in present, LOCK in present, samples)
 
     def _is_unsent(self, folder: str) -> bool:
         """Whether the local copy has this checkpoint or model undamaged, and the URL has not."""
         path = self.path / folder
-        if not local_copy.has_files(path, folder) or self._mirror.holds(folder, local_copy.seal_of(path, folder)):
+        if not local_copy.has_files(path, folder) or self._mirror.holds(folder, local_copy.manifest_of(path, folder)):
             return False
         if path == self.model:
             record = read_record(path)
@@ -232,7 +239,7 @@ class StoredDirectory(_AtUrl):
 
     def _empty(self) -> None:
         """Weights that the URL lacks are first moved to a folder beside the local copy."""
-        self._lease.forget()  # first, so that what is left is never taken for the run
+        self.lease.forget()  # first, so that what is left is never taken for the run
         folders = [str(path.relative_to(self.path)) for path in (*self.checkpoints.glob("*/"), self.model)]
         unsent = [self.path / folder for folder in folders if self._is_unsent(folder)]
         if unsent := [*unsent, *self.exports.glob("*")]:  # an export that could not be completed is there
@@ -246,5 +253,5 @@ class StoredDirectory(_AtUrl):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def _local_copy(url: str) -> Path:
+def _local_copy_of(url: str) -> Path:
     return cache_folder() / "runs" / xxhash.xxh3_128_hexdigest(url.encode())

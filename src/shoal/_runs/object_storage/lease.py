@@ -38,10 +38,10 @@ _log = logging.getLogger("shoal")
 
 class _Record(msgspec.Struct):
     token: str
-    """Each driver makes a new one."""
+    """A random id of the driver."""
     holder: str
     time: float
-    """For people to read."""
+    """The time of the renewal, which is only there for people to read."""
     live: bool
     renewal: int = 0
 
@@ -59,7 +59,7 @@ class Lease:
         self._token_file, self._token = token_file, uuid.uuid4().hex
         self._has_copy = self._may_hold = False
         self._version, self._renewals = ABSENT, 0
-        self._writing, self._released = threading.Lock(), threading.Event()
+        self.write_lock, self.released = threading.Lock(), threading.Event()
         self._valid_until = -math.inf
         self.answered_at = time.monotonic()
         self.is_conditional = True
@@ -72,7 +72,7 @@ class Lease:
         return None if record is None else self._was_here(record)
 
     def is_live(self) -> bool:
-        """For readers. If the store does not tell the lease's age, this watches for a renewal."""
+        """Whether a driver holds the lease. If the store does not tell the lease's age, this waits for a renewal."""
         found = self._read()
         if found.record is None or not found.record.live:
             return False
@@ -110,12 +110,12 @@ class Lease:
         return self._has_copy
 
     def remember(self, earlier_token: str = "") -> None:
-        """The local copy is now all that the URL holds, or more."""
+        """Records that the local copy has all that the URL has, so that a driver on this machine may reuse it."""
         write_atomically(self._token_file, f"{self._token} {earlier_token}".encode())
         self._has_copy = True
 
     def forget(self) -> None:
-        """The local copy no longer stands for the run."""
+        """Records that the local copy may not be reused."""
         self._has_copy = False
         self._token_file.unlink(missing_ok=True)
 
@@ -123,7 +123,7 @@ class Lease:
         """Raise unless this driver may write. It asks the store only if the last renewal is too old to trust."""
         self._raise_if_lost()
         if time.monotonic() > self._valid_until:
-            with self._writing:
+            with self.write_lock:
                 self._raise_if_lost()
                 if time.monotonic() > self._valid_until:
                     self._lose_to(self._renew())
@@ -137,14 +137,14 @@ class Lease:
 
     def release(self) -> None:
         """Stop writing, and let the next driver in at once. If the store cannot be reached, the lease expires."""
-        self._released.set()
+        self.released.set()
         if self._may_hold and time.monotonic() - self.answered_at < _EXPIRY_S:
-            with self._writing, contextlib.suppress(StorageError):
+            with self.write_lock, contextlib.suppress(StorageError):
                 self._renew(live=False)
 
     def _keep_renewing(self) -> None:
-        while not self._released.wait(RENEW_S) and self.lost is None:
-            with self._writing, contextlib.suppress(StorageError, RunDirectoryError):
+        while not self.released.wait(RENEW_S) and self.lost is None:
+            with self.write_lock, contextlib.suppress(StorageError, RunDirectoryError):
                 self._raise_if_lost()
                 self._lose_to(self._renew())
 
@@ -172,7 +172,7 @@ class Lease:
         raise StorageError(f"its {LOCK} keeps changing")
 
     def _refuses_false_conditions(self) -> bool:
-        """Some stores ignore conditions without a word."""
+        """Tests the store, since some ignore conditions silently."""
         if self._version == UNKNOWN:
             return False
         for version in (ABSENT, _WRONG_VERSION):
@@ -188,7 +188,7 @@ class Lease:
         return self._bucket.write(LOCK, msgspec.json.encode(record), expects)
 
     def _watch(self, record: _Record) -> _Found:
-        """The lease once it has changed, or once it has had all its time to."""
+        """Waits until the lease changes or expires, and returns it."""
         started, has_told = time.monotonic(), False
         while True:
             time.sleep(RENEW_S / 4)
@@ -233,7 +233,7 @@ class Lease:
             )
         if self.lost is not None:
             raise self.lost
-        if self._released.is_set():
+        if self.released.is_set():
             raise RunDirectoryError(f"This process no longer writes {self._bucket.url}.")
 
     def _already_live(self, rival: _Record) -> RunDirectoryError:

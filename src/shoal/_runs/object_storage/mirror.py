@@ -5,34 +5,44 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from shoal._base import files_in
-from shoal._runs.buckets import Bucket, Entry, each
-from shoal._runs.checkpoint_manifest import STUB
+from shoal._base import files_in, link_or_copy
+from shoal._runs.buckets import Bucket, Entry, in_parallel
+from shoal._runs.checkpoint_manifest import PLACEHOLDER
 from shoal._runs.object_storage import local_copy
-from shoal._runs.object_storage.atomic_folders import Folders, counted, read_seals
-from shoal._runs.object_storage.conditional_writes import FencedBucket
-from shoal._runs.object_storage.folder_manifests import Seals, is_whole, own_files
+from shoal._runs.object_storage.atomic_folders import AtomicFolders, complete_folders, read_manifests
+from shoal._runs.object_storage.conditional_writes import ConditionalBucket
+from shoal._runs.object_storage.folder_manifests import Manifests, is_whole, own_files
 from shoal.errors import StorageError
 
 _BEFORE = ("identity.json", "config.toml", "metrics.jsonl")
-"""What a resume from a checkpoint needs, and so must not be behind it."""
+"""These are uploaded before a checkpoint, since a resume from it needs them."""
 _AFTER = ("events.jsonl", "status.json")
-"""What tells of checkpoints, and so must not be ahead of them."""
+"""These are uploaded after a checkpoint, since they say that it exists."""
 
 
 def pull(
-    bucket: Bucket, root: Path, entries: dict[str, Entry], seals: Seals, keep: Callable[[str], bool] = lambda _: False
+    bucket: Bucket,
+    root: Path,
+    entries: dict[str, Entry],
+    manifests: Manifests,
+    keep: Callable[[str], bool] = lambda _: False,
 ) -> None:
-    """Make a local copy stand for the URL: its small files, and a stub of each folder.
+    """Fills a local copy from the URL: it downloads the small files, and makes a placeholder for each folder.
 
     A copy that is ahead of the URL keeps its small files, the folders that the URL lacks, and those that `keep` picks.
     """
-    for folder, files in counted(entries).items():
+    for folder, files in complete_folders(entries).items():
         if not keep(folder):
             shutil.rmtree(root / folder, ignore_errors=True)
-            local_copy.make_stub(root, folder, seals[folder], own_files(folder, seals[folder], files))
+            local_copy.make_placeholder(root, folder, manifests[folder], own_files(folder, manifests[folder], files))
     wanted = [name for name in (*_BEFORE, *_AFTER) if name in entries and not (root / name).exists()]
-    each(lambda name: local_copy.download(bucket, name, root / name), wanted)
+
+    def download(name: str) -> None:
+        # It must appear whole, since a small file that is here counts as newer than the URL's.
+        if bucket.download(name, partial := root / f".{name}.partial"):
+            partial.replace(root / name)
+
+    in_parallel(download, wanted)
     (root / "logs").mkdir(exist_ok=True)
     for name in entries:
         if name.rpartition("/")[0] == "logs":
@@ -42,10 +52,10 @@ def pull(
 class Mirror:
     """One thread at a time may `survey` or `push`."""
 
-    def __init__(self, reader: Bucket, bucket: FencedBucket, root: Path) -> None:
+    def __init__(self, reader: Bucket, bucket: ConditionalBucket, root: Path) -> None:
         self._reader, self._bucket, self._root = reader, bucket, root
-        self._folders = Folders(bucket)
-        self.stored: Seals = {}
+        self._folders = AtomicFolders(bucket)
+        self.stored: Manifests = {}
         """The folders that the URL is known to have."""
         self._incomplete: set[str] = set()
         self._unwanted: set[str] = set()
@@ -55,73 +65,73 @@ class Mirror:
     def survey(self) -> dict[str, Entry]:
         """Repair the URL, and learn what it holds. Returns all of its files."""
         entries = self._folders.repair()
-        folders = counted(entries)
-        seals = read_seals(self._reader, folders)
-        self._incomplete = {name for name, files in folders.items() if not is_whole(name, seals[name], files)}
-        self.stored, self._surveyed = seals, True
+        folders = complete_folders(entries)
+        manifests = read_manifests(self._reader, folders)
+        self._incomplete = {name for name, files in folders.items() if not is_whole(name, manifests[name], files)}
+        self.stored, self._surveyed = manifests, True
         return entries
 
-    def holds(self, folder: str, seal: bytes) -> bool:
+    def holds(self, folder: str, manifest: bytes) -> bool:
         """Whether the URL has all of this version of the folder."""
-        return self.stored.get(folder) == seal and folder not in self._incomplete
+        return self.stored.get(folder) == manifest and folder not in self._incomplete
 
     def discard(self, folder: str) -> None:
-        """Let it be removed at the URL, once it has gone here. Its mere absence here might be an accident."""
+        """Allows a folder to be removed at the URL. Without this, its absence here is taken for an accident."""
         self._unwanted.add(folder)
 
     def push(self, on_stored: Callable[[str], None], *, verify: bool = False) -> None:
-        """With `verify`, and before any removal, it checks that what was stored earlier is still there."""
+        """Uploads what has changed. With `verify`, and before any removal, it checks that earlier uploads are there."""
         if not self._surveyed:
             self.survey()
         self._surveyed, outgoing = False, self._root / ".outgoing"  # until this has gone through
         try:
             after, discarded = self._read(_AFTER), self._unwanted.copy()
-            seals = self._pin_new(outgoing)
+            manifests = self._snapshot_new_folders(outgoing)
             self._send(self._read(_BEFORE))
             self._send_grown("samples")  # a resume does not write those of earlier steps again
-            new = [folder for folder in seals if (outgoing / folder).exists()]
+            new = [folder for folder in manifests if (outgoing / folder).exists()]
             for folder in sorted(new, key=self.stored.__contains__):  # one may be the new name of one that is replaced
                 self._folders.upload(outgoing / folder, folder)
-                self.stored[folder] = seals[folder]
+                self.stored[folder] = manifests[folder]
                 self._incomplete.discard(folder)
                 on_stored(folder)
             self._send_grown("damaged")  # before the checkpoints that they were are removed
-            unwanted = (self.stored.keys() - seals.keys()) & discarded
+            unwanted = (self.stored.keys() - manifests.keys()) & discarded
             if verify or unwanted:
-                self._verify({folder: seal for folder, seal in seals.items() if folder not in new})
+                self._verify({folder: manifest for folder, manifest in manifests.items() if folder not in new})
             for folder in unwanted:
                 self._folders.remove(folder)
                 del self.stored[folder]
-            self._unwanted -= discarded - seals.keys()
+            self._unwanted -= discarded - manifests.keys()
             self._send(after)
             self._send_grown("logs")
         finally:
             shutil.rmtree(outgoing, ignore_errors=True)
         self._surveyed = True
 
-    def _verify(self, seals: Seals) -> None:
-        """Only a folder whose files are here can be uploaded again, which the next push then does."""
-        for folder, seal in seals.items():
+    def _verify(self, manifests: Manifests) -> None:
+        """Raises if the URL has lost a file that is still here, so that the next push uploads its folder again."""
+        for folder, manifest in manifests.items():
             is_here = local_copy.has_files(self._root / folder, folder)
-            if is_here and not is_whole(folder, seal, self._folders.files(folder)):
+            if is_here and not is_whole(folder, manifest, self._folders.files(folder)):
                 raise StorageError(f"{folder} has lost a file there, and is to be uploaded again")
 
-    def _pin_new(self, outgoing: Path) -> Seals:
-        """The local folders at one moment. The controller may replace or prune any while it is uploaded."""
+    def _snapshot_new_folders(self, outgoing: Path) -> Manifests:
+        """Links the new folders into `outgoing`, since the controller may replace or prune one during its upload."""
         for _ in range(100):
             shutil.rmtree(outgoing, ignore_errors=True)
             with contextlib.suppress(FileNotFoundError):
-                seals = local_copy.seals_in(self._root)
-                for folder, seal in seals.items():
-                    if self._is_new(folder, seal):
-                        local_copy.pin(self._root / folder, outgoing / folder)
-                if seals == local_copy.seals_in(self._root):
-                    return seals
+                manifests = local_copy.manifests_in(self._root)
+                for folder, manifest in manifests.items():
+                    if self._is_new(folder, manifest):
+                        _link_files(self._root / folder, outgoing / folder)
+                if manifests == local_copy.manifests_in(self._root):
+                    return manifests
         raise OSError(f"the folders in {self._root} keep changing")
 
-    def _is_new(self, folder: str, seal: bytes) -> bool:
+    def _is_new(self, folder: str, manifest: bytes) -> bool:
         path = self._root / folder
-        if self.holds(folder, seal) or (path / STUB).exists():
+        if self.holds(folder, manifest) or (path / PLACEHOLDER).exists():
             return False
         return folder not in self.stored or local_copy.has_files(path, folder)  # a damaged one replaces nothing
 
@@ -149,8 +159,14 @@ class Mirror:
                 self._sent[name] = version
 
         names = [name for name in files_in(self._root / folder) if not name.startswith(".")]  # not half-written ones
-        each(send, [f"{folder}/{name}" for name in names])
+        in_parallel(send, [f"{folder}/{name}" for name in names])
 
     def _version(self, name: str) -> tuple[int, int, int]:
         status = (self._root / name).stat()
         return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def _link_files(source: Path, target: Path) -> None:
+    for name in files_in(source):
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        link_or_copy(source / name, target / name)

@@ -1,4 +1,4 @@
-"""The thread that keeps a URL in step with its local copy, through outages."""
+"""The thread that uploads the changes in a run's local copy, and keeps trying through an outage."""
 
 import math
 import threading
@@ -35,20 +35,20 @@ class Uploader:
         threading.Thread(target=self._push, name="shoal-uploader", daemon=True).start()
 
     @property
-    def ousted(self) -> RunDirectoryError | None:
+    def fatal_error(self) -> RunDirectoryError | None:
         """Why this driver may write nothing more."""
         return self._lease.lost or self._fatal
 
     @property
     def busy(self) -> bool:
-        """Whether it has been asked for something that it can be expected to finish."""
-        return self._done < self._asked and self._trouble is None
+        """Whether a requested upload is under way, and the store is answering."""
+        return self._done < self._asked and self._problem is None
 
     @property
     def has_begun(self) -> bool:
         return self._asked > 0
 
-    def ask(self) -> None:
+    def request_upload(self) -> None:
         with self._changed:
             self._asked += 1
             self._changed.notify_all()
@@ -58,28 +58,28 @@ class Uploader:
         self._given_up = True
 
     def flush(self) -> str | None:
-        """Wait until the URL has all that is here now. Returns why it has not."""
-        self.ask()
+        """Waits until all that is here now is uploaded. If it gives up, it returns the reason."""
+        self.request_upload()
         tell_at = time.monotonic() + SLOW_S
         with self._changed:
-            while self._done < self._asked and self.ousted is None:
-                trouble, now = self._trouble, time.monotonic()
+            while self._done < self._asked and self.fatal_error is None:
+                problem, now = self._problem, time.monotonic()
                 if self._given_up:
-                    return trouble or "the upload was stopped"
-                if trouble is None:
+                    return problem or "the upload was stopped"
+                if problem is None:
                     self._waiting_since = None
                     if now >= tell_at:
                         tell_at = math.inf
                         self._tell("waiting", f"Waiting for the upload to {self._url} to finish.", True)
                 elif self._waiting_since is None:
                     self._waiting_since = now
-                    text = f"Cannot write {self._url}: {trouble}. Waiting up to {PATIENCE_S:g} s for it to come back."
+                    text = f"Cannot write {self._url}: {problem}. Waiting up to {PATIENCE_S:g} s for it to come back."
                     self._tell("waiting", text, True)
                 elif (now if self._is_silent else self._failed_at) - self._waiting_since >= PATIENCE_S:
-                    return trouble  # never in the middle of an attempt that is getting somewhere
+                    return problem  # never in the middle of an attempt that is getting somewhere
                 self._changed.wait(0.1)
-        if self.ousted is not None:
-            raise self.ousted
+        if self.fatal_error is not None:
+            raise self.fatal_error
         return None
 
     def close(self) -> None:
@@ -87,15 +87,15 @@ class Uploader:
             self._ended = True
             self._changed.notify_all()
 
-    def look(self) -> None:
-        """Warn of an outage, now and then. It is called from outside, since the thread may be stuck in it."""
-        now, trouble = time.monotonic(), self._trouble
-        if trouble is None and self._told_at > -math.inf:
+    def warn_of_outage(self) -> None:
+        """Warns once a minute. The controller calls it, since the upload's own thread may be stuck in a request."""
+        now, problem = time.monotonic(), self._problem
+        if problem is None and self._told_at > -math.inf:
             self._told_at = -math.inf
             self._tell("storage_back", f"{self._url} can be written again.", False)
-        elif trouble is not None and self.ousted is None and now - self._told_at >= _REMINDER_S:
+        elif problem is not None and self.fatal_error is None and now - self._told_at >= _REMINDER_S:
             self._told_at = now
-            text = f"Cannot write {self._url}: {trouble}. Its checkpoints are whole. New ones wait on this disk."
+            text = f"Cannot write {self._url}: {problem}. Its checkpoints are whole. New ones wait on this disk."
             self._tell("storage_failed", text, True)
 
     @property
@@ -103,7 +103,7 @@ class Uploader:
         return time.monotonic() - self._lease.answered_at > _UNANSWERED_S
 
     @property
-    def _trouble(self) -> str | None:
+    def _problem(self) -> str | None:
         failure = self._failure
         return str(failure) if failure is not None else "it does not answer" if self._is_silent else None
 
@@ -114,7 +114,7 @@ class Uploader:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._ended or (self._done < self._asked and not self._failure), pause)
-                if self._ended or self.ousted is not None:
+                if self._ended or self.fatal_error is not None:
                     return
                 asked, started = self._asked, time.monotonic()
             failure = self._try_push(verify=self._done < asked)
