@@ -493,7 +493,9 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path, file):
 
 
 def slow_disk(config):
-    create, _snapshot._PART_BYTES, _snapshot._OWN_PAGES_BYTES = StagingFolder.create, 600, 100
+    create, patch = StagingFolder.create, pytest.MonkeyPatch()
+    patch.setattr(_snapshot, "_PART_BYTES", 600)
+    patch.setattr(_snapshot, "_OWN_PAGES_BYTES", 100)
 
     def late(stage, name):
         if name == config["stalls_at"]:

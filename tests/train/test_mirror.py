@@ -75,7 +75,7 @@ class Driver:
         lease = types.SimpleNamespace(check=lambda: None, confirm=lambda: None, is_conditional=conditional)
         self.root, self.mirror = root, Mirror(store, ConditionalBucket(store, lease), root)
         root.mkdir(parents=True)
-        pull(store, root, self.mirror.survey(), self.mirror.stored)
+        pull(store, root, self.mirror.repair_and_list(), self.mirror.stored)
 
     def save(self, name, version, weights):
         """A checkpoint that displaces the others, and a model. Some of their files are the same in each version."""

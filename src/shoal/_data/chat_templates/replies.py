@@ -1,6 +1,7 @@
 """Find the text that a model must write at inference to give one turn: its reply to the generation prompt."""
 
 import re
+from os.path import commonprefix
 
 from shoal._data.chat_templates.omission_check import check_reply
 from shoal._data.chat_templates.template import CannotRenderError, ChatTemplate

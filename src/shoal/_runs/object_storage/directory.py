@@ -165,7 +165,7 @@ class RemoteRunDirectory(_AtUrl):
         try:
             self._check_url_is_free()
             was_last = self.lease.take()
-            entries = self._mirror.survey()
+            entries = self._mirror.repair_and_list()
             # A disk that was restored from a snapshot has the last driver's copy, but as it was some time ago.
             self._has_copy = was_last and newest(local_copy.manifests_in(self.path)) >= newest(self._mirror.stored)
             self._is_new = "status.json" not in entries

@@ -50,7 +50,7 @@ def pull(
 
 
 class Mirror:
-    """One thread at a time may `survey` or `push`."""
+    """One thread at a time may `repair_and_list` or `push`."""
 
     def __init__(self, reader: Bucket, bucket: ConditionalBucket, root: Path) -> None:
         self._reader, self._bucket, self._root = reader, bucket, root
@@ -59,16 +59,16 @@ class Mirror:
         """The folders that the URL is known to have."""
         self._incomplete: set[str] = set()
         self._unwanted: set[str] = set()
-        self._surveyed = False
+        self._is_listed = False
         self._sent: dict[str, object] = {}
 
-    def survey(self) -> dict[str, Entry]:
+    def repair_and_list(self) -> dict[str, Entry]:
         """Repair the URL, and learn what it holds. Returns all of its files."""
         entries = self._folders.repair()
         folders = complete_folders(entries)
         manifests = read_manifests(self._reader, folders)
         self._incomplete = {name for name, files in folders.items() if not is_whole(name, manifests[name], files)}
-        self.stored, self._surveyed = manifests, True
+        self.stored, self._is_listed = manifests, True
         return entries
 
     def holds(self, folder: str, manifest: bytes) -> bool:
@@ -81,9 +81,9 @@ class Mirror:
 
     def push(self, on_stored: Callable[[str], None], *, verify: bool = False) -> None:
         """Uploads what has changed. With `verify`, and before any removal, it checks that earlier uploads are there."""
-        if not self._surveyed:
-            self.survey()
-        self._surveyed, outgoing = False, self._root / ".outgoing"  # until this has gone through
+        if not self._is_listed:
+            self.repair_and_list()
+        self._is_listed, outgoing = False, self._root / ".outgoing"  # until this has gone through
         try:
             after, discarded = self._read(_AFTER), self._unwanted.copy()
             manifests = self._snapshot_new_folders(outgoing)
@@ -107,7 +107,7 @@ class Mirror:
             self._send_grown("logs")
         finally:
             shutil.rmtree(outgoing, ignore_errors=True)
-        self._surveyed = True
+        self._is_listed = True
 
     def _verify(self, manifests: Manifests) -> None:
         """Raises if the URL has lost a file that is still here, so that the next push uploads its folder again."""
