@@ -105,7 +105,7 @@ def test_every_kind_of_value_is_compared_by_its_content():
 
 
 def test_the_facts_are_the_same_in_a_process_with_another_hash_seed():
-    code = f"from {__name__} import *; sys.stdout.buffer.write(msgspec.json.encode(config_facts(samples(1))))"
+    code = f"from {__name__} import *; sys.stdout.buffer.write(msgspec.json.encode(facts_of_config(samples(1))))"
     environment = {"PYTHONHASHSEED": "12345", "PYTHONPATH": f"{ROOT / 'src'}:{ROOT}"}
     other = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, check=True).stdout
     assert msgspec.json.decode(other) == msgspec.to_builtins(facts_of_config(samples(1))) and len(other) < 20_000

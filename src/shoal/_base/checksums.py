@@ -14,5 +14,5 @@ class FileSum(msgspec.Struct, frozen=True):
 
 def sum_file(path: Path) -> FileSum:
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, xxhash.xxh3_128)
         return FileSum(file.tell(), digest.hexdigest())
