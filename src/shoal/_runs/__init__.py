@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
-    from shoal._runs.buckets import Bucket, open_bucket, url_of
+    from shoal._runs.buckets import open_bucket, url_of
     from shoal._runs.callback import Callback
     from shoal._runs.checkpoint import Checkpoint
     from shoal._runs.checkpoint_config import CheckpointConfig, check_folder_name
-    from shoal._runs.checkpoint_staging import Staged, StagingFolder
+    from shoal._runs.checkpoint_staging import Staged, StagingFolder, SummingWriter
     from shoal._runs.checkpoint_store import CheckpointStore, Stored, scan
     from shoal._runs.config_facts import facts_of_config, is_installed
     from shoal._runs.event_log import EventLog

@@ -27,22 +27,17 @@ def variants(conversation: Conversation) -> Iterator[Conversation]:
 def drop(conversation: Conversation, parts: Iterable[str], tags: ReasoningTags | None) -> Conversation:
     """The conversation without these kinds of part, by their names in `--drop`."""
     for part in parts:
-        conversation = _without(conversation, part, tags)
-    return conversation
-
-
-def _without(conversation: Conversation, part: str, tags: ReasoningTags | None) -> Conversation:
-    turns = conversation.turns
-    if part in ("reasoning", "context-reasoning"):
-        return conversation.with_turns(
-            turn if turn.is_trained and part != "reasoning" else split_reasoning(turn, tags).replace(reasoning="")
-            for turn in turns
-        )
-    if part == "call-text":
-        return conversation.with_turns(turn.replace(content="") if turn.calls else turn for turn in turns)
-    if part == "tools":
-        kept = (turn.replace(calls=(), extra={}) for turn in turns if turn.role != "tool")
-        return Conversation(tuple(turn for turn in kept if not turn.is_empty), (), conversation.variables)
+        turns = conversation.turns
+        if part in ("reasoning", "context-reasoning"):
+            conversation = conversation.with_turns(
+                turn if turn.is_trained and part != "reasoning" else split_reasoning(turn, tags).replace(reasoning="")
+                for turn in turns
+            )
+        elif part == "call-text":
+            conversation = conversation.with_turns(turn.replace(content="") if turn.calls else turn for turn in turns)
+        elif part == "tools":
+            kept = (turn.replace(calls=(), extra={}) for turn in turns if turn.role != "tool")
+            conversation = Conversation(tuple(turn for turn in kept if not turn.is_empty), (), conversation.variables)
     return conversation
 
 
