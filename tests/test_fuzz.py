@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import xxhash
+import zmq
 
 from shoal import tune
 from shoal._data.options import DataOptions
@@ -29,7 +30,7 @@ from shoal.recipes._run import resume
 from shoal.recipes._run.config import TrainConfig, load_config
 from shoal.train import Result, report
 from shoal.train import _messages as m
-from shoal.wire import Connection, Listener
+from shoal.wire import Listener
 from tests.data.tokenizers import family_tokenizer
 from tests.released import make
 from tests.released.conftest import ARCHIVES, unpack
@@ -73,16 +74,20 @@ def damaged(data, chance, codec=msgspec.json):
 
 def test_a_listener_drops_malformed_messages_and_hears_the_next():
     sound = [m.Vote(3), m.Report({"a": [1]}, 2, None, "x"), m.Ready(1, m.Schedule(5, 1, None)), m.Beat(1)]
-    with Listener(m.ToController) as listener, Connection(listener.address, m.ToWorker, "a") as connection:
+    with Listener(m.ToController) as listener, zmq.Context() as context, context.socket(zmq.DEALER) as peer:
+        peer.routing_id, peer.linger, peer.curve_serverkey = b"a", 0, listener.address.secret.encode()
+        peer.curve_publickey, peer.curve_secretkey = zmq.curve_keypair()
+        peer.sndhwm = 0
+        peer.connect(listener.address.endpoint)
         for chance in chances(1000):
             body = damaged(msgspec.msgpack.encode(chance.choice(sound)), chance, msgspec.msgpack)
-            connection._socket.send_multipart([b"more"] * (chance.random() < 0.05) + [body])
-        connection.send(last := m.Warn("last", ""))
+            peer.send_multipart([b"more"] * (chance.random() < 0.05) + [body])
+        peer.send(msgspec.msgpack.encode(last := m.Warn("last", "")))
         heard, deadline = [], time.monotonic() + 60
         while heard[-1:] != [("a", last)]:
             assert time.monotonic() < deadline
             heard += listener.receive(1)
-    assert len(heard) > 20 and all(peer == "a" and isinstance(one, m.Message) for peer, one in heard)
+    assert len(heard) > 20 and all(name == "a" and isinstance(one, m.Message) for name, one in heard)
 
 
 def answer(ledger, client, number, body):
@@ -105,9 +110,9 @@ def test_a_put_with_any_headers_is_refused_or_can_be_asked_for():
         ledger = Ledger(p.Settings(1, 1 << 16, 1, None, 30, 30, 3), "queue")
         if isinstance(answer(ledger, client := ledger.connect(), 1, put), list):
             located = answer(ledger, client, 3, p.Locate(answer(ledger, client, 2, p.Commit(1)).rows, None, False))
-            values = [np.resize(buffers[0], sum(run.size for run in runs)) for runs in located.runs]
+            values = [np.resize(buffers[0], sum(segment.size for segment in column)) for column in located.segments]
             with contextlib.suppress(DataError):
-                assert len(_values.decode(rows, located.fields, located.runs, values)) == rows
+                assert len(_values.decode(rows, located.fields, located.segments, values)) == rows
                 read += 1
     assert read > 20
 
@@ -116,9 +121,23 @@ def test_no_request_breaks_the_ledger():
     rows, columns, _ = _values.encode(make.rows())
     query, meta = p.Query("p", "t", [("dense",)], 2, "g", "v", 0), p.Rows("queue", "p", "t", [0, 1], [0, 0])
     put = p.Reserve("p", rows, columns, keys=["a", "b", "c", None], tags=[{"v": 1, "g": 0}] * 4)
-    sound = [put, p.Commit(2), p.Take(query, 2, 1), p.Peek(query, 2, 1, 0), p.Claim(query, [0]), p.Find("p", ["a"])]
+    sound = [
+        put,
+        p.Commit(2),
+        p.Take(query, 2, 1),
+        p.Peek(query, 2, 1, 0),
+        p.TakeChosen(query, [0]),
+        p.FindKeys("p", ["a"]),
+    ]
     sound += [p.Locate(meta, [("more",)], True), p.Ack(meta), p.Release(meta, True), p.Clear(meta), p.Seal("p")]
-    sound += [p.Reset("p", "t", False), p.Freeze(), p.Thaw(3), p.Cancel(3), p.Unpin(3, [0]), p.Delete("p", ["b"])]
+    sound += [
+        p.Reset("p", "t", False),
+        p.BeginSnapshot(),
+        p.NextChunk(3),
+        p.Cancel(3),
+        p.Unpin(3, [0]),
+        p.DeleteKeys("p", ["b"]),
+    ]
     for chance in chances(600):
         ledger = Ledger(p.Settings(2, 1 << 16, 1, None, 30, 30, 3), "queue")
         answer(ledger, client := ledger.connect(), 0, put)
@@ -135,20 +154,20 @@ def test_no_request_breaks_the_ledger():
         ledger.disconnect(client)
         ledger.fenced(client)
         for name in answer(ledger, other := ledger.connect(), 0, p.ListPartitions()):
-            answer(ledger, other, 0, p.Drop(name))
+            answer(ledger, other, 0, p.ClearPartition(name))
         assert ledger.storage.held == 0
 
 
-def test_a_snapshots_piece_is_checked_even_if_its_checksum_holds(tmp_path):
+def test_a_snapshots_chunk_is_checked_even_if_its_checksum_holds(tmp_path):
     rows, columns, buffers = _values.encode(make.rows())
     path, values, refused = tmp_path / "piece", b"".join(map(bytes, buffers)), 0
     for chance in chances(500):
         described = damaged(msgspec.msgpack.encode(p.Reserve("p", rows, columns)), chance, msgspec.msgpack)
         digest = xxhash.xxh3_128_digest(described + values)
-        path.write_bytes(_snapshot._PIECE.pack(len(described), len(values), digest) + described + values)
+        path.write_bytes(_snapshot.CHUNK_HEADER.pack(len(described), len(values), digest) + described + values)
         try:
             with path.open("rb") as file:
-                request, parts = _snapshot._read_piece(file, path)
+                request, parts = _snapshot.read_chunk(file, path)
             assert request is None or b"".join(map(bytes, parts)) == values
         except ShoalError as error:
             refused += "damaged" in str(error)

@@ -126,7 +126,7 @@ def test_only_a_peer_with_the_secret_is_heard(listener, monkeypatch, leaves_host
         return
     with contextlib.closing(Stream.connect(address, secret)) as stream:
         stream.send(text := "long " * 20_000)
-        assert (stream.receive(TEXT), heard.result(30), stream.encrypted) == (text, text, leaves_host)
+        assert (stream.receive(TEXT), heard.result(30), stream.tls is not None) == (text, text, leaves_host)
 
 
 @pytest.mark.parametrize("secret", [None, "another"])
@@ -134,7 +134,7 @@ def test_a_tls_client_that_checks_nothing_must_still_have_the_secret(listener, t
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     if secret is not None:
-        (tmp_path / "key").write_bytes(b"".join(_tls._credentials(secret)))
+        (tmp_path / "key").write_bytes(b"".join(_tls.derive_credentials(secret)))
         context.load_cert_chain(tmp_path / "key")
     address, heard = listener
     with context.wrap_socket(socket.create_connection(address, 30)) as stranger:

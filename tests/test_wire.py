@@ -63,7 +63,7 @@ def test_only_a_peer_with_the_secret_is_heard():
 
 def test_a_malformed_message_is_dropped_and_the_next_is_heard(caplog):
     with Listener(Note) as listener, Connection(listener.address, Note, "a") as connection:
-        connection._socket.send(msgspec.msgpack.encode(Note(0, 0))[:-3])
+        connection.send(msgspec.Raw(msgspec.msgpack.encode(Note(0, 0))[:-3]))
         connection.send(Note(0, 1))
         assert collect(listener, 1) == [("a", Note(0, 1))]
     assert "malformed" in caplog.text

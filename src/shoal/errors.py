@@ -6,25 +6,6 @@ Each can be pickled, and each also subclasses the built-in error that a caller w
 
 from collections.abc import Sequence
 
-__all__ = [
-    "CheckpointError",
-    "ClusterError",
-    "ConfigError",
-    "DataError",
-    "EndOfPartition",
-    "NonFiniteLossError",
-    "OffloadError",
-    "QueueClosedError",
-    "QueueTimeoutError",
-    "RowsLostError",
-    "RunDirectoryError",
-    "ShoalError",
-    "StaleMetaError",
-    "StorageError",
-    "TrainingFailedError",
-    "UsageError",
-]
-
 
 class ShoalError(Exception):
     """The base class of all Shoal's errors. The message says what went wrong and how to fix it."""
@@ -111,3 +92,6 @@ class RowsLostError(ShoalError, RuntimeError):
     def __init__(self, text: str, row_ids: Sequence[int] = ()) -> None:
         super().__init__(text)
         self.row_ids = list(row_ids)
+
+
+__all__ = [error.__name__ for error in (ShoalError, *ShoalError.__subclasses__())]

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from shoal.cluster._runtime import ProcessSpec, Started, runtime_of
+from shoal.cluster._runtime import ProcessSpec, Started
 from tests.support import wait_for
 
 
@@ -34,10 +34,10 @@ class Process:
     def __init__(self, cluster, entry, log, slot=None):
         self.log, self._events = log, queue.Queue()
         if slot is None:
-            (slot,) = reserve(claim := runtime_of(cluster).claim({"CPU": 1}), 1)
+            (slot,) = reserve(claim := cluster.runtime.claim({"CPU": 1}), 1)
             claim.close()
         self.slot = slot
-        runtime_of(cluster).start(slot, ProcessSpec(f"{__name__}:{entry}", b"hello", log), self._events.put)
+        cluster.runtime.start(slot, ProcessSpec(f"{__name__}:{entry}", b"hello", log), self._events.put)
         started = self.next()
         assert isinstance(started, Started)
         self.pid = started.pid

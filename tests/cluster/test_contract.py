@@ -1,4 +1,4 @@
-"""What every cluster must do. Each test runs on the embedded cluster, and on real multi-node Ray."""
+"""What every cluster must do. Each test runs on the local cluster, and on real multi-node Ray."""
 
 import os
 import signal
@@ -6,7 +6,7 @@ import signal
 import pytest
 import torch
 
-from shoal.cluster._runtime import Draining, Exited, runtime_of
+from shoal.cluster._runtime import Draining, Exited
 from shoal.errors import ClusterError, RowsLostError
 from shoal.queue import SampleQueue, connect
 from shoal.train import TorchTrainer, get_context, report
@@ -18,7 +18,7 @@ from tests.train import toy
 
 def test_a_process_runs_ends_or_is_stopped_and_its_slot_is_used_again(world, tmp_path):
     node = world.add(cpus=1)
-    runtime = runtime_of(world.cluster)
+    runtime = world.cluster.runtime
     claim = runtime.claim({"CPU": 1})
 
     first = Process(world.cluster, "describe", tmp_path / "a.log", *reserve(claim, 1))
@@ -47,7 +47,7 @@ def test_a_process_runs_ends_or_is_stopped_and_its_slot_is_used_again(world, tmp
 
 def test_a_drain_gives_notice_and_a_death_takes_only_its_nodes_processes(world, tmp_path):
     drained, doomed = world.add(cpus=2, first=1), world.add(cpus=1, second=1)
-    runtime = runtime_of(world.cluster)
+    runtime = world.cluster.runtime
     leaving, dying = (
         Process(world.cluster, "linger", tmp_path / name, *reserve(runtime.claim({"CPU": 1, name: 1}), 1))
         for name in ("first", "second")
@@ -73,7 +73,7 @@ def test_a_drain_gives_notice_and_a_death_takes_only_its_nodes_processes(world, 
 
 def test_groups_that_cannot_both_fit_take_turns(world):
     world.add(gpus=4)
-    runtime = runtime_of(world.cluster)
+    runtime = world.cluster.runtime
     halves = [runtime.claim({"GPU": 1}) for _ in range(2)]
     held = [reserve(claim, 2) for claim in halves]
     for claim, slots in zip(halves, held, strict=True):  # each now has a part of a group, and wants the rest

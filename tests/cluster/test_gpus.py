@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from shoal.cluster import LocalCluster, _gpus
-from shoal.cluster._runtime import runtime_of
 from shoal.recipes._run.precision import choose_dtype
 
 CAPABILITIES = {"Tesla T4": (7, 5), "Tesla V100": (7, 0), "NVIDIA A100": (8, 0), "NVIDIA H100": (9, 0)}
@@ -23,10 +22,10 @@ def install(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: cards[index])
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: CAPABILITIES[cards[index]])
-        _gpus._ask_torch.cache_clear()
+        _gpus.ask_torch.cache_clear()
 
     yield install
-    _gpus._ask_torch.cache_clear()
+    _gpus.ask_torch.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -66,7 +65,7 @@ def test_rays_names_for_cards():
     )
     new = "A100 A100-80G A10G A2 L4 L40S H100 H20 GH200 B200 GB10 RTX-A6000 RTX-PRO-6000 GeForce-RTX-3090 TPU-V4"
     nodes = [{f"accelerator_type:{name}": 1.0, "T4": 1.0} for name in f"{old} {new}".split()]
-    assert _gpus.ray_cards_without_bfloat16([*nodes, {"accelerator_type:P4": 0}]) == sorted(old.split())
+    assert _gpus.labelled_cards_without_bfloat16([*nodes, {"accelerator_type:P4": 0}]) == sorted(old.split())
 
 
 @pytest.mark.isolated
@@ -81,11 +80,11 @@ def test_on_ray_the_nodes_cards_decide_and_not_the_drivers(on_ray):
 def test_a_driver_with_no_torch_learns_of_the_cards_from_a_child():
     code = (
         "import ctypes.util, sys; from shoal.cluster import LocalCluster; ctypes.util.find_library = str\n"
-        "with LocalCluster() as one: print(one.nodes[0].gpus, one._runtime.cards_without_bfloat16())\n"
+        "with LocalCluster() as one: print(one.nodes[0].gpus, one.runtime.cards_without_bfloat16())\n"
         "assert 'torch' not in sys.modules"
     )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     with LocalCluster() as cluster:
-        old = runtime_of(cluster).cards_without_bfloat16()
+        old = cluster.runtime.cards_without_bfloat16()
     assert printed == f"{torch.cuda.device_count()} {old}\n"
     assert bool(old) != torch.cuda.is_bf16_supported(including_emulation=False)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.cluster._local.pool import Node, Pool
+from shoal.cluster import Node, Pool
 
 requests = st.fixed_dictionaries(
     {

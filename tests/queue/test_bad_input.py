@@ -4,6 +4,7 @@ import contextlib
 import socket
 import struct
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch
 from shoal.errors import ConfigError, DataError, UsageError
 from shoal.queue import QueueClosedError, StaleMetaError, TokenBalanced, WholeGroups, connect
 from shoal.queue import _protocol as p
+from shoal.queue._client.controller_link import parse_address
 from shoal.wire import Stream, frame
 from tests.queue.rows import read, rows, take
 
@@ -53,6 +55,7 @@ def test_unsupported_values_are_refused_by_their_fields_name(client):
     cycle.append(cycle)
     objects = [object(), {1, 2}, torch.ones(2), cycle, {(1, 2): 3}, {2**70: 1}, np.float32(1)]
     tensors = [torch.ones(1, 2).to_sparse(), torch.ones(1, device="meta"), torch.tensor(1), np.ones(1, np.longdouble)]
+    tensors.append(torch.ones([1] * 65))
     for value in [*([one] for one in objects), *tensors, "text", 3]:
         with refused(client, DataError, "'bad'"):
             client.put({"good": torch.ones(1), "bad": value}, "p")
@@ -111,6 +114,25 @@ def test_bad_arguments_are_refused_and_the_client_goes_on(client):
     assert read(client, meta) == [0]
 
 
+@pytest.mark.parametrize(
+    "address",
+    [None, "shoal-queue://127.0.0.1:99999/ab", "shoal-queue://127.0.0.1/ab", "shoal-queue://127.0.0.1:1/", "x://a:1/b"],
+)
+def test_a_malformed_address_is_refused(address):
+    with pytest.raises(ConfigError, match="not a queue's address"):
+        parse_address(address)
+
+
+def test_a_number_out_of_range_is_refused_with_the_range_and_any_whole_number_will_do(client):
+    client.put(rows(range(4)), "p")
+    for count in (True, 1.5, "2", float("inf"), 2**70):
+        with refused(client, ConfigError, "batch_size must be a whole number from 1 to 1,048,576, not"):
+            take(client, count)
+    with refused(client, ConfigError, "timeout must be 0 seconds or more, or None, not -1"):
+        take(client, 1, timeout=-1)
+    assert [len(take(client, count, timeout=np.float32(30))) for count in (2.0, np.int64(2))] == [2, 2]
+
+
 def test_a_wrong_secret_is_refused_and_not_shown(queue):
     with pytest.raises(QueueClosedError, match="secret") as caught:
         connect(queue.address + "0")
@@ -126,22 +148,22 @@ def assert_dropped(connection):
 
 @pytest.mark.parametrize("listener", ["controller", "shard", "shard's unix socket"])
 def test_broken_peers_are_dropped_while_others_are_served(queue, client, listener):
-    link = client._session.link
-    host, port = link.where.split(":")
-    shard = link.shards[0]
-    endpoint = {"controller": (host, int(port)), "shard": (shard.host, shard.port)}.get(listener, shard.local)
+    host, port, secret = parse_address(queue.address)
+    with contextlib.closing(Stream.connect((host, port), secret)) as stream:
+        shard = stream.receive(msgspec.msgpack.Decoder(p.Welcome)).shards[0]
+    endpoint = {"controller": (host, port), "shard": (shard.host, shard.port)}.get(listener, shard.local)
     hello = b"" if listener == "controller" else frame(p.Hello(10_000))
     with contextlib.ExitStack() as stack:
 
         def peer(data, *, greets=True):
-            stream = Stream.connect(endpoint, link.secret) if greets else Stream.dial(endpoint)
+            stream = Stream.connect(endpoint, secret) if greets else Stream.dial(endpoint)
             stack.callback(stream.close)
             stream.send_bytes([hello + data if greets else data])
             return stream.socket
 
         with pytest.raises(ConnectionError):
             Stream.connect(endpoint, "0" * 32)
-        assert_dropped(peer(frame(p.Request(1, p.Drop("p"))).ljust(128), greets=False))
+        assert_dropped(peer(frame(p.Request(1, p.ClearPartition("p"))).ljust(128), greets=False))
         stalled = [peer(b"half", greets=False), peer(b"\1"), peer(struct.pack("<I", 100) + b"half")]
         for data in (
             struct.pack("<I", 2**32 - 1),
@@ -151,6 +173,7 @@ def test_broken_peers_are_dropped_while_others_are_served(queue, client, listene
             frame(p.Request(1, p.Take(p.Query("p", "t", [], 0), 1, None))),
             frame(p.Request(1, p.Take(p.Query("p", "t", []), 1, float("nan")))),
             frame(p.Request(1, p.Reserve("p", 1, [], tags=[{"a": [[]]}]))),
+            frame(p.Request(1, p.Reserve("p", 1, [p.Column((), p.Kind("dense", "uint8", 1, 0, ()), None)]))),
             frame(p.Write([(1 << 50, 1)])),
             frame(p.Read([(p.DISK, 1)])),
         ):

@@ -27,6 +27,7 @@ from shoal.queue import (
     WholeGroups,
     connect,
 )
+from shoal.queue._client.transport import Transport
 from tests.queue.rows import MB, WIDE, forks, numbers_in, read, room_in_use, rows, take
 from tests.support import ROOT, wait_for
 
@@ -198,6 +199,12 @@ def test_the_manuals_example_runs(capsys):
     assert capsys.readouterr().out.startswith("tensor(")
 
 
+def test_the_controller_and_the_shards_import_neither_numpy_nor_torch():
+    code = "import sys, shoal.queue._server.controller, shoal.queue._server.shard; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not loaded & {"numpy", "torch", "shoal.queue._client"}
+
+
 def test_the_three_stage_example_trains_every_row():
     done = subprocess.run([sys.executable, ROOT / "examples" / "three_stages.py"], capture_output=True, timeout=120)
     assert done.stdout.endswith(b"32 rows trained\n"), done.stderr
@@ -237,14 +244,14 @@ def test_a_meta_is_finished_in_another_process_and_its_lease_stays_with_its_take
     assert read(client, take(client, 2)) == [2, 3]
 
 
-def test_every_call_has_a_twin_that_works_in_a_new_loop(client, tmp_path):
+def test_every_call_has_an_async_version_that_works_in_a_new_loop(client, tmp_path):
     calls = {name for name in vars(QueueClient) if not name.startswith(("_", "async_"))}
 
     def run(name, *args):
         calls.discard(name)
-        twin = getattr(client, f"async_{name}")
-        assert inspect.iscoroutinefunction(twin)
-        return asyncio.run(twin(*args))
+        method = getattr(client, f"async_{name}")
+        assert inspect.iscoroutinefunction(method)
+        return asyncio.run(method(*args))
 
     run("put", rows(range(3)), "p")
     meta = run("get_meta", ["n", "x"], 3, "p")
@@ -302,7 +309,7 @@ def test_a_cancelled_call_leaves_no_wait_lease_or_room(start):
 
 def test_a_put_that_is_cancelled_while_it_copies_adds_no_row(client, monkeypatch):
     copying, cancelled = threading.Event(), threading.Event()
-    monkeypatch.setattr(client._session.transport, "write", lambda *_: (copying.set(), cancelled.wait(30)))
+    monkeypatch.setattr(Transport, "write", lambda *_: (copying.set(), cancelled.wait(30)))
 
     async def main():
         task = asyncio.create_task(client.async_put(rows([0]), "p"))

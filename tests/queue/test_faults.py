@@ -14,9 +14,9 @@ import psutil
 import pytest
 import torch
 
+from shoal._base.fault_points import fault_hooks
 from shoal.errors import CheckpointError
 from shoal.queue import EndOfPartition, QueueClosedError, RowsLostError, StaleMetaError, connect
-from shoal.queue._client import transport as _transport
 from shoal.wire import Stream
 from tests.queue.rows import MB, WIDE, forks, numbers_in, read, room_in_use, rows, take
 from tests.support import is_alive, run_with_own_mounts, wait_for
@@ -136,11 +136,10 @@ def test_a_frozen_consumer_loses_its_rows_but_not_its_tensors_and_a_busy_one_kee
 
 def test_a_producer_killed_in_the_middle_of_a_put_leaves_nothing(queue, client, spawn, transport):
     def produce():
-        copy, send = _transport._copy, Stream.send_bytes
+        send, copies = Stream.send_bytes, itertools.count()
 
-        def copy_and_die(arena, transfer, writing):
-            copy(arena, transfer, writing)
-            if len(transfer.buffer) > MB:
+        def die_at_the_second_copy():
+            if next(copies):
                 os.kill(os.getpid(), signal.SIGKILL)
 
         def send_half_and_die(stream, buffers):
@@ -149,7 +148,7 @@ def test_a_producer_killed_in_the_middle_of_a_put_leaves_nothing(queue, client, 
                 os.kill(os.getpid(), signal.SIGKILL)
             send(stream, buffers)
 
-        _transport._copy, Stream.send_bytes = copy_and_die, send_half_and_die
+        fault_hooks["queue.copying_into_new_pages"], Stream.send_bytes = die_at_the_second_copy, send_half_and_die
         connect(queue.address, transport).put(rows(range(100, 116), WIDE), "p")
 
     (process := spawn(produce)).join(30)
@@ -199,6 +198,7 @@ def test_when_the_controller_dies_every_call_fails_and_the_snapshot_restores(sta
         stats = wait_for(lambda: (now := client.stats()).waiting_gets and now, "the call to wait")
         os.kill(stats.controller_pid, signal.SIGKILL)
         assert isinstance(waiting.exception(60), QueueClosedError)
+    assert "controller ended" in wait_for(lambda: queue.failure, "the owner to notice")
     for call in (lambda: client.get_data(meta), lambda: client.put(rows([4]), "p"), lambda: connect(queue.address)):
         with pytest.raises(QueueClosedError):
             call()

@@ -13,7 +13,8 @@ from benchmarks.sides import many_clients
 from shoal.errors import DataError, EndOfPartition, QueueTimeoutError, RowsLostError, StaleMetaError, UsageError
 from shoal.queue import _protocol as p
 from shoal.queue._server.ledger import Ledger
-from tests.queue.test_space import assert_apart
+from shoal.queue._server.waiting import WaitList
+from tests.queue.test_allocator import assert_apart
 
 CAPACITY, SHARDS = 16 << 20, 3
 A, B = ("a",), ("b",)
@@ -88,7 +89,7 @@ class LedgerAgainstAModel(RuleBasedStateMachine):
                 self.on_lease(client, call.number, body, answer.rows)
             elif isinstance(answer, EndOfPartition):
                 self.on_end(client, body.query)
-        self.trims += self.ledger.storage.take_waste().items()
+        self.trims += self.ledger.storage.take_trimmable().items()
 
     def on_lease(self, client, number, take, meta):
         query = take.query
@@ -217,9 +218,9 @@ class LedgerAgainstAModel(RuleBasedStateMachine):
                 assert answer.row_ids == lost
                 return
             found = [
-                {(shard, offset + n * run.size // run.rows) for shard, offset in run.copies}
-                for run in answer.runs[0]
-                for n in range(run.rows)
+                {(shard, offset + n * segment.size // segment.rows) for shard, offset in segment.copies}
+                for segment in answer.segments[0]
+                for n in range(segment.rows)
             ]
             assert found == [{place for place in value.places if place[0] not in self.lost} for value in values]
             self.pins[number] = client, values
@@ -254,7 +255,7 @@ class LedgerAgainstAModel(RuleBasedStateMachine):
             self.send(client, p.Seal(partition))
         else:
             self.rows = {id: row for id, row in self.rows.items() if row.partition != partition}
-            self.send(client, p.Drop(partition))
+            self.send(client, p.ClearPartition(partition))
             self.sealed.discard(partition)
             del self.positions[partition]
 
@@ -301,7 +302,7 @@ class LedgerAgainstAModel(RuleBasedStateMachine):
 
     @rule(who=picks)
     def beat(self, who):
-        self.send(pick(self.clients, who), p.Beat())
+        self.send(pick(self.clients, who), p.Heartbeat())
 
     @precondition(lambda self: self.unfenced or self.trims)
     @rule()
@@ -375,12 +376,12 @@ def pick(things, at):
     return list(things)[at % len(things)]
 
 
-def values_of(put, pieces):
+def values_of(put, destinations):
     size = put.columns[0].kind.shape[0]
     return [
-        Value(size, frozenset((shard, offset + n * size) for shard, offset in piece.copies))
-        for piece in pieces
-        for n in range(piece.size // size if size else put.rows)
+        Value(size, frozenset((shard, offset + n * size) for shard, offset in destination.copies))
+        for destination in destinations
+        for n in range(destination.size // size if size else put.rows)
     ]
 
 
@@ -417,18 +418,17 @@ def test_requests_that_no_client_would_make_change_nothing(filled):
     query = p.Query("p", "t", [A])
     ask(ledger, client, p.Take(query, 1, None), 1)
     assert isinstance(ask(ledger, client, p.Take(query, 1, None), 1), UsageError)
-    assert ask(ledger, client, p.Claim(query, []), 2) is None
-    for body in (p.Commit(9), p.Thaw(9), p.Ack(p.Rows("queue", "p", "t", [0, 1], [0]))):
+    assert ask(ledger, client, p.TakeChosen(query, []), 2) is None
+    for body in (p.Commit(9), p.NextChunk(9), p.Ack(p.Rows("queue", "p", "t", [0, 1], [0]))):
         assert isinstance(ask(ledger, client, body), UsageError)
     for put in (
         p.Reserve("p", 1, [column(B, 1), column(B, 1)]),
         p.Reserve("p", 1, [column(B, 1), column(("b", "c"), 1)]),
-        p.Reserve("p", 1, [column((), 1)]),
         p.Reserve("p", 1, [column(A, 1)], keys=[]),
-        p.Reserve("p", 1, [column(A, 1)], origins=[p.Origin(0, 0, {})]),
+        p.Reserve("p", 1, [column(A, 1)], saved=[p.SavedRow(0, 0, {})]),
     ):
         assert isinstance(ask(ledger, client, put), DataError)
-    ask(ledger, client, p.Drop("p"))
+    ask(ledger, client, p.ClearPartition("p"))
     ledger.disconnect(client)
     assert ledger.storage.held == 0
 
@@ -436,13 +436,13 @@ def test_requests_that_no_client_would_make_change_nothing(filled):
 @pytest.mark.parametrize("scene", [many_clients.consumers_wait, many_clients.producers_wait])
 def test_a_row_takes_as_many_attempts_however_many_clients_wait(scene, monkeypatch):
     def attempts(count):
-        row, tried, attempt = scene(count), [], Ledger._attempt
+        row, tried, candidates = scene(count), [], WaitList.candidates
         with monkeypatch.context() as patch:
-            patch.setattr(Ledger, "_attempt", lambda self, call: tried.append(call) or attempt(self, call))
+            patch.setattr(WaitList, "candidates", lambda self: (tried.append(one) or one for one in candidates(self)))
             row()
         return len(tried)
 
-    assert attempts(4) == attempts(256)
+    assert attempts(4) == attempts(256) > 0
 
 
 def test_the_end_reaches_a_holder_that_waits_behind_others(filled):
@@ -457,8 +457,8 @@ def test_the_end_reaches_a_holder_that_waits_behind_others(filled):
 
 def test_after_a_restore_the_last_stage_learns_of_the_end_even_if_it_asks_first():
     ledger, x, y = new_ledger(), ("x",), ("y",)
-    client, origin = ledger.connect(), p.Origin(0, 0, {"first": p.Progress("set_aside")})
-    ask(ledger, client, p.Reserve("p", 1, [column(A, 8)], origins=[origin]), 1)
+    client, origin = ledger.connect(), p.SavedRow(0, 0, {"first": p.Progress("set_aside")})
+    ask(ledger, client, p.Reserve("p", 1, [column(A, 8)], saved=[origin]), 1)
     ask(ledger, client, p.Commit(1))
     ask(ledger, client, p.Seal("p", writes={"first": [x], "second": [y]}))
     for number, (task, needs) in enumerate({"third": y, "first": A, "second": x}.items(), 2):

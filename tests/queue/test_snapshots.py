@@ -4,9 +4,9 @@ import signal
 import pytest
 import torch
 
+from shoal._base.fault_points import fault_hooks
 from shoal.errors import CheckpointError, ConfigError
 from shoal.queue import EndOfPartition, RowsLostError, StaleMetaError, WholeGroups, connect
-from shoal.queue._client import snapshot as _snapshot
 from tests.queue.rows import MB, WIDE, numbers_in, read, room_in_use, rows, take
 from tests.support import wait_for
 
@@ -18,15 +18,9 @@ def path(tmp_path):
 
 @pytest.fixture
 def midway(monkeypatch):
-    """Has something happen once a snapshot has written its first piece."""
-    actions, write = [], _snapshot._write_piece
-
-    def write_and_act(*args):
-        write(*args)
-        while actions:
-            actions.pop()()
-
-    monkeypatch.setattr(_snapshot, "_write_piece", write_and_act)
+    """Has something happen once a snapshot has written its first chunk."""
+    actions = []
+    monkeypatch.setitem(fault_hooks, "queue.snapshot_chunk_written", lambda: actions and actions.pop()())
     return actions.append
 
 

@@ -1,36 +1,26 @@
-"""Where processes run."""
+"""Where processes run: on this machine, or on the nodes of a Ray cluster."""
 
-from typing import TYPE_CHECKING
-
-from shoal._base import lazy_exports
-from shoal.cluster._local import LocalCluster
+from shoal.cluster._default import default_cluster, trial_cluster
+from shoal.cluster._environment import usable_cores, usable_cpus
+from shoal.cluster._fork_server import close_idle_fork_servers
+from shoal.cluster._local import LocalCluster, Pool
 from shoal.cluster._ray import RayCluster
-from shoal.cluster._runtime import Cluster, Node
+from shoal.cluster._resources import Node, Resources, check_resources, format_resources, why_no_node_fits
+from shoal.cluster._runtime import (
+    Claim,
+    Cluster,
+    Draining,
+    ExitCause,
+    Exited,
+    ProcessEvent,
+    ProcessSpec,
+    Runtime,
+    ShareableRuntime,
+    Slot,
+    Started,
+    runtime_of,
+)
 
-if TYPE_CHECKING:
-    from shoal.cluster._default import default_cluster, trial_cluster
-    from shoal.cluster._environment import usable_cores, usable_cpus
-    from shoal.cluster._local import Pool, check_resources
-    from shoal.cluster._runtime import (
-        Claim,
-        Divisible,
-        Draining,
-        ExitCause,
-        Exited,
-        ProcessEvent,
-        ProcessSpec,
-        Resources,
-        Runtime,
-        ShareableRuntime,
-        Slot,
-        Started,
-        format_resources,
-        misfit,
-        runtime_of,
-        spelled,
-        why_no_node_fits,
-    )
-else:
-    __getattr__ = lazy_exports(__name__)
+spelled, misfit, Divisible = format_resources, why_no_node_fits, ShareableRuntime
 
 __all__ = ["Cluster", "LocalCluster", "Node", "RayCluster"]

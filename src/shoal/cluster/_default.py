@@ -1,4 +1,4 @@
-"""The cluster of a trainer or a queue that was given none."""
+"""Chooses the cluster for a trainer, a sweep or a queue that was given none."""
 
 import os
 import sys
@@ -7,34 +7,31 @@ from typing import cast
 
 from shoal._base import this_process
 from shoal.cluster._local import LocalCluster
-from shoal.cluster._ray import RayCluster
+from shoal.cluster._ray import RayCluster, connected_clusters
 from shoal.cluster._runtime import Cluster
 
 _lock = threading.Lock()
-_made: dict[object, Cluster] = {}
+_defaults: dict[object, Cluster] = {}
 
 
 def trial_cluster() -> Cluster | None:
-    """In a trial's process, its share of the sweep's cluster."""
+    """Return the trial's share of the sweep's cluster, or None outside a trial."""
     return None if this_process.trial is None else cast(Cluster, this_process.trial.cluster)
 
 
 def default_cluster() -> Cluster:
-    """The enclosing trial's, else Ray if this process has joined it, else this machine.
+    """Return the enclosing trial's cluster, else Ray if this process has joined it, else this machine.
 
-    Runs in one process share it, and its warm servers.
+    All the runs in one process get the same object, and so share its resources and its fork servers.
     """
     if (cluster := trial_cluster()) is not None:
         return cluster
     ray = sys.modules.get("ray")
     joined = ray is not None and ray.is_initialized()
-    if joined:
-        from shoal.cluster._ray import joiner
-
-        if (open_cluster := joiner()) is not None:
-            return open_cluster
+    if joined and (clusters := connected_clusters()):
+        return clusters[0]
     with _lock:
         key = (os.getpid(), ray.get_runtime_context().get_worker_id() if ray and joined else None)
-        if key not in _made:
-            _made[key] = RayCluster() if joined else LocalCluster()
-        return _made[key]
+        if key not in _defaults:
+            _defaults[key] = RayCluster() if joined else LocalCluster()
+        return _defaults[key]

@@ -1,4 +1,4 @@
-"""What this machine has, and the environment in which workers run on it."""
+"""The environment variables that workers start with, and the number of CPUs that they may use."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ _DEFAULTS = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }
 
-# Variables that are read at exec or at import, and so cannot be changed after a fork.
+# Prefixes of the variables that are read at exec or at import, and so cannot be changed after a fork.
 _READ_EARLY = (
     "LD_",
     "GLIBC_",
@@ -39,19 +39,19 @@ _READ_EARLY = (
 
 
 def worker_environment(interface: str = "lo", *, override: bool = False) -> dict[str, str]:
-    """With `override`, collectives use `interface` even if this process's environment names another."""
+    """Return a worker's variables. With `override`, collectives use `interface` even if the user's name another."""
     # Without the "=", NCCL would take the name for a prefix.
     collectives = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
     return {**_DEFAULTS, **collectives, **os.environ, **worker_variables(), **(collectives if override else {})}
 
 
 def read_early(environment: dict[str, str]) -> frozenset[tuple[str, str]]:
-    """The part of an environment that a fork server and its children must have in common."""
+    """Return the variables that a fork server and its children must have in common."""
     return frozenset(item for item in environment.items() if item[0].startswith(_READ_EARLY))
 
 
 def usable_cpus() -> int:
-    """The CPUs that this process may use, by its affinity and its container's quota."""
+    """Return how many CPUs this process may use, given its affinity and its container's quota."""
     cpus = len(os.sched_getaffinity(0))
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -62,5 +62,5 @@ def usable_cpus() -> int:
 
 @functools.cache
 def usable_cores() -> int:
-    """How many compute threads are worth running: a core's second hardware thread only slows them."""
+    """Return how many compute threads are worth running. A core's second hardware thread would only slow them."""
     return min(usable_cpus(), psutil.cpu_count(logical=False) or 1 << 20)

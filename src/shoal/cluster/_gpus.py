@@ -1,4 +1,4 @@
-"""This machine's GPUs, and which kinds of card have no bfloat16."""
+"""Finds this machine's GPUs, and tells which GPU models have no bfloat16."""
 
 import ctypes.util
 import functools
@@ -13,7 +13,7 @@ from typing import Any
 from shoal._base import has_bfloat16
 from shoal.errors import ClusterError
 
-# Ray tells a card's name and not its compute capability. These are its names for NVIDIA's cards from before Ampere.
+# Ray reports a GPU's model but not its compute capability. These are its names for NVIDIA's models before Ampere.
 # "RTX-4000", "RTX-5000" and "RTX-6000" are left out, since Ray gives them to both a Turing card and an Ada card.
 _BEFORE_AMPERE = re.compile(
     r"(Tesla-|Quadro-)?([KMP]\d+\w*|G[PV]100|V100\w*|T(4G?|10|[456]\d0|\d000)|RTX-8000|TITAN|GeForce-(GT|MX|RTX-20)\w*)"
@@ -23,20 +23,20 @@ _BEFORE_AMPERE = re.compile(
 
 
 def visible_gpus() -> list[str]:
-    """The names, as `CUDA_VISIBLE_DEVICES` takes them, of the GPUs that torch can use here."""
+    """Return the GPUs that torch can use here, named as in `CUDA_VISIBLE_DEVICES`."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    count = _ask_torch(_count, visible) or 0
+    count = ask_torch(_count, visible) or 0
     return [str(index) for index in range(count)] if visible is None else visible.split(",")[:count]
 
 
 def visible_cards_without_bfloat16() -> dict[str, str]:
-    """The model's name, such as "Tesla T4", for each of `visible_gpus` that has no bfloat16."""
-    cards = _ask_torch(_describe, os.environ.get("CUDA_VISIBLE_DEVICES")) or []
+    """Return the model, such as "Tesla T4", of each visible GPU that has no bfloat16."""
+    cards = ask_torch(_describe, os.environ.get("CUDA_VISIBLE_DEVICES")) or []
     return {gpu: name for gpu, (name, native) in zip(visible_gpus(), cards, strict=False) if not native}
 
 
-def ray_cards_without_bfloat16(resources: Iterable[Mapping[str, float]]) -> list[str]:
-    """Given the resources of Ray's nodes, which name their cards as in "accelerator_type:T4"."""
+def labelled_cards_without_bfloat16(resources: Iterable[Mapping[str, float]]) -> list[str]:
+    """Return the models that have no bfloat16, among those that nodes declare as in "accelerator_type:T4"."""
     names = {key.partition("accelerator_type:")[2] for node in resources for key, amount in node.items() if amount}
     return sorted(filter(_BEFORE_AMPERE.fullmatch, names))
 
@@ -54,13 +54,13 @@ def _describe() -> list[tuple[str, bool]]:
 
 
 @functools.cache
-def _ask_torch(question: Callable[[], Any], visible: str | None) -> Any:
-    """Calls one of this module's functions. Returns None if there can be no GPU."""
+def ask_torch(question: Callable[[], Any], visible: str | None) -> Any:
+    """Call `_count` or `_describe`, once for each value of `visible`. Return None if there can be no GPU."""
     if "torch" in sys.modules:
         return question()
     if visible == "" or not ctypes.util.find_library("cuda"):
         return None
-    # In a child, so that a driver with no other use for torch does not carry it.
+    # Ask in a child process, so that a program with no other use for torch does not have to load it.
     code = (
         f"import json, sys; sys.path[:] = sys.argv[1:]; from {__name__} import {question.__name__} as question; "
         "print(); print(json.dumps(question()))"

@@ -1,4 +1,4 @@
-"""The sample queue: a table whose rows are samples, and whose columns are filled in by different stages."""
+"""The sample queue: a table whose rows are samples, and whose columns are filled in by different processes."""
 
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
         WholeGroups,
         connect,
     )
-    from shoal.queue._queue import SampleQueue
+    from shoal.queue._sample_queue import SampleQueue
     from shoal.queue._stats import QueueStats, ShardStats, TaskStatus
 else:
     __getattr__ = lazy_exports(__name__)

@@ -1,36 +1,47 @@
-"""What clients, the controller and the shards say to each other."""
+"""The messages between clients, the controller and the shards.
 
+Snapshot files hold `Reserve` and `Seal` messages. So the names of those two classes, and the order of the fields in
+them and in all that they contain, are a stored format.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import msgspec
+from msgspec import Meta
 
+from shoal._base import MAX_DEPTH
 from shoal.wire import Address
 
-Field = tuple[str, ...]
-"""A column's key. It has several parts in a nested TensorDict."""
-Tags = dict[str, str | int | float | bool | None]
-Size = Annotated[int, msgspec.Meta(ge=0)]
-Count = Annotated[int, msgspec.Meta(ge=1)]
-Seconds = Annotated[float, msgspec.Meta(ge=0)]
-Shape = tuple[Size, ...]
-Place = tuple[int, int]
-"""A shard, and an offset in it."""
-
 PAGE = 4096
-DISK = 1 << 60
-"""Offsets from here on are in a shard's spill file."""
-MAPPED_BYTES = 1 << 20
-"""A shorter run of bytes is quicker to copy than to map."""
-MAX_ROWS = 1 << 20
-"""In one call."""
+DISK = 1 << 60  # offsets from here on are in a shard's spill file
+MAPPED_BYTES = 1 << 20  # fewer bytes than this are quicker to copy than to map
+MAX_ROWS = 1 << 20  # in one call
+MAX_DIMS = 63  # of one row: with the dimension for rows, that is the most that torch can work on
+SET_ASIDE = "set aside"  # how the text of an `EndOfPartition` mentions such rows
+
+Field = tuple[str, ...]  # a column's name, which has several parts in a nested TensorDict
+Tags = dict[str, str | int | float | bool | None]
+Size = Annotated[int, Meta(ge=0)]
+Count = Annotated[int, Meta(ge=1, le=1 << 62)]
+Seconds = Annotated[float, Meta(ge=0)]
+Shape = tuple[Size, ...]
+Location = tuple[int, int]  # a shard, and an offset in it
+Extent = tuple[Size, Size]  # an offset and a size
+
+
+def format_field(name: Field) -> str:
+    return repr(name[0] if len(name) == 1 else name)
 
 
 class Record(msgspec.Struct, array_like=True):
-    pass
+    """A part of a message, or an answer whose type the receiver already knows."""
 
 
 class Message(msgspec.Struct, array_like=True, tag=True):
-    pass
+    """It is sent with its class's name."""
 
 
 class Settings(Record):
@@ -41,54 +52,66 @@ class Settings(Record):
     lease_timeout_s: float
     heartbeat_timeout_s: float
     max_attempts: int
-    nodes: list[str] = []
-    """Each shard's."""
+    nodes: list[str] = []  # the node of each shard
     encrypt_bulk: bool = True
 
     @property
     def arena_bytes(self) -> int:
-        """A shard's address space. Only the pages in use take memory."""
+        """The size of a shard's address space. Only the pages in use take memory."""
         return (4 * self.capacity + (1 << 30)) // PAGE * PAGE
 
 
 class ShardAddress(Record):
     host: str
     port: int
-    local: str
-    """Its Unix socket, which hands out its memory."""
+    local: str  # the name of the Unix socket over which it hands out its memory
     pid: int
 
 
+class Boot(Record):
+    """What a shard or the controller is started with."""
+
+    owner: Address
+    name: str
+    host: str
+    secret: str
+    settings: Settings
+    shards: list[ShardAddress] = []
+
+
 class Kind(msgspec.Struct, array_like=True, frozen=True):
-    """What a column's rows are. An object is stored as msgpack, like a vector of bytes."""
+    """The type of a column's rows. A Python object is stored as msgpack, and so like a vector of bytes."""
 
     layout: Literal["dense", "jagged", "strided", "object"]
     dtype: str
     itemsize: Count
-    dims: Size
-    """Of one row."""
-    shape: Shape | None = None
-    """Of every row, if dense."""
-    ragged: int = 1
-    """A jagged tensor's ragged dimension. It is stored with that one first."""
+    dims: Annotated[int, Meta(ge=0, le=MAX_DIMS)]  # of one row
+    shape: Shape | None = None  # of every row, if the layout is dense
+    ragged: Count = 1  # a jagged tensor's ragged dimension, which is stored first
 
 
 class Column(Record):
-    field: Field
+    field: Annotated[Field, Meta(min_length=1, max_length=MAX_DEPTH)]
     kind: Kind
-    shapes: list[Shape] | None
-    """Of each row, unless dense."""
+    shapes: list[Shape] | None  # of each row, unless the layout is dense
+
+    def row_starts(self, rows: int) -> Sequence[int]:
+        """Return the offset of each row in the column's bytes, followed by the end of the last."""
+        itemsize = self.kind.itemsize
+        if self.shapes is not None:
+            return [0, *itertools.accumulate(math.prod(shape) * itemsize for shape in self.shapes)]
+        size = math.prod(self.kind.shape or ()) * itemsize
+        return range(0, size * rows + 1, size) if size else [0] * (rows + 1)
 
 
 class Rows(Record):
-    """What a `meta` refers to."""
+    """The rows that a `BatchMeta` refers to."""
 
     queue: str
     partition: str
     task: str | None
     ids: list[int]
-    leases: list[int]
-    """For each row, the lease under which it was taken, or 0."""
+    leases: list[int]  # for each row, the lease under which it was taken, or 0
 
 
 class Query(Record):
@@ -104,81 +127,85 @@ class Query(Record):
 
 
 class Progress(Record):
-    """Where a row stands in a task, as a snapshot keeps it."""
+    """How far a task has got with one row."""
 
     outcome: Literal["open", "done", "stale", "set_aside"]
     attempts: int = 0
     reason: str = ""
 
 
-class Origin(Record):
-    """What a restored row was."""
+class SavedRow(Record):
+    """What a snapshot keeps of a row, apart from its values, key and tags."""
 
     id: int
     position: int
     tasks: dict[str, Progress]
 
 
-# Requests to the controller. A request's number also names the reservation, lease or pins that it makes.
+# Requests to the controller. A request's number also names the reservation, lease, pins or snapshot that it makes.
 
 
 class Reserve(Message):
-    """Make room for a put, whose rows appear at its `Commit`."""
+    """Make room for a put. Its rows appear only at its `Commit`."""
 
     partition: str
-    rows: Annotated[int, msgspec.Meta(ge=0, le=MAX_ROWS)]
+    rows: Annotated[int, Meta(ge=0, le=MAX_ROWS)]
     columns: list[Column]
     timeout: Seconds | None = None
-    target: Rows | None = None
+    target: Rows | None = None  # the existing rows that get these columns
     keys: list[str | None] | None = None
     tags: list[Tags] | None = None
-    origins: list[Origin] | None = None
+    saved: list[SavedRow] | None = None  # only in a restore
 
 
 class Commit(Message):
     reservation: int
 
 
-class Take(Message):
-    """Lease a batch."""
-
+class WaitForRows(Message):
     query: Query
     count: Count
     timeout: Seconds | None
 
 
-class Peek(Message):
-    """Show rows that could be leased, once the partition has changed since version `seen`."""
+class Take(WaitForRows):
+    """Lease the next batch."""
 
-    query: Query
-    count: Count
-    timeout: Seconds | None
+
+class Peek(WaitForRows):
+    """List the rows that could be leased, once the partition has changed since version `seen`."""
+
     seen: int
 
 
-class Claim(Message):
-    """Lease these rows, if all of them still can be."""
+class TakeChosen(Message):
+    """Lease these rows, if all of them are still free."""
 
     query: Query
     ids: list[int]
 
 
-class Find(Message):
+class FindKeys(Message):
     partition: str
     keys: list[str]
 
 
-class Delete(Message):
+class DeleteKeys(Message):
     partition: str
     keys: list[str]
+
+
+class ListKeys(Message):
+    partition: str
+    tags: Tags
 
 
 class Locate(Message):
-    """Pin rows, and say where they are. To `borrow` is to keep the pins for as long as a tensor lives."""
+    """Say where the rows' values are, and pin them so that their memory is not reused while they are read."""
 
     rows: Rows
     fields: list[Field] | None
-    borrow: bool
+    borrow: bool  # the reader would like to map the memory, and keep the pins for as long as its tensors live
 
 
 class Ack(Message):
@@ -199,17 +226,17 @@ class ClearDropped(Message):
     task: str
 
 
-class Drop(Message):
+class ClearPartition(Message):
     partition: str
 
 
 class Seal(Message):
+    """Seal a partition. A restore also sends one for each partition, sealed or not, with its remaining state."""
+
     partition: str
-    positions: int = 0
-    """For a restore: how many rows the partition has ever had."""
+    positions: int = 0  # how many rows the partition has ever had
     sealed: bool = True
-    writes: dict[str, list[Field]] = {}
-    """For a restore: the names that each task has put."""
+    writes: dict[str, list[Field]] = {}  # the fields that each task has put
 
 
 class Reset(Message):
@@ -222,11 +249,6 @@ class ListPartitions(Message):
     pass
 
 
-class ListKeys(Message):
-    partition: str
-    tags: Tags
-
-
 class GetStatus(Message):
     partition: str
     task: str
@@ -236,25 +258,20 @@ class GetStats(Message):
     pass
 
 
-class Freeze(Message):
-    """Pin everything, for a snapshot."""
+class BeginSnapshot(Message):
+    """Record the table as it is now, and pin all its values."""
 
 
-class Thaw(Message):
-    """The next piece of what was frozen."""
-
-    frozen: int
+class NextChunk(Message):
+    snapshot: int
 
 
-class Bye(Message):
+class Goodbye(Message):
     failed: bool
 
 
-# These get no reply.
-
-
 class Cancel(Message):
-    """Undo a request: its wait, reservation, lease or pins."""
+    """Undo a request: end its wait, or give up what it holds. This and the next two get no reply."""
 
     request: int
 
@@ -264,14 +281,14 @@ class Unpin(Message):
     columns: list[int]
 
 
-class Beat(Message):
+class Heartbeat(Message):
     pass
 
 
 Body = (
-    Reserve | Commit | Take | Peek | Claim | Find | Delete | Locate | Ack | Release | Clear | Drop | Seal
-    | Reset | ListPartitions | ListKeys | GetStatus | GetStats | Freeze | Thaw | Bye | Cancel | Unpin | Beat
-    | ClearDropped
+    Reserve | Commit | Take | Peek | TakeChosen | FindKeys | DeleteKeys | ListKeys | Locate | Ack | Release | Clear
+    | ClearDropped | ClearPartition | Seal | Reset | ListPartitions | GetStatus | GetStats | BeginSnapshot | NextChunk
+    | Goodbye | Cancel | Unpin | Heartbeat
 )  # fmt: skip
 
 
@@ -280,51 +297,49 @@ class Request(Record):
     body: Body
 
 
-# What the controller answers.
+# The controller's answers.
 
 
-class Piece(Record):
-    """Where bytes `start` to `start + size` of a put's column go."""
+class Destination(Record):
+    """Where to write bytes `start` to `start + size` of one of a put's columns."""
 
     column: int
     start: int
     size: int
-    copies: list[Place]
+    copies: list[Location]
 
 
 class Batch(Record):
     rows: Rows
     tags: list[Tags | None]
-    lengths: list[list[int]]
-    """For each field asked for, each row's first dimension."""
-    notes: list[str] = []
+    lengths: list[list[int]]  # for each field that was asked for, each row's first dimension
+    warnings: list[str] = []
 
 
-class Offer(Record):
+class Candidates(Record):
     batch: Batch
     version: int
-    final: bool
-    """No other row will become ready."""
+    final: bool  # no other row will become ready
 
 
-class Run(Record):
-    """Rows of one column that lie side by side."""
+class Segment(Record):
+    """Rows of one column that are stored side by side."""
 
     kind: Kind
     rows: int
     shapes: list[Shape] | None
     size: int
-    copies: list[Place]
+    copies: list[Location]
 
 
 class Located(Record):
     fields: list[Field]
-    runs: list[list[Run]]
-    lent: bool
+    segments: list[list[Segment]]  # for each field
+    lent: bool  # the reader may map the memory
 
 
-class Frozen(Record):
-    """A piece of a snapshot: rows to put and where they are, or a partition's last word."""
+class SnapshotChunk(Record):
+    """The next request that a restore must make, and where its values are now."""
 
     request: Reserve | Seal
     located: Located | None = None
@@ -342,10 +357,9 @@ class Reply(Message):
     value: msgspec.Raw
 
 
-class Refusal(Message):
+class ErrorReply(Message):
     number: int
-    error: str
-    """A name in `shoal.errors`."""
+    error: str  # the name of a class in `shoal.errors`
     text: str
     row_ids: list[int] = []
 
@@ -354,60 +368,41 @@ class ShardLost(Message):
     shard: int
 
 
-ToClient = Welcome | Reply | Refusal | ShardLost | Beat
+ToClient = Welcome | Reply | ErrorReply | ShardLost | Heartbeat
 
 
-# To a shard, which answers each with `Done`.
-
-Extent = tuple[Size, Size]
-"""An offset and a size."""
+# Requests to a shard, which answers each with `Done`.
 
 
 class Hello(Message):
-    """The first message. Over a Unix socket, the answer is followed by the shard's memory."""
+    """The first message. Over a Unix socket, the answer is followed by the file descriptor of the shard's memory."""
 
-    client: int | None
-    """None for the controller."""
+    client: int | None  # None for the controller
 
 
 class Write(Message):
-    """The bytes follow this."""
-
-    extents: list[Extent]
+    extents: list[Extent]  # their bytes follow this message
 
 
 class Read(Message):
-    """The bytes follow the answer."""
-
-    extents: list[Extent]
+    extents: list[Extent]  # their bytes follow the answer
 
 
 class Fence(Message):
-    """Answer once nothing more that this client sent can be written."""
+    """Close a client's connections, and answer once nothing more that it sent can be written."""
 
     client: int
 
 
 class Trim(Message):
-    """Give these back to the system."""
+    """Give this memory or disk space back to the operating system."""
 
     extents: list[Extent]
 
 
 class Done(Record):
     error: str | None = None
-    resident: int = 0
+    resident: int = 0  # the bytes of memory that the shard holds
 
 
-ToShard = Hello | Write | Read | Fence | Trim | Beat
-
-
-class Boot(Record):
-    """What a shard or the controller is started with."""
-
-    owner: Address
-    name: str
-    host: str
-    secret: str
-    settings: Settings
-    shards: list[ShardAddress] = []
+ToShard = Hello | Write | Read | Fence | Trim | Heartbeat

@@ -1,4 +1,4 @@
-"""What a queue says about itself."""
+"""What `QueueClient.stats` and `QueueClient.task_status` return."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -6,12 +6,18 @@ from typing import Any
 
 @dataclass(frozen=True)
 class TaskStatus:
-    """Where a task stands with the rows that are now in a partition.
+    """How far a task has got with the rows that are now in a partition.
 
     Attributes:
-        waiting: Rows that are not leased or finished, whether or not their fields are ready.
-        stale: Rows that a bound on staleness has dropped.
-        set_aside: Rows that the task has given up on, each with the reason.
+        partition_id: The partition.
+        task_name: The task.
+        rows: How many rows the partition has.
+        waiting: How many are neither leased nor finished, whether or not their fields are ready.
+        leased: How many are held by consumers.
+        acked: How many have been acknowledged.
+        stale: How many `MaxStaleness` has dropped.
+        set_aside: The ids of the rows that the task has given up on, each with the reason.
+        sealed: Whether the partition is sealed.
     """
 
     partition_id: str
@@ -26,12 +32,21 @@ class TaskStatus:
 
     @property
     def finished(self) -> bool:
+        """Whether the partition is sealed, and no row is waiting or leased."""
         return self.sealed and not self.waiting and not self.leased
 
 
 @dataclass(frozen=True)
 class ShardStats:
-    """`bytes` are in use. `resident_bytes` also counts memory kept for reuse, and may be a second old."""
+    """The state of one shard.
+
+    Attributes:
+        pid: Its process id, on its own node.
+        alive: False once it has been lost.
+        bytes: The memory that holds values, including replicas and values that only a reader still uses.
+        resident_bytes: All its memory, including what is kept for reuse. This figure may be a second old.
+        node: The id of its node.
+    """
 
     pid: int
     alive: bool
@@ -40,38 +55,44 @@ class ShardStats:
     node: str
 
 
-def _about(text: str) -> Any:
+def _metric(text: str) -> Any:
     return field(default=0, metadata={"help": text})
 
 
 @dataclass
 class QueueStats:
-    """The queue's counters. Those that end in `_total` only rise."""
+    """The queue's counters. Those that end in `_total` only rise. Each has its meaning in its `metadata["help"]`.
 
-    rows: int = _about("Rows held.")
-    bytes: int = _about("Bytes that count against the capacity.")
-    capacity_bytes: int = _about("The capacity.")
-    spilled_bytes: int = _about("Bytes held on disk.")
-    lent_bytes: int = _about("Bytes that readers' tensors have mapped.")
-    clients: int = _about("Clients connected.")
-    waiting_puts: int = _about("Puts that wait for room.")
-    waiting_gets: int = _about("Calls that wait for rows.")
-    oldest_lease_seconds: float = _about("The age of the oldest lease.")
-    rows_put_total: int = _about("New rows.")
-    bytes_put_total: int = _about("Bytes put.")
-    bytes_read_total: int = _about("Bytes read.")
-    rows_acked_total: int = _about("Rows acknowledged, over all tasks.")
-    rows_returned_total: int = _about("Rows that came back from a lease.")
-    put_waits_total: int = _about("Puts that had to wait.")
-    put_wait_seconds_total: float = _about("The time that puts have waited.")
-    get_waits_total: int = _about("Calls that had to wait for rows.")
-    get_wait_seconds_total: float = _about("The time that calls have waited for rows.")
+    Attributes:
+        controller_pid: The controller's process id.
+        shards: The state of each shard.
+        tasks: The status of every task in every partition.
+    """
+
+    rows: int = _metric("Rows held.")
+    bytes: int = _metric("Bytes that count against the capacity.")
+    capacity_bytes: int = _metric("The capacity.")
+    spilled_bytes: int = _metric("Bytes held on disk.")
+    lent_bytes: int = _metric("Bytes that readers' tensors have mapped.")
+    clients: int = _metric("Clients connected.")
+    waiting_puts: int = _metric("Puts that wait for room.")
+    waiting_gets: int = _metric("Calls that wait for rows.")
+    oldest_lease_seconds: float = _metric("The age of the oldest lease.")
+    rows_put_total: int = _metric("New rows.")
+    bytes_put_total: int = _metric("Bytes put.")
+    bytes_read_total: int = _metric("Bytes read.")
+    rows_acked_total: int = _metric("Rows acknowledged, over all tasks.")
+    rows_returned_total: int = _metric("Rows that came back from a lease.")
+    put_waits_total: int = _metric("Puts that had to wait.")
+    put_wait_seconds_total: float = _metric("The time that puts have waited.")
+    get_waits_total: int = _metric("Calls that had to wait for rows.")
+    get_wait_seconds_total: float = _metric("The time that calls have waited for rows.")
     controller_pid: int = 0
     shards: list[ShardStats] = field(default_factory=list)
     tasks: list[TaskStatus] = field(default_factory=list)
 
     def prometheus(self) -> str:
-        """In Prometheus's text format."""
+        """Return the counters in Prometheus's text format."""
         lines: list[str] = []
 
         def add(name: str, text: str, samples: list[tuple[dict[str, object], float]]) -> None:
@@ -82,7 +103,7 @@ class QueueStats:
         for one in fields(self):
             if one.metadata:
                 add(one.name, one.metadata["help"], [({}, getattr(self, one.name))])
-        for name, text in _OF_SHARDS.items():
+        for name, text in _SHARD_METRICS.items():
             add(f"shard_{name}", text, [({"shard": n}, int(getattr(s, name))) for n, s in enumerate(self.shards)])
         states: list[tuple[dict[str, object], float]] = [
             ({"partition": task.partition_id, "task": task.task_name, "state": state}, count)
@@ -93,7 +114,7 @@ class QueueStats:
         return "\n".join(lines) + "\n"
 
 
-_OF_SHARDS = {"alive": "1 until it is lost.", "bytes": "Its memory in use.", "resident_bytes": "All of its memory."}
+_SHARD_METRICS = {"alive": "1 until it is lost.", "bytes": "Its memory in use.", "resident_bytes": "All of its memory."}
 
 
 def _states(task: TaskStatus) -> dict[str, int]:

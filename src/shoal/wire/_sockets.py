@@ -1,8 +1,8 @@
-"""One listener, many connections: msgspec structs over ZeroMQ with CURVE.
+"""Control messages: msgspec structs sent over ZeroMQ between one listener and many connections.
 
-A listener makes a key pair and keeps the *public* half secret too: it is the secret in its address. The
-CURVE handshake never sends that key and cannot start without it, so ZeroMQ drops a stranger before any of
-its bytes reach Python, and everything after the handshake is encrypted.
+The listener makes a CURVE key pair, and uses the *public* key as the secret in its address. The CURVE handshake never
+sends that key, and cannot start without it. So ZeroMQ drops a peer that lacks the secret before any of its bytes reach
+Python. Everything after the handshake is encrypted.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from shoal.errors import UsageError
 
 MAX_MESSAGE_BYTES = 1 << 30
 _NEVER_MS = 1 << 29
-# As plain numbers, since arithmetic on pyzmq's enums takes longer than sending does.
+# These are plain numbers, since arithmetic on pyzmq's enums takes longer than sending does.
 _EVENTS, _POLLIN, _MORE, _NO_WAIT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE), int(zmq.DONTWAIT)
 
 _Incoming = TypeVar("_Incoming")
@@ -46,27 +46,27 @@ class _Endpoint(Generic[_Incoming]):
         self._socket = self._context.socket(kind)
         self._socket.sndhwm = self._socket.rcvhwm = 0
         self._socket.maxmsgsize = MAX_MESSAGE_BYTES + 1024  # CURVE's envelope counts too
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._bell_lock = threading.RLock()  # re-entrant, since signal handlers ring it
+        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._wakeup_lock = threading.RLock()  # re-entrant, since a signal handler may call `wake`
         self._closed = self._receiving = False
         self._routed = kind == zmq.ROUTER
         self._poll = select.poll()
-        self._poll.register(self._bell, select.POLLIN)
+        self._poll.register(self._wakeup, select.POLLIN)
         self._poll.register(self._socket.fileno(), select.POLLIN)
 
     def wake(self) -> None:
         """End the current or next `receive` early. Safe in any thread, and in a signal handler."""
-        with self._bell_lock:
+        with self._wakeup_lock:
             if not self._closed:
-                os.eventfd_write(self._bell, 1)
+                os.eventfd_write(self._wakeup, 1)
 
     def close(self) -> None:
-        """Close, giving unsent messages a moment to leave."""
-        with self._lock, self._bell_lock:
+        """Close the socket. Messages that are still unsent get 200 ms to leave."""
+        with self._lock, self._wakeup_lock:
             if not self._closed:
                 self._closed = True
                 self._context.destroy(linger=200)
-                os.close(self._bell)
+                os.close(self._wakeup)
 
     def __enter__(self) -> Self:
         return self
@@ -96,7 +96,7 @@ class _Endpoint(Generic[_Incoming]):
         if not (arrived := self._drain()):
             self._poll.poll(min(max(timeout, 0) * 1000, _NEVER_MS))
             with contextlib.suppress(BlockingIOError):
-                os.eventfd_read(self._bell)
+                os.eventfd_read(self._wakeup)
             arrived = self._drain()
         self._receiving = False
         messages = []
@@ -133,14 +133,14 @@ class Listener(_Endpoint[_Incoming]):
         self._send(peer.encode(), message)
 
     def receive(self, timeout: float) -> list[tuple[str, _Incoming]]:
-        """What has arrived, as (peer, message), after waiting up to `timeout` seconds for any."""
+        """Return the (peer, message) pairs that have arrived. If there are none, wait up to `timeout` seconds."""
         return [(peer.decode(errors="replace"), message) for peer, message in self._receive(timeout)]
 
 
 class Connection(_Endpoint[_Incoming]):
     """A connection to a listener, which knows it by `name`. Messages arrive in the order sent.
 
-    Once broken it stays so, and falls silent: on a new connection, messages would follow a gap unnoticed.
+    A broken connection goes silent and never reconnects, because neither end would notice the messages that were lost.
     """
 
     def __init__(self, address: Address, incoming: Any, name: str | None = None) -> None:
@@ -155,5 +155,5 @@ class Connection(_Endpoint[_Incoming]):
         self._send(None, message)
 
     def receive(self, timeout: float) -> list[_Incoming]:
-        """What has arrived, after waiting up to `timeout` seconds for any."""
+        """Return the messages that have arrived. If there are none, wait up to `timeout` seconds."""
         return [message for _, message in self._receive(timeout)]

@@ -1,10 +1,10 @@
-"""Plain connections, for what ZeroMQ hides: a peer's death, and bytes that go straight to their place.
+"""Connections over plain sockets. Unlike ZeroMQ, they show a peer's death at once, and receive bytes without a copy.
 
-Both ends prove a secret in a TLS handshake, before anything else is read. After that come frames: a length, then a
-msgpack message. Raw bytes may follow a message that announces them.
+Both ends prove that they know a secret in a TLS handshake, before anything else is read. Then come frames, each a
+length and a msgpack message. Raw ("bulk") bytes may follow a message that announces them.
 
-A connection that leaves its host stays in TLS: for its frames always, and for its raw bytes unless the end that dialled
-says otherwise. On one host nobody can listen in, so nothing after the handshake is encrypted.
+Between hosts, frames are always encrypted, and bulk bytes are too unless the connecting end says otherwise. Within one
+host nobody can listen in, so nothing after the handshake is encrypted.
 """
 
 import asyncio
@@ -25,13 +25,12 @@ from shoal.wire._tls import BLOCK_BYTES, Encrypts, Tls
 
 _MAX_FRAME_BYTES = 1 << 28
 
-Endpoint = tuple[str, int] | str
-"""A host and a port, or the name of a Unix socket."""
+Endpoint = tuple[str, int] | str  # a host and a port, or the name of a Unix socket
 
 _LENGTH = struct.Struct("<I")
 _TLS_HEADER = struct.Struct("!xBxH")  # the major version, and the length
 _HANDSHAKE_S = 20.0
-_BUFFERS_A_CALL = 512
+_BUFFERS_PER_CALL = 512
 
 _Message = TypeVar("_Message")
 
@@ -46,17 +45,13 @@ def frame(message: object) -> bytes:
 
 
 class Stream:
-    """A blocking connection. Every fault of the peer's, a malformed message included, is an `OSError`."""
+    """A blocking connection. Whatever the peer does wrong raises an `OSError`, even a malformed message."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        self._tls: Tls | None = None
-        _tune(connection)
-        _open.add(connection)
-
-    @property
-    def encrypted(self) -> bool:
-        return self._tls is not None
+        self.tls: Tls | None = None  # None if nothing is encrypted
+        _set_options(connection)
+        _open_sockets.add(connection)
 
     @classmethod
     def connect(cls, endpoint: Endpoint, secret: str, *, encrypt_bulk: bool = True) -> Self:
@@ -66,7 +61,7 @@ class Stream:
 
     @classmethod
     def dial(cls, endpoint: Endpoint) -> Self:
-        """The first half of `connect`, for a caller that may have to `interrupt` the second."""
+        """Open the socket only. Another thread can then `interrupt` the handshake, which `greet` makes."""
         if not isinstance(endpoint, str):
             return cls(socket.create_connection(endpoint, _HANDSHAKE_S))
         stream = cls(socket.socket(socket.AF_UNIX))
@@ -87,7 +82,7 @@ class Stream:
         return stream
 
     def send(self, message: object, buffers: Iterable[Any] = ()) -> None:
-        if self._tls is self._bulk_tls:
+        if self.tls is self._bulk_tls:
             self.send_bytes([frame(message), *buffers])
         else:
             self.send_frame(frame(message))
@@ -95,10 +90,10 @@ class Stream:
 
     def send_frame(self, data: bytes) -> None:
         """Send what one or more calls of `frame` returned."""
-        self._send([data], self._tls)
+        self._send([data], self.tls)
 
     def receive(self, decoder: msgspec.msgpack.Decoder[_Message]) -> _Message:
-        return _decode(decoder, self._read(_length(self._read(_LENGTH.size, self._tls)), self._tls))
+        return _decode(decoder, self._read(_length(self._read(_LENGTH.size, self.tls)), self.tls))
 
     def send_bytes(self, buffers: Iterable[Any]) -> None:
         self._send(buffers, self._bulk_tls)
@@ -107,10 +102,10 @@ class Stream:
         self._receive(buffers, self._bulk_tls)
 
     def wait(self, seconds: float) -> bool:
-        """Whether there is something to receive, or the connection has ended, within that time."""
+        """Wait until there is something to receive or the connection has ended. Return False on a timeout."""
         poll = select.poll()
         poll.register(self.socket, select.POLLIN)
-        return bool((self._tls and self._tls.has_unread) or poll.poll(seconds * 1000))
+        return bool((self.tls and self.tls.has_unread) or poll.poll(seconds * 1000))
 
     def interrupt(self) -> None:
         """End the connection, and with it any other thread's wait on it."""
@@ -122,14 +117,14 @@ class Stream:
 
     @property
     def _bulk_tls(self) -> Tls | None:
-        return self._tls if self._tls and self._tls.encrypts is Encrypts.ALL else None
+        return self.tls if self.tls and self.tls.encrypts is Encrypts.ALL else None
 
     def _start_tls(self, tls: Tls) -> None:
         self._send([tls.handshake()], None)
         while tls.encrypts is None:
             self._feed(tls)
             self._send([tls.handshake()], None)
-        self._tls = None if tls.encrypts is Encrypts.NOTHING else tls
+        self.tls = None if tls.encrypts is Encrypts.NOTHING else tls
 
     def _send(self, buffers: Iterable[Any], tls: Tls | None) -> None:
         for some in [buffers] if tls is None else ([records] for records in tls.encrypt(buffers)):
@@ -167,17 +162,17 @@ class Stream:
 
 
 class AsyncStream:
-    """The same connection, for an event loop and for frames alone. Sending never blocks."""
+    """A `Stream` for an event loop. It carries only frames, and sending never blocks."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
-        self._tls: Tls | None = None
-        _tune(writer.get_extra_info("socket"))
+        self.tls: Tls | None = None
+        _set_options(writer.get_extra_info("socket"))
 
     @classmethod
     async def adopt(cls, stream: Stream) -> Self:
         adopted = cls(*await asyncio.open_connection(sock=stream.socket))
-        adopted._tls = stream._tls
+        adopted.tls = stream.tls
         return adopted
 
     async def accept(self, secret: str) -> None:
@@ -187,11 +182,11 @@ class AsyncStream:
                 header = await self._read(_TLS_HEADER.size)
                 tls.feed(header + await self._read(_record_length(header)))
                 self._writer.write(tls.handshake())
-        self._tls = None if tls.encrypts is Encrypts.NOTHING else tls
+        self.tls = None if tls.encrypts is Encrypts.NOTHING else tls
 
     def send(self, message: object) -> None:
         if not self._writer.is_closing():
-            self._writer.write(frame(message) if self._tls is None else b"".join(self._tls.encrypt([frame(message)])))
+            self._writer.write(frame(message) if self.tls is None else b"".join(self.tls.encrypt([frame(message)])))
 
     async def receive(self, decoder: msgspec.msgpack.Decoder[_Message]) -> _Message:
         return _decode(decoder, await self._read(_length(await self._read(_LENGTH.size))))
@@ -200,10 +195,10 @@ class AsyncStream:
         self._writer.close()
 
     async def _read(self, size: int) -> bytes | bytearray:
-        if self._tls is not None:
+        if self.tls is not None:
             view = memoryview(buffer := bytearray(size))
-            while view := self._tls.decrypt_into(view):
-                self._tls.feed(await self._reader.read(BLOCK_BYTES))
+            while view := self.tls.decrypt_into(view):
+                self.tls.feed(await self._reader.read(BLOCK_BYTES))
             return buffer
         try:
             return await self._reader.readexactly(size)
@@ -212,10 +207,11 @@ class AsyncStream:
 
 
 def _transfer(buffers: Iterable[Any], move: Callable[[list[memoryview]], int]) -> None:
+    """Call `move`, a send or a receive that returns its count of bytes, until it has been through every buffer."""
     views = [view for buffer in buffers if len(view := memoryview(buffer))]
     done = 0
     while done < len(views):
-        if not (moved := move(views[done : done + _BUFFERS_A_CALL])):
+        if not (moved := move(views[done : done + _BUFFERS_PER_CALL])):
             raise ConnectionError("the connection was closed")
         while moved and moved >= len(views[done]):
             moved -= len(views[done])
@@ -252,17 +248,17 @@ def _leaves_host(connection: socket.socket) -> bool:
     return peer != connection.getsockname()[0] and not ipaddress.ip_address(peer).is_loopback
 
 
-def _tune(connection: Any) -> None:
+def _set_options(connection: Any) -> None:
     if connection.family != socket.AF_UNIX:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
 
 def _close_inherited() -> None:
-    """A forked child that kept its parent's connections open would hide the parent's death."""
-    for connection in list(_open):
+    """Close the parent's connections in a forked child. Left open, they would hide the parent's death from peers."""
+    for connection in list(_open_sockets):
         connection.close()
 
 
-_open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_close_inherited)

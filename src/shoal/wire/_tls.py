@@ -15,12 +15,11 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-BLOCK_BYTES = 1 << 16
-"""How much to encrypt or decrypt at a time. Larger blocks were measured to be slower."""
+BLOCK_BYTES = 1 << 16  # how much to encrypt or decrypt at a time; larger blocks were measured to be slower
 
 
 class Encrypts(enum.StrEnum):
-    """What follows the handshake in TLS. The end that dials chooses by ALPN, so nobody on the way can change that."""
+    """What is encrypted after the handshake. The connecting end chooses through ALPN, which cannot be tampered with."""
 
     ALL = "shoal"
     FRAMES = "shoal-frames-only"
@@ -30,12 +29,11 @@ class Encrypts(enum.StrEnum):
 class Tls:
     """One end of a session. It does no I/O, and one thread may encrypt while another decrypts."""
 
-    def __init__(self, secret: str, asks: Encrypts | None = None) -> None:
-        """`asks` is the choice of the end that dials. The listener has none."""
+    def __init__(self, secret: str, choice: Encrypts | None = None) -> None:
+        """The connecting end gives its `choice`. The listening end gives None."""
         self._incoming, self._outgoing, self._lock = ssl.MemoryBIO(), ssl.MemoryBIO(), threading.Lock()
-        self._session = _context(secret, asks).wrap_bio(self._incoming, self._outgoing, server_side=asks is None)
-        self.encrypts: Encrypts | None = None
-        """Set once the handshake is over."""
+        self._session = _context(secret, choice).wrap_bio(self._incoming, self._outgoing, server_side=choice is None)
+        self.encrypts: Encrypts | None = None  # set once the handshake is over
 
     @property
     def has_unread(self) -> bool:
@@ -49,17 +47,17 @@ class Tls:
             self._incoming.write(records)
 
     def handshake(self) -> bytes:
-        """Go as far as what has been fed allows, and return what to send."""
-        with _failing_as("the secret is wrong"):
+        """Advance the handshake as far as the bytes fed so far allow, and return the bytes to send."""
+        with _translating_errors("the secret is wrong"):
             self._session.do_handshake()
             self.encrypts = Encrypts(self._session.selected_alpn_protocol() or Encrypts.ALL)
         return self._outgoing.read()
 
     def encrypt(self, buffers: Iterable[Any]) -> Iterator[bytes]:
-        """What to send, about a block at a time. All of it must be sent, in order."""
+        """Yield the encrypted bytes, about a block at a time. All of it must be sent, in order."""
         for view in (memoryview(buffer) for buffer in buffers):
             for start in range(0, len(view), BLOCK_BYTES):
-                with self._lock, _failing_as("the connection has failed"):
+                with self._lock, _translating_errors("the connection has failed"):
                     self._session.write(view[start : start + BLOCK_BYTES])
                     records = self._outgoing.read() if self._outgoing.pending >= BLOCK_BYTES else b""
                 yield records
@@ -68,8 +66,8 @@ class Tls:
         yield records
 
     def decrypt_into(self, view: memoryview) -> memoryview:
-        """Returns the rest of `view`, for which more must be fed."""
-        with self._lock, _failing_as("a record was changed on the way"):
+        """Fill `view` from the records fed so far, and return the part of it that is still unfilled."""
+        with self._lock, _translating_errors("a record was changed on the way"):
             while view:
                 if not (size := self._session.read(min(len(view), 1 << 14), view)):
                     raise ConnectionError("the connection was closed")
@@ -78,8 +76,8 @@ class Tls:
 
 
 @contextlib.contextmanager
-def _failing_as(cause: str) -> Iterator[None]:
-    """Leave the block early if more must be fed."""
+def _translating_errors(cause: str) -> Iterator[None]:
+    """Turn a TLS error into a `ConnectionError`. If TLS only needs more input, end the block early without one."""
     try:
         yield
     except ssl.SSLWantReadError:
@@ -89,14 +87,14 @@ def _failing_as(cause: str) -> Iterator[None]:
 
 
 @functools.lru_cache(16)
-def _context(secret: str, asks: Encrypts | None) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if asks is None else ssl.PROTOCOL_TLS_CLIENT)
+def _context(secret: str, choice: Encrypts | None) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if choice is None else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
-    context.set_alpn_protocols(list(Encrypts) if asks is None else [asks])
-    if asks is None:
-        context.num_tickets = 0  # so that no record comes unasked, between bytes that are not encrypted
-    key, certificate = _credentials(secret)
+    context.set_alpn_protocols(list(Encrypts) if choice is None else [choice])
+    if choice is None:
+        context.num_tickets = 0  # a session ticket could arrive in the middle of bytes that are not encrypted
+    key, certificate = derive_credentials(secret)
     context.load_verify_locations(cadata=certificate.decode())
     with os.fdopen(os.memfd_create("shoal-tls"), "wb", 0) as file:  # `ssl` loads a key only from a path
         file.write(key + certificate)
@@ -104,8 +102,8 @@ def _context(secret: str, asks: Encrypts | None) -> ssl.SSLContext:
     return context
 
 
-def _credentials(secret: str) -> tuple[bytes, bytes]:
-    """The key and its certificate, as PEM. The imports are here because they are slow, and most runs open no stream."""
+def derive_credentials(secret: str) -> tuple[bytes, bytes]:
+    """Return the key and its certificate as PEM. The imports are local, as they are slow and most runs need none."""
     from cryptography import x509
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
     from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat

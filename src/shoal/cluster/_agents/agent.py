@@ -1,98 +1,93 @@
-"""A node's agent. It forks what the driver asks for, and sends back their output and their ends."""
+"""The agent's own process. It starts what the driver asks for, and sends back each process's output and exit."""
 
-import contextlib
 import functools
 import os
 import queue
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
-import psutil
 
-from shoal.cluster._agents import messages as m
+from shoal.cluster import _messages as m
+from shoal.cluster._agents.network import find_interface
 from shoal.cluster._environment import usable_cores, worker_environment
 from shoal.cluster._fork_server import spawner_for
-from shoal.cluster._network import find_interface
 from shoal.cluster._runtime import Exited, ProcessSpec, Started
-from shoal.wire import Connection
+from shoal.wire import Address, Connection
 
-_LOOK_S = 0.1
-_OUTPUT_BYTES = 1 << 20  # of each process, at each look
-
-
-def serve(payload: bytes, node_address: str) -> None:
-    boot = msgspec.msgpack.decode(payload, type=m.Boot)
-    interface = find_interface(boot.interface, node_address)
-    environment = worker_environment(interface.name, override=boot.interface is not None)
-    # Ray sets this for an actor unless the user has, and it would hold every worker to one thread.
-    if "OMP_NUM_THREADS" not in psutil.Process().environ():
-        environment.pop("OMP_NUM_THREADS", None)
-    connection: Connection[m.ToAgent]
-    with Connection(boot.driver, m.ToAgent, boot.name) as connection:
-        _Agent(connection, environment).serve(m.Beat(interface.address, usable_cores()))
+_HEARTBEAT_S = 0.5
+_POLL_S = 0.1
+_OUTPUT_BYTES = 1 << 20  # the most that is sent of one process's output at each poll
 
 
-@dataclass
-class _Child:
-    log: BinaryIO
-    kill: Callable[[], None]
+class AgentSettings(msgspec.Struct):
+    driver: Address
+    name: str
+    interface: str | None
+
+
+def run_agent(payload: bytes, node_address: str) -> None:
+    """Serve the driver until it says to quit. `payload` is the encoded `AgentSettings`."""
+    settings = msgspec.msgpack.decode(payload, type=AgentSettings)
+    interface = find_interface(settings.interface, node_address)
+    environment = worker_environment(interface.name, override=settings.interface is not None)
+    with Connection[m.ToAgent](settings.driver, m.ToAgent, settings.name) as connection:
+        _Agent(connection, environment).serve(m.Heartbeat(interface.address, usable_cores()))
 
 
 class _Agent:
     def __init__(self, connection: Connection[m.ToAgent], environment: dict[str, str]) -> None:
         self._connection, self._environment = connection, environment
-        self._children: dict[int, _Child] = {}
-        self._events: queue.SimpleQueue[tuple[int, Started | Exited]] = queue.SimpleQueue()
+        self._logs: dict[int, BinaryIO] = {}
+        self._kills: dict[int, Callable[[], None]] = {}
+        self._events: queue.SimpleQueue[m.Forked | m.Reaped] = queue.SimpleQueue()
 
-    def serve(self, beat: m.Beat) -> None:
-        beat_at = 0.0
+    def serve(self, heartbeat: m.Heartbeat) -> None:
+        next_heartbeat = 0.0
         while True:
-            if time.monotonic() >= beat_at:
-                beat_at = time.monotonic() + m.BEAT_S
-                self._connection.send(beat)
-            for message in self._connection.receive(_LOOK_S):
+            if time.monotonic() >= next_heartbeat:
+                next_heartbeat = time.monotonic() + _HEARTBEAT_S
+                self._connection.send(heartbeat)
+            for message in self._connection.receive(_POLL_S):
                 match message:
-                    case m.Warm(modules):
+                    case m.Preload(modules):
                         spawner_for(self._environment).preload(modules)
                     case m.Start():
                         self._start(message)
-                    case m.Kill(key) if key in self._children:
-                        self._children[key].kill()
+                    case m.Kill(key) if key in self._kills:
+                        self._kills[key]()
                     case m.Quit():
-                        return  # the fork server takes its children with it
+                        return  # the fork server then kills its children
             while not self._events.empty():
-                self._pass_on(*self._events.get())
-            for key in self._children:
+                self._forward(self._events.get())
+            for key in self._logs:
                 self._send_output(key)
 
     def _start(self, start: m.Start) -> None:
-        # The log has no name, so that a killed agent leaves nothing behind.
-        log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        # The log file has no name, so a killed agent leaves nothing behind.
+        log = self._logs[start.key] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         spec = ProcessSpec(start.entry, start.payload, Path(f"/proc/{os.getpid()}/fd/{log.fileno()}"), start.preload)
         environment = {**self._environment, "CUDA_VISIBLE_DEVICES": ",".join(start.devices)}
-        kill = spawner_for(self._environment).spawn(spec, environment, functools.partial(self._notify, start.key))
-        self._children[start.key] = _Child(log, kill)
+        notify = functools.partial(self._on_event, start.key)
+        self._kills[start.key] = spawner_for(self._environment).spawn(spec, environment, notify)
 
-    def _notify(self, key: int, event: Started | Exited) -> None:
-        self._events.put((key, event))
+    def _on_event(self, key: int, event: Started | Exited) -> None:
+        self._events.put(m.Forked(key, event.pid) if isinstance(event, Started) else m.Reaped(key, event))
         self._connection.wake()
 
-    def _pass_on(self, key: int, event: Started | Exited) -> None:
-        if isinstance(event, Started):
-            self._connection.send(m.Forked(key, event.pid))
-            return
-        with contextlib.closing(self._children[key].log):
-            while self._send_output(key) == _OUTPUT_BYTES:
+    def _forward(self, message: m.Forked | m.Reaped) -> None:
+        """Send an event to the driver. An exit is sent after the last of the process's output."""
+        if isinstance(message, m.Reaped):
+            while self._send_output(message.key) == _OUTPUT_BYTES:
                 pass
-        del self._children[key]
-        self._connection.send(m.Reaped(key, event.cause, event.code, event.detail))
+            self._logs.pop(message.key).close()
+            del self._kills[message.key]
+        self._connection.send(message)
 
     def _send_output(self, key: int) -> int:
-        if data := self._children[key].log.read(_OUTPUT_BYTES):
+        if data := self._logs[key].read(_OUTPUT_BYTES):
             self._connection.send(m.Output(key, data))
         return len(data)

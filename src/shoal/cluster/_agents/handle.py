@@ -1,16 +1,17 @@
-"""The driver's view of one node: its agent, whether that can be heard, and the processes that it runs."""
+"""The driver's record of one agent: whether it can be heard, and which processes it runs."""
 
 import contextlib
 import itertools
 import signal
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from shoal.cluster._agents import messages as m
-from shoal.cluster._runtime import Draining, Exited, Node, ProcessEvent, ProcessSpec, Slot, Started
+from shoal.cluster import _messages as m
+from shoal.cluster._resources import Node
+from shoal.cluster._runtime import Draining, Exited, Notify, ProcessSpec, Slot, Started
 
 _SILENT_S = 5.0
 
@@ -19,8 +20,7 @@ _SILENT_S = 5.0
 class _Process:
     slot: Slot
     log: BinaryIO
-    notify: Callable[[ProcessEvent], None] | None
-    """None once its end has been told."""
+    notify: Notify | None  # None once its exit has been reported
     started: bool = False
     stopped: bool = False
     out_of_memory: bool = False
@@ -28,18 +28,17 @@ class _Process:
 
 class AgentHandle:
     def __init__(self, node: Node, send: Callable[[str, m.Message], None], free: Callable[[Slot], None]) -> None:
-        """`free` is called when a slot's process is known to have gone."""
+        """`free` is called with a slot once its process is known to have ended."""
         self.node, self.name = node, uuid.uuid4().hex
-        self.beat: m.Beat | None = None
-        self.running = False
-        """Its agent has been found fit, and should now be heard."""
+        self.launched = False  # the scheduler has started the agent, so heartbeats are due
+        self.heartbeat: m.Heartbeat | None = None  # the latest one
         self.silent_s = self.idle_s = 0.0
-        self.leaves_at: float | None = None
-        self.gone: str | None = None
+        self.drain_deadline: float | None = None
+        self.why_lost: str | None = None
         self._send, self._free = send, free
         self._keys = itertools.count()
         self._processes: dict[int, _Process] = {}
-        self._warmed: set[str] = set()
+        self._preloaded: set[str] = set()
 
     @property
     def silent(self) -> bool:
@@ -47,73 +46,70 @@ class AgentHandle:
 
     @property
     def takes_work(self) -> bool:
-        return self.leaves_at is None and self.gone is None and not (self.beat and self.silent)
+        return self.drain_deadline is None and self.why_lost is None and not (self.heartbeat and self.silent)
 
     def send(self, message: m.Message) -> None:
         self._send(self.name, message)
 
-    def warm(self, modules: dict[str, None]) -> None:
-        if fresh := tuple(name for name in modules if name not in self._warmed):
-            self._warmed.update(fresh)
-            self.send(m.Warm(fresh))
+    def preload(self, modules: Iterable[str]) -> None:
+        if new := tuple(name for name in modules if name not in self._preloaded):
+            self._preloaded.update(new)
+            self.send(m.Preload(new))
 
-    def start(
-        self, slot: Slot, spec: ProcessSpec, devices: tuple[str, ...], notify: Callable[[ProcessEvent], None]
-    ) -> None:
+    def start(self, slot: Slot, spec: ProcessSpec, devices: tuple[str, ...], notify: Notify) -> None:
         key = next(self._keys)
         self._processes[key] = _Process(slot, spec.log.open("ab", buffering=0), notify)
-        if self.gone is not None:
-            self.lose(self.gone)
+        if self.why_lost is not None:
+            self.lose(self.why_lost)
             return
-        if self.leaves_at is not None:
-            notify(Draining(self.leaves_at - time.monotonic()))
+        if self.drain_deadline is not None:
+            notify(Draining(self.drain_deadline - time.monotonic()))
         self.send(m.Start(key, spec.entry, spec.payload, spec.preload, devices))
 
     def stop(self, slot: Slot, *, out_of_memory: bool) -> bool:
-        """False if the slot has no process."""
+        """Kill the slot's process. Return False if the slot has none."""
         for key, process in self._processes.items():
             if process.slot is slot:
                 process.stopped = True
                 process.out_of_memory |= out_of_memory
                 self.send(m.Kill(key))
-                self.wait(0)
+                self.advance(0)
                 return True
         return False
 
-    def heard(self, message: m.ToDriver) -> None:
+    def on_message(self, message: m.FromAgent) -> None:
         self.silent_s = 0
-        if isinstance(message, m.Beat):
-            self.beat = message
-            return
-        process = self._processes[message.key]
         match message:
-            case m.Forked(_, pid) if process.notify is not None:
-                process.started = True
-                process.notify(Started(pid))
-            case m.Output(_, data):
+            case m.Heartbeat():
+                self.heartbeat = message
+            case m.Output(key, data):
                 with contextlib.suppress(OSError):  # a full disk must not end the run
-                    process.log.write(data)
-            case m.Reaped(key, cause, code, detail):
-                self._end(key, Exited(cause, code, detail))
+                    self._processes[key].log.write(data)
+            case m.Reaped(key, exited):
+                self._end(key, exited)
+            case m.Forked(key, pid) if (notify := self._processes[key].notify) is not None:
+                self._processes[key].started = True
+                notify(Started(pid))
 
-    def wait(self, seconds: float) -> None:
-        """Time has passed. While the node is silent, nobody is kept waiting for its word on a start or a stop."""
-        self.silent_s += seconds * self.running
+    def advance(self, seconds: float) -> None:
+        """Let time pass. While the agent is silent, a process that is starting or stopping is reported as lost."""
+        self.silent_s += seconds * self.launched
         for key, process in self._processes.items() if self.silent else ():
             if process.notify is not None and (process.stopped or not process.started):
-                self.send(m.Kill(key))  # its slot stays reserved until that arrives
+                self.send(m.Kill(key))  # its slot stays reserved until the agent confirms this
                 notify, process.notify = process.notify, None
                 notify(Exited("node_lost", detail=f"{self.node} cannot be reached"))
 
     def drain(self, seconds: float) -> None:
-        if self.leaves_at is None or time.monotonic() + seconds < self.leaves_at - 1:
-            self.leaves_at = time.monotonic() + seconds
+        """Tell the processes that the node will go away, unless they already know of a deadline as early."""
+        if self.drain_deadline is None or time.monotonic() + seconds < self.drain_deadline - 1:
+            self.drain_deadline = time.monotonic() + seconds
             for process in self._processes.values():
                 if process.notify is not None:
                     process.notify(Draining(seconds))
 
     def lose(self, why: str, *, out_of_memory: bool = False) -> None:
-        self.gone = why
+        self.why_lost = why
         for key, process in list(self._processes.items()):
             process.out_of_memory |= out_of_memory
             self._end(key, Exited("node_lost", detail=why))

@@ -1,4 +1,4 @@
-"""The driver's handle on its fork servers: one for each process environment, kept warm between runs."""
+"""Starts fork servers and talks to them. There is one for each environment, and it is kept between runs."""
 
 import atexit
 import contextlib
@@ -17,30 +17,33 @@ from pathlib import Path
 
 import msgspec
 
+from shoal.cluster import _messages as m
 from shoal.cluster._environment import read_early
-from shoal.cluster._fork_server import server
+from shoal.cluster._fork_server.server import kill_group
 from shoal.cluster._runtime import Exited, ProcessSpec, Started
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[3:]; "
     "from shoal.cluster._fork_server.server import main; main(int(sys.argv[1]), int(sys.argv[2]))"
 )
-# When a Ray worker ends, Ray kills its children. Behind a shell, the server lives to kill its workers' children.
+# When a Ray worker ends, Ray kills its direct children. Behind a shell, the server survives to clean up its own.
 _SHELL = ("/bin/sh", "-c", '"$@"; exit $?', "sh")
 _MAX_SERVERS = 3
 
 _Notify = Callable[[Started | Exited], None]
+_lock = threading.Lock()
+_servers: dict[frozenset[tuple[str, str]], "ForkServerHandle"] = {}  # the least recently used first
 
 
-class Spawner:
-    """One fork server. No call waits for it, since it may be busy importing."""
+class ForkServerHandle:
+    """One fork server. No call waits for the server, since it may be busy importing."""
 
     def __init__(self, environment: dict[str, str]) -> None:
         self._lock = threading.Lock()
         self._keys = itertools.count()
-        self._watchers: dict[int, _Notify] = {}
+        self._notify_by_key: dict[int, _Notify] = {}
         self._pids: dict[int, int] = {}
-        self._outbox: queue.SimpleQueue[msgspec.Struct | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[m.ToForkServer | None] = queue.SimpleQueue()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the server
         self.alive = True
         ours, theirs = socket.socketpair()
@@ -63,35 +66,29 @@ class Spawner:
 
     @property
     def idle(self) -> bool:
-        return not self._watchers
+        return not self._notify_by_key
 
     def preload(self, modules: tuple[str, ...]) -> None:
-        self._outbox.put(server.Preload(modules))
+        self._outbox.put(m.Preload(modules))
 
     def spawn(self, spec: ProcessSpec, environment: dict[str, str], notify: _Notify) -> Callable[[], None]:
-        """Fork a process. Returns the function that kills it."""
+        """Fork a process. Return a function that kills it."""
         key = next(self._keys)
-        request = server.Spawn(
-            key=key,
-            entry=spec.entry,
-            payload=spec.payload,
-            log=str(spec.log),
-            preload=spec.preload,
-            environment={os.fsencode(name): os.fsencode(value) for name, value in environment.items()},
-            cwd=str(Path.cwd()),
-            path=_import_path(),
+        variables = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
+        request = m.Fork(
+            key, spec.entry, spec.payload, spec.preload, str(spec.log), variables, str(Path.cwd()), _import_path()
         )
         with self._lock:
             if accepted := self.alive:
-                self._watchers[key] = notify
+                self._notify_by_key[key] = notify
                 self._outbox.put(request)
         if not accepted:
             notify(Exited("node_lost", detail="its fork server died"))
-        return lambda: self._outbox.put(server.Kill(key))
+        return lambda: self._outbox.put(m.Kill(key))
 
     def close(self) -> None:
         if self.alive:
-            server.kill_group(self._process.pid)  # with its shell, if it has one
+            kill_group(self._process.pid)  # with its shell, if it has one
         self._reader.join()
 
     def _write(self) -> None:
@@ -102,20 +99,20 @@ class Spawner:
     def _read(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                match msgspec.msgpack.decode(self._link.recv_bytes(), type=server.Forked | server.Reaped):
-                    case server.Forked(key, pid):
+                match msgspec.msgpack.decode(self._link.recv_bytes(), type=m.Forked | m.Reaped):
+                    case m.Forked(key, pid):
                         self._pids[key] = pid
-                        self._watchers[key](Started(pid))
-                    case server.Reaped(key, code, out_of_memory):
+                        self._notify_by_key[key](Started(pid))
+                    case m.Reaped(key, exited):
                         del self._pids[key]
-                        self._watchers.pop(key)(Exited("out_of_memory" if out_of_memory else "exit", code))
-        self._bury()
+                        self._notify_by_key.pop(key)(exited)
+        self._on_server_exit()
 
-    def _bury(self) -> None:
+    def _on_server_exit(self) -> None:
         with self._lock:
             self.alive = False
         for pid in self._pids.values():
-            server.kill_group(pid)
+            kill_group(pid)
         code = self._process.wait()
         self._outbox.put(None)
         self._writer.join()
@@ -123,45 +120,47 @@ class Spawner:
         with self._output:
             self._output.seek(0)
             output = self._output.read()[-4000:].decode(errors="replace")
-        for key, notify in self._watchers.items():
+        for key, notify in self._notify_by_key.items():
             if key in self._pids or code in (-signal.SIGKILL, 128 + signal.SIGKILL):
                 notify(Exited("node_lost", code, "its fork server died"))
             else:
                 notify(Exited("cannot_start", code, f"The fork server ended with status {code}.\n{output}"))
-        self._watchers.clear()
+        self._notify_by_key.clear()
 
 
 def _import_path() -> list[str]:
     return [str(Path(entry).absolute()) for entry in sys.path]
 
 
-class _Spawners:
-    """This process's fork servers, the least recently used first."""
-
-    def __init__(self) -> None:
-        self._forget()
-        atexit.register(self._close)
-        os.register_at_fork(after_in_child=self._forget)
-
-    def get(self, environment: dict[str, str]) -> Spawner:
-        key = read_early(environment)
-        with self._lock:
-            spawner = self._by_environment.pop(key, None)
-            for other, old in list(self._by_environment.items()):
-                if len(self._by_environment) >= _MAX_SERVERS and old.idle:
-                    self._by_environment.pop(other).close()
-            if spawner is None or not spawner.alive:
-                spawner = Spawner(environment)
-            self._by_environment[key] = spawner
-            return spawner
-
-    def _forget(self) -> None:
-        self._lock = threading.Lock()
-        self._by_environment: dict[frozenset[tuple[str, str]], Spawner] = {}
-
-    def _close(self) -> None:
-        for spawner in list(self._by_environment.values()):
-            spawner.close()
+def spawner_for(environment: dict[str, str]) -> ForkServerHandle:
+    """Return a running fork server for this environment. Idle ones for other environments may be closed."""
+    key = read_early(environment)
+    with _lock:
+        server = _servers.pop(key, None)
+        for other, old in list(_servers.items()):
+            if len(_servers) >= _MAX_SERVERS and old.idle:
+                _servers.pop(other).close()
+        _servers[key] = server if server is not None and server.alive else ForkServerHandle(environment)
+        return _servers[key]
 
 
-spawner_for = _Spawners().get
+def close_idle_fork_servers() -> None:
+    """Close every fork server of this process that has no children. The next process to start gets a new one."""
+    with _lock:
+        for key in [key for key, server in _servers.items() if server.idle]:
+            _servers.pop(key).close()
+
+
+@atexit.register
+def _close_servers() -> None:
+    for server in list(_servers.values()):
+        server.close()
+
+
+def _forget_servers() -> None:
+    global _lock
+    _lock = threading.Lock()  # another thread may have held it at the fork
+    _servers.clear()
+
+
+os.register_at_fork(after_in_child=_forget_servers)

@@ -1,8 +1,7 @@
 """The fork server's own process: it imports the slow modules once, then forks and reaps workers.
 
-It has one thread and never computes, so a child inherits no lock, thread pool or CUDA context. It speaks to
-the process that started it over an inherited socket pair, and takes all its children with it when that
-process goes.
+It has one thread and never computes, so a child inherits no lock, thread pool or CUDA context. It talks to the process
+that started it over an inherited socket pair, and kills all its children when that process ends.
 """
 
 import atexit
@@ -26,41 +25,13 @@ from typing import NoReturn
 import msgspec
 
 from shoal._base import never_fail_to_print
+from shoal.cluster import _messages as m
+from shoal.cluster._runtime import Exited
 
 _PR_SET_PDEATHSIG = 1
-_IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_IGNORED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # The kernel counts an out-of-memory kill when it sends it. A large process can take this long to die.
 _OOM_WINDOW_S = 10.0
-
-
-class Spawn(msgspec.Struct, tag=True):
-    key: int
-    entry: str
-    payload: bytes
-    log: str
-    preload: tuple[str, ...]
-    environment: dict[bytes, bytes]
-    cwd: str
-    path: list[str]
-
-
-class Kill(msgspec.Struct, tag=True):
-    key: int
-
-
-class Preload(msgspec.Struct, tag=True):
-    modules: tuple[str, ...]
-
-
-class Forked(msgspec.Struct, tag=True):
-    key: int
-    pid: int
-
-
-class Reaped(msgspec.Struct, tag=True):
-    key: int
-    code: int
-    out_of_memory: bool
 
 
 def kill_group(pid: int) -> None:
@@ -75,14 +46,14 @@ class _Server:
         self._link = Connection(descriptor)
         self._owner, self._parent = owner, os.getppid()
         self._children: dict[int, int] = {}  # key to pid
-        self._tried: set[str] = set()
+        self._imported: set[str] = set()
         self._oom_kills = _count_oom_kills()
         self._last_oom = -math.inf
         self._signals = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def serve(self) -> None:
         # A scheduler that signals every process of a job must not take the workers' parent away.
-        for number in _IGNORED:
+        for number in _IGNORED_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._signals[1], warn_on_full_buffer=False)
@@ -90,14 +61,14 @@ class _Server:
         poll.register(self._link, select.POLLIN)
         poll.register(self._signals[0], select.POLLIN)
         try:
-            # The socket's end is not enough: a fork of the owner may hold it open.
+            # Waiting for the socket to close is not enough, because a fork of the owner may hold it open.
             while os.getppid() == self._parent and Path(f"/proc/{self._owner}").exists():
                 ready = dict(poll.poll(500))
                 if self._signals[0] in ready:
                     os.read(self._signals[0], 4096)
                 self._reap()
                 if self._link.fileno() in ready:
-                    self._obey(msgspec.msgpack.decode(self._link.recv_bytes(), type=Spawn | Kill | Preload))
+                    self._handle(msgspec.msgpack.decode(self._link.recv_bytes(), type=m.ToForkServer))
         except (EOFError, ConnectionError):
             pass
         finally:
@@ -106,30 +77,30 @@ class _Server:
             for pid in self._children.values():
                 os.waitpid(pid, 0)
 
-    def _obey(self, request: Spawn | Kill | Preload) -> None:
+    def _handle(self, request: m.ToForkServer) -> None:
         match request:
-            case Preload(modules):
+            case m.Preload(modules):
                 self._preload(modules)
-            case Kill(key) if key in self._children:
+            case m.Kill(key) if key in self._children:
                 kill_group(self._children[key])
-            case Spawn():
+            case m.Fork():
                 self._preload((*request.preload, request.entry.partition(":")[0]))
                 server = os.getpid()
                 pid = os.fork()
                 if pid == 0:
                     self._become_child(request, server)
                 self._children[request.key] = pid
-                self._link.send_bytes(msgspec.msgpack.encode(Forked(request.key, pid)))
+                self._link.send_bytes(msgspec.msgpack.encode(m.Forked(request.key, pid)))
 
     def _preload(self, modules: tuple[str, ...]) -> None:
-        fresh = [name for name in modules if name not in self._tried]
-        self._tried.update(fresh)
+        new = [name for name in modules if name not in self._imported]
+        self._imported.update(new)
         gc.disable()  # its passes over the growing heap would take a fifth of the time, and find next to nothing
-        for name in fresh:
-            # A child that needs the module meets the same error, and can report it.
+        for name in new:
+            # A child that needs the module will get the same error, and can report it.
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
-        if fresh:
+        if new:
             gc.freeze()  # a child's collector then leaves the shared pages untouched
             # torch unregisters its operators at exit, which would take each child a tenth of a second.
             for finalizer in getattr(weakref.finalize, "_registry", ()):
@@ -142,12 +113,13 @@ class _Server:
         while self._children and (dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
             kill_group(dead.si_pid)  # before the wait, while nothing else can have its number
             code = os.waitstatus_to_exitcode(os.waitpid(dead.si_pid, 0)[1])
-            starved = code == -signal.SIGKILL and time.monotonic() - self._last_oom < _OOM_WINDOW_S
+            out_of_memory = code == -signal.SIGKILL and time.monotonic() - self._last_oom < _OOM_WINDOW_S
+            exited = Exited("out_of_memory" if out_of_memory else "exit", code)
             for key in [key for key, pid in self._children.items() if pid == dead.si_pid]:
                 del self._children[key]
-                self._link.send_bytes(msgspec.msgpack.encode(Reaped(key, code, starved)))
+                self._link.send_bytes(msgspec.msgpack.encode(m.Reaped(key, exited)))
 
-    def _become_child(self, request: Spawn, server: int) -> NoReturn:
+    def _become_child(self, request: m.Fork, server: int) -> NoReturn:
         code = 1
         try:
             os.setsid()
@@ -155,27 +127,27 @@ class _Server:
             if os.getppid() != server:
                 os._exit(code)
             signal.set_wakeup_fd(-1)
-            for number in (*_IGNORED, signal.SIGCHLD):
+            for number in (*_IGNORED_SIGNALS, signal.SIGCHLD):
                 signal.signal(number, signal.SIG_DFL)
             self._link.close()
             for descriptor in self._signals:
                 os.close(descriptor)
-            _adopt(request)
+            _set_up_worker(request)
             pkgutil.resolve_name(request.entry)(request.payload)
             code = 0
         except BaseException:
             traceback.print_exc()
         finally:
             try:
-                atexit._run_exitfuncs()
+                atexit._run_exitfuncs()  # noqa: SLF001, RUF100
                 sys.stdout.flush()
                 sys.stderr.flush()
             finally:
                 os._exit(code)
 
 
-def _adopt(request: Spawn) -> None:
-    """Take on the log, the surroundings and the priority of a worker."""
+def _set_up_worker(request: m.Fork) -> None:
+    """Redirect this process's output, and set its variables, working directory and import path."""
     try:
         log = os.open(request.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     except OSError:  # a full disk may refuse even an empty file
@@ -189,7 +161,7 @@ def _adopt(request: Spawn) -> None:
     os.chdir(request.cwd)
     sys.path[:] = request.path
     importlib.invalidate_caches()
-    with contextlib.suppress(OSError):  # when memory runs out, the kernel should take a worker, not the driver
+    with contextlib.suppress(OSError):  # when memory runs out, the kernel should kill a worker, not the driver
         Path("/proc/self/oom_score_adj").write_text("800")
 
 

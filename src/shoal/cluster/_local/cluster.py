@@ -1,29 +1,19 @@
-"""The embedded cluster: logical nodes on this machine, whose processes fork from a warm server."""
+"""`LocalCluster`: logical nodes on this machine, which can be added, drained and removed."""
 
+import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from shoal.cluster._environment import usable_cores, usable_cpus, worker_environment
 from shoal.cluster._fork_server import spawner_for
 from shoal.cluster._gpus import visible_cards_without_bfloat16, visible_gpus
-from shoal.cluster._local.pool import Pool, check_resources
-from shoal.cluster._runtime import (
-    CLOSED,
-    Cluster,
-    Draining,
-    Exited,
-    Node,
-    ProcessEvent,
-    ProcessSpec,
-    Resources,
-    Slot,
-    Started,
-    why_no_node_fits,
-)
+from shoal.cluster._local.pool import Pool
+from shoal.cluster._resources import Node, Resources, check_resources, why_no_node_fits
+from shoal.cluster._runtime import CLOSED, Cluster, Draining, Exited, Notify, ProcessSpec, Slot, Started
 from shoal.errors import ClusterError, ConfigError
 
 _REAP_TIMEOUT_S = 30.0
@@ -31,11 +21,11 @@ _NODE_REMOVED = Exited("node_lost", detail="its node was removed")
 
 
 class LocalCluster(Cluster):
-    """This machine, as one node or as logical nodes that come and go. Thread-safe.
+    """This machine, as one node or as logical nodes that come and go. Any thread may use it.
 
     Args:
-        nodes: The arguments of `add_node` for each node to start with. By default there is one node with
-            this machine's GPUs and CPUs, and it shares the CPUs: a request's minimum always starts.
+        nodes: A dict of `add_node`'s arguments for each node to start with. By default there is one node with this
+            machine's GPUs and CPUs. That node shares its CPUs, so a run's minimum of workers always starts.
     """
 
     _runtime: "_LocalRuntime"
@@ -50,7 +40,7 @@ class LocalCluster(Cluster):
             self.add_node(**node)
 
     def add_node(self, cpus: float = 1, gpus: int = 0, resources: Resources | None = None) -> Node:
-        """Add logical capacity. The node's GPUs are real ones if the machine has that many unclaimed."""
+        """Add a logical node, and return it. It gets real GPUs if the machine has that many that no other node has."""
         resources = dict(resources or {})
         if {"CPU", "GPU"} & resources.keys():
             raise ConfigError("add_node: give CPUs and GPUs as cpus= and gpus=, not in resources=.")
@@ -60,12 +50,12 @@ class LocalCluster(Cluster):
         return self._runtime.add(cpus, int(gpus), resources)
 
     def drain_node(self, node: Node | str, timeout: float = 30.0) -> None:
-        """Give a node's processes notice, and return. Any still there after `timeout` seconds are killed."""
+        """Tell a node's processes to leave, as a spot notice would. Those left after `timeout` seconds are killed."""
         check_resources({"timeout": timeout}, "drain_node")
         self._runtime.drain(node.id if isinstance(node, Node) else node, timeout)
 
     def remove_node(self, node: Node | str) -> None:
-        """SIGKILL all that runs on a node, and wait until it has gone."""
+        """Remove a node without notice: SIGKILL its processes, and wait until they have ended."""
         self._runtime.remove([node.id if isinstance(node, Node) else node])
 
     def close(self) -> None:
@@ -75,12 +65,12 @@ class LocalCluster(Cluster):
 
 @dataclass
 class _Process:
-    notify: Callable[[ProcessEvent], None]
+    notify: Notify
     kill: Callable[[], None] = lambda: None
 
 
 class _LocalClaim:
-    """Slots are taken from the pool as they are asked for, so what is wanted changes nothing."""
+    """Slots come straight from the pool when they are reserved, so there is nothing to ask for in advance."""
 
     def __init__(self, runtime: "_LocalRuntime", resources: Resources) -> None:
         self._runtime, self._resources = runtime, resources
@@ -89,10 +79,12 @@ class _LocalClaim:
         pass
 
     def room(self) -> int:
-        return self._runtime.room(self._resources)
+        with self._runtime.open_pool() as pool:
+            return pool.room(self._resources)
 
     def reserve(self, at_least: int, at_most: int) -> list[Slot]:
-        return self._runtime.reserve(self._resources, at_least, at_most)
+        with self._runtime.open_pool() as pool:
+            return pool.reserve(self._resources, at_least, at_most)
 
     def arriving(self) -> bool:
         return False
@@ -128,8 +120,7 @@ class _LocalRuntime:
         return sorted({name for device, name in visible_cards_without_bfloat16().items() if device in devices})
 
     def add(self, cpus: float, gpus: int, resources: Resources, *, shares_cpus: bool = False) -> Node:
-        with self._changed:
-            self._check_open()
+        with self.open_pool():
             node = Node(f"node-{len(self._devices)}", cpus, gpus, resources)
             in_use = {node.id for node in self._pool.nodes} | {slot.node.id for slot in self._pool.slots}
             claimed = {device for name in in_use for device in self._devices[name]}
@@ -153,13 +144,13 @@ class _LocalRuntime:
 
     def remove(self, nodes: list[str]) -> None:
         with self._changed:
-            doomed = [slot for node in nodes for slot in self._close_node(node)]
+            slots = [slot for node in nodes for slot in self._close_node(node)]
             self._removed.update(nodes)
             for node in self._drains.keys() & nodes:
                 self._drains.pop(node)[1].cancel()
-            for slot in doomed:
+            for slot in slots:
                 self._processes[slot].kill()
-            self._changed.wait_for(lambda: self._processes.keys().isdisjoint(doomed), _REAP_TIMEOUT_S)
+            self._changed.wait_for(lambda: self._processes.keys().isdisjoint(slots), _REAP_TIMEOUT_S)
 
     def close(self) -> None:
         with self._changed:
@@ -170,23 +161,12 @@ class _LocalRuntime:
         return _LocalClaim(self, resources)
 
     def place(self, nodes: Sequence[Node | None]) -> list[Slot]:
-        with self._changed:
-            self._check_open()
+        with self.open_pool():
             if not (present := self._pool.nodes):
                 raise ClusterError("The cluster has no node to run on. Add one first.")
             return self._pool.admit([Slot(node or present[0], {}) for node in nodes])
 
-    def room(self, resources: Resources) -> int:
-        with self._changed:
-            self._check_open()
-            return self._pool.room(resources)
-
-    def reserve(self, resources: Resources, at_least: int, at_most: int) -> list[Slot]:
-        with self._changed:
-            self._check_open()
-            return self._pool.reserve(resources, at_least, at_most)
-
-    def start(self, slot: Slot, spec: ProcessSpec, notify: Callable[[ProcessEvent], None]) -> None:
+    def start(self, slot: Slot, spec: ProcessSpec, notify: Notify) -> None:
         environment = worker_environment()
         spawner = spawner_for(environment)
         with self._changed:
@@ -233,12 +213,16 @@ class _LocalRuntime:
             process.notify(event)
 
     def _close_node(self, node: str) -> list[Slot]:
-        """Returns those of its slots that have a process."""
+        """Give the node no more work, and return those of its slots that have a process."""
         if node not in self._pool:
             raise ClusterError(f"This cluster has no node {node!r}. Pass what add_node() returned.")
         self._pool.close(node)
         return [slot for slot in self._processes if slot.node.id == node]
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise ClusterError(CLOSED)
+    @contextlib.contextmanager
+    def open_pool(self) -> Iterator[Pool]:
+        """Hold the lock and yield the pool, or raise if the cluster is closed."""
+        with self._changed:
+            if self._closed:
+                raise ClusterError(CLOSED)
+            yield self._pool

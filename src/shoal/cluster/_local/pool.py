@@ -1,27 +1,20 @@
-"""The ledger of nodes and reservations. It starts nothing, and takes no locks."""
+"""Counts what is free on each node, and decides which reservations fit. It starts nothing and takes no locks."""
 
 import math
 
-from shoal.cluster._runtime import Node, Resources, Slot
-from shoal.errors import ConfigError
+from shoal.cluster._resources import Node, Resources
+from shoal.cluster._runtime import Slot
 
-# Amounts are kept as whole numbers of this many parts, so that thirds and tenths add up.
-_PARTS = 10_000
-
-
-def check_resources(resources: Resources, where: str) -> None:
-    for name, amount in resources.items():
-        if isinstance(amount, bool) or not isinstance(amount, int | float) or not 0 <= amount < math.inf:
-            raise ConfigError(f"{where}: the amount of {name!r} must be 0 or more, not {amount!r}.")
+_UNITS = 10_000  # amounts are counted in whole ten-thousandths, so that thirds and tenths add up exactly
 
 
-def _parts(amount: float) -> int:
-    return max(int(amount * _PARTS + 1e-6), 1) if amount else 0
+def _units(amount: float) -> int:
+    return max(int(amount * _UNITS + 1e-6), 1) if amount else 0
 
 
 def _weight(slot: Slot) -> int:
-    """A process that reserves nothing, such as a queue's shard, takes next to no share of the cores."""
-    return _parts(max(slot.resources.get("CPU", 0), 1)) * 100 if slot.resources else 1
+    """Weigh a slot's claim to the cores. One that reserves nothing, such as a queue's shard, has almost none."""
+    return _units(max(slot.resources.get("CPU", 0), 1)) * 100 if slot.resources else 1
 
 
 class _Account:
@@ -31,8 +24,8 @@ class _Account:
         self.node = node
         self.shares_cpus = shares_cpus
         self.open = True
-        self.free = {name: _parts(amount) for name, amount in {**node.resources, "CPU": node.cpus}.items()}
-        self.free_gpus = [_PARTS] * node.gpus
+        self.free = {name: _units(amount) for name, amount in {**node.resources, "CPU": node.cpus}.items()}
+        self.free_gpus = [_UNITS] * node.gpus
 
     def room(self, resources: Resources, *, overbook: bool = False) -> int:
         limits = [1 << 20 if self.open else 0]
@@ -40,16 +33,16 @@ class _Account:
             if not amount or (name == "CPU" and overbook and self.shares_cpus):
                 continue
             if name != "GPU":
-                limits.append(max(self.free.get(name, 0), 0) // _parts(amount))
+                limits.append(max(self.free.get(name, 0), 0) // _units(amount))
             elif amount < 1:
-                limits.append(sum(free // _parts(amount) for free in self.free_gpus))
+                limits.append(sum(free // _units(amount) for free in self.free_gpus))
             else:
-                limits.append(self.free_gpus.count(_PARTS) // int(amount))
+                limits.append(self.free_gpus.count(_UNITS) // int(amount))
         return min(limits)
 
     def take(self, resources: Resources) -> Slot:
         wanted = resources.get("GPU", 0)
-        fitting = [gpu for gpu, free in enumerate(self.free_gpus) if free >= _parts(min(wanted, 1))]
+        fitting = [gpu for gpu, free in enumerate(self.free_gpus) if free >= _units(min(wanted, 1))]
         fitting.sort(key=self.free_gpus.__getitem__)  # fractions fill one GPU before they start on another
         slot = Slot(self.node, dict(resources), tuple(fitting[: math.ceil(wanted)]))
         self.book(slot, -1)
@@ -59,9 +52,9 @@ class _Account:
         for name, amount in slot.resources.items():
             if name == "GPU":
                 for gpu in slot.gpu:
-                    self.free_gpus[gpu] += sign * _parts(min(amount, 1))
+                    self.free_gpus[gpu] += sign * _units(min(amount, 1))
             elif amount:
-                self.free[name] += sign * _parts(amount)
+                self.free[name] += sign * _units(amount)
 
 
 class Pool:
@@ -90,7 +83,7 @@ class Pool:
         return sum(account.room(resources, overbook=overbook) for account in self._accounts.values())
 
     def reserve(self, resources: Resources, at_least: int, at_most: int) -> list[Slot]:
-        """All or nothing: up to `at_most` slots, packed onto few nodes, but never under `at_least`."""
+        """Reserve up to `at_most` slots, packed onto few nodes. Reserve none if fewer than `at_least` fit."""
         if self.room(resources, overbook=True) < at_least:
             return []
         slots: list[Slot] = []
@@ -101,13 +94,13 @@ class Pool:
         return self.admit(slots)
 
     def admit(self, slots: list[Slot]) -> list[Slot]:
-        """Count these as in use. Those that reserve anything must be booked already."""
+        """Record these slots as in use. Their resources, if they have any, must already have been subtracted."""
         self.slots.update(slots)
         self._weight += sum(map(_weight, slots))
         return slots
 
     def share(self, slot: Slot) -> float:
-        """Its part of the machine's cores."""
+        """Return the slot's fraction of the machine's cores."""
         return _weight(slot) / (self._weight + (0 if slot in self.slots else _weight(slot)))
 
     def release(self, slot: Slot) -> None:

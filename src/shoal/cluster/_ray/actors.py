@@ -1,4 +1,4 @@
-"""Shoal's three kinds of Ray actor. They are pickled whole, so they run on a node with another Shoal, or none."""
+"""Shoal's three Ray actors. They are pickled by value, so they also start on a node with another Shoal, or none."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import ray
 
 
 def actor_classes() -> tuple[Any, Any, Any]:
-    # In a function, and with no use of this module's names, since those would be pickled by reference.
+    # The classes are defined in a function and use nothing that Shoal defines, which would be pickled by reference.
     class ShoalSlot:
         """Holds a slot's resources, and does nothing else."""
 
@@ -20,6 +20,8 @@ def actor_classes() -> tuple[Any, Any, Any]:
             threading.Event().wait()
 
     class ShoalAgent:
+        """Runs a node's agent, once the driver has checked the node's versions."""
+
         def versions(self) -> dict[str, str | None]:
             import importlib.metadata
             import importlib.util
@@ -32,16 +34,23 @@ def actor_classes() -> tuple[Any, Any, Any]:
             return found
 
         def serve(self, payload: bytes) -> None:
-            from shoal.cluster._agents import serve
+            import os
 
-            serve(payload, ray.util.get_node_ip_address())
+            import psutil
+
+            from shoal.cluster._agents import run_agent
+
+            # Ray sets this inside an actor unless the user has, and it would hold every worker to one thread.
+            if "OMP_NUM_THREADS" not in psutil.Process().environ():
+                os.environ.pop("OMP_NUM_THREADS", None)
+            run_agent(payload, ray.util.get_node_ip_address())
             ray.actor.exit_actor()
 
     class ShoalGroup:
-        """Waits in Ray's own line for a group of slots, holding none until all are free.
+        """Waits in Ray's queue for a whole group of slots, through a placement group, and holds none meanwhile.
 
-        A placement group outlives the task that made it, but not a detached actor. This is one, and it ends
-        itself when its driver stops asking.
+        A placement group would outlive a driver that is a task, but it does not outlive a detached actor that made it.
+        So this actor is detached, and exits when the driver has not called `is_free` for 5 s.
         """
 
         def __init__(self, resources: dict[str, float], at_least: int, at_most: int, labels: dict[str, str]) -> None:
@@ -58,7 +67,8 @@ def actor_classes() -> tuple[Any, Any, Any]:
 
             self._asked = threading.Event()
             self._group = ask(at_least).ready()
-            self._others = {(one := ask(1)).ready(): one for _ in range(at_most - at_least)}  # only to be seen
+            # The slots beyond the minimum are requested only so that the autoscaler sees them.
+            self._others = {(one := ask(1)).ready(): one for _ in range(at_most - at_least)}
             threading.Thread(target=expire, daemon=True).start()
 
         def is_free(self) -> bool:

@@ -1,4 +1,4 @@
-"""Every call that a running cluster makes on Ray. One thread makes them, since any may block."""
+"""Every call that a running cluster makes on Ray. Calls on actors run in one background thread, since any may block."""
 
 import importlib.metadata
 import logging
@@ -17,33 +17,33 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import shoal
 from shoal.cluster._ray.actors import actor_classes
-from shoal.cluster._runtime import Node, Resources
+from shoal.cluster._resources import Node, Resources
 from shoal.errors import ClusterError
 
-DEATHS = 3
-"""An actor that has died this often before it was of any use is not expected to do better."""
+MAX_EARLY_DEATHS = 3
+"""After this many actors have died before they were of any use, Shoal reports the error."""
 _FLUSH_S = 10.0
 _TEXT_LIMIT = 2000
 _log = logging.getLogger("shoal")
 
 
-class Ending(NamedTuple):
-    """Why an actor has gone. After "unfit", another would fare no better."""
+class ActorExit(NamedTuple):
+    """Why an actor has ended. "fatal" means that a new one would fail in the same way."""
 
-    cause: Literal["done", "died", "out_of_memory", "unfit"]
+    cause: Literal["done", "died", "out_of_memory", "fatal"]
     text: str = ""
 
 
-Ended = Callable[[Ending], None]
+OnExit = Callable[[ActorExit], None]
 
 
 class Actor:
-    """A handle that exists before Ray has been asked for the actor."""
+    """Stands for an actor from the moment it is wanted, which is before the background thread has asked Ray for it."""
 
-    def __init__(self, ended: Ended) -> None:
+    def __init__(self, on_exit: OnExit) -> None:
         self.handle: Any = None
         self.wanted = True
-        self.ended = ended
+        self.on_exit = on_exit
 
 
 class RayCalls:
@@ -54,7 +54,7 @@ class RayCalls:
         self._session = context.worker.worker_id
         self._worker = context.worker
         self._slot, self._agent, self._group = actor_classes()
-        self._known: dict[str, Node] = {}
+        self._known_nodes: dict[str, Node] = {}
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="shoal-ray-calls", daemon=True).start()
 
@@ -64,18 +64,18 @@ class RayCalls:
         return bool(ray.is_initialized() and self._worker.worker_id == self._session)
 
     def nodes(self) -> dict[str, Node]:
-        """The living nodes. This, `draining` and `autoscaler_limits` are answered in the caller's thread."""
+        """Return the living nodes by id. Like `draining` and `autoscaler_limits`, this runs in the caller's thread."""
         nodes = {entry["NodeID"]: _node(entry) for entry in ray.nodes() if entry["Alive"]}
-        self._known.update(nodes)
+        self._known_nodes.update(nodes)
         return nodes
 
     def draining(self) -> dict[str, float]:
-        """The nodes that have had notice, and the seconds that each has left."""
+        """Return the seconds that each draining node has left, by its id."""
         deadlines = ray_state.get_draining_nodes()
         return {node: max(ms / 1000 - time.time(), 0) if ms else math.inf for node, ms in deadlines.items()}
 
     def autoscaler_limits(self) -> Resources | None:
-        """The most of each resource that the autoscaler's kinds of node could bring, if there is an autoscaler."""
+        """Return the most of each resource that the autoscaler could add, or None if there is no autoscaler."""
         limits: Resources | None = ray_state.get_max_resources_from_cluster_config()
         return limits
 
@@ -92,26 +92,26 @@ class RayCalls:
         self._jobs.put(None)
 
     def reserve(
-        self, resources: Resources, avoid: Collection[str], granted: Callable[[Node, list[str]], None], ended: Ended
+        self, resources: Resources, avoid: Collection[str], granted: Callable[[Node, list[str]], None], on_exit: OnExit
     ) -> Actor:
-        """Until Ray can grant it, this is demand that its autoscaler sees."""
+        """Ask for an actor that holds one slot. While it is pending, Ray's autoscaler sees it as demand."""
         custom = {name: amount for name, amount in resources.items() if amount}
         options = {"num_cpus": custom.pop("CPU", 0), "num_gpus": custom.pop("GPU", 0), "resources": custom}
         if "memory" in custom:
             options["memory"] = custom.pop("memory")
         if avoid:
-            options["label_selector"] = _avoiding(avoid)
+            options["label_selector"] = _selector_avoiding(avoid)
 
         def placed(where: tuple[str, list[str]]) -> None:
-            if (node := self._known.get(where[0]) or self.nodes().get(where[0])) is not None:
+            if (node := self._known_nodes.get(where[0]) or self.nodes().get(where[0])) is not None:
                 granted(node, where[1])
             self._call(actor, "hold")
 
-        actor = self._make(self._slot, ended, **options)
+        actor = self._make(self._slot, on_exit, **options)
         self._call(actor, "where", then=placed)
         return actor
 
-    def start_agent(self, node: Node, payload: bytes, running: Callable[[], None], ended: Ended) -> Actor:
+    def start_agent(self, node: Node, payload: bytes, running: Callable[[], None], on_exit: OnExit) -> Actor:
         def check(versions: dict[str, str | None]) -> None:
             for name, ours in (("Shoal", shoal.__version__), ("torch", importlib.metadata.version("torch"))):
                 if _release(theirs := versions[name]) != _release(ours):
@@ -122,57 +122,60 @@ class RayCalls:
             running()
             self._call(actor, "serve", payload)
 
-        actor = self._make(self._agent, ended, scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False))
+        there = NodeAffinitySchedulingStrategy(node.id, soft=False)
+        actor = self._make(self._agent, on_exit, scheduling_strategy=there)
         self._call(actor, "versions", then=check)
         return actor
 
     def await_group(
-        self, resources: Resources, at_least: int, at_most: int, avoid: Collection[str], ended: Ended
+        self, resources: Resources, at_least: int, at_most: int, avoid: Collection[str], on_exit: OnExit
     ) -> Actor:
-        """It ends when Ray has had room for the group, and has got that room back."""
+        """Start an actor that exits once Ray has room for `at_least` slots together. That room is not kept."""
 
         def answered(is_free: bool) -> None:
             if is_free:
-                self._end(actor, Ending("done"))
+                self._end(actor, ActorExit("done"))
             else:
                 self._call(actor, "is_free", then=answered)
 
         bundle = {name: amount for name, amount in resources.items() if amount}
         here = NodeAffinitySchedulingStrategy(self.own_node, soft=True)
-        arguments = bundle, at_least, at_most, _avoiding(avoid)
-        actor = self._make(self._group, ended, *arguments, lifetime="detached", scheduling_strategy=here)
+        arguments = bundle, at_least, at_most, _selector_avoiding(avoid)
+        actor = self._make(self._group, on_exit, *arguments, lifetime="detached", scheduling_strategy=here)
         answered(False)
         return actor
 
     def kill(self, actor: Actor) -> None:
-        """Its `ended` is not called after this."""
+        """Kill an actor without calling its `on_exit`."""
         actor.wanted = False
         self.later(lambda: actor.handle and ray.kill(actor.handle))
 
-    def _make(self, kind: Any, ended: Ended, *arguments: object, **options: Any) -> Actor:
-        actor = Actor(ended)
-        # Outside any placement group that the driver's own task may be in.
+    def _make(self, kind: Any, on_exit: OnExit, *arguments: object, **options: Any) -> Actor:
+        actor = Actor(on_exit)
+        # "DEFAULT" keeps it out of any placement group that the driver's own task is in.
         options = {"num_cpus": 0, "scheduling_strategy": "DEFAULT", **options}
-        self._attempt(actor, lambda: setattr(actor, "handle", kind.options(**options).remote(*arguments)))
+        self._guarded(actor, lambda: setattr(actor, "handle", kind.options(**options).remote(*arguments)))
         return actor
 
     def _call(self, actor: Actor, method: str, *arguments: object, then: Callable[[Any], None] | None = None) -> None:
-        """Without `then`, the call lasts as long as the actor."""
+        """Call a method, and pass its result to `then`. Without `then`, the actor ends when the call returns."""
 
         def finish(future: Future[Any]) -> None:
             value = future.result()
             if then is None:
-                self._end(actor, Ending("done"))
+                self._end(actor, ActorExit("done"))
             else:
                 then(value)
 
         def call() -> None:
             future = getattr(actor.handle, method).remote(*arguments).future()
-            future.add_done_callback(lambda _: self._attempt(actor, lambda: finish(future)))
+            future.add_done_callback(lambda _: self._guarded(actor, lambda: finish(future)))
 
-        self._attempt(actor, call)
+        self._guarded(actor, call)
 
-    def _attempt(self, actor: Actor, step: Callable[[], None]) -> None:
+    def _guarded(self, actor: Actor, step: Callable[[], None]) -> None:
+        """Run a step in the background thread. If it fails, end the actor with the reason."""
+
         def job() -> None:
             try:
                 if actor.wanted:
@@ -180,19 +183,19 @@ class RayCalls:
             except RayTaskError as error:
                 cause = error.cause
                 text = str(cause) if isinstance(cause, ClusterError) else f"{type(cause).__name__}: {cause}"
-                self._end(actor, Ending("unfit", text))
+                self._end(actor, ActorExit("fatal", text))
             except (ClusterError, RuntimeEnvSetupError, ValueError) as error:
-                self._end(actor, Ending("unfit", str(error)))
+                self._end(actor, ActorExit("fatal", str(error)))
             except OutOfMemoryError:
-                self._end(actor, Ending("out_of_memory", "Ray killed it, since its node was low on memory."))
+                self._end(actor, ActorExit("out_of_memory", "Ray killed it, since its node was low on memory."))
             except RayError as error:  # its process or its node has died
-                self._end(actor, Ending("died", str(error)[-_TEXT_LIMIT:]))
+                self._end(actor, ActorExit("died", str(error)[-_TEXT_LIMIT:]))
 
         self.later(job)
 
-    def _end(self, actor: Actor, ending: Ending) -> None:
+    def _end(self, actor: Actor, ended: ActorExit) -> None:
         self.kill(actor)
-        actor.ended(ending)
+        actor.on_exit(ended)
 
     def _work(self) -> None:
         while (job := self._jobs.get()) is not None:
@@ -208,10 +211,10 @@ def _node(entry: dict[str, Any]) -> Node:
     return Node(entry["NodeID"], cpus, gpus, resources, entry["NodeManagerAddress"])
 
 
-def _avoiding(nodes: Collection[str]) -> dict[str, str]:
+def _selector_avoiding(nodes: Collection[str]) -> dict[str, str]:
     return {"ray.io/node-id": f"!in({','.join(sorted(nodes))})"} if nodes else {}
 
 
 def _release(version: str | None) -> str | None:
-    """A head's CPU build of torch goes with the same release's CUDA build."""
+    """Drop a suffix such as "+cpu", because a head's CPU build of torch works with the workers' CUDA build."""
     return version and version.partition("+")[0]

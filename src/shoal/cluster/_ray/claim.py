@@ -1,35 +1,34 @@
-"""A claim on Ray: it carries out what its `Demand` decides."""
+"""A `Claim` on Ray. It starts and kills the actors that hold slots, as its `Demand` decides."""
 
 import functools
 import logging
 import random
-from typing import TYPE_CHECKING
 
-from shoal.cluster._ray.calls import DEATHS, Actor, Ending
-from shoal.cluster._ray.demand import MOST_ASKED, Demand, Reservation
-from shoal.cluster._runtime import Node, Resources, Slot, format_resources, why_no_node_fits
+from shoal.cluster._agents import AgentRuntime
+from shoal.cluster._ray.calls import MAX_EARLY_DEATHS, Actor, ActorExit, RayCalls
+from shoal.cluster._ray.demand import MAX_PENDING, Demand, Reservation
+from shoal.cluster._resources import Node, Resources, format_resources, why_no_node_fits
+from shoal.cluster._runtime import Slot
 from shoal.errors import ClusterError
-
-if TYPE_CHECKING:
-    from shoal.cluster._ray.runtime import RayRuntime
 
 _PATIENCE_S = (4.0, 8.0)
 _log = logging.getLogger("shoal")
 
 
 class RayClaim:
-    """The runtime's lock guards it."""
+    """The runtime's lock guards all of its state."""
 
-    def __init__(self, runtime: "RayRuntime", resources: Resources) -> None:
-        self._runtime, self._calls, self._resources = runtime, runtime.calls, dict(resources)
+    def __init__(self, runtime: AgentRuntime, calls: RayCalls, resources: Resources) -> None:
+        self.nodes: list[Node] = []  # the cluster's nodes, as the runtime last listed them
+        self._runtime, self._calls, self._resources = runtime, calls, dict(resources)
         self._demand = Demand(random.SystemRandom().uniform(*_PATIENCE_S))
         self._actors: dict[Reservation, Actor] = {}
         self._in_use: dict[Slot, Reservation] = {}
         self._group: Actor | None = None
         self._avoided: frozenset[str] = frozenset()
         self._problem: str | None = None
-        self._deaths: set[int] = set()  # the seconds in which slots have died before any was granted
-        self._begun = self._closed = False
+        self._early_deaths: set[int] = set()  # when pending actors died, in whole seconds, so that a burst counts once
+        self._begun = self.closed = False
 
     def want(self, at_least: int, at_most: int, *, minimum: int = 0, unit: int = 1) -> None:
         with self._runtime.changed:
@@ -49,7 +48,7 @@ class RayClaim:
             slots = []
             for one in self._demand.take(at_least, at_most):
                 assert one.node is not None
-                slots.append(slot := self._runtime.occupy(one.node, self._resources, one.devices, self._freed))
+                slots.append(slot := self._runtime.add_slot(one.node, self._resources, one.devices, self._freed))
                 self._in_use[slot], self._begun, self._problem = one, True, None
             return slots
 
@@ -59,31 +58,31 @@ class RayClaim:
 
     def obstacle(self) -> str | None:
         with self._runtime.changed:
-            return self._problem or why_no_node_fits(self._resources, self._runtime.recent_nodes)
+            return self._problem or why_no_node_fits(self._resources, self.nodes)
 
     def close(self) -> None:
         with self._runtime.changed:
-            self._closed = True
-            self._runtime.claims.discard(self)
+            self.closed = True
             for one in list(self._demand.reservations):
                 self._give_back(one)
             self._forget_group()
         self._calls.flush()  # the caller may go on to `ray.shutdown()`
 
     def advance(self, now: float, avoid: frozenset[str]) -> None:
+        """Bring the reservations up to date with the agents, and then carry out what the demand decides."""
         demand = self._demand
         demand.now = now
         for one in list(demand.reservations):
             if one.node is None:
-                if avoid != self._avoided:  # it may be stuck on such a node, or kept from one that is back
+                if avoid != self._avoided:  # it may be stuck on a bad node, or barred from one that has recovered
                     self._give_back(one)
-            elif self._runtime.refusal(one.node) is not None:
+            elif self._runtime.why_excluded(one.node) is not None:
                 self.forget(one.node)
-            # One that has been used has the modules that its kind of process needs, and others would only delay it.
-            elif (ready := self._runtime.prepare(one.node, warm=not one.used)) is None:
-                self._give_back(one)
+            # A slot that was used before already has its modules preloaded, and more would only delay its next process.
+            elif self._runtime.keep_agent(one.node, preload=not one.used):
+                one.ready = self._runtime.is_ready(one.node)
             else:
-                one.ready = ready
+                self._give_back(one)
         if avoid != self._avoided:
             self._avoided = avoid
             self._forget_group()
@@ -93,45 +92,45 @@ class RayClaim:
         if changes.forget_group and self._group is not None:
             self._calls.kill(self._group)
         if changes.await_group:
-            wanted = demand.at_least, min(demand.at_most, demand.at_least + MOST_ASKED)
+            wanted = demand.at_least, min(demand.at_most, demand.at_least + MAX_PENDING)
             self._group = self._calls.await_group(self._resources, *wanted, avoid, self._on_group)
         for one in changes.ask:
-            granted, ended = functools.partial(self._on_grant, one), functools.partial(self._on_end, one)
-            self._actors[one] = self._calls.reserve(self._resources, avoid, granted, ended)
+            granted, on_exit = functools.partial(self._on_grant, one), functools.partial(self._on_end, one)
+            self._actors[one] = self._calls.reserve(self._resources, avoid, granted, on_exit)
 
     def forget(self, node: Node) -> None:
-        """The node's agent has gone, or could not start."""
+        """Give back the unused slots on a node whose agent has gone or could not start."""
         for one in [one for one in self._demand.reservations if one.node == node]:
             self._give_back(one)
-            if (refusal := self._runtime.refusal(node)) is not None:
-                self._fail(refusal)
+            if (reason := self._runtime.why_excluded(node)) is not None:
+                self._fail(reason)
 
     def _on_grant(self, reservation: Reservation, node: Node, devices: list[str]) -> None:
         with self._runtime.changed:
             self._demand.granted(reservation, node, tuple(devices))
-            self._deaths.clear()
+            self._early_deaths.clear()
         self._runtime.wake()
 
-    def _on_end(self, reservation: Reservation, ending: Ending) -> None:
+    def _on_end(self, reservation: Reservation, ended: ActorExit) -> None:
         with self._runtime.changed:
             self._give_back(reservation)
             for slot in [slot for slot, one in self._in_use.items() if one is reservation]:
-                # Ray may now give its resources to another.
-                self._runtime.stop(slot, out_of_memory=ending.cause == "out_of_memory")
+                # Ray may now give the slot's resources to another job, so its process must go.
+                self._runtime.stop(slot, out_of_memory=ended.cause == "out_of_memory")
             if reservation.node is None:
-                self._deaths.add(int(self._demand.now))
-            if ending.cause == "unfit" or len(self._deaths) >= DEATHS:
-                self._fail(f"Ray cannot reserve {format_resources(self._resources)}: {ending.text}")
+                self._early_deaths.add(int(self._demand.now))
+            if ended.cause == "fatal" or len(self._early_deaths) >= MAX_EARLY_DEATHS:
+                self._fail(f"Ray cannot reserve {format_resources(self._resources)}: {ended.text}")
 
-    def _on_group(self, ending: Ending) -> None:
+    def _on_group(self, ended: ActorExit) -> None:
         with self._runtime.changed:
             self._forget_group()
-            if ending.cause == "unfit":
-                self._fail(f"Ray cannot reserve a group of {format_resources(self._resources)} each: {ending.text}")
+            if ended.cause == "fatal":
+                self._fail(f"Ray cannot reserve a group of {format_resources(self._resources)} each: {ended.text}")
 
     def _freed(self, slot: Slot) -> None:
         reservation = self._in_use.pop(slot)
-        if self._closed or reservation not in self._actors or not self._runtime.is_ready(slot.node):
+        if self.closed or reservation not in self._actors or not self._runtime.is_ready(slot.node):
             self._give_back(reservation)
         else:
             self._demand.freed(reservation)
@@ -148,7 +147,7 @@ class RayClaim:
             self._group = None
 
     def _fail(self, problem: str) -> None:
-        """It ends a run that has not begun. One that has goes on without the node."""
+        """Record a problem. It ends a run that has had no slot yet. Any other run warns and goes on."""
         if self._begun and self._problem is None:
             _log.warning("%s", problem)
         self._problem = problem

@@ -1,11 +1,7 @@
-"""Many machines, through Ray Core. Ray itself is imported only when a `RayCluster` is made.
+"""`RayCluster`, and the connection to Ray that such objects share."""
 
-Ray reserves: each slot is an idle actor that holds its resources. Shoal starts: an agent on each node in use
-forks the processes from a warm server. Both are owned by the driver, so Ray ends them if it dies.
-"""
-
-import functools
 import os
+import threading
 from typing import TYPE_CHECKING
 
 from shoal._base import install_line
@@ -15,17 +11,21 @@ from shoal.errors import ClusterError, ConfigError
 if TYPE_CHECKING:
     from shoal.cluster._ray.runtime import RayRuntime
 
+_lock = threading.Lock()
+_connected: list[Cluster] = []
+
 
 class RayCluster(Cluster):
-    """A running Ray cluster. Thread-safe.
+    """A Ray cluster that is already running. Any thread may use it.
 
     Args:
-        address: Its head, as "HOST:PORT". "auto" is the cluster that this process has joined, else the one at
-            `RAY_ADDRESS`, else the one that this machine is a node of. Only "local" starts a new one, on loopback.
-        interface: The network interface for control, collectives, state hand-over and the queue: a name such as
-            "eth0", or a network such as "10.0.0.0/16". By default `SHOAL_INTERFACE`, else the one that Ray uses.
-        encrypt_bulk: Whether the queue's values, and files on their way to and from workers, are encrypted
-            between hosts. Shoal's messages always are.
+        address: The cluster's head, as "HOST:PORT". "auto" means the cluster that this process has joined, else the
+            one at `RAY_ADDRESS`, else the one that this machine is a node of. "local" starts a new Ray on loopback.
+        interface: The network interface for control messages, collectives, copies of the state, and the queue. Give a
+            name such as "eth0", or a network such as "10.0.0.0/16". The default is `SHOAL_INTERFACE`, else the
+            interface that Ray uses.
+        encrypt_bulk: Whether to encrypt the queue's values, and files on their way to and from workers, between
+            hosts. Shoal's control messages are always encrypted.
     """
 
     _runtime: "RayRuntime"
@@ -37,15 +37,18 @@ class RayCluster(Cluster):
         if not isinstance(encrypt_bulk, bool):
             raise ConfigError(f"encrypt_bulk must be True or False, not {encrypt_bulk!r}.")
         try:
-            from shoal.cluster._ray.joining import join, leave
+            from shoal.cluster._ray.joining import join_ray
             from shoal.cluster._ray.runtime import RayRuntime
         except ModuleNotFoundError as error:
             if error.name != "ray":
                 raise
             raise ClusterError(f"Ray is not installed. {install_line('ray')}") from None
         interface = interface or os.environ.get("SHOAL_INTERFACE") or ("lo" if address == "local" else None)
-        join(address, self)
-        self._leave = functools.partial(leave, self)
+        with _lock:
+            if join_ray(address):
+                _connected[:] = [self]
+            elif _connected:
+                _connected.append(self)
         try:
             self._runtime = RayRuntime(interface, encrypt_bulk)
         except BaseException:
@@ -53,6 +56,21 @@ class RayCluster(Cluster):
             raise
 
     def close(self) -> None:
-        """End all that Shoal runs on the cluster, and leave Ray if this object joined it."""
+        """End every process that Shoal runs on the cluster, and leave Ray if only this object had joined it."""
         self._runtime.close()
         self._leave()
+
+    def _leave(self) -> None:
+        import ray
+
+        with _lock:
+            if self in _connected:
+                _connected.remove(self)
+                if not _connected:
+                    ray.shutdown()
+
+
+def connected_clusters() -> list[Cluster]:
+    """Return the open clusters that share Shoal's connection to Ray. There are none if the user called `ray.init`."""
+    with _lock:
+        return list(_connected)

@@ -1,29 +1,27 @@
-"""What one claim should hold and ask of Ray. Events go in and changes come out: no clock or actor is here.
+"""Decides which slots one claim should ask of Ray, keep or give back. It uses no clock and no actor itself.
 
-Slots are asked for one by one, so that each can be given back alone. That could leave two runs with half of what
-each needs. So a claim that stays short of its minimum gives back what it has, and waits for a whole group.
+Slots are requested one by one, so that each can be given back alone. That could leave two runs each holding half of
+what it needs. So a claim that stays below its minimum gives back what it has, and waits for a whole group instead.
 """
 
 import math
 from dataclasses import dataclass, field
 
-from shoal.cluster._runtime import Node
+from shoal.cluster._resources import Node
 
-MOST_ASKED = 1024
-_SETTLE_S = 2.0  # slots that were free together arrive within this of each other
-_ANSWER_S = 10.0  # and the first within this
-_LINGER_S = 1.0  # a lost worker's slot is wanted again in a moment
+MAX_PENDING = 1024
+_SETTLE_S = 2.0  # Ray grants slots that are free at the same time within this long of each other
+_ANSWER_S = 10.0  # and grants the first of them within this long
+_LINGER_S = 1.0  # an unwanted slot is kept this long, because a lost worker's replacement soon asks for it
 _RETRY_S = 1.0
-_MOST_DOUBLINGS = 4
+_MAX_DOUBLINGS = 4
 
 
 @dataclass(eq=False)
 class Reservation:
-    node: Node | None = None
-    """None until Ray has granted it."""
+    node: Node | None = None  # None until Ray has granted it
     devices: tuple[str, ...] = ()
-    ready: bool = False
-    """Its node's agent can start a process."""
+    ready: bool = False  # whether its node's agent can start a process
     used: bool = False
 
 
@@ -37,14 +35,14 @@ class Changes:
 
 class Demand:
     def __init__(self, patience_s: float) -> None:
-        """`patience_s` is how long a part of the minimum is kept. Claims must differ in it, or they might tie.
+        """`patience_s` is how long to hold too few slots before giving them back. It must differ between claims.
 
-        It doubles after each try that fails, since on a busy node the rest may only be slow to start.
+        Otherwise two claims could give back and ask again in step for ever. It doubles after each failed try, because
+        on a busy node the missing slots may only be slow to start.
         """
         self.now = 0.0
         self.at_least = self.at_most = 0
-        self.reservations: list[Reservation] = []
-        """Those that are not in use."""
+        self.reservations: list[Reservation] = []  # pending or granted, but not in use
         self._patience_s, self._doublings = patience_s, 0
         self._group: tuple[int, int] | None = None
         self._asked_at: float | None = None
@@ -70,7 +68,7 @@ class Demand:
         self._group = None
 
     def offered(self) -> list[Reservation]:
-        """New ones are kept back while more may follow, so that a run starts on all the room that there is."""
+        """Return the usable slots. New ones are held back while more may follow, so a run starts at its full size."""
         ready = [one for one in self.reservations if one.ready]
         return [one for one in ready if one.used] if self._settling else ready
 
@@ -97,20 +95,20 @@ class Demand:
             self._group, changes.forget_group = None, True
         patience_s = self._patience_s * 2**self._doublings
         if 0 < len(held) < self.at_least and self.now - self._granted_at >= patience_s:
-            self._doublings = min(self._doublings + 1, _MOST_DOUBLINGS)
+            self._doublings = min(self._doublings + 1, _MAX_DOUBLINGS)
             changes.give_back, self.reservations = self.reservations, []
             if self._group is None:
                 self._group, changes.await_group = (self.at_least, self.at_most), True
         if self._group is None and self.now - self._failed_at >= _RETRY_S:
-            count = min(self.at_most, MOST_ASKED + len(held)) - len(self.reservations)
+            count = min(self.at_most, MAX_PENDING + len(held)) - len(self.reservations)
             changes.ask = [Reservation() for _ in range(count)]
             self.reservations += changes.ask
             if changes.ask and self._asked_at is None:
                 self._asked_at = self.now
-        self._shed(changes)
+        self._give_back_surplus(changes)
         return changes
 
-    def _shed(self, changes: Changes) -> None:
+    def _give_back_surplus(self, changes: Changes) -> None:
         if len(self.reservations) <= self.at_most:
             self._surplus_since = None
         elif self._surplus_since is None:

@@ -1,4 +1,4 @@
-"""Gives a blocking method an `async_` twin, which works from any event loop and can be cancelled."""
+"""Makes the `async_` version of a blocking method. It works from any event loop, and can be cancelled."""
 
 import asyncio
 import contextvars
@@ -15,12 +15,12 @@ _cancellation: contextvars.ContextVar[Future[None]] = contextvars.ContextVar("ca
 
 
 def on_cancel(action: Callable[[], object]) -> None:
-    """If this runs under a twin, call `action` when that is cancelled, even if it has been already."""
+    """Inside an `async_` call, run `action` when that call is cancelled, or now if it already has been."""
     if (cancellation := _cancellation.get(None)) is not None:
         cancellation.add_done_callback(lambda _: action())
 
 
-def twin(
+def async_version(
     method: Callable[Concatenate[_Self, _Arguments], _Result],
 ) -> Callable[Concatenate[_Self, _Arguments], Coroutine[Any, Any, _Result]]:
     async def call(self: _Self, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
@@ -34,7 +34,7 @@ def twin(
             except BaseException as error:
                 outcome.set_exception(error)
 
-        # Not a pool: calls that wait for rows would take up its threads, and starve the puts that they wait for.
+        # A pool would fill up with calls that wait for rows, and leave no thread for the puts that they wait for.
         threading.Thread(target=run, name="shoal-queue-call", daemon=True).start()
         try:
             return await asyncio.wrap_future(outcome)

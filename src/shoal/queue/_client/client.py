@@ -1,4 +1,4 @@
-"""The calls that producers and consumers make."""
+"""`QueueClient`: the calls that producers and consumers make."""
 
 import contextlib
 import os
@@ -6,21 +6,23 @@ import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
+
+from msgspec import Meta
 
 from shoal.errors import ConfigError, DataError, QueueClosedError, UsageError
 from shoal.queue import _protocol as p
-from shoal.queue._client.arguments import (
-    checked_count,
+from shoal.queue._arguments import (
     checked_name,
-    checked_seconds,
+    checked_number,
     checked_tags,
+    checked_timeout,
     key_of,
     listed_keys,
     path_of,
 )
-from shoal.queue._client.async_calls import twin
-from shoal.queue._client.meta import BatchMeta, Key, meta_of, rows_of
+from shoal.queue._client.async_calls import async_version
+from shoal.queue._client.batch_meta import BatchMeta, Key, meta_of, rows_of
 from shoal.queue._client.samplers import Sampler, Sampling
 from shoal.queue._client.session import Session
 from shoal.queue._client.snapshot import save_snapshot
@@ -30,19 +32,25 @@ if TYPE_CHECKING:
     from tensordict import TensorDict
 
 Tags = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+_Answer = TypeVar("_Answer")
+_BatchSize = Annotated[int, Meta(ge=1, le=p.MAX_ROWS)]
 _PUT_TIMEOUT_S = 600.0
 _reopening: dict[int, threading.Lock] = {}  # by process, since a lock may be held at a fork
 
 
 def connect(address: str, transport: Literal["auto", "tcp"] = "auto") -> "QueueClient":
-    """A client of the queue at `address`. With "auto", shards on this host are reached through shared memory."""
+    """Connect to the queue whose `SampleQueue.address` is given.
+
+    With `transport="auto"`, shards on this host are reached through shared memory. "tcp" uses TCP for all of them.
+    """
     return QueueClient(address, transport)
 
 
 class QueueClient:
-    """Any thread may use it, and each call has an `async_` twin. Its leases end when it does.
+    """A connection to a queue. Make one with `connect`. When it is closed, its leases end.
 
-    In a forked child, or once unpickled, it is a new client of the same queue.
+    Any thread may use it, and every method has an `async_` version. In a forked child, or after it is unpickled, it is
+    a new client of the same queue.
     """
 
     def __init__(self, address: str, transport: Literal["auto", "tcp"] = "auto") -> None:
@@ -60,15 +68,17 @@ class QueueClient:
         tags: Tags | None = None,
         timeout: float | None = _PUT_TIMEOUT_S,
     ) -> BatchMeta:
-        """Add rows to a partition, or with `metadata`, add or replace columns of those rows. All appear at once.
+        """Add rows to a partition, or add or replace columns of existing rows. The whole put appears at once.
 
         Args:
             data: Tensors, nested tensors and lists of JSON-like objects, with rows along the first dimension.
+            partition_id: The partition that gets the new rows. It is created by its first put.
+            metadata: The existing rows that get these columns, in place of `partition_id`.
             tags: Small values that samplers can see: one dict for all the rows, or one for each.
-            timeout: How long to wait for room.
+            timeout: How many seconds to wait for room. None waits for ever.
 
         Returns:
-            The rows' meta. If `metadata` was given, it has the same lease, and the new fields too.
+            The rows' meta. If `metadata` was given, the result has the same lease, and the new fields too.
         """
         if metadata is None:
             if partition_id is None:
@@ -89,18 +99,18 @@ class QueueClient:
         *,
         sampler: Sampler | Sequence[Sampler] | None = None,
     ) -> BatchMeta:
-        """Wait for rows that have these fields and that the task has not had, and lease them.
+        """Wait for `batch_size` rows that have `data_fields` and that the task has not had yet, and lease them.
 
-        The last batch of a sealed partition may be short.
+        The oldest rows come first, unless `sampler` says otherwise. The last batch of a sealed partition may be short.
 
         Raises:
-            TimeoutError: No batch came in time.
-            EndOfPartition: The partition is sealed, and the task has had all of it.
+            QueueTimeoutError: No batch came within `timeout` seconds.
+            EndOfPartition: The partition is sealed, and the task has had all its rows.
         """
         paths = [*map(path_of, listed_keys(data_fields))]
-        fields, count = [*map(key_of, paths)], checked_count("batch_size", batch_size, p.MAX_ROWS)
+        fields, count = [*map(key_of, paths)], checked_number("batch_size", batch_size, _BatchSize)
         query = p.Query(_partition(partition_id), checked_name("task_name", task_name), paths)
-        sampling, timeout = Sampling(query, count, sampler), checked_seconds("timeout", timeout)
+        sampling, timeout = Sampling(query, count, sampler), checked_timeout("timeout", timeout)
         if sampling.chooser is None:
             batch = self._session.take(query, count, timeout)
         else:
@@ -108,11 +118,11 @@ class QueueClient:
         return sampling.arrange(meta_of(batch, fields))
 
     def get_data(self, metadata: BatchMeta, data_fields: Iterable[Key] | None = None) -> "TensorDict":
-        """The rows' values, on the CPU. They are the caller's own, and stay valid whatever becomes of the queue.
+        """Read the rows' values onto the CPU. You may change them, and they stay valid whatever happens to the queue.
 
         Raises:
             StaleMetaError: Some of the rows have been cleared.
-            RowsLostError: Some were on a shard that has been lost.
+            RowsLostError: Some of the rows were on a shard that has been lost.
         """
         from shoal.queue._client.values import decode
 
@@ -120,18 +130,18 @@ class QueueClient:
         fields = metadata.data_fields if data_fields is None else listed_keys(data_fields)
         paths = None if fields is None else [*map(path_of, fields)]
         located, buffers = self._session.read(p.Locate(rows, paths, borrow=self._transport == "auto"))
-        return decode(len(metadata), located.fields, located.runs, buffers)
+        return decode(len(metadata), located.fields, located.segments, buffers)
 
     def ack(self, metadata: BatchMeta) -> None:
-        """Finish these rows for their task. If the lease on any is over, raises `StaleMetaError` and finishes none."""
+        """Mark these rows as done for their task. If any lease has ended, raise `StaleMetaError` and mark none."""
         self._call(p.Ack(rows_of(metadata)))
 
     def release(self, metadata: BatchMeta, *, failed: bool = True) -> None:
-        """Have these rows offered again. Each failure counts towards the queue's `max_attempts`."""
+        """End the lease, so that these rows are offered again. If `failed`, this counts towards `max_attempts`."""
         self._call(p.Release(rows_of(metadata), bool(failed)))
 
     def seal(self, partition_id: str) -> None:
-        """Say that no more rows will come. Columns still may."""
+        """Declare that the partition will get no more rows. Its rows may still get new columns."""
         self._call(p.Seal(_partition(partition_id)))
 
     def clear_samples(self, metadata: BatchMeta) -> None:
@@ -139,26 +149,23 @@ class QueueClient:
         self._call(p.Clear(rows_of(metadata)))
 
     def clear_dropped(self, partition_id: str, task_name: str = "default") -> int:
-        """Remove the rows that a task has set aside or found too stale, for every task. Returns how many."""
-        return int(self._call(p.ClearDropped(_partition(partition_id), checked_name("task_name", task_name)), int))
+        """Remove the rows that a task has set aside or found too stale, for every task. Return how many."""
+        return self._call(p.ClearDropped(_partition(partition_id), checked_name("task_name", task_name)), int)
 
     def clear_partition(self, partition_id: str) -> None:
         """Remove a partition, with its rows, tasks and seal."""
-        self._call(p.Drop(_partition(partition_id)))
+        self._call(p.ClearPartition(_partition(partition_id)))
 
     def list_partitions(self) -> list[str]:
-        """Their ids, the oldest first."""
-        return list(self._call(p.ListPartitions(), list[str]))
+        """Return the partitions' ids, the oldest first."""
+        return self._call(p.ListPartitions(), list[str])
 
     def task_status(self, partition_id: str, task_name: str = "default") -> TaskStatus:
-        """How many of the partition's rows are waiting, leased, acknowledged or set aside."""
-        status: TaskStatus = self._call(
-            p.GetStatus(_partition(partition_id), checked_name("task_name", task_name)), TaskStatus
-        )
-        return status
+        """Count the partition's rows that are waiting, leased, acknowledged or set aside in one task."""
+        return self._call(p.GetStatus(_partition(partition_id), checked_name("task_name", task_name)), TaskStatus)
 
     def reset_task(self, partition_id: str, task_name: str = "default", *, only_set_aside: bool = False) -> None:
-        """Offer the task every row again, ending its leases; or only those that it has set aside."""
+        """End the task's leases and offer it every row again. With `only_set_aside`, offer just those rows again."""
         self._call(p.Reset(_partition(partition_id), checked_name("task_name", task_name), bool(only_set_aside)))
 
     def kv_put(
@@ -170,62 +177,61 @@ class QueueClient:
         tags: Tags | None = None,
         timeout: float | None = _PUT_TIMEOUT_S,
     ) -> BatchMeta:
-        """Put a row under each key. Where a key has a row, its fields and tags are added to or replaced."""
+        """Put a row under each key. If a key already has a row, add to or replace that row's fields and tags."""
         return self._put(data, partition_id, tags, timeout, keys=_keys(keys))
 
     def kv_get(
         self, keys: str | Iterable[str], partition_id: str, data_fields: Iterable[Key] | None = None
     ) -> "TensorDict":
-        """A row for each key, with no lease. An unknown key raises `StaleMetaError`."""
-        batch = self._call(p.Find(_partition(partition_id), _keys(keys)), p.Batch)
+        """Read the row of each key, without leasing it. An unknown key raises `StaleMetaError`."""
+        batch = self._call(p.FindKeys(_partition(partition_id), _keys(keys)), p.Batch)
         return self.get_data(meta_of(batch), data_fields)
 
     def kv_list(self, partition_id: str, tags: Mapping[str, Any] | None = None) -> dict[str, dict[str, Any]]:
-        """The keys whose rows have these tags, each with all its tags."""
-        return dict(self._call(p.ListKeys(_partition(partition_id), checked_tags(tags or {})), dict[str, p.Tags]))
+        """Return the keys whose rows have these tags, each with all of its row's tags."""
+        return self._call(p.ListKeys(_partition(partition_id), checked_tags(tags or {})), dict[str, p.Tags])
 
     def kv_delete(self, keys: str | Iterable[str], partition_id: str) -> None:
-        """Remove the rows of those keys that have one."""
-        self._call(p.Delete(_partition(partition_id), _keys(keys)))
+        """Remove the rows of these keys. An unknown key is ignored."""
+        self._call(p.DeleteKeys(_partition(partition_id), _keys(keys)))
 
     def stats(self) -> QueueStats:
-        """The queue's counters."""
-        stats: QueueStats = self._call(p.GetStats(), QueueStats)
-        return stats
+        """Return the queue's counters, and the state of its shards and tasks."""
+        return self._call(p.GetStats(), QueueStats)
 
     def snapshot(self, path: str | os.PathLike[str]) -> None:
-        """Write the queue as it is now into one file, which appears whole. Others wait while rows are listed."""
+        """Write the queue as it is now into one file, atomically. Other calls wait while its rows are listed."""
         save_snapshot(self._session, Path(path).expanduser())
 
     def close(self) -> None:
-        """Give back this client's leases, and end the calls that it has waiting."""
+        """End this client's leases without counting a failure, and make its waiting calls raise."""
         self._close(failed=False)
 
-    async_put = twin(put)
-    async_get_meta = twin(get_meta)
-    async_get_data = twin(get_data)
-    async_ack = twin(ack)
-    async_release = twin(release)
-    async_seal = twin(seal)
-    async_clear_samples = twin(clear_samples)
-    async_clear_dropped = twin(clear_dropped)
-    async_clear_partition = twin(clear_partition)
-    async_list_partitions = twin(list_partitions)
-    async_task_status = twin(task_status)
-    async_reset_task = twin(reset_task)
-    async_kv_put = twin(kv_put)
-    async_kv_get = twin(kv_get)
-    async_kv_list = twin(kv_list)
-    async_kv_delete = twin(kv_delete)
-    async_stats = twin(stats)
-    async_snapshot = twin(snapshot)
-    async_close = twin(close)
+    async_put = async_version(put)
+    async_get_meta = async_version(get_meta)
+    async_get_data = async_version(get_data)
+    async_ack = async_version(ack)
+    async_release = async_version(release)
+    async_seal = async_version(seal)
+    async_clear_samples = async_version(clear_samples)
+    async_clear_dropped = async_version(clear_dropped)
+    async_clear_partition = async_version(clear_partition)
+    async_list_partitions = async_version(list_partitions)
+    async_task_status = async_version(task_status)
+    async_reset_task = async_version(reset_task)
+    async_kv_put = async_version(kv_put)
+    async_kv_get = async_version(kv_get)
+    async_kv_list = async_version(kv_list)
+    async_kv_delete = async_version(kv_delete)
+    async_stats = async_version(stats)
+    async_snapshot = async_version(snapshot)
+    async_close = async_version(close)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        # To a generator, an exception in the loop that it feeds is a GeneratorExit.
+        # GeneratorExit counts as a failure, because that is how a generator sees an exception in the loop it feeds.
         self._close(failed=kind is not None and not issubclass(kind, EOFError | KeyboardInterrupt))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -233,13 +239,13 @@ class QueueClient:
 
     def _open(self) -> None:
         self._current = Session(self._address, local=self._transport == "auto")
-        self._goodbye = weakref.finalize(self, self._current.link.post, p.Bye(failed=True))
+        self._goodbye = weakref.finalize(self, self._current.link.post, p.Goodbye(failed=True))
         self._goodbye.atexit = False
 
     def _close(self, *, failed: bool) -> None:
         if self._goodbye.detach() and self._current.pid == os.getpid():
             with contextlib.suppress(QueueClosedError):
-                self._current.link.call(p.Bye(failed))
+                self._current.link.call(p.Goodbye(failed))
 
     @property
     def _session(self) -> Session:
@@ -251,8 +257,9 @@ class QueueClient:
                     self._open()
         return self._current
 
-    def _call(self, body: p.Body, kind: Any = None) -> Any:
-        return self._session.link.call(body, kind)
+    def _call(self, body: p.Body, kind: type[_Answer] | None = None) -> _Answer:
+        answer: _Answer = self._session.link.call(body, kind)
+        return answer
 
     def _put(
         self,
@@ -267,7 +274,7 @@ class QueueClient:
         from shoal.queue._client.values import encode
 
         rows, columns, buffers = encode(data)
-        put = p.Reserve(_partition(partition_id), rows, columns, checked_seconds("timeout", timeout))
+        put = p.Reserve(_partition(partition_id), rows, columns, checked_timeout("timeout", timeout))
         put.target, put.keys = None if metadata is None else rows_of(metadata), None if keys is None else [*keys]
         if tags is not None:
             put.tags = [*map(checked_tags, tags)] if isinstance(tags, list | tuple) else [checked_tags(tags)] * rows

@@ -1,4 +1,4 @@
-"""A client's connection to the controller. Any thread may call, and a finalizer may post."""
+"""A client's connection to the controller, and the form of a queue's address."""
 
 import asyncio
 import contextlib
@@ -6,43 +6,50 @@ import functools
 import itertools
 import logging
 import queue
-import re
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 
 from shoal import errors
 from shoal.queue import _protocol as p
-from shoal.queue._client import pages as _pages
+from shoal.queue._client import memory_mapping
 from shoal.queue._client.async_calls import on_cancel
 from shoal.queue._client.outbox import Outbox
 from shoal.wire import Stream, frame
 
 _MESSAGES: msgspec.msgpack.Decoder[p.ToClient] = msgspec.msgpack.Decoder(p.ToClient)
-_ADDRESS = re.compile(r"shoal-queue://(.+):(\d{1,5})/([0-9a-f]+)")
 _REMINDER_S = 60.0
 _log = logging.getLogger("shoal")
 
-_Answer = p.Reply | p.Refusal | BaseException
+_Answer = p.Reply | p.ErrorReply | BaseException
 
 
 def format_address(host: str, port: int, secret: str) -> str:
     return f"shoal-queue://{host}:{port}/{secret}"
 
 
-class Link:
-    """It stays open after `Bye` for as long as a tensor maps the queue's memory. The controller then ends it."""
+def parse_address(address: object) -> tuple[str, int, str]:
+    """Return the controller's host and port, and the queue's secret."""
+    with contextlib.suppress(ValueError):
+        url = urlsplit(address.strip() if isinstance(address, str) else "")
+        if url.scheme == "shoal-queue" and url.hostname and url.port and url.path[1:].isalnum():
+            return url.hostname, url.port, url.path[1:]
+    raise errors.ConfigError("That is not a queue's address. Pass the whole of `queue.address`.")
+
+
+class ControllerLink:
+    """Any thread may use it. After `Goodbye`, the controller keeps it open while a tensor maps the queue's memory."""
 
     def __init__(self, address: str) -> None:
-        if not (isinstance(address, str) and (match := _ADDRESS.fullmatch(address.strip()))):
-            raise errors.ConfigError("That is not a queue's address. Pass the whole of `queue.address`.")
-        self.where, self.secret = f"{match[1]}:{match[2]}", match[3]
+        host, port, self.secret = parse_address(address)
+        self.where = f"{host}:{port}"
         try:
-            self._stream = Stream.connect((match[1], int(match[2])), self.secret)
+            self._stream = Stream.connect((host, port), self.secret)
             welcome = self._stream.receive(_MESSAGES)
-        except (OSError, OverflowError) as error:
+        except OSError as error:
             raise errors.QueueClosedError(
                 f"Cannot connect to the queue at {self.where}: {error}. It has ended, or the address or its secret "
                 "is wrong."
@@ -50,26 +57,28 @@ class Link:
         assert isinstance(welcome, p.Welcome)
         self.client, self.settings, self.shards = welcome.client, welcome.settings, welcome.shards
         self.lost = set(welcome.lost)
+        # This is called in the listening thread: with the number of a lost shard, or with None when the link ends.
         self.on_loss: Callable[[int | None], None] = lambda shard: None
-        """Called in the link's thread, with a lost shard, or with None when the link ends."""
         self._ended: str | None = None
         self._changed = threading.Condition()
         self._numbers = itertools.count(1)
         self._waiting: dict[int, queue.SimpleQueue[_Answer]] = {}
-        self._outbox = Outbox(self._stream, frame(p.Request(0, p.Beat())), min(self.settings.lease_timeout_s / 4, 1))
+        heartbeat_s = min(self.settings.lease_timeout_s / 4, 1)
+        self._outbox = Outbox(self._stream, frame(p.Request(0, p.Heartbeat())), heartbeat_s)
         threading.Thread(target=self._listen, name="shoal-queue-listen", daemon=True).start()
 
     def post(self, body: p.Body, *, urgent: bool = True) -> None:
+        """Send and expect no answer. This is safe in a finalizer. Unless `urgent`, wait for the next message."""
         if self._ended is None:
             (self._outbox.post if urgent else self._outbox.post_with_next)(frame(p.Request(0, body)))
 
     def call(self, body: p.Body, kind: Any = None, waiting_for: str = "the queue") -> Any:
-        """The answer, decoded as `kind`. If the wait for it is broken off, the request is undone."""
+        """Return the answer, decoded as `kind`. If the wait is interrupted, the request is undone."""
         return self.request(body, kind, waiting_for)[1]
 
     @contextlib.contextmanager
     def holding(self, body: p.Body, kind: Any = None, waiting_for: str = "the queue") -> Iterator[tuple[int, Any]]:
-        """A request's number and answer. What it holds at the end of the block is given up."""
+        """Yield a request's number and answer. Whatever the request still holds after the block is given up."""
         number, answer = self.request(body, kind, waiting_for)
         try:
             yield number, answer
@@ -77,19 +86,19 @@ class Link:
             self.post(p.Cancel(number))
 
     def request(self, body: p.Body, kind: Any, waiting_for: str) -> tuple[int, Any]:
-        number, box = next(self._numbers), queue.SimpleQueue[_Answer]()
+        number, inbox = next(self._numbers), queue.SimpleQueue[_Answer]()
         message = frame(p.Request(number, body))
-        self._waiting[number] = box
+        self._waiting[number] = inbox
         try:
             self.check()
-            on_cancel(lambda: box.put(asyncio.CancelledError()))
+            on_cancel(lambda: inbox.put(asyncio.CancelledError()))
             # Once a put is cancelled, its caller may write over the tensors that it was still copying.
-            if box.empty() or not isinstance(body, p.Commit):
+            if inbox.empty() or not isinstance(body, p.Commit):
                 self._outbox.send(message)
-            if isinstance(body, p.Take | p.Claim):  # its caller may be cancelled just after it has returned
+            if isinstance(body, p.Take | p.TakeChosen):  # its caller may be cancelled just after it has returned
                 on_cancel(lambda: self.post(p.Cancel(number)))
-            answer = _await(box, waiting_for)
-            if isinstance(answer, p.Refusal):  # one for an answer that is too long leaves its lease or pins
+            answer = _await(inbox, waiting_for)
+            if isinstance(answer, p.ErrorReply):  # if the real answer was too long, its lease or pins must be undone
                 error = getattr(errors, answer.error)
                 raise error(answer.text, answer.row_ids) if answer.row_ids else error(answer.text)
         except BaseException:
@@ -104,7 +113,7 @@ class Link:
             raise errors.QueueClosedError(self._ended)
 
     def confirm_loss(self, shard: int, error: OSError) -> None:
-        """After a transfer has failed: return once the controller knows that the shard is lost."""
+        """After a failed transfer, wait for the controller to report the shard as lost. Raise if it does not."""
         with self._changed:
             self._changed.wait_for(lambda: shard in self.lost or self._ended, self.settings.heartbeat_timeout_s + 1)
         self.check()
@@ -116,20 +125,20 @@ class Link:
         timeout, silent_s = self.settings.heartbeat_timeout_s, 0
         try:
             while silent_s < timeout:
-                silent_s += 1  # counted in waits, so that this process's own freeze is not held against it
+                silent_s += 1  # count waits and not time, or a freeze of this process would look like silence
                 if self._stream.wait(1):
                     self._dispatch(self._stream.receive(_MESSAGES))
                     silent_s = 0
             cause = f"its controller was silent for {timeout:g} s"
-            _pages.take_over_loans()  # if it wakes, it will take this client for dead and reuse its pinned memory
+            memory_mapping.copy_borrowed_pages()  # if the controller wakes, it will reuse this client's pinned memory
         except OSError:
             cause = "it was closed, or its controller died"
         self._end(f"The queue at {self.where} is gone: {cause}. Start a new one, with restore= if there is a snapshot.")
 
     def _dispatch(self, message: p.ToClient) -> None:
-        if isinstance(message, p.Reply | p.Refusal):
-            if (box := self._waiting.get(message.number)) is not None:
-                box.put(message)
+        if isinstance(message, p.Reply | p.ErrorReply):
+            if (inbox := self._waiting.get(message.number)) is not None:
+                inbox.put(message)
         elif isinstance(message, p.ShardLost):
             with self._changed:
                 self.lost.add(message.shard)
@@ -140,16 +149,16 @@ class Link:
         with self._changed:
             self._ended = reason
             self._changed.notify_all()
-        for box in self._waiting.copy().values():
-            box.put(errors.QueueClosedError(reason))
+        for inbox in self._waiting.copy().values():
+            inbox.put(errors.QueueClosedError(reason))
         self.on_loss(None)
         self._outbox.close()
 
 
-def _await(box: queue.SimpleQueue[_Answer], waiting_for: str) -> p.Reply | p.Refusal:
+def _await(inbox: queue.SimpleQueue[_Answer], waiting_for: str) -> p.Reply | p.ErrorReply:
     for minutes in itertools.count(1):
         try:
-            answer = box.get(timeout=_REMINDER_S)
+            answer = inbox.get(timeout=_REMINDER_S)
             break
         except queue.Empty:
             _log.warning("Still waiting for %s, after %d min.", waiting_for, minutes)

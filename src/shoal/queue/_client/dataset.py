@@ -1,4 +1,4 @@
-"""A task as a PyTorch dataset."""
+"""`QueueDataset`, which reads a task's batches as a PyTorch dataset."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
@@ -7,22 +7,23 @@ from tensordict import TensorDict, is_non_tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shoal.errors import EndOfPartition
-from shoal.queue._client.arguments import listed_keys
+from shoal.queue._arguments import listed_keys
+from shoal.queue._client.batch_meta import Key
 from shoal.queue._client.client import connect
-from shoal.queue._client.meta import Key
 from shoal.queue._client.samplers import Sampler
 
 
 class QueueDataset(IterableDataset[dict[str, Any]]):
     """Yields a task's batches until the end of its sealed partition. Give a `DataLoader` `batch_size=None`.
 
-    A batch is a plain dict of tensors, and of lists for objects, since a loader cannot convert a TensorDict.
+    A batch is a plain dict, because a loader cannot convert a TensorDict. Its values are tensors, or lists of objects.
 
-    A batch is acknowledged when the next is asked for, so one whose loop body fails is offered again. A loader's
-    workers read ahead of the loop, and there a batch is acknowledged once it is read.
+    A batch is acknowledged when the next is asked for, so if the loop's body fails, that batch is offered again. In a
+    `DataLoader`'s worker processes, which read ahead of the loop, a batch is acknowledged as soon as it is read.
 
     Args:
-        clear: Also remove each batch from the queue, for a task that is the last to need it.
+        clear: Also remove each batch from the queue. Use it in the last task that needs the rows. The other arguments
+            are those of `connect` and `QueueClient.get_meta`.
     """
 
     def __init__(

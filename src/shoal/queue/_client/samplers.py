@@ -1,4 +1,4 @@
-"""Which rows make a batch. Without a sampler, they are the oldest that are ready."""
+"""Samplers choose and order the rows of a batch. Without one, a batch is the oldest rows that are ready."""
 
 import heapq
 import itertools
@@ -8,19 +8,21 @@ from dataclasses import dataclass
 
 from shoal.errors import ConfigError
 from shoal.queue import _protocol as p
-from shoal.queue._client.arguments import checked_count, checked_name, path_of
-from shoal.queue._client.meta import BatchMeta, Key
+from shoal.queue._arguments import checked_name, checked_number, path_of
+from shoal.queue._client.batch_meta import BatchMeta, Key
 
 Chooser = Callable[[BatchMeta, int], Iterable[int] | None]
-"""Your own sampler. Given the oldest ready rows and the batch size, it returns indices into those rows, or
-nothing to wait for a change. It runs in the client."""
+"""A user's own sampler, which runs in the client. It gets the oldest ready rows and the batch size, and returns indices
+into those rows, or None to wait for a change."""
 
 
 @dataclass(frozen=True)
 class WholeGroups:
-    """Only whole groups of `size` rows, each kept together.
+    """A sampler that gives only complete groups of rows, and keeps each group's rows together.
 
-    Rows with the same value of `tag` are a group. Those without it are grouped in the order in which they were put.
+    Attributes:
+        size: How many rows make a group.
+        tag: Rows with the same value of this tag are a group. Rows without it are grouped in the order of their puts.
     """
 
     size: int
@@ -29,7 +31,13 @@ class WholeGroups:
 
 @dataclass(frozen=True)
 class MaxStaleness:
-    """Only rows whose `tag` is at least `version - bound`. The task drops older ones, with their groups."""
+    """A sampler that gives only recent rows. The task drops older ones for good, together with their groups.
+
+    Attributes:
+        version: The current version, such as the number of the training step.
+        bound: How far a row's version may be behind that.
+        tag: The tag that holds each row's version.
+    """
 
     version: float
     bound: float = 0
@@ -38,9 +46,11 @@ class MaxStaleness:
 
 @dataclass(frozen=True)
 class TokenBalanced:
-    """Orders the batch so that the parts of `meta.chunk(ranks)` have nearly equal lengths of `field`.
+    """A sampler that orders the batch so that the parts of `meta.chunk(ranks)` have nearly equal numbers of tokens.
 
-    Groups stay whole if their number is a multiple of `ranks`.
+    Attributes:
+        ranks: The number of parts. Groups stay whole if their number is a multiple of this.
+        field: The field whose lengths are balanced. It must be one of `get_meta`'s `data_fields`.
     """
 
     ranks: int
@@ -51,7 +61,7 @@ Sampler = WholeGroups | MaxStaleness | TokenBalanced | Chooser
 
 
 class Sampling:
-    """What one or several samplers ask for."""
+    """Combines samplers. It writes into the query what the controller must do, and keeps what the client must."""
 
     def __init__(self, query: p.Query, batch_size: int, samplers: Sampler | Sequence[Sampler] | None) -> None:
         self.query = query
@@ -69,19 +79,20 @@ class Sampling:
         size = 1 if len(meta) % (size * ranks) else size
         lengths = next(value for key, value in meta.lengths.items() if path_of(key) == path_of(self._balance.field))
         costs = [sum(lengths[start : start + size]) for start in range(0, len(meta), size)]
-        return meta[[unit * size + row for part in _deal(costs, ranks) for unit in part for row in range(size)]]
+        return meta[[unit * size + row for part in _balance(costs, ranks) for unit in part for row in range(size)]]
 
     def _add(self, sampler: Sampler) -> None:
         query = self.query
         if isinstance(sampler, WholeGroups):
-            query.group_size, query.group_tag = checked_count("size", sampler.size), checked_name("tag", sampler.tag)
+            query.group_size = checked_number("size", sampler.size, p.Count)
+            query.group_tag = checked_name("tag", sampler.tag)
         elif isinstance(sampler, MaxStaleness):
             if not all(isinstance(value, numbers.Real) for value in (sampler.version, sampler.bound)):
                 raise ConfigError(f"{sampler} needs numbers.")
             query.least_version = float(sampler.version - sampler.bound)
             query.version_tag = checked_name("tag", sampler.tag)
         elif isinstance(sampler, TokenBalanced):
-            checked_count("ranks", sampler.ranks)
+            checked_number("ranks", sampler.ranks, p.Count)
             if path_of(sampler.field) not in query.fields:
                 raise ConfigError(f"TokenBalanced needs its field, {sampler.field!r}, in data_fields.")
             self._balance = sampler
@@ -91,8 +102,11 @@ class Sampling:
             raise ConfigError(f"A sampler is WholeGroups(...), MaxStaleness, TokenBalanced or a function: {sampler!r}.")
 
 
-def _deal(costs: list[int], ranks: int) -> list[list[int]]:
-    """Indices in parts of the sizes that `chunk` makes: the dearest first to the lightest, then swaps."""
+def _balance(costs: list[int], ranks: int) -> list[list[int]]:
+    """Divide the indices into parts of the sizes that `chunk` makes, and with nearly equal costs.
+
+    The costliest item left goes to the lightest part. Then the heaviest and lightest parts swap items while that helps.
+    """
     size, extra = divmod(len(costs), ranks)
     parts: list[list[int]] = [[] for _ in range(ranks)]
     open_parts = [(0, rank) for rank in range(min(ranks, len(costs)))]
@@ -101,7 +115,7 @@ def _deal(costs: list[int], ranks: int) -> list[list[int]]:
         parts[rank].append(index)
         if len(parts[rank]) < size + (rank < extra):
             heapq.heappush(open_parts, (load + costs[index], rank))
-    for _ in range(2 * ranks if size <= 32 else 0):  # with more, the dealing alone comes close
+    for _ in range(2 * ranks if size <= 32 else 0):  # larger parts come out close enough without swaps
         loads = [sum(costs[index] for index in part) for part in parts]
         light, heavy = parts[loads.index(min(loads))], parts[loads.index(max(loads))]
         gap = max(loads) - min(loads)

@@ -1,4 +1,4 @@
-"""One process's use of a queue: the exchanges that take more than one request."""
+"""One process's connections to a queue, and the operations that take more than one request."""
 
 import contextlib
 import logging
@@ -8,30 +8,29 @@ from typing import Any
 
 from shoal.errors import EndOfPartition, QueueTimeoutError, UsageError
 from shoal.queue import _protocol as p
-from shoal.queue._client.controller_link import Link
-from shoal.queue._client.meta import Key, meta_of
-from shoal.queue._client.pages import Bytes
+from shoal.queue._client.batch_meta import Key, meta_of
+from shoal.queue._client.controller_link import ControllerLink
+from shoal.queue._client.memory_mapping import Bytes
 from shoal.queue._client.samplers import Chooser
 from shoal.queue._client.transport import ShardGone, Transport
-from shoal.queue._server import SET_ASIDE
 
 _WINDOW_ROWS, _WINDOW_BATCHES = 256, 4
-_IDLE_PIN_BYTES = 2 << 20  # less stays pinned until the next message, which saves a tenth of its get
+_IDLE_PIN_BYTES = 2 << 20  # a smaller read is unpinned with the next message, which saves a tenth of its time
 _log = logging.getLogger("shoal")
 
 
 class Session:
     def __init__(self, address: str, *, local: bool) -> None:
         self.pid = os.getpid()
-        self.link = Link(address)
+        self.link = ControllerLink(address)
         self.transport = Transport(self.link, local=local)
 
     def put(self, request: p.Reserve, buffers: list[Bytes]) -> p.Batch:
-        """Reserve, write, commit. Each new try has one shard fewer, so they end."""
-        room = f"room in the queue for a put to {request.partition!r}"
+        """Reserve room, write the bytes, and commit. If a shard is lost meanwhile, try again on the others."""
+        room, answer = f"room in the queue for a put to {request.partition!r}", list[p.Destination]
         while True:
-            with contextlib.suppress(ShardGone), self.link.holding(request, list[p.Piece], room) as (number, pieces):
-                self.transport.write(buffers, pieces)
+            with contextlib.suppress(ShardGone), self.link.holding(request, answer, room) as (number, destinations):
+                self.transport.write(buffers, destinations)
                 batch: p.Batch | None = self.link.call(p.Commit(number), p.Batch | None)
                 if batch is not None:
                     return batch
@@ -40,7 +39,7 @@ class Session:
         link = self.link
         while True:
             number, located = link.request(request, p.Located, "the queue")
-            large = sum(run.size for runs in located.runs for run in runs) >= _IDLE_PIN_BYTES
+            large = sum(segment.size for segments in located.segments for segment in segments) >= _IDLE_PIN_BYTES
 
             def unpin(columns: list[int], number: int = number, large: bool = large) -> None:
                 link.post(p.Unpin(number, columns), urgent=large)
@@ -53,46 +52,46 @@ class Session:
                     raise
 
     def take(self, query: p.Query, count: int, timeout: float | None) -> p.Batch:
-        return _noted(self._await_rows(p.Take(query, count, timeout), p.Batch, count))
+        return _log_warnings(self._await_rows(p.Take(query, count, timeout), p.Batch, count))
 
     def choose(self, query: p.Query, count: int, timeout: float | None, chooser: Chooser, fields: list[Key]) -> p.Batch:
-        """Let the user's sampler pick. If another client is quicker to those rows, it picks again."""
+        """Let the user's sampler pick rows. If another client leases some of them first, let it pick again."""
         deadline, seen = None if timeout is None else time.monotonic() + timeout, -1
         window = max(_WINDOW_BATCHES * count, _WINDOW_ROWS // query.group_size * query.group_size)
         while True:
             left = None if deadline is None else max(deadline - time.monotonic(), 0)
-            offer: p.Offer = self._await_rows(p.Peek(query, window, left, seen), p.Offer, count)
-            ready = meta_of(offer.batch, fields)
-            picked = chooser(ready, min(count, len(ready)) if offer.final else count)
+            found: p.Candidates = self._await_rows(p.Peek(query, window, left, seen), p.Candidates, count)
+            ready = meta_of(found.batch, fields)
+            picked = chooser(ready, min(count, len(ready)) if found.final else count)
             ids = [] if picked is None else ready[list(picked)].row_ids
             if len(set(ids)) < len(ids):
                 raise UsageError("The sampler chose a row twice.")
-            if ids and (batch := self.link.call(p.Claim(query, ids), p.Batch | None)):
-                return _noted(batch)
+            if ids and (batch := self.link.call(p.TakeChosen(query, ids), p.Batch | None)):
+                return _log_warnings(batch)
             if not ids and len(ready) == window and window < p.MAX_ROWS:
-                window, seen = 2 * window, -1  # what it wants may lie further on
-            elif not ids and offer.final:
+                window, seen = 2 * window, -1  # the sampler may want rows beyond those that it saw
+            elif not ids and found.final:
                 raise EndOfPartition(f"{query.partition!r} is sealed, and the sampler wants none of its last rows.")
-            elif not ids and left == 0:  # a busy partition always has something new to show
+            elif not ids and left == 0:  # in a busy partition, `Peek` itself never times out
                 raise QueueTimeoutError(f"The sampler chose none of {len(ready):,} ready rows in {timeout:g} s.")
             else:
-                seen = offer.version
+                seen = found.version
 
     def _await_rows(self, request: p.Take | p.Peek, kind: type, count: int) -> Any:
         try:
-            return self.link.call(request, kind, _awaited(request.query, count))
+            return self.link.call(request, kind, _describe_wait(request.query, count))
         except EndOfPartition as end:
-            if SET_ASIDE in str(end):  # callers rarely read the end's text
+            if p.SET_ASIDE in str(end):  # callers rarely read this exception's text
                 _log.warning("%s", end)
             raise
 
 
-def _awaited(query: p.Query, count: int) -> str:
+def _describe_wait(query: p.Query, count: int) -> str:
     fields = ", ".join("/".join(name) for name in query.fields)
     return f"{count} rows with {fields} for {query.task!r} in the queue's partition {query.partition!r}"
 
 
-def _noted(batch: p.Batch) -> p.Batch:
-    for note in batch.notes:
-        _log.warning("Task %r in %r: %s", batch.rows.task, batch.rows.partition, note)
+def _log_warnings(batch: p.Batch) -> p.Batch:
+    for warning in batch.warnings:
+        _log.warning("Task %r in %r: %s", batch.rows.task, batch.rows.partition, warning)
     return batch

@@ -1,4 +1,4 @@
-"""A queue in one file: a header, then pieces of rows, then an end mark. Each piece has a checksum."""
+"""Saves a queue to one file, and restores it. The file is a header, chunks with checksums, and an end mark."""
 
 import contextlib
 import os
@@ -12,18 +12,18 @@ import msgspec
 import numpy as np
 import xxhash
 
-from shoal._base import OutputKind, check_format
+from shoal._base import OutputKind, check_format, fault_point
 from shoal.errors import CheckpointError, ConfigError, QueueTimeoutError
 from shoal.queue import _protocol as p
-from shoal.queue._client.pages import Bytes
+from shoal.queue._client.memory_mapping import Bytes
 from shoal.queue._client.session import Session
 from shoal.queue._client.transport import ShardGone
-from shoal.queue._server import check_form, row_starts
+from shoal.queue._put_checks import check_put
 
 _MAGIC, _FORMAT = b"shoal queue snapshot\n", 1
 _SNAPSHOT = OutputKind("a queue's snapshot", _MAGIC)
 _VERSION = struct.Struct("<I")
-_PIECE = struct.Struct("<QQ16s")  # the sizes of the description and of the values, and their XXH3
+CHUNK_HEADER = struct.Struct("<QQ16s")  # the sizes of the description and of the values, and their XXH3
 _DESCRIPTIONS: msgspec.msgpack.Decoder[p.Reserve | p.Seal | None] = msgspec.msgpack.Decoder(p.Reserve | p.Seal | None)
 
 
@@ -43,24 +43,25 @@ def save_snapshot(session: Session, path: Path) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        if error.errno is None:  # the queue's, not the disk's
+        if error.errno is None:  # one of the queue's own errors, not the disk's
             raise
         raise CheckpointError(
-            f"Cannot write the snapshot {path}: {error.strerror}. An earlier one is whole."
+            f"Cannot write the snapshot {path}: {error.strerror}. Any earlier one there is unchanged."
         ) from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
 
 
-def restore_snapshot(session: Session, path: Path) -> None:
+def restore_snapshot(address: str, path: Path) -> None:
+    session = Session(address, local=True)
     try:
         with path.open("rb") as file:
             _check_header(file, path)
             while True:
-                request, values = _read_piece(file, path)
+                request, values = read_chunk(file, path)
                 if request is None:
-                    return
+                    break
                 if isinstance(request, p.Reserve):
                     session.put(request, values)
                 else:
@@ -71,26 +72,28 @@ def restore_snapshot(session: Session, path: Path) -> None:
         if error.errno is None:
             raise
         raise CheckpointError(f"Cannot read the snapshot {path}: {error.strerror}.") from error
+    session.link.call(p.Goodbye(failed=False))
 
 
 def _write(session: Session, file: BinaryIO) -> bool:
-    """False if a shard was lost on the way."""
+    """Write the whole snapshot. Return False if a shard was lost meanwhile, in which case it must be written again."""
     file.write(_MAGIC + _VERSION.pack(_FORMAT))
-    with contextlib.suppress(ShardGone), session.link.holding(p.Freeze()) as (number, _):
-        while (frozen := session.link.call(p.Thaw(number), p.Frozen | None)) is not None:
-            values = session.transport.read(frozen.located, lambda columns: None) if frozen.located else []
-            _write_piece(file, frozen.request, values)
-        _write_piece(file, None, [])
+    with contextlib.suppress(ShardGone), session.link.holding(p.BeginSnapshot()) as (number, _):
+        while (chunk := session.link.call(p.NextChunk(number), p.SnapshotChunk | None)) is not None:
+            values = session.transport.read(chunk.located, lambda columns: None) if chunk.located else []
+            _write_chunk(file, chunk.request, values)
+            fault_point("queue.snapshot_chunk_written")
+        _write_chunk(file, None, [])
         return True
     return False
 
 
-def _write_piece(file: BinaryIO, request: p.Reserve | p.Seal | None, values: Sequence[Bytes]) -> None:
+def _write_chunk(file: BinaryIO, request: p.Reserve | p.Seal | None, values: Sequence[Bytes]) -> None:
     description = msgspec.msgpack.encode(request)
     digest = xxhash.xxh3_128(description)
     for buffer in values:
         digest.update(buffer.data)
-    file.write(_PIECE.pack(len(description), sum(map(len, values)), digest.digest()) + description)
+    file.write(CHUNK_HEADER.pack(len(description), sum(map(len, values)), digest.digest()) + description)
     file.writelines(buffer.data for buffer in values)
 
 
@@ -101,16 +104,16 @@ def _check_header(file: BinaryIO, path: Path) -> None:
     check_format(path, _VERSION.unpack(header[len(_MAGIC) :])[0], _FORMAT, CheckpointError)
 
 
-def _read_piece(file: BinaryIO, path: Path) -> tuple[p.Reserve | p.Seal | None, list[Bytes]]:
+def read_chunk(file: BinaryIO, path: Path) -> tuple[p.Reserve | p.Seal | None, list[Bytes]]:
     at = file.tell()
     with contextlib.suppress(struct.error, ValueError, RecursionError, msgspec.DecodeError):
-        described, stored, digest = _PIECE.unpack(file.read(_PIECE.size))
-        is_whole = described + stored <= os.fstat(file.fileno()).st_size - file.tell()
-        if is_whole and xxhash.xxh3_128_digest(data := file.read(described + stored)) == digest:
-            if not isinstance(request := _DESCRIPTIONS.decode(data[:described]), p.Reserve):
+        description_size, values_size, digest = CHUNK_HEADER.unpack(file.read(CHUNK_HEADER.size))
+        is_whole = description_size + values_size <= os.fstat(file.fileno()).st_size - file.tell()
+        if is_whole and xxhash.xxh3_128_digest(data := file.read(description_size + values_size)) == digest:
+            if not isinstance(request := _DESCRIPTIONS.decode(data[:description_size]), p.Reserve):
                 return request, []
-            check_form(request)
-            if sum(sizes := [row_starts(column, request.rows)[-1] for column in request.columns]) == stored:
-                values = np.frombuffer(data, np.uint8)[described:]
+            check_put(request)
+            if sum(sizes := [column.row_starts(request.rows)[-1] for column in request.columns]) == values_size:
+                values = np.frombuffer(data, np.uint8)[description_size:]
                 return request, np.split(values, np.cumsum(sizes[:-1], dtype=np.int64))
     raise CheckpointError(f"The snapshot {path} is damaged or cut short, at byte {at:,}. Restore another.")

@@ -14,17 +14,18 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from shoal._base import fault_point
 from shoal.cluster import usable_cores
 from shoal.errors import CheckpointError
 from shoal.queue import _protocol as p
-from shoal.queue._client import pages as _pages
-from shoal.queue._client.controller_link import Link
-from shoal.queue._client.pages import Bytes
+from shoal.queue._client import memory_mapping
+from shoal.queue._client.controller_link import ControllerLink
+from shoal.queue._client.memory_mapping import Bytes
 from shoal.wire import Stream
 
 _DONE = msgspec.msgpack.Decoder(p.Done)
-_COPY_THREADS = 8  # more do not find more memory bandwidth
-_COPY_BYTES = 8 << 20  # for a thread at a time
+_COPY_THREADS = 8  # more threads get no more memory bandwidth
+_COPY_BYTES = 8 << 20  # how much one thread copies at a time
 _ALIGNMENT = 16
 
 Job = Callable[[], None]
@@ -36,89 +37,89 @@ class Transfer(NamedTuple):
 
 
 class ShardGone(Exception):
-    """A shard was lost during a transfer, and the controller knows it. Ask again."""
+    """A shard was lost during a transfer, and the controller knows it. The caller should repeat its request."""
 
 
 class _Arena:
-    """A shard's memory, mapped."""
+    """A shard's memory, mapped into this process."""
 
     def __init__(self, file: int) -> None:
         self.file = os.fdopen(file, "r+b", 0)
         self.bytes = np.frombuffer(mmap.mmap(file, 0), np.uint8)
-        self.written: set[int] = set()
-        """The stretches of `_COPY_BYTES` that this process has had all the pages of."""
+        self.written: set[int] = set()  # the regions of `_COPY_BYTES` whose pages are all set up in this process
 
     def __del__(self) -> None:
         self.file.close()
 
 
 class Transport:
-    def __init__(self, link: Link, *, local: bool) -> None:
+    def __init__(self, link: ControllerLink, *, local: bool) -> None:
         self._link, self._local = link, local
         self._lock = threading.Lock()
         self._arenas: dict[int, _Arena | None] = {}
         self._idle: defaultdict[int, list[Stream]] = defaultdict(list)
         self._busy: dict[Stream, int] = {}
         self._threads = ThreadPoolExecutor(4 * (len(link.shards) + _COPY_THREADS), "shoal-queue-transfer")
-        link.on_loss = self._forget
+        link.on_loss = self._on_loss
 
-    def write(self, columns: Sequence[Bytes], pieces: list[p.Piece]) -> None:
-        """When this returns or raises, nothing more of it will be written."""
+    def write(self, columns: Sequence[Bytes], destinations: list[p.Destination]) -> None:
+        """Write a put's bytes. Once this has returned or raised, none of them is still on its way."""
         transfers = defaultdict(list)
-        for piece in pieces:
-            if not piece.size:
+        for part in destinations:
+            if not part.size:
                 continue
-            for shard, offset in piece.copies:
-                transfers[shard].append(Transfer(offset, columns[piece.column][piece.start : piece.start + piece.size]))
+            for shard, offset in part.copies:
+                transfers[shard].append(Transfer(offset, columns[part.column][part.start : part.start + part.size]))
         self._move(transfers, writing=True)
 
     def read(self, located: p.Located, unpin: Callable[[list[int]], None]) -> list[Bytes]:
-        """Each column's bytes. `unpin` is called with the columns that need their pins no more, now or later."""
+        """Return each column's bytes. `unpin` is called at once for copied columns, and later for each mapped one."""
         transfers: defaultdict[int, list[Transfer]] = defaultdict(list)
         jobs: list[Job] = []
         columns, borrowed = [], set()
-        for index, runs in enumerate(located.runs):
-            parts = list(self._lay_out(runs))
+        for index, segments in enumerate(located.segments):
+            parts = list(self._lay_out(segments))
             mappable = [part for part in parts if located.lent and self._is_mappable(part[1], part[2], part[3])]
+            # A segment can be mapped only if it starts at the same point of a page in the shard and in the column.
             phase = next(((offset - start) % p.PAGE for start, _, _, offset in mappable), 0)
-            phase *= phase % min(runs[0].kind.itemsize, _ALIGNMENT) == 0
-            columns.append(column := _pages.allocate(sum(run.size for run in runs), phase))
-            in_step = {start for start, _, _, offset in mappable if (offset - start) % p.PAGE == phase}
+            phase *= phase % min(segments[0].kind.itemsize, _ALIGNMENT) == 0
+            columns.append(column := memory_mapping.allocate(sum(segment.size for segment in segments), phase))
+            aligned = {start for start, _, _, offset in mappable if (offset - start) % p.PAGE == phase}
             for start, size, shard, offset in parts:
                 target = column[start : start + size]
-                if start in in_step:
+                if start in aligned:
                     jobs.append(functools.partial(self._map, target, shard, offset))
                     borrowed.add(index)
                 else:
                     transfers[shard].append(Transfer(offset, target))
         self._move(transfers, writing=False, others=jobs)
         for index in borrowed:
-            _pages.lend(columns[index], functools.partial(unpin, [index]))
+            memory_mapping.track_borrowed(columns[index], functools.partial(unpin, [index]))
         unpin([index for index in range(len(columns)) if index not in borrowed])
         return columns
 
-    def _lay_out(self, runs: list[p.Run]) -> Iterator[tuple[int, int, int, int]]:
-        """Each run's start in its column and its size, and the shard and offset to read it from."""
+    def _lay_out(self, segments: list[p.Segment]) -> Iterator[tuple[int, int, int, int]]:
+        """Yield each segment's start in its column, its size, and the shard and offset to read it from."""
         start = 0
-        for run in runs:
-            if run.size:
-                if not run.copies:  # lost since a snapshot pinned it
+        for segment in segments:
+            if segment.size:
+                if not segment.copies:  # lost since a snapshot pinned it
                     raise ShardGone
-                nearest = (place for place in run.copies if self._arena(place[0]) is not None)
-                yield start, run.size, *next(nearest, run.copies[0])
-            start += run.size
+                nearest = (place for place in segment.copies if self._arena(place[0]) is not None)
+                yield start, segment.size, *next(nearest, segment.copies[0])
+            start += segment.size
 
     def _is_mappable(self, size: int, shard: int, offset: int) -> bool:
-        return _pages.CAN_MAP and size >= p.MAPPED_BYTES and offset < p.DISK and self._arena(shard) is not None
+        return memory_mapping.CAN_MAP and size >= p.MAPPED_BYTES and offset < p.DISK and self._arena(shard) is not None
 
     def _map(self, target: Bytes, shard: int, offset: int) -> None:
-        """Whole pages are mapped. The two ends share theirs with other rows, and are copied."""
+        """Map a segment's whole pages. Its two ends share their pages with other rows, so they are copied."""
         if (arena := self._arena(shard)) is None:
             raise ShardGone
         source = arena.bytes[offset : offset + len(target)]
         first = -offset % p.PAGE
         last = first + (len(target) - first) // p.PAGE * p.PAGE
-        if _pages.overlay(target[first:last], arena.file.fileno(), offset + first):
+        if memory_mapping.overlay(target[first:last], arena.file.fileno(), offset + first):
             target[:first], target[last:] = source[:first], source[last:]
         else:
             target[:] = source
@@ -133,26 +134,26 @@ class Transport:
             for one in some:
                 if arena is not None and one.offset < p.DISK:
                     copied += len(one.buffer)
-                    copies += (functools.partial(_copy, arena, part, writing) for part in _stretches(one))
+                    copies += (functools.partial(_copy, arena, part, writing) for part in _split(one))
         threads = min(usable_cores(), _COPY_THREADS, copied // (_COPY_BYTES // 2) + 1) if copies else 0
-        self._run([*exchanges, *[functools.partial(_work_through, iter(copies))] * threads])
+        self._run_in_parallel([*exchanges, *[functools.partial(_run_all, iter(copies))] * threads])
 
-    def _run(self, jobs: list[Job]) -> None:
+    def _run_in_parallel(self, jobs: list[Job]) -> None:
         futures: list[Future[None]] = []
-        ours, counted = jobs[:1], Future[bool]()  # no job starts before it is sure to be waited for
+        ours, go = jobs[:1], Future[bool]()  # no job starts until it is certain that we will wait for it
         try:
             for job in jobs[1:]:
                 try:
-                    futures.append(self._threads.submit(_once_told, counted, job))
+                    futures.append(self._threads.submit(_run_if, go, job))
                 except RuntimeError:  # the interpreter is shutting down
                     ours.append(job)
-            counted.set_result(True)
+            go.set_result(True)
             for job in ours:
                 job()
         finally:
-            if not counted.done():
-                counted.set_result(False)
-            _wait_out(lambda: wait(futures))
+            if not go.done():
+                go.set_result(False)
+            _uninterrupted(lambda: wait(futures))
         for future in futures:
             future.result()
 
@@ -180,14 +181,14 @@ class Transport:
             try:
                 yield stream
             except BaseException:
-                _wait_out(functools.partial(_drain, stream))
+                _uninterrupted(functools.partial(_drain, stream))
                 raise
         with self._lock:
             self._idle[shard].append(stream)
 
     @contextlib.contextmanager
     def _watched(self, shard: int, stream: Stream) -> Iterator[None]:
-        """Within this, the loss of the shard or of the link interrupts the stream. Any error closes it."""
+        """During the block, losing the shard or the controller interrupts the stream. Any error closes it."""
         try:
             with self._lock:
                 self._busy[stream] = shard
@@ -204,7 +205,7 @@ class Transport:
 
     def _arena(self, shard: int) -> _Arena | None:
         if self._local and shard not in self._arenas:
-            # If its socket is on another host, or its memory cannot be mapped, TCP does.
+            # If the shard is on another host, or its memory cannot be mapped, this stays None and TCP is used.
             self._arenas[shard] = None
             with (
                 contextlib.suppress(OSError),
@@ -223,9 +224,9 @@ class Transport:
             stream.receive(_DONE)
         return stream
 
-    def _forget(self, lost: int | None) -> None:
+    def _on_loss(self, lost: int | None) -> None:
         if lost is None:
-            self._link.on_loss = lambda shard: None  # which was a reference cycle
+            self._link.on_loss = lambda shard: None  # breaks a reference cycle
         with self._lock:
             for shard in range(len(self._link.shards)) if lost is None else [lost]:
                 self._arenas[shard] = None
@@ -236,8 +237,8 @@ class Transport:
                     stream.interrupt()
 
 
-def _stretches(transfer: Transfer) -> Iterator[Transfer]:
-    """Cut where the shard's offsets are multiples of `_COPY_BYTES`."""
+def _split(transfer: Transfer) -> Iterator[Transfer]:
+    """Split a transfer where the shard's offsets are multiples of `_COPY_BYTES`."""
     offset, rest = transfer
     while len(rest) > (room := _COPY_BYTES - offset % _COPY_BYTES):
         yield Transfer(offset, rest[:room])
@@ -252,18 +253,19 @@ def _copy(arena: _Arena, transfer: Transfer, writing: bool) -> None:
         ours[:] = theirs
         return
     if len(ours) >= p.MAPPED_BYTES and offset // _COPY_BYTES not in arena.written:
-        _pages.populate(theirs)
+        fault_point("queue.copying_into_new_pages")
+        memory_mapping.populate(theirs)
         if len(ours) == _COPY_BYTES:
             arena.written.add(offset // _COPY_BYTES)
     theirs[:] = ours
 
 
-def _once_told(go: Future[bool], job: Job) -> None:
+def _run_if(go: Future[bool], job: Job) -> None:
     if go.result():
         job()
 
 
-def _work_through(jobs: Iterator[Job]) -> None:
+def _run_all(jobs: Iterator[Job]) -> None:
     for job in jobs:
         job()
 
@@ -276,10 +278,10 @@ def _drain(stream: Stream) -> None:
             pass
 
 
-def _wait_out(wait: Callable[[], object]) -> None:
-    """Put Ctrl-C off until `wait` returns. Otherwise memory might be reused while it is still being written."""
+def _uninterrupted(wait: Callable[[], object]) -> None:
+    """Delay Ctrl-C until `wait` returns. Otherwise memory might be reused while it is still being written."""
     try:
         wait()
     except BaseException:
-        _wait_out(wait)
+        _uninterrupted(wait)
         raise

@@ -1,4 +1,6 @@
-"""A TensorDict's columns as bytes, and back."""
+"""Converts a TensorDict's columns to bytes, and back."""
+
+# ruff: noqa: SLF001, RUF100 - the public ways to take nested tensors apart and build them are too slow
 
 import itertools
 import math
@@ -14,19 +16,18 @@ from torch.nested._internal.nested_tensor import NestedTensor
 
 from shoal._base import MAX_DEPTH, decode_value, encode_value
 from shoal.errors import DataError
-from shoal.queue._client.arguments import path_of
-from shoal.queue._client.pages import Bytes
-from shoal.queue._protocol import MAX_ROWS, Column, Field, Kind, Run, Shape
-from shoal.queue._server import shown
+from shoal.queue._arguments import path_of
+from shoal.queue._client.memory_mapping import Bytes
+from shoal.queue._protocol import MAX_DIMS, MAX_ROWS, Column, Field, Kind, Segment, Shape, format_field
 
 _OBJECTS = Kind("object", "uint8", 1, 1)
 
 Offsets = dict[tuple[int, ...], Tensor]
-"""By row lengths. Jagged tensors can only be added or multiplied if they share one tensor of offsets."""
+"""Offsets by row lengths. Jagged tensors can only be added or multiplied if they share one tensor of offsets."""
 
 
 def encode(data: Any) -> tuple[int, list[Column], list[Bytes]]:
-    """The number of rows, and each column with its bytes. Those of a contiguous CPU tensor are not copied."""
+    """Return the number of rows, the columns, and their bytes. A contiguous CPU tensor's bytes are not copied."""
     if not isinstance(data, Mapping | TensorDictBase):
         raise DataError(f"put takes a TensorDict or a dict of columns, not a {type(data).__name__}.")
     counts, columns, buffers = {}, [], []
@@ -34,31 +35,33 @@ def encode(data: Any) -> tuple[int, list[Column], list[Bytes]]:
         try:
             counts[name], kind, shapes, buffer = _encode_column(value)
         except DataError as error:
-            raise DataError(f"Cannot put the field {shown(name)}: {error}") from None
+            raise DataError(f"Cannot put the field {format_field(name)}: {error}") from None
         columns.append(Column(path_of(name), kind, shapes))
         buffers.append(buffer)
     if not columns:
         raise DataError("This put has no fields.")
     if len(set(counts.values())) > 1:
-        each = ", ".join(f"{shown(name)} has {count}" for name, count in counts.items())
+        each = ", ".join(f"{format_field(name)} has {count}" for name, count in counts.items())
         raise DataError(f"Every field of a put needs the same number of rows, but {each}.")
     if (rows := counts[columns[0].field]) > MAX_ROWS:
         raise DataError(f"This put has {rows:,} rows, over the limit of {MAX_ROWS:,}. Split it.")
     return rows, columns, buffers
 
 
-def decode(rows: int, fields: list[Field], runs: list[list[Run]], buffers: list[Bytes]) -> TensorDict:
+def decode(rows: int, fields: list[Field], segments: list[list[Segment]], buffers: list[Bytes]) -> TensorDict:
     result, offsets = TensorDict(batch_size=[rows]), Offsets()
-    for name, column, buffer in zip(fields, runs, buffers, strict=True):
+    for name, column, buffer in zip(fields, segments, buffers, strict=True):
         try:
             value = _decode_column(column, buffer, offsets)
         except (AttributeError, TypeError, ValueError, IndexError, RuntimeError, msgspec.DecodeError) as error:
             cause = "Its writer may have another version of torch or of Shoal."
             raise DataError(
-                f"The field {shown(name)} cannot be read as {column[0].kind.dtype}: {error}. {cause}"
+                f"The field {format_field(name)} cannot be read as {column[0].kind.dtype}: {error}. {cause}"
             ) from error
         if isinstance(value, NestedTensor) and len(name) == 1:
-            result._set_str(name[0], value, inplace=False, validated=True)  # asking for its shape is slow
+            result._set_str(
+                name[0], value, inplace=False, validated=True
+            )  # `set` would ask for its shape, which is slow
         else:
             result.set(name, value)
     return result
@@ -66,7 +69,9 @@ def decode(rows: int, fields: list[Field], runs: list[list[Run]], buffers: list[
 
 def _leaves(data: Any, path: Field) -> Iterator[tuple[Field, Any]]:
     if len(path) == MAX_DEPTH:
-        raise DataError(f"The field {shown(path[:4])} is nested over the limit of {MAX_DEPTH} deep, or holds itself.")
+        raise DataError(
+            f"The field {format_field(path[:4])} is nested over the limit of {MAX_DEPTH} deep, or holds itself."
+        )
     for key, value in data.items():
         if not isinstance(key, str):
             raise DataError(f"A field's name must be a string, not {key!r}. Nest dicts for nested keys.")
@@ -77,7 +82,7 @@ def _leaves(data: Any, path: Field) -> Iterator[tuple[Field, Any]]:
 
 
 def _encode_column(value: Any) -> tuple[int, Kind, list[Shape] | None, Bytes]:
-    if isinstance(value, NestedTensor):  # first, since each question to one takes tens of microseconds
+    if isinstance(value, NestedTensor):  # first, since any other check on one takes tens of microseconds
         return _encode_jagged(value)
     if is_non_tensor(value):
         if not value.batch_size:
@@ -112,6 +117,8 @@ def _from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
 
 
 def _kind(dtype: torch.dtype, dims: int) -> Kind:
+    if dims > MAX_DIMS:
+        raise DataError(f"its rows have {dims} dimensions, over the limit of {MAX_DIMS}.")
     return Kind("dense", str(dtype).removeprefix("torch."), dtype.itemsize, dims)
 
 
@@ -137,26 +144,26 @@ def _bytes(tensor: Tensor) -> Bytes:
     return flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy()
 
 
-def _decode_column(runs: list[Run], buffer: Bytes, offsets: Offsets) -> Any:
-    kind = runs[0].kind
+def _decode_column(segments: list[Segment], buffer: Bytes, offsets: Offsets) -> Any:
+    kind = segments[0].kind
     dtype = getattr(torch, kind.dtype)
     flat = torch.from_numpy(buffer).view(dtype) if len(buffer) else torch.empty(0, dtype=dtype, device="cpu")
-    if kind.shape is not None and all(run.kind == kind for run in runs):
-        return flat.view(sum(run.rows for run in runs), *kind.shape)
-    shapes = [shape for run in runs for shape in run.shapes or [run.kind.shape or ()] * run.rows]
+    if kind.shape is not None and all(segment.kind == kind for segment in segments):
+        return flat.view(sum(segment.rows for segment in segments), *kind.shape)
+    shapes = [shape for segment in segments for shape in segment.shapes or [segment.kind.shape or ()] * segment.rows]
     if not shapes:  # an empty chunk of a meta
         return NonTensorData(None, batch_size=[0]) if kind.layout == "object" else flat.view([0] * (kind.dims + 1))
     if kind.layout == "object":
         bounds = itertools.pairwise(itertools.accumulate((size for (size,) in shapes), initial=0))
         return NonTensorStack(*(NonTensorData(decode_value(buffer[a:b].data), batch_size=[]) for a, b in bounds))
     # Dense puts whose rows differ in shape can only be read as nested.
-    if all(run.kind.layout != "strided" for run in runs) and len({shape[1:] for shape in shapes}) == 1:
+    if all(segment.kind.layout != "strided" for segment in segments) and len({shape[1:] for shape in shapes}) == 1:
         return _jagged(flat, shapes, kind.ragged, offsets)
     return _strided(flat, shapes) if kind.ragged == 1 else _strided(flat, shapes).transpose(1, kind.ragged)
 
 
 def _jagged(flat: Tensor, shapes: Sequence[Shape], ragged: int, offsets: Offsets) -> Tensor:
-    """`nested_tensor_from_jagged` takes longer than the rest of a small get, and imports dynamo."""
+    """Build a jagged tensor directly. `nested_tensor_from_jagged` is slow, and imports dynamo."""
     lengths = tuple(shape[0] for shape in shapes)
     if lengths not in offsets:
         offsets[lengths] = torch.from_numpy(np.cumsum([0, *lengths]))

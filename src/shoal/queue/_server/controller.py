@@ -1,4 +1,4 @@
-"""The controller's process: it feeds the ledger from its connections, and watches clients and shards."""
+"""The controller's process. It passes requests to the ledger, sends its answers, and watches clients and shards."""
 
 import asyncio
 import contextlib
@@ -18,13 +18,14 @@ import msgspec
 from shoal._base import allow_many_open
 from shoal.errors import ShoalError, UsageError
 from shoal.queue import _protocol as p
-from shoal.queue._server.boot import announce
+from shoal.queue._server.announce import announce
 from shoal.queue._server.callers import Call, Client
 from shoal.queue._server.ledger import Ledger
 from shoal.queue._stats import QueueStats, ShardStats
 from shoal.wire import AsyncStream, Stream
 
 _TICK_S = 0.25
+_NOT_ANSWERED = (p.Cancel, p.Unpin, p.Heartbeat)
 _REQUESTS = msgspec.msgpack.Decoder(p.Request)
 _DONE = msgspec.msgpack.Decoder(p.Done)
 
@@ -39,13 +40,12 @@ def main(payload: bytes) -> None:
 @dataclasses.dataclass
 class _Peer:
     stream: AsyncStream
-    silent_s: float = 0.0
-    """Counted in ticks, so that the controller's own delays are held against nobody."""
+    silent_s: float = 0.0  # counted in ticks, so that the controller's own delays do not look like silence
 
 
 @dataclasses.dataclass
 class _Shard(_Peer):
-    turn: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
+    lock: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
     resident: int = 0
 
 
@@ -78,59 +78,57 @@ class _Controller:
         except OSError:
             stream.close()
             return
-        client = self._clocked().connect()
+        client = self._ledger_now().connect()
         peer = self._clients[client] = _Peer(stream)
         stream.send(p.Welcome(client.id, self._settings, self._boot.shards, sorted(self._ledger.storage.lost)))
         with contextlib.suppress(OSError):
             while not client.finished:
                 request = await stream.receive(_REQUESTS)
                 peer.silent_s = 0
-                if call := self._clocked().request(client, request.number, request.body):
+                if call := self._ledger_now().request(client, request.number, request.body):
                     self._set_timer(call)
                 self._flush()
         stream.close()
         del self._clients[client]
-        self._clocked().disconnect(client)
+        self._ledger_now().disconnect(client)
         self._flush()
         if client.reservations:
             await asyncio.gather(*(self._ask(shard, p.Fence(client.id)) for shard in range(len(self._shards))))
-            self._clocked().fenced(client)
+            self._ledger_now().fenced(client)
             self._flush()
 
     def _set_timer(self, call: Call) -> None:
         def expire() -> None:
-            self._clocked().expire(call)
+            self._ledger_now().expire(call)
             self._flush()
 
-        if isinstance(call.body, p.Reserve | p.Take | p.Peek) and call.body.timeout is not None:
+        if isinstance(call.body, (p.Reserve, p.WaitForRows)) and call.body.timeout is not None:
             self._timers[call] = asyncio.get_running_loop().call_later(call.body.timeout, expire)
 
     def _flush(self) -> None:
-        """Send the ledger's answers, and have shards give back what it has no use for."""
+        """Send the ledger's answers, and have the shards trim the memory that it no longer needs."""
         answers, self._ledger.answers = self._ledger.answers, []
         for call, answer in answers:
             if timer := self._timers.pop(call, None):
                 timer.cancel()
-            if call.client in self._clients and not isinstance(call.body, p.Cancel | p.Unpin | p.Beat):
+            if call.client in self._clients and not isinstance(call.body, _NOT_ANSWERED):
                 stream = self._clients[call.client].stream
                 try:
                     stream.send(self._reply(call.number, answer))
-                except UsageError as error:  # too long
+                except UsageError as error:  # the answer is too long to send
                     stream.send(self._reply(call.number, error))
-        for (shard, on_disk), extents in self._ledger.storage.take_waste().items():
+        for (shard, on_disk), extents in self._ledger.storage.take_trimmable().items():
             self._spawn(self._trim(shard, on_disk, extents))
 
-    def _reply(self, number: int, answer: object) -> p.Reply | p.Refusal:
+    def _reply(self, number: int, answer: object) -> p.Reply | p.ErrorReply:
         if isinstance(answer, ShoalError):
-            return p.Refusal(number, type(answer).__name__, str(answer), getattr(answer, "row_ids", []))
+            return p.ErrorReply(number, type(answer).__name__, str(answer), getattr(answer, "row_ids", []))
         if isinstance(answer, QueueStats):
             storage = self._ledger.storage
             answer.controller_pid = os.getpid()
             answer.shards = [
-                ShardStats(
-                    self._boot.shards[n].pid, n not in storage.lost, storage.memory[n].used, shard.resident, node
-                )
-                for n, (shard, node) in enumerate(zip(self._shards, self._settings.nodes, strict=True))
+                ShardStats(address.pid, n not in storage.lost, storage.memory[n].used, self._shards[n].resident, node)
+                for n, (address, node) in enumerate(zip(self._boot.shards, self._settings.nodes, strict=True))
             ]
         return p.Reply(number, msgspec.Raw(msgspec.msgpack.encode(answer)))
 
@@ -138,9 +136,9 @@ class _Controller:
         for client, peer in self._clients.items():
             peer.silent_s += _TICK_S
             if peer.silent_s > self._settings.lease_timeout_s and not client.frozen:
-                self._clocked().freeze(client)
+                self._ledger_now().freeze(client)
             if not client.frozen and tick % 2:
-                peer.stream.send(p.Beat())
+                peer.stream.send(p.Heartbeat())
         for index, shard in enumerate(self._shards):
             shard.silent_s += _TICK_S
             if shard.silent_s > self._settings.heartbeat_timeout_s:
@@ -149,18 +147,18 @@ class _Controller:
 
     async def _watch(self, index: int) -> None:
         while index not in self._ledger.storage.lost:
-            await self._ask(index, p.Beat())
+            await self._ask(index, p.Heartbeat())
             await asyncio.sleep(_TICK_S)
 
     async def _trim(self, shard: int, on_disk: bool, extents: list[p.Extent]) -> None:
         await self._ask(shard, p.Trim(extents))
-        self._clocked().trimmed(shard, on_disk, extents)
+        self._ledger_now().trimmed(shard, on_disk, extents)
         self._flush()
 
     async def _ask(self, index: int, message: p.Message) -> None:
-        """Returns once the shard has done it, or is lost."""
+        """Send a request to a shard, and wait until the shard has answered or is lost."""
         shard = self._shards[index]
-        async with shard.turn:
+        async with shard.lock:
             try:
                 shard.stream.send(message)
                 shard.resident, shard.silent_s = (await shard.stream.receive(_DONE)).resident, 0
@@ -169,25 +167,25 @@ class _Controller:
 
     def _lose(self, index: int) -> None:
         if index not in self._ledger.storage.lost:
-            self._shards[index].stream.close()  # if it wakes, that ends it
+            self._shards[index].stream.close()  # a frozen shard that wakes up sees this, and exits
             self._shards[index].resident = 0
             for peer in self._clients.values():
                 peer.stream.send(p.ShardLost(index))
-            self._clocked().lose_shard(index)
+            self._ledger_now().lose_shard(index)
             self._flush()
 
-    def _clocked(self) -> Ledger:
+    def _ledger_now(self) -> Ledger:
         self._ledger.now = time.monotonic()
         return self._ledger
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._reap)
+        task.add_done_callback(self._on_task_done)
 
-    def _reap(self, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)
         if not task.cancelled() and (error := task.exception()):
-            # The ledger may be half changed. Clients are better told at once than served from it.
+            # The ledger may be half updated. It is better for clients to fail at once than to be served from it.
             traceback.print_exception(error)
             sys.stderr.flush()
             os._exit(1)

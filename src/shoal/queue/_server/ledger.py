@@ -1,4 +1,4 @@
-"""The queue's rules. Requests go in and answers come out: no clock, socket or byte of data is here."""
+"""The queue's rules. Requests go in and answers come out. It uses no clock or socket, and sees no value's bytes."""
 
 import dataclasses
 import functools
@@ -6,35 +6,35 @@ import itertools
 
 from shoal.errors import DataError, EndOfPartition, QueueClosedError, ShoalError, StaleMetaError, UsageError
 from shoal.queue import _protocol as p
-from shoal.queue._server.callers import Call, Client, Line, Lines, timed_out
-from shoal.queue._server.frozen_table import FrozenTable
+from shoal.queue._put_checks import check_put
+from shoal.queue._server.callers import Call, Client
 from shoal.queue._server.partition import Partition
-from shoal.queue._server.put_checks import check_form
-from shoal.queue._server.storage import Storage, row_starts, size_of, whole
-from shoal.queue._server.table import Row, leaves, locate
+from shoal.queue._server.storage import Storage, all_spans, size_of
+from shoal.queue._server.table import Row, expand_fields, locate
+from shoal.queue._server.table_snapshot import TableSnapshot
 from shoal.queue._server.tasks import Lease
+from shoal.queue._server.waiting import WaitList, WaitLists, timeout_error
 from shoal.queue._stats import QueueStats, TaskStatus
 
-# New columns may go this far past the capacity. Otherwise a queue full of half-made rows could never drain.
-# So may a restore, since its snapshot may be of such a queue.
-_COLUMN_ALLOWANCE = 1.25
+# New columns may fill the queue to this multiple of its capacity. Otherwise a queue full of rows that lack a column
+# could never drain. A restore may too, since its snapshot may be of such a queue.
+_OVERFILL = 1.25
 _WAIT = object()
 
 
 class Ledger:
-    def __init__(self, settings: p.Settings, identity: str) -> None:
+    def __init__(self, settings: p.Settings, queue_id: str) -> None:
         self.now = 0.0
         self.storage = Storage(settings)
-        self.answers: list[tuple[Call, object]] = []
-        """Values and errors, for the caller to send and remove."""
-        self._settings, self._identity = settings, identity
+        self.answers: list[tuple[Call, object]] = []  # values and errors, which the controller sends and removes
+        self._settings, self._queue_id = settings, queue_id
         self._clients: dict[int, Client] = {}
         self._partitions: dict[str, Partition] = {}
         self._changed: set[str] = set()
         self._numbers = itertools.count(1)  # of clients, leases and versions
         self._next_row = 0
         self._stats = QueueStats(capacity_bytes=settings.capacity)
-        self._lines = Lines(self._stats)
+        self._waiting = WaitLists(self._stats)
 
     # Events.
 
@@ -44,103 +44,104 @@ class Ledger:
         return client
 
     def request(self, client: Client, number: int, body: p.Body) -> Call | None:
-        """Returns the call if it has to wait."""
+        """Handle a request. Return its call if that has to wait."""
         if client.frozen:
             client.frozen = False
-            self._changed.update(self._lines.gets)
+            self._changed.update(self._waiting.gets)
         call = Call(client, number, body, self.now)
         if client.uses(number):
             self.answers.append((call, UsageError("This request's number is in use.")))
-            self._wake()
+            self._serve_waiting()
             return None
         if not self._attempt(call):
-            self._lines.join(call)
-            if isinstance(body, p.Take | p.Peek):
-                self._set_holder_apart(self._partition(body.query.partition), client)
-        self._wake()
+            self._waiting.add(call)
+            if isinstance(body, p.WaitForRows):
+                self._ungroup_if_holding(self._partition(body.query.partition), client)
+        self._serve_waiting()
         return client.calls.get(number)
 
     def expire(self, call: Call) -> None:
         if call.client.calls.get(call.number) is call:
-            self._lines.leave(call, self.now)
-            self.answers.append((call, timed_out(call, self._partitions, self.storage.held, self._settings.capacity)))
-            self._wake()
+            self._waiting.remove(call, self.now)
+            error = timeout_error(call, self._partitions, self.storage.held, self._settings.capacity)
+            self.answers.append((call, error))
+            self._serve_waiting()
 
     def freeze(self, client: Client) -> None:
-        """Its memory stays its own, since it may wake and go on reading or writing."""
+        """End a silent client's leases. It keeps its pins and reservations, since it may wake and go on using them."""
         client.frozen = True
-        self._lines.set_apart(client.calls.values())
+        self._waiting.ungroup(client.calls.values())
         self._end_leases(client, f"its client was silent for {self._settings.lease_timeout_s:g} s")
-        self._wake()
+        self._serve_waiting()
 
     def disconnect(self, client: Client) -> None:
-        """The client has gone. Its reservations stay until `fenced`, as its last bytes may still be on their way."""
+        """Forget a client. Its reservations stay until `fenced`, because its last bytes may still be on their way."""
         self._close(client, "its client died")
         for number in [*client.pins, *client.snapshots]:
             self._cancel(client, number)
         del self._clients[client.id]
-        self._wake()
+        self._serve_waiting()
 
     def fenced(self, client: Client) -> None:
         for number in list(client.reservations):
             self._cancel(client, number)
-        self._wake()
+        self._serve_waiting()
 
     def trimmed(self, shard: int, on_disk: bool, extents: list[p.Extent]) -> None:
         for offset, size in extents:
-            self.storage.space(shard, on_disk).free(offset, size, trimmed=True)
-        self._wake()
+            self.storage.allocator(shard, on_disk).free(offset, size, trimmed=True)
+        self._serve_waiting()
 
     def lose_shard(self, shard: int) -> None:
         self.storage.lost.add(shard)
-        self._wake()
+        self._serve_waiting()
 
     # Requests.
 
     @functools.singledispatchmethod
-    def _handle(self, beat: p.Message, call: Call) -> object:
+    def _handle(self, heartbeat: p.Message, call: Call) -> object:
         return None
 
     @_handle.register
     def _reserve(self, put: p.Reserve, call: Call) -> object:
         if call.starts is None:
-            check_form(put)
-            call.starts = [row_starts(column, put.rows) for column in put.columns]
+            check_put(put)
+            call.starts = [column.row_starts(put.rows) for column in put.columns]
         size, capacity = sum(starts[-1] for starts in call.starts), self._settings.capacity
         spills = self._settings.spill_dir is not None
-        if size > capacity and not spills and not put.origins:
+        if size > capacity and not spills and not put.saved:
             raise DataError(
                 f"This put has {size:,} bytes, and the queue's capacity is {capacity:,}. "
                 "Put fewer rows at a time, raise capacity_bytes, or give a spill_dir."
             )
-        if put.origins and any(origin.id in self._partition(put.partition).table.rows for origin in put.origins):
+        if put.saved and any(row.id in self._partition(put.partition).table.rows for row in put.saved):
             raise DataError("This put restores a row that is already here.")
-        if None in self._partition_for(put).targets(put) and not put.origins:
-            first_in_line = next(iter(self._lines.puts.calls), call) is call
-            fits = first_in_line and self.storage.held + size <= capacity
+        if None in self._partition_for(put).targets(put) and not put.saved:
+            is_first = next(iter(self._waiting.puts.calls), call) is call
+            fits = is_first and self.storage.held + size <= capacity
         else:
-            fits = self.storage.held + size <= capacity * (1 if spills else _COLUMN_ALLOWANCE)
+            fits = self.storage.held + size <= capacity * (1 if spills else _OVERFILL)
             fits = fits or (not spills and self._is_awaited(put))
         placed = self.storage.place(put.columns, call.starts, put.rows, on_disk=not fits) if fits or spills else None
         if placed is None:
             return _WAIT
         call.client.reservations[call.number] = put, placed
-        return self.storage.pieces(placed)
+        return self.storage.destinations(placed)
 
     @_handle.register
     def _commit(self, commit: p.Commit, call: Call) -> p.Batch | None:
-        """None if a shard was lost meanwhile. The reservation stays, for the client to cancel, unless this succeeds."""
+        """Return None if a shard was lost meanwhile. Unless this succeeds, the client must cancel the reservation."""
         if commit.reservation not in call.client.reservations:
             raise UsageError("There is no such reservation.")
         put, placed = call.client.reservations[commit.reservation]
-        spans = whole(placed)
+        spans = all_spans(placed)
         if any(self.storage.is_lost(block) for block, _, _ in spans):
             return None
         partition = self._partition_for(put)
         before = len(partition.table.rows)
         rows, replaced = partition.write(put, placed, self._next_row)
         del call.client.reservations[commit.reservation]
-        self._partitions[partition.name] = self._touch(partition)
+        self._partitions[partition.name] = self._mark_changed(partition)
         self._next_row = max(self._next_row, max((row.id + 1 for row in rows), default=0))
         self.storage.discard(replaced)
         self._stats.rows_put_total += len(partition.table.rows) - before
@@ -154,10 +155,10 @@ class Ledger:
             return _WAIT
         query = take.query
         if query.least_version is None:
-            view = partition.task(query.task).view(query)
-            if rows := view.take_unseen(take.count):
+            ready = partition.task(query.task).ready(query)
+            if rows := ready.take_unseen(take.count):
                 return self._lease(partition, query, rows, call)
-            if not partition.sealed and not view.offers(take.count):
+            if not partition.sealed and not ready.has_at_least(take.count):
                 return _WAIT
         rows, final = self._next_rows(partition, take, call)
         if len(rows) == take.count or (rows and final):
@@ -170,37 +171,37 @@ class Ledger:
             return _WAIT
         rows, final = self._next_rows(partition, peek, call)
         batch = self._batch(partition.name, None, rows, peek.query.fields)
-        return p.Offer(batch, partition.version, final) if rows else _WAIT
+        return p.Candidates(batch, partition.version, final) if rows else _WAIT
 
     @_handle.register
-    def _claim(self, claim: p.Claim, call: Call) -> p.Batch | None:
-        partition = self._partitions.get(claim.query.partition)
-        if partition is None or not claim.ids:
+    def _take_chosen(self, take: p.TakeChosen, call: Call) -> p.Batch | None:
+        partition = self._partitions.get(take.query.partition)
+        if partition is None or not take.ids:
             return None
-        if not partition.task(claim.query.task).view(claim.query).keys.keys() >= set(claim.ids):
+        if not partition.task(take.query.task).ready(take.query).offered.keys() >= set(take.ids):
             return None
-        return self._lease(partition, claim.query, partition.table.find(claim.ids), call)
+        return self._lease(partition, take.query, partition.table.find(take.ids), call)
 
     @_handle.register
-    def _find(self, find: p.Find, call: Call) -> p.Batch:
+    def _find_keys(self, find: p.FindKeys, call: Call) -> p.Batch:
         keys = self._partition(find.partition).table.keys
         if missing := [key for key in find.keys if key not in keys]:
             raise StaleMetaError(f"{find.partition!r} has no key {', '.join(map(repr, missing[:20]))}.")
         return self._batch(find.partition, None, [keys[key] for key in find.keys], [])
 
     @_handle.register
-    def _delete(self, delete: p.Delete, call: Call) -> None:
-        partition = self._touch(self._partition(delete.partition))
+    def _delete_keys(self, delete: p.DeleteKeys, call: Call) -> None:
+        partition = self._mark_changed(self._partition(delete.partition))
         keys = partition.table.keys
         self.storage.discard(partition.remove([keys[key] for key in keys.keys() & delete.keys]))
 
     @_handle.register
     def _locate(self, request: p.Locate, call: Call) -> p.Located:
-        table = self._of(request.rows).table
+        table = self._partition_of(request.rows).table
         if not (rows := table.find(request.rows.ids)):
             kinds = table.kinds(request.fields)
-            return p.Located(list(kinds), [[p.Run(kind, 0, None, 0, [])] for kind in kinds.values()], False)
-        fields = leaves(rows, request.fields)
+            return p.Located(list(kinds), [[p.Segment(kind, 0, None, 0, [])] for kind in kinds.values()], False)
+        fields = expand_fields(rows, request.fields)
         spans = locate(self.storage, rows, fields)
         sizes = [size_of(column) for column in spans]
         lent = request.borrow and self._stats.lent_bytes + sum(sizes) <= self._settings.capacity // 2
@@ -209,18 +210,18 @@ class Ledger:
             call.client.pins.setdefault(call.number, {})[index] = column, sizes[index] * lent
         self._stats.lent_bytes += sum(sizes) * lent
         self._stats.bytes_read_total += sum(sizes)
-        return p.Located(fields, [[self.storage.run(span) for span in column] for column in spans], lent)
+        return p.Located(fields, [[self.storage.segment(span) for span in column] for column in spans], lent)
 
     @_handle.register
     def _unpin(self, unpin: p.Unpin, call: Call) -> None:
         self._drop_pins(call.client, unpin.request, unpin.columns)
 
     @_handle.register
-    def _settle(self, request: p.Ack | p.Release, call: Call) -> None:
-        partition = self._of(request.rows)
+    def _ack_or_release(self, request: p.Ack | p.Release, call: Call) -> None:
+        partition = self._partition_of(request.rows)
         if not (rows := list(dict.fromkeys(partition.leased(request.rows)))):
             return
-        task = self._touch(partition).task(request.rows.task or "")
+        task = self._mark_changed(partition).task(request.rows.task or "")
         if isinstance(request, p.Ack):
             task.acknowledge(rows)
             self._stats.rows_acked_total += len(rows)
@@ -230,36 +231,36 @@ class Ledger:
 
     @_handle.register
     def _clear(self, clear: p.Clear, call: Call) -> None:
-        partition = self._of(clear.rows)
+        partition = self._partition_of(clear.rows)
         rows = list(dict.fromkeys(partition.clearable(clear.rows)))
-        self.storage.discard(self._touch(partition).remove(rows))
+        self.storage.discard(self._mark_changed(partition).remove(rows))
 
     @_handle.register
     def _clear_dropped(self, clear: p.ClearDropped, call: Call) -> int:
-        partition = self._touch(self._partition(clear.partition))
+        partition = self._mark_changed(self._partition(clear.partition))
         self.storage.discard(partition.remove(rows := partition.dropped(clear.task)))
         return len(rows)
 
     @_handle.register
-    def _drop(self, drop: p.Drop, call: Call) -> None:
-        partition = self._touch(self._partition(drop.partition))
+    def _clear_partition(self, clear: p.ClearPartition, call: Call) -> None:
+        partition = self._mark_changed(self._partition(clear.partition))
         self.storage.discard(partition.remove(list(partition.table.rows.values())))
-        self._wake()  # if it was sealed, those who wait learn of its end
-        self._partitions.pop(drop.partition, None)
+        self._serve_waiting()  # if it was sealed, the calls that wait for it get `EndOfPartition`
+        self._partitions.pop(clear.partition, None)
 
     @_handle.register
     def _seal(self, seal: p.Seal, call: Call) -> None:
-        partition = self._partitions[seal.partition] = self._touch(self._partition(seal.partition))
+        partition = self._partitions[seal.partition] = self._mark_changed(self._partition(seal.partition))
         partition.sealed = seal.sealed
-        for waiting in list(self._lines.of(seal.partition).calls):
-            self._set_holder_apart(partition, waiting.client)
+        for waiting in list(self._waiting.for_partition(seal.partition).calls):
+            self._ungroup_if_holding(partition, waiting.client)
         partition.table.positions = max(partition.table.positions, seal.positions)
         for task, names in seal.writes.items():
             partition.task(task).writes.update(names)
 
     @_handle.register
     def _reset(self, reset: p.Reset, call: Call) -> None:
-        partition = self._touch(self._partition(reset.partition))
+        partition = self._mark_changed(self._partition(reset.partition))
         task = partition.task(reset.task)
         rows = partition.table.find(list(task.set_aside if reset.only_set_aside else task.leases))
         task.forget(rows)
@@ -290,25 +291,25 @@ class Ledger:
             bytes=self.storage.held,
             spilled_bytes=self.storage.spilled,
             clients=sum(not client.closed for client in clients),
-            waiting_puts=len(self._lines.puts.calls),
-            waiting_gets=sum(len(line.calls) for line in self._lines.gets.values()),
+            waiting_puts=len(self._waiting.puts.calls),
+            waiting_gets=sum(len(waiting.calls) for waiting in self._waiting.gets.values()),
             oldest_lease_seconds=max(ages, default=0.0),
             tasks=[partition.status(task) for partition in partitions for task in partition.tasks],
         )
 
     @_handle.register
-    def _freeze_table(self, request: p.Freeze, call: Call) -> None:
-        call.client.snapshots[call.number] = FrozenTable(self._partitions.values(), self.storage)
+    def _begin_snapshot(self, request: p.BeginSnapshot, call: Call) -> None:
+        call.client.snapshots[call.number] = TableSnapshot(self._partitions.values(), self.storage)
 
     @_handle.register
-    def _thaw(self, thaw: p.Thaw, call: Call) -> p.Frozen | None:
-        if thaw.frozen not in call.client.snapshots:
+    def _next_chunk(self, request: p.NextChunk, call: Call) -> p.SnapshotChunk | None:
+        if request.snapshot not in call.client.snapshots:
             raise UsageError("There is no such snapshot.")
-        return call.client.snapshots[thaw.frozen].next()
+        return call.client.snapshots[request.snapshot].next()
 
     @_handle.register
-    def _bye(self, bye: p.Bye, call: Call) -> None:
-        self._close(call.client, "its client closed with an error" if bye.failed else None)
+    def _goodbye(self, goodbye: p.Goodbye, call: Call) -> None:
+        self._close(call.client, "its client closed with an error" if goodbye.failed else None)
 
     @_handle.register
     def _undo(self, cancel: p.Cancel, call: Call) -> None:
@@ -317,8 +318,9 @@ class Ledger:
     # Waiting.
 
     def _attempt(self, call: Call) -> bool:
+        """Try to answer a call. Return False if it has to wait."""
         try:
-            if call.client.closed and isinstance(call.body, p.Reserve | p.Take | p.Peek | p.Claim):
+            if call.client.closed and isinstance(call.body, p.Reserve | p.WaitForRows | p.TakeChosen):
                 raise QueueClosedError("This client has been closed.")
             answer = self._handle(call.body, call)
         except ShoalError as error:
@@ -327,79 +329,80 @@ class Ledger:
             self.answers.append((call, answer))
         return answer is not _WAIT
 
-    def _wake(self) -> None:
-        """Serve, in the order in which they came, those whose wait may be over."""
+    def _serve_waiting(self) -> None:
+        """Retry the calls whose wait may be over, in the order in which they came."""
         while self._changed:
-            self._retry(self._lines.of(self._changed.pop()))
-        self._retry(self._lines.puts)
+            self._retry(self._waiting.for_partition(self._changed.pop()))
+        self._retry(self._waiting.puts)
 
-    def _retry(self, line: Line) -> None:
-        for call in line.candidates() if line.calls else ():
+    def _retry(self, waiting: WaitList) -> None:
+        for call in waiting.candidates() if waiting.calls else ():
             if self._attempt(call):
-                self._lines.leave(call, self.now)
+                self._waiting.remove(call, self.now)
 
-    def _set_holder_apart(self, partition: Partition, client: Client) -> None:
-        """The end of a sealed partition comes sooner for one that holds rows."""
+    def _ungroup_if_holding(self, partition: Partition, client: Client) -> None:
+        """A client that holds rows of a sealed partition gets its end sooner than others, so try its calls apart."""
         if partition.sealed and client.leases:
-            self._lines.set_apart(client.calls.values())
+            self._waiting.ungroup(client.calls.values())
 
     def _is_awaited(self, put: p.Reserve) -> bool:
-        """A quick stage can use up the allowance. The slow one that a consumer waits for must still get in."""
-        partition, bodies = self._partition_for(put), (call.body for call in self._lines.of(put.partition).firsts())
-        return any(partition.lags(put, body.query) for body in bodies if isinstance(body, p.Take | p.Peek))
+        """Return whether a consumer waits for this put. If so, it must get in even when the queue is overfull."""
+        partition, calls = self._partition_for(put), self._waiting.for_partition(put.partition).first_of_each_group()
+        queries = (call.body.query for call in calls if isinstance(call.body, p.WaitForRows))
+        return any(partition.adds_scarcest_field(put, query) for query in queries)
 
     # Helpers.
 
     def _partition(self, name: str) -> Partition:
-        """That partition, or an empty one that is not kept."""
+        """Return the partition. If there is none of that name, return an empty one without keeping it."""
         return self._partitions.get(name) or Partition(name, self._settings.max_attempts)
 
-    def _of(self, meta: p.Rows) -> Partition:
-        if meta.queue != self._identity:
+    def _partition_of(self, meta: p.Rows) -> Partition:
+        if meta.queue != self._queue_id:
             raise StaleMetaError("This meta is from another queue, or from before a restore.")
         if len(meta.ids) != len(meta.leases):
             raise UsageError("This meta is malformed.")
         return self._partition(meta.partition)
 
     def _partition_for(self, put: p.Reserve) -> Partition:
-        return self._partition(put.partition) if put.target is None else self._of(put.target)
+        return self._partition(put.partition) if put.target is None else self._partition_of(put.target)
 
-    def _touch(self, partition: Partition) -> Partition:
+    def _mark_changed(self, partition: Partition) -> Partition:
         partition.version = next(self._numbers)
         self._changed.add(partition.name)
         return partition
 
-    def _next_rows(self, partition: Partition, request: p.Take | p.Peek, call: Call) -> tuple[list[Row], bool]:
+    def _next_rows(self, partition: Partition, request: p.WaitForRows, call: Call) -> tuple[list[Row], bool]:
         task = partition.task(request.query.task)
         free = task.free
         try:
             return partition.next_rows(request.query, request.count, call.client.id)
-        except EndOfPartition:  # after a restore, only its asking tells later stages what this one needs
+        except EndOfPartition:  # after a restore, this call is the first to say which fields the task needs
             self._changed.add(partition.name)
             raise
         finally:
             if task.free != free:  # it has dropped rows, which a later stage may be waiting for
-                self._touch(partition)
+                self._mark_changed(partition)
 
     def _lease(self, partition: Partition, query: p.Query, rows: list[Row], call: Call) -> p.Batch:
-        task, client = self._touch(partition).task(query.task), call.client
+        task, client = self._mark_changed(partition).task(query.task), call.client
         by_id = {row.id: row for row in rows}
         task.lease(lease := Lease(next(self._numbers), client.id, task, self.now, by_id, call.number, client.leases))
-        self._set_holder_apart(partition, client)
+        self._ungroup_if_holding(partition, client)
         batch = self._batch(partition.name, lease, rows, query.fields)
-        batch.notes, task.notes = task.notes, []
+        batch.warnings, task.warnings = task.warnings, []
         return batch
 
     def _batch(self, partition: str, lease: Lease | None, rows: list[Row], fields: list[p.Field]) -> p.Batch:
-        task, token = (None, 0) if lease is None else (lease.task.name, lease.id)
+        task, lease_id = (None, 0) if lease is None else (lease.task.name, lease.id)
         lengths = [[cell[0].length(cell[1]) if (cell := row.cells.get(name)) else 0 for row in rows] for name in fields]
-        meta = p.Rows(self._identity, partition, task, [row.id for row in rows], [token] * len(rows))
+        meta = p.Rows(self._queue_id, partition, task, [row.id for row in rows], [lease_id] * len(rows))
         return p.Batch(meta, [row.tags for row in rows], lengths)
 
     def _close(self, client: Client, failure: str | None) -> None:
         client.closed = True
         for call in list(client.calls.values()):
-            self._lines.leave(call, self.now)
+            self._waiting.remove(call, self.now)
             self.answers.append((call, QueueClosedError("This client was closed while the call waited.")))
         self._end_leases(client, failure)
 
@@ -409,15 +412,15 @@ class Ledger:
 
     def _end_lease(self, lease: Lease, failure: str | None) -> None:
         self._stats.rows_returned_total += len(lease.rows)
-        self._touch(self._partitions[lease.task.table.name])
+        self._mark_changed(self._partitions[lease.task.table.name])
         lease.task.give_back(list(lease.rows.values()), failure)
 
     def _cancel(self, client: Client, number: int) -> None:
         if number in client.calls:
-            self._lines.leave(call := client.calls[number], self.now)
+            self._waiting.remove(call := client.calls[number], self.now)
             self.answers.append((call, UsageError("This call was cancelled.")))
         elif number in client.reservations:
-            self.storage.discard(whole(client.reservations.pop(number)[1]))
+            self.storage.discard(all_spans(client.reservations.pop(number)[1]))
         elif number in client.leases:
             self._end_lease(client.leases[number], None)
         elif number in client.snapshots:

@@ -1,15 +1,13 @@
-"""A partition: its rows, its tasks, and the rules for a batch and for the end."""
+"""A partition: its rows and tasks, and the rules for when a task gets a short batch or `EndOfPartition`."""
 
 import itertools
 
 from shoal.errors import DataError, EndOfPartition, StaleMetaError, UsageError
-from shoal.queue._protocol import Query, Reserve, Rows
+from shoal.queue._protocol import SET_ASIDE, Query, Reserve, Rows, format_field
 from shoal.queue._server.storage import Block, Span, spans_of
-from shoal.queue._server.table import Row, Table, listed, names_of, shown
-from shoal.queue._server.tasks import Task, View
+from shoal.queue._server.table import Row, Table, format_rows, names_of
+from shoal.queue._server.tasks import ReadyRows, Task
 from shoal.queue._stats import TaskStatus
-
-SET_ASIDE = "set aside"
 
 
 class Partition:
@@ -18,8 +16,7 @@ class Partition:
         self.table = Table(name)
         self.tasks: dict[str, Task] = {}
         self.sealed = False
-        self.version = 0
-        """Rises with every change."""
+        self.version = 0  # rises with every change
 
     def task(self, name: str) -> Task:
         if name not in self.tasks:
@@ -27,7 +24,7 @@ class Partition:
         return self.tasks[name]
 
     def leased(self, meta: Rows, *, or_done: bool = False) -> list[Row]:
-        """A meta's rows, if its leases still hold."""
+        """Return a meta's rows, or raise if a lease has ended. `or_done` also accepts acknowledged or unleased rows."""
         rows, task = self.table.find(meta.ids), self.tasks.get(meta.task or "")
         leases, done = (task.leases, task.done) if task else ({}, {})
         over = [
@@ -39,21 +36,22 @@ class Partition:
             raise UsageError("This meta holds no lease. Only rows from get_meta are acknowledged or released.")
         if over:
             raise StaleMetaError(
-                f"The lease on {listed(over)} of {self.name!r} for {meta.task!r} is over: it was acknowledged or "
+                f"The lease on {format_rows(over)} of {self.name!r} for {meta.task!r} is over: it was acknowledged or "
                 "released, or its client closed, died or froze. Nothing was changed. Go on to the next get_meta."
             )
         return rows
 
     def clearable(self, meta: Rows) -> list[Row]:
-        """A meta's rows, unless its task has since leased them to another consumer."""
+        """Return a meta's rows, or raise if its task has since leased any of them to another consumer."""
         leases = self.tasks[meta.task].leases if meta.task in self.tasks else {}
         pairs = zip(meta.ids, meta.leases, strict=True)
         if taken := [row for row, lease in pairs if row in leases and leases[row].id != lease]:
-            raise StaleMetaError(f"This meta is stale: another consumer now holds {listed(taken)}. None was cleared.")
+            held = format_rows(taken)
+            raise StaleMetaError(f"This meta is stale: another consumer now holds {held}. None was cleared.")
         return self.table.find(meta.ids)
 
     def targets(self, put: Reserve) -> list[Row | None]:
-        """The row that each of a put's rows adds to, or None for a new one. Raises if the put cannot be made."""
+        """Return the existing row that each of a put's rows adds to, or None for a new row. Raise if it is refused."""
         self.table.check(put.columns)
         rows: list[Row | None] = [None] * put.rows
         if put.target is not None:
@@ -65,13 +63,13 @@ class Partition:
         return rows
 
     def write(self, put: Reserve, placed: list[list[Block]], next_id: int) -> tuple[list[Row], list[Span]]:
-        """Returns the rows, and the values that the put has replaced. New rows are numbered from `next_id`."""
+        """Apply a put, and return its rows and the values that it replaced. New rows are numbered from `next_id`."""
         table, rows, existing, ids = self.table, [], [], itertools.count(next_id)
         for index, row in enumerate(self.targets(put)):
             if row is None:
                 row = Row(next(ids), table.positions, put.keys[index] if put.keys else None)
-                if put.origins:
-                    row.id, row.position = put.origins[index].id, put.origins[index].position
+                if put.saved:
+                    row.id, row.position = put.saved[index].id, put.saved[index].position
                 table.add(row)
             else:
                 existing.append(row)
@@ -82,16 +80,16 @@ class Partition:
         for column, blocks in zip(put.columns, placed, strict=True):
             name = column.field
             replaced += spans_of(row.cells[name] for row in existing if name in row.cells)
-            cells = ((block, index) for block in blocks for index in range(len(block.users)))
+            cells = ((block, index) for block in blocks for index in range(len(block.refcounts)))
             for row, cell in zip(rows, cells, strict=True):
                 row.cells[name] = cell
-        table.name_fields(rows, put.columns)
+        table.index_fields(rows, put.columns)
         if put.target is not None and put.target.task is not None:
             self.task(put.target.task).writes |= names_of(put.columns)
         for task in self.tasks.values() if existing else ():
             task.changed(existing)
-        for row, origin in zip(rows, put.origins or (), strict=False):
-            for task_name, progress in origin.tasks.items():
+        for row, saved in zip(rows, put.saved or (), strict=False):
+            for task_name, progress in saved.tasks.items():
                 self.task(task_name).finish([row], progress)
         return rows, replaced
 
@@ -103,15 +101,16 @@ class Partition:
         return [span for name in names for span in spans_of(row.cells[name] for row in rows if name in row.cells)]
 
     def next_rows(self, query: Query, count: int, client: int) -> tuple[list[Row], bool]:
-        """Up to `count` rows, and whether they are all that will become ready. Raises at the task's end."""
+        """Return up to `count` rows, and whether no others will become ready. Raise if the task has had them all."""
         task = self.task(query.task)
-        view = task.view(query)
-        rows = [row for group in view.first(count // query.group_size, query) for row in group]
-        final = len(rows) < count and self.sealed and not self._awaits_fields(task, view)
-        # Others' rows may yet come back. But two clients that each held rows and waited for the other's would hang.
+        ready = task.ready(query)
+        rows = [row for group in ready.first(count // query.group_size, query) for row in group]
+        final = len(rows) < count and self.sealed and not self._awaits_fields(task, ready)
+        # Leased rows may come back, so the end waits for them. A client that holds rows itself does not wait, because
+        # two such clients would wait for each other for ever.
         if final and not rows and (not task.leases or client in task.holders):
             if not task.leases:
-                task.put_aside(self.table.find(sorted(view.keys)), "the group is incomplete")
+                task.give_up(self.table.find(sorted(ready.offered)), "the group is incomplete")
             left = {SET_ASIDE: len(task.set_aside), "too stale": len(task.stale), "never made ready": task.free}
             counts = ", ".join(f"{count:,} {what}" for what, count in left.items() if count)
             raise EndOfPartition(
@@ -126,8 +125,8 @@ class Partition:
 
     def explain_wait(self, query: Query) -> str:
         task = self.task(query.task)
-        ready = len(task.view(query).keys)
-        absent = ", ".join(shown(name) for name in query.fields if not self.table.counts[name])
+        ready = len(task.ready(query).offered)
+        absent = ", ".join(format_field(name) for name in query.fields if not self.table.counts[name])
         return (
             f"Of its {len(self.table.rows):,} rows, {ready:,} are ready, {task.free - ready:,} lack a field, "
             f"{len(task.leases):,} are leased, and the rest are finished."
@@ -135,8 +134,8 @@ class Partition:
             + ("" if self.sealed else " Sealing the partition would allow a short batch.")
         )
 
-    def lags(self, put: Reserve, query: Query) -> bool:
-        """Whether a put adds to the field that, of those a query needs, the fewest rows have."""
+    def adds_scarcest_field(self, put: Reserve, query: Query) -> bool:
+        """Of the fields that a query needs, take the one that the fewest rows have. Return whether a put adds it."""
         counts = self.table.counts
         fewest = min((counts[name] for name in query.fields), default=0)
         return any(counts[name] == fewest for name in names_of(put.columns).intersection(query.fields))
@@ -145,23 +144,23 @@ class Partition:
         task = self.task(name)
         return self.table.find([*task.set_aside, *task.stale])
 
-    def _awaits_fields(self, task: Task, view: View) -> bool:
-        """Whether any free row may yet get the fields that it lacks."""
-        lacking, writers = task.free - len(view.keys), [other for other in self.tasks.values() if other.writes]
+    def _awaits_fields(self, task: Task, ready: ReadyRows) -> bool:
+        """Return whether any free row may still get the fields that it lacks."""
+        lacking, writers = task.free - len(ready.offered), [other for other in self.tasks.values() if other.writes]
         if not lacking or lacking > sum(len(other.set_aside) + len(other.stale) for other in writers):
             return bool(lacking)
         dropped = {row for other in writers for row in self.dropped(other.name) if task.is_free(row.id)}
-        return lacking > sum(_is_hopeless(row, view, writers) for row in dropped)
+        return lacking > sum(_can_never_be_ready(row, ready, writers) for row in dropped)
 
 
-def _is_hopeless(row: Row, view: View, stages: list[Task]) -> bool:
-    """Whether the row lacks a field, and each stage that writes it has dropped the row or will never get it."""
+def _can_never_be_ready(row: Row, ready: ReadyRows, stages: list[Task]) -> bool:
+    """Return whether the row lacks a field whose every writer has dropped the row, or will never be offered it."""
 
     def never_writes(stage: Task) -> bool:
         if row.id in stage.set_aside or row.id in stage.stale:
             return True
-        others = [other for other in stages if other is not stage]
-        return bool(stage.views) and all(_is_hopeless(row, theirs, others) for theirs in stage.views.values())
+        others, queries = [other for other in stages if other is not stage], stage.ready_rows.values()
+        return bool(queries) and all(_can_never_be_ready(row, theirs, others) for theirs in queries)
 
-    writers = ([stage for stage in stages if name in stage.writes] for name in view.fields - row.names)
+    writers = ([stage for stage in stages if name in stage.writes] for name in ready.fields - row.names)
     return any(some and all(map(never_writes, some)) for some in writers)

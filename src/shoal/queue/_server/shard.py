@@ -1,7 +1,7 @@
-"""A shard's process. It owns memory and a spill file, and reads and writes where it is told to.
+"""A shard's process. It owns memory and a spill file, and reads and writes at the offsets that it is given.
 
 The memory is an anonymous file, which clients on this host map. It is in no file system, so the size of
-/dev/shm does not limit it, and it goes when the last process that has it does.
+/dev/shm does not limit it, and it is freed when the last process that uses it ends.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ import msgspec
 from shoal._base import allow_many_open
 from shoal.errors import ConfigError
 from shoal.queue import _protocol as p
-from shoal.queue._server.boot import announce
+from shoal.queue._server.announce import announce
 from shoal.wire import Stream
 
 _MESSAGES: msgspec.msgpack.Decoder[p.ToShard] = msgspec.msgpack.Decoder(p.ToShard)
@@ -38,10 +38,10 @@ def main(payload: bytes) -> None:
     for listener in (remote, socket.create_server(name, family=socket.AF_UNIX, backlog=1024)):
         threading.Thread(target=shard.accept, args=[listener], daemon=True).start()
     announce(boot, remote.getsockname()[1], name)
-    shard.orphaned.wait()
+    shard.controller_gone.wait()
 
 
-def spill_file(folder: str) -> BinaryIO:
+def open_spill_file(folder: str) -> BinaryIO:
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryFile(dir=folder)
@@ -51,12 +51,12 @@ def spill_file(folder: str) -> BinaryIO:
 
 class _Shard:
     def __init__(self, boot: p.Boot) -> None:
-        self.orphaned = threading.Event()
+        self.controller_gone = threading.Event()
         self._secret, self._spill_dir = boot.secret, boot.settings.spill_dir
         self._file = os.memfd_create("shoal-queue")
         os.ftruncate(self._file, boot.settings.arena_bytes)
         self._memory = memoryview(mmap.mmap(self._file, 0))
-        self._spill = None if self._spill_dir is None else spill_file(self._spill_dir)
+        self._spill = None if self._spill_dir is None else open_spill_file(self._spill_dir)
         self._serving: dict[threading.Thread, tuple[int | None, Stream]] = {}
 
     def accept(self, listener: socket.socket) -> None:
@@ -64,7 +64,7 @@ class _Shard:
             try:
                 threading.Thread(target=self._serve, args=[listener.accept()[0]], daemon=True).start()
             except (OSError, RuntimeError):  # out of descriptors or threads, for now
-                self.orphaned.wait(0.1)
+                self.controller_gone.wait(0.1)
 
     def _serve(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError), connection:
@@ -77,13 +77,13 @@ class _Shard:
                 if connection.family == socket.AF_UNIX:
                     socket.send_fds(connection, [b"\0"], [self._file])
                 while True:
-                    self._obey(stream, stream.receive(_MESSAGES))
+                    self._handle(stream, stream.receive(_MESSAGES))
             finally:
                 del self._serving[threading.current_thread()]
                 if hello.client is None:
-                    self.orphaned.set()
+                    self.controller_gone.set()
 
-    def _obey(self, stream: Stream, message: p.ToShard) -> None:
+    def _handle(self, stream: Stream, message: p.ToShard) -> None:
         error = None
         match message:
             case p.Read(extents):
@@ -104,7 +104,7 @@ class _Shard:
     def _read(self, stream: Stream, extents: list[p.Extent]) -> None:
         stream.send(p.Done(), [self._view(*extent) for extent in extents if extent[0] < p.DISK])
         for offset, size in _on_disk(extents):
-            if len(data := os.pread(self._spill_file, size, offset)) < size:
+            if len(data := os.pread(self._spill_descriptor, size, offset)) < size:
                 raise OSError(errno.EIO, "the spill file is too short")
             stream.send_bytes([data])
 
@@ -115,13 +115,13 @@ class _Shard:
             stream.receive_bytes([rest := memoryview(bytearray(size))])
             try:
                 while rest and error is None:
-                    rest = rest[os.pwrite(self._spill_file, rest, offset + size - len(rest)) :]
+                    rest = rest[os.pwrite(self._spill_descriptor, rest, offset + size - len(rest)) :]
             except OSError as problem:
                 error = f"The queue cannot spill to {self._spill_dir}: {problem.strerror}. Make room, or clear rows."
         return error
 
     def _trim(self, offset: int, size: int) -> None:
-        file, offset = (self._file, offset) if offset < p.DISK else (self._spill_file, offset - p.DISK)
+        file, offset = (self._file, offset) if offset < p.DISK else (self._spill_descriptor, offset - p.DISK)
         # A file system that cannot do this just keeps the space, for reuse.
         ctypes.CDLL(None).fallocate(file, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(size))
 
@@ -131,12 +131,12 @@ class _Shard:
         return self._memory[offset : offset + size]
 
     @property
-    def _spill_file(self) -> int:
+    def _spill_descriptor(self) -> int:
         return -1 if self._spill is None else self._spill.fileno()
 
 
 def _on_disk(extents: list[p.Extent]) -> Iterator[p.Extent]:
-    """In chunks, as offsets in the file. Their bytes travel after those of the extents in memory."""
+    """Yield the spilled extents in chunks, as offsets in the file. Their bytes are sent after those in memory."""
     for offset, size in extents:
         if offset >= p.DISK:
             for start in range(0, size, _DISK_CHUNK):

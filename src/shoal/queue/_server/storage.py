@@ -1,16 +1,15 @@
-"""Where every value's bytes are, and when they may be written over. It touches no bytes itself."""
+"""Decides where on the shards each value is stored, and when its memory may be reused. It touches no bytes itself."""
 
 import bisect
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from shoal.errors import QueueClosedError
-from shoal.queue._protocol import DISK, MAPPED_BYTES, PAGE, Column, Kind, Piece, Place, Run, Settings, Shape
-from shoal.queue._server.allocator import Space
+from shoal.queue import _protocol as p
+from shoal.queue._server.allocator import Allocator
 
-_SPREAD_BYTES = 2 << 20  # a smaller share of a put does not repay a transfer of its own
+_SPREAD_BYTES = 2 << 20  # a put is spread over several shards only in shares of at least this size
 _IDLE_DISK_BYTES = 64 << 20
 
 
@@ -18,14 +17,11 @@ _IDLE_DISK_BYTES = 64 << 20
 class Block:
     """Rows of one column of one put, side by side on one shard and on each of its replicas."""
 
-    kind: Kind
-    shapes: list[Shape] | None
-    starts: Sequence[int]
-    """Each row's first byte, and the last one's end, counted within the put's column."""
-    copies: list[Place]
-    """Where byte 0 of the put's column would be."""
-    users: list[int]
-    """For each row, 1 while the table has it, and 1 for each pin."""
+    kind: p.Kind
+    shapes: list[p.Shape] | None
+    starts: Sequence[int]  # each row's first byte, and the last row's end, counted from the start of the put's column
+    copies: list[p.Location]  # where byte 0 of the put's column would be, on each replica
+    refcounts: list[int]  # for each row: 1 while the table has it, plus 1 for each pin
     on_disk: bool
 
     def length(self, index: int) -> int:
@@ -33,9 +29,8 @@ class Block:
         return shape[0] if shape else 1
 
 
-Cell = tuple[Block, int]
-Span = tuple[Block, int, int]
-"""A block's rows, from one index up to another."""
+Cell = tuple[Block, int]  # one row's value: a block, and the row's index in it
+Span = tuple[Block, int, int]  # a block's rows from one index up to another
 
 
 def spans_of(cells: Iterable[Cell]) -> list[Span]:
@@ -54,114 +49,106 @@ def size_of(spans: Iterable[Span]) -> int:
     return sum(block.starts[stop] - block.starts[start] for block, start, stop in spans)
 
 
-def row_starts(column: Column, rows: int) -> Sequence[int]:
-    itemsize = column.kind.itemsize
-    if column.shapes is not None:
-        return [0, *itertools.accumulate(math.prod(shape) * itemsize for shape in column.shapes)]
-    size = math.prod(column.kind.shape or ()) * itemsize
-    return range(0, size * rows + 1, size) if size else [0] * (rows + 1)
-
-
 class Storage:
-    """Memory that only a pin keeps is its reader's, and does not count against the capacity."""
+    """A value that has been cleared but is still pinned by a reader does not count against the capacity."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: p.Settings) -> None:
         self._settings = settings
-        self.memory = [Space(0, settings.arena_bytes) for _ in range(settings.shards)]
-        self.disk = [Space(DISK, DISK) for _ in range(settings.shards)]
+        self.memory = [Allocator(0, settings.arena_bytes) for _ in range(settings.shards)]
+        self.disk = [Allocator(p.DISK, p.DISK) for _ in range(settings.shards)]
         self.lost: set[int] = set()
-        self.held = self.spilled = 0
-        """The bytes of rows and reservations, counted once however many replicas they have."""
-        self._grown: set[int] = set()
+        self.held = self.spilled = 0  # the bytes of rows and reservations in memory and on disk, without replicas
+        self._grown: set[int] = set()  # the shards that have touched new memory since the last trim
 
     def place(
-        self, columns: list[Column], starts: list[Sequence[int]], rows: int, *, on_disk: bool
+        self, columns: list[p.Column], starts: list[Sequence[int]], rows: int, *, on_disk: bool
     ) -> list[list[Block]] | None:
-        """Each column's blocks, or None if no shard has the room."""
-        spaces = self.disk if on_disk else self.memory
-        shards = sorted(set(range(len(spaces))) - self.lost, key=lambda shard: spaces[shard].used)
+        """Allocate room for a put, and return each column's blocks. Return None if a shard has no room."""
+        allocators = self.disk if on_disk else self.memory
+        shards = sorted(set(range(len(allocators))) - self.lost, key=lambda shard: allocators[shard].used)
         if not shards:
             raise QueueClosedError("Every shard of the queue has been lost. Start a new one, from a snapshot if any.")
-        cuts = _cuts(starts, rows, len(shards))
+        cuts = _split_rows(starts, rows, len(shards))
         placed: list[list[Block]] = [[] for _ in columns]
         for turn, (first, stop) in enumerate(itertools.pairwise(cuts)):
-            homes = self._homes(shards[turn:] + shards[:turn])
+            replica_shards = self._replica_shards(shards[turn:] + shards[:turn])
             for column, offsets, blocks in zip(columns, starts, placed, strict=True):
                 shapes = None if column.shapes is None else column.shapes[first:stop]
                 block = Block(column.kind, shapes, offsets[first : stop + 1], [], [1] * (stop - first), on_disk)
                 blocks.append(block)
-                # In step with the column's pages, a reader can map its blocks end to end.
-                if not self._allocate(block, homes, offsets[first] % PAGE if offsets[-1] >= MAPPED_BYTES else None):
-                    self.discard(whole(placed))
+                # Each block starts at the same point of a page as in the column, so a reader can map them end to end.
+                phase = offsets[first] % p.PAGE if offsets[-1] >= p.MAPPED_BYTES else None
+                if not self._allocate(block, replica_shards, phase):
+                    self.discard(all_spans(placed))
                     return None
         return placed
 
-    def pieces(self, placed: list[list[Block]]) -> list[Piece]:
+    def destinations(self, placed: list[list[Block]]) -> list[p.Destination]:
         return [
-            Piece(column, block.starts[0], block.starts[-1] - block.starts[0], self._places(block, 0))
+            p.Destination(column, block.starts[0], block.starts[-1] - block.starts[0], self._locations(block, 0))
             for column, blocks in enumerate(placed)
             for block in blocks
         ]
 
-    def run(self, span: Span) -> Run:
+    def segment(self, span: Span) -> p.Segment:
         block, start, stop = span
         shapes = None if block.shapes is None else block.shapes[start:stop]
         size = block.starts[stop] - block.starts[start]
-        return Run(block.kind, stop - start, shapes, size, self._places(block, start))
+        return p.Segment(block.kind, stop - start, shapes, size, self._locations(block, start))
 
     def is_lost(self, block: Block) -> bool:
         return all(shard in self.lost for shard, _ in block.copies)
 
     def pin(self, spans: Iterable[Span]) -> None:
         for block, start, stop in spans:
-            block.users[start:stop] = [users + 1 for users in block.users[start:stop]]
+            block.refcounts[start:stop] = [count + 1 for count in block.refcounts[start:stop]]
 
     def unpin(self, spans: Iterable[Span]) -> None:
         for block, start, stop in spans:
-            left = block.users[start:stop] = [users - 1 for users in block.users[start:stop]]
+            left = block.refcounts[start:stop] = [count - 1 for count in block.refcounts[start:stop]]
             for in_use, group in itertools.groupby(left, bool):
                 stop = start + len(list(group))
                 if not in_use:
                     size = block.starts[stop] - block.starts[start]
                     for shard, base in block.copies:
-                        self.space(shard, block.on_disk).free(base + block.starts[start], size)
+                        self.allocator(shard, block.on_disk).free(base + block.starts[start], size)
                 start = stop
 
     def discard(self, spans: list[Span]) -> None:
-        """The table, or a reservation, has no more use for these."""
+        """Drop the table's, or a reservation's, reference to these values."""
         for span in spans:
             self._count(span[0], -size_of([span]))
         self.unpin(spans)
 
-    def take_waste(self) -> dict[tuple[int, bool], list[tuple[int, int]]]:
-        """What shards should give back. Idle memory is kept for reuse, unless a put has just had to pass it by."""
-        waste = {(shard, False): self.memory[shard].take_waste(self.memory[shard].used // 8) for shard in self._grown}
+    def take_trimmable(self) -> dict[tuple[int, bool], list[tuple[int, int]]]:
+        """Return what each shard should trim. Idle memory is kept, unless a put has just failed to reuse it."""
+        trimmable = {(n, False): self.memory[n].take_trimmable(self.memory[n].used // 8) for n in self._grown}
         self._grown.clear()
         if self._settings.spill_dir is not None:
-            for shard, space in enumerate(self.disk):
-                waste[shard, True] = space.take_waste(min(space.used, _IDLE_DISK_BYTES))
-        return {where: extents for where, extents in waste.items() if extents and where[0] not in self.lost}
+            for shard, allocator in enumerate(self.disk):
+                trimmable[shard, True] = allocator.take_trimmable(min(allocator.used, _IDLE_DISK_BYTES))
+        return {where: extents for where, extents in trimmable.items() if extents and where[0] not in self.lost}
 
-    def space(self, shard: int, on_disk: bool) -> Space:
+    def allocator(self, shard: int, on_disk: bool) -> Allocator:
         return (self.disk if on_disk else self.memory)[shard]
 
-    def _homes(self, shards: list[int]) -> list[int]:
-        """The first of these for each replica, on different nodes as far as there are any."""
+    def _replica_shards(self, shards: list[int]) -> list[int]:
+        """Choose the first of these shards for the replicas, preferring shards on different nodes."""
         if self._settings.replicas > 1 and (nodes := self._settings.nodes):
             turns = {node: itertools.count() for node in nodes}
             shards = sorted(shards, key=lambda shard: next(turns[nodes[shard]]))
         return shards[: self._settings.replicas]
 
-    def _allocate(self, block: Block, homes: list[int], phase: int | None) -> bool:
+    def _allocate(self, block: Block, replica_shards: list[int], phase: int | None) -> bool:
         size = block.starts[-1] - block.starts[0]
         self._count(block, size)
-        for shard in homes:
-            space = self.space(shard, block.on_disk)
-            before = space.extent
-            if (offset := space.allocate(size, phase)) is None:
+        for shard in replica_shards:
+            allocator = self.allocator(shard, block.on_disk)
+            before = allocator.touched
+            if (offset := allocator.allocate(size, phase)) is None:
                 return False
             block.copies.append((shard, offset - block.starts[0]))
-            if space.extent > before and not block.on_disk:
+            if allocator.touched > before and not block.on_disk:
                 self._grown.add(shard)
         return True
 
@@ -171,16 +158,16 @@ class Storage:
         else:
             self.held += size
 
-    def _places(self, block: Block, index: int) -> list[Place]:
+    def _locations(self, block: Block, index: int) -> list[p.Location]:
         return [(shard, base + block.starts[index]) for shard, base in block.copies if shard not in self.lost]
 
 
-def whole(placed: list[list[Block]]) -> list[Span]:
-    return [(block, 0, len(block.users)) for blocks in placed for block in blocks]
+def all_spans(placed: list[list[Block]]) -> list[Span]:
+    return [(block, 0, len(block.refcounts)) for blocks in placed for block in blocks]
 
 
-def _cuts(starts: list[Sequence[int]], rows: int, shards: int) -> list[int]:
-    """Row numbers that divide a put into shares of nearly equal bytes."""
+def _split_rows(starts: list[Sequence[int]], rows: int, shards: int) -> list[int]:
+    """Return the row numbers that divide a put into shares of nearly equal bytes."""
 
     def before(row: int) -> int:
         return sum(offsets[row] for offsets in starts)

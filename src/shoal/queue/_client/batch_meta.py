@@ -1,4 +1,4 @@
-"""A handle on rows."""
+"""`BatchMeta`, which refers to rows of the queue without holding their data."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,11 +18,14 @@ class BatchMeta:
     Index it with a number, a slice or a list of numbers, and join with `+`.
 
     Attributes:
-        task_name: The task that has leased the rows; None for the meta of a put.
-        data_fields: What `get_data` reads; None for every field that all the rows have.
-        row_ids: Numbers that the queue never uses again.
+        partition_id: The partition that the rows are in.
+        task_name: The task that has leased the rows, or None for the meta of a put.
+        data_fields: The fields that `get_data` reads. None means every field that all the rows have.
+        row_ids: Each row's id. The queue never uses an id twice.
         tags: Each row's tags.
-        lengths: For each field given to `get_meta`, each row's first dimension; for an object, its bytes.
+        lengths: For each field given to `get_meta`, each row's first dimension. For an object, it is the size in bytes.
+        queue_id: Tells the rows' queue from any other. It changes with a restore.
+        lease_ids: The lease under which each row was taken, or 0.
     """
 
     partition_id: str
@@ -31,8 +34,8 @@ class BatchMeta:
     row_ids: list[int]
     tags: list[dict[str, Any]] = field(repr=False)
     lengths: dict[Key, list[int]] = field(repr=False)
-    _queue: str = field(repr=False)
-    _leases: list[int] = field(repr=False)
+    queue_id: str = field(repr=False)
+    lease_ids: list[int] = field(repr=False)
 
     def __len__(self) -> int:
         return len(self.row_ids)
@@ -53,7 +56,7 @@ class BatchMeta:
             row_ids=[self.row_ids[one] for one in chosen],
             tags=[self.tags[one] for one in chosen],
             lengths={name: [lengths[one] for one in chosen] for name, lengths in self.lengths.items()},
-            _leases=[self._leases[one] for one in chosen],
+            lease_ids=[self.lease_ids[one] for one in chosen],
         )
 
     def __iter__(self) -> Iterator["BatchMeta"]:
@@ -63,7 +66,7 @@ class BatchMeta:
         return BatchMeta.concat([self, other])
 
     def chunk(self, count: int) -> list["BatchMeta"]:
-        """That many consecutive parts, whose sizes differ by at most one. The longer come first."""
+        """Split into `count` consecutive parts, whose sizes differ by at most one. The longer parts come first."""
         if count < 1:
             raise UsageError(f"A meta is cut into 1 or more chunks, not {count}.")
         size, extra = divmod(len(self), count)
@@ -71,9 +74,9 @@ class BatchMeta:
 
     @staticmethod
     def concat(metas: Iterable["BatchMeta"]) -> "BatchMeta":
-        """All their rows, with the fields that they have in common."""
+        """Join metas of the same partition and task. The result has the fields that they have in common."""
         metas = list(metas)
-        if len({(meta._queue, meta.partition_id, meta.task_name) for meta in metas}) != 1:
+        if len({(meta.queue_id, meta.partition_id, meta.task_name) for meta in metas}) != 1:
             raise UsageError("Give one or more metas, all of the same queue, partition and task.")
         named = [meta.data_fields for meta in metas if meta.data_fields is not None]
         return dataclasses.replace(
@@ -86,7 +89,7 @@ class BatchMeta:
                 for name in metas[0].lengths
                 if all(name in meta.lengths for meta in metas)
             },
-            _leases=[lease for meta in metas for lease in meta._leases],
+            lease_ids=[lease for meta in metas for lease in meta.lease_ids],
         )
 
 
@@ -99,4 +102,4 @@ def meta_of(batch: p.Batch, fields: list[Key] | None = None) -> BatchMeta:
 def rows_of(meta: BatchMeta) -> p.Rows:
     if not isinstance(meta, BatchMeta):
         raise UsageError(f"Give the meta that put or get_meta returned, not a {type(meta).__name__}.")
-    return p.Rows(meta._queue, meta.partition_id, meta.task_name, meta.row_ids, meta._leases)
+    return p.Rows(meta.queue_id, meta.partition_id, meta.task_name, meta.row_ids, meta.lease_ids)

@@ -1,4 +1,4 @@
-"""Which of a machine's interfaces carries Shoal's traffic."""
+"""Chooses the network interface that carries Shoal's traffic between nodes."""
 
 import contextlib
 import ipaddress
@@ -16,7 +16,7 @@ class Interface(NamedTuple):
 
 
 def find_interface(wanted: str | None, node_address: str) -> Interface:
-    """The interface of that name, or in that network; by default, the one that has the node's address."""
+    """Find the interface that `wanted` names, by its name or its network. None finds the one with `node_address`."""
     found = [
         Interface(name, one.address)
         for name, addresses in psutil.net_if_addrs().items()

@@ -1,4 +1,4 @@
-"""A reader's own memory, parts of which may be a shard's pages, mapped copy-on-write."""
+"""Allocates the memory that a read returns. Parts of it may be borrowed: a shard's pages, mapped copy-on-write."""
 
 import ctypes
 import mmap
@@ -15,7 +15,7 @@ Bytes = NDArray[np.uint8]
 
 CAN_MAP = mmap.PAGESIZE == PAGE
 _MAP_FIXED = 0x10
-_POPULATE_READ, _POPULATE_WRITE = 22, 23  # Linux 5.14. Before that, pages come by faults.
+_POPULATE_READ, _POPULATE_WRITE = 22, 23  # older kernels than Linux 5.14 refuse these, and fault pages in
 
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_void_p
@@ -30,7 +30,7 @@ def populate(memory: Bytes, advice: int = _POPULATE_WRITE) -> None:
 
 
 def allocate(size: int, phase: int = 0) -> Bytes:
-    """New memory. If it is large, it starts `phase` bytes into a page of a mapping of its own."""
+    """Return new memory. A large buffer gets a mapping of its own, and starts `phase` bytes into the first page."""
     if size < MAPPED_BYTES:
         return np.empty(size, np.uint8)
     memory = np.frombuffer(mmap.mmap(-1, phase + size, mmap.MAP_PRIVATE), np.uint8)
@@ -39,7 +39,7 @@ def allocate(size: int, phase: int = 0) -> Bytes:
 
 
 def overlay(target: Bytes, file: int, offset: int) -> bool:
-    """Replace whole pages of what `allocate` gave with a private view of a file's."""
+    """Replace whole pages from `allocate` with a private mapping of a file. Return whether that worked."""
     flags = mmap.MAP_PRIVATE | _MAP_FIXED
     address = target.ctypes.data
     if _libc.mmap(address, len(target), mmap.PROT_READ | mmap.PROT_WRITE, flags, file, offset) != address:
@@ -48,32 +48,30 @@ def overlay(target: Bytes, file: int, offset: int) -> bool:
     return True
 
 
-def lend(memory: Bytes, give_back: Callable[[], None]) -> None:
+def track_borrowed(memory: Bytes, give_back: Callable[[], None]) -> None:
     """Call `give_back` once nothing depends on the pages that were overlaid on `memory`."""
     owner = memory.base
     assert isinstance(owner, np.ndarray)
-    finalizer = weakref.finalize(owner, _end_loan, id(owner), give_back)
+    finalizer = weakref.finalize(owner, _give_back, id(owner), give_back)
     finalizer.atexit = False
-    _loans[id(owner)] = finalizer
+    _borrowed[id(owner)] = finalizer
 
 
-def take_over_loans() -> None:
-    """Copy every page that is on loan, for when its pins are about to go."""
-    for finalizer in _loans.copy().values():
+def copy_borrowed_pages() -> None:
+    """Make this process's own copy of every borrowed page, because the pins that protect them are about to end."""
+    for finalizer in _borrowed.copy().values():
         if alive := finalizer.peek():
-            # Copy-on-write: rewriting a byte makes its page this process's own.
-            populate(alive[0]) if _libc.madvise(None, 0, _POPULATE_WRITE) == 0 else _rewrite(alive[0])
+            if _libc.madvise(None, 0, _POPULATE_WRITE) == 0:
+                populate(alive[0])
+            else:
+                alive[0][::PAGE] |= 0  # writing to a copy-on-write page copies it
             finalizer()
 
 
-def _rewrite(memory: Bytes) -> None:
-    memory[::PAGE] |= 0
-
-
-def _end_loan(key: int, give_back: Callable[[], None]) -> None:
-    _loans.pop(key, None)
+def _give_back(key: int, give_back: Callable[[], None]) -> None:
+    _borrowed.pop(key, None)
     give_back()
 
 
-_loans: dict[int, "weakref.finalize[..., Bytes]"] = {}
-os.register_at_fork(before=take_over_loans)  # a child would inherit the tensors, but not the pins
+_borrowed: dict[int, "weakref.finalize[..., Bytes]"] = {}
+os.register_at_fork(before=copy_borrowed_pages)  # a child would inherit the tensors, but not the pins

@@ -1,4 +1,4 @@
-"""Starting and ending a queue's processes."""
+"""`SampleQueue`, which starts and stops a queue's controller and shards."""
 
 import contextlib
 import logging
@@ -8,20 +8,24 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Annotated, BinaryIO, Self
 
 import msgspec
 import psutil
+from msgspec import Meta
 
-from shoal.cluster import Cluster, Exited, Node, ProcessEvent, ProcessSpec, Runtime, Slot, default_cluster, runtime_of
+from shoal.cluster import Cluster, Exited, Node, ProcessEvent, ProcessSpec, Runtime, Slot, default_cluster
 from shoal.errors import ClusterError, ConfigError
 from shoal.queue import _protocol as p
-from shoal.queue._client import Session, checked_count, checked_seconds, connect, format_address, restore_snapshot
-from shoal.queue._server import spill_file
+from shoal.queue._arguments import checked_number, checked_timeout
+from shoal.queue._client import connect, format_address, restore_snapshot
+from shoal.queue._server import open_spill_file
 from shoal.wire import Listener
 
-_MAX_SHARDS = 256
-_MAX_CAPACITY = 1 << 40
+_Shards = Annotated[int, Meta(ge=1, le=256)]
+_Capacity = Annotated[int, Meta(ge=1, le=1 << 40)]
+_LeaseTimeout = Annotated[float, Meta(ge=0.5)]
+_HeartbeatTimeout = Annotated[float, Meta(ge=2)]
 _START_S, _STOP_S = 300.0, 30.0
 _NEVER_S = 1e9
 _log = logging.getLogger("shoal")
@@ -31,17 +35,18 @@ class SampleQueue:
     """A running queue. Make one with `start`. It ends with its `with` block, or with the process that started it.
 
     Attributes:
-        address: What `connect` takes. It holds the queue's secret.
+        address: The string to pass to `connect`. It contains the queue's secret, so keep it out of logs.
+        failure: How the controller or a shard last died, or None if none has. With replicas, the queue may still work.
     """
 
     address: str
+    failure: str | None = None
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._pid = runtime, os.getpid()
         self._logs = contextlib.ExitStack()
         self._changed = threading.Condition()
         self._running: dict[str, Slot] = {}
-        self._failure: str | None = None
         self._closing = False
 
     @classmethod
@@ -59,66 +64,61 @@ class SampleQueue:
         heartbeat_timeout_s: float | None = 30.0,
         max_attempts: int | None = 5,
     ) -> Self:
-        """Start a controller and its shards. They reserve no CPU.
+        """Start a queue: one controller process, which keeps the table, and the shards. They reserve no CPU.
 
         Args:
-            capacity_bytes: How much the queue holds, counting replicas once. By default, a quarter of this
-                machine's memory. Memory is taken only as it is needed.
-            cluster: By default Ray if this process has joined it, else this machine.
-            node: The one node for every shard, or its id or IP address. By default they are spread over the nodes.
+            shards: How many processes hold the values.
+            capacity_bytes: How many bytes of values the queue holds, not counting replicas. The default is a quarter of
+                this machine's memory. Memory is taken only as it is needed.
+            cluster: Where to run. The default is Ray if this process has joined it, and otherwise this machine.
+            node: Put every shard on this node, given as a `Node`, an id or an IP address. By default they are spread.
             replicas: How many shards hold each value. They are on different nodes where that is possible.
-            spill_dir: Where puts go while memory is full, instead of waiting. Each shard uses its own node's.
-            restore: A snapshot to start from, whatever its number of shards.
-            lease_timeout_s: A client that is frozen for this long loses its leases. A busy one keeps them.
+            spill_dir: A folder on each shard's node. While memory is full, puts go there instead of waiting.
+            restore: A snapshot file to start from. It may come from a queue with another number of shards.
+            lease_timeout_s: A client that is frozen for this long loses its leases. One that is only busy keeps them.
             heartbeat_timeout_s: A shard or the controller that is silent for this long counts as dead.
-            max_attempts: A row that has failed this often in a task is set aside. None offers it for ever.
+            max_attempts: A task sets a row aside once it has failed this many times. None offers it for ever.
         """
-        shards = checked_count("shards", shards, _MAX_SHARDS)
+        shards = checked_number("shards", shards, _Shards)
         capacity = psutil.virtual_memory().total // 4 if capacity_bytes is None else capacity_bytes
+        lease_timeout_s = checked_timeout("lease_timeout_s", lease_timeout_s, _LeaseTimeout)
+        heartbeat_timeout_s = checked_timeout("heartbeat_timeout_s", heartbeat_timeout_s, _HeartbeatTimeout)
         settings = p.Settings(
             shards=shards,
-            capacity=checked_count("capacity_bytes", capacity, _MAX_CAPACITY),
-            replicas=checked_count(f"With {shards} shards, replicas", replicas, shards),
+            capacity=checked_number("capacity_bytes", capacity, _Capacity),
+            replicas=checked_number(f"With {shards} shards, replicas", replicas, Annotated[int, Meta(ge=1, le=shards)]),
             spill_dir=None if spill_dir is None else str(Path(spill_dir).expanduser().absolute()),
-            lease_timeout_s=checked_seconds("lease_timeout_s", lease_timeout_s, 0.5) or _NEVER_S,
-            heartbeat_timeout_s=checked_seconds("heartbeat_timeout_s", heartbeat_timeout_s, 2) or _NEVER_S,
-            max_attempts=1 << 62 if max_attempts is None else checked_count("max_attempts", max_attempts),
+            lease_timeout_s=lease_timeout_s or _NEVER_S,
+            heartbeat_timeout_s=heartbeat_timeout_s or _NEVER_S,
+            max_attempts=1 << 62 if max_attempts is None else checked_number("max_attempts", max_attempts, p.Count),
         )
         if cluster is not None and not isinstance(cluster, Cluster):
             raise ConfigError(f"cluster must be a cluster, not {cluster!r}.")
-        runtime = runtime_of(cluster or default_cluster())
+        runtime = (cluster or default_cluster()).runtime
         if settings.spill_dir is not None and not runtime.spans_machines:
-            spill_file(settings.spill_dir).close()
-        homes = _homes(runtime.nodes(), node, shards)
-        settings.nodes, settings.encrypt_bulk = [home.id for home in homes], runtime.encrypts_bulk
+            open_spill_file(settings.spill_dir).close()
+        nodes = _shard_nodes(runtime.nodes(), node, shards)
+        settings.nodes, settings.encrypt_bulk = [one.id for one in nodes], runtime.encrypts_bulk
         with contextlib.ExitStack() as stack:
             stack.push(queue := cls(runtime))
-            queue._launch(settings, homes)
+            queue._launch(settings, nodes)
             if restore is not None:
-                session = Session(queue.address, local=True)
-                stack.callback(session.link.post, p.Bye(failed=False))
-                restore_snapshot(session, Path(restore).expanduser())
-                session.link.call(p.Bye(failed=False))
+                restore_snapshot(queue.address, Path(restore).expanduser())
             stack.pop_all()
         return queue
 
-    @property
-    def failure(self) -> str | None:
-        """How the controller or a shard last died, or None if none has. With replicas, the queue may still work."""
-        return self._failure
-
     def snapshot(self, path: str | os.PathLike[str]) -> None:
-        """Write the queue into one file, for `start(restore=path)`."""
+        """Write the whole queue into one file, from which `start(restore=path)` can make a new queue."""
         with connect(self.address) as client:
             client.snapshot(path)
 
     def close(self) -> None:
-        """End the queue's processes. Tensors that have been read stay valid."""
+        """Stop the queue's processes. Tensors that have been read stay valid."""
         if self._pid != os.getpid():
             return
         with self._changed:
             self._closing, slots = True, list(self._running.values())
-        for slot in reversed(slots):  # the controller first, so that clients hear of no lost shard
+        for slot in reversed(slots):  # the controller first, so that it cannot tell clients that shards were lost
             self._runtime.stop(slot)
         with self._changed:
             self._changed.wait_for(lambda: not self._running, _STOP_S)
@@ -130,17 +130,17 @@ class SampleQueue:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _launch(self, settings: p.Settings, homes: list[Node]) -> None:
+    def _launch(self, settings: p.Settings, nodes: list[Node]) -> None:
         with contextlib.ExitStack() as stack:
-            *slots, beside_us = self._runtime.place([*homes, None])
-            stack.callback(self._free_unused, [*slots, beside_us])
+            *slots, own_slot = self._runtime.place([*nodes, None])
+            stack.callback(self._free_unused, [*slots, own_slot])
             listener: Listener[p.ShardAddress] = stack.enter_context(Listener(p.ShardAddress, self._runtime.host))
-            # The logs outlive their folder as open files, so that a killed owner leaves nothing behind.
+            # The folder is deleted while the logs are still open, so that a killed owner leaves nothing behind.
             logs = stack.enter_context(tempfile.TemporaryDirectory())
             boot = p.Boot(listener.address, "", "", secrets.token_hex(16), settings)
             shards = {f"shard {number}": slot for number, slot in enumerate(slots)}
             boot.shards = self._start(listener, logs, "shard", shards, boot)
-            (controller,) = self._start(listener, logs, "controller", {"controller": beside_us}, boot)
+            (controller,) = self._start(listener, logs, "controller", {"controller": own_slot}, boot)
         self.address = format_address(controller.host, controller.port, boot.secret)
 
     def _free_unused(self, slots: list[Slot]) -> None:
@@ -150,6 +150,7 @@ class SampleQueue:
     def _start(
         self, listener: Listener[p.ShardAddress], logs: str, module: str, slots: dict[str, Slot], boot: p.Boot
     ) -> list[p.ShardAddress]:
+        """Start a process in each slot, and wait until each has announced its address."""
         for name, slot in slots.items():
             path = Path(logs, name)
             payload = msgspec.msgpack.encode(msgspec.structs.replace(boot, name=name, host=slot.host))
@@ -162,31 +163,31 @@ class SampleQueue:
 
             self._running[name] = slot
             self._runtime.start(slot, ProcessSpec(f"shoal.queue._server.{module}:main", payload, path), notify)
-        heard: dict[str, p.ShardAddress] = {}
+        addresses: dict[str, p.ShardAddress] = {}
         deadline = time.monotonic() + _START_S
-        while len(heard) < len(slots):
-            if self._failure or time.monotonic() > deadline:
-                raise ClusterError(self._failure or f"The queue's processes did not start in {_START_S:g} s.")
+        while len(addresses) < len(slots):
+            if self.failure or time.monotonic() > deadline:
+                raise ClusterError(self.failure or f"The queue's processes did not start in {_START_S:g} s.")
             for name, address in listener.receive(1):
-                heard[name] = address
+                addresses[name] = address
                 listener.send(name, address)
-        return [heard[name] for name in slots]
+        return [addresses[name] for name in slots]
 
     def _on_exit(self, name: str, event: Exited, log: BinaryIO) -> None:
         if not self._closing:
-            hows = {"out_of_memory": "ran out of memory", "node_lost": "was lost"}
-            how = hows.get(event.cause, f"ended with status {event.code}")
+            causes = {"out_of_memory": "ran out of memory", "node_lost": "was lost"}
+            how = causes.get(event.cause, f"ended with status {event.code}")
             where = f" on {self._running[name].node}" if self._runtime.spans_machines else ""
-            words = log.read()[-2000:].decode(errors="replace")
-            self._failure = f"The queue's {name}{where} {how}. {event.detail}{words}".strip()
-            _log.warning("%s", self._failure)
+            output = log.read()[-2000:].decode(errors="replace")
+            self.failure = f"The queue's {name}{where} {how}. {event.detail}{output}".strip()
+            _log.warning("%s", self.failure)
         with self._changed:
             del self._running[name]
             self._changed.notify_all()
 
 
-def _homes(nodes: list[Node], pinned: Node | str | None, shards: int) -> list[Node]:
-    """Each shard's node. A node with nothing to compute on, such as a small head, is passed over."""
+def _shard_nodes(nodes: list[Node], pinned: Node | str | None, shards: int) -> list[Node]:
+    """Choose each shard's node. Nodes with no CPU and no GPU, such as a small head, are used only if all are such."""
     if not nodes:
         raise ClusterError("The cluster has no node for the queue to run on. Add one first.")
     if pinned is None:

@@ -1,12 +1,15 @@
-"""Checks on what callers pass, so that the controller never gets a request that it would have to drop."""
+"""Checks a caller's arguments, so that a mistake gives a clear error and not a request that the controller drops."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import msgspec
+
 from shoal.errors import ConfigError, DataError
-from shoal.queue._protocol import Field, Tags
+from shoal.queue._protocol import Field, Seconds, Tags
 
 _MAX_NAME = 1024
 
@@ -17,18 +20,18 @@ def checked_name(what: str, value: object) -> str:
     return value.encode().decode()  # a plain string, even from an enum
 
 
-def checked_count(what: str, value: Any, most: int = 1 << 62) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1 <= float(value) <= most or value % 1:
-        raise ConfigError(f"{what} must be a whole number from 1 to {most:,}, not {value!r}.")
-    return int(value)  # type: ignore[call-overload, no-any-return]
+def checked_number(what: str, value: Any, kind: Any) -> Any:
+    """Convert any real number to `kind`, whose `msgspec.Meta` has the range: a bounded count, or seconds."""
+    if isinstance(value, numbers.Real):
+        with contextlib.suppress(msgspec.ValidationError):
+            return msgspec.convert(value if isinstance(value, int) else float(value), kind, strict=False)
+    meta = kind.__metadata__[0]
+    allowed = f"a whole number from {meta.ge} to {meta.le:,}" if meta.le else f"{meta.ge} seconds or more, or None"
+    raise ConfigError(f"{what} must be {allowed}, not {value!r}.")
 
 
-def checked_seconds(what: str, value: object, least: float = 0) -> float | None:
-    if value is None or value == math.inf:
-        return None
-    if not isinstance(value, numbers.Real) or not float(value) >= least:
-        raise ConfigError(f"{what} must be {least:g} seconds or more, or None, not {value!r}.")
-    return float(value)
+def checked_timeout(what: str, value: object, kind: Any = Seconds) -> float | None:
+    return None if value is None or value == math.inf else float(checked_number(what, value, kind))
 
 
 def path_of(key: Any) -> Field:
@@ -41,7 +44,7 @@ def key_of(path: Field) -> str | Field:
 
 
 def listed_keys(keys: Any) -> list[Any]:
-    """One string stands for a list of it."""
+    """Return the keys as a list. A single string is one key."""
     return list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
 
 
