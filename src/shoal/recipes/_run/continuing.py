@@ -10,15 +10,15 @@ from shoal._data import stored_entries
 from shoal._runs import RunDirectory, scan
 from shoal._step import warm_up_again
 from shoal.recipes._run import resume
-from shoal.recipes._run.job import AnyJob, Config, Job, Rows, evaluated_in
+from shoal.recipes._run.job import AnyJob, evaluated_in
 
-Row = dict[str, Any]
+Line = dict[str, Any]
 
 _log = logging.getLogger("shoal")
 
 
-def continued(job: Job[Config, Rows], directory: RunDirectory) -> Job[Config, Rows]:
-    """Call it before the token cache is cleared of its other entries."""
+def continued(job: AnyJob, directory: RunDirectory) -> AnyJob:
+    """The job, with what it takes from those steps. Call it before the token cache's other entries are evicted."""
     saved = [stored.manifest for stored in scan(directory.checkpoints)[0]]
     start = resume.steps_done(directory)
     # A checkpoint has the line of its own step, even if metrics.jsonl has lost it.
@@ -31,10 +31,10 @@ def continued(job: Job[Config, Rows], directory: RunDirectory) -> Job[Config, Ro
     return _with_evaluations(job, resume.held_out_sets(directory), history)
 
 
-def _with_evaluations(job: Job[Config, Rows], recorded: list[str], history: Sequence[Row]) -> Job[Config, Rows]:
-    """Each held-out set has metrics of its own, so that no curve runs over two."""
+def _with_evaluations(job: AnyJob, recorded: list[str], history: Sequence[Line]) -> AnyJob:
+    """Each held-out set gets metrics of its own, so that no chart joins the values of two sets."""
     sets = recorded or [_first_set(job)]
-    while sets and not _evaluated(history, _prefix(len(sets))):
+    while sets and not _evaluated(history, _prefix(len(sets))):  # a set that was never evaluated needs no name
         sets = sets[:-1]
     if job.held_out is None:
         return dataclasses.replace(job, held_out_sets=tuple(sets))
@@ -63,5 +63,5 @@ def _prefix(number: int) -> str:
     return "eval_" if number == 1 else f"eval{number}_"
 
 
-def _evaluated(history: Sequence[Row], prefix: str) -> frozenset[int]:
+def _evaluated(history: Sequence[Line], prefix: str) -> frozenset[int]:
     return frozenset().union(*(evaluated_in(row, prefix) for row in history))

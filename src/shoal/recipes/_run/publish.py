@@ -17,12 +17,13 @@ _log = logging.getLogger("shoal")
 
 
 def holds_step(folder: Path, step: int) -> bool:
+    """Whether the folder has a complete export of that step."""
     record = read_record(folder)
     return record is not None and record.step == step and all((folder / file).exists() for file in record.files)
 
 
 def check_can_publish(directory: RunDirectory) -> None:
-    """Before training. An export appears, and the earlier one is kept, by renames within the run directory."""
+    """Refuse, before training, a `model/` or `exports/` that the export could not be renamed into."""
     for path in (directory.model, directory.exports):
         if path.is_symlink() or path.is_mount() or path.is_file():
             kind = "a link" if path.is_symlink() else "a file" if path.is_file() else "a mount point"
@@ -70,7 +71,7 @@ class Publisher(Callback):
                 f"Cannot write {self._target}: {error}. Make room; the same command then exports the model again."
             ) from error
         finally:
-            self._rescue(exported)
+            self._keep_if_only_copy(exported)
 
     def _complete(self, exported: Path) -> None:
         job = self._job
@@ -80,7 +81,7 @@ class Publisher(Callback):
         remove_local_paths(exported, job.model_folder, self._target)
         write_record(exported, job.steps)
 
-    def _rescue(self, exported: Path) -> None:
+    def _keep_if_only_copy(self, exported: Path) -> None:
         """The staging area is about to be emptied, and may hold the only copy of the last step's weights."""
         step = self._job.steps
         if exported.exists() and all(one.manifest.step != step for one in scan(self._directory.checkpoints)[0]):

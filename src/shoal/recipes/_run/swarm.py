@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import logging
 import os
-import re
 import shlex
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from shoal._base import cache_folder, expand, require
 from shoal._runs import Facts, RunDirectory, url_of
@@ -25,25 +25,26 @@ if TYPE_CHECKING:
 
 _VARIABLE = "SHOAL_SWARM_SECRET"
 _SECRET_LENGTHS = range(16, 1025)
-_OF_ROUNDS = ("swarm_steps", "swarm_lr", "swarm_momentum")
+_ROUND_SETTINGS = ("swarm_steps", "swarm_lr", "swarm_momentum")
 
-_Job = TypeVar("_Job", bound=AnyJob)
 _log = logging.getLogger("shoal")
 
 
 @dataclasses.dataclass(frozen=True)
 class Member:
+    """This run as one peer of a swarm."""
+
     service: "Service"
     secret_file: Path | None
     trained: threading.Event
     is_newcomer: bool
 
-    def enter(self, job: _Job, given: TrainConfig, weights: str, code: Facts, say: Callable[[str], None]) -> _Job:
+    def enter(self, job: AnyJob, given: TrainConfig, weights: str, code: Facts, say: Callable[[str], None]) -> AnyJob:
         """Join the peers if they train the same thing, and `say` how others can. `code` is that of a user's recipe."""
         from shoal.swarm import Plan
 
         config = job.config
-        agreed = config.identity() | {name: getattr(config, name) for name in ("warmup_steps", *_OF_ROUNDS)}
+        agreed = config.identity() | {name: getattr(config, name) for name in ("warmup_steps", *_ROUND_SETTINGS)}
         del agreed["batch_size"]  # a slow peer may want a smaller one
         facts = {"the command": f"shoal {job.recipe}", "--model": f"weights {weights[:12]}", "--steps": job.steps}
         for name, fact in code.items():
@@ -59,6 +60,7 @@ class Member:
         return dataclasses.replace(job, peer=self.service.address)
 
     def linger(self) -> None:
+        """After training, stay until slower peers have fetched the final weights."""
         self.trained.set()
         self.service.linger()
 
@@ -83,7 +85,7 @@ class Member:
 
 @contextlib.contextmanager
 def reached(config: TrainConfig, directory: RunDirectory, cluster: Cluster) -> Iterator[Member]:
-    """Listen, and connect to the swarm. It comes before all that is slow, so that a bad address is told at once."""
+    """Listen, and connect to the swarm. Call it before anything slow, so that a bad address is refused at once."""
     require("hivemind", "swarm")
     listen = _host_and_port("--swarm-listen", config.swarm_listen or "0", "0.0.0.0")
     announce = None if config.swarm_announce is None else _host_and_port("--swarm-announce", config.swarm_announce, "")
@@ -166,12 +168,13 @@ def _read_secret(path: Path) -> str:
 
 
 def _host_and_port(name: str, text: str, default_host: str) -> tuple[str, int]:
-    """Port 0 is none in particular."""
-    match = re.fullmatch(r"(\d+)|(?:\[([0-9a-fA-F:]+)\]|([\w.-]+))(?::(\d+))?", text.strip(), re.ASCII)
-    host, port = (match[2] or match[3] or default_host, int(match[1] or match[4] or 0)) if match else ("", 0)
-    if not host or port > 65535:
-        raise ConfigError(f"{name} must be like 192.0.2.1, 192.0.2.1:31337 or [2001:db8::1]:31337, not {text!r}.")
-    return host, port
+    """Port 0 stands for any free port."""
+    place = f":{text}" if (text := text.strip()).isdecimal() else text
+    with contextlib.suppress(ValueError):
+        url = urlsplit(f"//{place}")
+        if url.netloc == place and url.username is None and (host := url.hostname or default_host):
+            return host, url.port or 0
+    raise ConfigError(f"{name} must be like 192.0.2.1, 192.0.2.1:31337 or [2001:db8::1]:31337, not {text!r}.")
 
 
 def _words(name: str, value: Any) -> list[str]:

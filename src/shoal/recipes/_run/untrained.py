@@ -9,11 +9,11 @@ from typing import Any
 from shoal.errors import DataError
 from shoal.recipes._run.job import AnyJob
 
-Row = Mapping[str, Any]
+Line = Mapping[str, Any]
 
 
-def untrained_error(job: AnyJob, history: Sequence[Row]) -> DataError | None:
-    """For a run that has done all its steps. If some of their metrics are gone, those steps may have trained."""
+def untrained_error(job: AnyJob, history: Sequence[Line]) -> DataError | None:
+    """The error for a finished run that trained nothing. A step whose metrics are gone counts as trained."""
     # A swarm's peer leaves out the steps that it was too late for. Its last row tells of the others' work.
     needed = range(1, job.steps + 1) if job.peer is None else [job.steps]
     if any(map(_had_gradient, history)) or not {row.get("step") for row in history}.issuperset(needed):
@@ -24,13 +24,13 @@ def untrained_error(job: AnyJob, history: Sequence[Row]) -> DataError | None:
     )
 
 
-def _had_gradient(row: Row) -> bool:
+def _had_gradient(row: Line) -> bool:
     # With equal rewards in every group, all that is left is the KL penalty, and it starts at its minimum.
     own = not row.get("skipped") and row.get("grad_norm") != 0 and row.get("idle_groups") != 1
     return own or bool(row.get("swarm_tokens"))
 
 
-def _cause(history: Sequence[Row]) -> str:
+def _cause(history: Sequence[Line]) -> str:
     if any(row.get("skipped") and row.get("target_tokens", row.get("weight")) for row in history):
         return (
             "The loss or its gradient was not finite. Check the weights of --model for NaN and infinities, "
@@ -41,12 +41,12 @@ def _cause(history: Sequence[Row]) -> str:
     if failed := sum(row["failed"] for row in history):
         return (
             f"Rewards failed on {failed:,} of the completions, and the others of each prompt had equal rewards or "
-            "none. Mend the reward: its errors are in samples/ and logs/."
+            "none. Fix the reward: its errors are in samples/ and logs/."
         )
     if all(_is_missing(row["reward"]) for row in history):
         return (
             "Every reward gave None for every completion. Make a --reward return a number for the rows that it can "
-            "judge, and check the columns that it reads."
+            "score, and check the columns that it reads."
         )
     return (
         "All the completions of each prompt had equal rewards, so none was better than another. Read them in samples/. "
