@@ -6,7 +6,6 @@ from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
     from shoal.recipes._run.config import ALIASES, DataConfig, TrainConfig, load_config
-    from shoal.recipes._run.driver import Driver
     from shoal.recipes._run.job import AnyJob, Job
     from shoal.recipes._run.launching import Outcome, Watcher, cluster_for, launch
     from shoal.recipes._run.learner import Learner, check_device, step_metrics
@@ -16,7 +15,5 @@ if TYPE_CHECKING:
     from shoal.recipes._run.resume import REWARD_CODE, STOP_IDS, data_warnings, export_with
     from shoal.recipes._run.setup import Extras, Setup
     from shoal.recipes._run.sharding import default_workers
-    from shoal.recipes._run.two_learners import Sharded, Weights, Whole
-    from shoal.recipes._run.workers import Entry
 else:
     __getattr__ = lazy_exports(__name__)
