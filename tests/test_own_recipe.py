@@ -12,7 +12,7 @@ import torch
 
 from shoal import recipes
 from shoal.errors import ConfigError, ShoalError, UsageError
-from shoal.recipes import Learner, Recipe, Row, cross_entropy, run_recipe, step_metrics
+from shoal.recipes import Learner, Recipe, Row, cross_entropy, run_recipe
 from shoal.recipes._run.loss_metrics import MeteredLoss
 from shoal.train import BatchSource, Callback
 from tests.cli import reference
@@ -104,7 +104,7 @@ def test_a_run_resumes_only_with_its_own_loss_and_settings(robust, train, shoal,
         return cross_entropy(logprobs, rows)
 
     first = train(robust)
-    with pytest.raises(ConfigError, match=r"q was 0\.7, and is now 0\.5"):
+    with pytest.raises(ConfigError, match=r"`q` was 0\.7, and is now 0\.5"):
         train(robust, q=0.5)
     for loss in (other, cross_entropy):
         with pytest.raises(ConfigError, match="the recipe's loss was the function generalized_cross_entropy"):
@@ -153,7 +153,7 @@ def test_the_rows_of_an_example_are_never_parted(train, model, data, layout):  #
 
         learner = Learner(job)
         for step in learner.steps(Source()):
-            learner.report(step_metrics(job, step))
+            learner.report(step)
         learner.export([])
 
     run = train(Recipe("pairs", preference, train=on_pairs), steps=1, micro_batch_tokens=10, **layout)

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
         cross_entropy,
         data_options,
         load_config,
-        step_metrics,
     )
     from shoal.recipes._settings import flag, nearest, parse_workers, settings_of
     from shoal.recipes._sweep import read_sweep, run_of, run_sweep
@@ -44,5 +43,4 @@ __all__ = [
     "grpo",
     "run_recipe",
     "sft",
-    "step_metrics",
 ]

@@ -95,8 +95,10 @@ class Display(Callback):
             figures = f"reward {metrics['reward']:.3f}{left_out}  length {metrics['length']:.0f}"
         else:
             figures = f"loss {metrics['loss']:.4f}"
+        tokens = sum(row.get("tokens", 0) for row in self._recent)  # a recipe with its own batches may not count them
+        speed = f"{tokens / seconds:,.0f} tokens/s  " if "tokens" in metrics else ""
         line = (
-            f"step {step}/{total}  {figures}  {sum(row['tokens'] for row in self._recent) / seconds:,.0f} tokens/s  "
+            f"step {step}/{total}  {figures}  {speed}"
             f"{counted(metrics['workers'], 'worker')}  {duration(seconds / len(self._recent) * (total - step))} left"
         )
         if self._bar is not None:

@@ -4,7 +4,7 @@ import functools
 import math
 
 from shoal.recipes._grpo.algorithm import group_advantages
-from shoal.recipes._run import AnyJob, Learner, step_metrics
+from shoal.recipes._run import AnyJob, Learner
 from shoal.rollouts import RolloutSettings, train_on_rollouts
 
 
@@ -15,5 +15,5 @@ def train(job: AnyJob, settings: RolloutSettings) -> None:
     for step, metrics in train_on_rollouts(settings, learner, advantages, job.loss):
         if not step.weight:  # No row was computed, so the loss could not measure these.
             metrics |= {"clipped": math.nan, "kl": math.nan if job.config.kl else None}
-        learner.report(step_metrics(job, step, **metrics))
+        learner.report(step, **{"weight": None, "target_tokens": round(step.weight), **metrics})
     learner.export(settings.stop_ids)

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from shoal.recipes._run.config import ALIASES, DataConfig, TrainConfig, load_config
     from shoal.recipes._run.job import AnyJob, Job
     from shoal.recipes._run.launching import Outcome, Watcher, cluster_for, launch
-    from shoal.recipes._run.learner import Learner, check_device, step_metrics
+    from shoal.recipes._run.learner import Learner, check_device
     from shoal.recipes._run.loss import Row, cross_entropy
     from shoal.recipes._run.recipe import Recipe
     from shoal.recipes._run.resolving import data_options, uses_gpus

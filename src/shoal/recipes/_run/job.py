@@ -51,8 +51,8 @@ class Job(Generic[Config, Rows]):
     optimizer: OptimizerConfig
     dtype: Literal["float32", "bfloat16"]
     export_to: Path | None
-    loss: Loss | None = None
-    steps_per_epoch: int = 1
+    loss: Loss | None
+    steps_per_epoch: int
     peer: Address | None = None
     scope: Scope = DEFAULT_SCOPE
     start: int = 0

@@ -33,11 +33,7 @@ def train_on_data(job: AnyJob) -> None:
     """What each worker runs, unless the recipe has a `train` of its own."""
     learner = Learner(job)
     for step in learner.steps():
-        metrics = step_metrics(job, step, tokens=int(learner.rows.lengths[step.sample_ids].sum()))
-        if job.loss is not cross_entropy:  # whose weight may count anything
-            del metrics["target_tokens"]
-            metrics["weight"] = step.weight
-        learner.report(metrics)
+        learner.report(step)
     learner.export(job.rows.summary.stop_ids)
 
 
@@ -60,6 +56,7 @@ class Learner:
         self._job, self._trained = job, load_trained_model(job, temperature, dropout)
         self._swarm = None if job.peer is None else SwarmHook(job.peer, self._trained)
         self._metered: MeteredLoss | None = None
+        self._has_source = False
         self._evaluated = set(job.evaluated)
         self.rows = job.rows.at(fetched(job.rows.folder))
         self.model = self._trained.whole
@@ -80,7 +77,7 @@ class Learner:
             raise UsageError("This recipe has no loss. Give one to Recipe, or to Learner.steps.")
         if loss is not cross_entropy:
             loss = self._metered = MeteredLoss(loss)
-        of_data = {}
+        self._has_source, of_data = source is not None, {}
         if source is None:
             held_out = job.held_out and job.held_out.at(fetched(job.held_out.folder))
             of_data = {"global_batch_size": config.batch_size, "shuffle": config.shuffle, "eval_dataset": held_out}
@@ -98,14 +95,33 @@ class Learner:
             **of_data,
         )
 
-    def report(self, metrics: dict[str, Any]) -> None:
-        """Record a step's line, as `step_metrics` makes it. The metrics that the loss returned are added."""
-        metrics = metrics | (self._swarm.take_figures() if self._swarm else {})
-        if self._metered is not None:
-            if taken := sorted(self._metered.of_step.keys() & {*metrics, "skipped"}):
-                raise UsageError(f"The recipe's loss returns a metric named {taken[0]!r}, which Shoal uses. Rename it.")
-            metrics |= self._metered.of_step | self._held_out_sums(0) | self._held_out_sums(metrics["step"])
-        self._evaluated |= evaluated_in(metrics, self._job.eval_prefix)
+    def report(self, step: Step, **own: Any) -> None:
+        """Record a step's line of `metrics.jsonl`: the usual metrics, those that the loss returned, and your `own`.
+
+        Yours replace usual ones of the same name, and None leaves one out.
+        """
+        job, of_loss = self._job, self._metered.of_step if self._metered else {}
+        metrics = {
+            "step": step.index + 1,
+            "epoch": step.epoch + 1,
+            "loss": step.loss,
+            "lr": learning_rate(job.optimizer, step.index, job.steps),
+            "grad_norm": step.grad_norm,
+            **({"weight": step.weight} if self._metered else {"target_tokens": round(step.weight)}),
+            "seconds": round(step.seconds, 6),
+            "workers": step.world_size,
+            "skipped": step.skipped or None,
+            f"initial_{job.eval_prefix}loss": step.initial_eval_loss,
+            f"{job.eval_prefix}loss": step.eval_loss,
+            "tokens": None if self._has_source else int(self.rows.lengths[step.sample_ids].sum()),
+            **own,
+            **(self._swarm.take_figures() if self._swarm else {}),
+        }
+        if taken := sorted(of_loss.keys() & metrics.keys()):
+            raise UsageError(f"The recipe's loss returns a metric named {taken[0]!r}, which is taken. Rename it.")
+        metrics |= of_loss | self._held_out_sums(0) | self._held_out_sums(step.index + 1)
+        metrics = {name: value for name, value in metrics.items() if value is not None}
+        self._evaluated |= evaluated_in(metrics, job.eval_prefix)
         report(metrics)
 
     def weights(self, *, everywhere: bool) -> Weights:
@@ -154,22 +170,3 @@ def check_device(job: AnyJob) -> None:
         # The driver cannot know of a card that joins later, or that Ray does not name.
         card = torch.cuda.get_device_name(get_device())
         tell(Warn("emulated_bfloat16", f"A worker's {card} only emulates bfloat16. --dtype float32 is faster on it."))
-
-
-def step_metrics(job: AnyJob, step: Step, **own: Any) -> dict[str, Any]:
-    """A line of `metrics.jsonl`. The recipe's `own` figures come after the usual ones, or replace them."""
-    metrics = {
-        "step": step.index + 1,
-        "epoch": step.epoch + 1,
-        "loss": step.loss,
-        "lr": learning_rate(job.optimizer, step.index, job.steps),
-        "grad_norm": step.grad_norm,
-        "target_tokens": round(step.weight),
-        "seconds": round(step.seconds, 6),
-        "workers": step.world_size,
-        "skipped": step.skipped or None,
-        f"initial_{job.eval_prefix}loss": step.initial_eval_loss,
-        f"{job.eval_prefix}loss": step.eval_loss,
-        **own,
-    }
-    return {name: value for name, value in metrics.items() if value is not None}

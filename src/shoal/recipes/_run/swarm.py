@@ -68,8 +68,8 @@ class Member:
         """The command that joins this swarm, or for a user's recipe, which has no command, the call."""
         settings = {"swarm": ",".join(self.service.links.addresses), "steps": job.steps}
         for name, setting in settings_of(type(given)).items():
-            if name in names and (value := getattr(given, name)) != setting.default:
-                settings[name] = value
+            if name in names and getattr(given, name) != setting.default:
+                settings[name] = given.recorded().get(name)
         if self.secret_file is None:
             how = f"With the same {_VARIABLE}"
         else:
@@ -178,7 +178,7 @@ def _host_and_port(name: str, text: str, default_host: str) -> tuple[str, int]:
 
 
 def _words(name: str, value: Any) -> list[str]:
-    if isinstance(value, tuple):
+    if isinstance(value, list):
         return [word for one in value for word in _words(name, one)]
     if isinstance(value, bool):
         return [flag(name if value else f"no_{name}")]

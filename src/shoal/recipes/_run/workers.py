@@ -1,11 +1,13 @@
 """Runs a job's workers to the end, in the run directory that the driver has open."""
 
-import dataclasses
+import copyreg
 import functools
 import pkgutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from shoal._base import files_in
 from shoal._lm import files_to_load
@@ -24,14 +26,8 @@ _MEMORY_ADVICE = (
 )
 
 
-class Entry:
-    """A call of `module:function` that pickles without importing the module, so that the driver does without it."""
-
-    def __init__(self, function: str, *arguments: Any) -> None:
-        self._function, self._arguments = function, arguments
-
-    def __call__(self, *more: Any) -> None:
-        pkgutil.resolve_name(self._function)(*self._arguments, *more)
+# A user's config class travels by value, with the limits of the fields that it inherits, and those do not pickle.
+copyreg.pickle(msgspec.Meta, lambda meta: (functools.partial(msgspec.Meta, **dict(meta.__rich_repr__())), ()))
 
 
 def run_workers(
@@ -48,7 +44,7 @@ def run_workers(
     for folder, names in extras.inputs.items():
         inputs[folder] = [*inputs.get(folder, ()), *names]
     work = make_work(
-        Entry(train) if isinstance(train, str) else train,
+        functools.partial(_call_by_name, train) if isinstance(train, str) else train,
         (job, *extras.arguments),
         memory_advice=f"{_MEMORY_ADVICE} {extras.memory_advice}".rstrip(),
         inputs=inputs,
@@ -66,8 +62,12 @@ def run_workers(
     return run_work(work, directory, cluster.runtime, scaling, run_config)
 
 
+def _call_by_name(function: str, *arguments: Any) -> None:
+    pkgutil.resolve_name(function)(*arguments)
+
+
 def _trackers(config: TrainConfig) -> Iterator[Callback]:
     if "tensorboard" in config.report_to:
         yield TensorBoardCallback(Path("tensorboard", config.out.rpartition("/")[2]) if url_of(config.out) else None)
     if "wandb" in config.report_to:
-        yield WandbCallback(config=dataclasses.asdict(config))
+        yield WandbCallback(config=config.recorded())
