@@ -115,7 +115,7 @@ def test_a_run_resumes_only_with_its_own_loss_and_settings(robust, train, shoal,
     assert (finished.model, finished.metrics) == (first.model, first.metrics)
     assert list(train(again, steps=3).metrics_dataframe["step"]) == [1, 2, 3]
     assert "finished at step 3" in shoal("status", first.path).out
-    shoal("report", first.path, "--out", tmp_path / "report.html")
+    shoal("report", first.path, "--output", tmp_path / "report.html")
     assert "probability" in (tmp_path / "report.html").read_text()
 
 

@@ -11,9 +11,8 @@ if TYPE_CHECKING:
     from shoal.recipes._run.learner import Learner, check_device
     from shoal.recipes._run.loss import Row, cross_entropy
     from shoal.recipes._run.recipe import Recipe
-    from shoal.recipes._run.resolving import data_options, uses_gpus
+    from shoal.recipes._run.resolving import data_options, default_workers, uses_gpus
     from shoal.recipes._run.resume import REWARD_CODE, STOP_IDS, data_warnings, export_with
     from shoal.recipes._run.setup import Extras, Setup
-    from shoal.recipes._run.sharding import default_workers
 else:
     __getattr__ = lazy_exports(__name__)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from shoal import engine
 from shoal._base import JsonLines
 from shoal._data import load_tokenizer
 from shoal._lm import FIRST_SCOPE, describe_model, fetch_weights, fingerprint, preload_modules
@@ -14,7 +15,7 @@ from shoal._runs import Callback, Facts, Result, RunDirectory, directory_at, fac
 from shoal._step import OptimizerConfig
 from shoal.cluster import Cluster, LocalCluster, RayCluster, trial_cluster
 from shoal.errors import ConfigError
-from shoal.recipes._run import resolving, resume, sharding, swarm
+from shoal.recipes._run import resolving, resume, swarm
 from shoal.recipes._run.config import TrainConfig, derived_settings
 from shoal.recipes._run.continuing import continued
 from shoal.recipes._run.job import AnyJob, Job
@@ -125,13 +126,14 @@ def _open_model(
     """Read the model's config and tokenizer, and fill in the settings that depend on them and on the machine."""
     warm_up = cluster.runtime.warm_up  # the fork server imports while this process does
     module = recipe.train.partition(":")[0] if isinstance(recipe.train, str) else "shoal.recipes._run.learner"
-    warm_up((*PRELOAD, module, *recipe.setup.preload, *sharding.preload_modules(config)))
+    warm_up((*PRELOAD, module, *recipe.setup.preload, *(engine.worker_modules(config.engine) if config.engine else ())))
     model, stored_revision = resume.find_base(directory, config.model)
     source = describe_model(model, stored_revision or revision)
     # A run of the first release keeps the template that made its tokens, and that release read no processor's.
     tokenizer = load_tokenizer(model, source.revision, resume.stored_scope(directory) != FIRST_SCOPE)
     warm_up(preload_modules(source.model_type, lora=bool(config.lora)))
-    sharding.check_model(config, source.folder)
+    if config.engine is not None:
+        engine.check_model(config.engine, source.folder, config.lora)
     gpus = sum(node.gpus for node in cluster.nodes)
     setup = recipe.setup(source, tokenizer, cluster, gpus, resume.has_results(directory))
     config = setup.resolve(dataclasses.replace(config, model=model))

@@ -68,7 +68,7 @@ def _total(values: list[float]) -> float:
 def _checked(result: Any) -> tuple[Tensor, float, dict[str, float]]:
     match result:
         case (Tensor() as loss, weight):
-            sums = {}
+            sums: Mapping[Any, Any] = {}
         case (Tensor() as loss, weight, Mapping() as sums):
             pass
         case _:

@@ -11,9 +11,9 @@ from shoal._data import DataOptions
 from shoal._lm import ModelSource
 from shoal._runs import url_of
 from shoal.cluster import Cluster
+from shoal.engine import ModelAllocation
 from shoal.errors import ConfigError
 from shoal.recipes._rows_in_memory import IN_MEMORY
-from shoal.recipes._run import sharding
 from shoal.recipes._run.config import DataConfig, TrainConfig
 from shoal.recipes._run.job import Config
 from shoal.recipes._run.precision import choose_dtype
@@ -44,7 +44,7 @@ def locate(config: Config) -> Config:
 
 def resolve(config: Config, source: ModelSource, cluster: Cluster, gpus: int, rate: float) -> Config:
     on_gpus = uses_gpus(config, gpus)
-    workers = config.workers or sharding.default_workers(config) or (f"1:{gpus}" if on_gpus and gpus > 1 else "1")
+    workers = config.workers or default_workers(config) or (f"1:{gpus}" if on_gpus and gpus > 1 else "1")
     if on_gpus and config.cluster == "local":  # a Ray cluster may yet grow
         if not gpus:
             raise ConfigError("--device cuda was asked for, but torch sees no GPU here. Use --device cpu.")
@@ -73,3 +73,10 @@ def data_options(config: DataConfig, source: ModelSource) -> DataOptions:
 
 def uses_gpus(config: TrainConfig, gpus: int) -> bool:
     return config.device == "cuda" or (config.device == "auto" and gpus > 0)
+
+
+def default_workers(config: TrainConfig) -> str | None:
+    """As many as the layout of `--engine` has. An engine's name alone leaves the choice open."""
+    if config.engine is None or ":" not in config.engine:
+        return None
+    return str(ModelAllocation.from_str(config.engine).parallel.world_size)

@@ -76,7 +76,7 @@ class Setup:
 
     def steps_per_epoch(self, config: Any, rows: Any) -> int:
         """How many steps one pass over the rows takes."""
-        return math.ceil(len(rows) / config.batch_size)
+        return math.ceil(len(rows) / int(config.batch_size))
 
     def tokens(self, config: Any, rows: Any) -> tuple[float, int]:
         """How many tokens a step computes, and how many should fit in one micro-batch. They size micro-batches."""

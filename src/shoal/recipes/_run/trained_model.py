@@ -1,22 +1,27 @@
 """The model that a worker trains: all of it, or with `--engine` a shard. Only this module knows the difference."""
 
 import math
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from shoal._lm import PackedRows, TargetLoss, export_model, load_model, named_parameters, without_dropout
+from shoal._lm import (
+    PackedRows,
+    TargetLoss,
+    explain_write_errors,
+    export_model,
+    load_model,
+    named_parameters,
+    without_dropout,
+)
 from shoal._step import WarmupDecay, adamw, gather
-from shoal.errors import CheckpointError
+from shoal.engine import TrainEngineConfig, engine_class
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.loss import Loss, Row, cross_entropy
-from shoal.recipes._run.sharding import build_engine
 from shoal.train import ElasticLoop, deliver, fetched, get_context, get_device
 
 Weights = Iterable[Mapping[str, Tensor]]
@@ -26,7 +31,7 @@ _CHUNK_ELEMENTS = 1 << 26
 
 
 class TrainedModel(ABC):
-    """Every worker makes the same calls."""
+    """Every worker makes the same calls. `Learner` and the swarm's hook say what the methods do."""
 
     whole: nn.Module | None = None
 
@@ -129,13 +134,8 @@ class _Whole(TrainedModel):
 
     def export(self, to: Path, stop_ids: Sequence[int]) -> None:
         def write(folder: Path) -> None:
-            try:
+            with explain_write_errors(folder.parent):
                 export_model(self.whole, folder, stop_ids)
-            except CheckpointError:
-                raise
-            except (OSError, SafetensorError) as error:
-                text = f"Cannot write the model in {folder.parent}: {error}. Make room there."
-                raise CheckpointError(text) from error
 
         if get_context().get_world_rank() == 0 and not to.exists():  # an earlier group may have got this far
             deliver(to.name, write)
@@ -143,8 +143,24 @@ class _Whole(TrainedModel):
 
 class _Sharded(TrainedModel):
     def __init__(self, job: AnyJob, temperature: float, dropout: bool) -> None:
-        options = {"temperature": temperature, "dropout": dropout, "micro_batch_tokens": sys.maxsize}
-        self._engine = build_engine(job, fetched(job.model_folder), **options)
+        config = job.config
+        settings = TrainEngineConfig(
+            fetched(job.model_folder),
+            backend=config.engine,
+            dtype=job.dtype,
+            device=config.device,
+            optimizer=job.optimizer,
+            activation_checkpointing=config.activation_checkpointing,
+            lora_rank=config.lora,
+            lora_alpha=config.lora_alpha,
+            lora_tokens=job.scope.tokens,
+            seed=config.seed,
+            temperature=temperature,
+            dropout=dropout,
+        )
+        self._engine = engine_class(config.engine)(settings)
+        self._state = self._engine.state
+        self._state.header.scope = job.scope
 
     def loop(self, data: Any, loss: Loss, **options: Any) -> ElasticLoop:
         def collate(examples: list[Any]) -> dict[str, Any]:
@@ -160,24 +176,22 @@ class _Sharded(TrainedModel):
         )
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        pretrained = self._engine._initialized()
-        return {name: tuple(pretrained.shapes[name]) for name in sorted(pretrained.trained)}
+        return self._state.shapes()
 
     def _collect(self, names: list[str], everywhere: bool) -> dict[str, Tensor]:
-        with self._engine._placed().mesh.link.guarded():
-            return self._engine._collect(names, everywhere=everywhere)
+        return self._state.weights(names, everywhere=everywhere)
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self._engine._placed().overwrite(weights)
+        self._state.load(weights)
 
     def reschedule(self, index: int) -> None:
-        self._engine._progress.step = index
+        self._state.set_schedule_step(index)
 
     def export(self, to: Path, stop_ids: Sequence[int]) -> None:
-        link = self._engine._placed().mesh.link
+        link = self._state.link
         deliver(
             to.name if link.rank == 0 else None,
-            lambda folder: self._engine._export_weights(folder, stop_ids),
+            lambda folder: self._state.export(folder, stop_ids),
             agree=lambda again: gather(link, again, bool)[0],
         )
 

@@ -1,13 +1,10 @@
 """Runs a job's workers to the end, in the run directory that the driver has open."""
 
-import copyreg
 import functools
 import pkgutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from shoal._base import files_in
 from shoal._lm import files_to_load
@@ -24,10 +21,6 @@ _MEMORY_ADVICE = (
     "Lower --micro-batch-tokens or --max-length, add --activation-checkpointing or --lora 16, "
     "or on a CPU lower --workers. --engine fsdp shards the model over the workers."
 )
-
-
-# A user's config class travels by value, with the limits of the fields that it inherits, and those do not pickle.
-copyreg.pickle(msgspec.Meta, lambda meta: (functools.partial(msgspec.Meta, **dict(meta.__rich_repr__())), ()))
 
 
 def run_workers(
