@@ -259,7 +259,7 @@ def test_bad_input_is_refused_with_the_cause(swarm, sft, model, tmp_path, monkey
     assert "--swarm-steps needs --swarm" in sft("--swarm-steps", 4, expect=2).err
     assert not told(tmp_path / "a", "peer_joined")
 
-    secret.write_text(f"{SECRET}\r\n", "utf-16")
+    secret.write_text(f"{SECRET}\r\n", "utf-8-sig")
     swarm.start("b", "--swarm-secret-file", secret)
     swarm.finish()
     assert "would lock them out" in refused("--swarm", "new", "--out", tmp_path / "a", "--steps", 9)

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shoal._base.fault_points import fault_hooks
 from shoal._step.protocol import GroupBroken
 from shoal.train import ElasticLoop, get_context, report
 from shoal.train._worker.context import current_call
@@ -51,7 +50,7 @@ def die_while_receiving(folder, *, donor):
             victim = status(f"{folder}/run")["workers"][source]["pid"] if donor else os.getpid()
             kill_once_overwritten(tensor.fill_(7), victim)
 
-    fault_hooks["broadcasting"] = strike
+    toy.at_point("broadcasting", strike)
 
 
 def die_while_reducing(folder):
@@ -61,7 +60,7 @@ def die_while_reducing(folder):
         if chosen and first_time(f"{folder}/struck-{step}"):
             threading.Timer(0.02 * (step + 1), os.kill, [os.getpid(), signal.SIGKILL]).start()
 
-    fault_hooks["reducing"] = strike
+    toy.at_point("reducing", strike)
 
 
 @pytest.mark.parametrize(

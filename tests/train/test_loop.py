@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from shoal._base.fault_points import fault_hooks
 from shoal._step.micro_batches import MicroBatchLedger, split_by_tokens
 from shoal.cluster import LocalCluster
 from shoal.errors import ConfigError, NonFiniteLossError, TrainingFailedError, UsageError
@@ -153,7 +152,7 @@ def test_every_worker_ends_with_the_same_parameters_and_buffers(tmp_path):
 
 def overlapping(config):
     model, order = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(2))), []
-    fault_hooks["reducing"] = lambda tensor: order.append("reduce")
+    toy.at_point("reducing", lambda tensor: order.append("reduce"))
     model[0].weight.register_hook(lambda _: order.append("first layer's gradient"))
     dataset, optimizer = torch.randn(4, 2048), torch.optim.SGD(model.parameters())
     for _ in ElasticLoop(model, optimizer, dataset, lambda m, b: (m(b).sum(), 1), global_batch_size=4):

@@ -18,7 +18,6 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import ErrorType
 
-from shoal._base.fault_points import fault_hooks
 from shoal.errors import TrainingFailedError
 from shoal.train import TorchTrainer, get_context, report
 from shoal.train._worker import nccl_abort as _nccl
@@ -86,6 +85,12 @@ def test_a_second_worker_dies_while_the_rest_connect(tmp_path, calm):
     Outcome.of(tmp_path).assert_matches(calm(False), exact=False)
 
 
+def test_survivors_go_on_when_only_their_collectives_tell_them_of_a_loss(tmp_path, calm):
+    toy.trainer(tmp_path, 2, function=toy.deaf_to_aborts(toy.train), faults=[Fault("forward", 6, 1)]).fit()
+    assert_nothing_was_replayed(tmp_path)
+    Outcome.of(tmp_path).assert_matches(calm(False), exact=False)
+
+
 def test_an_error_that_only_nccl_sees_repeats_the_step(tmp_path, calm):
     def function(config):
         backends = play_nccl()
@@ -95,7 +100,7 @@ def test_an_error_that_only_nccl_sees_repeats_the_step(tmp_path, calm):
                 backends[dist.group.WORLD].error = ErrorType.COMM_ERROR
                 backends[dist.group.WORLD].aborted.wait()  # as the kernel does
 
-        fault_hooks["waiting"] = failing
+        toy.at_point("waiting", failing)
         toy.train(config)
 
     toy.trainer(tmp_path, 2, function=function).fit()
@@ -133,7 +138,7 @@ def test_a_worker_that_nccl_does_not_let_go_is_replaced(tmp_path, calm, stuck):
                 dist.ProcessGroup.broadcast = lambda *_: toy.hang_for_ever()
                 dist.broadcast(torch.empty(1), 0)
 
-        fault_hooks["waiting"] = hanging
+        toy.at_point("waiting", hanging)
         toy.train(config)
 
     toy.trainer(tmp_path, 3, function=function, faults=[Fault("reduced", 6, 2)]).fit()

@@ -88,7 +88,7 @@ class Saboteur:
     def __init__(self, folder, faults):
         self.folder, self.faults, self.step = folder, faults, None
         for fault in faults:
-            fault_hooks[fault.point] = functools.partial(self.reach, fault.point)
+            at_point(fault.point, functools.partial(self.reach, fault.point))
         Saboteur.current = self
 
     def reach(self, point, *details):
@@ -108,21 +108,13 @@ class Saboteur:
                     signal.pthread_kill(threading.get_ident(), fault.signal)
 
 
+def at_point(name, hook):
+    """Use this in a worker. A nested function that named `fault_hooks` itself would be pickled with a copy of it."""
+    fault_hooks[name] = hook
+
+
 def hang_for_ever():
     time.sleep(1000)
-
-
-def after(owner, name, point):
-    """Make the end of each call a point at which faults can strike."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapper(*args, **kwargs):
-        result = original(*args, **kwargs)
-        Saboteur.current.reach(point(*args) if callable(point) else point)
-        return result
-
-    setattr(owner, name, wrapper)
 
 
 def train(config):
@@ -166,7 +158,7 @@ def deaf_to_aborts(function):
             message.generation = 0
 
     def deaf(config):
-        fault_hooks["receiving"] = disarm
+        at_point("receiving", disarm)
         function(config)
 
     return deaf

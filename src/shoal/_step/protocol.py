@@ -17,7 +17,7 @@ class GroupBroken(Exception):
     """A collective failed or was aborted. The group is of no further use."""
 
 
-class Group(Protocol):
+class Group:
     """The workers that compute one step together. Every call may raise `GroupBroken`."""
 
     rank: int
@@ -78,8 +78,6 @@ class Assignment:
     def claim_all(self) -> list[int]:
         """For sharded workers, which must agree on their number of passes before they start."""
         return [claim.micro_batch for claim in self.claims()]
-
-    mine = property(claim_all)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import HashStore, Store
 
 from shoal._base import fault_point
-from shoal._step import GroupBroken, gloo_on_loopback
+from shoal._step import Group, GroupBroken, gloo_on_loopback
 from shoal.errors import ShoalError, UsageError
 from shoal.train._worker import gloo_abort, nccl_abort
 from shoal.train._worker.controller_link import ControllerLink
@@ -60,7 +60,7 @@ class _ControllerStore(Store):
         return False
 
 
-class ProcessGroup:
+class ProcessGroup(Group):
     """CPU tensors go over gloo. CUDA tensors go over NCCL if `nccl`, else over gloo as well."""
 
     host: dist.ProcessGroup | None = None
