@@ -16,7 +16,7 @@ import msgspec
 import zmq
 
 from shoal._base.process_limits import allow_many_open
-from shoal._supervision.processes import Boot
+from shoal._supervision import Boot
 from shoal.cluster import LocalCluster
 from shoal.cluster._local.cluster import _LocalRuntime, _Process
 from shoal.cluster._runtime import Exited, ProcessEvent, ProcessSpec, Slot, Started

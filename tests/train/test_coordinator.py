@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from shoal._supervision.exceptions import Raised
 from shoal._supervision.failure_budget import Failure, FailureBudget
+from shoal._supervision.watchdog import Watchdog
 from shoal.train import FailureConfig
 from shoal.train import _messages as m
 from shoal.train._rules import actions as a
@@ -17,6 +18,7 @@ from shoal.train._rules.coordinator import Coordinator
 from shoal.train._rules.worker_table import State, WorkerTable
 
 STEPS = 8
+HEARTBEAT_TIMEOUT_S = 3
 KILLED = Failure("killed", "was killed")
 
 
@@ -32,7 +34,7 @@ class FakeWorker:
     """Follows the worker's side of the protocol. Its state is the list of the steps that it has applied."""
 
     def __init__(self, world, name):
-        self.world, self.name = world, name
+        self.world, self.name, self.watchdog = world, name, Watchdog(HEARTBEAT_TIMEOUT_S)
         self.inbox, self.outbox, self.received = deque(), deque([m.Hello()]), deque()
         self.aborted, self.interrupted, self.frozen, self.raises = 0, False, False, False
         self.generation = self.state = None
@@ -147,7 +149,7 @@ class FakeWorker:
 
 
 class ShardedWorker(FakeWorker):
-    """Its state counts only with the pieces of its peers, which must make a whole and be of one step."""
+    """Its state counts only with the shards of its peers, which must make a whole and be of one step."""
 
     def join(self, plan):
         size, rank = plan.placement.world_size, plan.placement.rank
@@ -179,9 +181,9 @@ class World:
     def __init__(self, seed, minimum, maximum, *, elastic, max_failures=-1, unit=None):
         self.schedule, self.replicated, self.parts = m.Schedule(STEPS, 3, None, unit), seed % 2, {}
         self.random, self.elastic = random.Random(seed), elastic
-        self.coordinator = Coordinator(WorkerTable(minimum, maximum, 0.5), FailureConfig(max_failures, 3))
+        self.coordinator = Coordinator(WorkerTable(minimum, maximum, 0.5), FailureConfig(max_failures))
         self.workers, self.deaths, self.handed, self.finished_with = {}, deque(), {}, []
-        self.capacity, self.now, self.hired, self.saved, self.end = maximum, 0.0, 0, 0, None
+        self.capacity, self.now, self.started, self.saved, self.end = maximum, 0.0, 0, 0, None
         self.votes, self.commits, self.full = {}, Counter(), False
 
     def die(self, name):
@@ -214,7 +216,7 @@ class World:
 
     def turn(self):
         self.now += 0.02
-        self.coordinator.clock(self.now)
+        self.coordinator.group.now = self.now
         for worker in list(self.workers.values()):
             if worker.frozen:
                 continue
@@ -222,7 +224,7 @@ class World:
                 worker.deliver()
             if self.random.random() < 0.6:
                 next(worker.program)
-            if self.random.random() < 0.6 and self.coordinator.roster.listens_to(worker.name):
+            if self.random.random() < 0.6 and self.coordinator.table.listens_to(worker.name):
                 self.hear(worker, worker.outbox.popleft() if worker.outbox else m.Beat(0))
         if self.deaths and self.random.random() < 0.3:
             self.coordinator.exited(self.deaths.popleft(), KILLED)
@@ -234,6 +236,7 @@ class World:
         return max(self.capacity - len(self.workers) - len(self.deaths), 0)
 
     def hear(self, worker, message):
+        worker.watchdog.heard(self.now)
         self.coordinator.heard(worker.name, message)
         match message:
             case m.Vote(step):
@@ -247,7 +250,7 @@ class World:
                 self.coordinator.saves.failed(step, error)
             case m.Report(metrics):
                 worker.inbox.append(m.Proceed())
-                if worker.name == next(iter(self.coordinator.roster.members), None):
+                if worker.name == next(iter(self.coordinator.table.members), None):
                     self.saved = max(self.saved, metrics["epoch"])
                     self.coordinator.checkpointed()
 
@@ -267,21 +270,21 @@ class World:
                 self.die(name)
             case a.Acquire(least, most) if self.room >= least:
                 for _ in range(min(most, self.room)):
-                    self.hired += 1
-                    name = f"w{self.hired}"
-                    self.workers[name] = (ShardedWorker if self.schedule.unit else FakeWorker)(self, name)
-                    self.coordinator.added({name: f"node-{self.hired % 2}"})
-                    self.coordinator.started(name)
+                    self.started += 1
+                    name = f"w{self.started}"
+                    worker = self.workers[name] = (ShardedWorker if self.schedule.unit else FakeWorker)(self, name)
+                    self.coordinator.added([(name, f"node-{self.started % 2}", worker.watchdog)])
+                    worker.watchdog.started(self.now)
             case a.Acquire():
                 self.coordinator.refused()
             case a.Launch(messages, generation) | a.Regroup(messages, generation):
                 if generation is not None:
-                    roster, self.members, self.votes = self.coordinator.roster, list(messages), {}
-                    hand_overs = any(getattr(one, "parks", None) for one in messages.values())
-                    assert hand_overs or roster.minimum <= len(messages) <= roster.maximum
+                    table, self.members, self.votes = self.coordinator.table, list(messages), {}
+                    hand_overs = any(getattr(one, "hand_overs", None) for one in messages.values())
+                    assert hand_overs or table.minimum <= len(messages) <= table.maximum
                     assert [one.placement.rank for one in messages.values()] == list(range(len(messages)))
                 if isinstance(action, a.Regroup) and action.restore:
-                    self.coordinator.restored(self.saved)
+                    self.coordinator.saves.restored(self.saved)
                 for name, message in messages.items():
                     message.checkpoint = str(self.saved)
                     self.send(name, message)
@@ -300,7 +303,7 @@ class World:
                 return self.end
             self.full &= turn < 500
             self.turn()
-        pytest.fail(f"stuck in {self.coordinator.group.phase} with {self.coordinator.roster.workers}")
+        pytest.fail(f"stuck in {self.coordinator.group.phase} with {self.coordinator.table.workers}")
 
 
 def scripts(*kinds):
@@ -394,12 +397,12 @@ def test_too_few_workers_on_a_full_disk_keep_the_state_and_wait(loss, then):
 def test_a_stop_saves_shards_that_only_newcomers_hold():
     for seed in range(20):
         world = World(seed, 1, 1, elastic=True, unit=1)
-        world.capacity, roster = 2, world.coordinator.roster
+        world.capacity, table = 2, world.coordinator.table
         while not world.commits:
             world.turn()
         world.coordinator.rescale(1, 2)
-        while world.end is None and "w1" in roster.members:
-            if roster.having(State.READY):
+        while world.end is None and "w1" in table.members:
+            if table.in_state(State.READY):
                 world.coordinator.noticed("w1", 1000)
             world.turn()
         if world.play([(0, "stop")]).state == "stopped":
@@ -418,20 +421,20 @@ def test_three_failures_in_a_row_end_a_run_and_progress_forgives():
 
 
 def test_a_run_that_always_dies_at_one_step_ends_though_its_replays_commit():
-    budget, verdicts = FailureBudget(None), []
+    budget, reasons = FailureBudget(None), []
     for _ in range(10):
         for step in (4, 5, 6):
             budget.progress(0, step)
-        verdicts.append(budget.charge(KILLED, 0))
-    assert verdicts[:-1] == [None] * 9 and "without getting past step 7" in verdicts[-1]
+        reasons.append(budget.charge(KILLED, 0))
+    assert reasons[:-1] == [None] * 9 and "without getting past step 7" in reasons[-1]
 
 
 def test_losses_are_one_incident_until_the_run_has_worked_for_a_second():
     budget = FailureBudget(5)
-    assert not budget.belongs_to_last(KILLED, 10, born=0)
+    assert not budget.belongs_to_last(KILLED, 10, started_at=0)
     budget.charge(KILLED, 10)
-    assert budget.belongs_to_last(KILLED, 30, born=0)
-    assert not budget.belongs_to_last(KILLED, 30, born=11)  # a relaunch
-    assert not budget.belongs_to_last(Failure("crashed", "exited"), 11, born=0)
+    assert budget.belongs_to_last(KILLED, 30, started_at=0)
+    assert not budget.belongs_to_last(KILLED, 30, started_at=11)  # a relaunch
+    assert not budget.belongs_to_last(Failure("crashed", "exited"), 11, started_at=0)
     budget.progress(40)
-    assert budget.belongs_to_last(KILLED, 40.9, born=0) and not budget.belongs_to_last(KILLED, 41, born=0)
+    assert budget.belongs_to_last(KILLED, 40.9, started_at=0) and not budget.belongs_to_last(KILLED, 41, started_at=0)

@@ -9,7 +9,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from shoal._supervision.processes import WorkerProcesses
+from shoal._supervision import Supervisor
 from shoal.cluster import LocalCluster
 from shoal.train import CheckpointConfig, Result, TorchTrainer
 from tests.support import ROOT, events, fitting, is_alive, status, wait_for
@@ -189,8 +189,8 @@ def test_a_hung_worker_that_still_beats_is_evicted_with_its_stack(tmp_path, calm
 
 def test_an_evicted_worker_that_wakes_changes_nothing(tmp_path, calm, monkeypatch):
     # On one machine eviction is a SIGKILL. Across a broken link that cannot arrive, so withhold it here.
-    kill = WorkerProcesses.kill
-    monkeypatch.setattr(WorkerProcesses, "kill", lambda crew, name: name == "worker-0" or kill(crew, name))
+    kill = Supervisor.kill
+    monkeypatch.setattr(Supervisor, "kill", lambda self, name: name == "worker-0" or kill(self, name))
     options = {"loop": {"deterministic": True}, "faults": [Fault("saving", rank=0, signal=signal.SIGSTOP)]}
     trainer = toy.trainer(tmp_path, 2, gates={12: "woken"}, failure={"heartbeat_timeout_s": 3}, **options)
     with fitting(trainer) as fit:

@@ -14,7 +14,7 @@ from shoal._runs import retrying as _retrying
 from shoal.errors import NonFiniteLossError, TrainingFailedError
 from shoal.train import Callback, Checkpoint, CheckpointConfig, ElasticLoop, Result, get_context, report
 from shoal.train._loop import checkpoint_files as _snapshot
-from shoal.train._rules import saving as _saves
+from shoal.train._rules import saving
 from tests.engine import job, reference, support
 from tests.engine.conftest import saved  # noqa: F401
 from tests.support import events, first_time, status, wait_for
@@ -110,7 +110,7 @@ def test_a_last_save_that_keeps_failing_fails_the_run(tmp_path, impatient, how, 
 
 
 def test_a_worker_with_notice_stays_until_its_state_is_saved(tmp_path, impatient, monkeypatch):
-    monkeypatch.setattr(_saves, "_RETRY_S", 0.1)
+    monkeypatch.setattr(saving, "_RETRY_S", 0.1)
     result = ending(tmp_path, "notice", 1, MakesRoom("Only the workers hold the steps after 4")).fit()
     assert steps_saved(tmp_path) == [4, 7, 8] and "step-00000007" in events(result.path, "regrouped")[-1]["message"]
 

@@ -9,7 +9,7 @@ import pytest
 from shoal import tune
 from shoal.errors import ConfigError
 from shoal.train import Callback, TensorBoardCallback, WandbCallback, report
-from shoal.train._driver import tracker_thread as _outbox
+from shoal.train._driver import tracker_thread
 from tests.cli.conftest import data, metrics, model, sft, shoal  # noqa: F401
 from tests.support import read_lines, wait_for
 from tests.train import toy
@@ -113,7 +113,7 @@ def test_a_tracker_that_hangs_or_raises_only_warns(tmp_path, monkeypatch, caplog
         )
 
     monkeypatch.setattr("wandb.init", lambda **_: reach("init") or Run())
-    monkeypatch.setattr(_outbox, "_LAST_WAIT_S", 0.1 if trouble == "hangs" else 240)
+    monkeypatch.setattr(tracker_thread, "_LAST_WAIT_S", 0.1 if trouble == "hangs" else 240)
     try:
         result = reporting(tmp_path, [{"step": step} for step in range(5)], WandbCallback())
     finally:

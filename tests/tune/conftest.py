@@ -1,4 +1,4 @@
-import itertools
+import contextlib
 
 import pytest
 
@@ -33,4 +33,7 @@ def cluster():
         return made[-1]
 
     yield make
-    assert not list(itertools.chain.from_iterable(one._runtime._pool.slots for one in made))
+    for one in made:
+        for name in {name for node in one.nodes for name in ("CPU", "GPU", *node.resources)}:
+            with contextlib.closing(one.runtime.claim({name: 1})) as claim:
+                assert claim.room() == sum(int(node.amount(name)) for node in one.nodes)

@@ -14,7 +14,7 @@ from shoal.tune._sharing.capacity import Capacity, names_in, shape_of
 
 CPU, GPU = {"CPU": 1}, {"GPU": 1}
 SHAPES = [CPU, CPU, GPU, {"CPU": 2}, {"GPU": 0.5}, {"CPU": 1, "GPU": 1}, {"CPU": 0.5, "licence": 1}]
-DRIVERS = [None, {}, CPU, GPU, {"licence": 0.25}, {"CPU": 1, "licence": 1}]
+OWN_SHAPES = [None, {}, CPU, GPU, {"licence": 0.25}, {"CPU": 1, "licence": 1}]
 
 
 @dataclass(eq=False)
@@ -28,7 +28,7 @@ class Job:
     sampler: bool = False
     heeds_notice: bool = True
     state: str = "pending"
-    driver: object = None
+    own_slot: object = None
     requests: list = field(default_factory=list)
 
     @property
@@ -41,11 +41,11 @@ class Job:
 
 
 class World:
-    def __init__(self, nodes, driver, jobs, *, limit=99, shares_cpus=False):
+    def __init__(self, nodes, own, jobs, *, limit=99, shares_cpus=False):
         self.pool, self.capacity = Pool(), Capacity(shares_cpus=shares_cpus)
-        self.admission = Admission(self.capacity, shape_of(CPU if driver is None else driver), soft=driver is None)
+        self.admission = Admission(self.capacity, shape_of(CPU if own is None else own), passes_on=own is None)
         self.jobs, self.limit, self.shares_cpus = jobs, limit, shares_cpus
-        self.names, self.tickets, self.lost = itertools.count(), itertools.count(), []
+        self.names, self.positions, self.lost = itertools.count(), itertools.count(), []
         self.workers = {}  # slot to job
         for node in nodes:
             self.add(*node)
@@ -58,7 +58,7 @@ class World:
         self.pool.close(node.id)
         self.capacity.update(self.pool.nodes)
         self.lost.append((node.cpus, node.gpus, node.resources["licence"]))
-        for job in [job for job in self.live if job.driver.node == node]:
+        for job in [job for job in self.live if job.own_slot.node == node]:
             self.end(job, "pending")
         for slot in [slot for slot in self.workers if slot.node == node]:
             self.free(slot)
@@ -74,7 +74,7 @@ class World:
                 most = request.minimum + (job.extra * job.unit if request is job.requests[0] else 0)
                 admission.wanted(request, request.minimum, max(most - len(request.staying), 0), request.unit)
         while True:
-            shapes = {request.shape for request in (*admission.requests, admission.next_driver)}
+            shapes = {request.shape for request in (*admission.requests, admission.next_trial)}
             startable = min(sum(job.state == "pending" for job in self.jobs), self.limit - len(self.live))
             actions = admission.advance({shape: self.pool.room(dict(shape)) for shape in shapes}, startable)
             self.check_line()
@@ -86,7 +86,7 @@ class World:
     def act(self, action):
         match action:
             case Lend(job):
-                self.pool.release(job.driver)
+                self.pool.release(job.own_slot)
             case Notice(slot, seconds):
                 assert slot in self.workers and seconds in (EVICTION_S, math.inf)
             case Evict(slot) if slot in self.workers:
@@ -103,25 +103,25 @@ class World:
         for request in self.admission.requests:
             assert request.room == 0 or request.room >= request.short, "a part of a minimum was offered"
             for ahead in self.admission.requests if request.room else ():
-                passed = ahead.ticket < request.ticket and ahead.short > ahead.room
+                passed = ahead.position < request.position and ahead.short > ahead.room
                 if passed and names_in(ahead.shape) & names_in(request.shape):
                     needed = sum(one.minimum for one in ahead.trial.requests)
                     assert self.capacity.count(ahead.shape) < needed, "one that would fit was passed"
 
     def start(self):
         self.advance()
-        if self.admission.next_driver.room:
+        if self.admission.next_trial.room:
             job = next(job for job in self.jobs if job.state == "pending")
-            (job.driver,) = self.pool.reserve(dict(self.admission.next_driver.shape), 1, 1)
+            (job.own_slot,) = self.pool.reserve(dict(self.admission.next_trial.shape), 1, 1)
             job.state, job.requests = "started", []
-            self.admission.driver_started(job)
+            self.admission.trial_started(job)
 
     def step(self, job):
         """What its trainer does next, short of finishing."""
         if job.state == "started":
-            ticket, shape, job.state = next(self.tickets), shape_of(job.resources), "asked"
-            job.requests = [Request(job, ticket, shape, job.minimum * job.unit, unit=job.unit)]
-            job.requests += [Request(job, ticket, shape, 1)] * job.sampler
+            position, shape, job.state = next(self.positions), shape_of(job.resources), "asked"
+            job.requests = [Request(job, position, shape, job.minimum * job.unit, unit=job.unit)]
+            job.requests += [Request(job, position, shape, 1)] * job.sampler
             for request in reversed(job.requests):
                 self.admission.opened(request)
         for request in job.requests:
@@ -145,8 +145,8 @@ class World:
 
     def end(self, job, state):
         job.state = state
-        self.pool.release(job.driver)
-        self.admission.driver_ended(job)
+        self.pool.release(job.own_slot)
+        self.admission.trial_ended(job)
         for slot in [slot for slot, owner in self.workers.items() if owner is job]:
             self.free(slot)
 
@@ -161,8 +161,8 @@ class World:
         pool = Pool()
         for node in self.pool.nodes:
             pool.add(node, shares_cpus=self.shares_cpus)
-        driver = pool.room(dict(self.admission.next_driver.shape), overbook=True)
-        return driver and pool.room(job.resources, overbook=True) >= job.minimum * job.unit + job.sampler
+        own = pool.room(dict(self.admission.next_trial.shape), overbook=True)
+        return own and pool.room(job.resources, overbook=True) >= job.minimum * job.unit + job.sampler
 
 
 nodes = st.tuples(st.integers(0, 4), st.integers(0, 3), st.integers(0, 2))
@@ -176,14 +176,14 @@ kinds = ["start"] * 3 + ["step"] * 6 + ["finish", "stop", "kill", "lose", "retur
 @settings(max_examples=300)
 @given(
     st.lists(nodes, min_size=1, max_size=3),
-    st.sampled_from(DRIVERS),
+    st.sampled_from(OWN_SHAPES),
     st.lists(jobs, min_size=2, max_size=7),
     st.sampled_from([1, 3, 99]),
     st.booleans(),
     st.randoms(use_true_random=True),
 )
-def test_no_order_of_events_deadlocks_or_leaks(nodes, driver, jobs, limit, shares_cpus, chance):
-    world = World(nodes[:1] if shares_cpus else nodes, driver, jobs, limit=limit, shares_cpus=shares_cpus)
+def test_no_order_of_events_deadlocks_or_leaks(nodes, own, jobs, limit, shares_cpus, chance):
+    world = World(nodes[:1] if shares_cpus else nodes, own, jobs, limit=limit, shares_cpus=shares_cpus)
     fitting = [job for job in jobs if world.fits_alone(job)]
     for kind in chance.choices(kinds, k=80):
         job = chance.choice(world.live or [None])
@@ -211,7 +211,7 @@ def test_no_order_of_events_deadlocks_or_leaks(nodes, driver, jobs, limit, share
         world.admission.now += EVICTION_S
     assert [job.state for job in fitting] == ["done"] * len(fitting)
     assert all(job.state in ("done", "refused") for job in jobs)
-    assert not world.pool.slots and not world.admission.requests and not world.admission._owners
+    assert not world.pool.slots and not world.admission.requests
 
 
 def test_a_large_trial_is_not_passed_by_small_ones():

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from shoal import tune
 from shoal.errors import ConfigError
-from shoal.tune._search.search import search_for
+from shoal.tune._search.optuna_study import Study
+from shoal.tune._search.search import Search
 from shoal.tune._search.space import Space
 from shoal.tune._search.stored_space import decode, encode
 
@@ -76,10 +77,10 @@ def test_tpe_beats_random_search_and_keeps_to_the_grid():
 
     def losses(search_alg, restore_at=None):
         config, past = tune.TuneConfig("loss", "min", search_alg=search_alg), []
-        search = search_for(space, config, 0)
+        search = Study(space, config, 0) if search_alg == "tpe" else Search(space, config)
         for number in range(60):
             if number == restore_at:
-                search = search_for(space, config, number)
+                search = Study(space, config, number)
                 for earlier, (draws, rows) in enumerate(past):
                     search.recall(earlier, draws, rows)
                     search.ended(earlier, "finished", rows)

@@ -70,7 +70,9 @@ def test_failures_are_recorded_and_the_others_go_on(tuner, cluster, tmp_path):
     assert tune.Tuner.restore(grid.experiment_path, trial, resume_errored=True).fit().num_errors == 1
 
 
-@pytest.mark.parametrize(("resources", "limit", "expected"), [(None, None, 2), ({"seat": 1 / 3}, None, 3), ({}, 4, 4)])
+@pytest.mark.parametrize(
+    ("resources", "limit", "expected"), [(None, None, 2), ({"licence": 1 / 3}, None, 3), ({}, 4, 4)]
+)
 def test_how_many_run_at_once(tuner, cluster, tmp_path, resources, limit, expected):
     def trial():
         (mine := tmp_path / f"live-{os.getpid()}").touch()
@@ -85,7 +87,7 @@ def test_how_many_run_at_once(tuner, cluster, tmp_path, resources, limit, expect
         tune.report({"most": most})
 
     function = trial if resources is None else tune.with_resources(trial, resources)
-    grid = tuner(function, cluster=cluster(cpus=2, seat=1), num_samples=6, max_concurrent_trials=limit).fit()
+    grid = tuner(function, cluster=cluster(cpus=2, licence=1), num_samples=6, max_concurrent_trials=limit).fit()
     assert len(grid) == 6 and max(result.metrics["most"] for result in grid) <= expected
 
 
@@ -277,7 +279,7 @@ def test_a_history_stays_until_there_is_another(tuner, tmp_path):
     assert result.metrics == {"score": 1}
 
 
-def test_a_verdict_is_stored_before_the_trial_has_ended(tuner, tmp_path):
+def test_a_pruning_is_stored_before_the_trial_has_ended(tuner, tmp_path):
     def trial(config):
         try:
             tune.report(config)

@@ -1,4 +1,4 @@
-"""An exception, as a worker tells the controller of it."""
+"""An exception in a form that a process can send to its supervisor."""
 
 import os
 import sys
@@ -17,6 +17,9 @@ class Raised(msgspec.Struct):
     out_of_memory: bool = False
     missing_path: str | None = None
 
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}"
+
 
 def describe_error(error: BaseException) -> Raised:
     message = _clipped(str(error))
@@ -29,7 +32,7 @@ def describe_error(error: BaseException) -> Raised:
 
 
 def _first_missing(error: BaseException) -> str | None:
-    """The shortest part of a path that was not found which is missing here too."""
+    """For a path that was not found, the first of its folders that does not exist here, or else the path itself."""
     if not (isinstance(error, FileNotFoundError) and isinstance(error.filename, str | Path)):
         return None
     path = Path(error.filename)

@@ -1,4 +1,4 @@
-"""A process's log, as the one who started the process reads it."""
+"""Reads a supervised process's log, to echo it and to quote its end in an error."""
 
 import dataclasses
 import signal
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shoal.cluster import Exited
 
-_ECHO_BYTES = 1 << 16  # at each look
+_ECHO_BYTES = 1 << 16  # at each call
 
 
 class Log:
@@ -20,11 +20,11 @@ class Log:
         self._copy(whole_lines=True)
 
     def ended(self, exited: Exited) -> Exited:
-        """Echo the rest. Returns the event, with the log's last words if they may say why."""
+        """Echo the rest. Returns the event, with the end of the log if that may say why the process exited."""
         while self._copy(whole_lines=False):
             pass
         if exited.cause == "exit" and exited.code != -signal.SIGKILL:
-            return dataclasses.replace(exited, detail=self._last_words())
+            return dataclasses.replace(exited, detail=self._tail())
         return exited
 
     def _copy(self, *, whole_lines: bool) -> bool:
@@ -42,7 +42,7 @@ class Log:
             return False
         return bool(data)
 
-    def _last_words(self) -> str:
+    def _tail(self) -> str:
         try:
             with self.path.open("rb") as file:
                 file.seek(max(self.path.stat().st_size - 2000, 0))

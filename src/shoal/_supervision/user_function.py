@@ -1,4 +1,4 @@
-"""A user's function on its way to another process, and what that process should find ready."""
+"""Sends a user's function to another process, and prepares that process to call it."""
 
 import contextlib
 import inspect
@@ -15,7 +15,7 @@ import cloudpickle
 from shoal.errors import ConfigError
 from shoal.wire import MAX_MESSAGE_BYTES
 
-# Slow to import and safe to fork after: what the driver has loaded of these, its processes get ready-made.
+# These are slow to import and safe to fork after, so the fork server imports whichever the driver has loaded.
 _WARM_PACKAGES = ("transformers.", "peft.", "torchvision.", "shoal.engine._fsdp.")
 _MEGATRON = ("shoal.engine._megatron.",)
 
@@ -74,7 +74,7 @@ def warm_modules() -> list[str]:
 
 
 def reseed() -> None:
-    """Forks of one server would otherwise all draw the same numbers."""
+    """Seed NumPy and torch anew, since forks of one server would otherwise all draw the same numbers."""
     if (numpy := sys.modules.get("numpy")) is not None:
         numpy.random.seed()
     if (torch := sys.modules.get("torch")) is not None:

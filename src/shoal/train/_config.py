@@ -67,9 +67,9 @@ class FailureConfig:
         max_failures: None survives lost workers until three failures come in a row without progress, and
             ends on an exception at once. A number is a budget for both kinds, and -1 has no limit.
         heartbeat_timeout_s: A worker that is silent for this long is evicted.
-        health_check_interval_s: How often workers beat, and at least four times in each timeout.
-        step_timeout_s: A worker that beats but holds up all progress for this long is evicted, and its
-            stack is logged. Start-up, recovery and the code after a loop get ten times as long.
+        health_check_interval_s: The time between a worker's heartbeats. It is at most a quarter of either timeout.
+        step_timeout_s: A worker that sends heartbeats but holds up all progress for this long is evicted, and
+            its stack is logged. Start-up, recovery and the code after a loop get ten times as long.
     """
 
     max_failures: int | None = None
@@ -93,6 +93,9 @@ class RunConfig:
     Attributes:
         name: The run's folder in `storage_path`. By default a new, unique name.
         storage_path: A folder on the driver's machine, "runs" by default, or an fsspec URL such as "s3://bucket/runs".
+        callbacks: They are told of the run's start, reports, events and end.
+        checkpoint_config: Which checkpoints are kept.
+        failure_config: What counts as a failure, and how many the run survives.
         echo_logs: Copy what workers print to this process's standard error. It is in `logs/` either way.
     """
 

@@ -34,10 +34,10 @@ class Schedule(msgspec.Struct):
 
 
 class HeldShards(msgspec.Struct):
-    """A part of a loop's state. By default, all of it."""
+    """The shards of a loop's state that a worker holds: those in `held`, out of `of`. By default, all the state."""
 
     layout: int = 0
-    """The generation that cut it up."""
+    """The generation in which the state was cut into these shards."""
     held: list[int] = msgspec.field(default_factory=lambda: [0])
     of: int = 1
 
@@ -46,7 +46,7 @@ class HeldShards(msgspec.Struct):
 
 
 class Hello(Message):
-    pass
+    """The worker has started, and waits for its `Job`."""
 
 
 class Beat(Message):
@@ -62,7 +62,7 @@ class Notice(Message):
 
 
 class Staging(Message):
-    """The worker's next report has files. Said first, so that a death in mid-copy leaves a known gap."""
+    """The worker's next report has files. It says so before it copies them, in case it dies while copying."""
 
 
 class Report(Message):
@@ -74,7 +74,7 @@ class Report(Message):
 
     @property
     def waits(self) -> bool:
-        """Whether the worker waits for `Proceed`. In a loop, the next commit is receipt enough."""
+        """Whether the worker waits for `Proceed`. In a loop's body it need not, unless it gave files."""
         return self.step is None or self.files is not None
 
 
@@ -115,7 +115,7 @@ class Saved(Message):
     troubled: bool = False
     """The worker had raised, or was skipping steps."""
     not_finite: bool = False
-    """That is why the weights were not written."""
+    """The weights were not written, because one of them is not finite."""
 
 
 class Retrying(Message):
@@ -177,7 +177,7 @@ class Scale(Message):
     minimum: int
     maximum: int
     role: str = ""
-    """Of a stage, if it is not the workers that are meant."""
+    """The stage to resize. Empty for the workers."""
 
 
 # From the controller.
@@ -216,11 +216,11 @@ class Plan(Message):
     receives: bool = False
     threads: int = 1
     checkpoint: str | None = None
-    """What the donor loads first, if nobody has live state. Of sharded state, every member loads its own piece."""
+    """What the donor loads first, if nobody has live state. Of sharded state, every member loads its own shard."""
     layout: int | None = None
-    """Which live pieces of sharded state count."""
+    """For sharded state, the `HeldShards.layout` of the live shards to use."""
     hand_overs: list[int] | None = None
-    """If set, the group does not step. This worker takes these pieces from others, and says `Ready` again."""
+    """If set, the group does not step. This worker takes these shards from others, and says `Ready` again."""
 
 
 class Commit(Message):
@@ -231,7 +231,7 @@ class Commit(Message):
 
 
 class Save(Message):
-    """To a worker that is `Ready`, or has `Ended` with its state: write these pieces of a checkpoint now."""
+    """To a worker that is `Ready`, or has `Ended` with its state: write these shards of a checkpoint now."""
 
     shards: list[int]
 
@@ -269,10 +269,10 @@ class Probe(Message):
 
 
 class Proceed(Message):
-    """The report or the request was taken."""
+    """The answer to a `Report` or a `Scale`."""
 
     refusal: str = ""
-    """Why a `Scale` was not."""
+    """Why a `Scale` was refused."""
 
 
 class StoreReply(Message):

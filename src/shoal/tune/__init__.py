@@ -15,9 +15,10 @@ from shoal.tune._tuner import Tuner
 if TYPE_CHECKING:
     from shoal.tune._config import Trainable
     from shoal.tune._directory import SweepDirectory, SweepIdentity
-    from shoal.tune._fit import SweepSpec, fit_sweep
     from shoal.tune._same_sweep import ResumeCheck
     from shoal.tune._search import Options, Range, Space, plain
+    from shoal.tune._spec import SweepSpec
+    from shoal.tune._tuner import fit_sweep
 else:
     __getattr__ = lazy_exports(__name__)
 

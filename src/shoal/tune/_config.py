@@ -83,30 +83,30 @@ class TuneConfig:
             raise ConfigError("num_samples=-1 would never end. Give a time_budget_s.")
         if self.max_concurrent_trials is not None:
             check_count("max_concurrent_trials", self.max_concurrent_trials)
-        if self._budget_s is not None:
-            check_positive("time_budget_s", self._budget_s)
+        if self.time_budget_s is not None:
+            check_positive("time_budget_s", budget_s_of(self))
         check_count("seed", self.seed, 0)
         if not (isinstance(self.search_alg, OptunaSearch) or self.search_alg in (None, "random", "tpe")):
             raise ConfigError(f"search_alg must be 'random', 'tpe' or an OptunaSearch, not {self.search_alg!r}.")
         if not (isinstance(self.scheduler, ASHAScheduler) or self.scheduler in (None, "asha")):
             raise ConfigError(f"scheduler must be 'asha' or an ASHAScheduler, not {self.scheduler!r}.")
-        if (self._tpe or self._halving) and not (self.metric and self.mode):
-            raise ConfigError(f"{'TPE' if self._tpe else 'The scheduler'} compares trials. Give a metric and a mode.")
+        if ((tpe := tpe_of(self)) or self.scheduler) and not (self.metric and self.mode):
+            raise ConfigError(f"{'TPE' if tpe else 'The scheduler'} compares trials. Give a metric and a mode.")
 
-    @property
-    def _tpe(self) -> OptunaSearch | None:
-        if isinstance(self.search_alg, str):
-            return OptunaSearch() if self.search_alg == "tpe" else None
-        return self.search_alg
 
-    @property
-    def _halving(self) -> ASHAScheduler | None:
-        return ASHAScheduler() if isinstance(self.scheduler, str) else self.scheduler
+def tpe_of(config: TuneConfig) -> OptunaSearch | None:
+    if isinstance(config.search_alg, str):
+        return OptunaSearch() if config.search_alg == "tpe" else None
+    return config.search_alg
 
-    @property
-    def _budget_s(self) -> float | None:
-        budget = self.time_budget_s
-        return budget.total_seconds() if isinstance(budget, datetime.timedelta) else budget
+
+def halving_of(config: TuneConfig) -> ASHAScheduler | None:
+    return ASHAScheduler() if isinstance(config.scheduler, str) else config.scheduler
+
+
+def budget_s_of(config: TuneConfig) -> float | None:
+    budget = config.time_budget_s
+    return budget.total_seconds() if isinstance(budget, datetime.timedelta) else budget
 
 
 def _check_name(setting: str, name: object) -> None:
@@ -133,6 +133,7 @@ def with_resources(trainable: Callable[..., object], resources: Mapping[str, flo
     """Reserve these for each trial's own process, in place of one CPU. Its trainers reserve their workers apart.
 
     Args:
+        trainable: The trial's function.
         resources: Amounts of "CPU", "GPU" or custom resources, whole or not. With none, trials run on this machine.
     """
     if not isinstance(resources, Mapping) or not all(isinstance(name, str) for name in resources):

@@ -1,4 +1,4 @@
-"""A sweep's directory. Each trial has a run directory in it, with one more file."""
+"""A sweep's directory. Each trial has a run directory in it, which also holds its `trial.json`."""
 
 import contextlib
 import math
@@ -18,6 +18,7 @@ from shoal.tune._config import ASHAScheduler, OptunaSearch
 from shoal.tune._search import Draws, Space, decode
 
 CHECKPOINT_PATH_KEY = "checkpoint_path"
+"""The key under which `TuneReportCallback` adds a checkpoint's path to a report."""
 _FORMAT = 1
 _MALFORMED = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
@@ -48,7 +49,7 @@ class Plan(msgspec.Struct, kw_only=True):
         return CheckpointConfig(**self.checkpoint_config), FailureConfig(**failures)
 
     def shown_space(self) -> Space:
-        """No code runs, so an object in it is the text that describes it."""
+        """The space without unpickling anything, so an object in it is the text that describes it."""
         return Space(decode(self.space, unpickle=False))
 
 
@@ -70,7 +71,7 @@ class TrialRecord(msgspec.Struct, kw_only=True):
     """Its trainers' runs, each with how many of its reports came before the trial's own latest checkpoint."""
 
 
-def as_moved(path: str, trial_folder: Path) -> str:
+def current_path(path: str, trial_folder: Path) -> str:
     """Where a path that a trial recorded is now, since the trial's folder may have been moved or copied."""
     _, found, inside = path.rpartition(f"/trials/{trial_folder.name}/")
     is_here = found and path.startswith("/") and (trial_folder / inside.partition("/")[0]).exists()
@@ -144,8 +145,8 @@ class SweepDirectory:
             with contextlib.suppress(*_MALFORMED):
                 space.config((record := decode_json(path.read_bytes(), TrialRecord)).draws)
                 if record.id == path.parent.name:  # and not a copy that was kept
-                    record.checkpoint = record.checkpoint and as_moved(record.checkpoint, path.parent)
-                    record.runs = {as_moved(run, path.parent): count for run, count in record.runs.items()}
+                    record.checkpoint = record.checkpoint and current_path(record.checkpoint, path.parent)
+                    record.runs = {current_path(run, path.parent): count for run, count in record.runs.items()}
                     records.append(record)
         return sorted(records, key=lambda record: record.number)
 

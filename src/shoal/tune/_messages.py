@@ -6,7 +6,7 @@ import msgspec
 
 from shoal._runs import FileServerAddress, Staged
 from shoal._supervision import Raised
-from shoal.cluster import ExitCause, Node
+from shoal.cluster import Exited, Node
 
 
 class Message(msgspec.Struct, tag=True):
@@ -27,7 +27,7 @@ class Hello(Question):
 
 class Job(msgspec.Struct):
     function: bytes
-    """With whether it takes the config."""
+    """Pickled, together with whether it takes the config."""
     config: bytes
     trial_id: str
     sweep_name: str
@@ -39,8 +39,8 @@ class Job(msgspec.Struct):
     """How many the history has already."""
     forwarded: dict[str, int]
     """How many of those are each trainer's, by its run."""
-    judged: bool
-    """Whether any report may be the trial's last."""
+    may_be_pruned: bool
+    """If so, each report waits for the sweep, since it may be the trial's last."""
     threads: int
     host: str
     encrypts_bulk: bool
@@ -59,22 +59,22 @@ class Report(Question):
     """With files: how many reports of each trainer's came before."""
 
 
-class Adopt(Question):
-    """A trainer is to keep its run there. The answer is the id of the trial whose that is."""
+class ClaimRun(Question):
+    """A trainer is to keep its run there. The answer is the id of the trial that owns that run."""
 
     run: str
 
 
-class Forget(Message):
+class DropReports(Message):
     """A trainer will make these reports again."""
 
     serials: list[int]
 
 
-class Refer(Message):
-    """This is the latest checkpoint of one of the trial's trainers."""
+class TrainerCheckpoint(Message):
+    """The latest checkpoint of one of the trial's trainers."""
 
-    checkpoint: str
+    path: str
 
 
 class Warn(Message):
@@ -96,8 +96,8 @@ class Nodes(Question):
     pass
 
 
-class Cards(Question):
-    """Which of the cluster's kinds of GPU have no bfloat16."""
+class GpusWithoutBfloat16(Question):
+    pass
 
 
 class Want(Question):
@@ -167,21 +167,19 @@ class Offer(Message):
     refusal: str | None = None
 
 
-class Forked(Message):
+class WorkerStarted(Message):
     slot: int
     pid: int
 
 
-class Noticed(Message):
+class WorkerDraining(Message):
     slot: int
     seconds: float
 
 
-class Reaped(Message):
+class WorkerExited(Message):
     slot: int
-    cause: ExitCause
-    code: int
-    detail: str
+    exited: Exited
 
 
 class Stop(Message):
@@ -189,6 +187,6 @@ class Stop(Message):
     """Whether its trainers should save first."""
 
 
-OfCluster = Nodes | Cards | Want | Reserve | Place | Close | Start | Kill | Threads | WarmUp
-ToSweep = Hello | Beat | Report | Forget | Adopt | Refer | Warn | Ended | OfCluster
-ToTrial = Answer | Offer | Forked | Noticed | Reaped | Stop
+ClusterRequest = Nodes | GpusWithoutBfloat16 | Want | Reserve | Place | Close | Start | Kill | Threads | WarmUp
+ToSweep = Hello | Beat | Report | DropReports | ClaimRun | TrainerCheckpoint | Warn | Ended | ClusterRequest
+ToTrial = Answer | Offer | WorkerStarted | WorkerDraining | WorkerExited | Stop

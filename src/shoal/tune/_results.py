@@ -24,7 +24,7 @@ from shoal._runs import (
     value_of,
 )
 from shoal.errors import ConfigError, RunDirectoryError, TrainingFailedError
-from shoal.tune._directory import CHECKPOINT_PATH_KEY, SweepDirectory, TrialRecord, TrialState, as_moved
+from shoal.tune._directory import CHECKPOINT_PATH_KEY, SweepDirectory, TrialRecord, TrialState, current_path
 from shoal.tune._search import Space, plain
 
 if TYPE_CHECKING:
@@ -38,13 +38,16 @@ class TrialResult(Result):
     """A `Result`, with what was tried. Its `checkpoint` is the trial's own, or else its trainer's.
 
     Attributes:
-        state: "finished", "failed", "pruned" by the scheduler, or "stopped" with the sweep, which a restore resumes.
+        config: What the trial's function was called with.
+        trial_id: The name of the trial's folder. It is unique among all sweeps.
+        searched: The values that the search chose, by names such as "optimizer/lr".
+        state: "running", "finished", "failed", "pruned" by the scheduler, or "stopped" with the sweep.
     """
 
     config: dict[str, Any]
     trial_id: str
     state: TrialState
-    _searched: dict[str, Any] = field(repr=False)
+    searched: dict[str, Any] = field(repr=False)
 
 
 def trial_result(
@@ -56,7 +59,7 @@ def trial_result(
     except RunDirectoryError:
         status = Status()
     history = [
-        row | {CHECKPOINT_PATH_KEY: as_moved(path, folder)}
+        row | {CHECKPOINT_PATH_KEY: current_path(path, folder)}
         if isinstance(path := row.get(CHECKPOINT_PATH_KEY), str)
         else row
         for row in (JsonLines(directory.metrics).rows if rows is None else rows)
@@ -68,7 +71,7 @@ def trial_result(
         result["error"] = TrainingFailedError(f"Trial {record.id} failed. See {directory.logs}.")
     state = "stopped" if record.state == "running" and not directory.is_live() else record.state
     config, searched = space.config(record.draws), space.searched(record.draws)
-    return TrialResult(**result, config=config, trial_id=record.id, state=state, _searched=searched)
+    return TrialResult(**result, config=config, trial_id=record.id, state=state, searched=searched)
 
 
 class ResultGrid(Sequence[TrialResult]):
@@ -76,10 +79,12 @@ class ResultGrid(Sequence[TrialResult]):
 
     Attributes:
         experiment_path: The sweep's directory, which `Tuner.restore` takes.
+        metric: The sweep's `TuneConfig.metric`.
+        mode: The sweep's `TuneConfig.mode`.
     """
 
     def __init__(self, results: list[TrialResult], path: str, metric: str | None, mode: str | None) -> None:
-        self._results, self.experiment_path, self._metric, self._mode = results, path, metric, mode
+        self._results, self.experiment_path, self.metric, self.mode = results, path, metric, mode
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str]) -> "ResultGrid":
@@ -110,18 +115,20 @@ class ResultGrid(Sequence[TrialResult]):
 
     @property
     def num_errors(self) -> int:
+        """How many trials failed."""
         return len(self.errors)
 
     def get_best_result(
         self, metric: str | None = None, mode: str | None = None, scope: Literal["last", "all"] = "last"
     ) -> TrialResult:
-        """A NaN or an infinity never wins, and a failed trial only if no other has a value.
+        """The best trial. A NaN or an infinity never wins, and a failed trial wins only if no other has a value.
 
         Args:
-            metric: By default the sweep's, as is `mode`.
+            metric: The reported value to compare. By default the sweep's.
+            mode: Whether "min" or "max" is best. By default the sweep's.
             scope: Compare each trial's "last" value, or the best of "all" that it reported.
         """
-        metric, mode = metric or self._metric, mode or self._mode
+        metric, mode = metric or self.metric, mode or self.mode
         if metric is None or mode is None:
             raise ConfigError("Give a metric and a mode, to get_best_result() or in TuneConfig.")
         check_choice("mode", mode, "min", "max")
@@ -141,21 +148,22 @@ class ResultGrid(Sequence[TrialResult]):
         """A row for each trial: the last value of each metric, and its config in columns such as "config/lr"."""
         import pandas
 
-        return pandas.DataFrame(self._rows())
+        return pandas.DataFrame(self.rows())
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write `get_dataframe()`'s table. Text is quoted, and gains a `'` if a spreadsheet would run it.
 
         It replaces an earlier table, and refuses any other file.
         """
-        rows = self._rows()
+        rows = self.rows()
         columns = list(dict.fromkeys(name for row in rows for name in row)) or ["trial_id", "state"]
         lines: list[list[Any]] = [columns, *([row.get(name) for name in columns] for row in rows)]
         csv.writer(buffer := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, line) for line in lines)
         text = buffer.getvalue()  # without the mark, Excel would not take it for UTF-8
         _TABLE.write(expand(Path(path)), text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace"))
 
-    def _rows(self) -> list[dict[str, Any]]:
+    def rows(self) -> list[dict[str, Any]]:
+        """`get_dataframe()`'s table as a list of dicts, which needs no pandas."""
         rows = []
         for result in self:
             metrics = {name: value for row in result.history for name, value in flattened(row).items()}

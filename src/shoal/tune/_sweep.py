@@ -7,78 +7,64 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from shoal._base import LoopClock
-from shoal._runs import ITERATION, EventLog, Retrier, last_value, never_reported, patience_s
-from shoal._supervision import takes_config
-from shoal.cluster import Divisible, Slot, usable_cpus
+from shoal._runs import ITERATION, EventLog, WriteRetrier, last_value, never_reported
+from shoal._supervision import KILL_WAIT_S, TICK_S, Supervisor, takes_config, warm_modules
+from shoal.cluster import ShareableRuntime, Slot, usable_cpus
 from shoal.errors import ClusterError, ConfigError
-from shoal.train import RunConfig
 from shoal.tune import _messages as m
-from shoal.tune._config import Trainable, TuneConfig
-from shoal.tune._directory import SweepDirectory, TrialRecord
+from shoal.tune._directory import Plan, SweepDirectory, TrialRecord
 from shoal.tune._results import ResultGrid, TrialResult, trial_result
-from shoal.tune._search import Space, plain, search_for
+from shoal.tune._search import Search, plain
 from shoal.tune._sharing import Broker
-from shoal.tune._trials import ENTRY_MODULE, Attempt, Drivers, Trial
-from shoal.wire import Listener
+from shoal.tune._spec import SweepSpec
+from shoal.tune._trials import TRIAL_MODULE, Attempt, Trial, TrialProcesses
 
-_TICK_S = 0.1
 _REMINDER_S = 30.0
-_REAP_S = 30.0
-_BLIND_TRIALS = 3  # that may finish without the metric, before a search that needs it is given up
+_WITHOUT_METRIC = 3  # trials may finish without reporting the metric, before a search that needs it fails
 
 
 class Sweep:
-    def __init__(
-        self,
-        sweep_id: str,
-        trainable: Trainable,
-        dumps: Callable[[object], bytes],
-        space: Space,
-        tuning: TuneConfig,
-        config: RunConfig,
-        runtime: Divisible,
-        directory: SweepDirectory,
-    ) -> None:
-        self._function = dumps((trainable.function, takes_config("trainable", trainable.function)))
-        self._id, self._dumps, self._space, self._tuning, self._config = sweep_id, dumps, space, tuning, config
-        self._runtime, self._directory = runtime, directory
-        self._deadline = time.monotonic() + (tuning._budget_s or math.inf)
-        runtime.warm_up(preload := (ENTRY_MODULE, *trainable.preload))
-        self._events = EventLog(directory.events, config.callbacks or ())
+    def __init__(self, spec: SweepSpec, plan: Plan, runtime: ShareableRuntime, directory: SweepDirectory) -> None:
+        self._spec, self._plan, self._space, self._runtime, self._directory = spec, plan, spec.space, runtime, directory
+        trainable, failures = spec.trainable, spec.config.failure_config
+        self._function = spec.pickled((trainable.function, takes_config("trainable", trainable.function)))
+        self._deadline = time.monotonic() + (plan.time_budget_s or math.inf)
+        runtime.warm_up(preload := (TRIAL_MODULE, *trainable.preload, *warm_modules()))
+        self._events = EventLog(directory.events, spec.config.callbacks or ())
         self._results: dict[int, TrialResult] = {}
-        self._unfinished: deque[TrialRecord] = deque()  # an earlier `fit()` began them
-        self._restarts: deque[Trial] = deque()
-        needed = (tuning.metric, tuning._halving.time_attr if tuning._halving else None)
-        self._unseen = {name for name in needed if name and name != ITERATION}
-        self._finished_blind = 0
-        self._owners: dict[str, str] = {}  # of trainers' runs
+        self._unfinished: deque[TrialRecord] = deque()  # An earlier `fit()` began them.
+        self._restarts: deque[Trial] = deque()  # They are open, and wait for a process.
+        needed = (plan.metric, plan.scheduler.time_attr if plan.scheduler else None)
+        self._unreported = {name for name in needed if name and name != ITERATION}
+        self._finished_without_metric = 0
+        self._run_owners: dict[str, str] = {}  # the id of the trial that each trainer's run belongs to
         self._cpus = max(usable_cpus(), 2)
         self._stop_requests, self._stopping = 0, False
-        retrier = Retrier(
-            patience_s(), lambda text: self._warn("checkpoint_failed", f"Cannot publish a checkpoint: {text}")
-        )
+        retrier = WriteRetrier(lambda text: self._warn("checkpoint_failed", f"Cannot publish a checkpoint: {text}"))
         self._retrying = functools.partial(retrier.run, unless=lambda: self._stop_requests > 1)
         self._error: Exception | None = None
-        self._now = self._shown_at = self._unblocked_at = 0.0
-        self._listener: Listener[m.ToSweep] = Listener(m.ToSweep, runtime.host)
-        self._broker = Broker(runtime, trainable, self._listener.send, self._listener.wake)
-        self._drivers = Drivers(runtime, self._broker, self._listener, config, preload, self._warn)
+        self._shown_at = self._unblocked_at = 0.0
+        self._supervisor: Supervisor[m.ToSweep] = Supervisor(
+            runtime, m.ToSweep, failures.heartbeat_timeout_s, failures.health_check_interval_s, echo=plan.echo_logs
+        )
+        self._broker = Broker(runtime, trainable, self._supervisor.send, self._supervisor.wake)
+        self._processes = TrialProcesses(self._supervisor, self._broker, preload, self._warn)
+        self._attempts = self._processes.attempts
 
     def request_stop(self) -> None:
         """Save and end; at the second call, just end. Safe in any thread, and in a signal handler."""
         self._stop_requests += 1
-        self._listener.wake()
+        self._supervisor.wake()
 
-    def run(self, *, resume_errored: bool) -> ResultGrid:
+    def run(self) -> ResultGrid:
         try:
             self._events.tell(lambda callback: callback.on_start(str(self._directory.path)))
-            self._recall(resume_errored)
+            self._read_earlier_trials()
             self._loop()
         finally:
             grid = self._shut_down()
@@ -86,62 +72,66 @@ class Sweep:
             raise error
         return grid
 
-    def _recall(self, resume_errored: bool) -> None:
+    def _read_earlier_trials(self) -> None:
         records = self._directory.read_trials(self._space)
-        self._search = search_for(self._space, self._tuning, len(records))
+        self._search = Search(self._space, self._spec.tuning)
+        if self._plan.search_alg or self._plan.scheduler:
+            from shoal.tune._search import Study  # Importing Optuna takes a second.
+
+            self._search = Study(self._space, self._spec.tuning, len(records))
         for record in records:
             result = self._results[record.number] = trial_result(self._directory.folder_of(record), record, self._space)
             self._search.recall(record.number, record.draws, result.history)
-            self._see(result.history)
-            self._owners |= dict.fromkeys(record.runs, record.id)
-            if record.state in ("running", "stopped") or (record.state == "failed" and resume_errored):
+            self._note_metrics(result.history)
+            self._run_owners |= dict.fromkeys(record.runs, record.id)
+            if record.state in ("running", "stopped") or (record.state == "failed" and self._spec.resume_errored):
                 self._unfinished.append(record)
             else:
                 self._search.ended(record.number, record.state, result.history)
-        total = self._space.grid_size * self._tuning.num_samples if self._tuning.num_samples > 0 else None
+        total = self._space.grid_size * self._plan.num_samples if self._plan.num_samples > 0 else None
         known = set(self._results)
         self._numbers: Iterator[int] = (number for number in itertools.count() if number not in known)
-        self._unbegun = math.inf if total is None else total - sum(number < total for number in known)
+        self._not_begun = math.inf if total is None else total - sum(number < total for number in known)
         text = f"The sweep is in {self._directory.path}."
         if records:
             text += f" It is resumed, with {len(records) - len(self._unfinished)} trials already done."
         self._events.log("sweep_started", text, trials=total)
 
     def _loop(self) -> None:
-        clock, wait = LoopClock(), 0.0
-        while self._drivers.trials or (self._pending and not self._stopping):
-            messages = self._listener.receive(wait)
-            self._now += clock.tick()
-            self._drivers.now = self._broker.admission.now = self._now
-            for peer, message in messages:
-                self._on_message(peer, message)
-            for trial in self._drivers.advance():
+        wait = 0.0
+        while self._attempts or (self._pending and not self._stopping):
+            messages = self._supervisor.receive(wait)
+            self._broker.admission.now = self._supervisor.now
+            for name, message in messages:
+                if (attempt := self._attempts.get(name)) and not (attempt.exited or attempt.frozen):
+                    self._on_message(attempt, message)
+            for trial in self._processes.advance():
                 self._restarts.append(trial) if trial.outcome is None else self._close(trial)
             self._check_stop()
             self._broker.startable = self._startable()
             self._broker.advance()
-            if (slot := self._broker.reserve_driver()) is not None:
+            if (slot := self._broker.reserve_trial()) is not None:
                 self._start(slot)
-            self._show()
-            wait = _TICK_S if slot is None else 0.0
+            self._show_progress()
+            wait = TICK_S if slot is None else 0.0
 
     @property
     def _pending(self) -> float:
-        return len(self._restarts) + len(self._unfinished) + self._unbegun
+        return len(self._restarts) + len(self._unfinished) + self._not_begun
 
     def _startable(self) -> int:
         room = 1 << 20
-        if (limit := self._tuning.max_concurrent_trials) is not None:
-            room = limit - len(self._drivers.trials)
-        elif not self._broker.admission.next_driver.shape:  # nothing else keeps them from swamping this machine
-            room = self._cpus - self._broker.computing
+        if (limit := self._plan.max_concurrent_trials) is not None:
+            room = limit - len(self._attempts)
+        elif not self._broker.admission.next_trial.shape:  # They reserve nothing, and could swamp this machine.
+            room = self._cpus - self._broker.without_trainer
         return 0 if self._stopping else int(min(self._pending, room))
 
     def _start(self, slot: Slot) -> None:
         try:
             if not self._restarts:
                 self._restarts.append(self._open(self._unfinished.popleft() if self._unfinished else self._propose()))
-            self._drivers.start(self._restarts[0], slot)
+            self._processes.start(self._restarts[0], slot)
         except BaseException:
             self._runtime.stop(slot)
             raise
@@ -150,11 +140,11 @@ class Sweep:
 
     def _propose(self) -> TrialRecord:
         number = next(self._numbers)
-        self._unbegun -= 1
-        return TrialRecord(number=number, id=f"{self._id}_{number:05d}", draws=self._search.propose(number))
+        self._not_begun -= 1
+        return TrialRecord(number=number, id=f"{self._plan.id}_{number:05d}", draws=self._search.propose(number))
 
     def _open(self, record: TrialRecord) -> Trial:
-        trial = Trial(record, self._directory, self._config, self._runtime, self._warn)
+        trial = Trial(record, self._directory, self._spec.config, self._runtime, self._warn)
         config = {name: plain(value) for name, value in self._space.searched(record.draws).items()}
         self._events.log("trial_started", f"Trial {record.id} has started.", trial_id=record.id, config=config)
         return trial
@@ -168,55 +158,54 @@ class Sweep:
         text = f"Trial {record.id}: {record.state}." if trial.error is None else trial.error.text.partition("\n\n")[0]
         self._events.log(f"trial_{record.state}", text, trial.error is not None, trial_id=record.id)
         self._events.tell(lambda callback: callback.on_end(result))
-        if record.state == "finished" and (name := min(self._unseen, default=None)):
-            self._finished_blind += 1
-            if self._finished_blind == 1:
+        if record.state == "finished" and (name := min(self._unreported, default=None)):
+            self._finished_without_metric += 1
+            if self._finished_without_metric == 1:
                 self._warn("metric_missing", never_reported(name, rows))
-            elif self._finished_blind == _BLIND_TRIALS and (self._tuning._tpe or self._tuning._halving):
+            elif self._finished_without_metric == _WITHOUT_METRIC and (self._plan.search_alg or self._plan.scheduler):
                 self._error = ConfigError(never_reported(name, rows))
 
-    def _on_message(self, peer: str, message: m.ToSweep) -> None:
-        trial = self._drivers.trials.get(peer)
-        if trial is None or (attempt := trial.attempt) is None or attempt.exited or attempt.frozen:
-            return
-        attempt.heard_at = self._now
+    def _on_message(self, attempt: Attempt, message: m.ToSweep) -> None:
         try:
-            answer, error = self._obey(trial, attempt, message), None
+            answer, error = self._handle(attempt, message), None
         except ClusterError as refusal:
             answer, error = None, str(refusal)
         if isinstance(message, m.Question) and message.asked:
-            self._listener.send(peer, m.Answer(message.asked, msgspec.Raw(msgspec.msgpack.encode(answer)), error))
+            encoded = msgspec.Raw(msgspec.msgpack.encode(answer))
+            self._supervisor.send(attempt.process.name, m.Answer(message.asked, encoded, error))
 
-    def _obey(self, trial: Trial, attempt: Attempt, message: m.ToSweep) -> object:
+    def _handle(self, attempt: Attempt, message: m.ToSweep) -> object:
+        """Returns the answer, if the message is a question."""
+        trial = attempt.trial
         match message:
             case m.Hello():
-                return self._job(trial, attempt.tenant.driver)
+                return self._job(trial, attempt.process.slot)
             case m.Beat():
                 pass
             case m.Report():
-                self._on_report(trial, attempt, message)
-            case m.Forget(serials):
-                trial.forget(set(serials))
-            case m.Adopt(run):
-                if self._owners.setdefault(run, trial.record.id) == trial.record.id:
-                    trial.adopt(run)
-                return self._owners[run]
-            case m.Refer(checkpoint):
-                trial.record.checkpoint = checkpoint
+                self._on_report(attempt, message)
+            case m.DropReports(serials):
+                trial.drop_reports(set(serials))
+            case m.ClaimRun(run):
+                if self._run_owners.setdefault(run, trial.record.id) == trial.record.id:
+                    trial.add_run(run)
+                return self._run_owners[run]
+            case m.TrainerCheckpoint(path):
+                trial.record.checkpoint = path
             case m.Warn(event, text):
                 self._warn(event, text, trial_id=trial.record.id)
             case m.Ended():
                 attempt.ended = message
-                self._drivers.preload |= dict.fromkeys(message.loaded)
+                self._processes.preload |= dict.fromkeys(message.loaded)
             case _:
-                return self._broker.serve(attempt.tenant, message)
+                return self._broker.serve(attempt.allocation, message)
         return None
 
     def _job(self, trial: Trial, slot: Slot) -> m.Job:
         (checkpoint, reports), cpus = trial.rewind(), slot.resources.get("CPU")
         return m.Job(
             function=self._function,
-            config=self._dumps(self._space.config(trial.record.draws)),
+            config=self._spec.pickled(self._space.config(trial.record.draws)),
             trial_id=trial.record.id,
             sweep_name=self._directory.path.name,
             folder=str(trial.directory.path),
@@ -225,31 +214,31 @@ class Sweep:
             checkpoint=checkpoint,
             reports=reports,
             forwarded=trial.record.runs if checkpoint else {},
-            judged=self._tuning._halving is not None,
+            may_be_pruned=self._plan.scheduler is not None,
             threads=max(int(cpus), 1) if cpus else self._runtime.threads(slot),
             host=slot.host,
             encrypts_bulk=self._runtime.encrypts_bulk,
         )
 
-    def _on_report(self, trial: Trial, attempt: Attempt, report: m.Report) -> None:
-        if trial.outcome in ("pruned", "finished"):  # it has been judged by an earlier one
+    def _on_report(self, attempt: Attempt, report: m.Report) -> None:
+        if (trial := attempt.trial).outcome in ("pruned", "finished"):  # An earlier report was its last.
             return
         checkpoint, rows, record = trial.add(report, self._retrying), trial.history.rows, trial.record
         for budget in (trial.budget, trial.interruptions):
-            budget.progress(self._now, len(rows))
-        self._broker.admission.driver_reported(attempt.tenant.name)
-        self._see(rows[-1:])
+            budget.progress(self._supervisor.now, len(rows))
+        self._broker.admission.trial_reported(attempt.process.name)
+        self._note_metrics(rows[-1:])
         self._events.tell(
             lambda one: one.on_report(copy.deepcopy(report.metrics) | {"trial_id": record.id}, checkpoint)
         )
-        if outcome := self._search.judge(record.number, report.metrics, len(rows)):
-            trial.decide(outcome)
-            self._drivers.stop(trial, outcome)
+        if outcome := self._search.early_end(record.number, report.metrics, len(rows)):
+            trial.end_early(outcome)
+            self._processes.stop(attempt, outcome)
         elif attempt.leaving and checkpoint is not None:
-            self._drivers.stop(trial, None)
+            self._processes.stop(attempt, None)
 
-    def _see(self, rows: list[dict[str, Any]]) -> None:
-        self._unseen = {name for name in self._unseen if last_value(rows, name) is None}
+    def _note_metrics(self, rows: list[dict[str, Any]]) -> None:
+        self._unreported = {name for name in self._unreported if last_value(rows, name) is None}
 
     def _check_stop(self) -> None:
         spent = time.monotonic() >= self._deadline
@@ -257,44 +246,44 @@ class Sweep:
             self._stopping = True
             text = "The time budget is spent." if spent else "A second signal stops at once."
             self._events.log("stopping", f"Saving and stopping the trials. {text}", bool(self._stop_requests))
-            for trial in self._drivers.trials.values():
-                self._drivers.stop(trial, "stopped")
+            for attempt in self._attempts.values():
+                self._processes.stop(attempt, "stopped")
         if self._stop_requests > 1:
-            for trial in self._drivers.trials.values():
-                self._drivers.kill(trial)
+            for name in self._attempts:
+                self._supervisor.kill(name)
 
-    def _show(self) -> None:
-        if self._now - self._shown_at < _TICK_S:
+    def _show_progress(self) -> None:
+        if (now := self._supervisor.now) - self._shown_at < TICK_S:
             return
-        self._shown_at = self._now
-        self._drivers.echo()
+        self._shown_at = now
+        self._supervisor.echo()
         if (lack := self._broker.waiting_for()) is None:
-            self._unblocked_at = self._now
-        elif self._now - self._unblocked_at >= 1 + self._runtime.lag_s:
-            self._unblocked_at = self._now + _REMINDER_S
+            self._unblocked_at = now
+        elif now - self._unblocked_at >= 1 + self._runtime.lag_s:
+            self._unblocked_at = now + _REMINDER_S
             self._warn("waiting", f"Waiting for room. {lack}.")
 
     def _warn(self, event: str, text: str, **fields: Any) -> None:
         self._events.log(event, text, True, **fields)
 
     def _shut_down(self) -> ResultGrid:
-        with self._listener, contextlib.closing(self._broker):
-            for trial in self._drivers.trials.values():  # only after an error
-                trial.outcome = trial.outcome or "stopped"
-                self._drivers.kill(trial)
-            deadline = time.monotonic() + _REAP_S
-            while self._drivers.trials and time.monotonic() < deadline:
-                self._listener.receive(_TICK_S)
-                self._restarts.extend(self._drivers.advance())
-        for trial in (*self._restarts, *self._drivers.trials.values()):
+        with self._supervisor.listener, contextlib.closing(self._broker):
+            for name, attempt in self._attempts.items():  # There are some only after an error.
+                attempt.trial.outcome = attempt.trial.outcome or "stopped"
+                self._supervisor.kill(name)
+            deadline = time.monotonic() + KILL_WAIT_S
+            while self._attempts and time.monotonic() < deadline:
+                self._supervisor.receive(TICK_S)
+                self._restarts.extend(self._processes.advance())
+        for trial in (*self._restarts, *(attempt.trial for attempt in self._attempts.values())):
             self._close(trial)
         results = [result for _, result in sorted(self._results.items())]
-        grid = ResultGrid(results, str(self._directory.path), self._tuning.metric, self._tuning.mode)
+        grid = ResultGrid(results, str(self._directory.path), self._plan.metric, self._plan.mode)
         try:
             grid.to_csv(self._directory.table)
         except OSError as error:
             self._warn("storage_failed", f"Cannot write {self._directory.table}: {error.strerror}.")
-        except ConfigError as error:  # the user has saved a table of their own there
+        except ConfigError as error:  # The user has saved a table of their own there.
             self._warn("storage_failed", str(error))
         self._events.log("sweep_ended", f"The sweep has ended, with {len(grid)} trials.")
         self._events.flush()

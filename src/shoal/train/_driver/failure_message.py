@@ -1,4 +1,4 @@
-"""How a failed run explains itself."""
+"""The text of the error that a failed run raises."""
 
 import os
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from shoal.train._rules import End
 
 
 def describe(end: End, memory_advice: str, nodes: Mapping[str, Node]) -> ErrorStatus | None:
-    """`nodes` are those of the workers that may be on other machines."""
+    """None unless the run has failed. `nodes` has each worker's node, if workers may be on other machines."""
     if end.state != "failed":
         return None
     if end.failure is None:

@@ -1,89 +1,79 @@
 """Keeps `status.json` in step with a live run."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
-from shoal._runs import ErrorStatus, RunDirectory, RunState, Status, WorkerStatus
-from shoal._supervision import WorkerProcesses
-from shoal.cluster import spelled
+from shoal._runs import ErrorStatus, RunState, StageStatus, Status, WorkerStatus
+from shoal.cluster import format_resources
+from shoal.train._driver.process_pool import ProcessPool
 from shoal.train._driver.recorder import Recorder
-from shoal.train._driver.stage_processes import StageProcesses
-from shoal.train._rules import Coordinator
+from shoal.train._driver.stage import Stage
+from shoal.train._rules import GroupState
 
 
 class StatusFile:
-    def __init__(
-        self,
-        directory: RunDirectory,
-        coordinator: Coordinator,
-        crew: WorkerProcesses,
-        stages: Sequence[StageProcesses],
-        recorder: Recorder,
-    ) -> None:
-        self._directory, self._coordinator, self._roster = directory, coordinator, coordinator.roster
-        self._crew, self._stages, self._recorder = crew, stages, recorder
-        self.status = Status()
-        self._written = Status()
+    def __init__(self, group: GroupState, workers: ProcessPool, stages: Collection[Stage], recorder: Recorder) -> None:
+        self._group, self._table, self._workers = group, group.table, workers
+        self._stages, self._recorder = stages, recorder
+        self.status = self._written = Status()
 
     @property
     def step(self) -> int:
-        """The steps committed; for a plain function, the reports made."""
-        of_loop = self._coordinator.schedule is not None or self._coordinator.step
-        return self._coordinator.step if of_loop else len(self._recorder.history.rows)
+        """The number of steps committed, or for a plain function the number of reports."""
+        is_loop = self._group.schedule is not None or self._group.step
+        return self._group.step if is_loop else len(self._recorder.history.rows)
 
     def waiting_for(self) -> str:
-        if not self._coordinator.starved:
+        if not self._group.starved:
             return "; ".join(stage.waiting_for for stage in self._stages if stage.waiting_for)
-        have, need = len(self._roster.staying()), self._roster.minimum
-        obstacle = self._crew.claim.obstacle()
-        supply = (
-            f". {obstacle.rstrip('.')}" if obstacle else f", and the cluster has room for {self._crew.claim.room()}"
-        )
-        return (
-            f"{span(need - have, need - have)} with {spelled(self._crew.resources)} each: the run has {have} and needs "
-            f"{need}{supply}"
-        )
+        have, need, claim = len(self._table.staying()), self._table.minimum, self._workers.claim
+        obstacle, each = claim.obstacle(), format_resources(self._workers.resources)
+        supply = f". {obstacle.rstrip('.')}" if obstacle else f", and the cluster has room for {claim.room()}"
+        return f"{count_workers(need - have)} with {each} each: the run has {have} and needs {need}{supply}"
 
     def update(self) -> None:
-        coordinator = self._coordinator
         state: RunState = "running"
-        if coordinator.stopping:
+        if self._group.stopping:
             state = "stopping"
-        elif coordinator.starved or any(stage.waiting_for for stage in self._stages):
+        elif self._group.starved or any(stage.waiting_for for stage in self._stages):
             state = "waiting"
-        elif not coordinator.group.generation:
+        elif not self._group.generation:
             state = "starting"
         workers = [
             WorkerStatus(worker.rank, process.pid, worker.node, name, process.slot.host)
-            for name, worker in self._roster.members.items()
-            if worker.rank is not None and (process := self._crew.processes.get(name))
+            for name, worker in self._table.members.items()
+            if worker.rank is not None and (process := self._workers.supervisor.processes.get(name))
         ]
         self.write(state, workers)
 
     def write(self, state: RunState, workers: list[WorkerStatus], error: ErrorStatus | None = None) -> None:
-        schedule = self._coordinator.schedule
-        status = Status(
+        self.status = Status(
             state=state,
             step=self.step,
-            total_steps=None if schedule is None else schedule.total_steps,
+            total_steps=None if self._group.schedule is None else self._group.schedule.total_steps,
             workers=workers,
-            stages=[one for stage in self._stages for one in stage.status()],
-            min_workers=self._roster.minimum,
-            max_workers=self._roster.maximum,
+            stages=[
+                StageStatus(stage.work.role, process.pid, process.slot.node.id, name, process.slot.host)
+                for stage in self._stages
+                for name, process in stage.working.items()
+                if process.pid
+            ],
+            min_workers=self._table.minimum,
+            max_workers=self._table.maximum,
             waiting_for=self.waiting_for() if state == "waiting" else None,
             error=error,
             checkpoints=[stored.path.name for stored in self._recorder.store.ranked()],
         )
-        self.status = status
         try:
-            if status != self._written:
-                self._directory.write_status(status)
-                self._written = status
-        except OSError as problem:  # a full disk must not end the run
+            if self.status != self._written:
+                self._recorder.directory.write_status(self.status)
+                self._written = self.status
+        except OSError as problem:  # A full disk must not end the run.
             if state in ("finished", "stopped", "failed"):
                 text = f"The run has {state}, but its status.json cannot be written to say so: {problem.strerror}."
-                self._directory.tell_now("storage_failed", text, True)
+                self._recorder.directory.tell_now("storage_failed", text, True)
 
 
-def span(minimum: int, maximum: int) -> str:
-    count = str(minimum) if minimum == maximum else f"{minimum} to {maximum}"
-    return f"{count} worker{'' if maximum == 1 else 's'}"
+def count_workers(minimum: int, maximum: int | None = None) -> str:
+    """Such as "1 worker" or "2 to 4 workers"."""
+    count = str(minimum) if maximum in (None, minimum) else f"{minimum} to {maximum}"
+    return "1 worker" if count == "1" else f"{count} workers"

@@ -9,7 +9,7 @@ import socket
 import time
 import uuid
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 import xxhash
@@ -17,10 +17,10 @@ import xxhash
 from shoal._base import expand, require
 from shoal._runs import Callback, Checkpoint, Result, flattened, url_of
 from shoal.errors import ConfigError
-from shoal.train._driver.tracker_thread import Outbox
+from shoal.train._driver.tracker_thread import TrackerThread
 
 _RUN = ""  # in place of a trial's id
-_WANDB_TIMEOUT_S = 20.0  # less than the outbox waits at the end of a run
+_WANDB_TIMEOUT_S = 20.0  # less than the thread is waited for at the end of a run
 
 
 class _Point(NamedTuple):
@@ -33,33 +33,28 @@ class _Point(NamedTuple):
     """The function has been entered, or the loop has gone back, since the last report."""
 
 
-class _Stream(Protocol):
-    """A tracker's record of one run or trial. Only the outbox's thread calls it."""
-
-    def write(self, point: _Point) -> None: ...
-
-    def close(self, *, failed: bool) -> None: ...
-
-
 class _Tracker(Callback):
-    """It has a stream for the run, or for each of a sweep's trials, from the first report on."""
+    """It keeps one *stream* for the run, or one for each trial of a sweep. Only its thread writes to them."""
 
     _title: ClassVar[str]
 
     def on_start(self, path: str) -> None:
+        """Start the thread that writes to the tracker."""
         self._path, self._in_sweep = path, True
-        self._outbox = Outbox(self._title)
-        self._streams: dict[str, _Stream] = {}
-        self._reports: dict[str, int] = {}
-        self._first: dict[str, dict[str, Any]] = {}
+        self._thread = TrackerThread(self._title)
+        self._streams: dict[str, _EventFile | _WandbRun] = {}
+        self._reports: dict[str, int] = {}  # how many each stream has had
+        self._first: dict[str, dict[str, Any]] = {}  # each stream's first report
         self._configs: dict[str, dict[str, Any]] = {}
         self._restarted: set[str] = set()
 
     def on_history(self, path: str, rows: list[dict[str, Any]], kept: Any) -> None:
+        """Count the reports that a resumed or replayed run keeps."""
         self._in_sweep = False
         self._recall(_RUN, rows)
 
     def on_event(self, event: dict[str, Any]) -> None:
+        """Note each start of a function, since its reports may then repeat earlier steps."""
         match event["event"]:
             case "trial_started":
                 self._configs[event["trial_id"]] = event["config"]
@@ -67,9 +62,10 @@ class _Tracker(Callback):
             case "group_started":
                 self._restarted.add(_RUN)
             case "sweep_ended":
-                self._outbox.close()
+                self._thread.close()
 
     def on_report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
+        """Send the report's numbers, without waiting for the tracker."""
         name = metrics["trial_id"] if self._in_sweep else _RUN
         if name not in self._reports:  # the trial's history ends with this report
             self._recall(name, Result.from_path(Path(self._path, "trials", name)).history[:-1])
@@ -83,14 +79,15 @@ class _Tracker(Callback):
         step = self._reports[name] if counted else metrics["step"]
         point = _Point(step, numbers, time.time(), counted, name in self._restarted)
         self._restarted.discard(name)
-        self._outbox.put(functools.partial(self._streams[name].write, point), is_report=True)
+        self._thread.put(functools.partial(self._streams[name].write, point), is_report=True)
 
     def on_end(self, result: Result) -> None:
+        """Close the stream. At the end of a run, wait up to about 30 s for the reports that are left."""
         self._reports.pop(name := getattr(result, "trial_id", _RUN), None)
         if (stream := self._streams.pop(name, None)) is not None:
-            self._outbox.put(functools.partial(stream.close, failed=result.error is not None), is_report=False)
+            self._thread.put(functools.partial(stream.close, failed=result.error is not None), is_report=False)
         if not self._in_sweep:
-            self._outbox.close()
+            self._thread.close()
 
     def _recall(self, name: str, rows: list[dict[str, Any]]) -> None:
         self._reports[name] = len(rows)
@@ -98,7 +95,7 @@ class _Tracker(Callback):
         if rows:
             self._first[name] = rows[0]
 
-    def _new_stream(self, name: str) -> _Stream:
+    def _new_stream(self, name: str) -> "_EventFile | _WandbRun":
         """It must not touch the disk or the network yet."""
         raise NotImplementedError
 
@@ -123,16 +120,17 @@ class TensorBoardCallback(_Tracker):
         self._log_dir = log_dir
 
     def on_start(self, path: str) -> None:
+        """Start the thread that writes the files. A run at a URL is refused unless there is a `log_dir`."""
         if self._log_dir is None and url_of(path):
             raise ConfigError(f"TensorBoard's files need a folder on this machine, not {path}. Give it a log_dir.")
         super().on_start(path)
 
-    def _new_stream(self, name: str) -> _Stream:
+    def _new_stream(self, name: str) -> "_EventFile":
         return _EventFile(expand(Path(self._log_dir or Path(self._path, "tensorboard"))).absolute() / name)
 
 
 class _EventFile:
-    """TensorBoard's own writers use a thread, which a full disk ends for good."""
+    """Writes TensorBoard's format directly. Its own writers use a thread, which a full disk ends for good."""
 
     def __init__(self, folder: Path) -> None:
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)  # TensorBoard reads a folder's files in order of name
@@ -200,7 +198,7 @@ class WandbCallback(_Tracker):
             raise ConfigError(f"WandbCallback takes the options of wandb.init, which refuses these: {error}") from error
         self._options = options
 
-    def _new_stream(self, name: str) -> _Stream:
+    def _new_stream(self, name: str) -> "_WandbRun":
         import wandb
 
         # A folder that is emptied and used again is another run, and its first report is all that tells.

@@ -1,39 +1,21 @@
-"""The trainers: what users construct, and how `fit()` meets signals."""
+"""The trainers that users construct, and the function that runs their work in a run directory."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from shoal._base import StopSwitch, check_kind, deferred_signals
-from shoal._runs import (
-    Identity,
-    Result,
-    RunDirectory,
-    check_same_kind,
-    checked_keys,
-    differences,
-    directory_at,
-    facts_of_config,
-    is_occupied,
-    is_within,
-    kind_fact,
-    new_name,
-    read_identity,
-    refuse_changes,
-    scan,
-    write_identity,
-)
+from shoal._runs import Result, RunDirectory, checked_keys, directory_at, new_name
 from shoal._supervision import takes_config
-from shoal.cluster import Cluster, Runtime, default_cluster, runtime_of
+from shoal.cluster import Cluster, Runtime, default_cluster
 from shoal.errors import ClusterError
 from shoal.train._config import RunConfig, ScalingConfig, resources_of, worker_range
 from shoal.train._driver.controller import Controller
+from shoal.train._driver.same_run import check_same_run
 from shoal.train._driver.work import Work, make_work
 from shoal.train._worker import current_trial
 
-_CONFIG = "train_loop_config"
-_AFRESH = "To start afresh, give RunConfig a new name."
+_MEMORY_ADVICE = "Lower micro_batch_size (the batch size, in a plain function), or run fewer workers a machine."
 
 
 class DataParallelTrainer:
@@ -42,13 +24,14 @@ class DataParallelTrainer:
     Args:
         train_loop_per_worker: The function. It takes the config, or nothing.
         train_loop_config: Its argument. A run resumes only with the config that it was started with.
-        may_change: The keys of the config that a resume may change, such as "epochs" or "optimizer/lr".
+        scaling_config: How many workers there are, and what each reserves.
+        run_config: Where the run is stored, which checkpoints it keeps, and how many failures it survives.
         cluster: Where workers run. By default the enclosing trial's, else Ray if this process has joined it, else
             this machine.
+        may_change: The keys of the config that a resume may change, such as "epochs" or "optimizer/lr".
     """
 
     _process_group = False
-    _memory_advice = "Lower micro_batch_size (the batch size, in a plain function), or run fewer workers a machine."
 
     def __init__(
         self,
@@ -80,80 +63,23 @@ class DataParallelTrainer:
             ConfigError: The directory holds a run with another config.
             TrainingFailedError: The failure budget ran out.
         """
-        work, runtime = self._work(), self._runtime()
-        with self._directory() as directory:
+        work = make_work(
+            self._function, self._arguments, memory_advice=_MEMORY_ADVICE, process_group=self._process_group
+        )
+        runtime = (self._cluster or _default_cluster_for(self._scaling)).runtime
+        with _directory_for(self._config) as directory:
+            check_same_run(directory, self._arguments, self._may_change)
             return run_work(work, directory, runtime, self._scaling, self._config, self._switch)
 
     def stop(self) -> None:
-        """From another thread or a callback: make `fit()` save and return."""
+        """Make `fit()` save and return. Call it from another thread, or from a callback."""
         self._switch.stop()
 
-    def _directory(self) -> contextlib.AbstractContextManager[RunDirectory]:
-        return self._as_same_run(self._locate())
 
-    @contextlib.contextmanager
-    def _as_same_run(self, unopened: RunDirectory) -> Iterator[RunDirectory]:
-        with unopened as directory:
-            self._check_same_run(directory)
-            yield directory
+class TorchTrainer(DataParallelTrainer):
+    """A `DataParallelTrainer` whose function finds torch's default process group ready."""
 
-    def _locate(self) -> RunDirectory:
-        name, storage = self._config.name, os.fspath(self._config.storage_path or "")
-        if name is None and (trial := current_trial()) is not None:
-            return directory_at(trial.locate_run(storage or None))
-        directory = directory_at(f"{(storage or 'runs').rstrip('/')}/{name or new_name('run')}")
-        if (trial := current_trial()) is not None:
-            trial.adopt_run(directory.location)
-        return directory
-
-    def _check_same_run(self, directory: RunDirectory) -> None:
-        """Refuse to go on from results of another config, and record this one."""
-        facts = kind_fact("trainer")
-        for config in self._arguments:
-            facts |= {f"{_CONFIG}/{key}".removesuffix("/"): fact for key, fact in facts_of_config(config).items()}
-        if directory.identity.exists():  # The first release recorded no config, so its runs take the one that is given.
-            stored = read_identity(directory.identity, directory.location, Identity)
-            check_same_kind(directory.location, stored, "trainer", _AFRESH)
-            if is_occupied(directory.checkpoints) or _has_history(directory):
-                self._check_changes(directory, differences(stored.facts, facts, _label))
-        write_identity(directory.identity, Identity(facts=facts))
-
-    def _check_changes(self, directory: RunDirectory, changes: dict[str, str]) -> None:
-        keys = {name.removeprefix(_CONFIG).removeprefix("/"): change for name, change in changes.items()}
-        if refused := {key: change for key, change in keys.items() if not is_within(key, self._may_change)}:
-            advice = [_AFRESH]
-            if saved := scan(directory.checkpoints)[0]:
-                advice.append(
-                    f"To start a new run from its weights, also load {directory.locate(saved[-1].path)} in your "
-                    "function when get_checkpoint() gives none."
-                )
-            named = [*self._may_change, *refused][: len(self._may_change) + 5]
-            advice.append(f"If a change is meant, such as more epochs, give the trainer may_change={named}.")
-            refuse_changes(directory.location, "run", refused.values(), advice)
-        for change in changes.values():
-            directory.news.put(("change_allowed", f"{change}.", False))
-
-    def _work(self) -> Work:
-        return make_work(
-            self._function, self._arguments, memory_advice=self._memory_advice, process_group=self._process_group
-        )
-
-    def _runtime(self) -> Runtime:
-        if self._cluster is not None:
-            return runtime_of(self._cluster)
-        cluster = default_cluster()
-        if runtime_of(cluster).spans_machines or current_trial() is not None:
-            return runtime_of(cluster)
-        # Nobody can add a node to this one, so waiting for what it lacks would be for ever.
-        minimum, _ = worker_range("num_workers", self._scaling.num_workers)
-        for name, amount in resources_of(self._scaling).items():
-            present = cluster.nodes[0].gpus if name == "GPU" else 0
-            if name != "CPU" and amount * minimum > present + 1e-9:
-                raise ClusterError(
-                    f"The run needs at least {amount * minimum:g} {name}, and this machine has {present}. "
-                    "Ask for less, or pass a cluster= that has or will get them."
-                )
-        return runtime_of(cluster)
+    _process_group = True
 
 
 def run_work(
@@ -177,15 +103,26 @@ def run_work(
     return result
 
 
-def _has_history(directory: RunDirectory) -> bool:
-    return directory.metrics.is_file() and directory.metrics.stat().st_size > 0
+def _directory_for(config: RunConfig) -> RunDirectory:
+    storage, trial = os.fspath(config.storage_path or ""), current_trial()
+    if config.name is None and trial is not None:
+        return directory_at(trial.locate_run(storage or None))
+    directory = directory_at(f"{(storage or 'runs').rstrip('/')}/{config.name or new_name('run')}")
+    if trial is not None:
+        trial.adopt_run(directory.location)
+    return directory
 
 
-def _label(name: str) -> str:
-    return name.replace(f"{_CONFIG}/", f"{_CONFIG}'s ", 1)
-
-
-class TorchTrainer(DataParallelTrainer):
-    """A `DataParallelTrainer` whose function finds torch's default process group ready."""
-
-    _process_group = True
+def _default_cluster_for(scaling: ScalingConfig) -> Cluster:
+    """If that is this machine, nobody can add a node to it, so what it lacks is refused and not waited for."""
+    cluster = default_cluster()
+    if not cluster.runtime.spans_machines and current_trial() is None:
+        minimum, _ = worker_range("num_workers", scaling.num_workers)
+        for name, amount in resources_of(scaling).items():
+            present = cluster.nodes[0].gpus if name == "GPU" else 0
+            if name != "CPU" and amount * minimum > present + 1e-9:
+                raise ClusterError(
+                    f"The run needs at least {amount * minimum:g} {name}, and this machine has {present}. "
+                    "Ask for less, or pass a cluster= that has or will get them."
+                )
+    return cluster

@@ -1,75 +1,67 @@
 """What the coordinator asks the controller to do."""
 
-from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from shoal._supervision import Failure
 from shoal.train._messages import Enter, Message, Plan
 
 
-@dataclass(frozen=True)
-class Send:
+class Send(Struct):
     worker: str
     message: Message
 
 
-@dataclass(frozen=True)
-class Kill:
+class Kill(Struct):
     worker: str
 
 
-@dataclass(frozen=True)
-class Acquire:
-    """Reserve and start this many workers. The answer is `added` for each, or `refused`."""
+class Acquire(Struct):
+    """Reserve and start this many workers. Answer with the coordinator's `added` or `refused`."""
 
     at_least: int
     at_most: int
 
 
-@dataclass(frozen=True)
-class Launch:
-    """Send these, with the latest reported checkpoint. They begin a generation unless they are for newcomers."""
+class Launch(Struct):
+    """Have these workers call the function, with the latest reported checkpoint. Newcomers begin no `generation`."""
 
     messages: dict[str, Enter]
     generation: int | None
 
 
-@dataclass(frozen=True)
-class Regroup:
-    """Send these, which begin a generation. With `restore`, nobody has live state: give a checkpoint."""
+class Regroup(Struct):
+    """Begin a generation of a loop. With `restore`, no worker has the state, so give them the latest checkpoint."""
 
     messages: dict[str, Plan]
     generation: int
     restore: bool
 
 
-@dataclass(frozen=True)
-class Close:
+class Close(Struct):
     """The generation will report nothing more. `lost` are the ranks that failed in it."""
 
     lost: frozenset[int]
 
 
-@dataclass(frozen=True)
-class Reject:
-    """The function has failed on a doubted checkpoint: set that aside."""
+class Reject(Struct):
+    """The function missed a file in a checkpoint that may be incomplete. Set that checkpoint aside."""
 
 
-@dataclass(frozen=True)
-class Log:
+class Log(Struct):
     event: str
     text: str
-    warning: bool = False
-    fields: dict[str, Any] = field(default_factory=dict)
+    warning: bool
+    fields: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class End:
+class End(Struct):
     state: Literal["finished", "stopped", "failed"]
     reason: str = ""
     failure: Failure | None = None
     saved: str = ""
-    """For a loop, a sentence on which steps a resume keeps."""
+    """For a loop, a sentence that says which steps a resume keeps."""
 
 
 Action = Send | Kill | Acquire | Launch | Regroup | Close | Reject | Log | End

@@ -1,53 +1,47 @@
-"""The group of workers as the rules see it: its phase, its present generation, and the orders given to it.
+"""The state that the rules share: the group's phase and generation, and the actions that have been decided.
 
-    GATHERING   nobody is in the function; once enough workers are idle, they all enter it
-    TOGETHER    the members run the function as one group, and losing one sends all back to GATHERING
-    REGROUPING  the members are on their way to the boundary between two steps of an `ElasticLoop`
-    STEPPING    the members compute a step, which commits when every one has voted
-
-A plain function only knows the first two. A loop's set-up, and the code after it, run as TOGETHER too.
+A *generation* is one group of workers with fixed ranks. Its workers are the *members*.
 """
 
 import enum
-import math
 
-from shoal._supervision import Failure
+from shoal._supervision import Failure, ProgressTimer
 from shoal.train import _messages as m
 from shoal.train._rules.actions import Action, Close, End, Kill, Log, Send
 from shoal.train._rules.worker_table import State, Worker, WorkerTable
 
-GRACE_S = 2.0  # to unwind the function
+UNWIND_GRACE_S = 2.0
 EXIT_GRACE_S = 5.0
 NOTICE_S = 30.0  # to reach a checkpoint, or the boundary between two steps
 
 
 class Phase(enum.Enum):
-    GATHERING = enum.auto()
-    TOGETHER = enum.auto()
-    REGROUPING = enum.auto()
-    STEPPING = enum.auto()
+    GATHERING = enum.auto()  # No worker is in the function. Once enough are idle, they all call it.
+    PLAIN = enum.auto()  # The members run a plain function, or code before or after a loop. A loss restarts it.
+    REGROUPING = enum.auto()  # The members are on their way to the boundary between two steps of a loop.
+    STEPPING = enum.auto()  # The members compute a step, which commits when all of them have voted.
     ENDED = enum.auto()
 
 
 class GroupState:
-    def __init__(self, roster: WorkerTable) -> None:
-        self.roster = roster
+    def __init__(self, table: WorkerTable, *, has_checkpoint: bool) -> None:
+        self.table, self.has_checkpoint = table, has_checkpoint  # one that the function has reported
         self.now = 0.0
+        self.actions: list[Action] = []
         self.phase = Phase.GATHERING
         self.generation = 0
-        self.actions: list[Action] = []
-        self.stop_by: float | None = None
-        """Set once the run has been asked to stop."""
-        self.failure: End | None = None
-        """Set if it is stopping because it has failed."""
-        self.save_owed = False
-        """A worker was lost with a checkpoint unwritten."""
-        # These describe the present generation.
-        self.broken = False
-        self.lost: set[int] = set()
-        self.steady = False
-        """Past start-up and recovery, so that `step_timeout_s` applies as given."""
-        self.progress_at = 0.0
+        self.step = 0  # how many have been committed
+        self.schedule: m.Schedule | None = None  # set once the function turns out to run an `ElasticLoop`
+        self.starved = False  # The run is below its minimum, and the cluster has refused it more workers.
+        self.stop_by: float | None = None  # set once the run is stopping
+        self.failure: End | None = None  # set if it is stopping because it has failed
+        self.save_owed = False  # A worker was lost before it had written its checkpoint.
+        # The rest describe the present generation.
+        self.aborted = False
+        self.lost: set[int] = set()  # ranks
+        self.progress = ProgressTimer()
+        self.votes: set[str] = set()
+        self.joining: set[str] = set()  # the members that do not have the state yet
         self._open = False
 
     @property
@@ -55,30 +49,39 @@ class GroupState:
         return self.phase in (Phase.REGROUPING, Phase.STEPPING)
 
     @property
+    def sharded(self) -> bool:
+        return self.schedule is not None and self.schedule.unit is not None
+
+    @property
+    def stopping(self) -> bool:
+        return self.stop_by is not None
+
+    @property
     def ended(self) -> bool:
         return self.phase is Phase.ENDED
 
     def begin(self, phase: Phase) -> None:
-        """Start a generation with the roster's members."""
-        self.phase, self.progress_at = phase, self.now
+        """Start a generation with the table's members."""
+        self.phase, self.progress = phase, ProgressTimer(self.now)
         self.generation += 1
-        self._open, self.broken, self.steady, self.lost = True, False, False, set()
-        for worker in self.roster.members.values():
+        self._open, self.aborted, self.lost = True, False, set()
+        for worker in self.table.members.values():
             worker.stack = ""
 
-    def give_up(self) -> None:
+    def abort(self) -> None:
         """Break off the present generation."""
-        if self.phase is Phase.TOGETHER:
+        if self.phase is Phase.PLAIN:
             self.interrupt_all()
-        elif self.in_loop and not self.broken:
-            self.tell_members(m.Abort(self.generation, self.stop_by is not None))
+        elif self.in_loop and not self.aborted:
+            self.tell_members(m.Abort(self.generation, self.stopping))
             self.phase = Phase.REGROUPING
-        self.broken = True
+        self.aborted = True
 
     def interrupt_all(self) -> None:
+        """Have every worker leave the function."""
         self.phase = Phase.GATHERING
-        for worker in self.roster.having(State.RUNNING, State.READY):
-            worker.state, worker.answer_by = State.UNWINDING, self.now + GRACE_S
+        for worker in self.table.in_state(State.RUNNING, State.READY):
+            worker.state, worker.watchdog.kill_at = State.UNWINDING, self.now + UNWIND_GRACE_S
             self.actions.append(Send(worker.name, m.Interrupt()))
 
     def close(self) -> None:
@@ -86,9 +89,9 @@ class GroupState:
             self._open = False
             self.actions.append(Close(frozenset(self.lost)))
 
-    def fail(self, reason: str, failure: Failure) -> None:
+    def fail(self, failure: Failure, reason: str = "Training failed.") -> None:
         """Save what can be saved, and then end with this failure. A run that is already stopping just stops."""
-        if self.stop_by is None:
+        if not self.stopping:
             self.failure, self.stop_by = End("failed", reason, failure), self.now + NOTICE_S
 
     def end(self, end: End) -> None:
@@ -97,25 +100,27 @@ class GroupState:
             self.phase = Phase.ENDED
             self.actions.append(end)
 
-    def enter(self, worker: Worker) -> None:
-        worker.state, worker.progress_at = State.RUNNING, self.now
+    def mark_entering(self, worker: Worker) -> None:
+        """The worker is about to call the function."""
+        worker.state, worker.watchdog.progress.at = State.RUNNING, self.now
         worker.holds, worker.raised_at, worker.joined, worker.returned = None, None, False, False
 
-    def unseat(self, worker: Worker) -> None:
-        assert worker.rank is not None
-        del self.roster.members[worker.name]
-        self.lost.add(worker.rank)
+    def mark_lost(self, member: Worker) -> None:
+        assert member.rank is not None
+        del self.table.members[member.name]
+        self.lost.add(member.rank)
 
     def dismiss(self, worker: Worker) -> None:
+        """Tell the worker to exit. One that has not connected yet cannot hear that, and is killed."""
         if worker.leave_by is not None:
             self.log("worker_left", f"{worker} has left.", worker)
-        # One that has not said hello cannot hear.
         self.actions.append(Kill(worker.name) if worker.state is State.STARTING else Send(worker.name, m.Exit()))
-        worker.state, worker.silent_by, worker.answer_by = State.LEAVING, math.inf, self.now + EXIT_GRACE_S
-        self.roster.members.pop(worker.name, None)
+        worker.state = State.LEAVING
+        worker.watchdog.retire(kill_at=self.now + EXIT_GRACE_S)
+        self.table.members.pop(worker.name, None)
 
     def tell_members(self, message: m.Message) -> None:
-        self.actions += [Send(name, message) for name in self.roster.members]
+        self.actions += [Send(name, message) for name in self.table.members]
 
     def log(
         self, event: str, text: str, worker: Worker | None = None, *, warning: bool = False, **fields: object

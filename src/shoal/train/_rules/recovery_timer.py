@@ -1,4 +1,4 @@
-"""Times the phases between a disturbance and the next progress, from what the controller hears and says."""
+"""Times each phase from a failure or a resize to the next progress, for the "recovered" event."""
 
 from collections.abc import Callable, Iterable
 from typing import Literal
@@ -39,6 +39,7 @@ class RecoveryTimer:
             self._marks.append(self._clock())
 
     def sent(self, message: m.Message) -> None:
+        """A resize starts with the message that ends the generation."""
         if message.regroup if isinstance(message, m.Commit) else isinstance(message, m.Abort | m.Interrupt):
             self._marks = self._marks[:2] or [self._clock()] * 2
 

@@ -1,13 +1,16 @@
-"""Decides which ranks' reports make a checkpoint, and when it is whole. It touches no file.
+"""Decides which ranks' reports make a checkpoint, and when that checkpoint is whole. It touches no file.
 
-The n-th reports of a generation's ranks are one round. No worker says in advance whether it will take part,
-so the ledger learns. Once any rank but 0 has given files, a round needs every rank. Until then, rank 0's files
-stand alone, after the others have had `_PATIENCE_S` to speak up; files that come even later take it back. If a
-rank dies with that still unknown, the checkpoints are doubted: they stand unless the function misses a file.
+The n-th reports of all ranks make the n-th *round*. Workers do not say in advance whether they save files, so the
+ledger learns that from what they do:
 
-Rank 0 often makes more reports than the others, since only its metrics count. So if it gives files at all, a report
-in which it gives none is passed over by the others' files, which join its next. A round whose parts still do not
-belong together is refused, and so is every later one.
+- Once any rank but 0 has given files, a round is whole only when every rank has reported.
+- Until then, rank 0's files are published alone, after the others have had `_PATIENCE_S` to give theirs. If files come
+  even later, the checkpoint is retracted and published again with them.
+- If a rank dies before it is known whether it gives files, the checkpoints are *doubted*. They are used, unless the
+  function then misses a file.
+- Rank 0 often makes more reports than the others, since only its metrics count. So if it gives files at all, the
+  others' files skip each round in which it gives none, and join its next.
+- A round whose files still do not belong together is refused, and so is every later one.
 """
 
 import itertools
@@ -17,6 +20,8 @@ from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from shoal._runs import Staged
 from shoal.train._messages import Report
@@ -52,23 +57,20 @@ class Round:
         return self.reports[min(self.reports)].metrics
 
 
-@dataclass(frozen=True)
-class Record:
-    """Add to the history."""
+class Record(Struct):
+    """Add the report to the history."""
 
     report: Report
 
 
-@dataclass(frozen=True)
-class Publish:
+class Publish(Struct):
     round: Round
     absent: tuple[int, ...] = ()
     """Ranks that have given files before, and returned without a report in this round."""
 
 
-@dataclass(frozen=True)
-class Refuse:
-    """Its files do not make one checkpoint, so the run must fail."""
+class Refuse(Struct):
+    """The round's files do not make one checkpoint, so the run must fail."""
 
     round: Round
     why: str
@@ -76,25 +78,23 @@ class Refuse:
     """These are published, but the ranks may have been out of step by then."""
 
 
-@dataclass(frozen=True)
-class Retract:
+class Retract(Struct):
+    """Take the published checkpoint back, since another rank has files for it."""
+
     round: Round
 
 
-@dataclass(frozen=True)
-class Discard:
+class Discard(Struct):
     round: Round
 
 
-@dataclass(frozen=True)
-class Doubt:
+class Doubt(Struct):
     """These are published, but a lost rank may have had a part in them."""
 
     rounds: list[Round]
 
 
-@dataclass(frozen=True)
-class Announce:
+class Announce(Struct):
     """Tell the callbacks. These come in rank 0's order, each after its checkpoint is settled."""
 
     round: Round
@@ -106,33 +106,34 @@ Outcome = Record | Publish | Refuse | Retract | Discard | Doubt | Announce
 class ReportLedger:
     def __init__(self, *, sharded: bool = False) -> None:
         self._sharded = sharded
-        self._alone = False  # rank 0's files have been seen to stand alone
-        self._confirmed = False  # and every other rank has had its say on some of them
+        self._stopped_waiting = False  # A checkpoint has been published, so later ones do not wait for silent ranks.
+        self._confirmed = False  # Every other rank has also reported in the round of such a checkpoint.
         self._rank_0_gives = False
         self._rank_0_files: set[str] = set()  # the names in its latest checkpoint
-        self._rank_0_suffices = False  # every other rank has answered some of its files with a report without any
-        self._copies = False  # the ranks have been seen to give the same files, so any one part is whole
+        self._rank_0_suffices = False  # In some round, every rank has reported and only rank 0 gave files.
+        self._copies = False  # The ranks have given identical files, so any one rank's files are whole.
         self._refusal = ""
         self.begin(0)
 
     def begin(self, world_size: int) -> None:
-        self._counts: list[float] = [0] * world_size  # infinite once a rank has returned
-        self._tally = dict(Counter(self._counts))
+        """Start a generation."""
+        self._counts: list[float] = [0] * world_size  # each rank's latest round; infinite once it has returned
+        self._tally = dict(Counter(self._counts))  # how many ranks have each count
         self._rounds: dict[int, Round] = {}  # those that a slower rank may still add to
         self._pending: dict[int, Round] = {}  # those with unpublished files
-        self._provisional: list[Round] = []  # published without every rank's word
+        self._provisional: list[Round] = []  # published before every rank had reported
         self._without_rank_0: list[Round] = []  # published before rank 0 had given any files
-        self._passed_over: set[int] = set()  # rounds that only rank 0 has a report in
+        self._skipped: set[int] = set()  # rounds that only rank 0 has a report in
         self._last_rounds: dict[int, float] = {}  # of the ranks that have returned
-        self._givers: set[int] = set()
+        self._ranks_with_files: set[int] = set()
         self._published: dict[int, Round] = {}
         self._unannounced: deque[Round] = deque()
-        self._patient_until = math.inf
+        self._wait_until = math.inf
         self._latest: dict[int, list[Report]] = {}  # each rank's reports in its latest loop step
 
     @property
     def has_moved_on(self) -> bool:
-        """Whether nobody needs the checkpoint any more that the generation began with."""
+        """Whether every rank is done with the checkpoint that the generation began with."""
         return 0 not in self._tally and not self._without_rank_0
 
     @property
@@ -143,9 +144,10 @@ class ReportLedger:
     @property
     def undecided(self) -> bool:
         """Whether rank 0 has given files, and it is not yet known if the others take part."""
-        return bool(self._pending) and not (self._sharded or self._alone)
+        return bool(self._pending) and not (self._sharded or self._stopped_waiting)
 
     def staging(self, rank: int) -> list[Outcome]:
+        """The rank's next report has files."""
         early: list[Round] = []
         if rank == 0:
             early, self._without_rank_0 = self._without_rank_0, []
@@ -171,11 +173,11 @@ class ReportLedger:
                 self._unannounced.append(one)
             if report.files is not None:
                 report.files.rank = rank
-                self._givers.add(rank)
+                self._ranks_with_files.add(rank)
                 if rank == 0:
                     self._rank_0_files = set(report.files.files)
                 self._pending[number] = one
-                self._patient_until = min(self._patient_until, now + _PATIENCE_S)
+                self._wait_until = min(self._wait_until, now + _PATIENCE_S)
         elif not self._pending:
             return []
         return [*([Record(report)] if rank == 0 else []), *self.advance(now)]
@@ -189,12 +191,12 @@ class ReportLedger:
         if self._pending or self._rounds:
             self._align()
             complete = min(self._tally)
-            alone = not self._sharded and (self._alone or now >= self._patient_until)
+            alone = not self._sharded and (self._stopped_waiting or now >= self._wait_until)
             for number in sorted(self._pending):
                 if number <= complete or alone:
                     one = self._pending.pop(number)
-                    outcomes.append(self._judge(one))
-                    self._alone |= len(self._counts) > 1
+                    outcomes.append(self._publish_or_refuse(one))
+                    self._stopped_waiting |= len(self._counts) > 1
                     self._confirmed |= (answered := len(self._counts) > 1 and number <= complete)
                     self._rank_0_suffices |= answered and list(one.given) == [0]
                     if number > complete:
@@ -213,7 +215,7 @@ class ReportLedger:
             # If a rank died before rank 0's first and only checkpoint, it may have had a part in it.
             doubtful = len(self._pending) == 1 and any(rank and self._counts[rank] < number for rank in lost)
             whole = number <= min(self._tally) or not (self._sharded or doubtful)
-            outcomes.append(self._judge(one) if whole else Discard(one))
+            outcomes.append(self._publish_or_refuse(one) if whole else Discard(one))
         silent_after = min((self._counts[rank] for rank in lost if rank), default=math.inf)
         doubted = [] if self._confirmed else [one for one in self._provisional if one.number > silent_after]
         if doubted := doubted + self._without_rank_0:
@@ -226,10 +228,10 @@ class ReportLedger:
         return outcomes
 
     def _align(self) -> None:
-        """Move the other ranks' files on from each round in which rank 0 has given none."""
+        """Move the other ranks' files to the next round, from each round in which rank 0 has given none."""
         made = self._last_rounds.get(0, self._counts[0]) if self._rank_0_gives and self._counts else 0
         while surplus := [number for number, one in self._pending.items() if number <= made and self._awaits_0(one)]:
-            self._passed_over.add(first := min(surplus))
+            self._skipped.add(first := min(surplus))
             for rank, count in enumerate(self._counts):
                 if rank and count >= first:
                     self._count(rank, self._after(count))
@@ -253,18 +255,22 @@ class ReportLedger:
     def _after(self, number: float) -> float:
         """The next round for any rank but 0."""
         number += 1
-        while number in self._passed_over:
+        while number in self._skipped:
             number += 1
         return number
 
-    def _judge(self, one: Round) -> Publish | Refuse:
-        """For a round that no rank will add to, as far as is known."""
+    def _publish_or_refuse(self, one: Round) -> Publish | Refuse:
+        """Decide about a round that no rank will add to, as far as is known."""
         first, *others = one.parts
         self._copies |= bool(others) and all(part.files == first.files for part in others)
-        absent = tuple(sorted(rank for rank in self._givers if self._last_rounds.get(rank, math.inf) < one.number))
+        absent = tuple(
+            sorted(rank for rank in self._ranks_with_files if self._last_rounds.get(rank, math.inf) < one.number)
+        )
         self._refusal = self._refusal or self._mismatch(one) or self._gap(one, absent)
         if self._refusal:
-            doubted = itertools.dropwhile(lambda old: old.given.keys() == self._givers, self._published.values())
+            doubted = itertools.dropwhile(
+                lambda old: old.given.keys() == self._ranks_with_files, self._published.values()
+            )
             return Refuse(one, self._refusal, [old for old in doubted if len(old.given) > 1])
         if 0 not in one.given and not self._rank_0_gives:
             self._without_rank_0.append(one)
@@ -272,7 +278,7 @@ class ReportLedger:
         return Publish(one, () if self._copies else absent)
 
     def _mismatch(self, one: Round) -> str:
-        """Why its parts cannot be from one report, if they cannot."""
+        """Why the round's files cannot be from one report. Empty if they can."""
         given = {} if self._copies else one.given
         names = {rank: report.name for rank, report in given.items() if report.name}
         steps = {rank: report.step for rank, report in given.items()}
@@ -283,7 +289,7 @@ class ReportLedger:
         return ""
 
     def _gap(self, one: Round, absent: tuple[int, ...]) -> str:
-        """Whose part it lacks, if it lacks one."""
+        """Whose files the round lacks. Empty if it lacks none."""
         given = one.given
         if self._rank_0_gives and 0 not in given and not self._has_files_of_0(one):
             return f"rank {min(given)} gave files after rank 0's last report"
@@ -302,7 +308,7 @@ class ReportLedger:
             self._tally[before] = left
 
     def _unrecorded(self) -> list[Report]:
-        """What rank 0 did not live to report of the last committed step, in the next rank's words."""
+        """Another rank's reports of the last committed step, in place of those that rank 0 did not live to make."""
         step = max((reports[0].step or 0 for reports in self._latest.values()), default=None)
         of_step = {rank: reports for rank, reports in sorted(self._latest.items()) if reports[0].step == step}
         return max(of_step.values(), key=len, default=[])[len(of_step.get(0, ())) :]

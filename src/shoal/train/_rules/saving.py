@@ -1,32 +1,39 @@
 """The rules of saving: when a loop saves, and whether a run that ends has stored its work."""
 
-import dataclasses
 import math
+
+import msgspec
 
 from shoal._supervision import failure_from
 from shoal.errors import CheckpointError
 from shoal.train import _messages as m
 from shoal.train._rules.actions import End, Send
 from shoal.train._rules.group_state import GroupState
+from shoal.train._rules.shard_holders import ShardsByWorker
 from shoal.train._rules.worker_table import State, Worker
 
 _RETRY_S = 30.0  # between saves that fail while the run waits for workers
 
-Writers = dict[Worker, list[int]]
-"""The pieces that each worker gives, to make one whole state."""
 
-
-class Saves:
+class SaveRules:
     def __init__(self, group: GroupState) -> None:
         self._group = group
-        self.excused = False
-        """The state was lost before the run began to end, so that is no failed save."""
-        self._write_error: str | None = None  # a worker has given up on a write, since the last reported checkpoint
+        self.nothing_to_save = False
+        """The state was lost before the run began to end, so that does not count as a failed save."""
+        self.write_error: str | None = None
+        """Why a worker has given up on a write since the last reported checkpoint."""
         self.restored(0)
 
+    @property
+    def is_stored(self) -> bool:
+        """Whether the last committed step is in a checkpoint."""
+        return self._saved_step >= self._group.step
+
     def restored(self, step: int) -> None:
-        self._saved_step, self._ordered_at, self._retry_at = step, self._group.now, -math.inf
-        self._failed: dict[int, str] = {}  # steps that were tried in vain, and why
+        """The loop goes on from its checkpoint of this step."""
+        self._group.step = self._saved_step = step
+        self._ordered_at, self._retry_at = self._group.now, -math.inf
+        self._failed: dict[int, str] = {}  # the steps that could not be saved, and why
         self._not_finite_at: int | None = None
 
     def published(self, step: int) -> None:
@@ -37,53 +44,46 @@ class Saves:
         """The loop's checkpoint of this step could not be stored, and whoever wrote it has given up."""
         self._failed[step] = error
 
-    def reported(self) -> None:
-        """A reported checkpoint is stored."""
-        self._write_error = None
-
     def heard(self, worker: Worker, message: m.Saved | m.Retrying) -> None:
         worker.retrying = isinstance(message, m.Retrying) and not message.gave_up
         if isinstance(message, m.Saved):
-            worker.saves = max(worker.saves - 1, 0)
+            worker.pending_saves = max(worker.pending_saves - 1, 0)
             if message.not_finite:
                 self._not_finite_at = message.step
         elif message.gave_up:
-            self._write_error = message.text
+            self.write_error = message.text
         else:
             self._group.log("checkpoint_failed", message.text, worker, warning=True)
 
-    def is_due(self, step: int, schedule: m.Schedule) -> bool:
-        every, minutes = schedule.checkpoint_every, schedule.checkpoint_minutes
-        return step < schedule.total_steps and (  # the loop's end has a checkpoint of its own
+    def is_due(self, schedule: m.Schedule) -> bool:
+        step, every, minutes = self._group.step, schedule.checkpoint_every, schedule.checkpoint_minutes
+        return step < schedule.total_steps and (  # The loop's end has a checkpoint of its own.
             self._group.save_owed
             or (every is not None and step % every == 0)
             or (minutes is not None and self._group.now - self._ordered_at >= minutes * 60)
         )
 
-    def is_stored(self, step: int) -> bool:
-        return self._saved_step >= step
-
-    def order(self, writers: Writers) -> None:
-        """Note that these workers are being told to save."""
+    def ordered(self, writers: ShardsByWorker) -> None:
+        """These workers are being told to save."""
         for writer in writers:
-            writer.saves += 1
+            writer.pending_saves += 1
         self._ordered_at, self._group.save_owed = self._group.now, False
 
-    def save_now(self, step: int, whole: Writers) -> bool:
-        """Have the step saved, unless it is stored or has been tried in vain. Returns whether a save is under way."""
-        if any(worker.saves for worker in self._group.roster.having(State.READY, State.IDLE)):
+    def save_now(self, writers: ShardsByWorker) -> bool:
+        """Have the last step saved, unless it is stored or its save has failed. Returns whether a save is under way."""
+        if any(worker.pending_saves for worker in self._group.table.in_state(State.READY, State.IDLE)):
             return True
-        if not whole or self.is_stored(step) or step in self._failed:
+        if not writers or self.is_stored or self._group.step in self._failed:
             return False
-        self.order(whole)
-        self._group.actions += [Send(worker.name, m.Save(shards)) for worker, shards in whole.items()]
+        self.ordered(writers)
+        self._group.actions += [Send(worker.name, m.Save(shards)) for worker, shards in writers.items()]
         return True
 
-    def keep_trying(self, step: int, whole: Writers) -> bool:
+    def keep_trying(self, writers: ShardsByWorker) -> bool:
         """As `save_now`, for a run that cannot take a step. A save that fails is ordered again after a pause."""
-        group = self._group
+        group, step = self._group, self._group.step
         if step == self._not_finite_at and step in self._failed:
-            group.fail("Training failed.", failure_from(CheckpointError(self._failed[step])))
+            group.fail(failure_from(CheckpointError(self._failed[step])))
         elif self._failed.pop(step, None) is not None:
             self._retry_at = group.now + _RETRY_S
             text = (
@@ -91,21 +91,21 @@ class Saves:
                 f"every {_RETRY_S:g} s."
             )
             group.log("waiting", text, warning=True)
-        return group.now >= self._retry_at and self.save_now(step, whole)
+        return group.now >= self._retry_at and self.save_now(writers)
 
-    def verdict(self, step: int, end: End) -> End:
+    def checked_end(self, end: End) -> End:
         """A run has finished or stopped only if its work is stored. Otherwise it has failed."""
-        error = None
-        if not self.is_stored(step):
+        step, error = self._group.step, None
+        if not self.is_stored:
             why = self._failed.get(step, "No worker could give the whole state.")
             text = f"The steps after {self._saved_step} could not be saved, and a resume will replay them. {why}"
             self._group.log("checkpoint_failed", text, warning=True)
-            end = dataclasses.replace(end, saved=text)
-            error = text if step in self._failed or not self.excused else None
+            end = msgspec.structs.replace(end, saved=text)
+            error = text if step in self._failed or not self.nothing_to_save else None
         elif step:
-            end = dataclasses.replace(end, saved=f"Step {step} is saved, and a resume goes on from there.")
+            end = msgspec.structs.replace(end, saved=f"Step {step} is saved, and a resume goes on from there.")
         elif end.state == "stopped":
-            error = self._write_error
+            error = self.write_error
         if error is not None and end.state != "failed":
             return End("failed", "The last save failed.", failure_from(CheckpointError(error)))
         return end

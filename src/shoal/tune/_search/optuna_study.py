@@ -1,4 +1,4 @@
-"""TPE and successive halving, through an Optuna study in memory. A restored sweep tells it the past again."""
+"""TPE and successive halving, through an Optuna study in memory. A restored sweep replays its trials into it."""
 
 import math
 import random
@@ -11,7 +11,7 @@ from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from shoal._runs import ITERATION, last_value, value_of
-from shoal.tune._config import TuneConfig
+from shoal.tune._config import TuneConfig, halving_of, tpe_of
 from shoal.tune._search.search import Outcome, Search
 from shoal.tune._search.space import Domain, Draws, Options, Space
 
@@ -20,14 +20,14 @@ from shoal.tune._search.space import Domain, Draws, Options, Space
 class _Entry:
     trial: optuna.Trial
     rung: int
-    """Where it is next compared. Optuna hears only of those reports, since each costs it a copy of all before."""
+    """The next point at which it is compared. Optuna gets only those reports, since it copies them all at each."""
 
 
 class Study(Search):
     def __init__(self, space: Space, config: TuneConfig, begun: int) -> None:
         super().__init__(space, config)
         assert config.metric is not None
-        self._metric, self._tpe, self._halving = config.metric, config._tpe, config._halving
+        self._metric, self._tpe, self._halving = config.metric, tpe_of(config), halving_of(config)
         self._entries: dict[int, _Entry] = {}
         self._distributions = {name: _distribution(domain) for name, domain in space.dimensions.items()}
         sampler: optuna.samplers.BaseSampler = optuna.samplers.RandomSampler()
@@ -53,9 +53,9 @@ class Study(Search):
     def recall(self, number: int, draws: Draws, rows: list[dict[str, Any]]) -> None:
         self._ask(number, draws)
         for count, row in enumerate(rows, 1):
-            self.judge(number, row, count)  # it keeps the rungs that it has passed
+            self.early_end(number, row, count)  # it keeps the rungs that it has passed
 
-    def judge(self, number: int, row: dict[str, Any], count: int) -> Outcome | None:
+    def early_end(self, number: int, row: dict[str, Any], count: int) -> Outcome | None:
         if (halving := self._halving) is None:
             return None
         time = value_of({ITERATION: count} | row, halving.time_attr)

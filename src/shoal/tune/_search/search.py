@@ -1,4 +1,4 @@
-"""What to try next, and what to give up. Random search needs no more than the space; the rest is Optuna's."""
+"""Random search, which stops no trial early. `Study` overrides these methods for TPE and successive halving."""
 
 from typing import Any, Literal
 
@@ -20,17 +20,9 @@ class Search:
     def recall(self, number: int, draws: Draws, rows: list[dict[str, Any]]) -> None:
         """An earlier `fit()` began this trial."""
 
-    def judge(self, number: int, row: dict[str, Any], count: int) -> Outcome | None:
+    def early_end(self, number: int, row: dict[str, Any], count: int) -> Outcome | None:
         """How the trial should end, if this report, its `count`-th, is to be its last."""
         return None
 
     def ended(self, number: int, outcome: Outcome, rows: list[dict[str, Any]]) -> None:
-        """It will not run again."""
-
-
-def search_for(space: Space, config: TuneConfig, begun: int) -> Search:
-    if not (config._tpe or config._halving):
-        return Search(space, config)
-    from shoal.tune._search.optuna_study import Study  # which takes a second
-
-    return Study(space, config, begun)
+        """The trial will not run again."""

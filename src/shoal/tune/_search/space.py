@@ -49,22 +49,22 @@ Domain = Options | Range
 
 
 def grid_search(values: Iterable[Any]) -> Options:
-    """Try every one of these, crossed with every other grid, `num_samples` times."""
+    """Try every one of these values, crossed with every other grid, `num_samples` times."""
     return _options("grid_search", values)
 
 
 def choice(categories: Iterable[Any]) -> Options:
-    """One of these. They may hold further ranges and choices."""
+    """Draw one of these values for each trial. They may hold further ranges and choices."""
     return _options("choice", categories)
 
 
 def uniform(lower: float, upper: float) -> Range:
-    """A float from `lower` to `upper`."""
+    """Draw a float from `lower` to `upper`."""
     return _range("uniform", lower, upper)
 
 
 def loguniform(lower: float, upper: float) -> Range:
-    """A float from `lower` to `upper`, as likely in each decade as in the next."""
+    """Draw a float from `lower` to `upper`, as likely in each decade as in the next."""
     domain = _range("loguniform", lower, upper)
     if lower <= 0:
         raise ConfigError(f"{domain} needs a lower bound above 0. Raise it, or use uniform.")
@@ -72,7 +72,7 @@ def loguniform(lower: float, upper: float) -> Range:
 
 
 def randint(lower: int, upper: int) -> Range:
-    """An int from `lower` up to, but not including, `upper`."""
+    """Draw an int from `lower` up to, but not including, `upper`."""
     domain = _range("randint", lower, upper)
     if lower == upper:
         raise ConfigError(f"{domain} is empty, since the upper bound is left out. Raise that by one.")

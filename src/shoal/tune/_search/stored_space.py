@@ -72,11 +72,11 @@ def decode(data: Any, *, unpickle: bool) -> Any:
 
 
 def shown(value: Any) -> str:
-    """Text that is the same in every process."""
+    """A short text for the value, which is the same in every process."""
     text = re.sub(" at 0x[0-9a-f]+", "", repr(sorted(value, key=repr) if isinstance(value, set | frozenset) else value))
     return (text if len(text) <= _SHOWN else f"{text[:_SHOWN]}...").encode(errors="backslashreplace").decode()
 
 
 def plain(value: Any) -> Any:
-    """For a table's cell."""
+    """The value if a table's cell can hold it, and otherwise a text for it."""
     return value if isinstance(value, bool | int | float | str | None) else shown(value)

@@ -1,13 +1,13 @@
-"""Who gets which part of the cluster. Events go in and actions come out: no clock, socket or process is here.
+"""Decides which trial gets which part of the cluster. It takes events and returns actions, and does no I/O.
 
-A trial's own process is its *driver*. Its trainers make *requests* for workers.
+Each trial's own process reserves one slot. Its trainers make *requests* for more slots, for their workers.
 
-1. Requests that lack their minimum stand in one line, in the order of their trainers' first asking, and new drivers
-   come last. Nobody passes a request with which it has a resource in common, so a large one cannot starve.
+1. Requests that lack their minimum wait in one line, in the order in which their trainers first asked. New trials come
+   last. No request passes another that needs the same resource, so a large one cannot starve.
 2. A request gets its whole minimum or nothing.
-3. Whoever waits gives way to the head of the line: drivers lend their reservations, and trainers that have lost a
-   part of their minimum give up the rest. So all that the head lacks is held by trials that are at work, and ends.
-4. Room that nobody in the line wants goes to elastic trainers, which get notice as soon as that would admit the head.
+3. Those that wait give way to the head of the line: trials lend their own slots, and trainers that have lost a part of
+   their minimum give up the rest. So whatever the head lacks is held by trials that are at work, and that will end.
+4. Room that nobody in the line wants goes to elastic trainers. They give it back once that would let the head start.
 """
 
 import heapq
@@ -16,11 +16,13 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from shoal.tune._sharing.capacity import Capacity, Fit, Shape, names_in, worth
 
 EVICTION_S = 30.0
-"""For a trainer that waits to save its state. One at work leaves in its own time."""
-# A new driver may be about to ask for workers. Few are started at a time, or hundreds would end up waiting.
+"""How long a waiting trainer has to save before it loses a slot. A trainer at work leaves in its own time."""
+# A new trial may be about to ask for workers. Few are started at a time, or hundreds would end up waiting.
 _NEW_AT_ONCE, _NEW_S = 8, 1.0
 _NEW_AT_ONCE_IF_ASKING, _NEW_IF_ASKING_S = 2, 30.0
 
@@ -28,7 +30,7 @@ _NEW_AT_ONCE_IF_ASKING, _NEW_IF_ASKING_S = 2, 30.0
 @dataclass(eq=False)
 class Request:
     trial: Hashable
-    ticket: float
+    position: float
     """Its trainer's place in the line."""
     shape: Shape
     minimum: int = 0
@@ -44,6 +46,7 @@ class Request:
 
     @property
     def short(self) -> int:
+        """How many slots it lacks of its minimum."""
         return max(self.minimum - len(self.staying), 0)
 
     @property
@@ -55,27 +58,25 @@ class Request:
         return len(self.staying) + len(self.leaving)
 
 
-@dataclass(frozen=True)
-class Lend:
-    """Release the reservation of this trial's driver."""
+class Lend(Struct):
+    """Release the reservation of the trial's own process."""
 
     trial: Hashable
 
 
-@dataclass(frozen=True)
-class Notice:
+class Notice(Struct):
+    """Tell the slot's worker to leave within that time."""
+
     slot: Hashable
     seconds: float
 
 
-@dataclass(frozen=True)
-class Evict:
+class Evict(Struct):
     slot: Hashable
 
 
-@dataclass(frozen=True)
-class Refuse:
-    """It can never fit. It needs this."""
+class Refuse(Struct):
+    """The request can never fit. `need` says what it needs."""
 
     request: Request
     need: str
@@ -85,25 +86,28 @@ Action = Lend | Notice | Evict | Refuse
 
 
 @dataclass
-class _Driver:
-    new_since: float | None
+class _Trial:
+    new_since: float | None  # None once it has reported or started a trainer
     reserved: bool = True
 
 
 class Admission:
     def __init__(
-        self, capacity: Capacity, driver: Shape, *, soft: bool, trials_ask: bool = False, lag_s: float = 0
+        self, capacity: Capacity, own_shape: Shape, *, passes_on: bool, trials_ask: bool = False, lag_s: float = 0
     ) -> None:
-        """A `soft` reservation is for the trial's computing, and goes as soon as a trainer does that instead."""
+        """With `passes_on`, a trial lends its own slot as soon as it starts a trainer.
+
+        `trials_ask` says that trials are known to start trainers. `lag_s` is how long freed room takes to show.
+        """
         self.now = 0.0
         self.requests: list[Request] = []
-        self.next_driver = Request(None, math.inf, driver)
+        self.next_trial = Request(None, math.inf, own_shape)
         self.wants: dict[Shape, tuple[int, int]] = {}
         """What to ask of the cluster: the fewest slots that would be of use, and the most."""
         self.stalled: str | None = None
         """What is needed that no trial's end will bring."""
-        self._capacity, self._soft, self._lag_s = capacity, soft, lag_s
-        self._drivers: dict[Hashable, _Driver] = {}
+        self._capacity, self._passes_on, self._lag_s = capacity, passes_on, lag_s
+        self._trials: dict[Hashable, _Trial] = {}
         self._owners: dict[Hashable, Request] = {}
         self._trials_ask = trials_ask
         self._changed_at = 0.0
@@ -111,16 +115,16 @@ class Admission:
 
     # Events. `now` is set before them, and `advance` comes after.
 
-    def driver_started(self, trial: Hashable) -> None:
-        self._drivers[trial] = _Driver(self.now)
-        self.next_driver.room, self._changed_at = 0, self.now
+    def trial_started(self, trial: Hashable) -> None:
+        self._trials[trial] = _Trial(self.now)
+        self.next_trial.room, self._changed_at = 0, self.now
 
-    def driver_reported(self, trial: Hashable) -> None:
-        self._drivers[trial].new_since = None
+    def trial_reported(self, trial: Hashable) -> None:
+        self._trials[trial].new_since = None
 
-    def driver_ended(self, trial: Hashable) -> None:
+    def trial_ended(self, trial: Hashable) -> None:
         """Its slots still count until they are freed."""
-        del self._drivers[trial]
+        del self._trials[trial]
         self._changed_at = self.now
         for request in [request for request in self.requests if request.trial == trial]:
             self.closed(request)
@@ -128,8 +132,8 @@ class Admission:
     def opened(self, request: Request) -> None:
         self.requests.append(request)
         self._trials_ask, self._changed_at = True, self.now
-        self._drivers[request.trial].new_since = None
-        if self._soft:
+        self._trials[request.trial].new_since = None
+        if self._passes_on:
             self._lend(request.trial)
 
     def wanted(self, request: Request, minimum: int, more: int, unit: int = 1) -> None:
@@ -148,7 +152,7 @@ class Admission:
         self._owners[slot], self._changed_at = request, self.now
 
     def draining(self, slot: Hashable) -> None:
-        """Its node has notice, and the cluster sees to the rest."""
+        """The slot's node has notice, so the cluster itself will end the worker."""
         if (request := self._owners.get(slot)) is not None and slot in request.staying:
             request.staying.remove(slot)
             request.leaving[slot] = math.inf
@@ -170,8 +174,8 @@ class Admission:
         self.wants, self.stalled = {}, None
         for request in self.requests:
             request.room = 0
-        new = self._new_drivers()
-        self._plan_drivers(startable, new)
+        new = self._new_trials()
+        self._plan_trials(startable, new)
         fits = self._fits()
         left = dict(rooms)
         contended = self._serve_line(fits, left)
@@ -187,31 +191,31 @@ class Admission:
         actions, self._actions = self._actions, []
         return actions
 
-    # New drivers.
+    # New trials.
 
-    def _new_drivers(self) -> int:
+    def _new_trials(self) -> int:
         patience = _NEW_IF_ASKING_S if self._trials_ask else _NEW_S
-        return sum(one.new_since is not None and self.now - one.new_since < patience for one in self._drivers.values())
+        return sum(one.new_since is not None and self.now - one.new_since < patience for one in self._trials.values())
 
-    def _plan_drivers(self, startable: int, new: int) -> None:
+    def _plan_trials(self, startable: int, new: int) -> None:
         idle = new + len({request.trial for request in self.requests if request.short})
-        limit = max(_NEW_AT_ONCE_IF_ASKING if self._trials_ask else _NEW_AT_ONCE, len(self._drivers) - idle)
+        limit = max(_NEW_AT_ONCE_IF_ASKING if self._trials_ask else _NEW_AT_ONCE, len(self._trials) - idle)
         count = min(startable, limit - idle)
-        if not self._soft and not all(driver.reserved for driver in self._drivers.values()):
-            # What they have lent is for workers, and not for further drivers.
-            count = min(count, self._capacity.count(self.next_driver.shape) - len(self._drivers))
-        self.next_driver.minimum, self.next_driver.more, self.next_driver.room = int(count > 0), max(count, 0), 0
+        if not self._passes_on and not all(trial.reserved for trial in self._trials.values()):
+            # What they have lent is for workers, and not for further trials.
+            count = min(count, self._capacity.count(self.next_trial.shape) - len(self._trials))
+        self.next_trial.minimum, self.next_trial.more, self.next_trial.room = int(count > 0), max(count, 0), 0
 
     # The line.
 
     def _fits(self) -> dict[Request, Fit]:
-        """Of those that lack their minimum, in order. A trainer's requests must all fit at once."""
+        """The line, with how each request fits the cluster. A trainer's requests must all fit at once."""
         minima: Counter[tuple[float, Shape]] = Counter()
-        for request in (*self.requests, self.next_driver):
-            minima[request.ticket, request.shape] += request.minimum
+        for request in (*self.requests, self.next_trial):
+            minima[request.position, request.shape] += request.minimum
         fits = {}
-        for request in sorted((one for one in (*self.requests, self.next_driver) if one.short), key=_ticket):
-            count = minima[request.ticket, request.shape]
+        for request in sorted((one for one in (*self.requests, self.next_trial) if one.short), key=_position):
+            count = minima[request.position, request.shape]
             fit = fits[request] = self._capacity.fit(request.shape, count)
             if fit is Fit.NEVER:
                 self._actions.append(Refuse(request, self._capacity.shortage(request.shape, count)))
@@ -227,7 +231,7 @@ class Admission:
             shape, names = request.shape, names_in(request.shape)
             # A cluster that takes time to reserve may get on with it for all those of the head's shape.
             if shape in stuck or all(contended.get(name, shape) == shape for name in names):
-                self._want(shape, request.short, request.more if request is self.next_driver else request.short)
+                self._want(shape, request.short, request.more if request is self.next_trial else request.short)
             if any(contended.get(name, shape) != shape for name in names):
                 contended |= dict.fromkeys(names)
             elif fits[request] is Fit.NOW and left[shape] >= request.short:
@@ -249,41 +253,42 @@ class Admission:
 
     def _in_the_way(self, head: Request) -> float:
         """How many of the head's slots others hold."""
-        drivers = sum(driver.reserved for driver in self._drivers.values())
-        others = (one for one in self.requests if one.ticket != head.ticket)
-        return drivers * worth(self.next_driver.shape, head.shape) + sum(
+        own_slots = sum(trial.reserved for trial in self._trials.values())
+        others = (one for one in self.requests if one.position != head.position)
+        return own_slots * worth(self.next_trial.shape, head.shape) + sum(
             one.held * worth(one.shape, head.shape) for one in others
         )
 
     def _make_room(self, head: Request, room: int, fits: dict[Request, Fit]) -> None:
+        """Have others give way to the head of the line, which has `room` and needs more."""
         rivals = {one: each for one in self.requests if (each := worth(one.shape, head.shape))}
-        own = sum(one.held * each for one, each in rivals.items() if one.ticket == head.ticket)
+        own = sum(one.held * each for one, each in rivals.items() if one.position == head.position)
         unheld = self._capacity.count(head.shape) - self._in_the_way(head) - own  # if the sweep is the only user
         free = max(room, unheld) if self.now - self._changed_at < self._lag_s else room
         if fits[head] is Fit.NOW and free >= head.short:
             return
-        if head is not self.next_driver and worth(self.next_driver.shape, head.shape):
-            lenders = [one.trial for one in fits if one is not self.next_driver and self._drivers[one.trial].reserved]
+        if head is not self.next_trial and worth(self.next_trial.shape, head.shape):
+            lenders = [one.trial for one in fits if one is not self.next_trial and self._trials[one.trial].reserved]
             for trial in lenders:
                 self._lend(trial)
             if lenders:
                 return
-        waiting = {one.ticket for one in fits}
-        unfit = {one.ticket for one, fit in fits.items() if fit in (Fit.LATER, Fit.NEVER)}
-        for rival in (one for one in rivals if one.ticket in waiting):
-            gives_way = rival.ticket > head.ticket or (rival.ticket != head.ticket and rival.ticket in unfit)
+        waiting = {one.position for one in fits}
+        unfit = {one.position for one, fit in fits.items() if fit in (Fit.LATER, Fit.NEVER)}
+        for rival in (one for one in rivals if one.position in waiting):
+            gives_way = rival.position > head.position or (rival.position != head.position and rival.position in unfit)
             for slot in [*rival.leaving, *(rival.staying if gives_way else ())]:
                 self._give_notice(rival, slot, EVICTION_S)
         coming = sum(len(one.leaving) * each for one, each in rivals.items())
         spare = sum(one.surplus // one.unit * one.unit * each for one, each in rivals.items())
         if max(room, unheld) + coming + spare >= head.short - 1e-6:
             for rival, slot in self._surplus(rivals, head.short - free - coming):
-                self._give_notice(rival, slot, EVICTION_S if rival.ticket in waiting else math.inf)
+                self._give_notice(rival, slot, EVICTION_S if rival.position in waiting else math.inf)
 
     def _surplus(self, rivals: dict[Request, float], lacking: float) -> Iterator[tuple[Request, Hashable]]:
         """The newest slots of those that have the most to spare."""
         while lacking > 1e-6 and (able := [one for one in rivals if one.surplus >= one.unit]):
-            rival = max(able, key=lambda one: (one.surplus, one.ticket))
+            rival = max(able, key=lambda one: (one.surplus, one.position))
             lacking -= rival.unit * rivals[rival]
             yield from ((rival, slot) for slot in rival.staying[-rival.unit :])
 
@@ -296,8 +301,8 @@ class Admission:
         self._actions.append(Notice(slot, seconds))
 
     def _lend(self, trial: Hashable) -> None:
-        if self._drivers[trial].reserved:
-            self._drivers[trial].reserved, self._changed_at = False, self.now
+        if self._trials[trial].reserved:
+            self._trials[trial].reserved, self._changed_at = False, self.now
             self._actions.append(Lend(trial))
 
     # Growth.
@@ -308,7 +313,7 @@ class Admission:
         return all(contended.get(name, request.shape) == request.shape for name in names_in(request.shape))
 
     def _share_out(self, growers: list[Request], left: dict[Shape, int]) -> None:
-        """A unit at a time, to whichever is the smallest."""
+        """Give out the room that is left, a unit at a time, each to the request that has the fewest slots."""
         for one in growers:
             self._want(one.shape, 1, one.more - one.room)
         heap = [(len(one.staying) + one.room, index, one) for index, one in enumerate(growers)]
@@ -321,5 +326,5 @@ class Admission:
                 heapq.heappush(heap, (size + step, index, one))
 
 
-def _ticket(request: Request) -> float:
-    return request.ticket
+def _position(request: Request) -> float:
+    return request.position

@@ -8,7 +8,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shoal.cluster import Claim, Divisible, Draining, Exited, ProcessEvent, ProcessSpec, Slot, Started, spelled
+from shoal.cluster import (
+    Claim,
+    Draining,
+    Exited,
+    ProcessEvent,
+    ProcessSpec,
+    ShareableRuntime,
+    Slot,
+    Started,
+    format_resources,
+)
 from shoal.errors import ClusterError
 from shoal.tune import _messages as m
 from shoal.tune._config import Trainable
@@ -19,21 +29,21 @@ _NODES_S = 0.5
 
 
 @dataclass(eq=False)
-class Tenant:
-    """One start of a trial's process, with all that it has been given."""
+class Allocation:
+    """What one trial's process has been given. Requests and offers are by claim, and places in the line by trainer."""
 
     name: str
-    driver: Slot
+    own_slot: Slot
     logs: Path
     requests: dict[int, Request] = field(default_factory=dict)
     offers: dict[int, m.Offer] = field(default_factory=dict)
-    tickets: dict[int, int] = field(default_factory=dict)
+    positions: dict[int, int] = field(default_factory=dict)
     slots: set[int] = field(default_factory=set)
 
 
 @dataclass
 class _Lease:
-    tenant: Tenant
+    allocation: Allocation
     slot: Slot
     started: bool = False
 
@@ -41,20 +51,25 @@ class _Lease:
 class Broker:
     def __init__(
         self,
-        runtime: Divisible,
+        runtime: ShareableRuntime,
         trainable: Trainable,
         send: Callable[[str, m.Message], None],
         wake: Callable[[], None],
     ) -> None:
         self._runtime, self._send, self._wake = runtime, send, wake
         self._capacity = Capacity(shares_cpus=runtime.shares_cpus)
-        soft = trainable.resources is None
         shape = shape_of({"CPU": 1} if trainable.resources is None else trainable.resources)
-        self.admission = Admission(self._capacity, shape, soft=soft, trials_ask=trainable.trains, lag_s=runtime.lag_s)
+        self.admission = Admission(
+            self._capacity,
+            shape,
+            passes_on=trainable.resources is None,
+            trials_ask=trainable.trains,
+            lag_s=runtime.lag_s,
+        )
         self.startable = 0
         """How many more trials could start."""
         self._claims: dict[Shape, Claim] = {}  # one for all trials, so that a slot passes straight to the next
-        self._tenants: dict[str, Tenant] = {}
+        self._allocations: dict[str, Allocation] = {}
         self._leases: dict[int, _Lease] = {}
         self._numbers = itertools.count()
         self._events: queue.SimpleQueue[tuple[int, ProcessEvent]] = queue.SimpleQueue()
@@ -66,7 +81,7 @@ class Broker:
             self._listed_at = admission.now
             self._capacity.update(self._runtime.nodes(), autoscales=self._runtime.autoscales())
         while True:
-            shapes = {request.shape for request in (*admission.requests, admission.next_driver)}
+            shapes = {request.shape for request in (*admission.requests, admission.next_trial)}
             actions = admission.advance({shape: self._claim(shape).room() for shape in shapes}, self.startable)
             for action in actions:
                 self._act(action)
@@ -74,71 +89,71 @@ class Broker:
                 break
         for shape, claim in self._claims.items():
             claim.want(*admission.wants.get(shape, (0, 0)))
-        for tenant in self._tenants.values():
-            for number, request in tenant.requests.items():
-                self._offer(tenant, m.Offer(number, request.room))
+        for allocation in self._allocations.values():
+            for number, request in allocation.requests.items():
+                self._offer(allocation, m.Offer(number, request.room))
 
     @property
-    def computing(self) -> int:
-        """How many drivers have started no trainer."""
-        return sum(not tenant.tickets for tenant in self._tenants.values())
+    def without_trainer(self) -> int:
+        """How many trials have started no trainer."""
+        return sum(not allocation.positions for allocation in self._allocations.values())
 
     def waiting_for(self) -> str | None:
         """What the sweep lacks, if its own trials are not what stands in the way."""
         admission = self.admission
         if admission.stalled is not None:
             return f"A trial needs {admission.stalled}"
-        line = [one for one in (*admission.requests, admission.next_driver) if one.short > one.room]
-        if not line or self._tenants.keys() - {request.trial for request in line}:
+        line = [one for one in (*admission.requests, admission.next_trial) if one.short > one.room]
+        if not line or self._allocations.keys() - {request.trial for request in line}:
             return None
-        each = spelled(resources_in(line[0].shape)) or "a node"
+        each = format_resources(resources_in(line[0].shape)) or "a node"
         return f"A trial needs {line[0].short} x {each}, which others on the cluster are using"
 
-    def reserve_driver(self) -> Slot | None:
-        """Follow it with `admit`."""
-        wanted = self.admission.next_driver
+    def reserve_trial(self) -> Slot | None:
+        """A slot for the next trial's own process, if one may start now. Follow it with `admit`."""
+        wanted = self.admission.next_trial
         if not wanted.room:
             return None
         slots = self._claim(wanted.shape).reserve(1, 1) if wanted.shape else self._runtime.place([None])
         return slots[0] if slots else None
 
-    def admit(self, tenant: Tenant) -> None:
-        self._tenants[tenant.name] = tenant
-        self.admission.driver_started(tenant.name)
+    def admit(self, allocation: Allocation) -> None:
+        self._allocations[allocation.name] = allocation
+        self.admission.trial_started(allocation.name)
 
-    def evict(self, tenant: Tenant) -> None:
-        """Its driver has gone, and so must all that it started. That has happened once it has no `slots`."""
-        del self._tenants[tenant.name]
-        self.admission.driver_ended(tenant.name)
-        for number in list(tenant.slots):
+    def release(self, allocation: Allocation) -> None:
+        """The trial's process has gone, so kill all that it started. That is done once `slots` is empty."""
+        del self._allocations[allocation.name]
+        self.admission.trial_ended(allocation.name)
+        for number in list(allocation.slots):
             self._kill(number)
 
-    def serve(self, tenant: Tenant, message: m.OfCluster) -> object:
+    def serve(self, allocation: Allocation, message: m.ClusterRequest) -> object:
         """Returns the answer, if it is a question."""
         match message:
             case m.Nodes():
-                return sorted(self._runtime.nodes(), key=lambda node: node.id != tenant.driver.node.id)
-            case m.Cards():
+                return sorted(self._runtime.nodes(), key=lambda node: node.id != allocation.own_slot.node.id)
+            case m.GpusWithoutBfloat16():
                 return self._runtime.cards_without_bfloat16()
             case m.Want():
-                self._on_want(tenant, message)
+                self._on_want(allocation, message)
             case m.Reserve(claim, at_least, at_most):
                 self.advance()  # the offer may be out of date
-                request, slots = tenant.requests[claim], []
+                request, slots = allocation.requests[claim], []
                 if request.room >= at_least:
                     slots = self._claim(request.shape).reserve(at_least, min(at_most, request.room))
-                return [self._lease(tenant, slot, request) for slot in slots]
+                return [self._lease(allocation, slot, request) for slot in slots]
             case m.Place(nodes):
-                slots = self._runtime.place([node or tenant.driver.node for node in nodes])
-                return [self._lease(tenant, slot, None) for slot in slots]
-            case m.Close(claim) if claim in tenant.requests:
-                self.admission.closed(tenant.requests.pop(claim))
+                slots = self._runtime.place([node or allocation.own_slot.node for node in nodes])
+                return [self._lease(allocation, slot, None) for slot in slots]
+            case m.Close(claim) if claim in allocation.requests:
+                self.admission.closed(allocation.requests.pop(claim))
             case m.Start():
-                self._start(tenant, message)
-            case m.Kill(number) if number in tenant.slots:
+                self._start(allocation, message)
+            case m.Kill(number) if number in allocation.slots:
                 self._kill(number)
             case m.Threads(number):
-                return self._runtime.threads(self._leases[number].slot) if number in tenant.slots else 1
+                return self._runtime.threads(self._leases[number].slot) if number in allocation.slots else 1
             case m.WarmUp(modules):
                 self._runtime.warm_up(modules)
         return None
@@ -146,16 +161,16 @@ class Broker:
     def pass_on_events(self) -> None:
         while not self._events.empty():
             number, event = self._events.get()
-            name = self._leases[number].tenant.name
+            name = self._leases[number].allocation.name
             match event:
                 case Started(pid):
-                    self._send(name, m.Forked(number, pid))
+                    self._send(name, m.WorkerStarted(number, pid))
                 case Draining(seconds):
                     self.admission.draining(number)
-                    self._send(name, m.Noticed(number, seconds))
-                case Exited(cause, code, detail):
+                    self._send(name, m.WorkerDraining(number, seconds))
+                case Exited():
                     self._free(number)
-                    self._send(name, m.Reaped(number, cause, code, detail))
+                    self._send(name, m.WorkerExited(number, event))
 
     def close(self) -> None:
         for claim in self._claims.values():
@@ -168,51 +183,52 @@ class Broker:
 
     def _act(self, action: Action) -> None:
         match action:
-            case Lend(str(name)) if name in self._tenants:
-                self._runtime.unreserve(self._tenants[name].driver)
+            case Lend(str(name)) if name in self._allocations:
+                self._runtime.unreserve(self._allocations[name].own_slot)
             case Notice(int(number), seconds):
-                self._send(self._leases[number].tenant.name, m.Noticed(number, seconds))
+                self._send(self._leases[number].allocation.name, m.WorkerDraining(number, seconds))
             case Evict(int(number)):
                 self._kill(number)
-            case Refuse(request, need) if request is self.admission.next_driver:
+            case Refuse(request, need) if request is self.admission.next_trial:
                 raise ClusterError(
                     f"No trial can start: its process needs {need}. with_resources() sets what it reserves."
                 )
             case Refuse(request, need):
-                tenant = self._tenants[str(request.trial)]
-                number = next(number for number, one in tenant.requests.items() if one is request)
-                self._offer(tenant, m.Offer(number, 0, f"This trial can never fit: its trainer needs {need}."))
+                allocation = self._allocations[str(request.trial)]
+                number = next(number for number, one in allocation.requests.items() if one is request)
+                self._offer(allocation, m.Offer(number, 0, f"This trial can never fit: its trainer needs {need}."))
                 self.admission.closed(request)
 
-    def _offer(self, tenant: Tenant, offer: m.Offer) -> None:
-        last = tenant.offers.get(offer.claim)
+    def _offer(self, allocation: Allocation, offer: m.Offer) -> None:
+        last = allocation.offers.get(offer.claim)
         if last != offer and not (last and last.refusal):
-            tenant.offers[offer.claim] = offer
-            self._send(tenant.name, offer)
+            allocation.offers[offer.claim] = offer
+            self._send(allocation.name, offer)
 
-    def _on_want(self, tenant: Tenant, want: m.Want) -> None:
-        if want.claim not in tenant.requests:
-            ticket = tenant.tickets.setdefault(want.trainer, next(self._numbers))
-            tenant.requests[want.claim] = Request(tenant.name, ticket, shape_of(want.resources))
-            self.admission.opened(tenant.requests[want.claim])
+    def _on_want(self, allocation: Allocation, want: m.Want) -> None:
+        if want.claim not in allocation.requests:
+            position = allocation.positions.setdefault(want.trainer, next(self._numbers))
+            allocation.requests[want.claim] = Request(allocation.name, position, shape_of(want.resources))
+            self.admission.opened(allocation.requests[want.claim])
             self._listed_at = -math.inf  # nobody is refused on an old list of nodes
-        self.admission.wanted(tenant.requests[want.claim], want.minimum, want.more, want.unit)
+        self.admission.wanted(allocation.requests[want.claim], want.minimum, want.more, want.unit)
         self.advance()
 
-    def _lease(self, tenant: Tenant, slot: Slot, request: Request | None) -> m.Granted:
-        self._leases[number := next(self._numbers)] = _Lease(tenant, slot)
-        tenant.slots.add(number)
+    def _lease(self, allocation: Allocation, slot: Slot, request: Request | None) -> m.Granted:
+        self._leases[number := next(self._numbers)] = _Lease(allocation, slot)
+        allocation.slots.add(number)
         if request is not None:
             self.admission.granted(request, number)
         return m.Granted(number, slot.node, slot.gpu, slot.host)
 
-    def _start(self, tenant: Tenant, start: m.Start) -> None:
+    def _start(self, allocation: Allocation, start: m.Start) -> None:
         if (lease := self._leases.get(start.slot)) is None:
-            self._send(tenant.name, m.Reaped(start.slot, "node_lost", 0, "the sweep took back its place"))
+            exited = Exited("node_lost", 0, "the sweep took back its place")
+            self._send(allocation.name, m.WorkerExited(start.slot, exited))
             return
         log = Path(start.log)
         if not log.parent.is_dir():  # the trial is on a machine with a disk of its own
-            log = tenant.logs / log.name
+            log = allocation.logs / log.name
         spec = ProcessSpec(start.entry, start.payload, log, start.preload)
         self._runtime.start(lease.slot, spec, functools.partial(self._notify, start.slot))
         lease.started = True
@@ -227,5 +243,5 @@ class Broker:
             self._free(number)
 
     def _free(self, number: int) -> None:
-        self._leases.pop(number).tenant.slots.remove(number)
+        self._leases.pop(number).allocation.slots.remove(number)
         self.admission.freed(number)

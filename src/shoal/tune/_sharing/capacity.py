@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Sequence
 
-from shoal.cluster import Node, Pool, Resources, misfit, spelled
+from shoal.cluster import Node, Pool, Resources, format_resources, why_no_node_fits
 
 Shape = frozenset[tuple[str, float]]
 """What one slot reserves."""
@@ -61,9 +61,9 @@ class Capacity:
     def shortage(self, shape: Shape, count: int) -> str:
         """Completes "It needs ...", for a request that does not fit now."""
         resources = resources_in(shape)
-        need = spelled(resources) or "a node"
+        need = format_resources(resources) or "a node"
         need = need if count == 1 else f"{count} workers with {need} each"
-        if why := misfit(resources, self._nodes):
+        if why := why_no_node_fits(resources, self._nodes):
             return f"{need}. {why}"
         return f"{need}, and the whole cluster has room for {self.count(shape)}. Ask for less, or add nodes"
 

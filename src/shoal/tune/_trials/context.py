@@ -12,18 +12,23 @@ from shoal.tune._trials.main import Forwarded, RunningTrial
 
 
 class TuneContext:
+    """What a trial's function can ask about its trial. Its methods raise `UsageError` anywhere else."""
+
     def get_trial_id(self) -> str:
-        """It is unique among all sweeps, and stays the same when the trial is resumed."""
+        """The trial's id. It is unique among all sweeps, and stays the same when the trial is resumed."""
         return _job().trial_id
 
     def get_trial_dir(self) -> str:
+        """The trial's folder in the sweep's directory."""
         return _job().folder
 
     def get_experiment_name(self) -> str:
+        """The sweep's name."""
         return _job().sweep_name
 
 
 def get_context() -> TuneContext:
+    """The context of the trial that this process runs."""
     return TuneContext()
 
 
@@ -34,23 +39,26 @@ class TuneReportCallback(Callback):
     """
 
     def on_report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
+        """Add the report to the trial's history."""
         if (trial := _trial()) is not None:
             if checkpoint is not None:
-                trial.link.send(m.Refer(checkpoint.path))
+                trial.link.send(m.TrainerCheckpoint(checkpoint.path))
             row = metrics if checkpoint is None else metrics | {CHECKPOINT_PATH_KEY: checkpoint.path}
             self._forwarded.append(Forwarded(trial.report(row, None, None), metrics))
 
     def on_end(self, result: Result) -> None:
+        """Make the run's last checkpoint the trial's."""
         if (trial := _trial()) is not None and result.checkpoint is not None:
-            trial.link.send(m.Refer(result.checkpoint.path))
+            trial.link.send(m.TrainerCheckpoint(result.checkpoint.path))
 
     def on_history(self, path: str, rows: list[dict[str, Any]], kept: list[tuple[Checkpoint, dict[str, Any]]]) -> None:
+        """Take back the reports that a replay has dropped, and add those that the trial does not have yet."""
         if (trial := _trial()) is None:
             return
         forwarded = self._forwarded = trial.forwarded.setdefault(path, [])
         same = sum(1 for _ in itertools.takewhile(bool, map(_agree, forwarded, rows)))
         if replayed := [report.serial for report in forwarded[same:] if report is not None]:
-            trial.link.send(m.Forget(replayed))
+            trial.link.send(m.DropReports(replayed))
         del forwarded[same:]
         checkpoints, newest_first = {}, reversed(range(same, len(rows)))
         for checkpoint, metrics in reversed(kept):

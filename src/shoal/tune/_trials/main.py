@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from shoal._base import catch_sigterm, this_process
-from shoal._runs import PATIENCE_S, Checkpoint, FileClient, Retrier
+from shoal._runs import Checkpoint, FileClient, WriteRetrier
 from shoal._supervision import Boot, Raised, describe_error, reseed, unpickled, warm_modules
 from shoal.errors import ConfigError, TrainingFailedError, UsageError
 from shoal.train import report
 from shoal.tune import _messages as m
-from shoal.tune._trials.sweep_link import Link
-from shoal.tune._trials.trial_cluster import AWAITS_TURN, TrialCluster, TrialShare
+from shoal.tune._trials.sweep_link import SweepLink
+from shoal.tune._trials.trial_cluster import AWAITS_TURN, TrialCluster
 
 
 class Stopped(BaseException):
@@ -36,7 +36,9 @@ class Forwarded(NamedTuple):
 
 
 class RunningTrial:
-    def __init__(self, link: Link) -> None:
+    """This process's `this_process.trial`, through which `report`, the trainers and the cluster find the sweep."""
+
+    def __init__(self, link: SweepLink) -> None:
         self.link = link
         self._stops = 0  # 1 to save and stop, and 2 to stop at once, as a trainer counts them
         self._trainers: dict[Callable[[], None], int] = {}  # how to stop each, and how often that has been done
@@ -45,9 +47,9 @@ class RunningTrial:
         catch_sigterm(self._on_sigterm)
         link.listeners.append(self._on_message)
         self.job: m.Job = link.ask(m.Hello(), m.Job)
-        self.cluster = TrialCluster(TrialShare(link, self.job))
-        self._file_client = FileClient(self.job.file_server, Path(self.job.staging), "driver", lambda: None)
-        self._retrier = Retrier(PATIENCE_S, lambda text: link.send(m.Warn("checkpoint_failed", text)))
+        self.cluster = TrialCluster(link, self.job)
+        self._file_client = FileClient(self.job.file_server, Path(self.job.staging), "trial", lambda: None)
+        self._retrier = WriteRetrier(lambda text: link.send(m.Warn("checkpoint_failed", text)))
         self.forwarded: dict[str, list[Forwarded | None]] = {
             run: [None] * count for run, count in self.job.forwarded.items()
         }
@@ -60,7 +62,7 @@ class RunningTrial:
         try:
             try:
                 self._inside = True
-                self._check()
+                self._raise_if_stopped()
                 function, takes_config = unpickled(self.job.function)
                 arguments = [pickle.loads(self.job.config)] if takes_config else []
                 if isinstance(returned := function(*arguments), Mapping):
@@ -92,11 +94,11 @@ class RunningTrial:
 
                 self._retrier.run(copy)
             report.forwarded = {run: len(reports) for run, reports in self.forwarded.items()}
-        if checkpoint is not None or self.job.judged:
+        if checkpoint is not None or self.job.may_be_pruned:
             self.link.ask(report)
         else:
             self.link.send(report)
-        self._check()
+        self._raise_if_stopped()
         return report.serial
 
     def locate_run(self, storage_path: str | None) -> str:
@@ -112,7 +114,7 @@ class RunningTrial:
         return f"{self.job.folder}/run{suffix}"
 
     def adopt_run(self, location: str) -> None:
-        if (owner := self.link.ask(m.Adopt(location), str)) != self.job.trial_id:
+        if (owner := self.link.ask(m.ClaimRun(location), str)) != self.job.trial_id:
             raise ConfigError(
                 f"{location} is the run of trial {owner}, which this trial's trainer would resume. Leave out the "
                 "trainer's name, or put tune.get_context().get_trial_id() in it."
@@ -129,7 +131,7 @@ class RunningTrial:
             with self._lock:
                 del self._trainers[stop]
         self._interrupt()
-        self._check()
+        self._raise_if_stopped()
 
     def _on_message(self, message: m.Message) -> None:
         if isinstance(message, m.Stop):
@@ -141,7 +143,7 @@ class RunningTrial:
         self._stops = max(self._stops, 1)
         self._stop_trainers()
         if not self._unwinding:
-            self._check()
+            self._raise_if_stopped()
 
     def _stop_trainers(self) -> None:
         with self._lock:
@@ -151,22 +153,22 @@ class RunningTrial:
                     stop()
 
     def _interrupt(self) -> None:
-        """The main thread may be in anything: a signal gets it out."""
+        """A signal makes the main thread raise `Stopped`, whatever it is waiting for."""
         if self._stops and not self._trainers:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
-    def _check(self) -> None:
+    def _raise_if_stopped(self) -> None:
         if self._stops and self._inside and not self._trainers:
             self._unwinding |= threading.current_thread() is threading.main_thread()
             raise Stopped
 
 
 def main(payload: bytes) -> None:
-    link = Link(msgspec.msgpack.decode(payload, type=Boot))
+    link = SweepLink(msgspec.msgpack.decode(payload, type=Boot))
     trial = this_process.trial = RunningTrial(link)
     reseed()
     _limit_threads(trial.job.threads)
-    # To wait for its turn is a trial's lot. The sweep speaks up if that will not be enough.
+    # It is normal for a trial's trainer to wait for its turn. The sweep warns if waiting will not be enough.
     logging.getLogger("shoal").addFilter(lambda record: AWAITS_TURN not in record.getMessage())
     link.ask(trial.run())
 
@@ -180,7 +182,7 @@ def _limit_threads(threads: int) -> None:
 
 
 def _describe(error: BaseException) -> Raised:
-    """A trainer's failure goes by the worker's exception."""
+    """If a trainer has failed, the type and the message are those of its worker's exception."""
     raised = describe_error(error)
     if isinstance(error, TrainingFailedError):
         raised.type, raised.message = error.error_type or raised.type, error.error_message

@@ -1,31 +1,25 @@
-"""A trial's link to its sweep. A thread of its own beats, and passes on what arrives."""
+"""A trial's link to its sweep, over which it can ask a question and wait for the answer."""
 
 import itertools
-import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 import msgspec
 
-from shoal._supervision import Boot
+from shoal._supervision import Boot, ChildLink
 from shoal.errors import ClusterError
 from shoal.tune import _messages as m
-from shoal.wire import Connection
 
 
-class Link:
+class SweepLink(ChildLink):
     def __init__(self, boot: Boot) -> None:
+        super().__init__(boot, m.ToTrial)
         self.listeners: list[Callable[[m.Message], None]] = []
-        """Called in the link's thread, with each message that is no answer."""
-        self._connection: Connection[m.ToTrial] = Connection(boot.address, m.ToTrial, boot.name)
+        """The link's thread calls them with each message that is not an answer."""
         self._numbers = itertools.count(1)
         self._answers: dict[int, Future[m.Answer]] = {}
-        threading.Thread(target=self._listen, args=[boot.beat_interval_s], name="shoal-link", daemon=True).start()
-
-    def send(self, message: m.Message) -> None:
-        self._connection.send(message)
+        self.listen(self._on_message, m.Beat)
 
     def ask(self, question: m.Question, kind: Any = None) -> Any:
         """Wait for the answer, which is of that type. If the sweep has gone, this process is about to be killed."""
@@ -36,15 +30,9 @@ class Link:
             raise ClusterError(error)
         return msgspec.msgpack.decode(answer.result().value, type=kind)
 
-    def _listen(self, interval: float) -> None:
-        beat_at = time.monotonic() + interval
-        while True:
-            for message in self._connection.receive(beat_at - time.monotonic()):
-                if isinstance(message, m.Answer):
-                    self._answers.pop(message.asked).set_result(message)
-                else:
-                    for listener in self.listeners:
-                        listener(message)
-            if time.monotonic() >= beat_at:
-                beat_at = time.monotonic() + interval
-                self.send(m.Beat())
+    def _on_message(self, message: m.ToTrial) -> None:
+        if isinstance(message, m.Answer):
+            self._answers.pop(message.asked).set_result(message)
+        else:
+            for listener in self.listeners:
+                listener(message)

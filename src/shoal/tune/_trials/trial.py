@@ -1,35 +1,19 @@
-"""A trial that has begun and not ended, as its sweep sees it: its files, and its process if it has one."""
+"""A trial that has begun and not ended, as its sweep sees it: its history, its checkpoints and its record."""
 
 import contextlib
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from shoal._base import JsonLines
 from shoal._runs import Checkpoint, CheckpointStore, ErrorStatus, FileServer, RunDirectory, Status
-from shoal._supervision import FailureBudget, Log
+from shoal._supervision import FailureBudget, Process
 from shoal.cluster import Runtime
 from shoal.errors import RunDirectoryError
 from shoal.train import RunConfig
 from shoal.tune import _messages as m
 from shoal.tune._directory import SweepDirectory, TrialRecord
 from shoal.tune._search import Outcome
-from shoal.tune._sharing import Tenant
-
-
-@dataclass
-class Attempt:
-    """One process of a trial."""
-
-    tenant: Tenant
-    log: Log
-    heard_at: float | None = None
-    kill_at: float = math.inf
-    leaving: bool = False
-    """Its node has notice."""
-    frozen: bool = False
-    ended: m.Ended | None = None
-    exited: bool = False
+from shoal.tune._sharing import Allocation
 
 
 class Trial:
@@ -37,15 +21,14 @@ class Trial:
         self, record: TrialRecord, sweep: SweepDirectory, config: RunConfig, runtime: Runtime, warn: Callable[..., None]
     ) -> None:
         self.record, self._sweep, self._warn = record, sweep, warn
-        self.attempt: Attempt | None = None
         self.outcome: Outcome | None = None
         """Set once it is known that no further process will be started."""
         self.error: ErrorStatus | None = None
         self.budget = FailureBudget(config.failure_config.max_failures)
         self.interruptions = FailureBudget(None)
         """A SIGTERM is no failure, unless the trial never gets further."""
-        self._serials: list[int] = []
-        self._kept: int | None = None
+        self._serials: list[int] = []  # the number that the trial gave each row of the history
+        self._kept: int | None = None  # the rows that a restarted trial keeps, until its first report
         self._unsaved: str | None = None
         """Why its latest checkpoint was not saved, if it was not."""
         with contextlib.ExitStack() as stack:
@@ -93,17 +76,17 @@ class Trial:
         self._store.prune()
         return Checkpoint(str(stored.path))
 
-    def adopt(self, run: str) -> None:
+    def add_run(self, run: str) -> None:
         if run not in self.record.runs:
             self.record.runs[run] = 0
             self._write_record()
 
-    def decide(self, outcome: Outcome) -> None:
-        """The scheduler's word is stored at once, since a restore could not ask it again."""
+    def end_early(self, outcome: Outcome) -> None:
+        """The scheduler's decision is stored at once, since a restore could not repeat it."""
         self.outcome = self.record.state = outcome
         self._write_record()
 
-    def forget(self, serials: set[int]) -> None:
+    def drop_reports(self, serials: set[int]) -> None:
         kept = [pair for pair in zip(self._serials, self.history.rows, strict=True) if pair[0] not in serials]
         self._serials = [serial for serial, _ in kept]
         self.history.replace([row for _, row in kept])
@@ -137,3 +120,17 @@ class Trial:
     def _on_damage(self, name: str, damage: str) -> None:
         text = f"Checkpoint {name} of trial {self.record.id} is damaged: {damage}. Falling back to what came before it."
         self._warn("checkpoint_damaged", text)
+
+
+@dataclass
+class Attempt:
+    """One start of a trial's process."""
+
+    trial: Trial
+    process: Process
+    allocation: Allocation
+    leaving: bool = False  # Its node has notice.
+    frozen: bool = False
+    ended: m.Ended | None = None  # what it said when its function ended
+    exited: bool = False
+    reminded_at: float = 0.0  # when the user was last told of its silence

@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from shoal.cluster import Cluster, Draining, Exited, Node, ProcessEvent, ProcessSpec, Resources, Slot, Started
+from shoal.cluster import Cluster, Draining, Node, ProcessEvent, ProcessSpec, Resources, Slot, Started
 from shoal.errors import ClusterError
 from shoal.tune import _messages as m
-from shoal.tune._trials.sweep_link import Link
+from shoal.tune._trials.sweep_link import SweepLink
 
 AWAITS_TURN = "It waits for its turn in the sweep"
 
@@ -18,10 +18,8 @@ class _Slot(Slot):
     number: int
 
 
-class TrialShare:
-    """What all of a trial's trainers have in common."""
-
-    def __init__(self, link: Link, job: m.Job) -> None:
+class TrialCluster(Cluster):
+    def __init__(self, link: SweepLink, job: m.Job) -> None:
         self.link, self.job = link, job
         self.numbers = itertools.count()
         self.offers: dict[int, m.Offer] = {}
@@ -29,6 +27,14 @@ class TrialShare:
         self._watchers: dict[int, Callable[[ProcessEvent], None]] = {}
         self._early: dict[int, list[ProcessEvent]] = {}  # notice may come before a slot's process is started
         link.listeners.append(self._on_message)
+
+    @property
+    def runtime(self) -> "_Runtime":
+        """Each `fit()` takes a new one, whose claims then share one place in the sweep's line."""
+        return _Runtime(self)
+
+    def close(self) -> None:
+        """The cluster is the sweep's, and stays open."""
 
     def watch(self, slot: int, notify: Callable[[ProcessEvent], None]) -> None:
         with self._lock:
@@ -40,12 +46,12 @@ class TrialShare:
         match message:
             case m.Offer(claim):
                 self.offers[claim] = message
-            case m.Forked(slot, pid):
+            case m.WorkerStarted(slot, pid):
                 self._notify(slot, Started(pid))
-            case m.Noticed(slot, seconds):
+            case m.WorkerDraining(slot, seconds):
                 self._notify(slot, Draining(seconds))
-            case m.Reaped(slot, cause, code, detail):
-                self._notify(slot, Exited(cause, code, detail))
+            case m.WorkerExited(slot, exited):
+                self._notify(slot, exited)
                 self._watchers.pop(slot, None)
 
     def _notify(self, slot: int, event: ProcessEvent) -> None:
@@ -53,39 +59,26 @@ class TrialShare:
             (self._watchers.get(slot) or self._early.setdefault(slot, []).append)(event)
 
 
-class TrialCluster(Cluster):
-    def __init__(self, share: TrialShare) -> None:
-        self._share = share
-
-    @property
-    def _runtime(self) -> "_Runtime":  # type: ignore[override]
-        """Each `fit()` takes one, whose claims then keep one place in the line."""
-        return _Runtime(self._share)
-
-    def close(self) -> None:
-        """The cluster is the sweep's, and stays open."""
-
-
 class _Runtime:
-    def __init__(self, share: TrialShare) -> None:
-        self._share, self._link, self._number = share, share.link, next(share.numbers)
-        self.host, self.encrypts_bulk = share.job.host, share.job.encrypts_bulk
-        self.spans_machines = share.job.file_server is not None
+    def __init__(self, cluster: TrialCluster) -> None:
+        self._cluster, self._link, self._number = cluster, cluster.link, next(cluster.numbers)
+        self.host, self.encrypts_bulk = cluster.job.host, cluster.job.encrypts_bulk
+        self.spans_machines = cluster.job.file_server is not None
 
     def nodes(self) -> list[Node]:
         return list(self._link.ask(m.Nodes(), list[Node]))
 
     def cards_without_bfloat16(self) -> list[str]:
-        return list(self._link.ask(m.Cards(), list[str]))
+        return list(self._link.ask(m.GpusWithoutBfloat16(), list[str]))
 
     def claim(self, resources: Resources) -> "_Claim":
-        return _Claim(self._share, self._number, resources)
+        return _Claim(self._cluster, self._number, resources)
 
     def place(self, nodes: Sequence[Node | None]) -> list[Slot]:
         return _slots(self._link, m.Place(list(nodes)), {})
 
     def start(self, slot: Slot, spec: ProcessSpec, notify: Callable[[ProcessEvent], None]) -> None:
-        self._share.watch(_number(slot), notify)
+        self._cluster.watch(_number(slot), notify)
         self._link.send(m.Start(_number(slot), spec.entry, spec.payload, str(spec.log), spec.preload))
 
     def stop(self, slot: Slot) -> None:
@@ -99,18 +92,18 @@ class _Runtime:
 
 
 class _Claim:
-    def __init__(self, share: TrialShare, trainer: int, resources: Resources) -> None:
-        self._share, self._trainer, self._number = share, trainer, next(share.numbers)
+    def __init__(self, cluster: TrialCluster, trainer: int, resources: Resources) -> None:
+        self._cluster, self._trainer, self._number = cluster, trainer, next(cluster.numbers)
         self._resources = {name: float(amount) for name, amount in resources.items()}
         self._wanted: tuple[int, int, int] | None = (0, 0, 1)
 
     def want(self, at_least: int, at_most: int, *, minimum: int = 0, unit: int = 1) -> None:
         if self._wanted != (wanted := (minimum, at_most, unit)):
             self._wanted = wanted
-            self._share.link.ask(m.Want(self._number, self._trainer, self._resources, *wanted))
+            self._cluster.link.ask(m.Want(self._number, self._trainer, self._resources, *wanted))
 
     def room(self) -> int:
-        offer = self._share.offers.get(self._number, m.Offer(self._number, 0))
+        offer = self._cluster.offers.get(self._number, m.Offer(self._number, 0))
         if offer.refusal is not None:
             raise ClusterError(offer.refusal)
         return offer.room
@@ -119,7 +112,7 @@ class _Claim:
         if self.room() < at_least:
             return []
         self._wanted = None  # the sweep takes what it grants off what was wanted
-        return _slots(self._share.link, m.Reserve(self._number, at_least, at_most), self._resources)
+        return _slots(self._cluster.link, m.Reserve(self._number, at_least, at_most), self._resources)
 
     def arriving(self) -> bool:
         return False
@@ -128,10 +121,10 @@ class _Claim:
         return AWAITS_TURN
 
     def close(self) -> None:
-        self._share.link.send(m.Close(self._number))
+        self._cluster.link.send(m.Close(self._number))
 
 
-def _slots(link: Link, question: m.Question, resources: Resources) -> list[Slot]:
+def _slots(link: SweepLink, question: m.Question, resources: Resources) -> list[Slot]:
     granted: list[m.Granted] = link.ask(question, list[m.Granted])
     return [_Slot(one.node, resources, one.gpu, one.host, number=one.slot) for one in granted]
 

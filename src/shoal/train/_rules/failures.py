@@ -1,0 +1,185 @@
+"""The rules of failure: when a worker is evicted, whose fault an error is, and what counts against the budget."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from shoal._supervision import Failure, FailureBudget, Raised
+from shoal.train import _messages as m
+from shoal.train._config import FailureConfig
+from shoal.train._rules.actions import Kill, Reject
+from shoal.train._rules.group_state import UNWIND_GRACE_S, GroupState, Phase
+from shoal.train._rules.worker_table import State, Worker
+
+_REMINDER_S = 60.0
+
+
+@dataclass
+class _Suspicion:
+    """An error that a member's death may have caused. It counts once every member has shown that it is alive."""
+
+    failure: Failure
+    raiser: Worker | None
+    unheard: set[str]
+
+
+class FailureRules:
+    def __init__(self, group: GroupState, config: FailureConfig) -> None:
+        self._group, self._table, self._config = group, group.table, config
+        self._budget = FailureBudget(config.max_failures)
+        self._suspicion: _Suspicion | None = None
+        self._awaited_since: float | None = None
+        self.doubts_checkpoint = False
+        """The latest checkpoint may lack a lost rank's files. Until there is progress, a missing file is its fault."""
+
+    @property
+    def undecided(self) -> bool:
+        """Whether it is still unknown if an error counts."""
+        return self._suspicion is not None
+
+    def beat(self, worker: Worker, beat: m.Beat) -> None:
+        if worker.watchdog.beat(self._group.now, beat.progress) and worker.name in self._table.members:
+            self._group.progress.at = self._group.now
+        if self._suspicion is not None and beat.probe == self._group.generation:
+            self._suspicion.unheard.discard(worker.name)
+            worker.stack = beat.stack
+
+    def progressed(self, step: int | None) -> None:
+        """A step has been committed, or a report made."""
+        self._budget.progress(self._group.now, step)
+        self.doubts_checkpoint = False
+        self._group.progress.at = self._group.now
+
+    def raised(self, worker: Worker, error: Raised) -> None:
+        failure = Failure("raised", f"{worker} raised {error}", error, error.out_of_memory, worker.name)
+        if worker.name in self._table.members:
+            self.suspect(failure, worker)
+            self._group.mark_lost(worker)
+        else:
+            self._charge(failure, worker)
+
+    def suspect(self, failure: Failure, raiser: Worker | None = None, *, stacks: bool = False) -> None:
+        """Abort the generation, and ask every member whether it is alive."""
+        if self._group.aborted:
+            return  # The abort is what made its members fail.
+        self._group.tell_members(m.Probe(self._group.generation, stacks))
+        self._suspicion = _Suspicion(failure, raiser, set(self._table.members))
+        self._group.abort()
+
+    def lose(self, worker: Worker, failure: Failure | None) -> None:
+        """Go on without a worker that has died, or that is about to be killed. No `failure` is a preemption."""
+        group = self._group
+        self._mark_gone(worker)
+        member = worker.name in self._table.members
+        if member and worker.returned:
+            del self._table.members[worker.name]
+            return
+        same_incident = member and bool(group.lost) and self._suspicion is None
+        if member:
+            self._drop_suspicion()
+            group.mark_lost(worker)
+            group.abort()
+        if failure is None or worker.leave_by is not None or group.ended:
+            group.log("worker_left", f"{worker} has left.", worker)
+            return
+        failure = dataclasses.replace(failure, text=f"{worker} {failure.text}.")
+        group.log("worker_lost", failure.text, worker, warning=True, out_of_memory=failure.out_of_memory)
+        if failure.out_of_memory or not member:
+            self._table.delay_replacements()
+        if not member and group.phase is Phase.STEPPING and self._config.max_failures is None:
+            return  # The members are at work, however long their step takes.
+        if not same_incident and not self._budget.belongs_to_last(failure, group.now, worker.started_at):
+            self._charge(failure, None)
+
+    def check(self) -> None:
+        """Act on the time that has passed."""
+        if not self._group.ended:
+            self._check_deadlines()
+            self._check_progress()
+            self._warn_of_late_members()
+            self._confirm_suspicion()
+
+    def _check_deadlines(self) -> None:
+        group = self._group
+        for worker in self._table.workers.values():
+            if group.now >= worker.watchdog.frozen_at:
+                self._evict(worker, worker.watchdog.frozen_failure())
+            elif group.now >= worker.watchdog.kill_at:
+                if worker.state is not State.LEAVING:
+                    where = f" It was at:\n{worker.stack}" if worker.stack else ""
+                    text = f"{worker} did not stop when told, and was evicted.{where}"
+                    group.log("worker_evicted", text, worker, warning=bool(where), stack=worker.stack)
+                    self._table.members.pop(worker.name, None)
+                    if worker.joined and worker.rank is not None:
+                        group.lost.add(worker.rank)
+                self._mark_gone(worker)
+                group.actions.append(Kill(worker.name))
+
+    def _check_progress(self) -> None:
+        if (timeout := self._config.step_timeout_s) is None:
+            return
+        group = self._group
+        for newcomer in self._table.non_members():
+            if newcomer.state is State.RUNNING and newcomer.watchdog.progress.is_hung(group.now, timeout):
+                self._evict(newcomer, Failure("crashed", "was evicted for not reaching the loop in time"))
+        running = [worker for worker in self._table.members.values() if worker.state is State.RUNNING]
+        if running and group.progress.is_hung(group.now, timeout):
+            # It is unknown who holds up whom. Workers that only wait for a peer answer the abort, and the others go.
+            group.progress.at, group.aborted = group.now, self.undecided
+            text = f"No progress was made for {group.progress.limit_s(timeout):g} s (step_timeout_s={timeout:g})."
+            self.suspect(Failure("crashed", text), stacks=True)
+            for worker in running:
+                worker.watchdog.kill_at = min(worker.watchdog.kill_at, group.now + UNWIND_GRACE_S)
+
+    def _warn_of_late_members(self) -> None:
+        """A survivor may be in a long loop body, or stuck in a collective of its own. Only the user can tell which."""
+        group = self._group
+        late = [worker for worker in self._table.members.values() if worker.state is State.RUNNING]
+        if not (late and group.aborted and group.in_loop):
+            self._awaited_since = None
+        elif self._awaited_since is None:
+            self._awaited_since = group.now
+        elif group.now - self._awaited_since >= _REMINDER_S:
+            self._awaited_since, names = group.now, ", ".join(map(str, late))
+            text = f"Waiting for {names} to come back to the loop. step_timeout_s would limit this wait."
+            group.log("waiting", text, warning=True)
+
+    def _confirm_suspicion(self) -> None:
+        """Once every member has answered, no death explains the error, and so it counts."""
+        suspicion = self._suspicion
+        if suspicion is None or any(map(self._table.listens_to, suspicion.unheard)):
+            return
+        self._suspicion, failure = None, suspicion.failure
+        stacks = "".join(f"\n{one} was at:\n{one.stack}" for one in self._table.members.values() if one.stack)
+        self._charge(dataclasses.replace(failure, text=failure.text + stacks), suspicion.raiser)
+        if failure.raised is None and self._group.failure is None:
+            self._group.log("group_failed", failure.text, warning=True)
+
+    def _drop_suspicion(self) -> None:
+        """A member's death explains the error, so the worker that raised it was only interrupted."""
+        raiser = None if self._suspicion is None else self._suspicion.raiser
+        self._suspicion = None
+        if raiser is not None and raiser.rank:  # Rank 0 stays lost, so that another rank reports its last step.
+            self._group.lost.discard(raiser.rank)
+
+    def _charge(self, failure: Failure, raiser: Worker | None) -> None:
+        group = self._group
+        if group.stopping or group.ended:
+            return
+        if self.doubts_checkpoint and failure.raised is not None and failure.raised.type == "FileNotFoundError":
+            self.doubts_checkpoint = False
+            group.actions.append(Reject())
+        elif reason := self._budget.charge(failure, group.now):
+            group.fail(failure, reason)
+        elif raiser is not None:
+            group.log("worker_failed", failure.text, raiser, warning=True)
+            if self._table.listens_to(raiser.name):
+                group.dismiss(raiser)  # The process itself may be what is wrong, so a fresh one replaces it.
+
+    def _evict(self, worker: Worker, failure: Failure) -> None:
+        self.lose(worker, failure)
+        self._group.actions.append(Kill(worker.name))
+
+    def _mark_gone(self, worker: Worker) -> None:
+        self._group.save_owed |= worker.pending_saves > 0
+        worker.state, worker.pending_saves = State.LEAVING, 0
+        worker.watchdog.retire()
