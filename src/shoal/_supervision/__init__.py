@@ -1,16 +1,9 @@
 """Starting and watching the processes that run a user's function, and deciding when too many have failed."""
 
-from typing import TYPE_CHECKING
-
-from shoal._base import lazy_exports
-
-if TYPE_CHECKING:
-    from shoal._supervision.child_link import Boot, ChildLink
-    from shoal._supervision.exceptions import Raised, describe_error
-    from shoal._supervision.failure_budget import Failure, FailureBudget, failure_from, failure_of
-    from shoal._supervision.process_log import next_number
-    from shoal._supervision.supervisor import KILL_WAIT_S, TICK_S, Process, Supervisor
-    from shoal._supervision.user_function import Pickler, pickled, reseed, takes_config, unpickled, warm_modules
-    from shoal._supervision.watchdog import ProgressTimer, Watchdog
-else:
-    __getattr__ = lazy_exports(__name__)
+from shoal._supervision.child_link import Boot, ChildLink
+from shoal._supervision.exceptions import Raised, describe_error
+from shoal._supervision.failure_budget import Failure, FailureBudget, failure_from, failure_of
+from shoal._supervision.process_log import next_number
+from shoal._supervision.supervisor import KILL_WAIT_S, TICK_S, Process, Supervisor
+from shoal._supervision.user_function import Pickler, pickled, reseed, takes_config, unpickled, warm_modules
+from shoal._supervision.watchdog import ProgressTimer, Watchdog

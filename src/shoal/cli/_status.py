@@ -37,6 +37,6 @@ def _show_sweep(directory: str, as_json: bool) -> None:
 
     grid = ResultGrid.from_path(directory)
     if as_json:
-        print(msgspec.json.encode({"trials": grid._rows()}, enc_hook=plain).decode())
+        print(msgspec.json.encode({"trials": grid.rows()}, enc_hook=plain).decode())
     else:
         print_table(grid)

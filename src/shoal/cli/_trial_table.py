@@ -32,14 +32,14 @@ class Trials:
 
     @classmethod
     def of(cls, grid: ResultGrid) -> "Trials":
-        trials = cls(grid._metric, grid._mode)
+        trials = cls(grid.metric, grid.mode)
         for result in grid:
             trials.add(result)
         return trials
 
     def add(self, result: TrialResult) -> None:
         value = last_value(result.history, self.metric) if self.metric else None
-        self.rows[result.trial_id] = Row(result._searched, result.state, result.metrics, value)
+        self.rows[result.trial_id] = Row(result.searched, result.state, result.metrics, value)
 
     def table(self, most: int | None = None) -> Table:
         """Running trials come first, and then the best."""

@@ -30,7 +30,7 @@ def run(file: Path, out: str | None, retry_failed: bool) -> None:
     print(visible("\n".join(lines)))
     if finished:
         best = ResultGrid(finished, grid.experiment_path, metric, mode).get_best_result()
-        settings = "".join(f"  {line}\n" for line in tomli_w.dumps(best._searched).splitlines())
+        settings = "".join(f"  {line}\n" for line in tomli_w.dumps(best.searched).splitlines())
         heading = f"The best trial is {best.trial_id}, with {metric} {shown(last_value(best.history, metric))}:"
         print(visible(f"{heading}\n{settings}Its model is in {run_of(best.path) / 'model'}"))
     elif errors and len(errors) == len(grid):

@@ -280,26 +280,8 @@ class StoreReply(Message):
     value: bytes
 
 
-ToController = (
-    Hello
-    | Beat
-    | Notice
-    | Staging
-    | Report
-    | Ready
-    | Joined
-    | Vote
-    | Left
-    | Saved
-    | Retrying
-    | Warn
-    | Samples
-    | Amend
-    | Halt
-    | Ended
-    | StoreRequest
-    | Scale
-)
-ToWorker = (
-    Job | Enter | Plan | Commit | Save | Abort | Headcount | EndLoop | Interrupt | Exit | Probe | Proceed | StoreReply
-)
+_FromAnyProcess = Hello | Beat | Notice | Staging | Report | Retrying | Warn | Samples | Amend | Ended | StoreRequest
+_FromLoop = Ready | Joined | Vote | Left | Saved | Halt
+ToController = _FromAnyProcess | _FromLoop | Scale
+_ToLoop = Plan | Commit | Save | Abort | EndLoop
+ToWorker = Job | Enter | Headcount | Interrupt | Exit | Probe | Proceed | StoreReply | _ToLoop

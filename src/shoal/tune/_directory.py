@@ -135,8 +135,8 @@ class SweepDirectory:
         with self._refusing_os_errors():
             write_json(self._plan, plan)
 
-    def folder_of(self, record: TrialRecord) -> Path:
-        return self._trials / record.id
+    def folder_of(self, trial_id: str) -> Path:
+        return self._trials / trial_id
 
     def read_trials(self, space: Space) -> list[TrialRecord]:
         """In order. One whose record has been deleted or damaged is left out, and so is run again."""
@@ -152,7 +152,7 @@ class SweepDirectory:
 
     def write_trial(self, record: TrialRecord) -> None:
         with self._refusing_os_errors():
-            write_json(self.folder_of(record) / "trial.json", record)
+            write_json(self.folder_of(record.id) / "trial.json", record)
 
     @contextlib.contextmanager
     def _refusing_os_errors(self) -> Iterator[None]:

@@ -92,7 +92,9 @@ class ResultGrid(Sequence[TrialResult]):
         directory = SweepDirectory(path)
         plan = directory.read_plan()
         space = plan.shown_space()
-        results = [trial_result(directory.folder_of(record), record, space) for record in directory.read_trials(space)]
+        results = [
+            trial_result(directory.folder_of(record.id), record, space) for record in directory.read_trials(space)
+        ]
         return cls(results, str(directory.path), plan.metric, plan.mode)
 
     def __len__(self) -> int:

@@ -80,7 +80,9 @@ class Sweep:
 
             self._search = Study(self._space, self._spec.tuning, len(records))
         for record in records:
-            result = self._results[record.number] = trial_result(self._directory.folder_of(record), record, self._space)
+            result = self._results[record.number] = trial_result(
+                self._directory.folder_of(record.id), record, self._space
+            )
             self._search.recall(record.number, record.draws, result.history)
             self._note_metrics(result.history)
             self._run_owners |= dict.fromkeys(record.runs, record.id)

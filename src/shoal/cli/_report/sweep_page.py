@@ -35,10 +35,10 @@ def describe_sweep(path: str) -> SweepPage:
     grid, best = ResultGrid.from_path(path), None
     with contextlib.suppress(ConfigError):  # there is no metric, or no trial has it yet
         best = grid.get_best_result()
-    metric, sign = grid._metric, -1 if grid._mode == "max" else 1
-    trials = [(one, one._searched, last_value(one.history, metric) if metric else None) for one in grid]
+    metric, sign = grid.metric, -1 if grid.mode == "max" else 1
+    trials = [(one, one.searched, last_value(one.history, metric) if metric else None) for one in grid]
     trials.sort(key=lambda row: (row[0].error is not None, sign * row[2] if is_number(row[2]) else math.inf))
-    settings = list(dict.fromkeys(name for one in grid for name in one._searched))
+    settings = list(dict.fromkeys(name for one in grid for name in one.searched))
     effects = (_effect(name, metric or "", trials) for name in settings)
     return SweepPage(
         name=Path(grid.experiment_path).name,

@@ -1,27 +1,20 @@
 """The controller's decisions. They take events and return actions, and use no clock, socket or file."""
 
-from typing import TYPE_CHECKING
-
-from shoal._base import lazy_exports
-
-if TYPE_CHECKING:
-    from shoal.train._rules.actions import Acquire, Action, Close, End, Kill, Launch, Log, Regroup, Reject, Send
-    from shoal.train._rules.coordinator import Coordinator
-    from shoal.train._rules.group_state import EXIT_GRACE_S, GroupState, Phase
-    from shoal.train._rules.recovery_timer import FAILURES, RecoveryTimer
-    from shoal.train._rules.report_ledger import (
-        Announce,
-        Discard,
-        Doubt,
-        Outcome,
-        Publish,
-        Record,
-        Refuse,
-        ReportLedger,
-        Retract,
-        Round,
-    )
-    from shoal.train._rules.saving import SaveRules
-    from shoal.train._rules.worker_table import WorkerTable
-else:
-    __getattr__ = lazy_exports(__name__)
+from shoal.train._rules.actions import Acquire, Action, Close, End, Kill, Launch, Log, Regroup, Reject, Send
+from shoal.train._rules.coordinator import Coordinator
+from shoal.train._rules.group_state import EXIT_GRACE_S, GroupState, Phase
+from shoal.train._rules.recovery_timer import FAILURES, RecoveryTimer
+from shoal.train._rules.report_ledger import (
+    Announce,
+    Discard,
+    Doubt,
+    Outcome,
+    Publish,
+    Record,
+    Refuse,
+    ReportLedger,
+    Retract,
+    Round,
+)
+from shoal.train._rules.saving import SaveRules
+from shoal.train._rules.worker_table import WorkerTable

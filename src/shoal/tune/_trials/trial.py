@@ -32,7 +32,7 @@ class Trial:
         self._unsaved: str | None = None
         """Why its latest checkpoint was not saved, if it was not."""
         with contextlib.ExitStack() as stack:
-            self.directory = stack.enter_context(RunDirectory(sweep.folder_of(record)))
+            self.directory = stack.enter_context(RunDirectory(sweep.folder_of(record.id)))
             self.history = JsonLines(self.directory.metrics)
             self._store = CheckpointStore(self.directory, config.checkpoint_config, self._on_damage)
             stack.callback(self._store.close)
