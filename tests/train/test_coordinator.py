@@ -1,6 +1,7 @@
 """The coordinator against simulated workers, through thousands of orders of messages and faults."""
 
 import contextlib
+import math
 import random
 from collections import Counter, deque
 
@@ -438,3 +439,23 @@ def test_losses_are_one_incident_until_the_run_has_worked_for_a_second():
     assert not budget.belongs_to_last(Failure("crashed", "exited"), 11, started_at=0)
     budget.progress(40)
     assert budget.belongs_to_last(KILLED, 40.9, started_at=0) and not budget.belongs_to_last(KILLED, 41, started_at=0)
+
+
+def test_a_process_gets_longer_to_start_and_is_not_watched_once_it_is_leaving():
+    watchdog = Watchdog(3)
+    watchdog.started(100)
+    assert watchdog.frozen_at == 130
+    watchdog.heard(101)
+    watchdog.started(102)  # The cluster's word may come after the first message.
+    assert watchdog.frozen_at == 104
+    watchdog.retire()
+    watchdog.heard(103)
+    assert watchdog.frozen_at == math.inf
+
+
+def test_heartbeats_without_progress_are_a_hang():
+    watchdog = Watchdog(3)
+    assert watchdog.beat(10, progress_count=1) and not watchdog.beat(14, progress_count=1)
+    assert not watchdog.progress.is_hung(59, step_timeout_s=5) and watchdog.progress.is_hung(60, step_timeout_s=5)
+    watchdog.progress.steady = True
+    assert not watchdog.progress.is_hung(14, step_timeout_s=5) and watchdog.progress.is_hung(15, step_timeout_s=5)

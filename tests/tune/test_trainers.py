@@ -12,6 +12,7 @@ import pytest
 from shoal import tune
 from shoal.errors import ClusterError, TrainingFailedError
 from shoal.train import Checkpoint, FailureConfig, Result, get_checkpoint, get_context, report
+from shoal.tune._trials import processes
 from tests.support import ROOT, events, first_time, fitting, read_lines, status, wait_for
 from tests.train import toy
 from tests.tune.trials import column, save, saved, train
@@ -151,7 +152,9 @@ def test_an_elastic_trial_grows_gives_back_and_trains_the_same(world, tuner, tmp
 
 
 @pytest.mark.parametrize("victim", ["workers", "driver", "frozen driver"])
-def test_a_replay_leaves_one_row_for_each_step(tuner, cluster, tmp_path, victim):
+def test_a_replay_leaves_one_row_for_each_step(tuner, cluster, tmp_path, monkeypatch, victim):
+    monkeypatch.setattr(processes, "_REMINDER_S", 1)  # A warning of silence must not put off the eviction.
+
     def trial():
         driver = os.getpid()
 
