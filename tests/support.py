@@ -54,7 +54,7 @@ def worker_processes():
     found = []
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "_forkserver" in " ".join(child.cmdline()):
+            if "_fork_server" in " ".join(child.cmdline()):
                 found += child.children(recursive=True)
     return found
 
