@@ -19,6 +19,7 @@ from shoal import rewards
 
 weights = {"a": 1, "b": 2}
 
+@functools.cache
 def count(text):
     return sum(weights.get(letter, 0) for letter in text)
 

@@ -17,6 +17,7 @@ from shoal.errors import ConfigError
 from shoal.rewards import TRLReward
 
 SEE_EVERY_VARIABLE = frozenset({"locals", "vars", "eval", "exec"})
+_CACHED = type(functools.cache(len))
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ def pickle_reward(reward: Any) -> PickledReward:
 
     class Recorder(Pickler):
         def reducer_override(self, value: object) -> Any:
+            if isinstance(value, _CACHED) and value.__module__ == "__main__":  # Its own pickle would only name it.
+                return _cached, (value.__wrapped__, value.cache_parameters())
             reduced = super().reducer_override(value)
             if isinstance(value, ModuleType):
                 modules.add(value.__name__)
@@ -76,6 +79,10 @@ def unwrap(reward: Any) -> tuple[CodeType | None, set[str]]:
         bound.update(getattr(reward, "keywords", ()))
         reward = reward.func if isinstance(reward, functools.partial) else reward.__wrapped__
     return getattr(reward, "__code__", None) or getattr(type(reward).__call__, "__code__", None), bound
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _columns(reward: Any) -> frozenset[str] | None:

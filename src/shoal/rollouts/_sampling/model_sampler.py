@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shoal._lm import Decoder, Decoders, Precision, find_shortcuts, named_parameters, streaming_weights, unwrap
+from shoal._lm import Decoder, Decoders, Precision, named_parameters, streaming_weights, unwrap
 from shoal.rollouts._episodes import Episode, Request, Weights
 
 
@@ -35,7 +35,7 @@ class ModelSampler:
         self._model = unwrap(model)
         self._dtype, self._stop_ids, self._rows, self._prompt_tokens = dtype, frozenset(stop_ids), rows, prompt_tokens
         self._device = next(model.parameters()).device
-        self._decoders = Decoders(self._model, find_shortcuts(self._model))
+        self._decoders = Decoders(self._model)
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
