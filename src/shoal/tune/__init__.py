@@ -14,9 +14,9 @@ from shoal.tune._tuner import Tuner
 
 if TYPE_CHECKING:
     from shoal.tune._config import Trainable
-    from shoal.tune._directory import SweepDirectory, SweepIdentity
+    from shoal.tune._directory import SweepDirectory
     from shoal.tune._same_sweep import ResumeCheck
-    from shoal.tune._search import Options, Range, Space, plain
+    from shoal.tune._search import Options, Range, Space, plain  # Stored sweeps find `Range` here too.
     from shoal.tune._spec import SweepSpec
     from shoal.tune._tuner import fit_sweep
 else:
