@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal._base import atomic_writes, files_in
-from shoal._runs import retrying as _retrying
+from shoal._runs import retrying
 from shoal._runs.checkpoint_manifest import MANIFEST
 from shoal._runs.checkpoint_staging import Staged, StagingFolder, SummingWriter
 from shoal._runs.checkpoint_store import CheckpointStore
@@ -530,15 +530,16 @@ def test_checkpoints_can_be_due_by_minutes(tmp_path):
 FULL_DISK = """
 import os, subprocess, sys
 from pathlib import Path
+from shoal._runs import retrying
 from shoal.errors import TrainingFailedError
-from shoal.train import Callback, _retrying
+from shoal.train import Callback
 from tests.train import toy
 
 folder = Path(sys.argv[1])
 (folder / "run").mkdir()
 subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", folder / "run"], check=True)
 
-_retrying.PATIENCE_S = 0.2
+retrying.PATIENCE_S = 0.2
 
 class Filler(Callback):
     def on_end(self, result):
@@ -573,7 +574,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole_and_the_run_going_until_it
 
 
 def test_a_report_that_cannot_be_written_raises_and_spares_the_last_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr(_retrying, "PATIENCE_S", 0.2)
+    monkeypatch.setattr(retrying, "PATIENCE_S", 0.2)
 
     def function():
         report_epoch(1, name="latest")

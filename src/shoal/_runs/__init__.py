@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from shoal._runs.metrics import ITERATION, flattened, last_value, never_reported, value_of
     from shoal._runs.object_storage import directory_at, reading
     from shoal._runs.result import Result, result_of
-    from shoal._runs.retrying import PATIENCE_S, Retrier, WriteRetrier, patience_s
+    from shoal._runs.retrying import WriteRetrier
     from shoal._runs.run_directory import (
         ErrorStatus,
         RunDirectory,

@@ -37,10 +37,6 @@ class Result:
     path: str
     history: list[dict[str, Any]] = field(repr=False)
 
-    @property
-    def _history(self) -> list[dict[str, Any]]:
-        return self.history
-
     @functools.cached_property
     def metrics_dataframe(self) -> "pandas.DataFrame":
         """One row for each report in the history."""

@@ -60,12 +60,3 @@ class WriteRetrier:
 
 def _may_be_temporary(error: OSError) -> bool:
     return getattr(error.__cause__ or error, "errno", None) not in _PERMANENT
-
-
-def patience_s() -> float:
-    return PATIENCE_S
-
-
-class Retrier(WriteRetrier):
-    def __init__(self, patience_s: float, say: Callable[[str], None], on_wait: Callable[[], None] = lambda: None):
-        super().__init__(say, on_wait, patience_s)
