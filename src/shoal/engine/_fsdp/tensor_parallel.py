@@ -1,6 +1,6 @@
 """Tensor parallelism for a transformers model, by the plan that its config declares.
 
-Parameters stay plain tensors, of which each worker has a slice, and two autograd functions join the slices' results.
+Parameters stay plain tensors, of which each worker has a slice, and an autograd function joins the slices' results.
 So FSDP, LoRA and packed attention need to know nothing of it, and no operation pays for DTensor's dispatch.
 """
 
@@ -119,7 +119,7 @@ def _hook(layer: nn.Module, style: str, block_input: "_BlockInput", group: dist.
     def after(_: nn.Module, __: Any, output: Tensor) -> Any:
         if style == "colwise_gather_output":
             output = nn.functional.pad(output, (rank * output.shape[-1], (size - 1 - rank) * output.shape[-1]))
-        return _SumOutputs.apply(output, group)
+        return _AllReduce.apply(output, group, "forward")
 
     if style != "rowwise":
         layer.register_forward_pre_hook(before)
@@ -136,32 +136,24 @@ class _BlockInput:
 
     def __call__(self, whole: Tensor) -> Tensor:
         if self._last is None or self._last[0] is not whole:
-            self._last = whole, _SumGradients.apply(whole, self._group)
+            self._last = whole, _AllReduce.apply(whole, self._group, "backward")
         return self._last[1]
 
     def forget(self, *_: object) -> None:
         self._last = None
 
 
-class _SumGradients(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, whole: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        return whole.view_as(whole)
+class _AllReduce(torch.autograd.Function):
+    """Sums over the workers in one direction only: the outputs of a block's slices, or the gradients of its input."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _summed(gradient, ctx.group), None
-
-
-class _SumOutputs(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, part: Tensor, group: dist.ProcessGroup) -> Tensor:
-        return _summed(part, group)
+    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup, direction: str) -> Tensor:
+        ctx.group, ctx.direction = group, direction
+        return _summed(tensor, group) if direction == "forward" else tensor.view_as(tensor)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _summed(gradient, ctx.group) if ctx.direction == "backward" else gradient, None, None
 
 
 def _summed(part: Tensor, group: dist.ProcessGroup) -> Tensor:

@@ -13,7 +13,6 @@ from typing import Any
 
 import msgspec
 import torch
-import xxhash
 from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
@@ -31,7 +30,7 @@ _FORMAT = 1
 _CHECKSUMS = "xxh3"
 
 Create = Callable[[str], AbstractContextManager[Any]]
-"""Opens a new file of that name for writing."""
+"""Opens a new file of that name, and gives a `SummingWriter` for it."""
 
 
 class Header(msgspec.Struct):
@@ -53,15 +52,17 @@ class Header(msgspec.Struct):
 def write_shard(create: Create, shard: int, blocks: Iterable[Block]) -> None:
     index, name = dcp.Metadata({}, storage_data={}), f"__{shard}_0.distcp"
     with create(name) as file:
-        writer = _Writer(file)
         for region, tensor in blocks:
             if not tensor.is_cpu or tensor.untyped_storage().nbytes() != tensor.nbytes:
                 tensor = tensor.to("cpu", copy=True)  # of a view, torch would save all that lies behind it
             chunk = dcp.ChunkStorageMetadata(torch.Size(region.start), torch.Size(region.size))
             stored = dcp.TensorStorageMetadata(dcp.TensorProperties(tensor.dtype), torch.Size(region.whole), [chunk])
             _add(index, region.name, stored)
-            index.storage_data[dcp.MetadataIndex(region.name, region.start)] = _StorageInfo(name, *writer.save(tensor))
-    index.planner_data = {_CHECKSUMS: {name: writer.digest.hexdigest()}}
+            offset = file.size
+            torch.save(tensor, file)
+            where = _StorageInfo(name, offset, file.size - offset)
+            index.storage_data[dcp.MetadataIndex(region.name, region.start)] = where
+    index.planner_data = {_CHECKSUMS: {name: file.digest.hexdigest()}}
     with create(f"__{shard}{INDEX}") as file:
         file.write(pickle.dumps(index))
 
@@ -164,34 +165,6 @@ class _Planner(DefaultLoadPlanner):
 
     def lookup_tensor(self, index: dcp.MetadataIndex) -> Tensor:
         return self._blocks[index.fqn][index.index or 0].tensor
-
-
-class _Writer:
-    """Checksums what `torch.save` writes, and raises the failure that `torch.save` would replace with a vague one."""
-
-    def __init__(self, file: Any) -> None:
-        self._file, self._size, self.digest = file, 0, xxhash.xxh3_128()
-        self._error: OSError | None = None
-
-    def save(self, tensor: Tensor) -> tuple[int, int]:
-        """Returns its offset in the file, and its length."""
-        offset = self._size
-        torch.save(tensor, self)  # type: ignore[arg-type]
-        if self._error is not None:
-            raise self._error
-        return offset, self._size - offset
-
-    def write(self, data: bytes) -> int:
-        try:
-            self._file.write(data)
-        except OSError as error:
-            self._error = error
-        self.digest.update(data)
-        self._size += len(data)
-        return len(data)
-
-    def flush(self) -> None:
-        pass
 
 
 class _IndexUnpickler(pickle.Unpickler):

@@ -5,10 +5,11 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from shoal._base import finish_interrupted_move, flush_to_disk, move_into_place
 from shoal._lm import explain_write_errors
+from shoal._runs import SummingWriter
 from shoal._step import Link, gather, together
 from shoal.engine._state.checkpoint import (
     HEADER,
@@ -31,9 +32,14 @@ def save_checkpoint(local: LocalShards, header: Header, folder: Path) -> None:
     partial = folder.with_name(f".{folder.name}.partial-{token}")
 
     @contextlib.contextmanager
-    def create(name: str) -> Iterator[BinaryIO]:
+    def create(name: str) -> Iterator[SummingWriter]:
         with (partial / name).open("wb") as file:
-            yield file
+            writer = SummingWriter(file, lambda: None)
+            try:
+                yield writer
+            finally:
+                if writer.error is not None:  # which `torch.save` replaces with a vague one
+                    raise writer.error
         flush_to_disk([partial / name])
 
     @_explained(folder)
