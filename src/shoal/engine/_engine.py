@@ -208,28 +208,6 @@ class Engine:
         if self.state.owned_by_loop:
             raise UsageError(f"An ElasticLoop owns this engine's state, so nothing else may {verb} it.")
 
-    # OLD NAMES
-
-    @classmethod
-    def _check_model(cls, model_config: Any, layout: ParallelStrategy, config: TrainEngineConfig) -> None:
-        check_model(f"{cls._kind}:{layout}", Path(config.path), config.lora_rank)
-
-    @property
-    def _progress(self) -> Any:
-        return self.state.header
-
-    def _initialized(self) -> Any:
-        return self.state.pretrained
-
-    def _placed(self) -> Any:
-        return self.state.placed()
-
-    def _collect(self, names: Sequence[str], *, everywhere: bool = False) -> dict[str, Tensor]:
-        return self.state.weights(names, everywhere=everywhere)
-
-    def _export_weights(self, folder: Path, stop_ids: Sequence[int]) -> None:
-        self.state.export(folder, stop_ids)
-
 
 class FSDPEngine(Engine):
     """Any Hugging Face causal language model, with data, tensor and hybrid parallelism, and LoRA."""

@@ -45,7 +45,8 @@ class ShardedState:
 
     Attributes:
         local: This worker's shards, while the state is placed.
-        header: What a checkpoint stores besides tensors, such as the schedule's step.
+        header: What a checkpoint stores besides tensors, such as the schedule's step. Its `scope`, which says what
+            is trained, may be set before `initialize`.
         own_link: The group of workers, outside a trainer.
         ft_spec: The run's length, if the user gave one. `total_steps` is that, or else the length of the loop.
         start_from: The checkpoint that was loaded last.
@@ -74,7 +75,7 @@ class ShardedState:
     def initialize(self, folder: Path, backend: Callable[..., Backend], ft_spec: FinetuneSpec | None) -> None:
         auto = "bfloat16" if self._device.type == "cuda" and has_bfloat16(self._device) else "float32"
         dtype = getattr(torch, auto if self._config.dtype == "auto" else self._config.dtype)
-        self._pretrained, self._make_backend = Pretrained(folder, self._config, dtype, self.scope), backend
+        self._pretrained, self._make_backend = Pretrained(folder, self._config, dtype, self.header.scope), backend
         if ft_spec is not None:
             self.ft_spec, self.total_steps = ft_spec, ft_spec.total_train_steps
         if current_trainer() is None:
@@ -91,28 +92,16 @@ class ShardedState:
         if self._is_destroyed:
             raise UsageError("The engine has been destroyed. Build a new one.")
 
-    def _check_initialized(self) -> Pretrained:
-        self.check_not_destroyed()
-        if self._pretrained is None:
-            raise UsageError("The engine has no model yet. Call initialize first.")
-        return self._pretrained
-
     @property
     def is_initialized(self) -> bool:
         return self._pretrained is not None
 
     @property
     def pretrained(self) -> Pretrained:
-        return self._check_initialized()
-
-    @property
-    def scope(self) -> Scope:
-        """Which weights are trained. It may be set before `initialize`."""
-        return self.header.scope
-
-    @scope.setter
-    def scope(self, scope: Scope) -> None:
-        self.header.scope = scope
+        self.check_not_destroyed()
+        if self._pretrained is None:
+            raise UsageError("The engine has no model yet. Call initialize first.")
+        return self._pretrained
 
     @property
     def link(self) -> Link:
@@ -202,7 +191,7 @@ class ShardedState:
 
     def placed(self) -> LocalShards:
         """This worker's shards. Unless a loop owns the state, they are built anew when the workers have changed."""
-        self._check_initialized()
+        _ = self.pretrained  # which refuses an engine that has no model
         if self.owned_by_loop:
             if self.local is None:
                 raise UsageError("An ElasticLoop places this engine as it starts. Use it in or after the loop.")
@@ -267,7 +256,7 @@ class ShardedState:
                         load_checkpoint(local, self.shapes(), self.header, checkpoint)
                         local.loaded(self.header.updates)
             except BaseException:
-                self._pretrained, self.scope = before, before.scope
+                self._pretrained, self.header.scope = before, before.scope
                 raise
         self.start_from, self.is_trained = checkpoint, False
 
@@ -276,8 +265,8 @@ class ShardedState:
         old = self.pretrained
         if rules == old.scope.rules:
             return False
-        self.scope = Scope(rules, old.scope.tokens)
-        new = self._pretrained = Pretrained(old.folder, self._config, old.dtype, self.scope)
+        self.header.scope = Scope(rules, old.scope.tokens)
+        new = self._pretrained = Pretrained(old.folder, self._config, old.dtype, self.header.scope)
         was, now = ((one.shapes, one.trained, balancing_coefficient(one.config)) for one in (old, new))
         return was != now
 

@@ -1,1 +1,0 @@
-"""The name by which the recipes preload the engines."""
