@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
-    from shoal._lm._forward import Head, LogitTransform, RowLayout, VocabularySlice, find_shortcuts
+    from shoal._lm._forward import Head, LogitTransform, RowLayout, VocabularySlice
     from shoal._lm._model import (
         Precision,
         adapt_model,

@@ -13,7 +13,6 @@ from shoal._lm._forward import (
     Kernel,
     LazyMask,
     RowLayout,
-    Shortcuts,
     States,
     all_logits,
     evaluating,
@@ -51,8 +50,8 @@ class Decoder(Protocol):
 class Decoders:
     """Makes the fastest decoder that is right for a model, which it finds by trying each on a few fixed tokens."""
 
-    def __init__(self, model: nn.Module, shortcuts: Shortcuts | None = None) -> None:
-        self._model, limit = model, (shortcuts or find_shortcuts(model)).pack_limit
+    def __init__(self, model: nn.Module) -> None:
+        self._model, limit = model, find_shortcuts(model).pack_limit
         with evaluating(model):
             self._preallocated_up_to = limit if limit and _agrees(model, PreallocatedDecoder(model, 3, 8)) else 0
             self._cached = _agrees(model, FallbackDecoder(model, 3, cached=True))
