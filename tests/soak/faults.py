@@ -26,7 +26,7 @@ def _started(world, kind):
 
 def _servers(world):
     with contextlib.suppress(psutil.Error):
-        return [one for one in psutil.Process(world.driver.pid).children() if "_forkserver" in " ".join(one.cmdline())]
+        return [one for one in psutil.Process(world.driver.pid).children() if "_fork_server" in " ".join(one.cmdline())]
     return []
 
 

@@ -13,7 +13,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-WEIGHTS, GRADIENTS = "weights", "gradients"
+WEIGHTS = "weights"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 

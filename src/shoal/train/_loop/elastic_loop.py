@@ -83,7 +83,8 @@ class ElasticLoop:
     Args:
         model: Already on its device, and not wrapped in DDP. Batches are moved to that device. An engine may
             stand for the model and the optimizer, as in `ElasticLoop(engine, dataset, global_batch_size=8)`. Then
-            items are dicts of one row's columns, and `loss_fn` is the engine's, and optional.
+            an item is a dict of one row's columns, or a list of such rows that are always computed together. `loss_fn`
+            then has the engine's form, and is optional.
         optimizer: Any torch optimizer that takes dense gradients.
         dataset: Has a length, and is indexed by whole numbers. A `BatchSource` may stand for it, with `steps` and
             no `global_batch_size`. Each of its batches is then cut up as a dataset's would be.
