@@ -1,5 +1,6 @@
 """`data=` as a list of dicts, a pandas frame or a `datasets.Dataset`."""
 
+import contextlib
 import datetime
 import re
 import stat
@@ -12,9 +13,10 @@ import pandas as pd
 import pytest
 
 from shoal.errors import ConfigError, DataError
-from shoal.recipes import sft
+from shoal.recipes import grpo, sft
 from shoal.recipes._rows_in_memory import save_rows
 from shoal.train import Callback
+from tests.cluster.worlds import RayWorld, ray_head
 from tests.support import events, read_lines
 
 
@@ -60,6 +62,17 @@ def test_rows_resume_at_a_url(given, rows, s3):
     run = sft(**given | {"steps": 4})
     assert run.model == f"{s3.url}/run/model" and run.history[:3] == first.history and run.metrics["step"] == 4
     assert sft(**given | {"steps": 4}).metrics == run.metrics
+
+
+@pytest.mark.slow
+@pytest.mark.isolated
+def test_rows_and_a_lambda_reach_workers_on_ray(given, policy, rows, tmp_path):
+    given |= {"model": policy, "data": rows, "steps": 1, "batch_size": 2, "max_new_tokens": 8, "deterministic": True}
+    given["reward"] = lambda completions: [len(set(one)) for one in completions]
+    with ray_head() as head, contextlib.closing(RayWorld(head)) as world:
+        world.add(cpus=2)
+        on_ray = grpo(**given, cluster="ray")
+    assert on_ray.metrics["grad_norm"] == grpo(**given | {"out": tmp_path / "here"}).metrics["grad_norm"] > 0
 
 
 def test_errors_and_warnings_name_a_rows_index(given, rows, tmp_path, caplog):

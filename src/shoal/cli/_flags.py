@@ -9,7 +9,7 @@ from typing import Any
 
 from shoal import __version__, recipes
 from shoal.cli._bench import add_benchmarks
-from shoal.recipes import ALIASES, RECIPES, PromptConfig, flag, nearest, settings_of
+from shoal.recipes import RECIPES, PromptConfig, nearest_flag, settings_of
 
 _RUN_OR_SWEEP = "the run's or the sweep's directory, or a run's URL"
 
@@ -76,8 +76,7 @@ def parse(argv: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
         if not (word := unknown[0].partition("=")[0]).startswith("-"):
             chosen.error(f"did not expect {unknown[0]!r}")
         valid = chosen._option_string_actions
-        aliases = {flag(theirs): flag(ours) for theirs, ours in ALIASES.items()}
-        chosen.error(f"there is no flag {word}. The nearest is {nearest(word.replace('_', '-'), valid, aliases)}.")
+        chosen.error(f"there is no flag {word}. The nearest is {nearest_flag(word, valid)}.")
     return module, arguments
 
 

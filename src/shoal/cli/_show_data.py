@@ -9,10 +9,12 @@ from rich.console import Console
 from rich.text import Text
 
 from shoal._base import counted, expand, visible
-from shoal._data import RowView, inspect, inspect_prompts, load_tokenizer
-from shoal._lm import describe_model
+from shoal._data import DataOptions, RowView, inspect, inspect_prompts, load_tokenizer
 from shoal.errors import ConfigError
-from shoal.recipes import RECIPES, DataConfig, PromptConfig, data_options, load_config, prompt_options
+from shoal.recipes import preview_settings
+
+_Shown = tuple[Any, list[dict[str, Any]]]
+"""The file's summary, and the rows that were shown, for `--json`."""
 
 
 def run(file: str | None, config: Path | None, rows: int, as_json: bool, prompts: bool, **flags: Any) -> None:
@@ -22,22 +24,17 @@ def run(file: str | None, config: Path | None, rows: int, as_json: bool, prompts
         raise ConfigError("--max-new-tokens needs --prompts.")
     flags = flags if file is None else {**flags, "data": file}
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=as_json)
-    summary: Any
-    if prompts:
-        summary, examples = _show_prompts(
-            load_config(PromptConfig, config, flags, RECIPES["grpo"].config), rows, console
-        )
-    else:
-        summary, examples = _show_rows(load_config(DataConfig, config, flags, RECIPES["sft"].config), rows, console)
+    settings, options = preview_settings(config, flags, prompts=prompts)
+    show = _show_prompts if prompts else _show_rows
+    summary, examples = show(expand(settings.data), load_tokenizer(settings.model), options, rows, console)
     for warning in summary.warnings():
         console.print(f"warning: {visible(warning)}", style="yellow")
     if as_json:
         print(json.dumps({**dataclasses.asdict(summary), "warnings": summary.warnings(), "examples": examples}))
 
 
-def _show_rows(settings: DataConfig, count: int, console: Console) -> tuple[object, list[dict[str, Any]]]:
-    options = data_options(settings, describe_model(settings.model))
-    summary, views = inspect(expand(settings.data), load_tokenizer(settings.model), options, count)
+def _show_rows(path: Path, tokenizer: Any, options: DataOptions, count: int, console: Console) -> _Shown:
+    summary, views = inspect(path, tokenizer, options, count)
     for view in views:
         console.print(f"--- {summary.line_unit} {view.line}, {counted(len(view.input_ids), 'token')}", style="bold")
         parts = [(f"[[{visible(text)}]]", "green") if trained else visible(text) for text, trained in view.segments]
@@ -56,9 +53,8 @@ def _row_as_json(view: RowView) -> dict[str, Any]:
     return {"line": view.line, "input_ids": view.input_ids, "segments": segments}
 
 
-def _show_prompts(settings: PromptConfig, count: int, console: Console) -> tuple[object, list[dict[str, Any]]]:
-    options, tokenizer = prompt_options(settings, describe_model(settings.model)), load_tokenizer(settings.model)
-    summary, rows = inspect_prompts(expand(settings.data), tokenizer, options, count)
+def _show_prompts(path: Path, tokenizer: Any, options: DataOptions, count: int, console: Console) -> _Shown:
+    summary, rows = inspect_prompts(path, tokenizer, options, count)
     examples = []
     for index, (ids, row) in enumerate(rows):
         text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)

@@ -9,20 +9,10 @@ from shoal.recipes._run import Recipe, TrainConfig
 
 if TYPE_CHECKING:
     from shoal.recipes._api import RECIPES, run_on_screen
-    from shoal.recipes._grpo import MAX_PROCESSES, PromptConfig, prompt_options
-    from shoal.recipes._run import (
-        ALIASES,
-        DataConfig,
-        Extras,
-        Job,
-        Learner,
-        Row,
-        Setup,
-        cross_entropy,
-        data_options,
-        load_config,
-    )
-    from shoal.recipes._settings import flag, nearest, parse_workers, settings_of
+    from shoal.recipes._data_preview import preview_settings
+    from shoal.recipes._grpo import MAX_PROCESSES, PromptConfig
+    from shoal.recipes._run import Extras, Job, Learner, Row, Setup, cross_entropy, nearest_flag
+    from shoal.recipes._settings import parse_workers, settings_of
     from shoal.recipes._sweep import read_sweep, run_of, run_sweep
 else:
     __getattr__ = lazy_exports(__name__)

@@ -107,7 +107,7 @@ def settings_of(config: type) -> dict[str, Setting]:
     return settings
 
 
-def nearest(word: str, valid: Iterable[str], aliases: Mapping[str, str] = {}) -> str:
+def nearest(word: str, valid: Iterable[str], aliases: Mapping[str, str]) -> str:
     """The valid name that is most like `word`. `aliases` maps other tools' names to ours."""
     names = {name: name for name in valid}
     names |= {theirs: ours for theirs, ours in aliases.items() if ours in names}

@@ -74,7 +74,7 @@ def _report(
 
 
 def _sizes_that_fit(names: list[str], shards: int, transport: Transport) -> list[str]:
-    """Of sizes in rising order. It is an error if none does."""
+    """Those of the sizes, given in rising order, that fit in memory. Raises if none does."""
     available, fitting = available_memory(), []
     for name in names:
         if (needed := SIZES[name].memory_needed(shards, transport)) <= available:
@@ -105,7 +105,7 @@ def _measure(
 
 
 def _wait_for_profiler(stage: str) -> None:
-    """The answer is removed, so that the next size waits for one of its own."""
+    """Write this stage's flag file and wait for the answer. That is removed, so that the next size waits again."""
     ours, answer = Path(f"{stage}.flag"), Path(f"{_ANSWERS[stage]}.flag")
     write_output(ours, "", _FLAG)
     print(f"Wrote {ours}. Waiting for {answer} in {Path.cwd()}.", file=sys.stderr, flush=True)

@@ -8,12 +8,12 @@ from typing import Any, TypeGuard
 
 Point = tuple[float, float]
 
-_MOST_POINTS = 300  # in a line; about one for every two pixels
+_MOST_POINTS = 300  # in one line, which is about one for every two pixels
 _LARGEST = 1e100
 
 
 def is_number(value: Any) -> TypeGuard[float]:
-    """One that can be drawn."""
+    """Whether it is a number that can be drawn."""
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < _LARGEST
 
 
@@ -52,12 +52,12 @@ class Axis:
 
     @classmethod
     def of_names(cls, names: Sequence[str]) -> "Axis":
-        """The first is at 0, the next at 1, and so on."""
+        """An axis of names, with the first at 0, the next at 1, and so on."""
         room = max(56 // len(names), 2)
         cut = [name if len(name) <= room else f"…{name[1 - room :]}" for name in names]
         return cls(-0.5, len(names) - 0.5, list(enumerate(cut)))
 
-    def share(self, value: float) -> float:
+    def fraction(self, value: float) -> float:
         value, low, high = map(math.log if self.log else float, (value, self.low, self.high))
         return (value - low) / (high - low)
 
@@ -70,24 +70,26 @@ class Chart:
     x_axis: Axis
     y_axis: Axis
     marks: Sequence[tuple[float, str]] = field(default=())
-    """Upright lines, each with what it stands for."""
+    """Vertical lines, each with its label."""
     width: int = 520
     height: int = 230
 
     LEFT, RIGHT, TOP, BOTTOM = 62, 20, 10, 40
 
     def x(self, value: float) -> float:
-        return round(self.LEFT + self.x_axis.share(value) * (self.width - self.LEFT - self.RIGHT), 1)
+        return round(self.LEFT + self.x_axis.fraction(value) * (self.width - self.LEFT - self.RIGHT), 1)
 
     def y(self, value: float) -> float:
-        return round(self.height - self.BOTTOM - self.y_axis.share(value) * (self.height - self.TOP - self.BOTTOM), 1)
+        return round(
+            self.height - self.BOTTOM - self.y_axis.fraction(value) * (self.height - self.TOP - self.BOTTOM), 1
+        )
 
     def path(self, series: Series) -> str:
         return " ".join(f"{self.x(x)},{self.y(y)}" for x, y in series.points)
 
 
 def curves(title: str, x_label: str, series: Sequence[Series], marks: Sequence[tuple[float, str]] = ()) -> Chart:
-    """Over steps or reports. A long line is drawn through the means of its stretches."""
+    """A chart of values by step or by report. A long line is averaged down to fewer points."""
     series = [
         Series(one.name, list(_thinned(one.points)), one.color, one.line, one.dots or len(one.points) == 1)
         for one in series

@@ -61,7 +61,7 @@ def describe_run(directory: RunDirectory) -> RunPage:
 
 
 def _figures(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    """A value that is not a number is not replaced by an earlier one, which might look better."""
+    """The last values of the leading metrics. A NaN is shown as such, since an earlier value might look better."""
     last = {name.removeprefix("initial_"): value for row in rows for name, value in flattened(row).items()}
     held_out = max(last, key=_set_number, default="")
     prefix = found[0] if (found := _HELD_OUT.match(held_out)) else "eval_"
@@ -79,7 +79,7 @@ def _set_number(name: str) -> int:
 
 
 def metric_points(rows: list[dict[str, Any]]) -> tuple[str, dict[str, list[Point]]]:
-    """Each number that was reported, by step if every row has one, and what those are called."""
+    """The x axis's label, and each metric's points. They are by step if every row has one, and else by report."""
     stepped, points = all(is_number(row.get("step")) for row in rows), defaultdict(list)
     for number, row in enumerate(rows, 1):
         x = row["step"] if stepped else number
@@ -118,7 +118,7 @@ def _workers(timeline: Timeline) -> Chart:
 
 
 def _time(timeline: Timeline, metrics: dict[str, list[Point]]) -> dict[str, float]:
-    """`metrics` are given if they are a recipe's, whose names mean what they do here."""
+    """Where the time went. Pass only a recipe's `metrics`, since a user's function may mean other things by them."""
     steps, sampling, swarm = (
         sum(y for _, y in metrics.get(name, ())) for name in ("seconds", "sample_seconds", "swarm_seconds")
     )
@@ -135,7 +135,7 @@ def _time(timeline: Timeline, metrics: dict[str, list[Point]]) -> dict[str, floa
 
 
 def _samples(directory: RunDirectory) -> dict[str, list[dict[str, Any]]]:
-    """The latest first: of the last held-out set, and of steps from the first to the last."""
+    """Samples by title: of a few steps spread over the run, the latest first, and of the last evaluation."""
     saved = directory.listing(directory.samples)
     steps, held_out = ([path for path in saved if path.match(f"{kind}-*.jsonl")] for kind in ("step", "eval*"))
     held_out.sort(key=lambda path: (path.stem.partition("-")[2], _set_number(path.name)))

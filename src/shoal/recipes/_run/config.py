@@ -1,6 +1,6 @@
 """The settings that all recipes have. Each is a keyword, a flag and a TOML key. None is left to the run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from shoal.engine import ModelAllocation
 from shoal.errors import ConfigError
 from shoal.recipes._rows_in_memory import as_recorded
-from shoal.recipes._settings import about, build, check_table, flag, parse_toml, parse_workers
+from shoal.recipes._settings import about, build, check_table, flag, nearest, parse_toml, parse_workers
 
 Changeable = Literal["reward", "dtype", "warmup-steps"]
 """What a checkpoint does not depend on, so that a resume can change it if it is told to."""
@@ -224,6 +224,10 @@ ALIASES = {
 }
 
 _Config = TypeVar("_Config", bound=DataConfig)
+
+
+def nearest_flag(word: str, valid: Iterable[str]) -> str:
+    return nearest(word.replace("_", "-"), valid, {flag(theirs): flag(ours) for theirs, ours in ALIASES.items()})
 
 
 def load_config(

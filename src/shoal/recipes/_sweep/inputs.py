@@ -30,7 +30,7 @@ _log = logging.getLogger("shoal")
 
 @dataclass
 class Inputs:
-    """What the files were when the sweep was last started. Each trial gets a copy."""
+    """The fingerprints that the files had when the sweep last started. Each trial gets a copy."""
 
     revisions: dict[str, str] = field(default_factory=dict)
     facts: dict[tuple[str, Any], Fact] = field(default_factory=dict)
