@@ -204,5 +204,5 @@ def test_time_between_drivers_does_not_count_and_a_replay_is_a_cost():
 def test_any_numbers_are_drawn_within_the_chart(points):
     chart = curves("", "", [Series("", sorted(points))])
     for x, y in chart.series[0].points:
-        assert -1e-3 <= chart.x_axis.share(x) <= 1.001 and -1e-3 <= chart.y_axis.share(y) <= 1.001
+        assert -1e-3 <= chart.x_axis.fraction(x) <= 1.001 and -1e-3 <= chart.y_axis.fraction(y) <= 1.001
     assert 2 <= len(chart.y_axis.ticks) <= 8 and all(math.isfinite(chart.y(at)) for at, _ in chart.y_axis.ticks)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from shoal._base import Screen
 from shoal._runs import Result
-from shoal.errors import ConfigError, ShoalError
+from shoal.errors import ConfigError, DataError, ShoalError
 from shoal.recipes._grpo import GRPO, GRPOSettings, PromptConfig
 from shoal.recipes._keywords import (
     GRPOKeywords,
@@ -106,6 +106,9 @@ def run_on_screen(recipe: Recipe, screen: Screen, /, config: Any = None, callbac
         files = {name: Path(folder, name + SUFFIX) for name in rows}
         checked = load_config(recipe.config, config, given | files)
         for name, file in files.items():
-            save_rows(name, rows[name], file, checked.ignore_column)
+            try:
+                save_rows(name, rows[name], file, checked.ignore_column)
+            except OSError as error:
+                raise DataError(f"Cannot copy {name} to {folder}: {error}. Make room, or set TMPDIR.") from error
         result, model = launch(recipe, checked, Display(screen), callbacks=callbacks)
     return Run(**{field.name: getattr(result, field.name) for field in dataclasses.fields(Result)}, model=model)
