@@ -83,6 +83,21 @@ def test_it_runs_in_another_thread_and_within_an_event_loop(given, tmp_path):
         assert asyncio.run(in_a_loop()).metrics["loss"] == threaded.result().metrics["loss"]
 
 
+def test_a_run_that_is_stopped_with_no_exception_has_no_model(given):
+    class Interrupt(Callback):
+        def on_report(self, metrics, checkpoint):
+            if metrics["step"] == 1:
+                signal.raise_signal(signal.SIGINT)
+
+    async def in_a_loop():  # whose handler for SIGINT cancels the task, and does not raise
+        runs.append(sft(**given | {"steps": 10**6}, callbacks=[Interrupt()]))
+
+    runs = []
+    with pytest.raises(KeyboardInterrupt):
+        asyncio.run(in_a_loop())
+    assert runs[0].model is None and runs[0].checkpoint is not None
+
+
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [

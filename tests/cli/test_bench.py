@@ -177,7 +177,7 @@ def test_a_gets_time_has_the_read_and_nothing_else(monkeypatch):
 
     monkeypatch.setattr(queue_rounds, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
     monkeypatch.setattr(queue_rounds, "read", lambda column: spend(1))
-    monkeypatch.setattr(queue_rounds, "_same", lambda *_: spend(100))
+    monkeypatch.setattr(queue_rounds, "is_same", lambda *_: spend(100))
     rounds = run_rounds(Shelf(lambda batches: batches[-1]), make_payload(SIZES["tiny"]), 3, lambda stage: spend(100))
     assert list(rounds) == [(0, 4)] * 3
     assert [read(torch.ones(count, 2, dtype=torch.int64)) for count in (4, 1 << 20)] == [8, 2 << 20]

@@ -71,7 +71,7 @@ def _round(client: Any, payload: TensorDict, partition: str, reach: Callable[[st
         read(result[field])
     get = time.perf_counter() - started
 
-    if check and (wrong := [field for field in fields if not _same(payload[field], result[field])]):
+    if check and (wrong := [field for field in fields if not is_same(payload[field], result[field])]):
         raise DataError(f"What came out of the queue is not what went in: {', '.join(wrong)}. Please report this.")
     del result  # while it lives, the queue cannot reuse the memory that it maps
     client.clear_partition(partition_id=partition)
@@ -85,7 +85,8 @@ def _random_offsets(rows: int, total: int, generator: torch.Generator) -> Tensor
 
 
 def _words(column: Any) -> Tensor:
-    flat: Tensor = column._values if column.is_nested else column
+    # A jagged tensor's `values()` takes longer than a small read.
+    flat: Tensor = column._values if column.is_nested else column  # noqa: SLF001, RUF100
     return flat.view(-1).view(torch.int64)
 
 
@@ -93,6 +94,6 @@ def _lengths(column: Any) -> list[int]:
     return list(column.offsets().diff().tolist()) if column.is_nested else [column.shape[1]] * len(column)
 
 
-def _same(ours: Tensor, theirs: Tensor) -> bool:
+def is_same(ours: Tensor, theirs: Tensor) -> bool:
     alike = ours.dtype == theirs.dtype and _lengths(ours) == _lengths(theirs)
     return alike and torch.equal(_words(ours), _words(theirs))

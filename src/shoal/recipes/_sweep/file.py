@@ -69,7 +69,8 @@ def _domain(setting: Setting, table: dict[str, Any], where: str) -> Any:
         raise ConfigError(f"{where} is the whole sweep's, and cannot be searched. Give it one value.")
     kind, values = next(iter(table.items()), ("grid", None))
     if kind not in _LISTS | _RANGES:
-        raise ConfigError(f"{where}: there is no search {kind!r}. The nearest is {nearest(kind, _LISTS | _RANGES)!r}.")
+        guess = nearest(kind, _LISTS | _RANGES, {})
+        raise ConfigError(f"{where}: there is no search {kind!r}. The nearest is {guess!r}.")
     if len(table) > 1 or not isinstance(values, list) or (kind in _RANGES and len(values) != 2):
         raise ConfigError(f"{where} must be one search, as in {{ grid = [1, 2, 4] }} or {{ uniform = [0, 0.1] }}.")
     if kind in _LISTS:

@@ -90,7 +90,7 @@ class Inputs:
                 identity.facts[_name(setting, index)] = self.note(setting, one)
         named = [name.replace("-", "_") for name in tree["may_change"]] if type(tree.get("may_change")) is tuple else []
         check.may_change = (*OPERATIONAL, *named, *(_FILES if recorded else ()))
-        trial = check.directory.path / "trials/ID"
+        trial = check.directory.folder_of("ID")
         check.advice = [
             "To start afresh, choose a new --out.",
             f'To start a new sweep from a trial\'s weights, also set model = "{trial}/run/model".',

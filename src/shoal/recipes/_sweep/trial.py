@@ -79,7 +79,7 @@ class _DataWarnings(Callback):
         if (trial := metrics["trial_id"]) in self._trials:
             return
         self._trials.add(trial)
-        for warning in data_warnings(RunDirectory(run_of(self._sweep.path / "trials" / trial))):
+        for warning in data_warnings(RunDirectory(run_of(self._sweep.folder_of(trial)))):
             if warning not in self._said:
                 self._said.add(warning)
                 _log.warning("%s", warning)
