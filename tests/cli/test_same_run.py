@@ -1,10 +1,12 @@
 """A recipe resumes only the run that it began, and a refusal says how to go on."""
 
 import dataclasses
+import functools
 import json
 import re
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -50,7 +52,7 @@ def test_every_setting_is_either_compared_or_free_to_change():
     assert [name for name in compared if f"`{flag(name)}`" not in manual] == []
 
 
-def test_the_fingerprint_covers_every_piece_of_every_file(tmp_path, monkeypatch):
+def test_the_fingerprint_covers_every_byte_of_every_file(tmp_path, monkeypatch):
     monkeypatch.setattr("shoal._lm.weights_fingerprint._PIECE_BYTES", 8)
     monkeypatch.setattr("shoal._lm.weights_fingerprint._READ_BYTES", 4)
     (tmp_path / "config.json").write_text("{}")
@@ -68,7 +70,8 @@ def test_the_fingerprint_covers_every_piece_of_every_file(tmp_path, monkeypatch)
 def test_a_slow_fingerprint_says_what_it_waits_for(model, monkeypatch):
     told, lines = threading.Event(), []
     monkeypatch.setattr("shoal._lm.weights_fingerprint._QUIET_S", 0)
-    monkeypatch.setattr("shoal._lm.weights_fingerprint._hash_piece", lambda *_: bytes(told.wait(60)))
+    held_up = functools.partial(ThreadPoolExecutor, initializer=told.wait, initargs=(60,))
+    monkeypatch.setattr("shoal._lm.weights_fingerprint.ThreadPoolExecutor", held_up)
     monkeypatch.setattr(
         "shoal._lm.weights_fingerprint._log.warning", lambda text, *values: (lines.append(text % values), told.set())
     )
