@@ -1,6 +1,5 @@
 """Checks a caller's arguments, so that a mistake gives a clear error and not a request that the controller drops."""
 
-import contextlib
 import math
 import numbers
 from collections.abc import Iterable, Mapping
@@ -22,9 +21,13 @@ def checked_name(what: str, value: object) -> str:
 
 def checked_number(what: str, value: Any, kind: Any) -> Any:
     """Convert any real number to `kind`, whose `msgspec.Meta` has the range: a bounded count, or seconds."""
-    if isinstance(value, numbers.Real):
-        with contextlib.suppress(msgspec.ValidationError):
-            return msgspec.convert(value if isinstance(value, int) else float(value), kind, strict=False)
+    try:
+        if isinstance(value, (int, float)):  # the usual case, and quicker to tell than a `Real`
+            return msgspec.convert(value, kind, strict=False)
+        if isinstance(value, numbers.Real):
+            return msgspec.convert(float(value), kind, strict=False)
+    except msgspec.ValidationError:
+        pass
     meta = kind.__metadata__[0]
     allowed = f"a whole number from {meta.ge} to {meta.le:,}" if meta.le else f"{meta.ge} seconds or more, or None"
     raise ConfigError(f"{what} must be {allowed}, not {value!r}.")

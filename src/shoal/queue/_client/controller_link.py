@@ -95,7 +95,7 @@ class ControllerLink:
             # Once a put is cancelled, its caller may write over the tensors that it was still copying.
             if inbox.empty() or not isinstance(body, p.Commit):
                 self._outbox.send(message)
-            if isinstance(body, p.Take | p.TakeChosen):  # its caller may be cancelled just after it has returned
+            if isinstance(body, (p.Take, p.TakeChosen)):  # its caller may be cancelled just after it has returned
                 on_cancel(lambda: self.post(p.Cancel(number)))
             answer = _await(inbox, waiting_for)
             if isinstance(answer, p.ErrorReply):  # if the real answer was too long, its lease or pins must be undone
@@ -136,7 +136,7 @@ class ControllerLink:
         self._end(f"The queue at {self.where} is gone: {cause}. Start a new one, with restore= if there is a snapshot.")
 
     def _dispatch(self, message: p.ToClient) -> None:
-        if isinstance(message, p.Reply | p.ErrorReply):
+        if isinstance(message, (p.Reply, p.ErrorReply)):
             if (inbox := self._waiting.get(message.number)) is not None:
                 inbox.put(message)
         elif isinstance(message, p.ShardLost):
