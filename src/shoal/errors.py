@@ -21,7 +21,6 @@ class DataError(ShoalError, ValueError):
 
 BAD_INPUT_NAMES = (ConfigError.__name__, DataError.__name__)
 """The errors that a retry cannot fix. They are listed by name, because that is how another process reports them."""
-_BAD_INPUT = BAD_INPUT_NAMES
 
 
 class UsageError(ShoalError, RuntimeError):
@@ -94,4 +93,4 @@ class RowsLostError(ShoalError, RuntimeError):
         self.row_ids = list(row_ids)
 
 
-__all__ = [error.__name__ for error in (ShoalError, *ShoalError.__subclasses__())]
+__all__ = ["ShoalError", *(error.__name__ for error in ShoalError.__subclasses__())]

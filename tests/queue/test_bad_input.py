@@ -130,7 +130,7 @@ def test_a_number_out_of_range_is_refused_with_the_range_and_any_whole_number_wi
             take(client, count)
     with refused(client, ConfigError, "timeout must be 0 seconds or more, or None, not -1"):
         take(client, 1, timeout=-1)
-    assert [len(take(client, count, timeout=np.float32(30))) for count in (2.0, np.int64(2))] == [2, 2]
+    assert [len(take(client, count, timeout=np.float64(30))) for count in (2.0, np.int64(2))] == [2, 2]
 
 
 def test_a_wrong_secret_is_refused_and_not_shown(queue):

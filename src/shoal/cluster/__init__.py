@@ -10,7 +10,6 @@ from shoal.cluster._runtime import (
     Claim,
     Cluster,
     Draining,
-    ExitCause,
     Exited,
     ProcessEvent,
     ProcessSpec,
@@ -18,9 +17,6 @@ from shoal.cluster._runtime import (
     ShareableRuntime,
     Slot,
     Started,
-    runtime_of,
 )
-
-spelled, misfit, Divisible = format_resources, why_no_node_fits, ShareableRuntime
 
 __all__ = ["Cluster", "LocalCluster", "Node", "RayCluster"]

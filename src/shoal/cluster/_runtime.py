@@ -11,7 +11,6 @@ from typing import Literal, Protocol, Self, runtime_checkable
 from shoal.cluster._resources import Node, Resources
 
 CLOSED = "The cluster is closed. Keep its `with` block open until the run has ended."
-ExitCause = Literal["exit", "out_of_memory", "node_lost", "cannot_start"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +47,7 @@ class Draining:
 class Exited:
     """The last event of every process. Its slot is free again."""
 
-    cause: ExitCause
+    cause: Literal["exit", "out_of_memory", "node_lost", "cannot_start"]
     code: int = 0  # the exit status, or minus the signal's number
     detail: str = ""
 
@@ -152,7 +151,3 @@ class Cluster:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def runtime_of(cluster: Cluster) -> Runtime:
-    return cluster.runtime

@@ -22,9 +22,9 @@ def checked_name(what: str, value: object) -> str:
 def checked_number(what: str, value: Any, kind: Any) -> Any:
     """Convert any real number to `kind`, whose `msgspec.Meta` has the range: a bounded count, or seconds."""
     try:
-        if isinstance(value, (int, float)):  # the usual case, and quicker to tell than a `Real`
+        if type(value) in (int, float, bool):
             return msgspec.convert(value, kind, strict=False)
-        if isinstance(value, numbers.Real):
+        if isinstance(value, numbers.Real):  # such as NumPy's numbers, which msgspec refuses
             return msgspec.convert(float(value), kind, strict=False)
     except msgspec.ValidationError:
         pass
