@@ -73,7 +73,7 @@ def test_a_torch_trainer_listens_only_on_loopback_whatever_interface_is_named(tm
 
 ENGINES = """
 import json, os, socket, psutil, torch
-from shoal.engine._link import DefaultLink
+from shoal._step import DefaultLink
 
 os.environ.update(WORLD_SIZE="2", RANK="0" if (child := os.fork()) else "1")
 for settings in [
