@@ -4,7 +4,7 @@ Cross-entropy pulls hardest on the tokens that the model finds least likely, whi
 (1 - p**q) / q, scales each token's gradient by p**q. As q nears 0 it becomes cross-entropy.
 
 Three in ten of the labels below are wrong. Expect the right held-out answers to end with a mean token probability of
-about 0.8 at q=0.01, and above 0.95 at q=0.7.
+about 0.8 at q=0.01, and about 0.9 at q=0.7. It takes a few minutes on a CPU.
 """
 
 import random
