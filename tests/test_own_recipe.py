@@ -6,14 +6,19 @@ import functools
 import os
 import runpy
 import signal
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from shoal import recipes
+from shoal._lm import Scope
+from shoal._runs import Fact
 from shoal.errors import ConfigError, ShoalError, UsageError
-from shoal.recipes import Learner, Recipe, Row, cross_entropy, run_recipe
+from shoal.recipes import Job, Learner, Recipe, Row, cross_entropy, run_recipe
 from shoal.recipes._run.loss_metrics import MeteredLoss
+from shoal.recipes._run.swarm import Member
 from shoal.train import BatchSource, Callback
 from tests.cli import reference
 from tests.cli.conftest import data, metrics, model, shoal, tiny_folder, write_sums  # noqa: F401
@@ -160,6 +165,29 @@ def test_the_rows_of_an_example_are_never_parted(train, model, data, layout):  #
     loss, pairs, sums = preference(target_logprobs(reference.load(model), reference.encode(model, data, 6)), None)
     assert run.metrics["loss"] == pytest.approx(loss.item() / pairs, abs=1e-5)
     assert run.metrics["margin"] == pytest.approx(sums["margin"].item() / pairs, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("code", "invitation"),
+    [
+        ({}, "shoal robust --swarm /there --steps 4 --model m --data d --drop tools --q 0.3 --out runs/peer"),
+        (
+            {"own/loss": Fact("0123456789", "the function f")},
+            "run_recipe(recipe, swarm='/there', steps=4, model='m', data='d', drop=['tools'], q=0.3, out='runs/peer')",
+        ),
+    ],
+    ids=["command", "call"],
+)
+def test_a_swarms_peers_must_share_the_loss_and_are_told_how_to_join(robust, code, invitation):
+    agreed, said = {}, []
+    links = SimpleNamespace(addresses=["/there"])
+    service = SimpleNamespace(links=links, address=None, enter=lambda plan, facts, **_: agreed.update(facts))
+    config = robust.config(model="m", data="d", out="o", swarm="new", drop=("tools",), q=Q)
+    unset = dict.fromkeys(field.name for field in dataclasses.fields(Job))
+    job = Job(**unset | {"recipe": "robust", "config": config, "steps": 4, "scope": Scope()})
+    Member(service, None, threading.Event(), is_newcomer=False).enter(job, config, "weights", code, said.append)
+    assert said[0].endswith(f"\n  {invitation}")
+    assert agreed["--q"] == Q and agreed.get("the recipe's loss") == ("the function f (01234567)" if code else None)
 
 
 @pytest.mark.parametrize(
