@@ -7,7 +7,7 @@ from shoal._base import lazy_exports
 if TYPE_CHECKING:
     from shoal.recipes._run.config import ALIASES, DataConfig, TrainConfig, load_config, nearest_flag
     from shoal.recipes._run.job import AnyJob, Job
-    from shoal.recipes._run.launching import Outcome, Watcher, cluster_for, launch
+    from shoal.recipes._run.launching import cluster_for, launch
     from shoal.recipes._run.learner import Learner, check_device
     from shoal.recipes._run.loss import Row, cross_entropy
     from shoal.recipes._run.recipe import Recipe

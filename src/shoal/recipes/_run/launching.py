@@ -17,13 +17,13 @@ from shoal.cluster import Cluster, LocalCluster, RayCluster, trial_cluster
 from shoal.errors import ConfigError
 from shoal.recipes._run import resolving, resume, swarm
 from shoal.recipes._run.config import TrainConfig, derived_settings
-from shoal.recipes._run.continuing import continued
+from shoal.recipes._run.earlier_steps import continued
 from shoal.recipes._run.job import AnyJob, Job
+from shoal.recipes._run.lora_embeddings import choose_scope
 from shoal.recipes._run.precision import cpu_has_bfloat16
 from shoal.recipes._run.publish import Publisher, check_can_publish, holds_step
 from shoal.recipes._run.recipe import Recipe, is_shoals, loss_with_settings, settings_of_loss
 from shoal.recipes._run.recorded_config import RecordedConfig
-from shoal.recipes._run.scoping import choose_scope
 from shoal.recipes._run.setup import Setup
 from shoal.recipes._run.tokenizing import evict_other_tokens, keep_as_private, leaving_no_tokens_if_refused, tokenize
 from shoal.recipes._run.workers import run_workers

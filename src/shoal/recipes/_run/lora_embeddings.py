@@ -1,4 +1,4 @@
-"""Decides which weights a new run trains."""
+"""Decides which tokens' embeddings a new LoRA run trains beside its adapters."""
 
 import logging
 from typing import Any
