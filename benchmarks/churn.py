@@ -8,7 +8,8 @@ calm seconds, the older worker gets SIGKILL from outside, three times in all.
 - The calm rate is from the same run, since this machine's speed drifts by more than the loss that is measured. It is
   that of all steps by two workers, but for each worker's first.
 
-torchft and Ray Train are tuned as in `recovery`. `shoal sft` trains SmolLM2-135M-Instruct on GSM8K, two rows a step.
+torchft has a heartbeat timeout of 0.1 s, and Ray Train is tuned as in `recovery`. `shoal sft` trains
+SmolLM2-135M-Instruct on GSM8K, two rows a step.
 """
 
 import itertools
@@ -18,11 +19,12 @@ from pathlib import Path
 from benchmarks.experiment import Comparison, Experiment, Figures, Setup, Side, Target
 from benchmarks.journal import Entry, Journal
 from benchmarks.processes import TrialError, run_trial
-from benchmarks.recovery import ELASTIC, RAY_TUNED, TORCHFT_TUNED
+from benchmarks.recovery import ELASTIC, RAY_TUNED
 from benchmarks.sft import MODEL
 from benchmarks.sides.killer import KILLS
 
 SFT = "`shoal sft`, SmolLM2-135M"
+TORCHFT = "torchft, 0.1 s heartbeat timeout"
 
 
 def experiment(setup: Setup) -> Experiment:
@@ -33,7 +35,7 @@ def experiment(setup: Setup) -> Experiment:
     sft = [f"--model={MODEL}", f"--data={setup.gsm8k / 'train.jsonl'}", "--out=out", "--workers=1:2", "--batch-size=2"]
     sides = [
         Side(ELASTIC, shoal("benchmarks.sides.shoal_loop", "churn", "--min-workers=1")),
-        Side(TORCHFT_TUNED, peer("benchmarks.sides.torchft_loop", "--workload=churn", "--heartbeat-timeout-ms=500")),
+        Side(TORCHFT, peer("benchmarks.sides.torchft_loop", "--workload=churn", "--heartbeat-timeout-ms=100")),
         Side(RAY_TUNED, peer("benchmarks.sides.ray_train", "--workload=churn", "--health-check-interval-s=0.1"), True),
         Side(SFT, shoal("shoal", "sft", *sft, "--micro-batch-tokens=128"), once=True),
     ]

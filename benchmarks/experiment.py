@@ -29,8 +29,9 @@ class Comparison:
     """One figure across several sides.
 
     Attributes:
-        baseline: The sides that the others are divided by. Of several, the one with the highest median.
+        baseline: The sides that the others are divided by. Of several, the one with the best median.
         targets: Bounds by side, on the ratio if there is a baseline and else on the figure itself.
+        lower_is_better: Whether the best median is the lowest, as for a time.
     """
 
     title: str
@@ -38,6 +39,7 @@ class Comparison:
     sides: Sequence[str]
     baseline: Sequence[str] = ()
     targets: Mapping[str, "Target"] | None = None
+    lower_is_better: bool = False
 
 
 @dataclass(frozen=True)

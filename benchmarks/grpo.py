@@ -8,8 +8,9 @@ reward differs within every group, so Shoal skips none. The first step is a warm
 - Memory: the peak proportional set size of the whole process tree, from launch to exit, in units of 10^9 bytes. For
   Shoal that includes its driver, queue and reward workers, its last checkpoint and its export. TRL saves nothing.
 
-TRL runs without activation checkpointing, in micro-batches of two sizes, and the better is the baseline. One row at a
-time is a tenth slower. It is also shown with the allocator settings that Shoal gives its workers.
+TRL runs without activation checkpointing, with the allocator settings that Shoal gives its workers, in micro-batches of
+two sizes. The better is the baseline; one row at a time is a tenth slower. It is also shown once with the system's own
+allocator.
 """
 
 import json
@@ -25,7 +26,7 @@ STEPS, WARM_UP_STEPS = 4, 1
 
 SHOAL = "`shoal grpo`"
 TRL_ROWS = {"TRL, 2 rows at a time": 2, "TRL, 4 rows at a time": 4}
-TRL_TUNED = "TRL, 4 rows at a time, Shoal's allocator"
+TRL_UNTUNED = "TRL, 2 rows at a time, the system's allocator"
 
 
 def experiment(setup: Setup) -> Experiment:
@@ -43,8 +44,8 @@ def experiment(setup: Setup) -> Experiment:
 
     sides = [
         Side(SHOAL, partial(_measure_shoal, shoal)),
-        *(Side(name, partial(trl, rows), once=rows != 2) for name, rows in TRL_ROWS.items()),
-        Side(TRL_TUNED, partial(trl, 4, GLIBC_TUNABLES=MALLOC_TUNABLES), once=True),
+        *(Side(name, partial(trl, rows, GLIBC_TUNABLES=MALLOC_TUNABLES)) for name, rows in TRL_ROWS.items()),
+        Side(TRL_UNTUNED, partial(trl, 2), once=True),
     ]
     names = [side.name for side in sides]
     comparisons = [

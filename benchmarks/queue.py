@@ -6,8 +6,9 @@ core. Contents are checked in the first and last rounds, outside the timing. Nes
 that TransferQueue returns. One queue serves the sizes in rising order. A run's figure is the median of its warm
 rounds; the first round of each size is cold, and is shown apart. A GB is 10^9 bytes.
 
-TransferQueue has its default storage, and a Ray with logical CPUs to spare. It is also shown with the allocator
-settings that Shoal gives its own processes. `large` runs on one host, if there is the memory for it.
+TransferQueue has its default storage, and a Ray with logical CPUs to spare. It runs with and without the
+allocator settings that Shoal gives its own processes, and the better is the baseline. It always sends over TCP, so
+Shoal's TCP side is the like for like. `large` runs on one host, if there is the memory for it.
 
 The machine's limit is what every core can do with no queue: for a put, copy into shared memory that is already
 mapped; for a get, map that memory anew and read it.
@@ -87,7 +88,7 @@ def experiment(setup: Setup) -> Experiment:
         Side(ONE_HOST, shoal("shoal_queue", "auto", *sizes)),
         Side(PEER, peer("peer_queue", *sizes)),
         Side(TCP, shoal("shoal_queue", "tcp", *sizes)),
-        Side(PEER_TUNED, peer("peer_queue", *sizes, GLIBC_TUNABLES=MALLOC_TUNABLES), once=True),
+        Side(PEER_TUNED, peer("peer_queue", *sizes, GLIBC_TUNABLES=MALLOC_TUNABLES)),
         Side(LIMIT, shoal("memory_limit", "small", "medium"), once=True),
         Side(LEVEL[0], shoal("queue_growth", "auto"), once=True),
         Side(LEVEL[1], shoal("queue_growth", "tcp"), once=True),
@@ -118,9 +119,9 @@ def _speeds() -> Iterator[Comparison]:
     for (size, call), (one_host, tcp) in SPEEDUPS.items():
         targets = {ONE_HOST: Target(one_host, at_least=True), TCP: Target(tcp, at_least=True)}
         shown = sides if size == "tiny" else [*sides, LIMIT]
-        yield Comparison(f"Queue, {size} {call} (GB/s)", f"{size} {call}", shown, [PEER], targets)
+        yield Comparison(f"Queue, {size} {call} (GB/s)", f"{size} {call}", shown, [PEER, PEER_TUNED], targets)
     for size, call in SPEEDUPS:
-        yield Comparison(f"Queue, {size} {call}, cold (GB/s)", f"{size} {call}, cold", sides, [PEER])
+        yield Comparison(f"Queue, {size} {call}, cold (GB/s)", f"{size} {call}, cold", sides, [PEER, PEER_TUNED])
 
 
 def _held(size: str, sides: list[str]) -> Comparison:

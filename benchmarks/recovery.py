@@ -11,8 +11,9 @@ under torchft, which has no such rank.
 - Steps redone: steps that were complete before the kill and were computed again.
 
 torchft goes on with the survivor alone, as Shoal does with `num_workers=(1, 2)`. It learns of a death from
-missed heartbeats, so its pause is about its heartbeat timeout: it is shown with its defaults, tuned to 0.5 s
-(the baseline) and at 0.1 s, where a stall of that length evicts a healthy worker.
+missed heartbeats, so its pause is about its heartbeat timeout: it is shown with its defaults and with shorter
+timeouts, and its shortest pause is the baseline. The price of a short timeout is that a stall of that length evicts a
+healthy worker.
 
 The plain function is one piece of code, given either `ray.train` or `shoal.train`. It reports only when it
 checkpoints, since Ray Train takes one report for each health check. Tuned, Ray Train checks every 0.1 s
@@ -31,8 +32,7 @@ ELASTIC = "Shoal `ElasticLoop`, 1 to 2 workers"
 FIXED = "Shoal `ElasticLoop`, 2 workers"
 PLAIN = "Shoal, plain function"
 TORCHFT = "torchft, defaults"
-TORCHFT_TUNED = "torchft, 0.5 s heartbeat timeout"
-TORCHFT_EAGER = "torchft, 0.1 s heartbeat timeout"
+TORCHFT_TUNED = {f"torchft, {ms / 1000:g} s heartbeat timeout": ms for ms in (500, 100, 50, 20)}
 RAY = "Ray Train, defaults"
 RAY_TUNED = "Ray Train, tuned"
 
@@ -41,26 +41,26 @@ def experiment(setup: Setup) -> Experiment:
     shoal, peer = partial(partial, measure, setup.shoal_python), partial(partial, measure, setup.peer_python)
     sides = [
         Side(ELASTIC, shoal("shoal_loop", "recovery", "--min-workers=1")),
-        Side(TORCHFT_TUNED, peer("torchft_loop", "--heartbeat-timeout-ms=500")),
+        *(Side(name, peer("torchft_loop", f"--heartbeat-timeout-ms={ms}")) for name, ms in TORCHFT_TUNED.items()),
         Side(FIXED, shoal("shoal_loop", "recovery")),
         Side(RAY_TUNED, peer("ray_train", "--health-check-interval-s=0.1")),
         Side(PLAIN, shoal("shoal_plain")),
         Side(TORCHFT, peer("torchft_loop"), once=True),
-        Side(TORCHFT_EAGER, peer("torchft_loop", "--heartbeat-timeout-ms=100"), once=True),
         Side(RAY, peer("ray_train"), once=True),
     ]
     comparisons = [
         Comparison(
             "Pause after SIGKILL (s)",
             "pause",
-            [ELASTIC, FIXED, TORCHFT_TUNED, TORCHFT_EAGER, TORCHFT],
-            baseline=[TORCHFT_TUNED],
+            [ELASTIC, FIXED, *TORCHFT_TUNED, TORCHFT],
+            baseline=list(TORCHFT_TUNED),
             targets={ELASTIC: Target(1 / 4)},
+            lower_is_better=True,
         ),
         Comparison(
             "Committed steps redone",
             "redone",
-            [ELASTIC, FIXED, TORCHFT_TUNED, PLAIN, RAY_TUNED],
+            [ELASTIC, FIXED, *TORCHFT_TUNED, PLAIN, RAY_TUNED],
             targets={ELASTIC: Target(0), FIXED: Target(0)},
         ),
         Comparison(

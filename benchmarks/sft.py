@@ -9,8 +9,8 @@ and the second is the last in which memory grows.
 - Memory: the peak proportional set size of the whole process tree, from launch to exit, in units of 10^9
   bytes. For Shoal that includes its driver, its last checkpoint and its export. TRL saves nothing.
 
-TRL runs without activation checkpointing, in its fastest ways to split a step, and the best is the baseline.
-It is also shown with the allocator settings that Shoal gives its workers.
+TRL runs without activation checkpointing, in its fastest ways to split a step, and with the allocator settings that
+Shoal gives its workers. The best of those is the baseline. It is also shown once with the system's own allocator.
 """
 
 import json
@@ -34,6 +34,7 @@ TRL_SETTINGS = {
     "TRL, 1 row at a time": ["--micro-batch-size=1"],
     "TRL, 2 rows, padding-free": ["--micro-batch-size=2", "--padding-free"],
 }
+TRL_UNTUNED = "TRL, 1 row at a time, the system's allocator"
 
 
 def experiment(setup: Setup) -> Experiment:
@@ -46,14 +47,8 @@ def experiment(setup: Setup) -> Experiment:
 
     sides = [
         Side(SHOAL, partial(_measure_shoal, shoal, tokens)),
-        *(
-            Side(name, partial(_measure_trl, trl + flags, {}, tokens), once=bool(index))
-            for index, (name, flags) in enumerate(TRL_SETTINGS.items())
-        ),
-        *(
-            Side(f"{name}, Shoal's allocator", partial(_measure_trl, trl + flags, tuned, tokens), once=True)
-            for name, flags in TRL_SETTINGS.items()
-        ),
+        *(Side(name, partial(_measure_trl, trl + flags, tuned, tokens)) for name, flags in TRL_SETTINGS.items()),
+        Side(TRL_UNTUNED, partial(_measure_trl, [*trl, "--micro-batch-size=1"], {}, tokens), once=True),
         Side(SHOAL_SAVING, partial(_measure_shoal, [*shoal, "--checkpoint-every=2"], tokens), once=True),
     ]
     names = [side.name for side in sides]

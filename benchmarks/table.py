@@ -20,7 +20,8 @@ def rows(comparison: Comparison, results: Mapping[str, Sequence[Figures]]) -> It
     medians = {side: median(runs) for side, runs in values.items() if runs}
     # Without every candidate, the best of them is unknown.
     known = all(side in medians for side in comparison.baseline)
-    baseline = max(comparison.baseline, key=medians.__getitem__, default=None) if known else None
+    best = min if comparison.lower_is_better else max
+    baseline = best(comparison.baseline, key=medians.__getitem__, default=None) if known else None
 
     for index, (side, runs) in enumerate(values.items()):
         cells = [comparison.title if index == 0 else "", side]
