@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +16,8 @@ pytest_plugins = ["pytester", "tests.isolation", "tests.parallel", "tests.promis
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # A worker imports the test module of its function. These would be half of its time, unless the fork server has them.
 _function._WARM_PACKAGES += ("pytest.", "hypothesis.")
+# A shell starts its background jobs with SIGINT ignored, and the tests of Ctrl-C would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "shoal", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
