@@ -16,7 +16,7 @@ import pytest
 from shoal.cli._flags import build_parser
 
 PINNED = Path(__file__).with_name("public.txt")
-_PACKAGES = ("cluster", "engine", "errors", "queue", "rewards", "swarm", "train", "tune")
+PACKAGES = ("cluster", "engine", "errors", "queue", "rewards", "swarm", "train", "tune")
 _PROTOCOLS = ("__enter__", "__aenter__", "__iter__", "__len__", "__getitem__", "__add__")
 # Users get these, and never construct them.
 _GIVEN = re.compile(r"\.(BatchMeta|Node|\w*Result\w*|SampleQueue|\w+Stats|Step|TaskStatus|Transfer|Turn)$")
@@ -25,7 +25,7 @@ _GIVEN = re.compile(r"\.(BatchMeta|Node|\w*Result\w*|SampleQueue|\w+Stats|Step|T
 def public():
     """For each name, its parameters, bases or flags."""
     found = {}
-    for package in _PACKAGES:
+    for package in PACKAGES:
         module = importlib.import_module(f"shoal.{package}")
         for name in module.__all__:
             found |= _describe(f"{package}.{name}", getattr(module, name))
