@@ -15,7 +15,7 @@ pytest_plugins = ["pytester", "tests.isolation", "tests.parallel", "tests.promis
 # torch reads this as it is imported, which nothing above does.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # A worker imports the test module of its function. These would be half of its time, unless the fork server has them.
-_function._WARM_PACKAGES += ("pytest.", "hypothesis.")
+_function._WARM_PACKAGES += ("pytest.", "hypothesis.")  # noqa: SLF001
 # A shell starts its background jobs with SIGINT ignored, and the tests of Ctrl-C would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

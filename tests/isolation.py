@@ -66,7 +66,7 @@ def pytest_runtest_protocol(item, nextitem):
             report.longrepr = tuple(report.longrepr)
         item.ihook.pytest_runtest_logreport(report=report)
     item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
-    item.session._setupstate.teardown_exact(nextitem)
+    item.session._setupstate.teardown_exact(nextitem)  # noqa: SLF001
     return True
 
 

@@ -16,7 +16,7 @@ from shoal._base import atomic_writes
 from shoal._base import earlier_exports as kept_exports
 from shoal.cluster._environment import worker_environment
 from shoal.cluster._fork_server import server as _forkserver
-from shoal.cluster._fork_server.handle import spawner_for
+from shoal.cluster._fork_server.handle import fork_server_for
 from shoal.cluster._runtime import Exited, ProcessSpec
 from tests.support import ROOT
 
@@ -84,7 +84,7 @@ def command_killed_at(folder, number, words):
     log, trace, events = folder.with_suffix(".log"), folder.with_suffix(".writes"), queue.SimpleQueue()
     payload = json.dumps([str(folder), number, str(trace), list(map(str, words))]).encode()
     spec = ProcessSpec(entry="tests.killing:_command", payload=payload, log=log, preload=_DRIVER_MODULES)
-    spawner_for(environment := worker_environment()).spawn(spec, environment, events.put)
+    fork_server_for(environment := worker_environment()).spawn(spec, environment, events.put)
     while not isinstance(event := events.get(timeout=240), Exited):
         pass
     assert event.code in (0, -signal.SIGKILL), log.read_text()

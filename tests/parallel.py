@@ -17,6 +17,8 @@ LONGEST = [
     "grpo/test_faults.py",
     "grpo/test_training.py",
     "soak/test_soak.py",
+    "test_own_recipe.py",
+    "test_docs.py",
     "train/test_storage.py",
     "cli/test_sft.py",
     "test_package.py",

@@ -8,19 +8,23 @@ import itertools
 import re
 import textwrap
 
+from shoal.recipes import TrainConfig, settings_of
 from tests.released.test_names import PACKAGES, public
 from tests.support import ROOT
 
 PAGE = ROOT / "docs/reference.md"
 _OPENING = """# API reference
 
-Look up any public name here. The page is made from the docstrings, so `help(shoal.train.ElasticLoop)` shows the same text.
-A name that is not here is private, and may change in any release. The [README](../README.md#docs) lists the pages with examples.
+Look up any public name here. The page is made from the docstrings, so `help(shoal.train.ElasticLoop)` shows the same
+text. A name that is not here is private, and may change in any release. The [README](../README.md#docs) lists the pages
+with examples.
 """
 _SECTION = re.compile(r"^(Args|Attributes|Raises|Returns):\n((?: {4}.*\n?)+)", re.MULTILINE)
 
 
-def page():
+def make():
+    """Returns the page, and the public names that have no text."""
+    undocumented.clear()
     parts, homes, pinned = [_OPENING, " · ".join(f"[shoal.{name}](#shoal{name})" for name in PACKAGES)], {}, public()
     for package in PACKAGES:
         module = importlib.import_module(f"shoal.{package}")
@@ -35,7 +39,7 @@ def page():
             parts += _entry(module, name, value, members)
         if elsewhere:
             parts.append(textwrap.fill(f"This package also has {', '.join(elsewhere)}.", 120))
-    return "\n\n".join(part.strip() for part in parts if part) + "\n"
+    return "\n\n".join(part.strip() for part in parts if part) + "\n", undocumented
 
 
 def _entry(module, name, value, members):
@@ -50,6 +54,8 @@ def _entry(module, name, value, members):
     if issubclass(kind, BaseException):
         parts.append(f"It is a {' and a '.join(f'`{base.__name__}`' for base in kind.__bases__)}.")
     lines = []
+    if name == "HivemindStrategy":  # Its docstring says that the rest are Lightning's hooks.
+        members = {"num_peers", "shutdown"}
     for member in sorted(one for one in members if one[0] != "_"):
         found = getattr(kind, member, None)
         if member.startswith("async_") and member.removeprefix("async_") in members:
@@ -63,7 +69,7 @@ def _entry(module, name, value, members):
             lines.append(_item(member, _markdown(about)))
         elif not any(re.search(rf"`{member}`|\b{member}\b[\w, ]*:", base.__doc__ or "") for base in kind.__mro__[:-1]):
             _required(f"{name}.{member}", None)
-    return [*parts, "\n".join(lines)]
+    return [*parts, "Members:" if lines else "", "\n".join(lines)]
 
 
 def _required(name, text, kind=None):
@@ -90,11 +96,16 @@ def _constants():
 
 
 def _field(kind, member):
+    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+        if field.name == member and "help" in field.metadata:
+            return field.metadata["help"]
+    if issubclass(kind, TrainConfig) and member in (settings := settings_of(kind)):
+        return settings[member].meta.description
     for base in (base for base in kind.__mro__ if base.__module__.startswith("shoal")):
         for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(base)))):
-            if isinstance(node, ast.ClassDef | ast.FunctionDef):
-                if text := dict(_documented_assignments(node.body)).get(member):
-                    return text
+            body = node.body if isinstance(node, ast.ClassDef | ast.FunctionDef) else []
+            if text := dict(_documented_assignments(body)).get(member):
+                return text
     return None
 
 
@@ -125,5 +136,6 @@ def _markdown(docstring):
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page())
-    print(*undocumented, sep="\n")
+    text, missing = make()
+    PAGE.write_text(text)
+    print(*(f"{name} has no docstring." for name in missing), sep="\n")

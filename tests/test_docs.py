@@ -1,12 +1,13 @@
 """The code blocks of the README and the manual, with a tiny model in place of the one that they name."""
 
+# ruff: noqa: SLF001  (argparse has no public way to list a parser's flags)
+
 import contextlib
 import os
 import re
 import shlex
 import subprocess
 import sys
-import tempfile
 import tomllib
 from collections import Counter
 from pathlib import Path
@@ -18,6 +19,7 @@ import yaml
 from shoal import train
 from shoal.cli._flags import build_parser
 from shoal.errors import ConfigError
+from tests import reference
 from tests.cli.conftest import at_step, shoal, write_sums  # noqa: F401
 from tests.grpo.conftest import VARIETY, policy  # noqa: F401
 from tests.support import ROOT, events, read_lines, status
@@ -32,17 +34,21 @@ ELSEWHERE = {
     ("models", "sh"): (1, "cli/test_exports.py"),
     ("object-storage", "sh"): (1, "train/test_storage.py"),
     ("queue", "python"): (1, "queue/test_calls.py"),
-    ("rewards", "python"): (3, "grpo/test_manual.py"),
+    ("recipes", "python"): (1, "api/test_manual.py"),
+    ("rewards", "python"): (4, "grpo/test_manual.py"),
     ("rewards", "sh"): (2, "grpo/test_manual.py"),
+    ("rollouts", "python"): (2, "grpo/test_from_python.py"),
     ("swarm", "python"): (1, "swarm/test_strategy.py"),
     ("tuning", "python"): (1, "tune/test_trainers.py"),
 }
 HERE = {
     **{("README", "sh"): 3, ("benchmarks", "sh"): 1, ("data", "sh"): 1, ("grpo", "sh"): 1, ("migrating", "diff"): 2},
     **{("clusters", "sh"): 3, ("clusters", "python"): 1, ("clusters", "yaml"): 1, ("swarm", "console"): 1},
-    **{("trainer", "python"): 5, ("tuning", "toml"): 1, ("resuming", "sh"): 1, ("resuming", "python"): 1},
+    **{("trainer", "python"): 2, ("tuning", "toml"): 1, ("resuming", "sh"): 1, ("resuming", "python"): 1},
+    **{("elastic-loop", "python"): 2, ("guarantees", "python"): 1, ("own-recipe", "python"): 2, ("gpus", "sh"): 1},
+    **{("command", "sh"): 1, ("run-directory", "python"): 1},
 }
-EXAMPLES = {"demo.py", "digits.py", "gsm8k.toml", "sweep.toml", "three_stages.py"}
+EXAMPLES = {"demo.py", "digits.py", "gsm8k.toml", "noisy_labels.py", "sweep.toml", "three_stages.py"}
 
 
 def fenced(page):
@@ -153,42 +159,57 @@ def test_the_porting_guides_imports():
         assert names["TorchTrainer"] is train.TorchTrainer
 
 
-def left_to_the_reader():
-    """The names that the trainer's page uses and does not define."""
-    inputs = torch.randn(128, 4, generator=torch.Generator().manual_seed(0))
-    dataset = torch.utils.data.TensorDataset(inputs, inputs.argmax(1))
-
-    def train_one_epoch(model, loader):
-        for batch, labels in loader:
-            (loss := torch.nn.functional.cross_entropy(model(batch), labels)).backward()
-        return loss.item()
-
-    return {name: getattr(train, name) for name in train.__all__} | {
-        **{"torch": torch, "tempfile": tempfile, "DataLoader": torch.utils.data.DataLoader, "dataset": dataset},
-        **{"Model": lambda: torch.nn.Linear(4, 4), "load_dataset": lambda: dataset, "train_one_epoch": train_one_epoch},
-        "cross_entropy": torch.nn.functional.cross_entropy,
-    }
-
-
 def test_the_trainers_page():
-    fit, elastic, source, plain, nodes = blocks("trainer", "python")
-    exec(elastic + fit, names := left_to_the_reader())
-    assert len(names["result"].metrics_dataframe) == 4 and torch.load("final.pt").keys() == {"weight", "bias"}
-    exec(plain + fit.replace('"first"', '"second"'), names)
-    assert torch.load(f"{names['result'].checkpoint.path}/model.pt")[0] == 10
-
-    model = torch.nn.Linear(1, 1)
-    names |= {
-        "model": model,
-        "optimizer": torch.optim.SGD(model.parameters(), 0.1),
-        "play": lambda model, seed: seed[1],
-    }
-    names["loss_fn"] = lambda model, games: ((model(games[:, None] / 64) - 1).square().sum(), len(games))
-    exec(source, names)
-    losses = [step.loss for step, _ in zip(names["loop"], range(50), strict=False)]
-    assert losses[-1] < losses[0] / 10
+    plain, nodes = blocks("trainer", "python")
+    exec(plain, names := {})
+    assert names["result"].metrics["loss"] < 1e-3 and torch.load(f"{names['result'].checkpoint.path}/model.pt")[0] == 5
     exec(nodes, names)
     assert names["node"].resources == {"licence": 1} and not names["cluster"].nodes
+
+
+def test_the_elastic_loops_page(capsys):
+    script, source = blocks("elastic-loop", "python")
+    exec(script, {})
+    assert eval(capsys.readouterr().out)["loss"] < 0.5 and torch.load("final.pt").keys() == {"weight", "bias"}
+    exec(source, names := {})
+    assert names["losses"][-1] < 0.01
+
+
+def test_the_guarantees_example():
+    exec(*blocks("guarantees", "python"), names := {})
+    assert len(names["killed"].history) == 8 and "worker_lost" in Path(names["killed"].path, "events.jsonl").read_text()
+
+
+def test_the_pages_on_the_command_and_the_run_directory(shoal, policy, capsys):  # noqa: F811
+    *_, shown = [shoal(*tiny(words, policy)) for words in commands("command", "shoal")]
+    assert "finished" in shown.out
+    exec(*blocks("run-directory", "python"), {})
+    assert capsys.readouterr().out.splitlines()[1] == "2"
+    Path("train.jsonl").rename("rows.jsonl")
+    shoal(*tiny(*commands("gpus", "shoal"), policy), "--steps", 1)
+    assert Path("runs/a/model/config.json").exists()
+
+
+def test_the_page_on_your_own_recipe(policy):  # noqa: F811
+    focal, longer = blocks("own-recipe", "python")
+    exec(focal.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(policy)), names := {})
+    assert 0 <= names["run"].metrics["likely"] <= 1
+    exec(longer, names)
+    assert names["run_recipe"](names["recipe"], model=policy, data="train.jsonl", out="b", steps=1).metrics["rows"] == 8
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_example_recipe_withstands_wrong_labels():
+    printed = subprocess.check_output([sys.executable, ROOT / "examples/noisy_labels.py"], text=True)
+    plain, robust = map(float, re.findall(r"\d\.\d+$", printed, re.MULTILINE)[-2:])
+    assert robust > plain
+
+
+def test_the_reference_has_every_public_name_and_is_current():
+    text, undocumented = reference.make()
+    assert undocumented == []
+    assert text == reference.PAGE.read_text(), "Write it again: python -m tests.reference"
 
 
 def test_the_page_on_resuming(shoal, policy):  # noqa: F811
@@ -252,6 +273,7 @@ def test_the_clusters_page(policy, s3, monkeypatch):  # noqa: F811
 
         exec(
             *blocks("clusters", "python"),
-            left_to_the_reader() | {"train_fn": lambda: train.report({"pid": os.getpid()})},
+            {name: getattr(train, name) for name in train.__all__}
+            | {"train_fn": lambda: train.report({"pid": os.getpid()})},
         )
         assert read_lines(*Path().glob("runs/*/metrics.jsonl"))[0]["pid"] != os.getpid()

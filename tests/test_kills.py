@@ -8,10 +8,10 @@ import shutil
 import pytest
 
 from shoal._base.earlier_exports import lasting_name
-from shoal._base.export_record import RECORD, read_record, write_record
+from shoal._base.export_record import EXPORT_RECORD, read_record, write_record
 from shoal._base.paths import files_in
 from shoal._runs.checkpoint_staging import StagingFolder
-from shoal._runs.checkpoint_store import CheckpointStore, scan
+from shoal._runs.checkpoint_store import CheckpointStore, find_checkpoints
 from shoal._runs.run_directory import RunDirectory
 from shoal.engine._state.export_folder import ExportFolder
 from shoal.train import CheckpointConfig
@@ -43,7 +43,7 @@ def weights_of(step, shards=1):
 
 def whole_checkpoints(run):
     """Their steps."""
-    return [stored.manifest.step for stored in scan(run / "checkpoints")[0] if stored.damage() is None]
+    return [stored.manifest.step for stored in find_checkpoints(run / "checkpoints")[0] if stored.damage() is None]
 
 
 def save_and_publish(run, step):
@@ -80,12 +80,12 @@ def test_a_kill_at_every_write_of_a_save_and_an_export_loses_nothing(tmp_path, n
             else:
                 assert holds(model, weights_of(read_record(model).step) | STAYING)
                 assert holds(model, SHADOWING) or not (model / "mine.safetensors").exists()
-            assert any(holds(path.parent, weights_of(1) | SHADOWING) for path in run.rglob(RECORD))
+            assert any(holds(path.parent, weights_of(1) | SHADOWING) for path in run.rglob(EXPORT_RECORD))
             assert holds(base, weights_of(1)) or not base.exists()
             assert whole_checkpoints(run)
             extend() if again is None else killed_at(run, again, extend, nfs=nfs)
 
-        assert set(files_in(model)) == {RECORD, *export_of(2), *STAYING} and holds(model, export_of(2) | STAYING)
+        assert set(files_in(model)) == {EXPORT_RECORD, *export_of(2), *STAYING} and holds(model, export_of(2) | STAYING)
         assert holds(base, weights_of(1) | SHADOWING) and not (base / "q4.gguf").exists()
         assert (model / ".git/refs").is_dir() and whole_checkpoints(run) == [2] and not list(run.glob(".model*"))
         if not was_killed:
@@ -129,7 +129,7 @@ def test_a_kill_at_every_write_of_an_engines_export_loses_nothing(tmp_path, mine
             assert shards == (1, 1) or not (folder / "config.json").exists()
 
         export(folder, 2)
-        assert set(files_in(folder)) == {RECORD, *export_of(2, shards[1]), *mine} and holds(folder, new | mine)
+        assert set(files_in(folder)) == {EXPORT_RECORD, *export_of(2, shards[1]), *mine} and holds(folder, new | mine)
         assert list(folder.parent.iterdir()) == [folder]
         if not was_killed:
             break

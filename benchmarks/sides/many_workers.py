@@ -85,7 +85,7 @@ def simulate(orders: Connection) -> None:
 
 
 class Runtime(_LocalRuntime):
-    """Nodes and reservations are the embedded cluster's own."""
+    """Nodes and reservations are the local cluster's own."""
 
     def __init__(self, orders: Connection) -> None:
         super().__init__()
@@ -104,6 +104,9 @@ class Runtime(_LocalRuntime):
         self._processes[slot] = _Process(notify, kill)
         self._orders.send(boot)
         notify(Started(1))
+
+    def kill_one(self) -> None:
+        self.stop(next(iter(self._processes)))
 
 
 class Meter(Callback):
@@ -125,7 +128,7 @@ class Meter(Callback):
             self.lap("warm")
         elif metrics["step"] == LAST:
             self.lap("step", LAST - FIRST)
-            self.runtime.stop(next(iter(self.runtime._processes)))
+            self.runtime.kill_one()
         elif self.whole_again:
             self.lap("recovery")
             raise Measured
@@ -143,10 +146,10 @@ def measure(count: int, folder: Path) -> dict[str, float]:
     simulator = multiprocessing.get_context("spawn").Process(target=simulate, args=(theirs,), daemon=True)
     simulator.start()
     cluster = LocalCluster([])
-    cluster._runtime = Runtime(ours)
+    cluster.runtime = Runtime(ours)
     for _ in range(count // NODE_SIZE):
         cluster.add_node(cpus=NODE_SIZE)
-    meter = Meter(cluster._runtime)
+    meter = Meter(cluster.runtime)
     config = RunConfig(storage_path=str(folder), callbacks=[meter])
     try:
         DataParallelTrainer(print, scaling_config=ScalingConfig(count), run_config=config, cluster=cluster).fit()

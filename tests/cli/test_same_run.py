@@ -53,7 +53,7 @@ def test_every_setting_is_either_compared_or_free_to_change():
 
 
 def test_the_fingerprint_covers_every_byte_of_every_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("shoal._lm.weights_fingerprint._PIECE_BYTES", 8)
+    monkeypatch.setattr("shoal._lm.weights_fingerprint._CHUNK_BYTES", 8)
     monkeypatch.setattr("shoal._lm.weights_fingerprint._READ_BYTES", 4)
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / "pytorch_model.bin.index.json").write_text('{"metadata": {}, "weight_map": {"a": "1", "b": "2"}}')
@@ -233,10 +233,10 @@ def test_a_rewards_failure_lets_only_that_reward_be_mended(tmp_path, kind, messa
         return read_code(parse_rewards([f"{tmp_path / first}:first", "exact", f"{tmp_path}/a.py:second"]))
 
     before, error = read().fact, ErrorStatus("", kind, message)
-    assert read(edited="data.py").mends(before, error) and read(edited="shared.py").mends(before, error)
-    assert not read(edited="a.py").mends(before, error)
-    assert not read("other.py").mends(before, error)
-    assert not read(edited="data.py").mends(before, ErrorStatus("", "OSError", "No space left on device"))
+    assert read(edited="data.py").fixes_error(before, error) and read(edited="shared.py").fixes_error(before, error)
+    assert not read(edited="a.py").fixes_error(before, error)
+    assert not read("other.py").fixes_error(before, error)
+    assert not read(edited="data.py").fixes_error(before, ErrorStatus("", "OSError", "No space left on device"))
 
 
 FILES = {

@@ -27,10 +27,9 @@ def test_flags_override_the_file_and_the_file_the_defaults(tmp_path):
     assert (config.steps, config.epochs) == (3, None)
 
 
-def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path):
-    assert from_toml(tmp_path, "\r\nBatch-Size = 4\r\n", "utf-8-sig") == from_toml(tmp_path, "batch_size = 4")
-    with pytest.raises(ConfigError, match="Save it as UTF-8"):
-        from_toml(tmp_path, "batch_size = 4", "utf-16")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path, encoding):
+    assert from_toml(tmp_path, "\r\nBatch-Size = 4\r\n", encoding) == from_toml(tmp_path, "batch_size = 4")
 
 
 @pytest.mark.parametrize(

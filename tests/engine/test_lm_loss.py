@@ -188,8 +188,8 @@ def test_each_gradient_is_accumulated_once(family, tmp_path):
 def test_a_checkpointed_layer_that_ends_in_a_product(tmp_path):
     model = load_model(save_tiny_model(tmp_path), device=CPU, dtype="float32", activation_checkpointing=True)
     layer = model.model.layers[-1]
-    checkpoint = layer._gradient_checkpointing_func  # noqa: SLF001, RUF100
-    layer._gradient_checkpointing_func = lambda run, *args: checkpoint(lambda x: run(x) * x, *args)  # noqa: SLF001, RUF100
+    checkpoint = layer._gradient_checkpointing_func  # noqa: SLF001
+    layer._gradient_checkpointing_func = lambda run, *args: checkpoint(lambda x: run(x) * x, *args)  # noqa: SLF001
     criterion = TargetLoss(model)
 
     assert gradients(model, criterion(model, pack(make_rows()))[0])

@@ -124,7 +124,7 @@ def test_a_reward_that_stopped_the_run_may_be_mended():
         return read_code(parse_rewards([in_a_notebook(f"make({first})"), in_a_notebook(f"Counter({second})")]))
 
     error = ErrorStatus("", "DataError", "Rewards failed on most samples: 9 of the last 9. Most often, closure raised")
-    assert code(2, 1).mends(code(1, 1).fact, error) and not code(1, 2).mends(code(1, 1).fact, error)
+    assert code(2, 1).fixes_error(code(1, 1).fact, error) and not code(1, 2).fixes_error(code(1, 1).fact, error)
 
 
 @pytest.mark.parametrize(

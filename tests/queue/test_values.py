@@ -92,8 +92,8 @@ def test_every_dtype_keeps_its_bits_in_every_layout(either):
         values = noise(dtype, 7, 3)
         data = {"dense": noise(dtype, 3, 5), "scalars": noise(dtype, 3), "jagged": jagged(values, [0, 2, 2, 7])}
         sizes = torch.tensor([[2, 3], [0, 3], [3, 5]])
-        layout = torch._nested_compute_contiguous_strides_offsets(sizes)  # noqa: SLF001, RUF100
-        data["strided"] = torch._nested_view_from_buffer(values.flatten(), sizes, *layout)  # noqa: SLF001, RUF100
+        layout = torch._nested_compute_contiguous_strides_offsets(sizes)  # noqa: SLF001
+        data["strided"] = torch._nested_view_from_buffer(values.flatten(), sizes, *layout)  # noqa: SLF001
         assert_round_trip(either, data)
 
 

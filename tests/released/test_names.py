@@ -3,6 +3,8 @@
 `python -m tests.released.test_names` writes that file again. It accepts only optional additions.
 """
 
+# ruff: noqa: SLF001  (argparse has no public way to list a parser's flags)
+
 import argparse
 import dataclasses
 import importlib
@@ -16,10 +18,12 @@ import pytest
 from shoal.cli._flags import build_parser
 
 PINNED = Path(__file__).with_name("public.txt")
-PACKAGES = ("cluster", "engine", "errors", "queue", "rewards", "swarm", "train", "tune")
+PACKAGES = ("cluster", "engine", "errors", "queue", "recipes", "rewards", "rollouts", "swarm", "train", "tune")
 _PROTOCOLS = ("__enter__", "__aenter__", "__iter__", "__len__", "__getitem__", "__add__")
 # Users get these, and never construct them.
-_GIVEN = re.compile(r"\.(BatchMeta|Node|\w*Result\w*|SampleQueue|\w+Stats|Step|TaskStatus|Transfer|Turn)$")
+_GIVEN = re.compile(
+    r"\.(BatchMeta|Node|Run|Learner|Job|\w*Result\w*|SampleQueue|\w+Stats|Step|TaskStatus|Transfer|Turn)$"
+)
 
 
 def public():
@@ -69,7 +73,8 @@ def _command(name, parser):
             for word, inner in action.choices.items():
                 found |= _command(f"{name} {word}", inner)
     flags = [flag for action in parser._actions for flag in action.option_strings if flag not in ("-h", "--help")]
-    return found | {name: [action.dest for action in parser._actions if not action.option_strings] + flags}
+    positional = [] if found else [action.dest for action in parser._actions if not action.option_strings]
+    return found | {name: positional + flags}
 
 
 def pinned():

@@ -23,7 +23,7 @@ from shoal._base.fault_points import fault_hooks
 from shoal.cli import main
 from shoal.errors import ConfigError
 from shoal.recipes._progress import Display
-from shoal.train._loop.batches import Order
+from shoal.train._loop.batches import SampleOrder
 from tests.cli import reference
 from tests.cli.conftest import data, metrics, model, sft, shoal, tiny_folder, write_sums  # noqa: F401
 from tests.grpo.conftest import SMALL, VARIETY, assert_same_weights, policy, samples  # noqa: F401
@@ -128,7 +128,7 @@ def test_two_unlike_peers_match_diloco_in_plain_pytorch(swarm, model, data, tmp_
     swarm.finish()
 
     seeds = [json.loads((run / "identity.json").read_text())["seed"] for run in runs]
-    orders = [Order(20, size, seed, shuffle=True) for size, seed in zip((8, 2), seeds, strict=True)]
+    orders = [SampleOrder(20, size, seed, shuffle=True) for size, seed in zip((8, 2), seeds, strict=True)]
     batches = [[order.samples(step) for step in range(8)] for order in orders]
     plain = plain_diloco(model, reference.encode(model, data), batches, 0.7, 0.9)
     first, ours, theirs = (
@@ -259,7 +259,7 @@ def test_bad_input_is_refused_with_the_cause(swarm, sft, model, tmp_path, monkey
     assert "--swarm-steps needs --swarm" in sft("--swarm-steps", 4, expect=2).err
     assert not told(tmp_path / "a", "peer_joined")
 
-    secret.write_text(f"{SECRET}\r\n", "utf-8-sig")
+    secret.write_text(f"{SECRET}\r\n", "utf-16")
     swarm.start("b", "--swarm-secret-file", secret)
     swarm.finish()
     assert "would lock them out" in refused("--swarm", "new", "--out", tmp_path / "a", "--steps", 9)

@@ -8,7 +8,7 @@ import msgspec
 import xxhash
 
 from shoal._base.checksums import sum_file
-from shoal._base.export_record import RECORD, Record
+from shoal._base.export_record import EXPORT_RECORD, ExportRecord
 from shoal._runs.checkpoint_manifest import MANIFEST
 
 
@@ -32,8 +32,8 @@ def write_checkpoint(root, name, sequence, files):
 
 def write_model(root, step, files):
     path = write_folder(root / "model", files)
-    record = Record(1, step, list(files), uuid.uuid4().hex, {file: sum_file(path / file) for file in files})
-    (path / RECORD).write_bytes(msgspec.json.encode(record))
+    record = ExportRecord(1, step, list(files), uuid.uuid4().hex, {file: sum_file(path / file) for file in files})
+    (path / EXPORT_RECORD).write_bytes(msgspec.json.encode(record))
 
 
 def whole_checkpoints(objects):

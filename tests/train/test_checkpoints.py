@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from shoal._base import atomic_writes, files_in
 from shoal._runs import retrying
 from shoal._runs.checkpoint_manifest import MANIFEST
-from shoal._runs.checkpoint_staging import Staged, StagingFolder, SummingWriter
+from shoal._runs.checkpoint_staging import StagedFiles, StagingFolder, SummingWriter
 from shoal._runs.checkpoint_store import CheckpointStore
 from shoal._runs.run_directory import RunDirectory
 from shoal.errors import RunDirectoryError, TrainingFailedError
@@ -137,7 +137,7 @@ def test_once_a_second_rank_has_given_files_only_whole_rounds_stand(order, cut, 
     outcomes = []
     for turn, rank in enumerate(order[:cut]):
         outcomes += ledger.staging(rank)
-        outcomes += ledger.report(rank, Report({}, None, Staged(f"{rank}.{turn}", {}), None), turn * pace)
+        outcomes += ledger.report(rank, Report({}, None, StagedFiles(f"{rank}.{turn}", {}), None), turn * pace)
     for outcome in outcomes + ledger.close(frozenset(lost)):
         match outcome:
             case Publish(one):
@@ -182,7 +182,7 @@ def test_further_reports_by_rank_0_never_part_a_checkpoints_files(chance, third_
 
     while any(programs):
         rank, now = chance.choice([rank for rank in range(3) if programs[rank]]), now + pace
-        staged = None if (epoch := programs[rank].pop(0)) is None else Staged(f"{epoch}-{rank}", {})
+        staged = None if (epoch := programs[rank].pop(0)) is None else StagedFiles(f"{epoch}-{rank}", {})
         if staged is not None:
             carry_out(ledger.staging(rank))
         carry_out(ledger.report(rank, Report({}, None, staged, None), now))
@@ -275,7 +275,7 @@ def play(*programs, ledger=None, **options):
                 given = dict(file.split("=") for file in program[turn].split())
                 made = {"metrics": {}, "name": None} | {key: make(rank, given) for key, make in options.items()}
                 outcomes += ledger.staging(rank)
-                outcomes += ledger.report(rank, Report(made["metrics"], None, Staged("", given), made["name"]), 0)
+                outcomes += ledger.report(rank, Report(made["metrics"], None, StagedFiles("", given), made["name"]), 0)
     for outcome in outcomes + ledger.close(frozenset()):
         if isinstance(outcome, Refuse):
             return outcome.why
@@ -360,7 +360,7 @@ def publish(store, metrics, *ranks, name=None, **options):
             for file, text in texts.items():
                 with stage.create(file) as writer:
                     writer.write(text.encode())
-        parts.append(Staged(stage.staged.folder, stage.staged.files, rank))
+        parts.append(StagedFiles(stage.staged.folder, stage.staged.files, rank))
     stored = store.publish(parts, name, metrics, **options)
     store.prune()
     return stored

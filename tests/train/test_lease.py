@@ -18,7 +18,7 @@ import pytest
 from shoal._runs.buckets import bucket
 from shoal._runs.checkpoint_manifest import MANIFEST
 from shoal._runs.object_storage import lease
-from shoal._runs.object_storage.directory import directory_at, reading
+from shoal._runs.object_storage.directory import directory_at, open_for_reading
 from shoal.errors import RunDirectoryError
 from tests.support import wait_for
 from tests.train.s3 import error_answer
@@ -131,7 +131,7 @@ def test_a_live_run_is_seen_and_left_alone_though_its_clock_is_slow(s3, machine,
         entered.append(first.store())
         with pytest.raises(RunDirectoryError, match="already live"), machine("b"):
             pass
-        with reading(first.location) as found:
+        with open_for_reading(first.location) as found:
             assert found.read_status().state == "starting"
     with machine("b") as second:  # at once, since the first has released the lease
         assert second.before.state == "stopped"
@@ -144,7 +144,7 @@ def test_status_tells_a_dead_driver_from_a_live_one(s3, machine, monkeypatch, on
     (driver := machine("a", url).__enter__()).store()
 
     def state():
-        with reading(machine("b", url).location) as found:
+        with open_for_reading(machine("b", url).location) as found:
             return found.read_status().state
 
     assert state() == "starting"

@@ -14,7 +14,7 @@ import pytest
 from fsspec import AbstractFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
-from shoal._base.export_record import RECORD
+from shoal._base.export_record import EXPORT_RECORD
 from shoal._runs.buckets import bucket as buckets
 from shoal._runs.buckets.bucket import ABSENT, Bucket, ConflictError, Contents, Entry
 from shoal._runs.checkpoint_manifest import MANIFEST, UNFINISHED
@@ -93,7 +93,7 @@ class Driver:
 
 def whole_models(objects):
     """The weights of each complete export, by its folder."""
-    folders = [name.removesuffix(f"/{RECORD}") for name in objects if name.endswith(RECORD)]
+    folders = [name.removesuffix(f"/{EXPORT_RECORD}") for name in objects if name.endswith(EXPORT_RECORD)]
     assert all(f"{folder}/config.json" in objects for folder in folders if not folder.startswith(".incoming"))
     return {folder: objects.get(f"{folder}/model.safetensors") for folder in folders}
 

@@ -1,7 +1,7 @@
 """Recovery under NCCL, on a CPU. gloo carries the tensors, and `Backend` blocks wherever torch's NCCL backend does."""
 
 # The stand-ins for NCCL need the private members of torch that Shoal calls.
-# ruff: noqa: SLF001, RUF100
+# ruff: noqa: SLF001
 
 import collections
 import contextlib

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from shoal._base.checks import check_choice, check_count, check_kind, check_positive, check_range
     from shoal._base.checksums import FileSum, sum_file
     from shoal._base.earlier_exports import (
-        KEPT,
+        EXPORTS_FOLDER,
         finish_replacing,
         is_runs_export,
         keep_aside,
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     )
     from shoal._base.eval_mode import evaluation_mode
     from shoal._base.export_record import (
-        RECORD,
-        Record,
+        EXPORT_RECORD,
+        ExportRecord,
         is_as_written,
         is_loaded,
         parse_record,
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from shoal._base.json_lines import JsonLines
     from shoal._base.locks import is_locked, release_lock, take_lock, try_lock
     from shoal._base.loop_clock import LoopClock
-    from shoal._base.memory_saver import EXTRA, get_tms_env_vars, worker_variables
+    from shoal._base.memory_saver import MEMORY_SAVER_MISSING, get_tms_env_vars, worker_variables
     from shoal._base.model_files import copy_side_files, side_files
     from shoal._base.msgpack_values import decode_value, encode_value
     from shoal._base.output_paths import OutputKind

@@ -13,10 +13,10 @@ import stat
 from pathlib import Path
 
 from shoal._base.atomic_writes import exchange, flush_to_disk, link_or_copy
-from shoal._base.export_record import RECORD, Record, is_as_written, is_loaded, read_record
+from shoal._base.export_record import EXPORT_RECORD, ExportRecord, is_as_written, is_loaded, read_record
 from shoal._base.paths import files_in, listed
 
-KEPT = "exports"
+EXPORTS_FOLDER = "exports"
 _LINK = Path("..", "model")
 _INCOMING, _OUTGOING = ".model-incoming-", ".model-outgoing"
 
@@ -25,15 +25,23 @@ _log = logging.getLogger("shoal")
 
 def is_runs_export(folder: Path) -> bool:
     """Whether it is the `model/` of a recipe's run, or an export that one has kept. The path must be resolved."""
-    run = folder.parent.parent if folder.parent.name == KEPT else folder.parent if folder.name == "model" else None
-    return run is not None and all(map(Path.is_file, (run / "identity.json", run / "config.toml", folder / RECORD)))
+    run = (
+        folder.parent.parent
+        if folder.parent.name == EXPORTS_FOLDER
+        else folder.parent
+        if folder.name == "model"
+        else None
+    )
+    return run is not None and all(
+        map(Path.is_file, (run / "identity.json", run / "config.toml", folder / EXPORT_RECORD))
+    )
 
 
 def kept_exports(folder: Path) -> list[Path]:
     """The earlier exports of the run whose `model/` this is or was, from the latest step to the earliest."""
     if (model := folder.resolve()).name != "model":
         return []
-    paths = (path for path in (model.parent / KEPT).glob("*") if not path.is_symlink())
+    paths = (path for path in (model.parent / EXPORTS_FOLDER).glob("*") if not path.is_symlink())
     steps = {path: record.step for path in paths if (record := read_record(path))}
     return sorted(steps, key=lambda path: (-steps[path], path))
 
@@ -78,7 +86,7 @@ def finish_replacing(run: Path) -> None:
 
 def keep_aside(run: Path, folder: Path, name: str) -> Path:
     """Moves a folder into the run's `exports/`, under this name or the next free one, and returns its new path."""
-    (run / KEPT).mkdir(exist_ok=True)
+    (run / EXPORTS_FOLDER).mkdir(exist_ok=True)
     if (kept := _free_name(run, name)).is_symlink():
         kept.unlink()
     with contextlib.suppress(OSError):  # A folder that has been made read-only cannot move to another parent.
@@ -91,7 +99,7 @@ def keep_aside(run: Path, folder: Path, name: str) -> Path:
 def _swap_in(incoming: Path, model: Path, outgoing: Path) -> None:
     if model.exists():
         _link_user_files(model, incoming)
-    for link in filter(_is_our_link, (model.parent / KEPT).glob("*")):
+    for link in filter(_is_our_link, (model.parent / EXPORTS_FOLDER).glob("*")):
         link.unlink()
     if model.exists():
         if exchange(incoming, model):
@@ -121,11 +129,11 @@ def _link_user_files(earlier: Path, new: Path) -> None:
         shutil.copytree(earlier, new, symlinks=True, ignore=left_behind, copy_function=link, dirs_exist_ok=True)
 
 
-def _stays_in_model(folder: Path, name: str, record: Record | None) -> bool:
+def _stays_in_model(folder: Path, name: str, record: ExportRecord | None) -> bool:
     """Whether an entry is the user's own, and cannot change which model loads from the folder."""
     if record is not None and name in record.files and not record.sums:
         return False  # Without checksums, a copy of the folder would look like an edit of each file.
-    return name != RECORD and not is_loaded(name) and not is_as_written(folder, name, record)
+    return name != EXPORT_RECORD and not is_loaded(name) and not is_as_written(folder, name, record)
 
 
 def _keep_earlier(earlier: Path, model: Path) -> None:
@@ -135,7 +143,7 @@ def _keep_earlier(earlier: Path, model: Path) -> None:
     for name in files_in(earlier):
         # The export's own weights are not read again only to say whether they have been edited.
         is_weights = record is not None and name in record.files and name.endswith(".safetensors")
-        if name != RECORD and not is_weights and not is_as_written(earlier, name, record):
+        if name != EXPORT_RECORD and not is_weights and not is_as_written(earlier, name, record):
             # On a disk without hard links, a user's file has been copied.
             is_copied = not is_loaded(name) and (model / name).exists() and not is_as_written(model, name, new)
             (stayed if is_copied else left).append(name)
@@ -143,8 +151,8 @@ def _keep_earlier(earlier: Path, model: Path) -> None:
     if stayed and not is_same_step:
         text = "These files of yours are still in %s, and were made for the earlier weights: %s."
         _log.warning(text, model, listed(stayed))
-    if all(path.name == RECORD for path in earlier.iterdir()):
-        (earlier / RECORD).unlink(missing_ok=True)
+    if all(path.name == EXPORT_RECORD for path in earlier.iterdir()):
+        (earlier / EXPORT_RECORD).unlink(missing_ok=True)
         earlier.rmdir()
         return
     name = "replaced" if record is None else f"step-{record.step}"
@@ -181,7 +189,7 @@ def _is_same_file(path: Path, other: Path) -> bool:
 
 def _free_name(run: Path, name: str) -> Path:
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    return next(path for one in names if not os.path.lexists(path := run / KEPT / one) or _is_our_link(path))
+    return next(path for one in names if not os.path.lexists(path := run / EXPORTS_FOLDER / one) or _is_our_link(path))
 
 
 def _is_our_link(path: Path) -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 from shoal._base.extras import install_line
 from shoal.errors import ConfigError
 
-EXTRA = f"torch-memory-saver is not installed. {install_line('cuda')}"
+MEMORY_SAVER_MISSING = f"torch-memory-saver is not installed. {install_line('cuda')}"
 
 
 def get_tms_env_vars() -> dict[str, str]:
@@ -22,7 +22,7 @@ def get_tms_env_vars() -> dict[str, str]:
     if torch is None or not found:
         return {}
     if (saver := _folder_of("torch_memory_saver")) is None:
-        raise ConfigError(EXTRA)
+        raise ConfigError(MEMORY_SAVER_MISSING)
     if not (hooks := sorted(saver.parent.glob(f"torch_memory_saver_hook_mode_preload_cu{found[1]}.*.so"))):
         raise ConfigError(f"torch-memory-saver has no build for CUDA {found[1]}, which this torch uses. Upgrade it.")
     # The hook links to the CUDA runtime, which pip installs where the loader does not look.

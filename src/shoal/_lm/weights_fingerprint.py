@@ -11,7 +11,7 @@ import xxhash
 from shoal._lm.source import STANDARD_WEIGHTS, weight_files
 from shoal.errors import ConfigError
 
-_PIECE_BYTES = 32 << 20  # Stored fingerprints depend on it.
+_CHUNK_BYTES = 32 << 20  # Stored fingerprints depend on it.
 _READ_BYTES = 1 << 20
 _THREADS = 8
 _SAMPLES, _SAMPLE_BYTES = 256, 1 << 14
@@ -24,12 +24,12 @@ def fingerprint(folder: Path) -> str:
     """A hash of a model's config and of every byte of its weights, wherever they are."""
     try:
         files = weight_files(folder)
-        chunks = [(file, start) for file in files for start in range(0, file.stat().st_size, _PIECE_BYTES)]
+        chunks = [(file, start) for file in files for start in range(0, file.stat().st_size, _CHUNK_BYTES)]
         digest = xxhash.xxh3_128((folder / "config.json").read_bytes())
         threads = ThreadPoolExecutor(_THREADS, "shoal-fingerprint")
         tell_at = time.monotonic() + _QUIET_S
         try:
-            for done, part in enumerate([threads.submit(_hash_piece, *chunk) for chunk in chunks]):
+            for done, part in enumerate([threads.submit(_hash_chunk, *chunk) for chunk in chunks]):
                 while not wait([part], max(tell_at - time.monotonic(), 0)).done:
                     text = "Waiting to read all the weights in %s, by which a run knows its model: %d%% so far."
                     _log.warning(text, folder, 100 * done // len(chunks))
@@ -59,10 +59,10 @@ def sampled_fingerprint(folder: Path, *, standard_names: bool = False) -> str | 
     return digest.hexdigest()
 
 
-def _hash_piece(path: Path, start: int) -> bytes:
+def _hash_chunk(path: Path, start: int) -> bytes:
     digest = xxhash.xxh3_128()
     with path.open("rb") as file:
         file.seek(start)
-        for _ in range(_PIECE_BYTES // _READ_BYTES):
+        for _ in range(_CHUNK_BYTES // _READ_BYTES):
             digest.update(file.read(_READ_BYTES))
     return digest.digest()

@@ -12,13 +12,13 @@ if TYPE_CHECKING:
     from shoal._runs.callback import Callback
     from shoal._runs.checkpoint import Checkpoint
     from shoal._runs.checkpoint_config import CheckpointConfig, check_folder_name
-    from shoal._runs.checkpoint_staging import Staged, StagingFolder, SummingWriter
-    from shoal._runs.checkpoint_store import CheckpointStore, Stored, scan
+    from shoal._runs.checkpoint_staging import StagedFiles, StagingFolder, SummingWriter
+    from shoal._runs.checkpoint_store import CheckpointStore, PublishedCheckpoint, find_checkpoints
     from shoal._runs.config_facts import facts_of_config, is_installed
     from shoal._runs.event_log import EventLog
     from shoal._runs.file_transfer import FileClient, FileServer, FileServerAddress, Inputs, remove_unheld
     from shoal._runs.metrics import ITERATION, flattened, last_value, never_reported, value_of
-    from shoal._runs.object_storage import directory_at, reading
+    from shoal._runs.object_storage import directory_at, open_for_reading
     from shoal._runs.result import Result, result_of
     from shoal._runs.retrying import WriteRetrier
     from shoal._runs.run_directory import (

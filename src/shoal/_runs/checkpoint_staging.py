@@ -19,7 +19,7 @@ from shoal.errors import CheckpointError
 _CHUNK = 4 << 20
 
 
-class Staged(msgspec.Struct):
+class StagedFiles(msgspec.Struct):
     """The files that one worker has written into a folder of `.staging/`, which are not yet a checkpoint."""
 
     folder: str
@@ -62,7 +62,7 @@ class StagingFolder:
     """Writes a new folder in `.staging/`. If its `with` block fails, the folder is removed."""
 
     def __init__(self, area: Path, owner: str, on_progress: Callable[[], None]) -> None:
-        self.staged = Staged(f"{owner}.{uuid.uuid4().hex}", {})
+        self.staged = StagedFiles(f"{owner}.{uuid.uuid4().hex}", {})
         self._path = area / self.staged.folder
         self._on_progress = on_progress
 

@@ -14,13 +14,13 @@ from typing import Any
 from shoal._base import finish_interrupted_moves, flush_to_disk, listed, move_into_place, sum_file
 from shoal._runs.checkpoint_config import CheckpointConfig
 from shoal._runs.checkpoint_manifest import MANIFEST, Manifest, encode_manifest, read_manifest
-from shoal._runs.checkpoint_staging import Staged
+from shoal._runs.checkpoint_staging import StagedFiles
 from shoal._runs.metrics import flattened, value_of
 from shoal._runs.run_directory import RunDirectory
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class PublishedCheckpoint:
     """A published checkpoint: its folder in `checkpoints/`, and its manifest. `of_loop` is true for `ElasticLoop`'s."""
 
     path: Path
@@ -55,14 +55,14 @@ class Stored:
         return self.damage()
 
 
-def scan(folder: Path) -> tuple[list[Stored], list[Path]]:
+def find_checkpoints(folder: Path) -> tuple[list[PublishedCheckpoint], list[Path]]:
     """Returns the checkpoints in a folder, oldest first, and the subfolders that have no valid manifest."""
     found, unreadable = [], []
     for path in sorted(folder.glob("[!.]*/")):
         if path.is_symlink() and path.resolve().parent == folder.resolve():
             continue  # a user's second name for a checkpoint
         try:
-            found.append(Stored(path, read_manifest(path)))
+            found.append(PublishedCheckpoint(path, read_manifest(path)))
         except (OSError, ValueError):
             unreadable.append(path)
     return sorted(found, key=lambda stored: stored.manifest.sequence), unreadable
@@ -76,22 +76,22 @@ class CheckpointStore:
         self._folder, self.staging = directory.checkpoints, directory.staging
         # Flushing and deleting take seconds for a large model, and steps wait for the controller.
         self._background = ThreadPoolExecutor(1, "shoal-checkpoints")
-        self.in_use: Stored | None = None
+        self.in_use: PublishedCheckpoint | None = None
         """The checkpoint that the training function started from. It is kept while a slow rank may be reading it."""
-        self._restored_from: set[Stored] = set()
+        self._restored_from: set[PublishedCheckpoint] = set()
         self._warned: set[str] = set()
         finish_interrupted_moves(self._folder)
-        self.stored, unreadable = scan(self._folder)
+        self.stored, unreadable = find_checkpoints(self._folder)
         for path in unreadable:
             if (path / MANIFEST).exists() or path.name in directory.before.checkpoints:  # else it is a user's folder
                 self._set_aside(path, "its manifest is missing or corrupt")
         self._sequence = max((stored.manifest.sequence for stored in self.stored), default=0)
 
-    def latest(self, *, of_loop: bool) -> Stored | None:
+    def latest(self, *, of_loop: bool) -> PublishedCheckpoint | None:
         kind = [stored for stored in self.stored if stored.of_loop == of_loop]
         return kind[-1] if kind else None
 
-    def latest_sound(self, *, of_loop: bool) -> Stored | None:
+    def latest_intact(self, *, of_loop: bool) -> PublishedCheckpoint | None:
         """The newest checkpoint whose files match their checksums. Those that do not are set aside."""
         while stored := self.latest(of_loop=of_loop):
             if (damage := stored.fetch_and_check(self._directory)) is None:
@@ -100,14 +100,14 @@ class CheckpointStore:
             self.reject(stored, damage)
         return stored
 
-    def reject(self, stored: Stored, damage: str) -> None:
+    def reject(self, stored: PublishedCheckpoint, damage: str) -> None:
         if stored in self.stored:
             self.stored.remove(stored)
             self._set_aside(stored.path, damage)
 
     def publish(
         self,
-        parts: Sequence[Staged],
+        parts: Sequence[StagedFiles],
         name: str | None,
         metrics: dict[str, Any],
         *,
@@ -115,7 +115,7 @@ class CheckpointStore:
         history_rows: int = 0,
         troubled: bool = False,
         retrying: Callable[[Callable[[], None]], None] | None = None,
-    ) -> Stored:
+    ) -> PublishedCheckpoint:
         """Merge the ranks' files, and make them appear as one checkpoint with one rename.
 
         It is on disk when this returns, so older ones may then be deleted. `retrying` may make several attempts.
@@ -124,7 +124,7 @@ class CheckpointStore:
         merged, moves = self.staging / parts[0].folder, _merge_plan(parts)
         files = {merged_name: part.files[file] for merged_name, (part, file) in moves.items()}
         manifest = Manifest(self._sequence, step, history_rows, len(parts), metrics, files, troubled)
-        stored = Stored(self._folder / (name or f"checkpoint-{self._sequence:06d}"), manifest)
+        stored = PublishedCheckpoint(self._folder / (name or f"checkpoint-{self._sequence:06d}"), manifest)
 
         def attempt() -> None:
             for merged_name, (part, file) in moves.items():
@@ -146,7 +146,7 @@ class CheckpointStore:
         self._warn_of_problems(stored, [file for merged_name, (_, file) in moves.items() if merged_name != file])
         return stored
 
-    def retract(self, stored: Stored, parts: Sequence[Staged]) -> bool:
+    def retract(self, stored: PublishedCheckpoint, parts: Sequence[StagedFiles]) -> bool:
         """Undoes `publish`, by moving the files back into the staged `parts`. False if the checkpoint is gone."""
         if stored not in self.stored:
             return False
@@ -161,11 +161,11 @@ class CheckpointStore:
         self._remove(stored)
         return True
 
-    def discard(self, parts: Sequence[Staged]) -> None:
+    def discard(self, parts: Sequence[StagedFiles]) -> None:
         for part in parts:
             self._delete(self.staging / part.folder)
 
-    def keep_refused(self, parts: Sequence[Staged]) -> None:
+    def keep_refused(self, parts: Sequence[StagedFiles]) -> None:
         """Moves files that make no checkpoint to `damaged/`, since they may be the only copy of trained weights."""
         self._sequence += 1
         for part in parts:
@@ -177,7 +177,7 @@ class CheckpointStore:
             if path.name.partition(".")[0] not in living and path.name not in needed:
                 self._delete(path)
 
-    def ranked(self) -> list[Stored]:
+    def ranked(self) -> list[PublishedCheckpoint]:
         """From the worst to the best; without a score, from the oldest to the newest."""
         return sorted(self.stored, key=self._score)
 
@@ -204,7 +204,7 @@ class CheckpointStore:
         self.prune()
         self._background.shutdown()
 
-    def _score(self, stored: Stored) -> float:
+    def _score(self, stored: PublishedCheckpoint) -> float:
         """Higher is better. A score that is missing, or is not a finite number, is the worst."""
         attribute = self._config.checkpoint_score_attribute
         value = None if attribute is None else value_of(stored.manifest.metrics, attribute)
@@ -212,12 +212,12 @@ class CheckpointStore:
             return -math.inf
         return value if self._config.checkpoint_score_order == "max" else -value
 
-    def _lack_scores(self, checkpoints: Sequence[Stored]) -> bool:
+    def _lack_scores(self, checkpoints: Sequence[PublishedCheckpoint]) -> bool:
         """Whether the user has named a score, and none of these has it."""
         named = self._config.checkpoint_score_attribute is not None
         return named and all(self._score(stored) == -math.inf for stored in checkpoints)
 
-    def _warn_of_problems(self, stored: Stored, clashes: Sequence[str]) -> None:
+    def _warn_of_problems(self, stored: PublishedCheckpoint, clashes: Sequence[str]) -> None:
         if self._lack_scores(self.stored if stored.of_loop else [stored]):
             self._warn_once(
                 "checkpoint_unscored",
@@ -239,7 +239,7 @@ class CheckpointStore:
             self._warned.add(event)
             self._directory.tell(event, text, True)
 
-    def _rename_conflicting(self, new: Stored) -> None:
+    def _rename_conflicting(self, new: PublishedCheckpoint) -> None:
         """Give another name to whatever has the new checkpoint's name and must not be replaced by it."""
         if not (new.path.exists() or new.path.is_symlink()):
             return
@@ -257,14 +257,16 @@ class CheckpointStore:
         free = next(path for path in names if not path.exists())
         self._directory.fetch(new.path)
         new.path.rename(free)
-        self.stored = [Stored(free, stored.manifest) if stored is old else stored for stored in self.stored]
+        self.stored = [
+            PublishedCheckpoint(free, stored.manifest) if stored is old else stored for stored in self.stored
+        ]
         text = f"The earlier {new.path.name} {reason}, so it was not replaced. It is now {free.name}."
         self._directory.tell("checkpoint_renamed", text, old is None)
 
-    def _is_best(self, reported: Stored) -> bool:
+    def _is_best(self, reported: PublishedCheckpoint) -> bool:
         return all(self._score(other) <= self._score(reported) for other in self.stored if not other.of_loop)
 
-    def _remove(self, stored: Stored) -> None:
+    def _remove(self, stored: PublishedCheckpoint) -> None:
         """Delete a checkpoint. Files that others have put in its folder stay where they are."""
         if not stored.foreign_files():
             self._delete(stored.path)
@@ -295,9 +297,9 @@ class CheckpointStore:
             path.rename(aside)
 
 
-def _merge_plan(parts: Sequence[Staged]) -> dict[str, tuple[Staged, str]]:
+def _merge_plan(parts: Sequence[StagedFiles]) -> dict[str, tuple[StagedFiles, str]]:
     """For each file of the merged checkpoint, the part that it comes from and its name there."""
-    plan: dict[str, tuple[Staged, str]] = {}
+    plan: dict[str, tuple[StagedFiles, str]] = {}
     given = {file for part in parts for file in part.files}
     for part in parts:
         for file, checksum in part.files.items():

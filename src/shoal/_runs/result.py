@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from shoal._base import JsonLines
 from shoal._runs.checkpoint import Checkpoint
-from shoal._runs.checkpoint_store import scan
-from shoal._runs.object_storage import reading
+from shoal._runs.checkpoint_store import find_checkpoints
+from shoal._runs.object_storage import open_for_reading
 from shoal._runs.run_directory import RunDirectory, Status
 from shoal.errors import TrainingFailedError
 
@@ -47,12 +47,12 @@ class Result:
     @classmethod
     def from_path(cls, path: str | os.PathLike[str]) -> "Result":
         """Read a run directory, at a path or a URL, whether the run is live or over."""
-        with reading(path) as directory:
+        with open_for_reading(path) as directory:
             return result_of(directory, directory.read_status(), JsonLines(directory.metrics).rows)
 
 
 def result_of(directory: RunDirectory, status: Status, history: list[dict[str, Any]]) -> Result:
-    stored, _ = scan(directory.checkpoints)
+    stored, _ = find_checkpoints(directory.checkpoints)
     stored = [one for one in stored if not one.of_loop] or stored
     place = {name: index for index, name in enumerate(status.checkpoints)}
     ranked = sorted(stored, key=lambda one: place.get(one.path.name, len(place)))

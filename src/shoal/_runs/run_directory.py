@@ -15,7 +15,7 @@ from typing import Literal, Self
 import msgspec
 
 from shoal._base import (
-    KEPT,
+    EXPORTS_FOLDER,
     decode_versioned,
     expand,
     finish_replacing,
@@ -100,9 +100,9 @@ class RunDirectory:
         self.path = expand(os.fspath(path)).absolute()
         self.location = str(self.path)
         """The path or URL to show to users. For a run at a URL, `path` is only its local copy."""
-        self.tell: Callable[[str, str, bool], None] = self.tell_now
+        self.tell: Callable[[str, str, bool], None] = self.log_now
         """Logs an event, given its name, its text and whether it is a warning. Any thread may call it."""
-        self.news: queue.SimpleQueue[tuple[str, str, bool]] = queue.SimpleQueue()
+        self.pending_events: queue.SimpleQueue[tuple[str, str, bool]] = queue.SimpleQueue()
         """Events that wait for the controller to write them to `events.jsonl`."""
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"
@@ -111,7 +111,7 @@ class RunDirectory:
         self.config = self.path / "config.toml"
         self.identity = self.path / "identity.json"
         self.model = self.path / "model"
-        self.exports = self.path / KEPT
+        self.exports = self.path / EXPORTS_FOLDER
         self.samples = self.path / "samples"
         self.staging = self.path / ".staging"
         self.control = self.path / ".control"
@@ -157,7 +157,7 @@ class RunDirectory:
                 if error is None:
                     raise
                 if str(problem) != str(error):  # what ended the run comes first
-                    self.tell_now("storage_failed", str(problem), True)
+                    self.log_now("storage_failed", str(problem), True)
             finally:
                 release_lock(self.lock_file)
 
@@ -171,7 +171,7 @@ class RunDirectory:
         """Make a whole export the run's model. The earlier one is kept, and the user's files stay."""
         replace_model(self.path, new)
 
-    def tell_now(self, event: str, text: str, warning: bool) -> None:
+    def log_now(self, event: str, text: str, warning: bool) -> None:
         logging.getLogger("shoal").log(logging.WARNING if warning else logging.INFO, "%s", text, extra={"event": event})
 
     # `RemoteRunDirectory` overrides the methods from here to `_close`. A local directory needs none of them.

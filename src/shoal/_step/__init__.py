@@ -12,15 +12,22 @@ if TYPE_CHECKING:
     from shoal._step.offload import Transfer, make_offload_buffer, memory_saver
     from shoal._step.optimizer import WarmupDecay, adamw, gradient_scale, learning_rate, warm_up_again
     from shoal._step.optimizer_config import OptimizerConfig
-    from shoal._step.process_groups import DefaultLink, Link, current_trainer, gather, launched_size, together
+    from shoal._step.process_groups import (
+        EngineGroup,
+        StandaloneEngineGroup,
+        current_trainer,
+        gather,
+        launched_size,
+        run_on_all_workers,
+    )
     from shoal._step.protocol import (
-        NOTHING,
+        NO_GRADIENTS,
         Assignment,
+        DataParallelRanks,
         Gradients,
         Group,
         GroupBroken,
         GroupOfOne,
-        Place,
         Stepper,
         StepwideLoss,
         checked_loss,

@@ -37,7 +37,7 @@ class Platform:
         """Give memory that is free, but that the allocator keeps, back to the driver or the system."""
         if self._resolve(device).type == "cuda":
             # Each workspace would keep alive the whole segment that it lies in.
-            torch._C._cuda_clearCublasWorkspaces()  # noqa: SLF001, RUF100
+            torch._C._cuda_clearCublasWorkspaces()  # noqa: SLF001
             torch.cuda.empty_cache()
         elif (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
             trim(0)

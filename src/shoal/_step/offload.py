@@ -20,7 +20,7 @@ import psutil
 import torch
 from torch import Tensor, UntypedStorage
 
-from shoal._base import EXTRA, available_memory, cache_folder
+from shoal._base import MEMORY_SAVER_MISSING, available_memory, cache_folder
 from shoal._step.blocks import Block
 from shoal._step.device import current_platform
 from shoal.errors import ConfigError, OffloadError
@@ -296,7 +296,7 @@ def memory_saver() -> Any:
     try:
         from torch_memory_saver import torch_memory_saver as saver
     except ImportError:
-        raise ConfigError(EXTRA) from None
+        raise ConfigError(MEMORY_SAVER_MISSING) from None
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         if "expandable_segments:True" in os.environ.get(name, "").replace(" ", ""):
             raise ConfigError(f"memory_saver=True cannot work with expandable_segments. Take that out of {name}.")
@@ -308,7 +308,7 @@ def memory_saver() -> Any:
 
 def _key(storage: UntypedStorage) -> int:
     """Unlike the address of its data, this stays the same while the storage is empty."""
-    return int(storage._cdata)  # noqa: SLF001, RUF100
+    return int(storage._cdata)  # noqa: SLF001
 
 
 def _storages(tensors: Iterable[Tensor]) -> dict[int, UntypedStorage]:

@@ -25,7 +25,7 @@ _Value = TypeVar("_Value")
 _REMINDER_S = 30.0
 
 
-class Link(Protocol):
+class EngineGroup(Protocol):
     """The group of all the workers of an engine, which is torch's default process group. It makes the subgroups."""
 
     rank: int
@@ -49,7 +49,7 @@ class Trainer(Protocol):
     @property
     def device(self) -> torch.device: ...
 
-    def group(self) -> Link: ...
+    def group(self) -> EngineGroup: ...
 
 
 def current_trainer() -> Trainer | None:
@@ -57,10 +57,10 @@ def current_trainer() -> Trainer | None:
     return cast(Trainer | None, this_process.call)
 
 
-class DefaultLink:
-    """The `Link` outside a trainer. A process's engines share one, and the last to leave destroys its process group."""
+class StandaloneEngineGroup:
+    """The `EngineGroup` outside a trainer. A process's engines share one, and the last to leave destroys it."""
 
-    _current: "DefaultLink | None" = None
+    _current: "StandaloneEngineGroup | None" = None
 
     def __init__(self, device: torch.device) -> None:
         self._owned = not dist.is_initialized()
@@ -75,7 +75,7 @@ class DefaultLink:
         self._subgroups: dict[tuple[int, ...], dist.ProcessGroup] = {}
 
     @classmethod
-    def join(cls, device: torch.device) -> "DefaultLink":
+    def join(cls, device: torch.device) -> "StandaloneEngineGroup":
         if cls._current is None or cls._current.world is not dist.group.WORLD:
             cls._current = cls(device)
         cls._current.users += 1
@@ -84,7 +84,7 @@ class DefaultLink:
     def leave(self) -> None:
         self.users -= 1
         if self._owned and not self.users and self.world is dist.group.WORLD:
-            DefaultLink._current, self.world = None, None
+            StandaloneEngineGroup._current, self.world = None, None
             self._subgroups.clear()
             dist.destroy_process_group()
 
@@ -102,7 +102,7 @@ class DefaultLink:
 
 
 def launched_size() -> int:
-    """How many processes a `DefaultLink` has, or will have."""
+    """How many processes a `StandaloneEngineGroup` has, or will have."""
     if dist.is_initialized():
         return dist.get_world_size()
     if not (size := os.environ.get("WORLD_SIZE", "1")).isdecimal() or not int(size):
@@ -110,7 +110,7 @@ def launched_size() -> int:
     return int(size)
 
 
-def gather(link: Link, value: _Value, kind: Any) -> list[_Value]:
+def gather(link: EngineGroup, value: _Value, kind: Any) -> list[_Value]:
     """Every worker's value, by rank. Nothing is pickled."""
     if link.size == 1:
         return [value]
@@ -129,7 +129,7 @@ def gather(link: Link, value: _Value, kind: Any) -> list[_Value]:
     return [msgspec.msgpack.decode(rows[rank, :size].numpy().data, type=kind) for rank, size in enumerate(sizes)]
 
 
-def together(link: Link, action: Callable[[], _Value], kind: Any = None) -> list[_Value]:
+def run_on_all_workers(link: EngineGroup, action: Callable[[], _Value], kind: Any = None) -> list[_Value]:
     """Every worker's result of `action`. If it fails on one it fails on all, so that none waits for another."""
     outcome = GenericAlias(tuple, (kind and kind | None, str, str))
     try:

@@ -42,7 +42,7 @@ class GroupOfOne(Group):
     rank, size = 0, 1
 
 
-class Place(NamedTuple):
+class DataParallelRanks(NamedTuple):
     """This worker's data-parallel rank, the number of such ranks, and the number of workers that make them up."""
 
     data_rank: int
@@ -61,7 +61,7 @@ class Assignment:
     """
 
     costs: Sequence[int]
-    place: Place
+    place: DataParallelRanks
     begin: Callable[[int], None]
     load: Callable[[int], Any]
 
@@ -93,7 +93,7 @@ class Gradients:
         return bool(self.weight) and math.isfinite(self.loss) and math.isfinite(self.norm)
 
 
-NOTHING = Gradients(math.nan, 0.0, 0.0)
+NO_GRADIENTS = Gradients(math.nan, 0.0, 0.0)
 """The result of a step whose weight is 0."""
 
 
@@ -103,7 +103,7 @@ class Stepper(Protocol):
     @property
     def device(self) -> torch.device: ...
 
-    def place(self, group: Group) -> Place: ...
+    def place(self, group: Group) -> DataParallelRanks: ...
 
     def compute_gradients(self, assignment: Assignment, group: Group) -> Gradients:
         """Leave the gradient of the step's mean loss ready to apply. If this raises, nothing has changed."""

@@ -15,7 +15,15 @@ from shoal._step.gradient_sender import GradientSender
 from shoal._step.gradient_sums import ExactGradientSums, GradientSums
 from shoal._step.offload import OffloadBuffer, make_offload_buffer
 from shoal._step.optimizer import gradient_scale
-from shoal._step.protocol import NOTHING, Assignment, Gradients, Group, Place, StepwideLoss, checked_loss
+from shoal._step.protocol import (
+    NO_GRADIENTS,
+    Assignment,
+    DataParallelRanks,
+    Gradients,
+    Group,
+    StepwideLoss,
+    checked_loss,
+)
 from shoal.errors import ConfigError
 
 
@@ -75,8 +83,8 @@ class ReplicatedStepper:
         outside = {f"the optimizer's own parameter {index}": one for index, one in enumerate(self._extra)}
         return dict(self._model.named_parameters()) | outside
 
-    def place(self, group: Group) -> Place:
-        return Place(group.rank, group.size, group.size)
+    def place(self, group: Group) -> DataParallelRanks:
+        return DataParallelRanks(group.rank, group.size, group.size)
 
     def compute_gradients(self, assignment: Assignment, group: Group) -> Gradients:
         sums = self._current_sums()
@@ -100,7 +108,7 @@ class ReplicatedStepper:
             parameter.grad = sums.result(index) if used[index] else None
         loss, weight = sum(losses), sum(weights)
         if not weight:
-            return NOTHING
+            return NO_GRADIENTS
         norm = float(nn.utils.get_total_norm(self._gradients())) / weight
         self._scale = gradient_scale(weight, norm, self._max_grad_norm)
         return Gradients(loss / weight, weight, norm)

@@ -75,7 +75,7 @@ def parse(argv: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
     if unknown:
         if not (word := unknown[0].partition("=")[0]).startswith("-"):
             chosen.error(f"did not expect {unknown[0]!r}")
-        valid = chosen._option_string_actions  # noqa: SLF001, RUF100 - argparse has no public list of flags
+        valid = chosen._option_string_actions  # noqa: SLF001 - argparse has no public list of flags
         chosen.error(f"there is no flag {word}. The nearest is {nearest_flag(word, valid)}.")
     return module, arguments
 

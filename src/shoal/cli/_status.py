@@ -3,7 +3,7 @@
 import msgspec
 
 from shoal._base import expand, visible
-from shoal._runs import reading
+from shoal._runs import open_for_reading
 from shoal.cluster import Node
 
 
@@ -11,7 +11,7 @@ def run(directory: str, as_json: bool) -> None:
     if (expand(directory) / "sweep.json").is_file():
         _show_sweep(directory, as_json)
         return
-    with reading(directory) as found:
+    with open_for_reading(directory) as found:
         status = found.read_status()
     if as_json:
         print(msgspec.json.encode(status).decode())

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shoal._base import check_kind, expand, last_whole
 from shoal._lm import describe_model, fetch_weights, read_config
-from shoal._step import DefaultLink, Transfer, current_platform, current_trainer, launched_size, memory_saver
+from shoal._step import StandaloneEngineGroup, Transfer, current_platform, current_trainer, launched_size, memory_saver
 from shoal.engine import _megatron
 from shoal.engine._allocation import ModelAllocation, ParallelStrategy, check_supported, resized
 from shoal.engine._config import FinetuneSpec, TrainEngineConfig
@@ -75,7 +75,7 @@ class Engine:
                     f"The layout {layout} takes {layout.world_size} processes, and WORLD_SIZE is {size}. Start that "
                     f"many with torchrun or a Shoal trainer, or use {self._kind}:{fitting}."
                 )
-            state.own_link = DefaultLink.join(self.device)
+            state.own_link = StandaloneEngineGroup.join(self.device)
         state.layout = layout
 
     def initialize(self, addr: None = None, ft_spec: FinetuneSpec | None = None) -> None:

@@ -8,7 +8,18 @@ from typing import Any
 
 import msgspec
 
-from shoal._step import NOTHING, Assignment, Block, Gradients, Group, GroupBroken, Link, Place, Region, gather
+from shoal._step import (
+    NO_GRADIENTS,
+    Assignment,
+    Block,
+    DataParallelRanks,
+    EngineGroup,
+    Gradients,
+    Group,
+    GroupBroken,
+    Region,
+    gather,
+)
 from shoal.engine._engine import Engine
 from shoal.engine._state import Header, LossFn, MicroBatch, exchange
 from shoal.errors import UsageError
@@ -35,8 +46,10 @@ class ShardedStepper:
         self.device, self.unit, self.shards = engine.device, self._state.layout.model_parallel_size, 0
         self._in_host_memory: dict[int, list[Block]] = {}
 
-    def place(self, group: Group) -> Place:
-        return Place(self._engine.data_parallel_rank, self._engine.data_parallel_size, self._state.link.size)
+    def place(self, group: Group) -> DataParallelRanks:
+        return DataParallelRanks(
+            self._engine.data_parallel_rank, self._engine.data_parallel_size, self._state.link.size
+        )
 
     def compute_gradients(self, assignment: Assignment, group: Group) -> Gradients:
         return self._state.compute_gradients(_micro_batches(assignment), self._loss_fn)
@@ -47,7 +60,7 @@ class ShardedStepper:
             self._state.apply_gradients()
 
     def skip_gradients(self) -> None:
-        self._state.onloaded().pending = NOTHING
+        self._state.onloaded().pending = NO_GRADIENTS
         self.apply_gradients()
 
     def discard_gradients(self) -> None:
@@ -103,7 +116,7 @@ class ShardedStepper:
         }
         self._state.drop_shards()
 
-    def hand_over(self, link: Link, shards: Sequence[int], position: dict[str, Any]) -> dict[str, Any]:
+    def hand_over(self, link: EngineGroup, shards: Sequence[int], position: dict[str, Any]) -> dict[str, Any]:
         """Copy these shards into host memory, from the workers that have them and are about to leave."""
         mine = {shard: [block.region for block in blocks] for shard, blocks in self._in_host_memory.items()}
         tables = gather(link, (self.shards, mine), tuple[int, dict[int, list[Region]]])
@@ -115,14 +128,14 @@ class ShardedStepper:
         self.shards = next(count for count, held in tables if held)
         return position
 
-    def reshard(self, link: Link, position: dict[str, Any]) -> dict[str, Any]:
+    def reshard(self, link: EngineGroup, position: dict[str, Any]) -> dict[str, Any]:
         """Place the state on a new group, from the shards that its workers have in host memory."""
         position, held = self._share_header(link, position), self._in_host_memory
         self._state.place(link, lambda new: exchange(link, held, new.blocks(trained=True, duplicates=True)))
         self._forget_old_shards(link)
         return position
 
-    def restore(self, link: Link, folder: Path | None) -> None:
+    def restore(self, link: EngineGroup, folder: Path | None) -> None:
         """Place the state on a new group, from a checkpoint or as the run began."""
         self._state.place_from(link, folder or self._state.start_from)
         self._forget_old_shards(link)
@@ -134,7 +147,7 @@ class ShardedStepper:
         if self._state.ft_spec is None:
             self._state.set_schedule_step(0)
 
-    def _share_header(self, link: Link, position: dict[str, Any]) -> dict[str, Any]:
+    def _share_header(self, link: EngineGroup, position: dict[str, Any]) -> dict[str, Any]:
         """Every worker takes the counts, the rules and the position of the first one that holds a shard."""
         headers = gather(link, self.header(position) if self._in_host_memory else None, Header | None)
         header = next(filter(None, headers))
@@ -143,7 +156,7 @@ class ShardedStepper:
         assert header.loop is not None
         return header.loop
 
-    def _forget_old_shards(self, link: Link) -> None:
+    def _forget_old_shards(self, link: EngineGroup) -> None:
         """They are kept until every worker has its new one, in case the group breaks first."""
         local = self._state.placed()
         try:

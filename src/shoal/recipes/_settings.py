@@ -175,11 +175,11 @@ def parse_toml(path: Path, what: str) -> dict[str, Any]:
         with expand(path).open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
         if len(data) <= _MAX_FILE_BYTES:
-            return tomllib.loads(data.decode("utf-8-sig"))
+            return tomllib.loads(data.decode(json.detect_encoding(data)))
     except OSError as error:
         raise ConfigError(f"Cannot read {what} {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise ConfigError(f"{what} {path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise ConfigError(f"{what} {path} is not valid text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f'{what} {path} is not valid TOML: {error}. Write lines such as: model = "name"') from None
     raise ConfigError(f"{what} {path} is over the limit of 1 MiB. Is it the data file?")

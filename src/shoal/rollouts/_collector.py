@@ -11,7 +11,7 @@ from shoal.rollouts._episodes import Group, Request
 from shoal.rollouts._sampling import Colocated, Separate
 from shoal.rollouts._settings import RolloutSettings
 from shoal.rollouts._store import Batch, Lease, RolloutStore, all_of, decode_groups, pause
-from shoal.train import Order, Turn, fetched
+from shoal.train import SampleOrder, Turn, fetch_input_folder
 
 _WAIT_S = 0.1
 _REMINDER_S = 60.0
@@ -20,9 +20,9 @@ _REMINDER_S = 60.0
 class Collector:
     def __init__(self, settings: RolloutSettings, store: RolloutStore, layout: Colocated | Separate) -> None:
         self._settings, self._store, self._layout = settings, store, layout
-        self._prompts = settings.prompts.at(fetched(settings.prompts.folder))
-        self._held_out = settings.held_out and settings.held_out.at(fetched(settings.held_out.folder))
-        self._order = Order(len(self._prompts), settings.batch_size, settings.seed, shuffle=settings.shuffle)
+        self._prompts = settings.prompts.at(fetch_input_folder(settings.prompts.folder))
+        self._held_out = settings.held_out and settings.held_out.at(fetch_input_folder(settings.held_out.folder))
+        self._order = SampleOrder(len(self._prompts), settings.batch_size, settings.seed, shuffle=settings.shuffle)
         self._lease: Lease | None = None
         self._evaluation_task = f"evaluate-{uuid.uuid4().hex}"  # After a failure, each survivor may evaluate alone.
 

@@ -13,7 +13,7 @@ from shoal.errors import DataError
 from shoal.rollouts._episodes import Group
 from shoal.rollouts._rewards import mean, reported_rewards, total_rewards
 from shoal.rollouts._settings import RolloutSettings
-from shoal.train import Samples, Step, Turn, tell
+from shoal.train import Samples, Step, Turn, send_to_controller
 
 _RECENT_STEPS, _ENOUGH_GROUPS = 5, 8
 _MOST_WARNINGS = 5
@@ -124,7 +124,7 @@ class RolloutMetrics:
                     line["extra"] = {column: json.loads(value) for column, value in score.extra.items()}
                 lines.append(json.dumps(line, ensure_ascii=False, default=str).translate(_LINE_BREAKS) + "\n")
         if lines and turn.rank == 0:
-            tell(Samples(f"{name}.jsonl", "".join(lines).encode(errors="backslashreplace")))
+            send_to_controller(Samples(f"{name}.jsonl", "".join(lines).encode(errors="backslashreplace")))
 
     def _check_failures(self, turn: Turn, groups: list[Group]) -> None:
         self._recent = {step: one for step, one in self._recent.items() if 0 < turn.index - step < _RECENT_STEPS}

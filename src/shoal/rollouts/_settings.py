@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 SAMPLER, REWARD = "sampler", "reward"
 """The roles of the two stages, as `shoal status` shows them."""
 SAMPLER_ADVICE = "For sampling, lower --sampler-rows or --max-new-tokens."
-PRELOAD = ("shoal.rollouts._rewards.stage", "shoal.rollouts._training", "shoal.queue._client.values")
+PRELOAD = ("shoal.rollouts._reward_stage", "shoal.rollouts._training", "shoal.queue._client.values")
 
 
 @dataclass(frozen=True, kw_only=True)

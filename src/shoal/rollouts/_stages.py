@@ -10,7 +10,7 @@ from shoal._supervision import pickled
 from shoal.cluster import Cluster
 from shoal.errors import QueueClosedError, RowsLostError, TrainingFailedError
 from shoal.queue import SampleQueue
-from shoal.rollouts import _rewards, _sampling
+from shoal.rollouts import _reward_stage, _sampling
 from shoal.rollouts._settings import REWARD, SAMPLER, SAMPLER_ADVICE, RolloutSettings
 from shoal.train import StageWork
 
@@ -40,7 +40,7 @@ def start_stages(
     # Leases need no timeout, since the trainer notices a frozen process and kills it.
     with SampleQueue.start(1, capacity, cluster, node=slot.node, lease_timeout_s=None, max_attempts=None) as queue:
         settings = dataclasses.replace(settings, queue=queue.address)
-        scoring = pickled("reward stage", (_rewards.serve, (settings, tokenizer, reward_sources)))
+        scoring = pickled("reward stage", (_reward_stage.serve, (settings, tokenizer, reward_sources)))
         work = [StageWork(REWARD, scoring, settings.reward_workers, {}, "Lower --reward-workers.")]
         if settings.samplers:
             sampling = pickled("sampling stage", (_serve_samples, (settings,)))

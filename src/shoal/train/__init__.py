@@ -12,10 +12,26 @@ from shoal.train._worker import TrainContext, get_checkpoint, get_context, repor
 
 if TYPE_CHECKING:
     from shoal.train._driver import PRELOAD, StageWork, Work, make_work, rescale, run_work
-    from shoal.train._loop import ElasticLoop, LoopHook, Order, Step, StepBoundary, deterministic_kernels, fixed_threads
+    from shoal.train._loop import (
+        ElasticLoop,
+        LoopHook,
+        SampleOrder,
+        Step,
+        StepBoundary,
+        deterministic_kernels,
+        fixed_threads,
+    )
     from shoal.train._messages import Amend, Samples, Warn
     from shoal.train._rules import FAILURES
-    from shoal.train._worker import deliver, fetched, get_device, headcount, prepare_data_loader, prepare_model, tell
+    from shoal.train._worker import (
+        fetch_input_folder,
+        get_device,
+        prepare_data_loader,
+        prepare_model,
+        send_to_controller,
+        stage_size,
+        write_folder_to_driver,
+    )
 else:
     __getattr__ = lazy_exports(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from shoal._runs import FileServerAddress, Staged
+from shoal._runs import FileServerAddress, StagedFiles
 from shoal._supervision import Raised
 
 
@@ -69,7 +69,7 @@ class Report(Message):
     metrics: dict[str, Any]
     step: int | None
     """The loop step in whose body it was made."""
-    files: Staged | None
+    files: StagedFiles | None
     name: str | None
 
     @property
@@ -107,7 +107,7 @@ class Left(Message):
 
 class Saved(Message):
     step: int
-    files: Staged | None
+    files: StagedFiles | None
     error: str | None = None
     shards: HeldShards = msgspec.field(default_factory=HeldShards)
     final: bool = False

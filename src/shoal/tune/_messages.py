@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from shoal._runs import FileServerAddress, Staged
+from shoal._runs import FileServerAddress, StagedFiles
 from shoal._supervision import Raised
 from shoal.cluster import Exited, Node
 
@@ -53,7 +53,7 @@ class Beat(Message):
 class Report(Question):
     serial: int
     metrics: dict[str, Any]
-    files: Staged | None
+    files: StagedFiles | None
     name: str | None
     forwarded: dict[str, int] = {}
     """With files: how many reports of each trainer's came before."""

@@ -147,7 +147,7 @@ def disable_row_attention(model: Any) -> None:
 
 
 def _implementation(model: Any) -> str:
-    return str(model.config._attn_implementation)  # noqa: SLF001, RUF100
+    return str(model.config._attn_implementation)  # noqa: SLF001
 
 
 def _attend(

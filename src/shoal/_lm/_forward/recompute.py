@@ -5,7 +5,7 @@ In a gated MLP and an RMS norm such results are nearly half of all that is saved
 their saved inputs gives the same bits, for a small fraction of what activation checkpointing costs.
 """
 
-# ruff: noqa: SLF001, RUF100
+# ruff: noqa: SLF001
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

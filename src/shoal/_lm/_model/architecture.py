@@ -21,7 +21,7 @@ def model_class(config: Any) -> Any:
 def empty_model(config: Any, kind: Any = None) -> Any:
     """A model whose parameters are on the meta device."""
     with torch.device("meta"):
-        return (kind or model_class(config))._from_config(copy.deepcopy(config))  # noqa: SLF001, RUF100
+        return (kind or model_class(config))._from_config(copy.deepcopy(config))  # noqa: SLF001
 
 
 def text_decoder(model: Any) -> Any:

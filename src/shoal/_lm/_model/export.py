@@ -88,7 +88,7 @@ class _Exporter:
         aliases = {plain_name(name): names[one] for name, one in self._model.named_parameters(remove_duplicate=False)}
         # transformers looks parameters up by name as it converts them, which peft's wrappers would defeat.
         self._plain = empty_model(self._model.config, type(self._model))
-        self._plain._weight_conversions = self._model._weight_conversions  # noqa: SLF001, RUF100
+        self._plain._weight_conversions = self._model._weight_conversions  # noqa: SLF001
         self._stored_as: dict[str, list[str]] = {}
         for stored_name, name in self._stored.renamed(self._model, aliases).items():
             self._stored_as.setdefault(aliases[name], []).append(stored_name)

@@ -194,7 +194,7 @@ class S3Bucket(Bucket):
             raise
 
     async def _receive(self, operation: str, arguments: dict[str, Any]) -> _Answer:
-        answer: _Answer = await self._fs._call_s3(operation, **arguments)  # noqa: SLF001, RUF100
+        answer: _Answer = await self._fs._call_s3(operation, **arguments)  # noqa: SLF001
         if (body := answer.get("Body")) is not None:
             with contextlib.closing(body):
                 answer["Body"] = await body.read()
@@ -207,7 +207,7 @@ class S3Bucket(Bucket):
         """
         limit_s = self._fs.config_kwargs["read_timeout"] or math.inf
         body = _WatchedBody(arguments["Body"], self._note_sending)
-        request = asyncio.ensure_future(self._fs._call_s3(operation, **arguments | {"Body": body}))  # noqa: SLF001, RUF100
+        request = asyncio.ensure_future(self._fs._call_s3(operation, **arguments | {"Body": body}))  # noqa: SLF001
         self._note_sending()
         while not (await asyncio.wait([request], timeout=min(limit_s / 4, 1)))[0]:
             if time.monotonic() - self._sent_at > limit_s:

@@ -15,7 +15,7 @@ from typing import TypeVar
 import xxhash
 
 from shoal._base import cache_folder
-from shoal._runs.checkpoint_staging import Sink, Staged, StagingFolder
+from shoal._runs.checkpoint_staging import Sink, StagedFiles, StagingFolder
 from shoal._runs.file_transfer import protocol as p
 from shoal._runs.file_transfer.node_copies import held_copy
 from shoal.errors import ClusterError
@@ -66,10 +66,10 @@ class FileClient:
                 f"{cache_folder()}: {error}. {'Check the network between them.' if _is_network_error(error) else fix}"
             ) from error
 
-    def send(self, folder: Path, rename: str | None = None) -> Staged:
+    def send(self, folder: Path, rename: str | None = None) -> StagedFiles:
         """Copy a folder into the staging area."""
 
-        def attempt() -> Staged:
+        def attempt() -> StagedFiles:
             with self.stage(rename) as stage:
                 stage.copy(folder)
             return stage.staged

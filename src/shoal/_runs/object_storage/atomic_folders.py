@@ -17,7 +17,7 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from shoal._base import KEPT, Record, decode_json, files_in, is_loaded, listed, parse_record
+from shoal._base import EXPORTS_FOLDER, ExportRecord, decode_json, files_in, is_loaded, listed, parse_record
 from shoal._runs.buckets import UNKNOWN, Bucket, Entry, in_parallel
 from shoal._runs.checkpoint_manifest import UNFINISHED
 from shoal._runs.object_storage.conditional_writes import ConditionalBucket
@@ -153,7 +153,7 @@ class AtomicFolders:
         if record is None:
             return set(), users
         new = parse_record("model", new_manifest)
-        base = f"{KEPT}/step-{record.step}" + ("-replaced" if new and new.step == record.step else "")
+        base = f"{EXPORTS_FOLDER}/step-{record.step}" + ("-replaced" if new and new.step == record.step else "")
         free = (base if number == 1 else f"{base}-{number}" for number in itertools.count(1))
         kept = next(one for one in free if self.files(one).keys() <= {UNFINISHED} or self._manifest_of(one) == manifest)
         if not is_whole(kept, manifest, self.files(kept)):
@@ -171,7 +171,7 @@ class AtomicFolders:
             _log.warning(text, url, kept, listed(moved))
         return names - users, users
 
-    def _is_as_exported(self, name: str, files: Files, record: Record | None) -> bool:
+    def _is_as_exported(self, name: str, files: Files, record: ExportRecord | None) -> bool:
         if record is None or name not in record.files:
             return False
         if (written := record.sums.get(name)) is None:
@@ -216,7 +216,8 @@ def complete_folders(entries: dict[str, Entry]) -> dict[str, Files]:
     return {
         folder: files
         for folder, files in by_folder(entries).items()
-        if not folder.startswith((INCOMING, KEPT)) and (manifest_name(folder) in files or UNFINISHED not in files)
+        if not folder.startswith((INCOMING, EXPORTS_FOLDER))
+        and (manifest_name(folder) in files or UNFINISHED not in files)
     }
 
 

@@ -16,7 +16,7 @@ from shoal._base import cache_folder, files_in, is_as_written, move_into_place, 
 from shoal._runs.buckets import open_bucket, url_of
 from shoal._runs.checkpoint import Checkpoint
 from shoal._runs.checkpoint_manifest import MANIFEST, PLACEHOLDER
-from shoal._runs.checkpoint_store import scan
+from shoal._runs.checkpoint_store import find_checkpoints
 from shoal._runs.object_storage import local_copy, uploader
 from shoal._runs.object_storage.atomic_folders import complete_folders, read_manifests
 from shoal._runs.object_storage.conditional_writes import ConditionalBucket
@@ -36,7 +36,7 @@ def directory_at(location: str | os.PathLike[str]) -> RunDirectory:
 
 
 @contextlib.contextmanager
-def reading(location: str | os.PathLike[str]) -> Iterator[RunDirectory]:
+def open_for_reading(location: str | os.PathLike[str]) -> Iterator[RunDirectory]:
     """Yields the directory for a reader on any machine. From a URL, the small files are downloaded for the block."""
     if (url := url_of(location)) is None:
         yield directory_at(location)
@@ -142,7 +142,7 @@ class RemoteRunDirectory(_AtUrl):
     def fetch(self, path: Path) -> None:
         if (path / PLACEHOLDER).exists():
             event = ("waiting", f"Waiting for the download of {self.locate(path)} to finish.", True)
-            (timer := threading.Timer(uploader.SLOW_S, self.tell_now, event)).start()
+            (timer := threading.Timer(uploader.SLOW_S, self.log_now, event)).start()
             try:
                 self._download(path)
             finally:
@@ -210,7 +210,7 @@ class RemoteRunDirectory(_AtUrl):
                 text = f"Cannot read {self.locate(path)}: {error}."
                 if started is None:
                     started = time.monotonic()
-                    self.tell_now("waiting", f"{text} Trying again for {uploader.PATIENCE_S:g} s.", True)
+                    self.log_now("waiting", f"{text} Trying again for {uploader.PATIENCE_S:g} s.", True)
                 if self._given_up or time.monotonic() - started > uploader.PATIENCE_S:
                     raise StorageError(f"{text} Run again when it is back.") from error
                 time.sleep(1)
@@ -235,7 +235,7 @@ class RemoteRunDirectory(_AtUrl):
         if path == self.model:
             record = read_record(path)
             return record is not None and all(is_as_written(path, name, record) for name in record.files)
-        return any(one.path == path and not one.damage() for one in scan(self.checkpoints)[0])
+        return any(one.path == path and not one.damage() for one in find_checkpoints(self.checkpoints)[0])
 
     def _empty(self) -> None:
         """Weights that the URL lacks are first moved to a folder beside the local copy."""
@@ -247,7 +247,7 @@ class RemoteRunDirectory(_AtUrl):
             for path in filter(Path.exists, (self.metrics, self.events, self.identity, self.config, *unsent)):
                 os.renames(path, kept / path.relative_to(self.path))
             text = f"This machine has weights that {self.location} lacks. They are now in {kept}."
-            self.tell_now("storage_failed", text, True)
+            self.log_now("storage_failed", text, True)
         for path in self.path.iterdir():
             if path != self._lock_path:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()

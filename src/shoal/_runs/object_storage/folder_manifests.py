@@ -9,13 +9,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import TypeVar
 
-from shoal._base import KEPT, RECORD
+from shoal._base import EXPORT_RECORD, EXPORTS_FOLDER
 from shoal._runs.checkpoint_manifest import MANIFEST, PLACEHOLDER, UNFINISHED, listed_files, parse_listing
 
 _MANIFEST_NAMES = {
     "checkpoints/[^./][^/]*": MANIFEST,
-    "model": RECORD,
-    f"{KEPT}/[^/]+": RECORD,
+    "model": EXPORT_RECORD,
+    f"{EXPORTS_FOLDER}/[^/]+": EXPORT_RECORD,
     r"\.tokens/\w+/rows-\w{32}": "manifest.json",
 }
 GLOBS = ("checkpoints/*/", "model/", ".tokens/*/rows-*/")

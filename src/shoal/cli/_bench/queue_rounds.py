@@ -86,7 +86,7 @@ def _random_offsets(rows: int, total: int, generator: torch.Generator) -> Tensor
 
 def _words(column: Any) -> Tensor:
     # A jagged tensor's `values()` takes longer than a small read.
-    flat: Tensor = column._values if column.is_nested else column  # noqa: SLF001, RUF100
+    flat: Tensor = column._values if column.is_nested else column  # noqa: SLF001
     return flat.view(-1).view(torch.int64)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from shoal._base import OutputKind, duration, expand, visible
-from shoal._runs import open_bucket, reading, url_of
+from shoal._runs import open_bucket, open_for_reading, url_of
 from shoal.cli._report.run_page import describe_run
 from shoal.cli._report.sweep_page import describe_sweep
 from shoal.cli._trial_table import shown
@@ -23,7 +23,7 @@ _REPORT = OutputKind("a report", r"\s*<!DOCTYPE html>.*?<title>[^<]* · Shoal</t
 def run(directory: str, output: Path | None) -> None:
     with contextlib.ExitStack() as stack:
         is_sweep = (expand(directory) / "sweep.json").is_file()
-        found = None if is_sweep else stack.enter_context(reading(directory))
+        found = None if is_sweep else stack.enter_context(open_for_reading(directory))
         location = found.location if found else str(expand(directory).absolute())
         target = f"{location}/{_NAME}" if output is None else str(expand(output))
         bucket = open_bucket(location) if output is None and url_of(location) else None

@@ -14,7 +14,7 @@ import msgspec
 from shoal.cluster import _messages as m
 from shoal.cluster._agents.network import find_interface
 from shoal.cluster._environment import usable_cores, worker_environment
-from shoal.cluster._fork_server import spawner_for
+from shoal.cluster._fork_server import fork_server_for
 from shoal.cluster._runtime import Exited, ProcessSpec, Started
 from shoal.wire import Address, Connection
 
@@ -54,7 +54,7 @@ class _Agent:
             for message in self._connection.receive(_POLL_S):
                 match message:
                     case m.Preload(modules):
-                        spawner_for(self._environment).preload(modules)
+                        fork_server_for(self._environment).preload(modules)
                     case m.Start():
                         self._start(message)
                     case m.Kill(key) if key in self._kills:
@@ -72,7 +72,7 @@ class _Agent:
         spec = ProcessSpec(start.entry, start.payload, Path(f"/proc/{os.getpid()}/fd/{log.fileno()}"), start.preload)
         environment = {**self._environment, "CUDA_VISIBLE_DEVICES": ",".join(start.devices)}
         notify = functools.partial(self._on_event, start.key)
-        self._kills[start.key] = spawner_for(self._environment).spawn(spec, environment, notify)
+        self._kills[start.key] = fork_server_for(self._environment).spawn(spec, environment, notify)
 
     def _on_event(self, key: int, event: Started | Exited) -> None:
         self._events.put(m.Forked(key, event.pid) if isinstance(event, Started) else m.Reaped(key, event))

@@ -132,7 +132,7 @@ def _import_path() -> list[str]:
     return [str(Path(entry).absolute()) for entry in sys.path]
 
 
-def spawner_for(environment: dict[str, str]) -> ForkServerHandle:
+def fork_server_for(environment: dict[str, str]) -> ForkServerHandle:
     """Return a running fork server for this environment. Idle ones for other environments may be closed."""
     key = read_early(environment)
     with _lock:

@@ -139,7 +139,7 @@ class _Server:
             traceback.print_exc()
         finally:
             try:
-                atexit._run_exitfuncs()  # noqa: SLF001, RUF100
+                atexit._run_exitfuncs()  # noqa: SLF001
                 sys.stdout.flush()
                 sys.stderr.flush()
             finally:

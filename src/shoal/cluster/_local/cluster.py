@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shoal.cluster._environment import usable_cores, usable_cpus, worker_environment
-from shoal.cluster._fork_server import spawner_for
+from shoal.cluster._fork_server import fork_server_for
 from shoal.cluster._gpus import visible_cards_without_bfloat16, visible_gpus
 from shoal.cluster._local.pool import Pool
 from shoal.cluster._resources import Node, Resources, check_resources, why_no_node_fits
@@ -168,7 +168,7 @@ class _LocalRuntime:
 
     def start(self, slot: Slot, spec: ProcessSpec, notify: Notify) -> None:
         environment = worker_environment()
-        spawner = spawner_for(environment)
+        spawner = fork_server_for(environment)
         with self._changed:
             process = self._processes[slot] = _Process(notify)
             if slot.node.id in self._removed:
@@ -199,7 +199,7 @@ class _LocalRuntime:
             return max(int(usable_cores() * self._pool.share(slot) + 0.01), 1)
 
     def warm_up(self, modules: tuple[str, ...]) -> None:
-        spawner_for(worker_environment()).preload(modules)
+        fork_server_for(worker_environment()).preload(modules)
 
     def _on_event(self, slot: Slot, event: Started | Exited) -> None:
         with self._changed:

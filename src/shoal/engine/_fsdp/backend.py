@@ -53,7 +53,7 @@ class FSDPBackend:
         self._parameters: list[Any] = list(named_parameters(model).values())
         self.shards = [
             Shard(
-                master=parameter._local_tensor.detach(),  # noqa: SLF001, RUF100
+                master=parameter._local_tensor.detach(),  # noqa: SLF001
                 regions=[regions[name].chunk(0, mesh.shard, mesh.shards)],
                 trained=name in pretrained.trained,
                 duplicate=mesh.tensor_rank > 0 and ids[name] not in splits.dimensions,
@@ -183,7 +183,7 @@ class FSDPBackend:
     def _take_gradients(self) -> None:
         for shard, parameter in zip(self.shards, self._parameters, strict=True):
             if parameter.grad is not None:
-                shard.master.grad, parameter.grad = parameter.grad._local_tensor, None  # noqa: SLF001, RUF100
+                shard.master.grad, parameter.grad = parameter.grad._local_tensor, None  # noqa: SLF001
         if parts := [shard.master.grad for shard in self._partial if shard.master.grad is not None]:
             total = torch.cat([part.view(-1) for part in parts])
             dist.all_reduce(total, group=self._mesh.group(TENSOR))

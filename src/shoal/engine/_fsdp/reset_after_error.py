@@ -4,7 +4,7 @@ Left alone, it would add that step's partial gradients to the next, or never red
 this before 2.13, and the one there keeps the gradients.
 """
 
-# ruff: noqa: SLF001, RUF100
+# ruff: noqa: SLF001
 
 from collections.abc import Sequence
 from typing import Any

@@ -53,8 +53,8 @@ class MegatronBackend:
             if self._optimizer is None:
                 master, duplicate = parameter, duplicate or mesh.data_rank > 0
             elif parameter in self._optimizer.model_param_gbuf_map:
-                span = self._optimizer._get_model_param_range_map(parameter)["param"]  # noqa: SLF001, RUF100
-                master = self._optimizer._get_main_param_and_optimizer_states(parameter)["param"]  # noqa: SLF001, RUF100
+                span = self._optimizer._get_model_param_range_map(parameter)["param"]  # noqa: SLF001
+                master = self._optimizer._get_main_param_and_optimizer_states(parameter)["param"]  # noqa: SLF001
                 regions = list(flat_range(regions, span.start, span.end))
             else:
                 continue  # other data ranks step all of it
@@ -64,7 +64,7 @@ class MegatronBackend:
     def loaded(self) -> None:
         if self._optimizer is not None:
             with self._calling(), torch.no_grad():
-                self._optimizer._copy_main_params_to_model_params()  # noqa: SLF001, RUF100
+                self._optimizer._copy_main_params_to_model_params()  # noqa: SLF001
                 self._model.start_param_sync()
 
     def run(self, passes: Sequence[Pass], *, train: bool) -> None:

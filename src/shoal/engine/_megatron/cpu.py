@@ -34,5 +34,5 @@ def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _type_as_on_cuda(tensor: Tensor, *args: Any, **options: Any) -> Any:
-    result = torch._C.TensorBase.type(tensor, *args, **options)  # noqa: SLF001, RUF100
+    result = torch._C.TensorBase.type(tensor, *args, **options)  # noqa: SLF001
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result

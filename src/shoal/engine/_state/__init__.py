@@ -7,7 +7,7 @@ from shoal._base import lazy_exports
 if TYPE_CHECKING:
     from shoal.engine._state.batches import Batch, Divisible, engine_collator
     from shoal.engine._state.block_exchange import exchange
-    from shoal.engine._state.checkpoint import Header, read_header, write_header, write_shard
+    from shoal.engine._state.checkpoint_format import Header, read_header, write_header, write_shard
     from shoal.engine._state.export_folder import ExportFolder
     from shoal.engine._state.mesh import REPLICA, SHARD, TENSOR, Mesh
     from shoal.engine._state.passes import LossFn, MicroBatch, Pass, idle_pass

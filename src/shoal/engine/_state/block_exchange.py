@@ -8,14 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoal._base import fault_point
-from shoal._step import Block, Link, Region, by_name, gather
+from shoal._step import Block, EngineGroup, Region, by_name, gather
 
 _ROUND_BYTES = 64 << 20  # what a worker sends, and what it receives, at once
 _Request = tuple[int, int, Region]  # a shard, a block's index in it, and a region of that block
 
 
 @torch.no_grad()
-def exchange(link: Link, held: Mapping[int, Sequence[Block]], wanted: Iterable[Block]) -> None:
+def exchange(link: EngineGroup, held: Mapping[int, Sequence[Block]], wanted: Iterable[Block]) -> None:
     """Fill the wanted blocks. `held` is by shard: shards do not overlap, and several workers may hold the same one."""
     table = {shard: [block.region for block in blocks] for shard, blocks in held.items()}
     tables = gather(link, table, dict[int, list[Region]])
@@ -43,7 +43,7 @@ def exchange(link: Link, held: Mapping[int, Sequence[Block]], wanted: Iterable[B
         _transfer(link, outgoing, incoming)
 
 
-def _transfer(link: Link, outgoing: list[list[Tensor]], incoming: list[list[Tensor]]) -> None:
+def _transfer(link: EngineGroup, outgoing: list[list[Tensor]], incoming: list[list[Tensor]]) -> None:
     """Send and receive the views that are listed for each rank. They go through host memory, in bounded rounds."""
     limit = _ROUND_BYTES // link.size
     sends, receives = ([list(_rounds(views, limit)) for views in side] for side in (outgoing, incoming))

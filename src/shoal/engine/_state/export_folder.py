@@ -11,8 +11,8 @@ import uuid
 from pathlib import Path
 
 from shoal._base import (
-    RECORD,
-    Record,
+    EXPORT_RECORD,
+    ExportRecord,
     copy_side_files,
     finish_interrupted_move,
     flush_to_disk,
@@ -84,7 +84,7 @@ class ExportFolder:
         """Remove an export that failed, or the one that has been replaced."""
         shutil.rmtree(self.partial, ignore_errors=True)
 
-    def _is_ours(self, name: str, record: Record | None) -> bool:
+    def _is_ours(self, name: str, record: ExportRecord | None) -> bool:
         """Whether an export wrote the file, or it is a copy of one of the source's side files."""
         if is_as_written(self._folder, name, record):
             return True
@@ -94,7 +94,7 @@ class ExportFolder:
     def _holds_only_an_export(self) -> bool:
         record = read_record(self._folder)
         files = record.files if record else []
-        known = {RECORD, *files, *(str(parent) for name in files for parent in Path(name).parents)}
+        known = {EXPORT_RECORD, *files, *(str(parent) for name in files for parent in Path(name).parents)}
         paths = (path for path in self._folder.rglob("*") if not path.is_relative_to(self.partial))
         if any(str(path.relative_to(self._folder)) not in known for path in paths):
             return False
@@ -137,7 +137,7 @@ class ExportFolder:
             for name in set(old.files if old else ()) - set(new.files):
                 remove(name)
             move("config.json")
-            (incoming / RECORD).replace(folder / RECORD)
+            (incoming / EXPORT_RECORD).replace(folder / EXPORT_RECORD)
         shutil.rmtree(incoming)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shoal._step import (
     MOMENTS,
-    NOTHING,
+    NO_GRADIENTS,
     WEIGHTS,
     Block,
     Gradients,
@@ -103,7 +103,7 @@ class LocalShards:
         except BaseException:
             self.discard_gradients()
             raise
-        self.pending = Gradients(loss / weight, weight, squares**0.5 / weight) if weight else NOTHING
+        self.pending = Gradients(loss / weight, weight, squares**0.5 / weight) if weight else NO_GRADIENTS
         return self.pending
 
     def apply_gradients(self, lr: float) -> None:
@@ -181,5 +181,5 @@ def _gradients(shards: Iterable[Shard]) -> list[Tensor]:
 
 
 def _squared_norm(tensors: list[Tensor]) -> float:
-    norms = torch._foreach_norm(tensors) if tensors else [torch.zeros(())]  # noqa: SLF001, RUF100
+    norms = torch._foreach_norm(tensors) if tensors else [torch.zeros(())]  # noqa: SLF001
     return float(torch.stack(norms).double().square().sum())

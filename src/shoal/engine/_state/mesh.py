@@ -5,7 +5,7 @@ import math
 import torch
 import torch.distributed as dist
 
-from shoal._step import Link
+from shoal._step import EngineGroup
 from shoal.engine._allocation import ParallelStrategy
 
 STAGE, REPLICA, SHARD, TENSOR = range(4)
@@ -14,7 +14,7 @@ STAGE, REPLICA, SHARD, TENSOR = range(4)
 class Mesh:
     """The ranks as a grid of pipeline stages, replicas, data shards and tensor ranks."""
 
-    def __init__(self, link: Link, layout: ParallelStrategy, device: torch.device) -> None:
+    def __init__(self, link: EngineGroup, layout: ParallelStrategy, device: torch.device) -> None:
         self.link, self.layout, self.device = link, layout, device
         self.stages, self.replicas = layout.pipeline_parallel_size, layout.replicas
         self.shards, self.tensor_size = layout.data_parallel_size // layout.replicas, layout.tensor_parallel_size

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shoal._lm import PackedRows, pack
-from shoal._step import checked_loss, split_by_tokens, together
+from shoal._step import checked_loss, run_on_all_workers, split_by_tokens
 from shoal.engine._state.batches import Batch, Divisible, Rows
 from shoal.engine._state.mesh import Mesh
 from shoal.errors import DataError
@@ -90,7 +90,7 @@ def plan_passes(
             passes.extend(made)
         return len(passes), mesh.data_rank, digests
 
-    plans = together(mesh.link, plan, tuple[int, int, list[int]])
+    plans = run_on_all_workers(mesh.link, plan, tuple[int, int, list[int]])
     firsts: dict[int, int] = {}
     for rank, (_, data_rank, digests) in enumerate(plans):
         if digests != plans[first := firsts.setdefault(data_rank, rank)][2]:

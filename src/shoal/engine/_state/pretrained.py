@@ -81,7 +81,7 @@ def replace_parameters(
         if (values := make(names[id(old)], old)) is not None:
             made[id(old)] = nn.Parameter(values, old.requires_grad)
     for module in scope.modules():
-        own = module._parameters  # noqa: SLF001, RUF100
+        own = module._parameters  # noqa: SLF001
         own.update({key: made[id(old)] for key, old in own.items() if id(old) in made})
 
 
@@ -107,7 +107,7 @@ def _read(folder: Path, scope: Scope, take: Callable[[str, Tensor], None]) -> An
         if module in (root[0].get_input_embeddings(), root[0].get_output_embeddings()):
             return None  # transformers compares their values, to see whether they are tied
         placeholder = nn.Parameter(weight.new_zeros(()).expand(weight.shape), weight.requires_grad)
-        placeholder._is_hf_initialized = True  # type: ignore[attr-defined]  # noqa: SLF001, RUF100
+        placeholder._is_hf_initialized = True  # type: ignore[attr-defined]  # noqa: SLF001
         return placeholder
 
     with (
@@ -126,7 +126,7 @@ def _make_buffers_float32(model: Any) -> None:
 
     if model.dtype != torch.float32:
         with hooks.register_module_parameter_registration_hook(_in_this_thread(to_meta)), torch.random.fork_rng([]):
-            exact = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)  # noqa: SLF001, RUF100
+            exact = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)  # noqa: SLF001
         stored = model.state_dict().keys()
         for name, buffer in list(model.named_buffers()):
             if buffer.is_floating_point():

@@ -10,8 +10,8 @@ from typing import Any
 from shoal._base import finish_interrupted_move, flush_to_disk, move_into_place
 from shoal._lm import explain_write_errors
 from shoal._runs import SummingWriter
-from shoal._step import Link, gather, together
-from shoal.engine._state.checkpoint import (
+from shoal._step import EngineGroup, gather, run_on_all_workers
+from shoal.engine._state.checkpoint_format import (
     HEADER,
     INDEX,
     Header,
@@ -27,7 +27,7 @@ from shoal.errors import CheckpointError, ConfigError
 
 def save_checkpoint(local: LocalShards, header: Header, folder: Path) -> None:
     mesh, link, folder = local.mesh, local.mesh.link, folder.resolve()
-    together(link, lambda: _check_replaceable(folder) if link.rank == 0 else None)
+    run_on_all_workers(link, lambda: _check_replaceable(folder) if link.rank == 0 else None)
     token = gather(link, uuid.uuid4().hex[:8], str)[0]
     partial = folder.with_name(f".{folder.name}.partial-{token}")
 
@@ -61,8 +61,8 @@ def save_checkpoint(local: LocalShards, header: Header, folder: Path) -> None:
             flush_to_disk([folder.parent])
 
     try:
-        together(link, write)
-        together(link, publish)
+        run_on_all_workers(link, write)
+        run_on_all_workers(link, publish)
     except CheckpointError:  # which every worker has raised, so none is still at work there
         shutil.rmtree(partial, ignore_errors=True)
         raise
@@ -85,13 +85,13 @@ def load_checkpoint(local: LocalShards, shapes: Mapping[str, tuple[int, ...]], p
         readers[0].verify(link.rank, link.size)
         return header
 
-    header = together(link, check, Header)[0]
+    header = run_on_all_workers(link, check, Header)[0]
     local.discard_gradients()
-    together(link, readers[0].read)
+    run_on_all_workers(link, readers[0].read)
     progress.step, progress.updates = header.step, header.updates if readers[0].has_optimizer else 0
 
 
-def write_on_rank_0(link: Link, folder: Path, action: Callable[..., None], *arguments: Any) -> None:
+def write_on_rank_0(link: EngineGroup, folder: Path, action: Callable[..., None], *arguments: Any) -> None:
     """Have rank 0 write a part of the export in `folder`, while the others wait."""
 
     def attempt() -> None:
@@ -100,7 +100,7 @@ def write_on_rank_0(link: Link, folder: Path, action: Callable[..., None], *argu
                 action(*arguments)
 
     with link.guarded():
-        together(link, attempt)
+        run_on_all_workers(link, attempt)
 
 
 def _check_replaceable(folder: Path) -> None:

@@ -14,21 +14,21 @@ from shoal._lm import Scope, balancing_coefficient, export_model
 from shoal._step import (
     WEIGHTS,
     Block,
-    DefaultLink,
+    EngineGroup,
     Gradients,
-    Link,
     Region,
+    StandaloneEngineGroup,
     current_platform,
     current_trainer,
     gather,
     learning_rate,
-    together,
+    run_on_all_workers,
 )
 from shoal.engine._allocation import ModelAllocation, resized
 from shoal.engine._config import FinetuneSpec, TrainEngineConfig
 from shoal.engine._state.batches import Batch, Divisible
 from shoal.engine._state.block_exchange import exchange
-from shoal.engine._state.checkpoint import Header, read_header
+from shoal.engine._state.checkpoint_format import Header, read_header
 from shoal.engine._state.local_shards import Backend, LocalShards
 from shoal.engine._state.mesh import Mesh
 from shoal.engine._state.passes import LossFn, MicroBatch, Pass, plan_passes
@@ -66,7 +66,7 @@ class ShardedState:
             experiment_name=str(config.experiment_name),
             trial_name=str(config.trial_name),
         )
-        self.own_link: DefaultLink | None = None
+        self.own_link: StandaloneEngineGroup | None = None
         self.ft_spec: FinetuneSpec | None = None
         self.total_steps: int | None = None
         self.start_from: Path | None = None
@@ -104,7 +104,7 @@ class ShardedState:
         return self._pretrained
 
     @property
-    def link(self) -> Link:
+    def link(self) -> EngineGroup:
         return self.placed().mesh.link
 
     # Training.
@@ -213,7 +213,7 @@ class ShardedState:
             raise UsageError("The engine is offloaded. Call onload() first.")
         return local
 
-    def place(self, link: Link, fill: Callable[[LocalShards], object]) -> LocalShards:
+    def place(self, link: EngineGroup, fill: Callable[[LocalShards], object]) -> LocalShards:
         """Build the shards. `fill` writes their trained weights and the optimizer's state."""
         pretrained = self.pretrained
         with link.guarded():
@@ -234,7 +234,7 @@ class ShardedState:
         self.local = local
         return local
 
-    def place_from(self, link: Link, checkpoint: Path | None) -> LocalShards:
+    def place_from(self, link: EngineGroup, checkpoint: Path | None) -> LocalShards:
         """Build the shards from a checkpoint, or else from the model's own files."""
         if checkpoint is None:
             return self.place(link, self._fill_from_files)
@@ -283,6 +283,6 @@ class ShardedState:
         self.header.step = self.header.updates = 0
 
 
-def _stored_rules(link: Link, checkpoint: Path) -> int:
+def _stored_rules(link: EngineGroup, checkpoint: Path) -> int:
     with link.guarded():
-        return together(link, lambda: read_header(checkpoint).scope.rules, int)[0]
+        return run_on_all_workers(link, lambda: read_header(checkpoint).scope.rules, int)[0]

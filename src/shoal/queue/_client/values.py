@@ -1,6 +1,6 @@
 """Converts a TensorDict's columns to bytes, and back."""
 
-# ruff: noqa: SLF001, RUF100 - the public ways to take nested tensors apart and build them are too slow
+# ruff: noqa: SLF001 - the public ways to take nested tensors apart and build them are too slow
 
 import itertools
 import math

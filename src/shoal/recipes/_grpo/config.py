@@ -76,6 +76,7 @@ class GRPOConfig(GRPOSettings, PromptConfig, TrainConfig):
 
     @property
     def rewards(self) -> list[RewardSpec]:
+        """The entries of `reward`, each with its name and its weight."""
         return parse_rewards(self.reward)
 
     def recorded(self) -> dict[str, Any]:

@@ -84,8 +84,8 @@ class GRPOSetup(Setup):
         self._code, ids = rollouts.read_code(job.config.rewards), self._stop_ids(job)
         return {_run.REWARD_CODE: self._code.fact, _run.STOP_IDS: Fact(ids, str(ids))}
 
-    def mends(self, before: Facts, error: ErrorStatus) -> bool:
-        return _run.REWARD_CODE in before and self._code.mends(before[_run.REWARD_CODE], error)
+    def fixes_error(self, before: Facts, error: ErrorStatus) -> bool:
+        return _run.REWARD_CODE in before and self._code.fixes_error(before[_run.REWARD_CODE], error)
 
     def rollout_settings(self, job: AnyJob) -> RolloutSettings:
         """Most are the job's or the config's value of the same name. Override this to pass in another sampler."""
@@ -126,12 +126,12 @@ def _load_copy(job: AnyJob, adapted: bool) -> Any:
     """The model as the run began, in the precision that it is computed in."""
     import torch
 
-    from shoal.train import fetched, get_device
+    from shoal.train import fetch_input_folder, get_device
 
     config = job.config
     if config.samplers:  # In a worker, the learner has checked.
         _run.check_device(job)
-    model = _lm.read_model(str(fetched(job.model_folder)), getattr(torch, job.dtype), job.scope)
+    model = _lm.read_model(str(fetch_input_folder(job.model_folder)), getattr(torch, job.dtype), job.scope)
     model = _lm.adapt_model(model, config.lora if adapted else 0, config.lora_alpha, False, config.seed, job.scope)
     return model.to(get_device()).eval()
 

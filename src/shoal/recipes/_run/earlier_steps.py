@@ -7,7 +7,7 @@ from typing import Any
 
 from shoal._base import JsonLines
 from shoal._data import stored_entries
-from shoal._runs import RunDirectory, scan
+from shoal._runs import RunDirectory, find_checkpoints
 from shoal._step import warm_up_again
 from shoal.recipes._run import resume
 from shoal.recipes._run.job import AnyJob, evaluated_in
@@ -19,7 +19,7 @@ _log = logging.getLogger("shoal")
 
 def continued(job: AnyJob, directory: RunDirectory) -> AnyJob:
     """The job, with what it takes from those steps. Call it before the token cache's other entries are evicted."""
-    saved = [stored.manifest for stored in scan(directory.checkpoints)[0]]
+    saved = [stored.manifest for stored in find_checkpoints(directory.checkpoints)[0]]
     start = resume.steps_done(directory)
     # A checkpoint has the line of its own step, even if metrics.jsonl has lost it.
     lines = [*(manifest.metrics for manifest in saved), *JsonLines(directory.metrics).rows]

@@ -80,7 +80,7 @@ def launch(
             fetch_weights(config.model, setup.source)
             weights, code = fingerprint(setup.source.folder), _facts_of_code(recipe, job.config)
             facts = resume.facts_of(job, weights) | setup.own_facts(job) | code
-            resume.check_same_run(directory, job, facts, given, setup.mends)
+            resume.check_same_run(directory, job, facts, given, setup.fixes_error)
             job = continued(job, directory)
             if not holds_step(directory.model, job.steps):
                 check_can_publish(directory)
@@ -108,7 +108,7 @@ def launch(
         if not holds_step(directory.model, job.steps):
             return Outcome(result, None)
         if member is not None:
-            member.linger()
+            member.wait_for_other_peers()
         return Outcome(result, directory.locate(directory.model))
 
 

@@ -21,11 +21,11 @@ from shoal.train import (
     Step,
     StepBoundary,
     Warn,
-    fetched,
+    fetch_input_folder,
     get_context,
     get_device,
     report,
-    tell,
+    send_to_controller,
 )
 
 
@@ -58,7 +58,7 @@ class Learner:
         self._metered: MeteredLoss | None = None
         self._has_source = False
         self._evaluated = set(job.evaluated)
-        self.rows = job.rows.at(fetched(job.rows.folder))
+        self.rows = job.rows.at(fetch_input_folder(job.rows.folder))
         self.model = self._trained.whole
         self.held_out_metrics: Callable[[int, float | None], dict[str, Any]] = lambda _, loss: {
             f"{job.eval_prefix}loss": loss
@@ -79,7 +79,7 @@ class Learner:
             loss = self._metered = MeteredLoss(loss)
         self._has_source, of_data = source is not None, {}
         if source is None:
-            held_out = job.held_out and job.held_out.at(fetched(job.held_out.folder))
+            held_out = job.held_out and job.held_out.at(fetch_input_folder(job.held_out.folder))
             of_data = {"global_batch_size": config.batch_size, "shuffle": config.shuffle, "eval_dataset": held_out}
         owed = _OwedEvaluation(lambda step: job.owes_evaluation(step, self._evaluated), self._amend)
         return self._trained.loop(
@@ -146,7 +146,7 @@ class Learner:
         self._evaluated.add(step)
         metrics = self.held_out_metrics(step, loss) | self._held_out_sums(step)
         if get_context().get_world_rank() == 0:
-            tell(Amend(step, metrics))
+            send_to_controller(Amend(step, metrics))
 
 
 class _OwedEvaluation(LoopHook):
@@ -169,4 +169,6 @@ def check_device(job: AnyJob) -> None:
     if job.config.device == "cuda" and job.dtype == "bfloat16" and not has_bfloat16(get_device()):
         # The driver cannot know of a card that joins later, or that Ray does not name.
         card = torch.cuda.get_device_name(get_device())
-        tell(Warn("emulated_bfloat16", f"A worker's {card} only emulates bfloat16. --dtype float32 is faster on it."))
+        send_to_controller(
+            Warn("emulated_bfloat16", f"A worker's {card} only emulates bfloat16. --dtype float32 is faster on it.")
+        )

@@ -8,7 +8,7 @@ from typing import Any
 
 from shoal._base import copy_side_files, keep_aside, read_record, write_atomically, write_record
 from shoal._lm import fingerprint, remove_local_paths
-from shoal._runs import Callback, Result, RunDirectory, WriteRetrier, scan
+from shoal._runs import Callback, Result, RunDirectory, WriteRetrier, find_checkpoints
 from shoal.errors import ConfigError, RunDirectoryError
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.untrained import untrained_error
@@ -84,7 +84,9 @@ class Publisher(Callback):
     def _keep_if_only_copy(self, exported: Path) -> None:
         """The staging area is about to be emptied, and may hold the only copy of the last step's weights."""
         step = self._job.steps
-        if exported.exists() and all(one.manifest.step != step for one in scan(self._directory.checkpoints)[0]):
+        if exported.exists() and all(
+            one.manifest.step != step for one in find_checkpoints(self._directory.checkpoints)[0]
+        ):
             with contextlib.suppress(OSError):
                 kept = keep_aside(self._directory.path, exported, f"step-{step}-unfinished")
                 _log.warning("No checkpoint has step %d, so its weights are kept in %s.", step, kept)

@@ -20,11 +20,11 @@ from shoal._runs import (
     RunDirectory,
     check_same_kind,
     differences,
+    find_checkpoints,
     is_occupied,
     kind_fact,
     read_identity,
     refuse_changes,
-    scan,
     url_of,
     write_identity,
 )
@@ -139,11 +139,15 @@ def facts_of(job: AnyJob, weights: str) -> Facts:
 
 
 def check_same_run(
-    directory: RunDirectory, job: AnyJob, facts: Facts, given: TrainConfig, mends: Callable[[Facts, ErrorStatus], bool]
+    directory: RunDirectory,
+    job: AnyJob,
+    facts: Facts,
+    given: TrainConfig,
+    fixes_error: Callable[[Facts, ErrorStatus], bool],
 ) -> None:
     """Refuse to go on from results of other data, weights, code or settings, or to train over a later model.
 
-    `mends` tells whether the rewards' code has changed only where the error that stopped the run asked for a fix.
+    `fixes_error` tells whether the rewards' code has changed only where the error that stopped the run asked for a fix.
     """
     if not has_results(directory):
         return
@@ -160,7 +164,7 @@ def check_same_run(
     allowed = {name for name in changes if _changeable_as(name) in given.may_change}
     if stored.auto_dtype and given.dtype == "auto":
         allowed.add("dtype")
-    if (error := directory.before.error) is not None and mends(stored.facts, error):
+    if (error := directory.before.error) is not None and fixes_error(stored.facts, error):
         allowed.add(REWARD_CODE)
     refused = {name: change for name, change in changes.items() if name not in allowed}
     if done > job.steps:
@@ -178,14 +182,14 @@ def check_same_run(
             + "\n".join(_advice(directory))
         )
     for change in changes.values():
-        directory.news.put(("change_allowed", f"The run goes on although {change}.", True))
+        directory.pending_events.put(("change_allowed", f"The run goes on although {change}.", True))
 
 
 def can_train_on(directory: RunDirectory) -> bool:
     """Whether a resume would start no earlier than the exported model, if there is one. This reads a checkpoint."""
     if (exported := read_record(directory.model)) is None:
         return True
-    recent = [one for one in scan(directory.checkpoints)[0] if (one.manifest.step or 0) >= exported.step]
+    recent = [one for one in find_checkpoints(directory.checkpoints)[0] if (one.manifest.step or 0) >= exported.step]
     return any(one.fetch_and_check(directory) is None for one in reversed(recent))
 
 
@@ -236,7 +240,12 @@ def _stored_weights(stored: _RunIdentity) -> str:
 
 def steps_done(directory: RunDirectory) -> int:
     exported = read_record(directory.model)
-    return max([exported.step if exported else 0, *(one.manifest.step or 0 for one in scan(directory.checkpoints)[0])])
+    return max(
+        [
+            exported.step if exported else 0,
+            *(one.manifest.step or 0 for one in find_checkpoints(directory.checkpoints)[0]),
+        ]
+    )
 
 
 def _advice(directory: RunDirectory) -> list[str]:

@@ -86,7 +86,7 @@ class Setup:
         """What else a resume may not change, such as the user's code that the recipe calls."""
         return {}
 
-    def mends(self, before: "Facts", error: "ErrorStatus") -> bool:
+    def fixes_error(self, before: "Facts", error: "ErrorStatus") -> bool:
         """Whether that code differs from the stored facts only where the error that stopped the run asked for it."""
         return False
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
 import os
 import shlex
@@ -21,7 +22,7 @@ from shoal.recipes._run.resume import has_results
 from shoal.recipes._settings import flag, settings_of
 
 if TYPE_CHECKING:
-    from shoal.swarm import Service
+    from shoal.swarm import PeerService
 
 _VARIABLE = "SHOAL_SWARM_SECRET"
 _SECRET_LENGTHS = range(16, 1025)
@@ -34,14 +35,14 @@ _log = logging.getLogger("shoal")
 class Member:
     """This run as one peer of a swarm."""
 
-    service: "Service"
+    service: "PeerService"
     secret_file: Path | None
     trained: threading.Event
     is_newcomer: bool
 
     def enter(self, job: AnyJob, given: TrainConfig, weights: str, code: Facts, say: Callable[[str], None]) -> AnyJob:
         """Join the peers if they train the same thing, and `say` how others can. `code` is that of a user's recipe."""
-        from shoal.swarm import Plan
+        from shoal.swarm import RoundConfig
 
         config = job.config
         agreed = config.identity() | {name: getattr(config, name) for name in ("warmup_steps", *_ROUND_SETTINGS)}
@@ -52,17 +53,17 @@ class Member:
         if job.scope.tokens:
             facts["the tokens whose embeddings LoRA trains"] = str(list(job.scope.tokens))
         rounds = (config.swarm_steps, config.swarm_lr, config.swarm_momentum)
-        plan = Plan(job.steps, *rounds, config.swarm_min_peers, config.swarm_wait, config.swarm_timeout)
+        plan = RoundConfig(job.steps, *rounds, config.swarm_min_peers, config.swarm_wait, config.swarm_timeout)
         self.service.enter(
             plan, facts | {flag(name): value for name, value in agreed.items()}, needs_company=self.is_newcomer
         )
         say(self._invitation(job, given, {*agreed, *settings_of(DataConfig), "batch_size", "swarm_wait"}, bool(code)))
         return dataclasses.replace(job, peer=self.service.address)
 
-    def linger(self) -> None:
+    def wait_for_other_peers(self) -> None:
         """After training, stay until slower peers have fetched the final weights."""
         self.trained.set()
-        self.service.linger()
+        self.service.wait_for_other_peers()
 
     def _invitation(self, job: AnyJob, given: TrainConfig, names: set[str], is_users: bool) -> str:
         """The command that joins this swarm, or for a user's recipe, which has no command, the call."""
@@ -94,7 +95,7 @@ def reached(config: TrainConfig, directory: RunDirectory, cluster: Cluster) -> I
         folder = cache_folder() / "swarms" / directory.path.name
     secret, secret_file = _secret(config, folder / "secret", may_make=founds)
 
-    from shoal.swarm import Service, addresses, has_met_peers
+    from shoal.swarm import PeerService, addresses, has_met_peers
 
     given = [] if founds else addresses("--swarm", config.swarm or "", of_peers=True)
     if not (founds or given):
@@ -106,9 +107,9 @@ def reached(config: TrainConfig, directory: RunDirectory, cluster: Cluster) -> I
         if trained.is_set():
             directory.tell(event, text, warning)
         else:  # also before the controller has started
-            directory.news.put((event, text, warning))
+            directory.pending_events.put((event, text, warning))
 
-    with Service(folder, tell, config.swarm_timeout, cluster.runtime.host) as service:
+    with PeerService(folder, tell, config.swarm_timeout, cluster.runtime.host) as service:
         service.open(secret, listen, announce)
         silent = ", ".join(service.reach(given))
         if service.has_reached_any:
@@ -157,11 +158,11 @@ def _read_secret(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data, mode = file.read(8 * _SECRET_LENGTHS.stop), os.fstat(file.fileno()).st_mode
-        secret = data.decode("utf-8-sig")
+        secret = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise ConfigError(f"Cannot read the secret in {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise ConfigError(f"The secret in {path} is not UTF-8 text. Copy the founder's file again.") from None
+        raise ConfigError(f"The secret in {path} is not text. Copy the founder's file again.") from None
     if mode & 0o044:
         _log.warning("Other users can read the secret in %s. Run: chmod 600 %s", path, shlex.quote(str(path)))
     return secret

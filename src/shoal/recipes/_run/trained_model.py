@@ -22,7 +22,7 @@ from shoal._step import WarmupDecay, adamw, gather
 from shoal.engine import TrainEngineConfig, engine_class
 from shoal.recipes._run.job import AnyJob
 from shoal.recipes._run.loss import Loss, Row, cross_entropy
-from shoal.train import ElasticLoop, deliver, fetched, get_context, get_device
+from shoal.train import ElasticLoop, fetch_input_folder, get_context, get_device, write_folder_to_driver
 
 Weights = Iterable[Mapping[str, Tensor]]
 """Whole tensors by name, some at a time. They are all that is trained: with LoRA, the adapters."""
@@ -78,7 +78,7 @@ class _Whole(TrainedModel):
     def __init__(self, job: AnyJob, temperature: float, dropout: bool) -> None:
         self._job, config = job, job.config
         self.whole = load_model(
-            str(fetched(job.model_folder)),
+            str(fetch_input_folder(job.model_folder)),
             device=get_device(),
             dtype=job.dtype,
             lora_rank=config.lora,
@@ -138,14 +138,14 @@ class _Whole(TrainedModel):
                 export_model(self.whole, folder, stop_ids)
 
         if get_context().get_world_rank() == 0 and not to.exists():  # an earlier group may have got this far
-            deliver(to.name, write)
+            write_folder_to_driver(to.name, write)
 
 
 class _Sharded(TrainedModel):
     def __init__(self, job: AnyJob, temperature: float, dropout: bool) -> None:
         config = job.config
         settings = TrainEngineConfig(
-            fetched(job.model_folder),
+            fetch_input_folder(job.model_folder),
             backend=config.engine,
             dtype=job.dtype,
             device=config.device,
@@ -189,7 +189,7 @@ class _Sharded(TrainedModel):
 
     def export(self, to: Path, stop_ids: Sequence[int]) -> None:
         link = self._state.link
-        deliver(
+        write_folder_to_driver(
             to.name if link.rank == 0 else None,
             lambda folder: self._state.export(folder, stop_ids),
             agree=lambda again: gather(link, again, bool)[0],

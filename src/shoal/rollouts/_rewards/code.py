@@ -33,7 +33,7 @@ class RewardCode:
     fact: Fact
     sources: dict[Path, bytes]
 
-    def mends(self, before: Fact, error: ErrorStatus) -> bool:
+    def fixes_error(self, before: Fact, error: ErrorStatus) -> bool:
         """Whether the error blames a reward, and all that has changed since is in that reward's code."""
         if len(before.value) != len(self.specs):
             return False

@@ -14,7 +14,7 @@ from shoal.rollouts._sampling.model_sampler import ModelSampler
 from shoal.rollouts._sampling.weight_store import WeightStore
 from shoal.rollouts._settings import RolloutSettings
 from shoal.rollouts._store import Batch, Lease, RolloutStore, Tags, most_urgent
-from shoal.train import deterministic_kernels, fixed_threads, get_device, headcount, report
+from shoal.train import deterministic_kernels, fixed_threads, get_device, report, stage_size
 
 _WAIT_S = 10.0
 
@@ -28,7 +28,7 @@ def serve(settings: RolloutSettings) -> None:
         sampler, reference = make_models(settings, settings.load_model)
         stage, weights = SamplingStage(settings, RolloutStore(client), sampler, reference), WeightStore(client)
         while True:
-            if lease := stage.take(headcount, _WAIT_S):
+            if lease := stage.take(stage_size, _WAIT_S):
                 stage.work(lease, weights.update(sampler), lambda: None)
                 report({})
 

@@ -9,7 +9,7 @@ from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
     from shoal.swarm._diloco.loop_hook import SwarmHook
-    from shoal.swarm._diloco.peer import Plan
-    from shoal.swarm._diloco.service import Service, has_met_peers
+    from shoal.swarm._diloco.peer import RoundConfig
+    from shoal.swarm._diloco.service import PeerService, has_met_peers
 else:
     __getattr__ = lazy_exports(__name__)

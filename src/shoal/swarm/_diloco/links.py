@@ -5,7 +5,7 @@ peers that their sender knows, so one address leads to all. No clocks are compar
 """
 
 # hivemind's P2P has no public way to connect to a peer, to disconnect, or to see whether its daemon lives.
-# ruff: noqa: SLF001, RUF100
+# ruff: noqa: SLF001
 
 import asyncio
 import contextlib

@@ -24,7 +24,7 @@ _NOT_THE_SWARMS = (
 
 
 @dataclass(frozen=True)
-class Plan:
+class RoundConfig:
     """The settings of the rounds. `lr` and `momentum` are those of the outer step."""
 
     total_steps: int
@@ -51,7 +51,7 @@ class _Upload:
 
 
 class Peer:
-    def __init__(self, links: Links, plan: Plan, log_event: LogEvent) -> None:
+    def __init__(self, links: Links, plan: RoundConfig, log_event: LogEvent) -> None:
         self.links, self.plan, self._log_event = links, plan, log_event
         links.find_data = self._find_data
         self._state: Floats | None = None
@@ -104,7 +104,7 @@ class Peer:
                     self._awaited = f"{_names(peers)} to {task}" if peers else None
             await links.change(_TICK_S)
 
-    async def linger(self) -> None:
+    async def wait_for_other_peers(self) -> None:
         """Wait until the other peers have the last state."""
         self._warn_at = math.inf
         while behind := [name for name, one in self.links.others.items() if self._is_behind(one)]:

@@ -15,7 +15,7 @@ from shoal.errors import RunDirectoryError
 from shoal.swarm._addresses import free_port, host_address
 from shoal.swarm._diloco import worker_messages as m
 from shoal.swarm._diloco.links import Links, LogEvent
-from shoal.swarm._diloco.peer import Peer, Plan
+from shoal.swarm._diloco.peer import Peer, RoundConfig
 from shoal.wire import Listener
 
 _FORMAT = 1
@@ -46,8 +46,8 @@ class _EventLoop(asyncio.SelectorEventLoop):
         return await super().subprocess_exec(*arguments, **options, start_new_session=True)
 
 
-class Service:
-    """Within its context, call `open`, `reach` and `enter` before training, and `linger` after."""
+class PeerService:
+    """Within its context, call `open`, `reach` and `enter` before training, and `wait_for_other_peers` after."""
 
     def __init__(self, folder: Path, log_event: LogEvent, timeout: float, workers_host: str) -> None:
         self._folder, self._log_event, self._file = folder, log_event, folder / "peers.json"
@@ -97,7 +97,7 @@ class Service:
     def has_reached_any(self) -> bool:
         return bool(self._reached)
 
-    def enter(self, plan: Plan, facts: dict[str, Any], *, needs_company: bool) -> None:
+    def enter(self, plan: RoundConfig, facts: dict[str, Any], *, needs_company: bool) -> None:
         self.peer = Peer(self.links, plan, self._log_event)
         self._wait(self.links.enter(facts, needs_company=needs_company))
         self._loop.call_soon_threadsafe(self._write_peers_file)
@@ -106,8 +106,8 @@ class Service:
         # The event loop keeps only a weak reference to its tasks.
         self._running = asyncio.run_coroutine_threadsafe(self._catching_errors(self.peer.run()), self._loop)
 
-    def linger(self) -> None:
-        self._wait(self.peer.linger())
+    def wait_for_other_peers(self) -> None:
+        self._wait(self.peer.wait_for_other_peers())
 
     def _wait(self, call: Coroutine[Any, Any, _Result]) -> _Result:
         return asyncio.run_coroutine_threadsafe(call, self._loop).result()

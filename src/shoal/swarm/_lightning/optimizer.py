@@ -87,7 +87,7 @@ class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
     def start_at(self, epoch: int, *, from_peers: bool) -> None:
         """Take up a checkpoint's epoch, and then the swarm's state if there are other peers."""
         self.state_averager.local_epoch = epoch
-        self.state_averager._update_scheduler()  # noqa: SLF001, RUF100
+        self.state_averager._update_scheduler()  # noqa: SLF001
         if from_peers:
             self.load_state_from_peers()
         with self.tracker.pause_updates():

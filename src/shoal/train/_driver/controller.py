@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import msgspec
 
 from shoal._base import allow_many_open, write_atomically
-from shoal._runs import FileServer, Result, RunDirectory, Stored, result_of
+from shoal._runs import FileServer, PublishedCheckpoint, Result, RunDirectory, result_of
 from shoal._supervision import KILL_WAIT_S, TICK_S, Failure, FailureBudget, Supervisor, failure_from, failure_of
 from shoal.cluster import Draining, Exited, Resources, Runtime, Started
 from shoal.errors import ClusterError
@@ -204,12 +204,12 @@ class Controller:
                     stage.expect_room()
 
     def _on_storage_event(self, event: str, text: str, warning: bool) -> None:
-        self._directory.news.put((event, text, warning))
+        self._directory.pending_events.put((event, text, warning))
         self._supervisor.wake()
 
     def _check_storage(self) -> None:
-        while not self._directory.news.empty():
-            self._log(*self._directory.news.get())
+        while not self._directory.pending_events.empty():
+            self._log(*self._directory.pending_events.get())
         self._directory.check()
 
     def _check_stop(self) -> None:
@@ -268,7 +268,7 @@ class Controller:
             self._log("waiting", f"Waiting for {self._status.waiting_for()}.", True)
 
     def _launch(self, launch: rules.Launch) -> None:
-        stored = self._store.in_use = self._store.latest_sound(of_loop=False)
+        stored = self._store.in_use = self._store.latest_intact(of_loop=False)
         if launch.generation is not None:
             self._reports.function_entered()
             source = "" if stored is None else f" from {stored.path.name}"
@@ -278,7 +278,7 @@ class Controller:
     def _regroup(self, regroup: rules.Regroup) -> None:
         stored, source = None, "live state"
         if regroup.restore:
-            stored = self._store.latest_sound(of_loop=True)
+            stored = self._store.latest_intact(of_loop=True)
             source = "the start" if stored is None else stored.path.name
             self._recorder.rewind(stored)
             self._coordinator.saves.restored(_step_of(stored))
@@ -296,7 +296,7 @@ class Controller:
         self._log(event, f"{text} on {count_workers(size)}.", step=self._status.step, world_size=size)
         self._show_status(urgent=True)  # before the workers can act on it
 
-    def _dispatch(self, messages: Mapping[str, m.Enter | m.Plan], checkpoint: Stored | None) -> None:
+    def _dispatch(self, messages: Mapping[str, m.Enter | m.Plan], checkpoint: PublishedCheckpoint | None) -> None:
         for name, message in messages.items():
             message.threads = self._supervisor.runtime.threads(self._supervisor.processes[name].slot)
             message.checkpoint = None if checkpoint is None else str(checkpoint.path)
@@ -331,7 +331,7 @@ class Controller:
             pool.claim.close()
         if self._files is not None:
             self._files.close()
-        self._directory.tell = self._directory.tell_now
+        self._directory.tell = self._directory.log_now
         error = describe(self._end, self._memory_advice, self._workers.nodes if self._files else {})
         text = f"The run {self._end.state} at step {self._status.step}." if error is None else error.text
         self._log(f"run_{self._end.state}", text, step=self._status.step)
@@ -356,5 +356,5 @@ class Controller:
                 supervisor.kill(name)
 
 
-def _step_of(checkpoint: Stored | None) -> int:
+def _step_of(checkpoint: PublishedCheckpoint | None) -> int:
     return 0 if checkpoint is None else checkpoint.manifest.step or 0

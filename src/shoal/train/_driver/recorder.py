@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal._base import JsonLines, write_atomically
-from shoal._runs import CheckpointStore, EventLog, RunDirectory, Staged, Stored, WriteRetrier
+from shoal._runs import CheckpointStore, EventLog, PublishedCheckpoint, RunDirectory, StagedFiles, WriteRetrier
 from shoal.train._config import RunConfig
 from shoal.train._messages import Report, Saved
 from shoal.train._rules import SaveRules
@@ -39,7 +39,7 @@ class Recorder(EventLog):
         self.history.append(report.metrics)
         self._steps.append(-1 if report.step is None else report.step)
 
-    def announce(self, metrics: dict[str, Any], stored: Stored | None = None) -> None:
+    def announce(self, metrics: dict[str, Any], stored: PublishedCheckpoint | None = None) -> None:
         checkpoint = None if stored is None else self.directory.checkpoint_at(stored.path)
         self.tell(lambda callback: callback.on_report(copy.deepcopy(metrics), checkpoint))
 
@@ -89,7 +89,7 @@ class Recorder(EventLog):
         """The staged folders of checkpoints that are not whole yet."""
         return {files.folder for parts in self._parts.values() for files in _files(parts)}
 
-    def log_checkpoint(self, stored: Stored, **fields: Any) -> None:
+    def log_checkpoint(self, stored: PublishedCheckpoint, **fields: Any) -> None:
         location = self.directory.locate(stored.path)
         text = f"Saved {location}." if location == str(stored.path) else f"Saved {stored.path.name}. Uploading it."
         self.log("checkpoint", text, name=stored.path.name, **fields)
@@ -97,7 +97,7 @@ class Recorder(EventLog):
     def function_entered(self) -> None:
         self._rows_at_entry = len(self._steps)
 
-    def rewind(self, stored: Stored | None) -> None:
+    def rewind(self, stored: PublishedCheckpoint | None) -> None:
         """Forget what a replay from this checkpoint, or from the start, is about to report again."""
         self._drop_parts()
         if stored is not None:
@@ -157,5 +157,5 @@ class Recorder(EventLog):
         self.log("checkpoint_damaged", text, True, name=name)
 
 
-def _files(parts: Iterable[Saved]) -> list[Staged]:
+def _files(parts: Iterable[Saved]) -> list[StagedFiles]:
     return [part.files for part in parts if part.files is not None]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from shoal._runs import Stored
+from shoal._runs import PublishedCheckpoint
 from shoal.errors import CheckpointError, ShoalError, UsageError
 from shoal.train import _messages as m
 from shoal.train import _rules as rules
@@ -28,9 +28,9 @@ class Reports:
         """Why a reported checkpoint could not be published. The run then fails."""
         self._held: dict[str, float] = {}  # the workers that wait in `report`, and until when
         self._uploading: set[str] = set()  # those of them that also wait for their files to reach a URL
-        self._published: dict[rules.Round, Stored] = {}
+        self._published: dict[rules.Round, PublishedCheckpoint] = {}
         self._pruned: set[str] = set()  # staged folders that were pruned before they could be retracted
-        self._doubted: list[Stored] = []
+        self._doubted: list[PublishedCheckpoint] = []
 
     def add(self, worker: str, rank: int | None, report: m.Report) -> None:
         if rank is not None:

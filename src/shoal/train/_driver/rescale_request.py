@@ -4,7 +4,7 @@ import time
 
 import msgspec
 
-from shoal._runs import directory_at, reading
+from shoal._runs import directory_at, open_for_reading
 from shoal.errors import ConfigError, RunDirectoryError
 from shoal.train._messages import Proceed, Scale
 from shoal.wire import Address, Connection
@@ -16,7 +16,7 @@ def rescale(location: str, minimum: int, maximum: int, role: str = "") -> None:
     """Change a live run's worker range, or a stage's count. Returns once the run has taken the request."""
     directory = directory_at(location)
     if not directory.is_live():
-        with reading(location) as found:
+        with open_for_reading(location) as found:
             state = found.read_status().state
             fix = "Resize it on its driver's machine." if found.is_live() else "Only a live run can be resized."
         raise RunDirectoryError(f"The run in {directory.location} is {state}. {fix}")

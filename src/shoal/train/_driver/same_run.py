@@ -30,7 +30,7 @@ def _check_changes(directory: runs.RunDirectory, changes: dict[str, str], may_ch
     keys = {name.removeprefix(_CONFIG).removeprefix("/"): change for name, change in changes.items()}
     if refused := {key: change for key, change in keys.items() if not runs.is_within(key, may_change)}:
         advice = [_AFRESH]
-        if saved := runs.scan(directory.checkpoints)[0]:
+        if saved := runs.find_checkpoints(directory.checkpoints)[0]:
             advice.append(
                 f"To start a new run from its weights, also load {directory.locate(saved[-1].path)} in your "
                 "function when get_checkpoint() gives none."
@@ -39,4 +39,4 @@ def _check_changes(directory: runs.RunDirectory, changes: dict[str, str], may_ch
         advice.append(f"If a change is meant, such as more epochs, give the trainer may_change={named}.")
         runs.refuse_changes(directory.location, "run", refused.values(), advice)
     for change in changes.values():
-        directory.news.put(("change_allowed", f"{change}.", False))
+        directory.pending_events.put(("change_allowed", f"{change}.", False))

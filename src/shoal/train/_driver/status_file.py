@@ -70,7 +70,7 @@ class StatusFile:
         except OSError as problem:  # A full disk must not end the run.
             if state in ("finished", "stopped", "failed"):
                 text = f"The run has {state}, but its status.json cannot be written to say so: {problem.strerror}."
-                self._recorder.directory.tell_now("storage_failed", text, True)
+                self._recorder.directory.log_now("storage_failed", text, True)
 
 
 def count_workers(minimum: int, maximum: int | None = None) -> str:

@@ -6,7 +6,7 @@ from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
     from shoal.train._loop.batch_source import BatchSource, Turn
-    from shoal.train._loop.batches import Order
+    from shoal.train._loop.batches import SampleOrder
     from shoal.train._loop.elastic_loop import ElasticLoop, Step
     from shoal.train._loop.hooks import LoopHook, StepBoundary
     from shoal.train._loop.randomness import deterministic_kernels, fixed_threads

@@ -11,7 +11,7 @@ from shoal.errors import ConfigError
 from shoal.train._loop.randomness import derive_seed
 
 
-class Order:
+class SampleOrder:
     """The samples of each step: every one once an epoch, in an order fixed by the seed."""
 
     def __init__(self, size: int, batch_size: int, seed: int, *, shuffle: bool) -> None:

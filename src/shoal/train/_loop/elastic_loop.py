@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from shoal._base import check_count, check_positive, fault_point
 from shoal._step import (
-    NOTHING,
+    NO_GRADIENTS,
     Assignment,
     Gradients,
     Group,
@@ -26,7 +26,7 @@ from shoal._step import (
 from shoal.engine import engine_collator
 from shoal.errors import ConfigError, NonFiniteLossError, ShoalError
 from shoal.train._loop.batch_source import BatchSource, Turn
-from shoal.train._loop.batches import MicroBatcher, Order
+from shoal.train._loop.batches import MicroBatcher, SampleOrder
 from shoal.train._loop.hooks import LoopHook, StepBoundary
 from shoal.train._loop.join_and_commit import LoopEnded, StandaloneWorker
 from shoal.train._loop.randomness import derive_seed, deterministic_kernels, preserved_randomness, seed_everything
@@ -159,7 +159,7 @@ class ElasticLoop:
         if self._source is None:
             check_count("global_batch_size", global_batch_size)
             self._data = batcher("dataset", dataset)
-            self._order = Order(len(dataset), int(global_batch_size or 0), int(seed), shuffle=bool(shuffle))
+            self._order = SampleOrder(len(dataset), int(global_batch_size or 0), int(seed), shuffle=bool(shuffle))
         elif steps is None or global_batch_size is not None or eval_dataset is not None:
             raise ConfigError("With a BatchSource, give steps, and neither global_batch_size nor eval_dataset.")
         self._eval_data = None if eval_dataset is None else batcher("eval_dataset", eval_dataset)
@@ -235,7 +235,7 @@ class ElasticLoop:
         started, turn = time.perf_counter(), Turn(index, group, self._worker, stepper)
         data, samples = self._batch(turn)
         assignment = None if data is None else self._assignment(data, data.split(samples), index, group)
-        gradients = NOTHING if assignment is None else stepper.compute_gradients(assignment, group)
+        gradients = NO_GRADIENTS if assignment is None else stepper.compute_gradients(assignment, group)
         try:
             fault_point("reduced")
             self._check_finite(gradients, index)
@@ -322,7 +322,7 @@ class ElasticLoop:
         if self._source is not None:
             self._call(self._source.evaluate, turn)
         if (data := self._eval_data) is not None:
-            order = Order(len(data), self._order.batch_size, 0, shuffle=False)
+            order = SampleOrder(len(data), self._order.batch_size, 0, shuffle=False)
             parts = [part for batch in range(order.steps_per_epoch) for part in data.split(order.samples(batch))]
             loss = self._stepper.evaluate(self._assignment(data, parts, "evaluation", group), group)
         self._call_hooks("evaluated", turn)

@@ -58,7 +58,7 @@ class ReplicatedWorker(TrainerWorker):
 
     def _weights_version(self) -> object:
         weights = self._weights.values()
-        return sum(weight._version for weight in weights if not weight.is_inference())  # noqa: SLF001, RUF100
+        return sum(weight._version for weight in weights if not weight.is_inference())  # noqa: SLF001
 
     def _not_finite(self) -> str | None:
         return next((name for name in _not_finite(self._trained()) if name not in self._not_finite_at_start), None)

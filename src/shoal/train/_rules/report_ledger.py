@@ -23,7 +23,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from shoal._runs import Staged
+from shoal._runs import StagedFiles
 from shoal.train._messages import Report
 
 _PATIENCE_S = 2.0
@@ -41,7 +41,7 @@ class Round:
         return {rank: report for rank, report in sorted(self.reports.items()) if report.files is not None}
 
     @property
-    def parts(self) -> list[Staged]:
+    def parts(self) -> list[StagedFiles]:
         return [report.files for report in self.given.values() if report.files is not None]
 
     def files(self, ranks: Iterable[int] | None = None) -> set[str]:

@@ -9,13 +9,13 @@ if TYPE_CHECKING:
         TrainContext,
         current_call,
         current_trial,
-        deliver,
-        fetched,
+        fetch_input_folder,
         get_checkpoint,
         get_context,
-        headcount,
         report,
-        tell,
+        send_to_controller,
+        stage_size,
+        write_folder_to_driver,
     )
     from shoal.train._worker.function_call import FunctionCall
     from shoal.train._worker.torch_helpers import get_device, prepare_data_loader, prepare_model, to_device

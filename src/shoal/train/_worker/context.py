@@ -105,12 +105,12 @@ def report(
         caller.report(plain, checkpoint, checkpoint_dir_name)
 
 
-def fetched(folder: Path) -> Path:
+def fetch_input_folder(folder: Path) -> Path:
     """For recipes: a local path to one of the trainer's input folders, which is copied here if necessary."""
     return folder if (call := current_call()) is None else call.fetch(folder)
 
 
-def deliver(
+def write_folder_to_driver(
     name: str | None, write: Callable[[Path], None], agree: Callable[[bool], bool] = lambda again: again
 ) -> None:
     """For recipes: have `write` make a folder at a path, and send that to the driver's staging area as `name`.
@@ -133,13 +133,13 @@ def deliver(
     call.retry(attempt, agree=agree)
 
 
-def tell(message: Message) -> None:
+def send_to_controller(message: Message) -> None:
     """For recipes: send the controller a `Warn`, `Samples` or `Amend`."""
     if (call := current_call()) is not None:
         call.controller.send(message)
 
 
-def headcount() -> int:
+def stage_size() -> int:
     """For recipes: how many processes this one's stage has."""
     return 1 if (call := current_call()) is None else call.controller.stage_size
 

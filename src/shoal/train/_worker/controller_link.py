@@ -137,7 +137,7 @@ class ControllerLink:
 
 
 def _main_stack() -> str:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)  # noqa: SLF001, RUF100
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)  # noqa: SLF001
     stack = "".join(traceback.format_stack(frame))
     print(f"The run makes no progress. This worker is at:\n{stack}", file=sys.stderr)
     return stack

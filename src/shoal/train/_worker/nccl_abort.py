@@ -6,7 +6,7 @@ is made, in a thread that can be left behind, and not at its first use in the th
 """
 
 # torch has no public calls for much of this.
-# ruff: noqa: SLF001, RUF100
+# ruff: noqa: SLF001
 
 import contextlib
 import os

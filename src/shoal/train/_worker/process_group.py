@@ -1,7 +1,7 @@
 """One generation's process group: torch's default group, made so that another thread can abort it."""
 
 # torch has no public way to list its process groups, or to reset how it names them.
-# ruff: noqa: SLF001, RUF100
+# ruff: noqa: SLF001
 
 import contextlib
 import os

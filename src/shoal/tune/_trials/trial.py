@@ -46,7 +46,7 @@ class Trial:
 
     def rewind(self) -> tuple[str | None, int]:
         """Before each call of the function. Returns its checkpoint, and how much of the history that leaves."""
-        stored = self._store.in_use = self._store.latest_sound(of_loop=False)
+        stored = self._store.in_use = self._store.latest_intact(of_loop=False)
         # The rest stays until the function has something in its place, since it may be stopped before that.
         self._kept = min(stored.manifest.history_rows if stored else 0, len(self.history.rows))
         self._write_status(Status(state="running", step=self._kept))

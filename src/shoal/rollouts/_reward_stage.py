@@ -11,13 +11,10 @@ from shoal._data import PromptRow
 from shoal.errors import DataError
 from shoal.queue import connect
 from shoal.rollouts._episodes import Score
-from shoal.rollouts._rewards.calls import Call, RewardContext, pin_sources
-from shoal.rollouts._rewards.process import RewardProcess
-from shoal.rollouts._rewards.specs import RewardSpec
-from shoal.rollouts._rewards.texts import ReplyDecoder
+from shoal.rollouts._rewards import Call, ReplyDecoder, RewardContext, RewardProcess, RewardSpec, pin_sources
 from shoal.rollouts._settings import RolloutSettings
 from shoal.rollouts._store import RolloutStore, most_urgent
-from shoal.train import Warn, fetched, report, tell
+from shoal.train import Warn, fetch_input_folder, report, send_to_controller
 
 _WAIT_S = 10.0
 _FIRST_PROMPTS = 8
@@ -29,7 +26,7 @@ def serve(settings: RolloutSettings, tokenizer: Any, sources: dict[Path, bytes])
     specs, sources = _on_this_node(settings.rewards, sources)
     pin_sources(sources)
     rewards = RewardProcess(
-        specs, _context(settings), settings.reward_timeout, lambda text: tell(Warn("waiting", text))
+        specs, _context(settings), settings.reward_timeout, lambda text: send_to_controller(Warn("waiting", text))
     )
     with contextlib.closing(rewards), connect(settings.queue) as client:
         store, first = RolloutStore(client), list[Score]()
@@ -73,7 +70,7 @@ def _on_this_node(
     specs: Sequence[RewardSpec], sources: dict[Path, bytes]
 ) -> tuple[list[RewardSpec], dict[Path, bytes]]:
     """The same, with the paths at which this process finds the files."""
-    folders = {folder: fetched(folder) for folder in {Path(spec.file).parent for spec in specs if spec.file}}
+    folders = {folder: fetch_input_folder(folder) for folder in {Path(spec.file).parent for spec in specs if spec.file}}
 
     def here(path: Path) -> Path:
         return folders.get(path.parent, path.parent) / path.name

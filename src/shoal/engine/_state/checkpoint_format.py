@@ -174,10 +174,10 @@ class _IndexUnpickler(pickle.Unpickler):
         dcp.TensorStorageMetadata,
         dcp.ChunkStorageMetadata,
         dcp.TensorProperties,
-        dcp._MEM_FORMAT_ENCODING,  # noqa: SLF001, RUF100
+        dcp._MEM_FORMAT_ENCODING,  # noqa: SLF001
         _StorageInfo,
         torch.Size,
-        torch.serialization._get_layout,  # noqa: SLF001, RUF100
+        torch.serialization._get_layout,  # noqa: SLF001
     )
 
     def find_class(self, module: str, name: str) -> Any:
