@@ -27,7 +27,7 @@ from tests.support import ROOT, events, read_lines, status
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 # What is run by a test in another file. All else but `text`, which is a picture or a synopsis, is run here.
 ELSEWHERE = {
-    ("README", "python"): (1, "train/test_trainer.py"),
+    ("README", "python"): (2, "train/test_trainer.py"),  # the first is run here
     ("command", "toml"): (1, "cli/test_settings.py"),
     ("engines", "python"): (3, "engine/test_real_use.py"),
     ("migrating", "python"): (3, "cluster/test_ray.py"),
@@ -188,6 +188,11 @@ def test_the_pages_on_the_command_and_the_run_directory(shoal, policy, capsys): 
     Path("train.jsonl").rename("rows.jsonl")
     shoal(*tiny(*commands("gpus", "shoal"), policy), "--steps", 1)
     assert Path("runs/a/model/config.json").exists()
+
+
+def test_the_readmes_call_of_sft(policy):  # noqa: F811
+    exec(blocks("README", "python")[0].replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(policy)), names := {})
+    assert Path(names["run"].model, "config.json").exists()
 
 
 def test_the_page_on_your_own_recipe(policy):  # noqa: F811
