@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import signal
 import sys
 import tomllib
@@ -123,7 +124,7 @@ def test_a_run_that_is_stopped_with_no_exception_has_no_model(given):
         ({"progress": "no"}, "`progress` must be true or false"),
         ({"data": "absent.jsonl"}, "absent.jsonl does not exist"),
     ],
-    ids=str,
+    ids=lambda value: re.sub(" at 0x\\w+", "", str(value)),
 )
 def test_a_bad_keyword_is_named_and_changes_nothing(given, tmp_path, keywords, message):
     before = process_state()
@@ -132,7 +133,9 @@ def test_a_bad_keyword_is_named_and_changes_nothing(given, tmp_path, keywords, m
     assert process_state() == before and not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("reward", [None, [], 5, "exakt", ["exact", None]], ids=repr)
+@pytest.mark.parametrize(
+    "reward", [None, [], 5, "exakt", ["exact", None]], ids=lambda value: re.sub(" at 0x\\w+", "", str(value))
+)
 def test_a_bad_reward_is_refused(given, tmp_path, reward):
     with pytest.raises(ConfigError, match="reward"):
         grpo(**given, reward=reward)

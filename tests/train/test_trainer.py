@@ -361,7 +361,7 @@ def test_a_script_needs_no_main_guard_no_config_and_no_torch_in_the_driver(tmp_p
 
 def test_the_readmes_example_learns(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (example,), names = re.findall("```python(.*?)```", (ROOT / "README.md").read_text(), re.S), {}
+    (_, example), names = re.findall("```python(.*?)```", (ROOT / "README.md").read_text(), re.S), {}
     exec(example, names)
     assert names["result"].metrics["loss"] < 1e-4
 
