@@ -10,7 +10,7 @@ from shoal.rollouts import RolloutSettings, train_on_rollouts
 
 def train(job: AnyJob, settings: RolloutSettings) -> None:
     assert job.loss is not None
-    learner = Learner(job, temperature=settings.temperature, dropout=False)
+    learner = Learner(job, temperature=job.config.temperature, dropout=False)
     advantages = functools.partial(group_advantages, scaled=job.config.scale_rewards)
     for step, metrics in train_on_rollouts(settings, learner, advantages, job.loss):
         if not step.weight:  # No row was computed, so the loss could not measure these.
