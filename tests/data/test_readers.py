@@ -59,6 +59,7 @@ TEXTS = {
     "semicolons": table(delimiter=";"),
     "excel-separator-line": "sep=;\n" + table(delimiter=";"),
     "title": "Exported on Monday,\n,\n" + table(),
+    "markdown-fence": f"```csv\n{table()}```\n",
     "repeated-header": table(ROWS[:1]) + table(ROWS[1:]),
     "padded": 'question, answer\n"Say ""café"", twice; please", "café\ncafé 🙂"\n2+2, 4',
 }
@@ -86,6 +87,12 @@ def test_every_way_of_saving_reads_like_the_clean_file(read, kind):
 @pytest.mark.parametrize("name", ["data.json", "data.csv", "data.parquet", "data.jsonl.gz"])
 def test_content_outranks_the_suffix(read, content, name):
     assert [raw.fields for raw in read(content, name)] == ROWS
+
+
+def test_a_fence_around_one_column_is_neither_its_header_nor_a_row(read):
+    assert [raw.fields for raw in read('```csv\nquestion\n"Fix:\n```\nx\n```"\n```')] == [
+        {"question": "Fix:\n```\nx\n```"}
+    ]
 
 
 def test_rows_know_where_they_start(read):
@@ -154,6 +161,7 @@ BROKEN = {
     "half-a-character": ((table() + "a\ud83d,b\n").encode("utf-16", "surrogatepass"), "is not valid text.* UTF-8"),
     "latin-1-header": (b"question,answer,caf\xe9\na,b,c\n", "line 1: .* Save the file as UTF-8"),
     "extra-cell": (table() + "a,b,c\n", "line 5: the row has 3 cells"),
+    "after-a-fence": (f"```\n{table()}```\n\nHope this helps!\n", "line 8: text follows the Markdown fence"),
     "open-quote": (table() + 'a,"b\nc,d\n', "line 5: the row's quotes do not match"),
     "cut-gzip": (gzip.compress(JSONL.encode())[:-12], "incomplete gzip"),
     "cut-parquet": (parquet()[:-20], "incomplete Parquet"),

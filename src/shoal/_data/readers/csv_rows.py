@@ -12,6 +12,7 @@ from shoal._data.readers.raw_row import MAX_ROW_SIZE, TOO_LARGE, Place, RawRow, 
 
 _DELIMITERS = ",\t;|"
 _EXCEL_DELIMITER_LINE = re.compile(r'"?sep=.?"?[,;\t]*', re.IGNORECASE)
+_MARKDOWN_FENCE = re.compile(r"\s*(`{3,}|~{3,}) ?\w*[,;|\s]*")
 _MAX_TITLE_LINES = 20
 _QUOTING_ADVICE = "Put a cell that holds a separator, a quote or a line break in quotes, and double its quotes."
 
@@ -32,7 +33,8 @@ def find_header(sample: str, expected: set[str]) -> Header:
     """Returns the first line that has an expected name and only narrower lines above it, or else the first line."""
     candidates = []
     for number, line in enumerate(sample.split("\n")[:_MAX_TITLE_LINES], 1):
-        if line.strip(_DELIMITERS + ' "') and not _EXCEL_DELIMITER_LINE.fullmatch(line):
+        is_markup = _EXCEL_DELIMITER_LINE.fullmatch(line) or _MARKDOWN_FENCE.fullmatch(line)
+        if line.strip(_DELIMITERS + ' "') and not is_markup:
             splits = (_split_header(number, line, delimiter, expected) for delimiter in _DELIMITERS)
             candidates.append(max(splits, key=lambda header: (header.recognised, len(header.names))))
     for index, header in enumerate(candidates):
@@ -60,7 +62,8 @@ def read_delimited(path: Path, text: TextIO, header: Header) -> Iterator[RawRow]
             require_decoded(line, place)
             yield line
 
-    *_, header_text = islice(lines(), header.line)
+    *titles, header_text = islice(lines(), header.line)
+    is_fenced, has_ended = any(map(_MARKDOWN_FENCE.fullmatch, titles)), False
     # A space after a separator is padding if the header has it too. Otherwise it belongs to the cell.
     padded = header.delimiter + " " in header_text
     rows = csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=padded, strict=True)
@@ -75,6 +78,11 @@ def read_delimited(path: Path, text: TextIO, header: Header) -> Iterator[RawRow]
             raise place.error(f"the row's quotes do not match ({error}). {_QUOTING_ADVICE}") from None
         # Files joined with `cat` repeat their header.
         if not any(cell.strip() for cell in cells) or _repeats(header, cells):
+            continue
+        if has_ended:
+            raise place.error("text follows the Markdown fence that ends the table. Remove that text, or the fences.")
+        if is_fenced and _MARKDOWN_FENCE.fullmatch(",".join(cells)):
+            has_ended = True
             continue
         if any(cell.strip() for cell in cells[width:]):
             raise place.error(
