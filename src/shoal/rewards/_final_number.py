@@ -96,7 +96,7 @@ def final_number(text: str, *, strict: bool = False) -> Number | None:
     """None if the result is not one number. `strict` is for answers, which must leave no doubt."""
     text = plain(without_reasoning(text)).strip()
     for part in reversed(re.split("#{4,}", text)[1:]):
-        line = _without_emphasis(part[_skip(_LEAD_IN, part) :].partition("\n")[0])
+        line = _without_emphasis(_LEAD_IN.sub("", part, count=1).partition("\n")[0])
         # A Markdown heading also begins with ####, and may be numbered.
         if (found := numerals(line)) and found[0].start == 0 and not _HEADING.match(line, found[0].end):
             return _stated(_sentences(line)[0], strict)
@@ -162,7 +162,7 @@ def _formula(text: str, strict: bool) -> Number | None:
 
 def _stated(sentence: str, strict: bool) -> Number | None:
     """The number at the start of a sentence that was announced as the answer, or else the one that it arrives at."""
-    sentence = sentence[_skip(_LEAD_IN, sentence) :]
+    sentence = _LEAD_IN.sub("", sentence, count=1)
     found = numerals(sentence, strict=strict)
     if found and found[0].start == 0 and found[0].number and not re.match(r"[^,(]*=", sentence[found[0].end :]):
         if len(found) > 1 and _ARRIVES.search(_before(sentence, found[-1])):
@@ -254,8 +254,3 @@ def _sentences(text: str) -> list[str]:
 
 def _without_emphasis(text: str) -> str:
     return _EMPHASIS.sub("", text)
-
-
-def _skip(pattern: re.Pattern[str], text: str) -> int:
-    found = pattern.match(text)
-    return found.end() if found else 0

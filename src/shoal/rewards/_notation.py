@@ -93,7 +93,7 @@ def plain(text: str) -> str:
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     text = _FRACTION.sub(_with_a_slash, text)
-    return _PART.sub(_part_with_a_slash, _with_digits(text))
+    return _PART.sub(lambda part: f"{part['count'] or 1}/{_PARTS[part['one'] or part['many']]}", _with_digits(text))
 
 
 def _with_a_slash(found: re.Match[str]) -> str:
@@ -101,10 +101,6 @@ def _with_a_slash(found: re.Match[str]) -> str:
     sign = "-" * ((over.count("-") + under.count("-")) % 2)
     # After a whole number, it is a mixed number.
     return f"{' ' * (found[1] is not None)}{sign}{over.lstrip('-')}/{under.lstrip('-')}"
-
-
-def _part_with_a_slash(found: re.Match[str]) -> str:
-    return f"{found['count'] or 1}/{_PARTS[found['one'] or found['many']]}"
 
 
 def _with_digits(text: str) -> str:

@@ -107,8 +107,7 @@ class Numeral:
 
     start: int
     end: int
-    number: Number | None
-    """None if it is a part of something else, as the 2 in `2x` or in `1 + 2`."""
+    number: Number | None  # None if it is a part of something else, as the 2 in `2x` or in `1 + 2`.
 
 
 def numerals(text: str, *, formula: bool = False, strict: bool = False) -> list[Numeral]:

@@ -41,8 +41,10 @@ class TRLReward:
     ) -> Any:
         """`completion_messages` are the completions as the tokenizer parses them, if it can."""
         unknown = [None] * len(completions)
-        prompts = unknown if prompts is None else prompts
-        messages = completion_messages or unknown
+        prompts, given = unknown if prompts is None else prompts, []
+        for prompt, text, message in zip(prompts, completions, completion_messages or unknown, strict=True):
+            is_chat = isinstance(prompt, list | tuple) and isinstance(text, str)
+            given.append([message or {"role": "assistant", "content": text}] if is_chat else text)
         arguments = {
             # A run replaces these four. They let a test call the reward with texts alone.
             "completion_ids": unknown,
@@ -51,16 +53,9 @@ class TRLReward:
             "log_extra": lambda column, values: None,
             **columns,
             "prompts": list(prompts),
-            "completions": [
-                [message or {"role": "assistant", "content": text}] if _is_chat(prompt, text) else text
-                for prompt, text, message in zip(prompts, completions, messages, strict=True)
-            ],
+            "completions": given,
         }
         parameters = inspect.signature(self.__wrapped__).parameters
         if not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in parameters}
         return self.__wrapped__(**arguments)
-
-
-def _is_chat(prompt: Any, completion: Any) -> bool:
-    return isinstance(prompt, list | tuple) and isinstance(completion, str)
