@@ -249,8 +249,9 @@ def test_the_fallback_template_is_stated_and_exported(tmp_path, look):
     assert "no chat template" in summary.warnings()[0]
 
 
-def test_the_fallback_template_keeps_a_models_bos(look):
-    _, [view] = look(tiny_tokenizer(None, "</s>"), chat("Hi", "Yes"))
+def test_the_fallback_template_keeps_a_models_bos(tmp_path, look):
+    tiny_tokenizer(None, "</s>").save_pretrained(tmp_path)
+    _, [view] = look(load_tokenizer(str(tmp_path)), chat("Hi", "Yes"))
     assert view.segments == [("<s>User: Hi\n\nAssistant:", False), (" Yes</s>", True)]
 
 

@@ -3,6 +3,7 @@ import re
 import textwrap
 
 import pytest
+from transformers import TrainerState
 
 from shoal._data.prompt_rows import PromptRow
 from shoal.errors import ConfigError
@@ -24,7 +25,7 @@ def scored(tmp_path):
     def run(source, completions, *rewards, timeout=60, row=ROW):
         (file := tmp_path / "mine.py").write_text(textwrap.dedent(source).lstrip())
         specs = [spec.located() for spec in parse_rewards(rewards or [f"{file}:f"])]
-        context = RewardContext(list(row.columns), {"level": "Level"})
+        context = RewardContext(list(row.columns), {"level": "Level"}, lambda step: TrainerState(global_step=step))
         with contextlib.closing(RewardProcess(specs, context, timeout, print)) as process:
             return process.score(Call([Reply(text, list(text.encode())) for text in completions], row))
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from shoal._lm import TargetLoss, load_model, named_parameters, pack, streaming_weights, without_dropout
 from shoal.rollouts import Episode, Request
+from shoal.rollouts._model_sampler import ModelSampler, draw
 from shoal.rollouts._rows import with_prompt
-from shoal.rollouts._sampling.frozen_model import FrozenModel
-from shoal.rollouts._sampling.model_sampler import ModelSampler, draw
+from shoal.rollouts._sampling_stage import FrozenModel
 from tests.data.tokenizers import SMOLLM
 from tests.engine.models import FAMILIES, VOCABULARY, tiny_model
 from tests.grpo import reference

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.sides.variety import variety
 from shoal.recipes._grpo.setup import stop_ids
-from shoal.rollouts._sampling.model_sampler import draw
+from shoal.rollouts._model_sampler import draw
 from tests.cli.conftest import metrics, write_sums
 from tests.cli.reference import load
 from tests.grpo import reference

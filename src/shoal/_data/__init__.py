@@ -5,7 +5,7 @@
     readers            file -> raw rows, which have columns and a line number
     parsing            raw row -> conversation or plain text
     chat_templates     conversation -> prompts and replies, as text
-    row_encoder        text -> token ids and targets
+    segment_tokenizer  text -> token ids and targets
     token_cache        token ids and targets -> memory-mapped files
 """
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from shoal._data.parsing import ANSWER_COLUMNS
     from shoal._data.prompt_rows import PromptRow, Prompts, inspect_prompts, prepare_prompts
     from shoal._data.readers import column_key
-    from shoal._data.summary import count_rows
     from shoal._data.token_cache import StoredRows, TokenizedRows, stored_entries
     from shoal._data.tokenizer import load_tokenizer
     from shoal._data.training_rows import RowView, inspect, prepare

@@ -9,40 +9,34 @@ from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from shoal._base import decode_value, encode_value
-from shoal._data.chat_templates import CannotRenderError, ChatRenderer
+from shoal._data.cell_values import RowError, RowLeftOut, as_text
+from shoal._data.chat_templates import ChatRenderer
 from shoal._data.options import DataOptions
-from shoal._data.parsing import BREAK, RowSchema, as_message, parse_prompt, prompt_schemas
-from shoal._data.readers import Place, RawRow, RowError, as_text, well_formed
+from shoal._data.parsing import BREAK, RowSchema, Turn, open_rows, parse_prompt, prompt_schemas
+from shoal._data.readers import Place, RawRow
 from shoal._data.segment_tokenizer import Segment, SegmentTokenizer
 from shoal._data.summary import Summary
-from shoal._data.token_cache import LINES, RunningDigest, StoredRows
+from shoal._data.token_cache import LINES, StoredRows, digest_of, load_or_write
 from shoal._data.tokenizer import fingerprint, uses_fallback
-from shoal._data.training_rows import open_rows, store_file
 from shoal.errors import DataError
 
 _BATCH_ROWS = 64
+_Scanned = Iterator[tuple[list[int], "PromptRow", Place]]
 
 
 @dataclass
 class PromptSummary(Summary):
-    """The counts for a file of prompts.
+    """The counts for a file of prompts."""
 
-    Attributes:
-        columns: The names of all the rows' columns. The first is the prompt's.
-        spellings: How the file spells those names, where that differs.
-        stop_ids: The tokens that end the assistant's reply under the chat template.
-        unanswered: How many kept rows have no answer.
-        digest: What the rows' digest would be if all their columns were stored.
-    """
-
-    columns: list[str] = field(default_factory=list)
-    spellings: dict[str, str] = field(default_factory=dict)
-    stop_ids: list[int] = field(default_factory=list)
-    unanswered: int = 0
-    digest: str = ""
+    columns: list[str] = field(default_factory=list)  # The names of all the rows' columns. The first is the prompt's.
+    spellings: dict[str, str] = field(default_factory=dict)  # How the file spells those names, where that differs.
+    stop_ids: list[int] = field(default_factory=list)  # The tokens that end a reply under the chat template.
+    unanswered: int = 0  # How many kept rows have no answer.
+    digest: str = ""  # What the rows' digest would be if all their columns were stored.
 
     def warnings(self) -> list[str]:
         sentences = {
@@ -91,15 +85,11 @@ class Prompts(StoredRows[PromptSummary]):
         return Place(path, int(self._map(LINES)[index]), self.summary.line_unit)
 
     def tokens(self, index: int) -> list[int]:
-        return list(self._tokens[self._span(index)].tolist())
+        return list(self._map("tokens.bin")[self._span(index)].tolist())
 
     def row(self, index: int) -> bytes:
         """Returns a row as the bytes that `PromptRow.decode` takes."""
-        return self._rows[self._bounds[index] : self._bounds[index + 1]].tobytes()
-
-    @cached_property
-    def _rows(self) -> NDArray[np.uint8]:
-        return self._map("rows.bin")
+        return self._map("rows.bin")[self._bounds[index] : self._bounds[index + 1]].tobytes()
 
     @cached_property
     def _bounds(self) -> NDArray[np.int64]:
@@ -120,8 +110,9 @@ def prepare_prompts(
     Beside each prompt and its answer it stores these `columns`, or with None, all.
     """
     summary = PromptSummary(options.limit, uses_fallback(tokenizer))
-    rows, inputs = _scan(path, tokenizer, options, summary, on_progress, columns), ["prompts", fingerprint(tokenizer)]
-    return store_file(Prompts, path, inputs, options, cache_dir, rows, summary, resuming, columns)
+    rows = _as_stored(_scan(path, tokenizer, options, summary, on_progress), summary, columns)
+    inputs = ["prompts", fingerprint(tokenizer)]
+    return load_or_write(Prompts, path, inputs, options, cache_dir, rows, summary, resuming, columns)
 
 
 def inspect_prompts(
@@ -129,28 +120,26 @@ def inspect_prompts(
 ) -> tuple[PromptSummary, list[tuple[list[int], PromptRow]]]:
     """Check a whole file as `prepare_prompts` does, store nothing, and give its first `limit` kept rows."""
     summary = PromptSummary(options.limit, uses_fallback(tokenizer))
-    rows = enumerate(_scan(path, tokenizer, options, summary, lambda _: None, None))
+    rows = enumerate(_as_stored(_scan(path, tokenizer, options, summary, lambda _: None), summary, None))
     return summary, [(ids, PromptRow.decode(data.tobytes())) for index, (ids, _, data, *_) in rows if index < limit]
 
 
 def _scan(
-    path: Path,
-    tokenizer: Any,
-    options: DataOptions,
-    summary: PromptSummary,
-    on_progress: Callable[[int], None],
-    kept: Set[str] | None,
-) -> Iterator[tuple[Any, ...]]:
+    path: Path, tokenizer: Any, options: DataOptions, summary: PromptSummary, on_progress: Callable[[int], None]
+) -> _Scanned:
     schema, summary.line_unit, raw_rows = open_rows(path, options, prompt_schemas(options))
     chat, segments = ChatRenderer(tokenizer, options), SegmentTokenizer(tokenizer)
     summary.stop_ids = [chat.template.id_of(chat.template.stop)]
-    columns, count, whole = {schema.columns[0]: None}, 0, RunningDigest(Prompts.files)
+    columns, count = {schema.columns[0]: None}, 0
     while batch := list(itertools.islice(raw_rows, _BATCH_ROWS)):
-        rendered = [(raw, *one) for raw in batch if (one := _render(raw, schema, chat, options, summary))]
-        chunks = [segments.chunks([Segment(text, False)]) for _, text, _ in rendered]
-        segments.prefetch(chunks)
-        for (raw, _, row), prompt in zip(rendered, chunks, strict=True):
-            ids, _, length, _ = segments.tokenize(prompt, options.limit)
+        rendered = []
+        for raw in batch:
+            with summary.reading(raw.place):
+                text, row = _render(raw, schema, chat, options, summary)
+                rendered.append((raw, segments.chunks([Segment(text, False)]), row))
+        segments.prefetch(chunks for _, chunks, _ in rendered)
+        for raw, chunks, row in rendered:
+            ids, _, length, _ = segments.tokenize(chunks, options.limit)
             summary.longest = max(summary.longest, length)
             if length > len(ids):
                 if options.max_length is None:
@@ -164,13 +153,9 @@ def _scan(
             summary.unanswered += row.answer is None
             summary.spellings |= raw.spellings
             columns |= dict.fromkeys(row.columns)
-            whole.add(values := _values(ids, row, raw.place))
-            if kept is not None:
-                stored = {name: value for name, value in row.columns.items() if name in kept}
-                values = _values(ids, PromptRow(row.prompt, row.answer, stored), raw.place)
-            yield values
+            yield ids, row, raw.place
         on_progress(count := count + len(batch))
-    summary.columns, summary.digest = list(columns), whole.result()
+    summary.columns = list(columns)
     if not summary.rows:
         fix = "Raise --max-length" if "long" in summary.findings else f"Check {schema.columns[0]}"
         raise DataError(f"{path} has no prompt to train on. {summary.warnings()[-1]} {fix}.")
@@ -178,53 +163,48 @@ def _scan(
 
 def _render(
     raw: RawRow, schema: RowSchema, chat: ChatRenderer, options: DataOptions, summary: PromptSummary
-) -> tuple[str, PromptRow] | None:
-    """The text of a row's prompt, and what rewards get. None if the row is left out."""
-    try:
-        prompt = parse_prompt(raw.without(options.ignore_column), schema, options)
-        if prompt is None:
-            summary.note("labelled_bad", raw.place)
-            return None
-        conversation = chat.without_dropped(prompt.conversation)
-        if all(turn.is_empty for turn in conversation.turns if turn.role in ("user", "tool")):
-            summary.note("empty", raw.place)
-            return None
-        text = well_formed(chat.prompt(conversation))
-    except RowError as error:
-        if not isinstance(error, CannotRenderError) or "rows" not in options.drop:
-            raise raw.place.error(str(error)) from None
-        summary.note("unfit", raw.place)
-        return None
-    if conversation.tools:
-        stop_id = chat.template.id_of(chat.template.call_stop)
-        summary.stop_ids += [stop_id] * (stop_id not in summary.stop_ids)
+) -> tuple[str, PromptRow]:
+    """The text of a row's prompt, and what rewards get."""
+    prompt = parse_prompt(raw.without(options.ignore_column), schema, options)
+    conversation = chat.without_dropped(prompt.conversation)
+    if all(turn.is_empty for turn in conversation.turns if turn.role in ("user", "tool")):
+        raise RowLeftOut("empty")
+    text = chat.prompt(conversation)
+    if conversation.tools and (stop_id := chat.template.id_of(chat.template.call_stop)) not in summary.stop_ids:
+        summary.stop_ids.append(stop_id)
     if BREAK in text:
         summary.note("special_tokens", raw.place)
-    given = [*map(as_message, prompt.conversation.turns)] if prompt.text is None else prompt.text
-    columns = {name: value for name, value in raw.fields.items() if name}
-    return text, PromptRow(given, _as_answer(prompt.answer), columns)
-
-
-def _as_answer(value: Any) -> str | None:
-    """Returns None for a value that is not text, such as a list of tests. A reward can still read its column."""
     try:
-        return as_text(value, "").strip() or None
-    except RowError:
-        return None
+        answer = as_text(prompt.answer, "").strip() or None
+    except RowError:  # It is not text, but perhaps a list of tests. A reward can still read its column.
+        answer = None
+    given = [*map(Turn.as_message, prompt.conversation.turns)] if prompt.text is None else prompt.text
+    return text, PromptRow(given, answer, {name: value for name, value in raw.fields.items() if name})
+
+
+def _as_stored(rows: _Scanned, summary: PromptSummary, kept: Set[str] | None) -> Iterator[tuple[Any, ...]]:
+    """Yields each row's values with only the `kept` columns, and gives `summary` the digest of all the columns."""
+    sums = {name: xxhash.xxh3_128() for name in Prompts.files}
+    for ids, row, place in rows:
+        values = _values(ids, row, place)
+        for (name, dtype), value in zip(Prompts.files.items(), values, strict=True):
+            sums[name].update(np.asarray(value, dtype).tobytes())
+        if kept is not None:
+            stored = {name: value for name, value in row.columns.items() if name in kept}
+            values = _values(ids, PromptRow(row.prompt, row.answer, stored), place)
+        yield values
+    summary.digest = digest_of({name: one.hexdigest() for name, one in sums.items()})
 
 
 def _values(ids: list[int], row: PromptRow, place: Place) -> tuple[Any, ...]:
     """Returns a row's values for each of `Prompts.files`."""
-    data = _encode(row, place)
-    return ids, len(ids), np.frombuffer(data, np.uint8), len(data), place.line
 
-
-def _encode(row: PromptRow, place: Place) -> bytes:
     def convert(value: Any) -> Any:
         return float(value) if isinstance(value, float) else str(value)
 
     try:
         plain = msgspec.to_builtins([row.prompt, row.answer, row.columns], builtin_types=[bytes], enc_hook=convert)
-        return encode_value(plain)
+        data = encode_value(plain)
     except (DataError, TypeError, RecursionError) as error:
         raise place.error(f"a column cannot be given to rewards: {error}") from None
+    return ids, len(ids), np.frombuffer(data, np.uint8), len(data), place.line

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from shoal._data.cell_values import RowError
 from shoal._data.parsing import ANY_MARKER, BREAK, MASK_START
 
 _WINDOW = 1 << 16
@@ -53,6 +54,12 @@ class SegmentTokenizer:
     def chunks(self, segments: Iterable[Segment]) -> list[Chunk]:
         chunks, after = [], ""
         for text, trained in segments:
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:  # A JSON escape can leave half of a surrogate pair.
+                raise RowError(
+                    f"the text holds {text[error.start]!a}, which is half of a Unicode character. Remove that escape."
+                ) from None
             is_masked = False
             for part in ANY_MARKER.split(text):
                 if ANY_MARKER.fullmatch(part):

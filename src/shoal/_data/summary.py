@@ -1,7 +1,11 @@
 """Counts what became of a file's rows, and words the warnings about them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from shoal._base import counted
+from shoal._data.cell_values import RowError, RowLeftOut
 from shoal._data.readers import Place
 
 _LINES_KEPT = 5
@@ -21,29 +25,30 @@ _COMMON_WARNINGS = {
 
 @dataclass
 class Summary:
-    """The counts that every kind of file has.
+    """The counts that every kind of file has."""
 
-    Attributes:
-        max_length: The limit on a sequence's tokens, if there is one.
-        fallback_template: Whether the model has no chat template, so that Shoal's own was used.
-        line_unit: What the line numbers count: "line", "row" in Parquet, or "index" in a list.
-        rows: The sequences that are kept. A row of the file that was split gives several.
-        tokens: The tokens in those.
-        longest: The tokens in the longest row, before it was cut, split or left out.
-        findings: For each thing to warn of, how many rows have it, and the lines of the first few.
-    """
-
-    max_length: int | None = None
-    fallback_template: bool = False
-    line_unit: str = "line"
-    rows: int = 0
-    tokens: int = 0
-    longest: int = 0
+    max_length: int | None = None  # The limit on a sequence's tokens, if there is one.
+    fallback_template: bool = False  # Whether the model has no chat template, so that Shoal's own was used.
+    line_unit: str = "line"  # What the line numbers count: "line", "row" in Parquet, or "index" in a list.
+    rows: int = 0  # The sequences that are kept. A row of the file that was split gives several.
+    tokens: int = 0  # The tokens in those.
+    longest: int = 0  # The tokens in the longest row, before it was cut, split or left out.
+    # For each thing to warn of, how many rows have it, and the lines of the first few.
     findings: dict[str, tuple[int, list[int]]] = field(default_factory=dict)
 
     def note(self, kind: str, place: Place) -> None:
         count, lines = self.findings.get(kind, (0, []))
         self.findings[kind] = count + 1, [*lines, place.line][:_LINES_KEPT]
+
+    @contextmanager
+    def reading(self, place: Place) -> Iterator[None]:
+        """A block that works on one row. It counts the row if that is left out, and adds its place to an error."""
+        try:
+            yield
+        except RowLeftOut as reason:
+            self.note(str(reason), place)
+        except RowError as error:
+            raise place.error(str(error)) from None
 
     def _describe(self, sentences: dict[str, str]) -> list[str]:
         """Returns a warning for each finding: its sentence, with the rows that have it in place of `{}`."""
@@ -51,33 +56,22 @@ class Summary:
         for kind, sentence in (_COMMON_WARNINGS | sentences).items():
             count, lines = self.findings.get(kind, (0, []))
             if count:
-                described.append(sentence.replace("{}", count_rows(count) + _list_places(self.line_unit, lines, count)))
+                described.append(sentence.replace("{}", _rows_with_places(count, self.line_unit, lines)))
         return described
 
 
 @dataclass
 class DataSummary(Summary):
-    """The counts for a file of training rows.
+    """The counts for a file of training rows."""
 
-    Attributes:
-        format: The row format, one of `ROW_FORMATS`.
-        columns: The columns that it was read from.
-        target_tokens: The tokens that are trained.
-        lost_target_tokens: Those that would have been trained but for `--max-length`.
-        truncated: Kept rows that lost targets.
-        dropped: Rows that were left out, for any reason.
-        stop_ids: The tokens that end whole replies or texts.
-        unread_columns: Columns of prose that are not trained.
-    """
-
-    format: str = ""
-    columns: tuple[str, ...] = ()
-    target_tokens: int = 0
-    lost_target_tokens: int = 0
-    truncated: int = 0
-    dropped: int = 0
-    stop_ids: tuple[int, ...] = ()
-    unread_columns: list[str] = field(default_factory=list)
+    format: str = ""  # The row format, one of `ROW_FORMATS`.
+    columns: tuple[str, ...] = ()  # The columns that it was read from.
+    target_tokens: int = 0  # The tokens that are trained.
+    lost_target_tokens: int = 0  # Those that would have been trained but for `--max-length`.
+    truncated: int = 0  # Kept rows that lost targets.
+    dropped: int = 0  # Rows that were left out, for any reason.
+    stop_ids: tuple[int, ...] = ()  # The tokens that end whole replies or texts.
+    unread_columns: list[str] = field(default_factory=list)  # Columns of prose that are not trained.
 
     def note(self, kind: str, place: Place) -> None:
         super().note(kind, place)
@@ -112,11 +106,7 @@ class DataSummary(Summary):
         return found + [unread.format(name) for name in self.unread_columns]
 
 
-def _list_places(unit: str, lines: list[int], count: int) -> str:
+def _rows_with_places(count: int, unit: str, lines: list[int]) -> str:
     places = [*map(str, lines), *["..."] * (count > len(lines))]
     plural = "indexes" if unit == "index" else f"{unit}s"
-    return f" ({plural if count > 1 else unit} {', '.join(places)})" if lines else ""
-
-
-def count_rows(count: int) -> str:
-    return f"{count:,} row{'' if count == 1 else 's'}"
+    return counted(count, "row") + (f" ({plural if count > 1 else unit} {', '.join(places)})" if lines else "")

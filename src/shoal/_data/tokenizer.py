@@ -41,7 +41,13 @@ def load_tokenizer(model: str, revision: str | None = None, ask_processor: bool 
         raise ConfigError(_NO_FILES.format(model))
     if ask_processor and not tokenizer.chat_template:
         tokenizer.chat_template = _processor_template(str(folder or model), revision)
-    tokenizer.chat_template = chat_template(tokenizer)
+    if not tokenizer.chat_template:
+        if tokenizer.eos_token is None:
+            raise ConfigError(
+                f"The tokenizer of {tokenizer.name_or_path} has no chat template and no end-of-sequence token, "
+                "so nothing could end an answer. Give --model a causal language model."
+            )
+        tokenizer.chat_template = ("{{ bos_token }}" if adds_bos(tokenizer) else "") + _FALLBACK_TEMPLATE
     return tokenizer
 
 
@@ -56,20 +62,8 @@ def _processor_template(model: str, revision: str | None) -> Any:
         raise ConfigError(f"The chat_template.json of --model {model} cannot be read: {error}") from error
 
 
-def chat_template(tokenizer: Any) -> Any:
-    """The tokenizer's own template, or its templates by name, or else the fallback."""
-    if tokenizer.chat_template:
-        return tokenizer.chat_template
-    if tokenizer.eos_token is None:
-        raise ConfigError(
-            f"The tokenizer of {tokenizer.name_or_path} has no chat template and no end-of-sequence token, "
-            "so nothing could end an answer. Give --model a causal language model."
-        )
-    return ("{{ bos_token }}" if adds_bos(tokenizer) else "") + _FALLBACK_TEMPLATE
-
-
 def uses_fallback(tokenizer: Any) -> bool:
-    return str(chat_template(tokenizer)).endswith(_FALLBACK_TEMPLATE)
+    return str(tokenizer.chat_template).endswith(_FALLBACK_TEMPLATE)
 
 
 def adds_bos(tokenizer: Any) -> bool:
@@ -81,7 +75,7 @@ def fingerprint(tokenizer: Any) -> str:
     # Encoding first also clears any padding and truncation that an earlier call left in the backend.
     probe = tokenizer.encode("A probe, 123.\n")
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-    parts = [probe, rules, chat_template(tokenizer), tokenizer.special_tokens_map]
+    parts = [probe, rules, tokenizer.chat_template, tokenizer.special_tokens_map]
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
 

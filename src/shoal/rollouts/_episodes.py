@@ -73,33 +73,21 @@ class Sampler(Protocol):
 
 
 class Score(Struct):
-    """What the rewards made of one episode.
+    """What the rewards made of one episode."""
 
-    Attributes:
-        text: The episode as the rewards read it.
-        parts: Each reward's value, unweighted. None where it failed, or does not apply.
-        error: Why the first reward that failed did.
-        failed: The indices of the rewards that failed.
-        logged: What the rewards gave to `log_metric`.
-        extra: What they gave to `log_extra`, each value as JSON.
-    """
-
-    text: str
-    parts: list[float | None]
-    error: str | None = None
-    failed: list[int] = []
-    logged: dict[str, float] = {}
-    extra: dict[str, str] = {}
+    text: str  # The episode as the rewards read it.
+    parts: list[float | None]  # Each reward's value, unweighted. None where it failed, or does not apply.
+    error: str | None = None  # Why the first reward that failed did.
+    failed: list[int] = []  # The indices of the rewards that failed.
+    logged: dict[str, float] = {}  # What the rewards gave to `log_metric`.
+    extra: dict[str, str] = {}  # What they gave to `log_extra`, each value as JSON.
 
 
 class Group(Struct):
-    """One prompt and its scored episodes. Each field is a column of the queue.
-
-    Attributes:
-        proximal: By episode, the trainer's log-probabilities at the first step on a batch that is trained again.
-    """
+    """One prompt and its scored episodes. Each field is a column of the queue."""
 
     request: Request
     episodes: list[Episode]
     scores: list[Score]
+    # By episode, the trainer's log-probabilities at the first step on a batch that is trained again.
     proximal: dict[int, list[float]] = {}

@@ -55,11 +55,17 @@ class RolloutMetrics:
             "tokens": sum(len(one.tokens) for one in episodes) + sum(len(group.request.prompt) for group in groups),
             "sample_seconds": round(seconds, 6),
         }
-        if turn.index % self._settings.iterations == 0 or any(one.version == turn.index for one in episodes):
+        if turn.index % self._settings.config.iterations == 0 or any(one.version == turn.index for one in episodes):
             self._save(turn, f"step-{turn.index + 1:08d}", groups, rewards, advantages)
         self._check_failures(turn, groups)
-        if self._figures["idle_groups"] == 1:
-            self._warn_if_not_learning(turn)
+        steps = self._idle_steps + 1 if self._figures["idle_groups"] == 1 else 0
+        if steps and (steps == min(_RECENT_STEPS, self._settings.steps) or steps % 100 == 0):
+            turn.warn(
+                "nothing_learnt",
+                f"Nothing is being learnt: for {steps} step{'s' * (steps > 1)}, all the completions of each prompt "
+                "have had equal rewards, or none. Read them in samples/. An easier task, partial credit, or a higher "
+                "--group-size, --temperature or --max-new-tokens may make them differ.",
+            )
 
     def computed(self, rows: list[ComputedRow]) -> None:
         tokens = sum(row.tokens for row in rows) or math.nan
@@ -102,7 +108,7 @@ class RolloutMetrics:
         """Saves before the commit, since rank 0 may die just after it. A step that is done again replaces its file."""
         lines = []
         names = [spec.name for spec in self._settings.rewards]
-        for n, group in enumerate(groups[: self._settings.saved_prompts]):
+        for n, group in enumerate(groups[: self._settings.config.saved_prompts]):
             row = PromptRow.decode(group.request.row)
             for score, episode, reward, advantage in zip(
                 group.scores, group.episodes, rewards[n], advantages[n], strict=True
@@ -131,7 +137,7 @@ class RolloutMetrics:
         self._recent[turn.index] = self._figures["failed"], sum(len(group.scores) for group in groups)
         failed, total = map(sum, zip(*self._recent.values(), strict=True))
         # A new process has seen few samples, and one bad row among them must not stop the run.
-        has_many_samples = total >= _ENOUGH_GROUPS * self._settings.group_size
+        has_many_samples = total >= _ENOUGH_GROUPS * self._settings.config.group_size
         has_many_steps = len(self._recent) >= min(_RECENT_STEPS, self._settings.steps)
         if (has_many_samples or has_many_steps) and 2 * failed > total and (errors := _errors(groups)):
             raise DataError(
@@ -149,16 +155,6 @@ class RolloutMetrics:
                     f"The reward {error}. Such samples are left out of training, and counted as `failed`. "
                     "In reported rewards they count as 0, or as the reward's worst value if that is worse.",
                 )
-
-    def _warn_if_not_learning(self, turn: Turn) -> None:
-        steps = self._idle_steps + 1
-        if steps == min(_RECENT_STEPS, self._settings.steps) or steps % 100 == 0:
-            turn.warn(
-                "nothing_learnt",
-                f"Nothing is being learnt: for {steps} step{'s' * (steps > 1)}, all the completions of each prompt "
-                "have had equal rewards, or none. Read them in samples/. An easier task, partial credit, or a higher "
-                "--group-size, --temperature or --max-new-tokens may make them differ.",
-            )
 
 
 def _errors(groups: list[Group]) -> collections.Counter[str]:

@@ -10,7 +10,7 @@ from shoal._supervision import pickled
 from shoal.cluster import Cluster
 from shoal.errors import QueueClosedError, RowsLostError, TrainingFailedError
 from shoal.queue import SampleQueue
-from shoal.rollouts import _reward_stage, _sampling
+from shoal.rollouts import _reward_stage
 from shoal.rollouts._settings import REWARD, SAMPLER, SAMPLER_ADVICE, RolloutSettings
 from shoal.train import StageWork
 
@@ -41,12 +41,12 @@ def start_stages(
     with SampleQueue.start(1, capacity, cluster, node=slot.node, lease_timeout_s=None, max_attempts=None) as queue:
         settings = dataclasses.replace(settings, queue=queue.address)
         scoring = pickled("reward stage", (_reward_stage.serve, (settings, tokenizer, reward_sources)))
-        work = [StageWork(REWARD, scoring, settings.reward_workers, {}, "Lower --reward-workers.")]
-        if settings.samplers:
+        work = [StageWork(REWARD, scoring, settings.config.reward_workers, {}, "Lower --reward-workers.")]
+        if settings.config.samplers:
             sampling = pickled("sampling stage", (_serve_samples, (settings,)))
-            device = "GPU" if settings.device == "cuda" else "CPU"
-            work.insert(0, StageWork(SAMPLER, sampling, settings.samplers, {device: 1}, SAMPLER_ADVICE))
-        folders = {Path(spec.file).parent for spec in settings.rewards if spec.file}
+            device = "GPU" if settings.config.device == "cuda" else "CPU"
+            work.insert(0, StageWork(SAMPLER, sampling, settings.config.samplers, {device: 1}, SAMPLER_ADVICE))
+        folders = _reward_stage.reward_folders(settings)
         code = {str(one): [path.name for path in sorted(one.glob("*.py")) if path.is_file()] for one in folders}
         try:
             yield Stages(settings, tuple(work), code, lambda: QueueClosedError(_QUEUE_LOST) if queue.failure else None)
@@ -58,4 +58,6 @@ def start_stages(
 
 
 def _serve_samples(settings: RolloutSettings) -> None:
-    _sampling.serve(settings)  # This first use imports the model's code, which the driver does without.
+    from shoal.rollouts._sampling_stage import serve  # It imports the model's code, which the driver does without.
+
+    serve(settings)

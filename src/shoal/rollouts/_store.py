@@ -37,6 +37,17 @@ class Batch(NamedTuple):
     def key(self, position: int) -> str:
         return f"{self.name}/{position}"
 
+    def choose_all(self, ready: list[Tags]) -> list[int] | None:
+        rows = [row for row, tags in enumerate(ready) if tags["batch"] == self.name]
+        return rows if len(rows) == self.size else None
+
+    def pause(self, check: Callable[[], None]) -> None:
+        """Waits between two polls of the whole batch, since a poll costs the queue in proportion to its size."""
+        check()
+        for _ in range(self.size // _ROWS_PER_PAUSE):
+            time.sleep(_PAUSE_S)
+            check()
+
 
 class Lease:
     """Rows that one process holds. If they are dropped or taken from it meanwhile, its reads and writes raise."""
@@ -55,14 +66,11 @@ class Lease:
         """A row that is offered for work may have its result already, if a process died just after writing it."""
         return column in self.tags[row]
 
-    def write(self, row: int, column: str, value: object) -> None:
-        if not self.has(row, column):
-            self._client.put({column: [msgspec.msgpack.encode(value)]}, metadata=self._meta[row], tags={column: 1})
-
-    def write_all(self, column: str, values: Sequence[object]) -> None:
-        """Writes the column of all the rows, or of none."""
-        if not self.has(0, column):
-            self._client.put({column: [*map(msgspec.msgpack.encode, values)]}, metadata=self._meta, tags={column: 1})
+    def write(self, column: str, values: Sequence[object], first: int = 0) -> None:
+        """Writes a value to each of the rows from `first` on, or to none of them."""
+        if not self.has(first, column):
+            rows = self._meta[first : first + len(values)]
+            self._client.put({column: [*map(msgspec.msgpack.encode, values)]}, metadata=rows, tags={column: 1})
 
     def release(self) -> None:
         with contextlib.suppress(StaleMetaError):
@@ -128,24 +136,8 @@ class RolloutStore:
             self._client.kv_delete(keys, _GROUPS)
 
 
-def pause(batch: Batch, check: Callable[[], None]) -> None:
-    """Waits between two polls of a whole batch, since a poll costs the queue in proportion to the batch's size."""
-    check()
-    for _ in range(batch.size // _ROWS_PER_PAUSE):
-        time.sleep(_PAUSE_S)
-        check()
-
-
 def decode_groups(columns: list[list[bytes]]) -> list[Group]:
     return [Group(*map(_decode, _COLUMN_TYPES, row)) for row in zip(*columns, strict=True)]
-
-
-def all_of(batch: Batch) -> Choose:
-    def choose(ready: list[Tags]) -> list[int] | None:
-        rows = [row for row, tags in enumerate(ready) if tags["batch"] == batch.name]
-        return rows if len(rows) == batch.size else None
-
-    return choose
 
 
 def most_urgent(count: Callable[[Tags], int], *, aligned: bool = False, within: Batch | None = None) -> Choose:

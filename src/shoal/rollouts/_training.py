@@ -1,8 +1,8 @@
 """The loop of an RL recipe: sample, score, compute advantages, and train."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,21 +12,13 @@ from shoal.rollouts._collector import Collector
 from shoal.rollouts._metrics import ComputedRow, RolloutMetrics
 from shoal.rollouts._rewards import total_rewards
 from shoal.rollouts._rows import EpisodeRow, Examples, make_examples
-from shoal.rollouts._sampling import Colocated, Policy, Separate
 from shoal.rollouts._settings import RolloutSettings
-from shoal.rollouts._store import RolloutStore
 from shoal.train import BatchSource, Step, Turn
-
-
-class _Learner(Policy, Protocol):
-    held_out_metrics: Callable[[int, float | None], dict[str, Any]]
-
-    def steps(self, source: BatchSource, loss: Any) -> Iterable[Step]: ...
 
 
 def train_on_rollouts(
     settings: RolloutSettings,
-    learner: _Learner,
+    learner: Any,
     advantages: Callable[[list[float | None]], Sequence[float | None]],
     loss: Callable[[list[Tensor], list[EpisodeRow]], Any],
 ) -> Iterator[tuple[Step, dict[str, Any]]]:
@@ -49,13 +41,13 @@ def train_on_rollouts(
             by_group = [advantages(group) for group in rewards]
             staleness = [collector.staleness(turn, group) for group in groups]
             metrics.sampled(turn, groups, rewards, by_group, staleness, time.perf_counter() - started)
-            return make_examples(groups, by_group, settings.micro_batch_tokens, keep_zeros=settings.reference)
+            return make_examples(groups, by_group, settings.config.micro_batch_tokens, keep_zeros=settings.reference)
 
         def computed(self, turn: Turn) -> None:
             by_worker = turn.gather(computed, dict[tuple[int, int], ComputedRow])
             rows = {key: row for some in by_worker for key, row in some.items()}
             metrics.computed([rows[key] for key in sorted(rows)])
-            if settings.iterations > 1:
+            if settings.config.iterations > 1:
                 collector.keep_proximal({key: row.proximal for key, row in rows.items()})
 
         def evaluate(self, turn: Turn) -> None:
@@ -68,15 +60,13 @@ def train_on_rollouts(
         for row, values in zip(rows, on_cpu, strict=True):
             proximal = values if row.proximal is None else values.new_tensor(row.proximal)
             gaps = (proximal - values.new_tensor(row.episode.logprobs)).abs()
-            to_keep = values.tolist() if row.proximal is None and settings.iterations > 1 else []
+            to_keep = values.tolist() if row.proximal is None and settings.config.iterations > 1 else []
             sums = {"logprob_gap": float(gaps.sum()), **{name: float(value) for name, value in row.metrics.items()}}
             computed[row.key] = ComputedRow(len(values), sums, float(gaps.max()), to_keep)
         return result
 
     with connect(settings.queue) as client:
-        store = RolloutStore(client)
-        layout = Separate(settings, client, learner) if settings.samplers else Colocated(settings, store, learner)
-        collector = Collector(settings, store, layout)
+        collector = Collector(settings, client, learner)
         learner.held_out_metrics = lambda step, _: metrics.take_evaluation(step - 1)
         for step in learner.steps(Source(), observed_loss):
             yield step, {"epoch": step.index // settings.steps_per_epoch + 1, **metrics.committed(step)}

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import combinations
 
 from shoal._base import ReasoningTags
+from shoal._data.cell_values import as_json
 from shoal._data.parsing import Conversation, Turn, call_id, paragraphs, split_reasoning
-from shoal._data.readers import as_json
 
 
 def variants(conversation: Conversation) -> Iterator[Conversation]:
@@ -102,15 +102,12 @@ def _renumber_calls(conversation: Conversation) -> Conversation:
     """An id only pairs a call with its result, and some templates accept one form of it."""
     calls = (call for turn in conversation.turns for call in turn.calls)
     ids = {call.id: call_id(number) for number, call in enumerate(calls)}
-    return conversation.with_turns(
-        turn.replace(
-            calls=tuple(dataclasses.replace(call, id=ids[call.id]) for call in turn.calls),
-            extra={
-                key: ids.get(str(item), item) if key == "tool_call_id" else item for key, item in turn.extra.items()
-            },
-        )
-        for turn in conversation.turns
-    )
+    turns = []
+    for turn in conversation.turns:
+        renumbered = tuple(dataclasses.replace(call, id=ids[call.id]) for call in turn.calls)
+        extra = {key: ids.get(str(item), item) if key == "tool_call_id" else item for key, item in turn.extra.items()}
+        turns.append(turn.replace(calls=renumbered, extra=extra))
+    return conversation.with_turns(turns)
 
 
 def _complete_tools(conversation: Conversation) -> Conversation:

@@ -4,12 +4,11 @@ Looking for a part's text would be fooled by another part that repeats it, and b
 part gets a unique marker, called a tracer, in a trial rendering, and every tracer must appear in the result.
 """
 
-import dataclasses
 from collections import Counter
 
+from shoal._data.cell_values import as_json
 from shoal._data.chat_templates.template import CannotRenderError, ChatTemplate
 from shoal._data.parsing import Conversation, ToolCall, Turn, tracer, tracers_in
-from shoal._data.readers import as_json
 
 # Keys of a message that hold text, and that only some families' templates read.
 _TEXT_KEYS = ("function_calls", "functions", "tool_plan")
@@ -39,7 +38,10 @@ class _Trace:
         return turn.replace(
             content=as_json({"x": content}) if turn.is_json else content,
             reasoning=self._text(turn.reasoning, "the reasoning of an assistant's turn"),
-            calls=tuple(map(self._call, turn.calls)),
+            calls=tuple(
+                ToolCall(call.name, {**call.arguments, "traced": self._text("x", "a tool call")}, call.id)
+                for call in turn.calls
+            ),
             extra={
                 key: self._text(item, f"a turn's {key!r}") if key in _TEXT_KEYS and isinstance(item, str) else item
                 for key, item in turn.extra.items()
@@ -54,10 +56,6 @@ class _Trace:
         for mark, what in self._parts.items():
             if found[mark] < 2:
                 raise CannotRenderError(f"leaves out {what}")
-
-    def _call(self, call: ToolCall) -> ToolCall:
-        arguments = {**call.arguments, "traced": self._text("x", "a tool call")}
-        return dataclasses.replace(call, arguments=arguments)
 
     def _text(self, text: str, what: str) -> str:
         """One tracer goes at each end, since a template may keep only what follows a tag."""

@@ -8,18 +8,17 @@ rewrites earlier turns, as those do that remove old reasoning, the next turn sta
 import dataclasses
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any, TypeVar
 
 from shoal._base import THINK
+from shoal._data.cell_values import RowError, RowLeftOut
 from shoal._data.chat_templates.conversions import drop, variants
 from shoal._data.chat_templates.omission_check import check_prompt
 from shoal._data.chat_templates.replies import find_reply
 from shoal._data.chat_templates.template import CannotRenderError, ChatTemplate, any_of
 from shoal._data.options import DataOptions
 from shoal._data.parsing import BREAK, Conversation, ToolCall, Turn, split_reasoning, tracer
-from shoal._data.readers import RowError
 from shoal._data.segment_tokenizer import Segment
 from shoal.errors import ConfigError
 
@@ -30,12 +29,8 @@ _DROPPABLE_PARTS = {
     "tools": "tools, their calls and their results",
 }
 _Result = TypeVar("_Result")
-
-
-@dataclass
-class Rendering:
-    sequences: list[list[Segment]] = field(default_factory=list)
-    stops: set[str] = field(default_factory=set)
+Rendering = tuple[list[list[Segment]], set[str]]
+"""A conversation's sequences, and the tokens that end its replies."""
 
 
 class ChatRenderer:
@@ -57,7 +52,7 @@ class ChatRenderer:
         return drop(conversation, self._options.drop, self.template.own_tags)
 
     def render(self, conversation: Conversation) -> Rendering:
-        """Raises `CannotRenderError` if the template cannot express all of the conversation, even after conversions."""
+        """A row that the template cannot express, even after conversions, is refused, or left out by `--drop rows`."""
         return self._render_or_explain(conversation, self._sequences)
 
     def prompt(self, conversation: Conversation) -> str:
@@ -68,6 +63,8 @@ class ChatRenderer:
         try:
             return self._first_that_fits(conversation, render)
         except CannotRenderError as error:
+            if "rows" in self._options.drop:
+                raise RowLeftOut("unfit") from None
             problem = f"the model's chat template {error}."
         tags = self.template.own_tags
         present = [part for part in _DROPPABLE_PARTS if drop(conversation, [part], tags) != conversation]
@@ -129,7 +126,7 @@ class ChatRenderer:
         )
 
     def _sequences(self, conversation: Conversation) -> Rendering:
-        rendering, text, before = Rendering(), "", None
+        sequences, stops, text, before = list[list[Segment]](), set[str](), "", None
         for index, turn in enumerate(conversation.turns):
             if not turn.is_trained:
                 continue
@@ -137,15 +134,15 @@ class ChatRenderer:
             prompt = self.template.render(before, prompt=True)
             reply, stop = self.template.close(find_reply(self.template, before, prompt, turn), bool(turn.calls))
             if not text or not prompt.startswith(text):
-                rendering.sequences.append([])
+                sequences.append([])
                 text = ""
-            rendering.sequences[-1] += [Segment(prompt[len(text) :], False), Segment(reply, True)]
-            rendering.stops.add(stop)
+            sequences[-1] += [Segment(prompt[len(text) :], False), Segment(reply, True)]
+            stops.add(stop)
             text = prompt + reply
         if before is None:
             raise CannotRenderError("leaves nothing to train")
         check_prompt(self.template, before)
-        return rendering
+        return sequences, stops
 
     def _prompt(self, conversation: Conversation) -> str:
         turns, template = conversation.turns, self.template
@@ -162,9 +159,8 @@ class ChatRenderer:
             is_open = prompt.rstrip().endswith(opening)
             return prompt + (begun.content.partition(opening)[2].lstrip() if is_open else begun.content)
         end = tracer(9_999_999)
-        return (
-            prompt + find_reply(template, before, prompt, begun.replace(content=begun.content + end)).partition(end)[0]
-        )
+        reply = find_reply(template, before, prompt, begun.replace(content=begun.content + end))
+        return prompt + reply.partition(end)[0]
 
 
 def _escaper(tokens: Iterable[str]) -> Callable[[str], str]:

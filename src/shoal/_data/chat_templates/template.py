@@ -11,9 +11,8 @@ from os.path import commonprefix
 from typing import Any
 
 from shoal._base import REASONING_TAGS, THINK
-from shoal._data.parsing import Conversation, ToolCall, Turn, as_message, call_id, tracer, tracers_in
-from shoal._data.readers import RowError, as_json
-from shoal._data.tokenizer import chat_template
+from shoal._data.cell_values import RowError, as_json
+from shoal._data.parsing import Conversation, ToolCall, Turn, call_id, tracer, tracers_in
 from shoal.errors import ConfigError
 
 # These are arguments of `apply_chat_template`, and would not reach the template as variables.
@@ -46,16 +45,13 @@ class ChatTemplate:
     """
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        template = chat_template(tokenizer)
-        self._fallback = None if tokenizer.chat_template else template
+        self._tokenizer, template = tokenizer, tokenizer.chat_template
         self.source = "\n".join(template.values()) if isinstance(template, dict) else str(template)
         self._words = frozenset(re.findall(r"\w+", self.source))
         added = tokenizer.added_tokens_decoder.values()
         self._added = [one.content for one in added if one.special or re.search(r"[^\w\s]", one.content)]
-        self.own_tags = next(
-            (tags for tags in REASONING_TAGS if tags.closing in self.source or tags.opening in self.source), None
-        )
+        known = (tags for tags in REASONING_TAGS if tags.closing in self.source or tags.opening in self.source)
+        self.own_tags = next(known, None)
         self.tags = self.own_tags or THINK
         self.thinking_on = {"enable_thinking": True} if self.knows("enable_thinking") else {}
         if re.search(r"(?<![\w.])thinking is (not )?defined", self.source):  # DeepSeek's name for it
@@ -85,7 +81,6 @@ class ChatTemplate:
             text: str = self._tokenizer.apply_chat_template(
                 [self._message(turn) for turn in conversation.turns],
                 tools=list(conversation.tools) or None,
-                chat_template=self._fallback,
                 add_generation_prompt=prompt,
                 tokenize=False,
                 **conversation.variables,
@@ -105,7 +100,7 @@ class ChatTemplate:
     def _message(self, turn: Turn) -> dict[str, Any]:
         if turn.reasoning and not self.takes_reasoning:
             turn = turn.replace(reasoning="", content=self.tags.around(turn.reasoning) + turn.content)
-        message = as_message(turn)
+        message = turn.as_message()
         if turn.reasoning:
             message["reasoning"] = message["thinking"] = turn.reasoning
         for call in message["tool_calls"] if turn.calls and self._takes_json_text else ():
@@ -174,8 +169,7 @@ class ChatTemplate:
             self.call_stop = stop
 
     def _tokens_in(self, text: str) -> list[str]:
-        present = [token for token in self._added if token in text]
-        return any_of(present).findall(text)
+        return any_of(token for token in self._added if token in text).findall(text)
 
     def _token_opening(self, text: str) -> str | None:
         return next((token for token in self._tokens_in(text)[:1] if text.lstrip().startswith(token)), None)

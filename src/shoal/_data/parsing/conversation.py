@@ -19,21 +19,15 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Turn:
-    """One message.
-
-    Attributes:
-        trained: What the row says of an assistant's turn. If it says nothing, the turn is trained.
-        is_json: Whether `content` is a tool's result that the row gave as an object.
-        extra: The message's other keys, which reach the template as they are.
-    """
+    """One message."""
 
     role: str
     content: str = ""
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
-    trained: bool | None = None
-    is_json: bool = False
-    extra: Mapping[str, Any] = field(default_factory=dict)
+    trained: bool | None = None  # What the row says of an assistant's turn. If it says nothing, the turn is trained.
+    is_json: bool = False  # Whether `content` is a tool's result that the row gave as an object.
+    extra: Mapping[str, Any] = field(default_factory=dict)  # Its other keys, which reach the template as they are.
 
     @property
     def is_empty(self) -> bool:
@@ -46,19 +40,26 @@ class Turn:
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
+    def as_message(self) -> dict[str, Any]:
+        """The turn in OpenAI's layout."""
+        message = {"role": self.role, "content": self.content, **self.extra}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.calls
+            ]
+        return message
+
 
 @dataclass(frozen=True)
 class Conversation:
-    """The turns, and all else that a chat template is given.
-
-    Attributes:
-        tools: The definitions of the functions that the assistant may call.
-        variables: What the chat template is told besides the turns, such as `enable_thinking`.
-    """
+    """The turns, and all else that a chat template is given."""
 
     turns: tuple[Turn, ...]
-    tools: tuple[dict[str, Any], ...] = ()
-    variables: Mapping[str, Any] = field(default_factory=dict)
+    tools: tuple[dict[str, Any], ...] = ()  # The definitions of the functions that the assistant may call.
+    variables: Mapping[str, Any] = field(default_factory=dict)  # For the template, such as `enable_thinking`.
 
     def with_turns(self, turns: Iterable[Turn]) -> "Conversation":
         return Conversation(tuple(turns), self.tools, self.variables)
@@ -71,19 +72,6 @@ def paragraphs(*texts: str) -> str:
 def call_id(number: int) -> str:
     """Nine letters and digits, which is the only form that Mistral's templates accept."""
     return f"call{number:05}"
-
-
-def as_message(turn: Turn) -> dict[str, Any]:
-    """A turn in OpenAI's layout."""
-    message = {"role": turn.role, "content": turn.content, **turn.extra}
-    if turn.reasoning:
-        message["reasoning_content"] = turn.reasoning
-    if turn.calls:
-        message["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in turn.calls
-        ]
-    return message
 
 
 def split_reasoning(turn: Turn, own: ReasoningTags | None) -> Turn:

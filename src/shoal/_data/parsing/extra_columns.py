@@ -5,22 +5,13 @@ import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from shoal._data.cell_values import RowError, as_json, as_number, as_text, as_truth, decode_cell, is_blank
 from shoal._data.options import DataOptions
 from shoal._data.parsing.conversation import Conversation, Turn, paragraphs
 from shoal._data.parsing.messages import link_results, looks_like_messages, read_text, read_tools, read_turns
 from shoal._data.parsing.row_formats import RowSchema
 from shoal._data.parsing.untrained_marks import read_marks
-from shoal._data.readers import (
-    RawRow,
-    RowError,
-    as_json,
-    as_number,
-    as_text,
-    as_truth,
-    column_key,
-    decode_cell,
-    is_blank,
-)
+from shoal._data.readers import RawRow, column_key
 
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "instructions")
 _HISTORY = ("history", "chat_history", "conversation_history")
@@ -64,11 +55,8 @@ class Columns:
         """KTO's files mark bad answers with `label` or `kto_tag`. The marks of a turn also work on a row."""
         marks = dict(self.take("weight", "train", "training", "loss_weight", "masked"))
         # A column by one of these names is more often a measurement, or a mask for each token.
-        marks |= {
-            name: self.raw.get(name)
-            for name in ("loss", "mask", "loss_mask")
-            if as_truth(self.raw.get(name)) is not None
-        }
+        doubtful = {name: self.raw.get(name) for name in ("loss", "mask", "loss_mask")}
+        marks |= {name: value for name, value in doubtful.items() if as_truth(value) is not None}
         try:
             if read_marks(marks, "the row", self._drop_weights) is False:
                 return True
@@ -164,7 +152,9 @@ class Columns:
     def _refuse_unlisted_choices(self, turns: list[Turn]) -> None:
         for name, value in self.take(*_CHOICES):
             choices = decode_cell(value)
-            if isinstance(choices, list | dict) and not all(_lists(turns, text) for text in _strings(choices)):
+            texts = _strings(choices) if isinstance(choices, list | dict) else []
+            patterns = (rf"(?<!\w){re.escape(text.strip())}(?!\w)" for text in texts)
+            if not all(any(re.search(pattern, turn.content) for turn in turns) for pattern in patterns):
                 raise RowError(
                     f"the prompt does not list the row's {name!r}, and there is no one way to number them. Write them "
                     f"into the prompt, or give --context-column {name} to add them as they are, or "
@@ -225,10 +215,6 @@ def _repeats(text: str, others: Sequence[str]) -> bool:
     if len(text) >= _COPY_CHARACTERS or "\n" in text:
         return any(text in other for other in others)
     return any(text == line.strip() for other in others for line in other.splitlines())
-
-
-def _lists(turns: Sequence[Turn], choice: str) -> bool:
-    return any(re.search(rf"(?<!\w){re.escape(choice.strip())}(?!\w)", turn.content) for turn in turns)
 
 
 def _passages(value: Any, column: str) -> list[str]:

@@ -6,17 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from shoal._data.cell_values import RowError, as_dicts, as_json, as_number, as_text, decode_cell, is_blank
 from shoal._data.parsing.conversation import ToolCall, Turn, call_id, paragraphs, split_reasoning
 from shoal._data.parsing.text_markers import unmarked
-from shoal._data.parsing.untrained_marks import (
-    DETAIL_KEYS,
-    TRAINED_WHEN,
-    Part,
-    join_parts,
-    parts_by_offsets,
-    read_marks,
-)
-from shoal._data.readers import RowError, as_dicts, as_json, as_number, as_text, column_key, decode_cell, is_blank
+from shoal._data.parsing.untrained_marks import TRAINED_WHEN, Part, join_parts, parts_by_offsets, read_marks
+from shoal._data.readers import column_key
 
 _CALL_ROLES = ("function_call", "tool_call")
 _ROLE_NAMES = {
@@ -132,17 +126,14 @@ def _read_message(item: Any, what: str, drop_weights: bool, turns: list[Turn]) -
         raise RowError(f"{what} has reasoning or a tool call, and is not the assistant's. Fix its role.")
 
     turn = content.turn(role, trained, {key: value for key, value in fields.items() if key not in TRAINED_WHEN})
+    # Layouts with a role for calls give each call a message of its own, though all belong to one reply.
     if name in _CALL_ROLES and turns and turns[-1].role == role and turns[-1].trained == turn.trained:
-        turn = _with_calls(turns.pop(), turn)
+        last = turns.pop()
+        turn = last.replace(calls=last.calls + turn.calls, reasoning=paragraphs(last.reasoning, turn.reasoning))
     if role == "assistant":
         turns += [turn, *content.results]
     else:
         turns += content.results if content.results and turn.is_empty else [*content.results, turn]
-
-
-def _with_calls(turn: Turn, calling: Turn) -> Turn:
-    """Layouts with a role for calls give each call a message of its own, though all belong to one reply."""
-    return turn.replace(calls=turn.calls + calling.calls, reasoning=paragraphs(turn.reasoning, calling.reasoning))
 
 
 @dataclass
@@ -165,12 +156,11 @@ class _Content:
             if thought not in thoughts[:index]:  # servers return it under two names
                 self._add_reasoning(thought, None)
         if not is_blank(details := fields.pop("reasoning_details", None)) and not self.reasoning:
-            self.reasoning = [
-                (one.get("text") or one.get("summary") or "", None) for one in as_dicts(details, self.what)
-            ]
+            details = as_dicts(details, self.what)
+            self.reasoning = [(one.get("text") or one.get("summary") or "", None) for one in details]
         for key in ("tool_calls", "function_call"):
             if not is_blank(calls := fields.pop(key, None)):
-                self._add_calls(calls)
+                self.calls += _read_calls(calls, self.what)
         if not is_blank(responses := fields.pop("tool_responses", None)):
             for response in as_dicts(responses, self.what):
                 self._add_result(response.get("response"), {"name": response.get("name")})
@@ -181,12 +171,12 @@ class _Content:
             if isinstance(value, str):  # LLaMA-Factory lets reasoning come before the call.
                 split = split_reasoning(Turn("assistant", value), None)
                 value, self.reasoning = split.content, [*self.reasoning, (split.reasoning, None)]
-            self._add_calls(value)
+            self.calls += _read_calls(value, self.what)
         elif role == "tool" and _is_object(value):
             self.text, self.is_json = [(as_json(value), None)], True
         elif value is not None or not (self.calls or self.reasoning or self.results or "function_calls" in fields):
             self.add(value)
-        for key in DETAIL_KEYS:
+        for key in ("train_detail", "training_detail"):
             if not is_blank(details := fields.pop(key, None)):
                 self.text = parts_by_offsets("".join(text for text, _ in self.text), details, self.what)
             if not is_blank(details := fields.pop(f"reasoning_{key}", None)):
@@ -203,9 +193,8 @@ class _Content:
         content, reasoning = join_parts(self.text), join_parts(self.reasoning)
         if role != "assistant":
             return Turn(role, unmarked(content), is_json=self.is_json, extra=extra)
-        marks = [mark for text, mark in self.text + self.reasoning if text.strip()] + [
-            False if index in self.masked_calls else None for index in range(len(self.calls))
-        ]
+        marks = [mark for text, mark in self.text + self.reasoning if text.strip()]
+        marks += [False if index in self.masked_calls else None for index in range(len(self.calls))]
         if self.masked_calls and set(marks) != {False}:
             raise RowError(
                 f"{self.what} marks a tool call as untrained, and other parts as trained. "
@@ -225,7 +214,7 @@ class _Content:
             self._add_reasoning(value, trained)
         elif kind in ("tool_use", *_CALL_ROLES):
             first = len(self.calls)
-            self._add_calls(part.get(kind) or value or part)
+            self.calls += _read_calls(part.get(kind) or value or part, self.what)
             self.masked_calls.update(range(first, len(self.calls)) if trained is False else ())
         elif kind == "tool_result":
             self._add_result(part.get("content", ""), {"tool_call_id": part.get("tool_use_id")})
@@ -236,9 +225,6 @@ class _Content:
         inner = _Content(self.what, self.drop_weights)
         inner.add(value)
         self.reasoning += [(text, mark if trained is None else trained) for text, mark in inner.text + inner.reasoning]
-
-    def _add_calls(self, value: Any) -> None:
-        self.calls += _read_calls(value, self.what.removeprefix("the content of "))
 
     def _add_result(self, value: Any, extra: dict[str, Any]) -> None:
         text = as_json(value) if _is_object(value) else read_text(value, f"a tool result in {self.what}")
@@ -255,6 +241,7 @@ def _is_object(value: Any) -> bool:
 
 
 def _read_calls(value: Any, what: str) -> Iterator[ToolCall]:
+    what = what.removeprefix("the content of ")
     for call in as_dicts(value, f"the tool calls of {what}"):
         function = decode_cell(call.get("function", call))
         if not isinstance(function, dict) or not isinstance(name := function.get("name"), str) or not name:

@@ -1,13 +1,16 @@
 """Decide which columns hold a file's training data."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
 
 from shoal._base import join_first
+from shoal._data.cell_values import RowError
 from shoal._data.options import DataOptions
 from shoal._data.parsing.messages import looks_like_messages
-from shoal._data.readers import RawRow, RowError, column_key
+from shoal._data.readers import RawRow, column_key, read_raw_rows
 from shoal.errors import DataError
 
 
@@ -55,12 +58,20 @@ _SCHEMAS = (
 _COLUMN_FLAGS = "--prompt-column and --completion-column, --messages-column or --text-column"
 
 
-def detect_schema(first: RawRow, candidates: list[RowSchema]) -> RowSchema:
-    """Returns the schema of a file's first row. All rows must have it, so that a broken one is not read as another."""
-    for schema in candidates:
-        if all(map(first.has, schema.columns)):
-            return schema
-    raise _no_schema_error(first, candidates)
+def open_rows(path: Path, options: DataOptions, schemas: list[RowSchema]) -> tuple[RowSchema, str, Iterator[RawRow]]:
+    """Returns the first of `schemas` that fits a file's first row, the unit of its line numbers, and its rows.
+
+    All rows must have that schema, so that a broken one is not read as another.
+    """
+    expected = {name for schema in schemas for column in schema.columns for name in (column, column.split(".")[0])}
+    raw_rows = read_raw_rows(path, expected)
+    if (first := next(raw_rows, None)) is None:
+        raise DataError(f"{path} has no rows. Give a file with at least one.")
+    used = first.without(options.ignore_column)
+    for schema in schemas:
+        if all(map(used.has, schema.columns)):
+            return schema, first.place.unit, chain([first], raw_rows)
+    raise _no_schema_error(used, schemas)
 
 
 def prompt_schemas(options: DataOptions) -> list[RowSchema]:
@@ -69,12 +80,8 @@ def prompt_schemas(options: DataOptions) -> list[RowSchema]:
     pairs = [schema for schema in schemas if len(schema.columns) == 2]
     if options.prompt_column is None and pairs:
         answers = (column_key(options.completion_column),) if options.completion_column else ()
-        others = (
-            "problem",
-            "query",
-            *(schema.columns[0] for schema in _SCHEMAS if answers and len(schema.columns) == 1),
-        )
-        pairs += [RowSchema("prompt-completion", (name, *answers)) for name in others]
+        singles = [schema.columns[0] for schema in _SCHEMAS if answers and len(schema.columns) == 1]
+        pairs += [RowSchema("prompt-completion", (name, *answers)) for name in ("problem", "query", *singles)]
     alone = pairs if options.completion_column else [RowSchema(schema.format, schema.columns[:1]) for schema in pairs]
     return sorted(dict.fromkeys([*schemas, *alone]), key=lambda schema: schema.format == "text")
 
@@ -107,5 +114,4 @@ def _no_schema_error(first: RawRow, candidates: list[RowSchema]) -> DataError:
 
 
 def _listed(raw: RawRow) -> str:
-    names = [repr(name[:40]) for name in raw.fields]
-    return join_first(20, names) or "no columns"
+    return join_first(20, [repr(name[:40]) for name in raw.fields]) or "no columns"

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from shoal._data.cell_values import RowError, RowLeftOut, as_dicts, as_number, as_text, as_truth, decode_cell
 from shoal._data.options import DataOptions
 from shoal._data.parsing.conversation import Conversation, Turn
 from shoal._data.parsing.extra_columns import Columns
@@ -11,7 +12,7 @@ from shoal._data.parsing.messages import looks_like_messages
 from shoal._data.parsing.row_formats import RowSchema
 from shoal._data.parsing.text_markers import masked, unmarked
 from shoal._data.parsing.untrained_marks import join_parts
-from shoal._data.readers import RawRow, RowError, as_dicts, as_number, as_text, as_truth, decode_cell
+from shoal._data.readers import RawRow
 
 # These hold the right answer. A row's own completion may be any model's attempt.
 _TRUE_ANSWERS = ("answer", "ground_truth", "reward_model.ground_truth")
@@ -21,29 +22,18 @@ _PREFERRED = ("chosen", "preferred_output")
 
 
 class ParsedRow(NamedTuple):
-    """A row for supervised training.
+    """A row for supervised training."""
 
-    Attributes:
-        body: What is trained, or None if the row is labelled as bad.
-        is_preference: Whether it is the chosen one of two answers.
-        unread: The columns of prose that are not part of it.
-    """
-
-    body: Conversation | str | None
-    is_preference: bool = False
-    unread: Sequence[str] = ()
+    body: Conversation | str  # What is trained.
+    is_preference: bool = False  # Whether it is the chosen one of two answers.
+    unread: Sequence[str] = ()  # The columns of prose that are not part of it.
 
 
 class Prompt(NamedTuple):
-    """A row for sampling.
+    """A row for sampling."""
 
-    Attributes:
-        conversation: If its last turn is the assistant's, sampling goes on from that turn's text.
-        text: The user's turn, if the row gives a bare text and not messages.
-    """
-
-    conversation: Conversation
-    text: str | None
+    conversation: Conversation  # If its last turn is the assistant's, sampling goes on from that turn's text.
+    text: str | None  # The user's turn, if the row gives a bare text and not messages.
     answer: Any
 
 
@@ -51,7 +41,7 @@ def parse_row(raw: RawRow, schema: RowSchema, options: DataOptions) -> ParsedRow
     schema.require(raw, schema.columns)
     columns = Columns(raw, schema, options)
     if columns.is_labelled_bad():
-        return ParsedRow(None)
+        raise RowLeftOut("labelled_bad")
     if schema.format == "text":
         columns.refuse_token_masks()
         text = _plain_text(raw, schema.columns[0])
@@ -61,7 +51,9 @@ def parse_row(raw: RawRow, schema: RowSchema, options: DataOptions) -> ParsedRow
     column, answer = _answer_column(columns, schema, options, turns)
     if column is not None:
         is_preference = column in _PREFERRED
-        reply = _reply(columns, column, answer, is_literal=columns.is_bare and not is_preference)
+        # The answer to a plain prompt may well be JSON that is meant as text.
+        is_messages = looks_like_messages(answer if columns.is_bare and not is_preference else decode_cell(answer))
+        reply = columns.turns(answer, column) if is_messages else [Turn("assistant", as_text(answer, repr(column)))]
         if is_preference:
             turns, reply = _shared_prompt(turns, reply, has_answer=schema.is_conversation)
         if is_preference or not schema.is_conversation:
@@ -76,8 +68,7 @@ def parse_row(raw: RawRow, schema: RowSchema, options: DataOptions) -> ParsedRow
     return ParsedRow(conversation, column in _PREFERRED, [name for name in unread if name != "rejected"])
 
 
-def parse_prompt(raw: RawRow, schema: RowSchema, options: DataOptions) -> Prompt | None:
-    """None if the row is labelled as bad."""
+def parse_prompt(raw: RawRow, schema: RowSchema, options: DataOptions) -> Prompt:
     schema.require(raw, schema.columns[:1])
     columns = Columns(raw, schema, options)
     turns, last_turn = _first_column(columns, schema), None
@@ -85,12 +76,9 @@ def parse_prompt(raw: RawRow, schema: RowSchema, options: DataOptions) -> Prompt
     if schema.is_conversation and turns and turns[-1].role == "assistant" and not turns[-1].extra.get("prefix"):
         last_turn = unmarked(turns.pop().content)
 
-    second = schema.columns[1:]
-    names = (
-        second
-        if options.completion_column
-        else (*_TRUE_ANSWERS, *second, *ANSWER_COLUMNS, *_REPLIES * (last_turn is None))
-    )
+    names = schema.columns[1:]
+    if not options.completion_column:
+        names = (*_TRUE_ANSWERS, *names, *ANSWER_COLUMNS, *(_REPLIES if last_turn is None else ()))
     found = ((name, raw.get(name)) for name in names if name != schema.columns[0])
     column, answer = next(((name, value) for name, value in found if value not in (None, "")), ("", None))
     if looks_like_messages(decode_cell(answer)):
@@ -99,7 +87,7 @@ def parse_prompt(raw: RawRow, schema: RowSchema, options: DataOptions) -> Prompt
         column, answer = "", last_turn
     with contextlib.suppress(RowError):  # A weight or a label that is no plain "no" is there for the rewards.
         if column != "label" and columns.is_labelled_bad():
-            return None
+            raise RowLeftOut("labelled_bad")
 
     conversation = columns.conversation(turns)
     conversation = conversation.with_turns(
@@ -152,13 +140,6 @@ def _after_prefill(prefill: Turn, reply: Turn) -> Turn:
         content=join_parts([(prefill.content, prefill.trained), (reply.content, None)]),
         reasoning=join_parts([(prefill.reasoning, prefill.trained), (reply.reasoning, None)]),
     )
-
-
-def _reply(columns: Columns, column: str, value: Any, is_literal: bool) -> list[Turn]:
-    """`is_literal` is for the answer to a plain prompt, which may well be JSON that is meant as text."""
-    if looks_like_messages(value if is_literal else decode_cell(value)):
-        return columns.turns(value, column)
-    return [Turn("assistant", as_text(value, repr(column)))]
 
 
 def _plain_text(raw: RawRow, column: str) -> str:

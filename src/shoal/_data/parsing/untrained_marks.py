@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from shoal._data.cell_values import RowError, as_dicts, as_number, is_blank
 from shoal._data.parsing.text_markers import MASK_END, MASK_START, masked
-from shoal._data.readers import RowError, as_dicts, as_number, is_blank
 
 # The value of each key that means "train this".
 TRAINED_WHEN = {
@@ -22,7 +22,6 @@ TRAINED_WHEN = {
     "loss_mask": 1,
     "step_loss_mask": 1,
 }
-DETAIL_KEYS = ("train_detail", "training_detail")
 Part = tuple[str, bool | None]
 """A text, and whether it is marked as trained. None means that it has no mark."""
 

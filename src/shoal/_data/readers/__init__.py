@@ -1,15 +1,4 @@
 """Streams the rows of a JSON, CSV or Parquet file."""
 
-from shoal._data.readers.cell_values import (
-    RowError,
-    as_dicts,
-    as_json,
-    as_number,
-    as_text,
-    as_truth,
-    decode_cell,
-    is_blank,
-    well_formed,
-)
 from shoal._data.readers.file_types import explain_read_errors, read_raw_rows
 from shoal._data.readers.raw_row import Place, RawRow, column_key

@@ -3,10 +3,9 @@
 import csv
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from shoal._data.readers.raw_row import MAX_ROW_SIZE, TOO_LARGE, Place, RawRow, column_key, require_decoded
 
@@ -17,8 +16,7 @@ _MAX_TITLE_LINES = 20
 _QUOTING_ADVICE = "Put a cell that holds a separator, a quote or a line break in quotes, and double its quotes."
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     line: int
     delimiter: str
     names: list[str]

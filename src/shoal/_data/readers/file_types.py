@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 from shoal._data.readers.csv_rows import find_header, read_delimited
-from shoal._data.readers.json_rows import read_json
+from shoal._data.readers.json_rows import JsonRows
 from shoal._data.readers.parquet_rows import read_parquet
 from shoal._data.readers.raw_row import RawRow, column_key
 from shoal.errors import DataError
@@ -32,7 +32,7 @@ _UNSUPPORTED = {
 def read_raw_rows(path: Path, expected_columns: Collection[str] = ()) -> Iterator[RawRow]:
     """Yields every row of a file, or raises `DataError`. `expected_columns` only help to find a table's header."""
     with explain_read_errors(path), path.open("rb") as file:
-        stream = cast(BinaryIO, gzip.GzipFile(fileobj=file)) if _peek(file).startswith(b"\x1f\x8b") else file
+        stream = cast(BinaryIO, gzip.GzipFile(fileobj=file)) if file.peek().startswith(b"\x1f\x8b") else file
         yield from _read(path, stream, {column_key(name) for name in expected_columns})
 
 
@@ -56,7 +56,8 @@ def explain_read_errors(path: Path) -> Iterator[None]:
 
 
 def _read(path: Path, stream: BinaryIO, expected: set[str]) -> Iterator[RawRow]:
-    head = _peek(stream)
+    head = stream.read(_SAMPLE_SIZE)
+    stream.seek(0)
     if head.startswith(b"PAR1"):
         yield from read_parquet(path, stream)
         return
@@ -69,18 +70,11 @@ def _read(path: Path, stream: BinaryIO, expected: set[str]) -> Iterator[RawRow]:
         sample = text.read(_SAMPLE_SIZE)
         text.seek(0)
         if sample.lstrip("\ufeff \t\n")[:1] in ("{", "[", ""):
-            yield from read_json(path, text)
+            yield from JsonRows(path, text)
             return
         if "\0" in sample.partition("\n")[0]:
             raise DataError(f"{path} is not a text file. Shoal reads {_SUPPORTED}.")
         header = find_header(sample, expected)
-        if not header.recognised and {".json", ".jsonl", ".ndjson"} & {s.lower() for s in path.suffixes}:
-            yield from read_json(path, text)
-        else:
-            yield from read_delimited(path, text, header)
-
-
-def _peek(stream: BinaryIO) -> bytes:
-    head = stream.read(_SAMPLE_SIZE)
-    stream.seek(0)
-    return head
+        is_named_json = any(suffix.lower() in (".json", ".jsonl", ".ndjson") for suffix in path.suffixes)
+        is_json = is_named_json and not header.recognised
+        yield from JsonRows(path, text) if is_json else read_delimited(path, text, header)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from shoal._base import MAX_DEPTH, is_too_deep
-from shoal._data.readers.cell_values import decode_cell
+from shoal._data.cell_values import decode_cell
 from shoal.errors import DataError
 
 # Characters in a text file, bytes in Parquet. It bounds the memory that one unclosed quote can take.
@@ -34,17 +34,12 @@ class Place:
 
 @dataclass(frozen=True)
 class RawRow:
-    """A row's values by `column_key`.
-
-    Attributes:
-        ambiguous: The columns that it gives twice with different values.
-        spellings: The file's own spelling of each name, where that differs from its key.
-    """
+    """A row's values by `column_key`."""
 
     place: Place
     fields: dict[str, Any]
-    ambiguous: frozenset[str] = frozenset()
-    spellings: dict[str, str] = field(default_factory=dict)
+    ambiguous: frozenset[str] = frozenset()  # The columns that it gives twice with different values.
+    spellings: dict[str, str] = field(default_factory=dict)  # The file's own names, where they differ from the keys.
 
     @classmethod
     def from_pairs(cls, place: Place, pairs: Iterable[tuple[str, Any]]) -> Self:

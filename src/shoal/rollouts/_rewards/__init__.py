@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING
 from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
-    from shoal.rollouts._rewards.answers import check_answers
     from shoal.rollouts._rewards.calls import Call, RewardContext, pin_sources
     from shoal.rollouts._rewards.code import read_code
-    from shoal.rollouts._rewards.columns import columns_in_use
+    from shoal.rollouts._rewards.columns import check_answers, columns_in_use
     from shoal.rollouts._rewards.process import RewardProcess
     from shoal.rollouts._rewards.specs import REWARD_KINDS, RewardSpec, parse_rewards
     from shoal.rollouts._rewards.texts import ReplyDecoder

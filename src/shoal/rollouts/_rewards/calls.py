@@ -31,18 +31,11 @@ _RUN_ARGUMENTS = ("completion_ids", "trainer_state", "log_metric", "log_extra")
 
 @dataclass(frozen=True)
 class RewardContext:
-    """What rewards may learn of the run.
+    """What rewards may learn of the run."""
 
-    Attributes:
-        columns: The names of the data's columns. The first is the prompt's.
-        spellings: The file's own names for those that it does not spell in lower case.
-        trainer_state: The fields of transformers' `TrainerState` that do not change.
-    """
-
-    columns: Sequence[str]
-    spellings: Mapping[str, str] = field(default_factory=dict)
-    steps_per_epoch: int = 1
-    trainer_state: Mapping[str, int] = field(default_factory=dict)
+    columns: Sequence[str]  # The names of the data's columns. The first is the prompt's.
+    spellings: Mapping[str, str]  # The file's own names for those that it does not spell in lower case.
+    trainer_state: Callable[[int], Any]  # Makes transformers' `TrainerState` for a step.
 
 
 @dataclass(frozen=True)
@@ -86,14 +79,10 @@ def pin_sources(sources: Mapping[Path, bytes]) -> None:
 def load_rewards(specs: Sequence[RewardSpec], context: RewardContext) -> list[Reward]:
     modules = {file: _import(Path(file)) for file in dict.fromkeys(spec.file for spec in specs) if file}
     runner = asyncio.Runner()  # One event loop serves every call, since a user's client is bound to its loop.
-
-    def load(spec: RewardSpec) -> Reward:
-        if spec.is_built_in:
-            return _built_in(spec)
-        function = _find(modules[spec.file], spec.function) if spec.file else _unpickle(spec)
-        return _UsersReward(rewards.from_trl(function) if spec.for_trl else function, spec, context, runner)
-
-    return [load(spec) for spec in specs]
+    return [
+        _built_in(spec) if spec.is_built_in else _UsersReward(_find(spec, modules), spec, context, runner)
+        for spec in specs
+    ]
 
 
 def _built_in(spec: RewardSpec) -> Reward:
@@ -127,22 +116,20 @@ def _import(file: Path) -> ModuleType:
     return module
 
 
-def _find(module: ModuleType, name: str) -> Any:
-    if not callable(function := getattr(module, name, None)):
+def _find(spec: RewardSpec, modules: Mapping[str, ModuleType]) -> Any:
+    if spec.pickled is not None:
+        try:
+            return unpickled(spec.pickled.data)[0]
+        except (Exception, SystemExit) as error:
+            raise ConfigError(
+                f"The reward {spec.name} does not load in a reward worker: {_described(error)}. "
+                "Every node must be able to import the modules that it uses."
+            ) from error
+    module = modules[spec.file or ""]
+    if not callable(function := getattr(module, spec.function, None)):
         own = [key for key, one in vars(module).items() if getattr(one, "__module__", None) == module.__name__]
-        raise ConfigError(f"{module.__file__} has no function {name}. It defines: {', '.join(own) or 'none'}.")
-    return function
-
-
-def _unpickle(spec: RewardSpec) -> Any:
-    assert spec.pickled is not None
-    try:
-        return unpickled(spec.pickled.data)[0]
-    except (Exception, SystemExit) as error:
-        raise ConfigError(
-            f"The reward {spec.name} does not load in a reward worker: {_described(error)}. "
-            "Every node must be able to import the modules that it uses."
-        ) from error
+        raise ConfigError(f"{module.__file__} has no function {spec.function}. It defines: {', '.join(own) or 'none'}.")
+    return rewards.from_trl(function) if spec.for_trl else function
 
 
 class _UsersReward:
@@ -154,7 +141,7 @@ class _UsersReward:
         columns, self._run_arguments = self._bind()
         self._columns = {name: key for name, key in columns.items() if name not in bound}
         if "trainer_state" in self._run_arguments:
-            self._trainer_state(0)  # its import must not count against --reward-timeout
+            context.trainer_state(0)  # its import must not count against --reward-timeout
 
     def __call__(self, call: Call) -> list[RewardValue]:
         completions, log = [reply.text for reply in call.replies], _Log()
@@ -166,7 +153,7 @@ class _UsersReward:
         makers: dict[str, Callable[[], Any]] = {
             "completion_ids": lambda: [reply.tokens for reply in call.replies],
             "completion_messages": lambda: [reply.message for reply in call.replies],
-            "trainer_state": lambda: self._trainer_state(call.step),
+            "trainer_state": lambda: self._context.trainer_state(call.step),
             "log_metric": lambda: log.metric,
             "log_extra": lambda: log.extra,
         }
@@ -223,11 +210,6 @@ class _UsersReward:
         if any(one.kind is one.VAR_KEYWORD for one in parameters):
             arguments |= {key: key for key in offered if key not in arguments.values()}
         return arguments, run_arguments
-
-    def _trainer_state(self, step: int) -> Any:
-        from transformers import TrainerState
-
-        return TrainerState(global_step=step, epoch=step / self._context.steps_per_epoch, **self._context.trainer_state)
 
     def _hint(self, error: BaseException, row: PromptRow) -> str:
         """Advice for a function that mistakes a text for a list of messages."""

@@ -21,17 +21,11 @@ _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 @dataclass(frozen=True)
 class RewardCode:
-    """The code of the user's rewards, and of the user's own modules that they import.
+    """The code of the user's rewards, and of the user's own modules that they import."""
 
-    Attributes:
-        specs: The rewards that are not built in.
-        fact: For each of them, the hashes of its modules by name. Its own file, or object, has the empty name.
-        sources: The files as they were read. Every process of the run imports these.
-    """
-
-    specs: list[RewardSpec]
-    fact: Fact
-    sources: dict[Path, bytes]
+    specs: list[RewardSpec]  # The rewards that are not built in.
+    fact: Fact  # For each of them, the hashes of its modules by name. Its own file, or object, has the empty name.
+    sources: dict[Path, bytes]  # The files as they were read. Every process of the run imports these.
 
     def fixes_error(self, before: Fact, error: ErrorStatus) -> bool:
         """Whether the error blames a reward, and all that has changed since is in that reward's code."""

@@ -1,16 +1,61 @@
-"""Which of the data's columns the rewards can read. The run stores a copy of those alone."""
+"""What the rewards need of the data's columns: answers that they can use, and the others that they may read."""
 
 import ast
+import logging
+import reprlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from shoal._data import column_key
+from shoal import rewards
+from shoal._base import counted
+from shoal._data import ANSWER_COLUMNS, PromptRow, Prompts, column_key
+from shoal.errors import DataError
 from shoal.rollouts._rewards.pickled import SEE_EVERY_VARIABLE
 from shoal.rollouts._rewards.specs import RewardSpec
 
+_log = logging.getLogger("shoal")
+
+
+def check_answers(specs: Sequence[RewardSpec], prompts: Prompts, path: Path, *, resuming: bool) -> None:
+    """Checks that the built-in rewards can use a file's answers, before anything is sampled."""
+    names = [spec.function for spec in specs if spec.is_built_in and spec.pattern is None]
+    unanswered = prompts.summary.unanswered
+    if names and unanswered == len(prompts):
+        raise DataError(
+            f"--reward {names[0]} needs answers, and {path} has none. Name their column with "
+            f"--completion-column, or call it one of: {', '.join(ANSWER_COLUMNS)}."
+        )
+    if "number" in names:
+        _check_numbers(prompts, path, resuming)
+    if names and unanswered:
+        rows = counted(unanswered, "row")
+        _log.warning("%s: --reward %s does not apply to %s with no answer.", path.name, names[0], rows)
+
+
+def _check_numbers(prompts: Prompts, path: Path, resuming: bool) -> None:
+    def answer(index: int) -> str | None:
+        return PromptRow.decode(prompts.row(index)).answer
+
+    unread = [n for n in range(len(prompts)) if (text := answer(n)) and rewards.number([""], [text]) == [None]]
+    if not unread:
+        return
+    problem = (
+        f"--reward number cannot read the answer {reprlib.repr(answer(unread[0]))} as one number. It would leave "
+        f"{len(unread):,} of {counted(len(prompts), 'row')} unscored."
+    )
+    if resuming:  # A resumed run may change neither its rewards nor its data, so the user could not fix it.
+        _log.warning("%s: %s", path.name, problem)
+        return
+    problem += (
+        " Use --reward math for algebra, or --reward exact for words. Or end a worked solution with #### and its "
+        "number, or leave the answer empty in rows that are for another reward."
+    )
+    place = prompts.place(unread[0], path)
+    raise DataError(f"{path}: {problem}") if place is None else place.error(problem)
+
 
 def columns_in_use(specs: Sequence[RewardSpec]) -> frozenset[str] | None:
-    """None if a reward may read any. The files are parsed, since users' code does not run in the driver."""
+    """The columns to store, or None for all. The files are parsed, since users' code does not run in the driver."""
     names: set[str] = set()
     for spec in specs:
         if not spec.is_built_in:

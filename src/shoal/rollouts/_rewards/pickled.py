@@ -22,19 +22,13 @@ _CACHED = type(functools.cache(len))
 
 @dataclass(frozen=True)
 class PickledReward:
-    """Two are equal if their code and captured values are, although the bytes of their pickles may differ.
-
-    Attributes:
-        python: The version of Python whose bytecode went into `digest`, if any did.
-        modules: Those that the pickle only names, so that a worker imports them.
-        columns: The names of the arguments that it can read, or None if it may read any.
-    """
+    """Two are equal if their code and captured values are, although the bytes of their pickles may differ."""
 
     data: bytes = field(repr=False, compare=False)
     digest: str
-    python: str
-    modules: tuple[str, ...]
-    columns: frozenset[str] | None
+    python: str  # The version of Python whose bytecode went into `digest`, if any did.
+    modules: tuple[str, ...]  # Those that the pickle only names, so that a worker imports them.
+    columns: frozenset[str] | None  # The names of the arguments that it can read, or None if it may read any.
 
 
 def pickle_reward(reward: Any) -> PickledReward:

@@ -1,11 +1,11 @@
 """Calls rewards in a child process, so that a reward that hangs or crashes costs only that process."""
 
 import contextlib
-import dataclasses
 import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -44,9 +44,9 @@ class RewardProcess:
                     score.error = score.error or f"{spec.name} {result.error}"
         return scores
 
-    def _call_with_retries(self, reward: int, call: Call) -> list[RewardValue]:
+    def _call_with_retries(self, reward: int, call: Call, attempts: int = 2) -> list[RewardValue]:
         """Repeats a call that fails, unless it timed out. Then it tries each reply alone, to find those at fault."""
-        for _ in range(2):
+        for _ in range(attempts):
             try:
                 return self._call(reward, call)
             except CallFailed as error:
@@ -55,7 +55,7 @@ class RewardProcess:
                     break
         if len(call.replies) == 1:
             return [RewardValue(error=why)]
-        return [self._alone(reward, dataclasses.replace(call, replies=[one])) for one in call.replies]
+        return [self._call_with_retries(reward, replace(call, replies=[one]), attempts=1)[0] for one in call.replies]
 
     def close(self) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -66,12 +66,6 @@ class RewardProcess:
         self._child.join()
         self._pipe.close()
 
-    def _alone(self, reward: int, call: Call) -> RewardValue:
-        try:
-            return self._call(reward, call)[0]
-        except CallFailed as failure:
-            return RewardValue(error=str(failure))
-
     def _call(self, reward: int, call: Call) -> list[RewardValue]:
         with contextlib.suppress(OSError):  # If the child has died, `_receive` finds that out.
             self._pipe.send((reward, call))
@@ -79,10 +73,9 @@ class RewardProcess:
             answer = self._receive(self._timeout)
         except (TimeoutError, EOFError) as error:
             self.close()
-            late = _TimedOut(f"took over --reward-timeout {self._timeout:g}")
-            answer = (
-                late if isinstance(error, TimeoutError) else CallFailed(f"ended its process ({self._exit_reason()})")
-            )
+            answer = CallFailed(f"ended its process ({self._exit_reason()})")
+            if isinstance(error, TimeoutError):
+                answer = _TimedOut(f"took over --reward-timeout {self._timeout:g}")
             self._start()
         if isinstance(answer, Exception):
             raise answer

@@ -25,20 +25,14 @@ _OBJECT = "python:"
 
 @dataclass(frozen=True)
 class RewardSpec:
-    """One reward of a run.
+    """One reward of a run."""
 
-    Attributes:
-        name: What metrics call it. It is unique within the run.
-        function: The name of a built-in reward, of a function in `file`, or of the object in `pickled`.
-        for_trl: Whether the function in `file` was written for TRL.
-    """
-
-    name: str
-    function: str
+    name: str  # What metrics call it. It is unique within the run.
+    function: str  # The name of a built-in reward, of a function in `file`, or of the object in `pickled`.
     weight: float
     file: str | None = None
     pattern: str | None = None
-    for_trl: bool = False
+    for_trl: bool = False  # Whether the function in `file` was written for TRL.
     pickled: PickledReward | None = None
 
     def __str__(self) -> str:
@@ -60,10 +54,6 @@ class RewardSpec:
     @property
     def is_built_in(self) -> bool:
         return self.file is None and self.pickled is None
-
-    @property
-    def needs_answer(self) -> bool:
-        return self.is_built_in and self.pattern is None
 
     def located(self) -> "RewardSpec":
         """A copy with its file's absolute path. The file is checked by compiling it, and is not run."""

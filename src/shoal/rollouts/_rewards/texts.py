@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from shoal.rollouts._episodes import Episode
@@ -11,16 +11,11 @@ from shoal.rollouts._episodes import Episode
 
 @dataclass(frozen=True)
 class Reply:
-    """An episode, as rewards are given it.
-
-    Attributes:
-        tokens: As they were drawn, the stop token included.
-        message: With its reasoning and tool calls apart from its content, if the tokenizer can parse it.
-    """
+    """An episode, as rewards are given it."""
 
     text: str
-    tokens: list[int] = field(default_factory=list)
-    message: dict[str, Any] | None = None
+    tokens: list[int]  # As they were drawn, the stop token included.
+    message: dict[str, Any] | None = None  # With reasoning and tool calls apart, if the tokenizer can parse it.
 
 
 class ReplyDecoder:

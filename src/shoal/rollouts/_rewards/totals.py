@@ -33,10 +33,8 @@ def reported_rewards(groups: Sequence[Sequence[Score]], specs: Sequence[RewardSp
         return Score("", [worst[n] if n in score.failed else part for n, part in enumerate(score.parts)])
 
     groups = [[*map(filled, group)] for group in groups]
-    parts = {
-        f"reward/{spec.name}": mean(score.parts[n] for group in groups for score in group)
-        for n, spec in enumerate(specs)
-    }
+    scores = [score for group in groups for score in group]
+    parts = {f"reward/{spec.name}": mean(score.parts[n] for score in scores) for n, spec in enumerate(specs)}
     return {"reward": mean(reward for group in groups for reward in total_rewards(group, specs)), **parts}
 
 

@@ -1,5 +1,7 @@
 """Weights on their way to samplers. They go through the queue: shared memory on its host, and TCP elsewhere."""
 
+import torch
+
 from shoal.errors import StaleMetaError
 from shoal.queue import QueueClient
 from shoal.rollouts._episodes import Sampler, Weights
@@ -17,10 +19,11 @@ class WeightStore:
     def has(self, restart_count: int, version: int) -> bool:
         return self._client.kv_list(_INDEX).get(_LATEST, {}).get("name") == _name(restart_count, version)
 
-    def publish(self, restart_count: int, version: int, weights: Weights) -> None:
+    def publish(self, restart_count: int, version: int, weights: Weights, dtype: str) -> None:
         client, name, count = self._client, _name(restart_count, version), 0
         for count, chunk in enumerate(weights, 1):
-            client.kv_put(str(count - 1), {key: tensor.detach().reshape(1, -1) for key, tensor in chunk.items()}, name)
+            rows = {key: tensor.detach().to(getattr(torch, dtype)).reshape(1, -1) for key, tensor in chunk.items()}
+            client.kv_put(str(count - 1), rows, name)
         client.kv_put(_LATEST, {"mark": [None]}, _INDEX, tags={"name": name, "version": version, "chunks": count})
         for partition in client.list_partitions():
             if partition.startswith(_PREFIX) and partition != name:

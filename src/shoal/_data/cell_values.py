@@ -20,6 +20,10 @@ class RowError(Exception):
     """What is wrong with a row, raised by code that does not know where the row is."""
 
 
+class RowLeftOut(Exception):
+    """The row is not used, and that is no error. Its argument is the kind of finding that the summary counts."""
+
+
 def is_blank(value: Any) -> bool:
     """Whether a cell is empty, as JSON, CSV or pandas would write that."""
     if isinstance(value, str):
@@ -86,14 +90,3 @@ def decode_cell(value: Any) -> Any:
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return value
     return value if is_too_deep(decoded) else decoded
-
-
-def well_formed(text: str) -> str:
-    """Returns the text, after checking that no JSON escape has left half of a surrogate pair in it."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise RowError(
-            f"the text holds {text[error.start]!a}, which is half of a Unicode character. Remove that escape."
-        ) from None
-    return text
