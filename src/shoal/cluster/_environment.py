@@ -1,13 +1,17 @@
-"""The environment variables that workers start with, and the number of CPUs that they may use."""
+"""What workers start with: their environment variables, their network interface, and the CPUs that they may use."""
 
+import contextlib
 import functools
+import ipaddress
 import math
 import os
+import socket
 from pathlib import Path
 
 import psutil
 
 from shoal._base import worker_variables
+from shoal.errors import ClusterError
 
 # By default malloc maps each large tensor afresh and unmaps it when freed, and the page faults cost a third
 # of a training step on a CPU. With these it maps nothing, keeps what is freed, and asks for huge pages.
@@ -24,18 +28,7 @@ _DEFAULTS = {
 }
 
 # Prefixes of the variables that are read at exec or at import, and so cannot be changed after a fork.
-_READ_EARLY = (
-    "LD_",
-    "GLIBC_",
-    "MALLOC_",
-    "PYTHON",
-    "OMP_",
-    "MKL_",
-    "TORCH_",
-    "PYTORCH_",
-    "HF_",
-    "TRANSFORMERS_",
-)
+_READ_EARLY = ("LD_", "GLIBC_", "MALLOC_", "PYTHON", "OMP_", "MKL_", "TORCH_", "PYTORCH_", "HF_", "TRANSFORMERS_")
 
 
 def worker_environment(interface: str = "lo", *, override: bool = False) -> dict[str, str]:
@@ -48,6 +41,24 @@ def worker_environment(interface: str = "lo", *, override: bool = False) -> dict
 def read_early(environment: dict[str, str]) -> frozenset[tuple[str, str]]:
     """Return the variables that a fork server and its children must have in common."""
     return frozenset(item for item in environment.items() if item[0].startswith(_READ_EARLY))
+
+
+def find_interface(wanted: str | None, node_address: str) -> tuple[str, str]:
+    """Return the name and address of the interface with the name or network `wanted`, else with `node_address`."""
+    if wanted is None and node_address.startswith("127."):
+        return "lo", node_address
+    interfaces = psutil.net_if_addrs().items()
+    found = [(name, one.address) for name, addresses in interfaces for one in addresses if one.family == socket.AF_INET]
+    for name, address in found:
+        with contextlib.suppress(ValueError):  # `wanted` is a name, and not a network
+            if name == wanted or ipaddress.ip_address(address) in ipaddress.ip_network(wanted or node_address, False):
+                return name, address
+    what = f"with the IPv4 address {node_address}" if wanted is None else f"that matches {wanted!r}"
+    raise ClusterError(
+        f"There is no network interface {what}, only {', '.join(f'{name} ({at})' for name, at in found)}. "
+        "Set interface= (--interface, SHOAL_INTERFACE) to a name that every node has, or to a network such as "
+        "10.0.0.0/16."
+    )
 
 
 def usable_cpus() -> int:

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from shoal.cluster._runtime import Exited
+from shoal.cluster._runtime import Exited, Started
 
 
 class Message(msgspec.Struct, tag=True):
@@ -45,14 +45,9 @@ class Heartbeat(Message):
     cores: int
 
 
-class Forked(Message):
+class Event(Message):
     key: int
-    pid: int
-
-
-class Reaped(Message):
-    key: int
-    exited: Exited
+    event: Started | Exited
 
 
 class Output(Message):
@@ -61,5 +56,5 @@ class Output(Message):
 
 
 ToAgent = Start | Preload | Kill | Quit
-FromAgent = Heartbeat | Forked | Reaped | Output
+FromAgent = Heartbeat | Event | Output
 ToForkServer = Fork | Preload | Kill

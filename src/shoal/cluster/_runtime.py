@@ -6,7 +6,7 @@ A caller opens a `Claim` for some resources, reserves `Slot`s through it, and st
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol, Self, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 from shoal.cluster._resources import Node, Resources
 
@@ -31,8 +31,7 @@ class ProcessSpec:
     preload: tuple[str, ...] = ()  # modules to import before the fork; they must not touch CUDA or start threads
 
 
-@dataclass(frozen=True)
-class Started:
+class Started(NamedTuple):  # not a dataclass, so that msgspec can tell it from `Exited`
     pid: int
 
 

@@ -1,6 +1,5 @@
 """The agent's own process. It starts what the driver asks for, and sends back each process's output and exit."""
 
-import functools
 import os
 import queue
 import tempfile
@@ -12,8 +11,7 @@ from typing import BinaryIO
 import msgspec
 
 from shoal.cluster import _messages as m
-from shoal.cluster._agents.network import find_interface
-from shoal.cluster._environment import usable_cores, worker_environment
+from shoal.cluster._environment import find_interface, usable_cores, worker_environment
 from shoal.cluster._fork_server import fork_server_for
 from shoal.cluster._runtime import Exited, ProcessSpec, Started
 from shoal.wire import Address, Connection
@@ -32,10 +30,10 @@ class AgentSettings(msgspec.Struct):
 def run_agent(payload: bytes, node_address: str) -> None:
     """Serve the driver until it says to quit. `payload` is the encoded `AgentSettings`."""
     settings = msgspec.msgpack.decode(payload, type=AgentSettings)
-    interface = find_interface(settings.interface, node_address)
-    environment = worker_environment(interface.name, override=settings.interface is not None)
+    interface, address = find_interface(settings.interface, node_address)
+    environment = worker_environment(interface, override=settings.interface is not None)
     with Connection[m.ToAgent](settings.driver, m.ToAgent, settings.name) as connection:
-        _Agent(connection, environment).serve(m.Heartbeat(interface.address, usable_cores()))
+        _Agent(connection, environment).serve(m.Heartbeat(address, usable_cores()))
 
 
 class _Agent:
@@ -43,7 +41,7 @@ class _Agent:
         self._connection, self._environment = connection, environment
         self._logs: dict[int, BinaryIO] = {}
         self._kills: dict[int, Callable[[], None]] = {}
-        self._events: queue.SimpleQueue[m.Forked | m.Reaped] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[m.Event] = queue.SimpleQueue()
 
     def serve(self, heartbeat: m.Heartbeat) -> None:
         next_heartbeat = 0.0
@@ -71,16 +69,16 @@ class _Agent:
         log = self._logs[start.key] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         spec = ProcessSpec(start.entry, start.payload, Path(f"/proc/{os.getpid()}/fd/{log.fileno()}"), start.preload)
         environment = {**self._environment, "CUDA_VISIBLE_DEVICES": ",".join(start.devices)}
-        notify = functools.partial(self._on_event, start.key)
+
+        def notify(event: Started | Exited) -> None:
+            self._events.put(m.Event(start.key, event))
+            self._connection.wake()
+
         self._kills[start.key] = fork_server_for(self._environment).spawn(spec, environment, notify)
 
-    def _on_event(self, key: int, event: Started | Exited) -> None:
-        self._events.put(m.Forked(key, event.pid) if isinstance(event, Started) else m.Reaped(key, event))
-        self._connection.wake()
-
-    def _forward(self, message: m.Forked | m.Reaped) -> None:
+    def _forward(self, message: m.Event) -> None:
         """Send an event to the driver. An exit is sent after the last of the process's output."""
-        if isinstance(message, m.Reaped):
+        if isinstance(message.event, Exited):
             while self._send_output(message.key) == _OUTPUT_BYTES:
                 pass
             self._logs.pop(message.key).close()

@@ -1,6 +1,7 @@
 """The driver's record of one agent: whether it can be heard, and which processes it runs."""
 
 import contextlib
+import functools
 import itertools
 import signal
 import time
@@ -11,7 +12,7 @@ from typing import BinaryIO
 
 from shoal.cluster import _messages as m
 from shoal.cluster._resources import Node
-from shoal.cluster._runtime import Draining, Exited, Notify, ProcessSpec, Slot, Started
+from shoal.cluster._runtime import Draining, Exited, Notify, ProcessSpec, Slot
 
 _SILENT_S = 5.0
 
@@ -35,7 +36,7 @@ class AgentHandle:
         self.silent_s = self.idle_s = 0.0
         self.drain_deadline: float | None = None
         self.why_lost: str | None = None
-        self._send, self._free = send, free
+        self.send, self._free = functools.partial(send, self.name), free
         self._keys = itertools.count()
         self._processes: dict[int, _Process] = {}
         self._preloaded: set[str] = set()
@@ -47,9 +48,6 @@ class AgentHandle:
     @property
     def takes_work(self) -> bool:
         return self.drain_deadline is None and self.why_lost is None and not (self.heartbeat and self.silent)
-
-    def send(self, message: m.Message) -> None:
-        self._send(self.name, message)
 
     def preload(self, modules: Iterable[str]) -> None:
         if new := tuple(name for name in modules if name not in self._preloaded):
@@ -85,11 +83,11 @@ class AgentHandle:
             case m.Output(key, data):
                 with contextlib.suppress(OSError):  # a full disk must not end the run
                     self._processes[key].log.write(data)
-            case m.Reaped(key, exited):
+            case m.Event(key, Exited() as exited):
                 self._end(key, exited)
-            case m.Forked(key, pid) if (notify := self._processes[key].notify) is not None:
+            case m.Event(key, started) if (notify := self._processes[key].notify) is not None:
                 self._processes[key].started = True
-                notify(Started(pid))
+                notify(started)
 
     def advance(self, seconds: float) -> None:
         """Let time pass. While the agent is silent, a process that is starting or stopping is reported as lost."""

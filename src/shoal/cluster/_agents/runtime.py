@@ -15,7 +15,7 @@ from shoal._base import LoopClock
 from shoal.cluster import _messages as m
 from shoal.cluster._agents.agent import AgentSettings
 from shoal.cluster._agents.handle import AgentHandle
-from shoal.cluster._agents.network import find_interface
+from shoal.cluster._environment import find_interface
 from shoal.cluster._resources import Node, Resources
 from shoal.cluster._runtime import CLOSED, Exited, Notify, ProcessSpec, Slot
 from shoal.errors import ClusterError
@@ -51,12 +51,11 @@ class AgentRuntime(abc.ABC):
 
     def __init__(self, own_address: str, interface: str | None, encrypts_bulk: bool) -> None:
         """This starts a thread that calls the subclass's methods, so a subclass must call it last."""
-        self.host, self.encrypts_bulk = find_interface(interface, own_address).address, encrypts_bulk
+        self.host, self.encrypts_bulk = find_interface(interface, own_address)[1], encrypts_bulk
         self.changed = threading.Condition()
         self._interface, self._pid = interface, os.getpid()
         self._listener: Listener[m.FromAgent] = Listener(m.FromAgent, self.host)
         self._agents: dict[str, AgentHandle] = {}  # by node
-        self._agents_by_name: dict[str, AgentHandle] = {}
         self._slots: dict[Slot, _SlotRecord] = {}
         self._excluded: dict[str, tuple[str, float]] = {}  # for each node on which an agent failed: why, and until when
         self._preload: dict[str, None] = {}  # an ordered set
@@ -196,9 +195,10 @@ class AgentRuntime(abc.ABC):
             while not (self._closed or self._why_disconnected()):
                 messages = self._listener.receive(_TICK_S)
                 with self.changed:
+                    by_name = {agent.name: agent for agent in self._agents.values()}
                     for name, message in messages:
-                        if name in self._agents_by_name:
-                            self._agents_by_name[name].on_message(message)
+                        if name in by_name:
+                            by_name[name].on_message(message)
                     self._advance(clock.tick())
                     self.changed.notify_all()
             with self.changed:
@@ -227,8 +227,7 @@ class AgentRuntime(abc.ABC):
 
     def _agent_on(self, node: Node) -> AgentHandle:
         if node.id not in self._agents:
-            agent = AgentHandle(node, self._listener.send, self._free)
-            self._agents[node.id] = self._agents_by_name[agent.name] = agent
+            agent = self._agents[node.id] = AgentHandle(node, self._listener.send, self._free)
             settings = AgentSettings(self._listener.address, agent.name, self._interface)
             self._launch(agent, msgspec.msgpack.encode(settings))
         return self._agents[node.id]
@@ -239,7 +238,7 @@ class AgentRuntime(abc.ABC):
         self._remove(agent, text)
 
     def _remove(self, agent: AgentHandle, why: str, *, out_of_memory: bool = False) -> None:
-        if self._agents_by_name.pop(agent.name, None) is None:
+        if self._agents.get(agent.node.id) is not agent:
             return
         del self._agents[agent.node.id]
         if reachable := agent.heartbeat is not None and not agent.silent:

@@ -59,8 +59,8 @@ class ForkServerHandle:
                 start_new_session=True,
             )
         self._link = Connection(ours.detach())
-        self._writer = threading.Thread(target=self._write, name="shoal-spawner-write", daemon=True)
-        self._reader = threading.Thread(target=self._read, name="shoal-spawner-read", daemon=True)
+        self._writer = threading.Thread(target=self._write, name="shoal-fork-write", daemon=True)
+        self._reader = threading.Thread(target=self._read, name="shoal-fork-read", daemon=True)
         self._writer.start()
         self._reader.start()
 
@@ -97,18 +97,16 @@ class ForkServerHandle:
                 self._link.send_bytes(msgspec.msgpack.encode(request))
 
     def _read(self) -> None:
+        """Pass on the server's events. When it has died, end its processes and report them."""
         with contextlib.suppress(EOFError, OSError):
             while True:
-                match msgspec.msgpack.decode(self._link.recv_bytes(), type=m.Forked | m.Reaped):
-                    case m.Forked(key, pid):
-                        self._pids[key] = pid
-                        self._notify_by_key[key](Started(pid))
-                    case m.Reaped(key, exited):
-                        del self._pids[key]
-                        self._notify_by_key.pop(key)(exited)
-        self._on_server_exit()
-
-    def _on_server_exit(self) -> None:
+                message = msgspec.msgpack.decode(self._link.recv_bytes(), type=m.Event)
+                if isinstance(message.event, Started):
+                    self._pids[message.key] = message.event.pid
+                    self._notify_by_key[message.key](message.event)
+                else:
+                    del self._pids[message.key]
+                    self._notify_by_key.pop(message.key)(message.event)
         with self._lock:
             self.alive = False
         for pid in self._pids.values():

@@ -26,7 +26,7 @@ import msgspec
 
 from shoal._base import never_fail_to_print
 from shoal.cluster import _messages as m
-from shoal.cluster._runtime import Exited
+from shoal.cluster._runtime import Exited, Started
 
 _PR_SET_PDEATHSIG = 1
 _IGNORED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -86,11 +86,10 @@ class _Server:
             case m.Fork():
                 self._preload((*request.preload, request.entry.partition(":")[0]))
                 server = os.getpid()
-                pid = os.fork()
-                if pid == 0:
+                if (pid := os.fork()) == 0:
                     self._become_child(request, server)
                 self._children[request.key] = pid
-                self._link.send_bytes(msgspec.msgpack.encode(m.Forked(request.key, pid)))
+                self._link.send_bytes(msgspec.msgpack.encode(m.Event(request.key, Started(pid))))
 
     def _preload(self, modules: tuple[str, ...]) -> None:
         new = [name for name in modules if name not in self._imported]
@@ -117,7 +116,7 @@ class _Server:
             exited = Exited("out_of_memory" if out_of_memory else "exit", code)
             for key in [key for key, pid in self._children.items() if pid == dead.si_pid]:
                 del self._children[key]
-                self._link.send_bytes(msgspec.msgpack.encode(m.Reaped(key, exited)))
+                self._link.send_bytes(msgspec.msgpack.encode(m.Event(key, exited)))
 
     def _become_child(self, request: m.Fork, server: int) -> NoReturn:
         code = 1

@@ -168,7 +168,7 @@ class _LocalRuntime:
 
     def start(self, slot: Slot, spec: ProcessSpec, notify: Notify) -> None:
         environment = worker_environment()
-        spawner = fork_server_for(environment)
+        fork_server = fork_server_for(environment)
         with self._changed:
             process = self._processes[slot] = _Process(notify)
             if slot.node.id in self._removed:
@@ -178,7 +178,7 @@ class _LocalRuntime:
                 notify(Draining(self._drains[slot.node.id][0] - time.monotonic()))
             devices = self._devices[slot.node.id]
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices[gpu] for gpu in slot.gpu if devices)
-            process.kill = spawner.spawn(spec, environment, functools.partial(self._on_event, slot))
+            process.kill = fork_server.spawn(spec, environment, functools.partial(self._on_event, slot))
 
     def stop(self, slot: Slot) -> None:
         with self._changed:
@@ -214,7 +214,7 @@ class _LocalRuntime:
 
     def _close_node(self, node: str) -> list[Slot]:
         """Give the node no more work, and return those of its slots that have a process."""
-        if node not in self._pool:
+        if node not in self._devices:
             raise ClusterError(f"This cluster has no node {node!r}. Pass what add_node() returned.")
         self._pool.close(node)
         return [slot for slot in self._processes if slot.node.id == node]

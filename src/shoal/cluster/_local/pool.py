@@ -68,9 +68,6 @@ class Pool:
         """The nodes that take new work."""
         return [account.node for account in self._accounts.values() if account.open]
 
-    def __contains__(self, node: str) -> bool:
-        return node in self._accounts
-
     def add(self, node: Node, *, shares_cpus: bool = False) -> None:
         """Add a node. One that shares its CPUs grants any request's minimum, however busy they are."""
         self._accounts[node.id] = _Account(node, shares_cpus)

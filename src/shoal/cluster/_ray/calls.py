@@ -7,7 +7,6 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Collection
-from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple
 
 import ray
@@ -35,15 +34,52 @@ class ActorExit(NamedTuple):
 
 
 OnExit = Callable[[ActorExit], None]
+_DONE = ActorExit("done")
 
 
 class Actor:
     """Stands for an actor from the moment it is wanted, which is before the background thread has asked Ray for it."""
 
-    def __init__(self, on_exit: OnExit) -> None:
-        self.handle: Any = None
-        self.wanted = True
-        self.on_exit = on_exit
+    def __init__(self, calls: "RayCalls", kind: Any, on_exit: OnExit, *arguments: object, **options: Any) -> None:
+        self.wanted = True  # once it is False, no more calls are made, and `on_exit` is not called
+        self._later, self._on_exit = calls.later, on_exit
+        self._handle: Any = None
+        # "DEFAULT" keeps it out of any placement group that the driver's own task is in.
+        options = {"num_cpus": 0, "scheduling_strategy": "DEFAULT", **options}
+        self._later(self._try, lambda: setattr(self, "_handle", kind.options(**options).remote(*arguments)))
+
+    def call(self, method: str, *arguments: object, then: Callable[[Any], None]) -> None:
+        """Call a method, and pass its result to `then`."""
+
+        def send() -> None:
+            future = getattr(self._handle, method).remote(*arguments).future()
+            future.add_done_callback(lambda _: self._later(self._try, lambda: then(future.result())))
+
+        self._later(self._try, send)
+
+    def kill(self) -> None:
+        self.wanted = False
+        self._later(lambda: self._handle and ray.kill(self._handle))
+
+    def end(self, ended: ActorExit = _DONE) -> None:
+        self.kill()
+        self._on_exit(ended)
+
+    def _try(self, step: Callable[[], None]) -> None:
+        """Run a step. If it fails, end the actor with the reason."""
+        try:
+            if self.wanted:
+                step()
+        except RayTaskError as error:
+            cause = error.cause
+            text = str(cause) if isinstance(cause, ClusterError) else f"{type(cause).__name__}: {cause}"
+            self.end(ActorExit("fatal", text))
+        except (ClusterError, RuntimeEnvSetupError, ValueError) as error:
+            self.end(ActorExit("fatal", str(error)))
+        except OutOfMemoryError:
+            self.end(ActorExit("out_of_memory", "Ray killed it, since its node was low on memory."))
+        except RayError as error:  # its process or its node has died
+            self.end(ActorExit("died", str(error)[-_TEXT_LIMIT:]))
 
 
 class RayCalls:
@@ -51,8 +87,7 @@ class RayCalls:
         context = ray.get_runtime_context()
         self.own_node: str = context.get_node_id()
         self.own_address: str = ray.util.get_node_ip_address()
-        self._session = context.worker.worker_id
-        self._worker = context.worker
+        self._worker, self._session = context.worker, context.worker.worker_id
         self._slot, self._agent, self._group = actor_classes()
         self._known_nodes: dict[str, Node] = {}
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -79,8 +114,8 @@ class RayCalls:
         limits: Resources | None = ray_state.get_max_resources_from_cluster_config()
         return limits
 
-    def later(self, job: Callable[[], object]) -> None:
-        self._jobs.put(lambda: self.connected and job())
+    def later(self, job: Callable[..., object], *arguments: object) -> None:
+        self._jobs.put(lambda: self.connected and job(*arguments))
 
     def flush(self) -> None:
         done = threading.Event()
@@ -105,10 +140,10 @@ class RayCalls:
         def placed(where: tuple[str, list[str]]) -> None:
             if (node := self._known_nodes.get(where[0]) or self.nodes().get(where[0])) is not None:
                 granted(node, where[1])
-            self._call(actor, "hold")
+            actor.call("hold", then=lambda _: actor.end())
 
-        actor = self._make(self._slot, on_exit, **options)
-        self._call(actor, "where", then=placed)
+        actor = Actor(self, self._slot, on_exit, **options)
+        actor.call("where", then=placed)
         return actor
 
     def start_agent(self, node: Node, payload: bytes, running: Callable[[], None], on_exit: OnExit) -> Actor:
@@ -120,11 +155,11 @@ class RayCalls:
                         "Install the same version on every node, or name it in Ray's runtime_env."
                     )
             running()
-            self._call(actor, "serve", payload)
+            actor.call("serve", payload, then=lambda _: actor.end())
 
         there = NodeAffinitySchedulingStrategy(node.id, soft=False)
-        actor = self._make(self._agent, on_exit, scheduling_strategy=there)
-        self._call(actor, "versions", then=check)
+        actor = Actor(self, self._agent, on_exit, scheduling_strategy=there)
+        actor.call("versions", then=check)
         return actor
 
     def await_group(
@@ -134,68 +169,16 @@ class RayCalls:
 
         def answered(is_free: bool) -> None:
             if is_free:
-                self._end(actor, ActorExit("done"))
+                actor.end()
             else:
-                self._call(actor, "is_free", then=answered)
+                actor.call("is_free", then=answered)
 
         bundle = {name: amount for name, amount in resources.items() if amount}
         here = NodeAffinitySchedulingStrategy(self.own_node, soft=True)
         arguments = bundle, at_least, at_most, _selector_avoiding(avoid)
-        actor = self._make(self._group, on_exit, *arguments, lifetime="detached", scheduling_strategy=here)
+        actor = Actor(self, self._group, on_exit, *arguments, lifetime="detached", scheduling_strategy=here)
         answered(False)
         return actor
-
-    def kill(self, actor: Actor) -> None:
-        """Kill an actor without calling its `on_exit`."""
-        actor.wanted = False
-        self.later(lambda: actor.handle and ray.kill(actor.handle))
-
-    def _make(self, kind: Any, on_exit: OnExit, *arguments: object, **options: Any) -> Actor:
-        actor = Actor(on_exit)
-        # "DEFAULT" keeps it out of any placement group that the driver's own task is in.
-        options = {"num_cpus": 0, "scheduling_strategy": "DEFAULT", **options}
-        self._guarded(actor, lambda: setattr(actor, "handle", kind.options(**options).remote(*arguments)))
-        return actor
-
-    def _call(self, actor: Actor, method: str, *arguments: object, then: Callable[[Any], None] | None = None) -> None:
-        """Call a method, and pass its result to `then`. Without `then`, the actor ends when the call returns."""
-
-        def finish(future: Future[Any]) -> None:
-            value = future.result()
-            if then is None:
-                self._end(actor, ActorExit("done"))
-            else:
-                then(value)
-
-        def call() -> None:
-            future = getattr(actor.handle, method).remote(*arguments).future()
-            future.add_done_callback(lambda _: self._guarded(actor, lambda: finish(future)))
-
-        self._guarded(actor, call)
-
-    def _guarded(self, actor: Actor, step: Callable[[], None]) -> None:
-        """Run a step in the background thread. If it fails, end the actor with the reason."""
-
-        def job() -> None:
-            try:
-                if actor.wanted:
-                    step()
-            except RayTaskError as error:
-                cause = error.cause
-                text = str(cause) if isinstance(cause, ClusterError) else f"{type(cause).__name__}: {cause}"
-                self._end(actor, ActorExit("fatal", text))
-            except (ClusterError, RuntimeEnvSetupError, ValueError) as error:
-                self._end(actor, ActorExit("fatal", str(error)))
-            except OutOfMemoryError:
-                self._end(actor, ActorExit("out_of_memory", "Ray killed it, since its node was low on memory."))
-            except RayError as error:  # its process or its node has died
-                self._end(actor, ActorExit("died", str(error)[-_TEXT_LIMIT:]))
-
-        self.later(job)
-
-    def _end(self, actor: Actor, ended: ActorExit) -> None:
-        self.kill(actor)
-        actor.on_exit(ended)
 
     def _work(self) -> None:
         while (job := self._jobs.get()) is not None:

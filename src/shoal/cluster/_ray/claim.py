@@ -90,7 +90,7 @@ class RayClaim:
         for one in changes.give_back:
             self._give_back(one)
         if changes.forget_group and self._group is not None:
-            self._calls.kill(self._group)
+            self._group.kill()
         if changes.await_group:
             wanted = demand.at_least, min(demand.at_most, demand.at_least + MAX_PENDING)
             self._group = self._calls.await_group(self._resources, *wanted, avoid, self._on_group)
@@ -138,12 +138,12 @@ class RayClaim:
     def _give_back(self, reservation: Reservation) -> None:
         self._demand.lost(reservation)
         if (actor := self._actors.pop(reservation, None)) is not None:
-            self._calls.kill(actor)
+            actor.kill()
 
     def _forget_group(self) -> None:
         self._demand.group_ended()
         if self._group is not None:
-            self._calls.kill(self._group)
+            self._group.kill()
             self._group = None
 
     def _fail(self, problem: str) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from shoal._base import install_line
@@ -36,13 +37,11 @@ class RayCluster(Cluster):
                 raise ConfigError(f"RayCluster's {name} must be text, not {value!r}.")
         if not isinstance(encrypt_bulk, bool):
             raise ConfigError(f"encrypt_bulk must be True or False, not {encrypt_bulk!r}.")
-        try:
-            from shoal.cluster._ray.joining import join_ray
-            from shoal.cluster._ray.runtime import RayRuntime
-        except ModuleNotFoundError as error:
-            if error.name != "ray":
-                raise
-            raise ClusterError(f"Ray is not installed. {install_line('ray')}") from None
+        if find_spec("ray") is None:
+            raise ClusterError(f"Ray is not installed. {install_line('ray')}")
+        from shoal.cluster._ray.joining import join_ray
+        from shoal.cluster._ray.runtime import RayRuntime
+
         interface = interface or os.environ.get("SHOAL_INTERFACE") or ("lo" if address == "local" else None)
         with _lock:
             if join_ray(address):

@@ -70,7 +70,7 @@ class RayRuntime(AgentRuntime):
         actor = self._actors.pop(agent)
         actor.wanted = False
         if not told_to_quit:
-            self._calls.kill(actor)
+            actor.kill()
         for claim in self._claims:
             claim.forget(agent.node)
 
