@@ -135,7 +135,7 @@ def test_no_request_breaks_the_ledger():
         p.BeginSnapshot(),
         p.NextChunk(3),
         p.Cancel(3),
-        p.Unpin(3, [0]),
+        p.Cancel(3, [0]),
         p.DeleteKeys("p", ["b"]),
     ]
     for chance in chances(600):

@@ -12,8 +12,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from benchmarks.sides import many_clients
 from shoal.errors import DataError, EndOfPartition, QueueTimeoutError, RowsLostError, StaleMetaError, UsageError
 from shoal.queue import _protocol as p
+from shoal.queue._server.callers import WaitList
 from shoal.queue._server.ledger import Ledger
-from shoal.queue._server.waiting import WaitList
 from tests.queue.test_allocator import assert_apart
 
 CAPACITY, SHARDS = 16 << 20, 3
@@ -231,7 +231,7 @@ class LedgerAgainstAModel(RuleBasedStateMachine):
     @rule(at=picks)
     def unpin(self, at):
         number = pick(self.pins, at)
-        self.send(self.pins.pop(number)[0], p.Unpin(number, [0]))
+        self.send(self.pins.pop(number)[0], p.Cancel(number, [0]))
 
     @precondition(lambda self: self.rows)
     @rule(who=picks, at=picks)

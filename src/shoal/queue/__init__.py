@@ -6,15 +6,8 @@ from shoal._base import lazy_exports
 from shoal.errors import EndOfPartition, QueueClosedError, QueueTimeoutError, RowsLostError, StaleMetaError
 
 if TYPE_CHECKING:
-    from shoal.queue._client import (
-        BatchMeta,
-        MaxStaleness,
-        QueueClient,
-        QueueDataset,
-        TokenBalanced,
-        WholeGroups,
-        connect,
-    )
+    from shoal.queue._client import BatchMeta, MaxStaleness, QueueClient, TokenBalanced, WholeGroups, connect
+    from shoal.queue._dataset import QueueDataset
     from shoal.queue._sample_queue import SampleQueue
     from shoal.queue._stats import QueueStats, ShardStats, TaskStatus
 else:

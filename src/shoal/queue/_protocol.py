@@ -6,6 +6,7 @@ them and in all that they contain, are a stored format.
 
 import itertools
 import math
+import os
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -13,7 +14,7 @@ import msgspec
 from msgspec import Meta
 
 from shoal._base import MAX_DEPTH
-from shoal.wire import Address
+from shoal.wire import Address, Connection
 
 PAGE = 4096
 DISK = 1 << 60  # offsets from here on are in a shard's spill file
@@ -77,6 +78,13 @@ class Boot(Record):
     secret: str
     settings: Settings
     shards: list[ShardAddress] = []
+
+    def announce(self, port: int, local: str = "") -> None:
+        """Tell the process that started the queue where this one listens."""
+        with Connection[ShardAddress](self.owner, ShardAddress, self.name) as connection:
+            connection.send(ShardAddress(self.host, port, local, os.getpid()))
+            while not connection.receive(1):  # wait for the owner's echo, because closing could drop the message
+                pass
 
 
 class Kind(msgspec.Struct, array_like=True, frozen=True):
@@ -271,14 +279,10 @@ class Goodbye(Message):
 
 
 class Cancel(Message):
-    """Undo a request: end its wait, or give up what it holds. This and the next two get no reply."""
+    """Undo a request: end its wait, or give up what it holds. This and `Heartbeat` get no reply."""
 
     request: int
-
-
-class Unpin(Message):
-    request: int
-    columns: list[int]
+    columns: list[int] | None = None  # of a `Locate`: unpin only these
 
 
 class Heartbeat(Message):
@@ -288,7 +292,7 @@ class Heartbeat(Message):
 Body = (
     Reserve | Commit | Take | Peek | TakeChosen | FindKeys | DeleteKeys | ListKeys | Locate | Ack | Release | Clear
     | ClearDropped | ClearPartition | Seal | Reset | ListPartitions | GetStatus | GetStats | BeginSnapshot | NextChunk
-    | Goodbye | Cancel | Unpin | Heartbeat
+    | Goodbye | Cancel | Heartbeat
 )  # fmt: skip
 
 
@@ -342,7 +346,7 @@ class SnapshotChunk(Record):
     """The next request that a restore must make, and where its values are now."""
 
     request: Reserve | Seal
-    located: Located | None = None
+    segments: list[list[Segment]]  # for each column
 
 
 class Welcome(Message):

@@ -1,13 +1,14 @@
 """`SampleQueue`, which starts and stops a queue's controller and shards."""
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
-import tempfile
-import threading
 import time
+from concurrent.futures import Future, wait
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, BinaryIO, Self
 
 import msgspec
@@ -17,7 +18,7 @@ from msgspec import Meta
 from shoal.cluster import Cluster, Exited, Node, ProcessEvent, ProcessSpec, Runtime, Slot, default_cluster
 from shoal.errors import ClusterError, ConfigError
 from shoal.queue import _protocol as p
-from shoal.queue._arguments import checked_number, checked_timeout
+from shoal.queue._checks import checked_number, checked_timeout
 from shoal.queue._client import connect, format_address, restore_snapshot
 from shoal.queue._server import open_spill_file
 from shoal.wire import Listener
@@ -45,9 +46,8 @@ class SampleQueue:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._pid = runtime, os.getpid()
         self._logs = contextlib.ExitStack()
-        self._changed = threading.Condition()
-        self._running: dict[str, Slot] = {}
-        self._closing = False
+        self._slots: list[Slot] = []  # the shards', then the controller's; empty once `close` has begun
+        self._exits: list[Future[None]] = []
 
     @classmethod
     def start(
@@ -116,12 +116,10 @@ class SampleQueue:
         """Stop the queue's processes. Tensors that have been read stay valid."""
         if self._pid != os.getpid():
             return
-        with self._changed:
-            self._closing, slots = True, list(self._running.values())
+        slots, self._slots = self._slots, []
         for slot in reversed(slots):  # the controller first, so that it cannot tell clients that shards were lost
             self._runtime.stop(slot)
-        with self._changed:
-            self._changed.wait_for(lambda: not self._running, _STOP_S)
+        wait(self._exits, _STOP_S)
         self._logs.close()
 
     def __enter__(self) -> Self:
@@ -131,21 +129,14 @@ class SampleQueue:
         self.close()
 
     def _launch(self, settings: p.Settings, nodes: list[Node]) -> None:
-        with contextlib.ExitStack() as stack:
-            *slots, own_slot = self._runtime.place([*nodes, None])
-            stack.callback(self._free_unused, [*slots, own_slot])
-            listener: Listener[p.ShardAddress] = stack.enter_context(Listener(p.ShardAddress, self._runtime.host))
-            # The folder is deleted while the logs are still open, so that a killed owner leaves nothing behind.
-            logs = stack.enter_context(tempfile.TemporaryDirectory())
+        *slots, own_slot = self._slots = self._runtime.place([*nodes, None])
+        # The folder is deleted while the logs are still open, so that a killed owner leaves nothing behind.
+        with Listener[p.ShardAddress](p.ShardAddress, self._runtime.host) as listener, TemporaryDirectory() as logs:
             boot = p.Boot(listener.address, "", "", secrets.token_hex(16), settings)
             shards = {f"shard {number}": slot for number, slot in enumerate(slots)}
             boot.shards = self._start(listener, logs, "shard", shards, boot)
             (controller,) = self._start(listener, logs, "controller", {"controller": own_slot}, boot)
         self.address = format_address(controller.host, controller.port, boot.secret)
-
-    def _free_unused(self, slots: list[Slot]) -> None:
-        for slot in set(slots) - set(self._running.copy().values()):
-            self._runtime.stop(slot)
 
     def _start(
         self, listener: Listener[p.ShardAddress], logs: str, module: str, slots: dict[str, Slot], boot: p.Boot
@@ -154,15 +145,11 @@ class SampleQueue:
         for name, slot in slots.items():
             path = Path(logs, name)
             payload = msgspec.msgpack.encode(msgspec.structs.replace(boot, name=name, host=slot.host))
-            log = self._logs.enter_context(path.open("w+b"))
-
-            def notify(event: ProcessEvent, name: str = name, log: BinaryIO = log) -> None:
-                if isinstance(event, Exited):
-                    self._on_exit(name, event, log)
-                    listener.wake()
-
-            self._running[name] = slot
+            log, ended = self._logs.enter_context(path.open("w+b")), Future[None]()
+            ended.add_done_callback(lambda _: listener.wake())
+            notify = functools.partial(self._on_event, name, slot.node, log, ended)
             self._runtime.start(slot, ProcessSpec(f"shoal.queue._server.{module}:main", payload, path), notify)
+            self._exits.append(ended)
         addresses: dict[str, p.ShardAddress] = {}
         deadline = time.monotonic() + _START_S
         while len(addresses) < len(slots):
@@ -173,17 +160,17 @@ class SampleQueue:
                 listener.send(name, address)
         return [addresses[name] for name in slots]
 
-    def _on_exit(self, name: str, event: Exited, log: BinaryIO) -> None:
-        if not self._closing:
+    def _on_event(self, name: str, node: Node, log: BinaryIO, ended: Future[None], event: ProcessEvent) -> None:
+        if not isinstance(event, Exited):
+            return
+        if self._slots:
             causes = {"out_of_memory": "ran out of memory", "node_lost": "was lost"}
             how = causes.get(event.cause, f"ended with status {event.code}")
-            where = f" on {self._running[name].node}" if self._runtime.spans_machines else ""
+            where = f" on {node}" if self._runtime.spans_machines else ""
             output = log.read()[-2000:].decode(errors="replace")
             self.failure = f"The queue's {name}{where} {how}. {event.detail}{output}".strip()
             _log.warning("%s", self.failure)
-        with self._changed:
-            del self._running[name]
-            self._changed.notify_all()
+        ended.set_result(None)
 
 
 def _shard_nodes(nodes: list[Node], pinned: Node | str | None, shards: int) -> list[Node]:

@@ -105,21 +105,16 @@ class QueueStats:
                 add(one.name, one.metadata["help"], [({}, getattr(self, one.name))])
         for name, text in _SHARD_METRICS.items():
             add(f"shard_{name}", text, [({"shard": n}, int(getattr(s, name))) for n, s in enumerate(self.shards)])
-        states: list[tuple[dict[str, object], float]] = [
-            ({"partition": task.partition_id, "task": task.task_name, "state": state}, count)
-            for task in self.tasks
-            for state, count in _states(task).items()
-        ]
+        states: list[tuple[dict[str, object], float]] = []
+        for task in self.tasks:
+            for state in ("waiting", "leased", "acked", "stale", "set_aside"):
+                count = len(task.set_aside) if state == "set_aside" else getattr(task, state)
+                states.append(({"partition": task.partition_id, "task": task.task_name, "state": state}, count))
         add("task_rows", "Rows held, by where a task stands with them.", states)
         return "\n".join(lines) + "\n"
 
 
 _SHARD_METRICS = {"alive": "1 until it is lost.", "bytes": "Its memory in use.", "resident_bytes": "All of its memory."}
-
-
-def _states(task: TaskStatus) -> dict[str, int]:
-    counts = {state: getattr(task, state) for state in ("waiting", "leased", "acked", "stale")}
-    return {**counts, "set_aside": len(task.set_aside)}
 
 
 def _labels(labels: dict[str, object]) -> str:

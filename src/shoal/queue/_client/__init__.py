@@ -1,15 +1,7 @@
-"""The part of the queue that runs in producers and consumers."""
+"""The part of the queue that runs in producers and consumers. It imports torch only at the first put or read."""
 
-from typing import TYPE_CHECKING
-
-from shoal._base import lazy_exports
-
-if TYPE_CHECKING:
-    from shoal.queue._client.batch_meta import BatchMeta
-    from shoal.queue._client.client import QueueClient, connect
-    from shoal.queue._client.controller_link import format_address
-    from shoal.queue._client.dataset import QueueDataset
-    from shoal.queue._client.samplers import MaxStaleness, TokenBalanced, WholeGroups
-    from shoal.queue._client.snapshot import restore_snapshot
-else:
-    __getattr__ = lazy_exports(__name__)
+from shoal.queue._client.batch_meta import BatchMeta, Key
+from shoal.queue._client.client import QueueClient, connect
+from shoal.queue._client.controller_link import format_address
+from shoal.queue._client.samplers import MaxStaleness, Sampler, TokenBalanced, WholeGroups
+from shoal.queue._client.snapshot import restore_snapshot

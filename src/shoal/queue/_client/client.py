@@ -12,20 +12,12 @@ from msgspec import Meta
 
 from shoal.errors import ConfigError, DataError, QueueClosedError, UsageError
 from shoal.queue import _protocol as p
-from shoal.queue._arguments import (
-    checked_name,
-    checked_number,
-    checked_tags,
-    checked_timeout,
-    key_of,
-    listed_keys,
-    path_of,
-)
+from shoal.queue._checks import checked_name, checked_number, checked_tags, checked_timeout, key_list, key_of, paths_of
 from shoal.queue._client.async_calls import async_version
 from shoal.queue._client.batch_meta import BatchMeta, Key, meta_of, rows_of
-from shoal.queue._client.samplers import Sampler, Sampling
-from shoal.queue._client.session import Session
+from shoal.queue._client.samplers import Sampler, take_batch
 from shoal.queue._client.snapshot import save_snapshot
+from shoal.queue._client.transport import Transport
 from shoal.queue._stats import QueueStats, TaskStatus
 
 if TYPE_CHECKING:
@@ -56,7 +48,7 @@ class QueueClient:
     def __init__(self, address: str, transport: Literal["auto", "tcp"] = "auto") -> None:
         if transport not in ("auto", "tcp"):
             raise ConfigError(f"transport must be 'auto' or 'tcp', not {transport!r}.")
-        self._address, self._transport = address, transport
+        self._address, self._transport_name = address, transport
         self._open()
 
     def put(
@@ -80,14 +72,19 @@ class QueueClient:
         Returns:
             The rows' meta. If `metadata` was given, the result has the same lease, and the new fields too.
         """
-        if metadata is None:
-            if partition_id is None:
-                raise UsageError("put needs partition_id= for new rows, or metadata= for new columns.")
-            return self._put(data, partition_id, tags, timeout)
-        target = rows_of(metadata)
-        if partition_id not in (None, metadata.partition_id):
-            raise UsageError(f"This meta's rows are in {metadata.partition_id!r}, not in {partition_id!r}.")
-        return self._put(data, target.partition, tags, timeout, metadata=metadata)
+        target = None if metadata is None else rows_of(metadata)
+        if target is None and partition_id is None:
+            raise UsageError("put needs partition_id= for new rows, or metadata= for new columns.")
+        if target is not None and partition_id not in (None, target.partition):
+            raise UsageError(f"This meta's rows are in {target.partition!r}, not in {partition_id!r}.")
+        partition = _partition(partition_id if target is None else target.partition)
+        put = p.Reserve(partition, 0, [], checked_timeout("timeout", timeout), target)
+        batch = self._put(put, data, tags)
+        if metadata is None or metadata.data_fields is None:
+            return meta_of(batch)
+        added = [key_of(column.field) for column in put.columns]
+        batch.lengths = list(metadata.lengths.values())
+        return meta_of(batch, list(dict.fromkeys([*metadata.lengths, *metadata.data_fields, *added])))
 
     def get_meta(
         self,
@@ -107,15 +104,10 @@ class QueueClient:
             QueueTimeoutError: No batch came within `timeout` seconds.
             EndOfPartition: The partition is sealed, and the task has had all its rows.
         """
-        paths = [*map(path_of, listed_keys(data_fields))]
-        fields, count = [*map(key_of, paths)], checked_number("batch_size", batch_size, _BatchSize)
+        paths, count = paths_of(data_fields), checked_number("batch_size", batch_size, _BatchSize)
         query = p.Query(_partition(partition_id), checked_name("task_name", task_name), paths)
-        sampling, timeout = Sampling(query, count, sampler), checked_timeout("timeout", timeout)
-        if sampling.chooser is None:
-            batch = self._session.take(query, count, timeout)
-        else:
-            batch = self._session.choose(query, count, timeout, sampling.chooser, fields)
-        return sampling.arrange(meta_of(batch, fields))
+        take = p.Take(query, count, checked_timeout("timeout", timeout))
+        return take_batch(self._transport.link, take, sampler)
 
     def get_data(self, metadata: BatchMeta, data_fields: Iterable[Key] | None = None) -> "TensorDict":
         """Read the rows' values onto the CPU. You may change them, and they stay valid whatever happens to the queue.
@@ -127,9 +119,9 @@ class QueueClient:
         from shoal.queue._client.values import decode
 
         rows = rows_of(metadata)
-        fields = metadata.data_fields if data_fields is None else listed_keys(data_fields)
-        paths = None if fields is None else [*map(path_of, fields)]
-        located, buffers = self._session.read(p.Locate(rows, paths, borrow=self._transport == "auto"))
+        fields = metadata.data_fields if data_fields is None else data_fields
+        paths = None if fields is None else paths_of(fields)
+        located, buffers = self._transport.get(p.Locate(rows, paths, borrow=self._transport_name == "auto"))
         return decode(len(metadata), located.fields, located.segments, buffers)
 
     def ack(self, metadata: BatchMeta) -> None:
@@ -178,7 +170,8 @@ class QueueClient:
         timeout: float | None = _PUT_TIMEOUT_S,
     ) -> BatchMeta:
         """Put a row under each key. If a key already has a row, add to or replace that row's fields and tags."""
-        return self._put(data, partition_id, tags, timeout, keys=_keys(keys))
+        put = p.Reserve(_partition(partition_id), 0, [], checked_timeout("timeout", timeout), keys=[*_keys(keys)])
+        return meta_of(self._put(put, data, tags))
 
     def kv_get(
         self, keys: str | Iterable[str], partition_id: str, data_fields: Iterable[Key] | None = None
@@ -201,7 +194,7 @@ class QueueClient:
 
     def snapshot(self, path: str | os.PathLike[str]) -> None:
         """Write the queue as it is now into one file, atomically. Other calls wait while its rows are listed."""
-        save_snapshot(self._session, Path(path).expanduser())
+        save_snapshot(self._transport, Path(path).expanduser())
 
     def close(self) -> None:
         """End this client's leases without counting a failure, and make its waiting calls raise."""
@@ -235,10 +228,10 @@ class QueueClient:
         self._close(failed=kind is not None and not issubclass(kind, EOFError | KeyboardInterrupt))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return QueueClient, (self._address, self._transport)
+        return QueueClient, (self._address, self._transport_name)
 
     def _open(self) -> None:
-        self._current = Session(self._address, local=self._transport == "auto")
+        self._current = Transport(self._address, local=self._transport_name == "auto")
         self._goodbye = weakref.finalize(self, self._current.link.post, p.Goodbye(failed=True))
         self._goodbye.atexit = False
 
@@ -248,7 +241,7 @@ class QueueClient:
                 self._current.link.call(p.Goodbye(failed))
 
     @property
-    def _session(self) -> Session:
+    def _transport(self) -> Transport:
         if not self._goodbye.alive:
             raise QueueClosedError("This client has been closed. Make another with connect().")
         if self._current.pid != os.getpid():
@@ -258,35 +251,20 @@ class QueueClient:
         return self._current
 
     def _call(self, body: p.Body, kind: type[_Answer] | None = None) -> _Answer:
-        answer: _Answer = self._session.link.call(body, kind)
+        answer: _Answer = self._transport.link.call(body, kind)
         return answer
 
-    def _put(
-        self,
-        data: Any,
-        partition_id: str,
-        tags: Tags | None,
-        timeout: float | None,
-        *,
-        metadata: BatchMeta | None = None,
-        keys: list[str] | None = None,
-    ) -> BatchMeta:
+    def _put(self, put: p.Reserve, data: Any, tags: Tags | None) -> p.Batch:
+        """Fill in the request's rows, columns and tags, and carry it out."""
         from shoal.queue._client.values import encode
 
-        rows, columns, buffers = encode(data)
-        put = p.Reserve(_partition(partition_id), rows, columns, checked_timeout("timeout", timeout))
-        put.target, put.keys = None if metadata is None else rows_of(metadata), None if keys is None else [*keys]
+        put.rows, put.columns, buffers = encode(data)
         if tags is not None:
-            put.tags = [*map(checked_tags, tags)] if isinstance(tags, list | tuple) else [checked_tags(tags)] * rows
-        for name, given in (("metadata", metadata), ("keys", keys), ("tags", put.tags)):
-            if given is not None and len(given) != rows:
-                raise DataError(f"This put has {rows} rows of data, but {len(given)} in its {name}.")
-        batch = self._session.put(put, buffers)
-        if metadata is None or metadata.data_fields is None:
-            return meta_of(batch)
-        added = [key_of(column.field) for column in columns]
-        batch.lengths = list(metadata.lengths.values())
-        return meta_of(batch, list(dict.fromkeys([*metadata.lengths, *metadata.data_fields, *added])))
+            put.tags = [*map(checked_tags, tags)] if isinstance(tags, list | tuple) else [checked_tags(tags)] * put.rows
+        for name, given in (("metadata", put.target and put.target.ids), ("keys", put.keys), ("tags", put.tags)):
+            if given is not None and len(given) != put.rows:
+                raise DataError(f"This put has {put.rows} rows of data, but {len(given)} in its {name}.")
+        return self._transport.put(put, buffers)
 
 
 def _partition(name: object) -> str:
@@ -294,4 +272,4 @@ def _partition(name: object) -> str:
 
 
 def _keys(keys: str | Iterable[str]) -> list[str]:
-    return [checked_name("A key", key) for key in listed_keys(keys)]
+    return [checked_name("A key", key) for key in key_list(keys)]

@@ -7,6 +7,7 @@ import itertools
 import logging
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,11 +18,13 @@ from shoal import errors
 from shoal.queue import _protocol as p
 from shoal.queue._client import memory_mapping
 from shoal.queue._client.async_calls import on_cancel
-from shoal.queue._client.outbox import Outbox
 from shoal.wire import Stream, frame
 
 _MESSAGES: msgspec.msgpack.Decoder[p.ToClient] = msgspec.msgpack.Decoder(p.ToClient)
+_HEARTBEAT = frame(p.Request(0, p.Heartbeat()))
 _REMINDER_S = 60.0
+_SHORT_BYTES = 4096
+_decoder: Callable[[Any], msgspec.msgpack.Decoder[Any]] = functools.cache(msgspec.msgpack.Decoder)
 _log = logging.getLogger("shoal")
 
 _Answer = p.Reply | p.ErrorReply | BaseException
@@ -63,14 +66,13 @@ class ControllerLink:
         self._changed = threading.Condition()
         self._numbers = itertools.count(1)
         self._waiting: dict[int, queue.SimpleQueue[_Answer]] = {}
-        heartbeat_s = min(self.settings.lease_timeout_s / 4, 1)
-        self._outbox = Outbox(self._stream, frame(p.Request(0, p.Heartbeat())), heartbeat_s)
+        self._outbox = _Outbox(self._stream, min(self.settings.lease_timeout_s / 4, 1))
         threading.Thread(target=self._listen, name="shoal-queue-listen", daemon=True).start()
 
     def post(self, body: p.Body, *, urgent: bool = True) -> None:
         """Send and expect no answer. This is safe in a finalizer. Unless `urgent`, wait for the next message."""
         if self._ended is None:
-            (self._outbox.post if urgent else self._outbox.post_with_next)(frame(p.Request(0, body)))
+            (self._outbox.post if urgent else self._outbox.deferred.append)(frame(p.Request(0, body)))
 
     def call(self, body: p.Body, kind: Any = None, waiting_for: str = "the queue") -> Any:
         """Return the answer, decoded as `kind`. If the wait is interrupted, the request is undone."""
@@ -133,7 +135,14 @@ class ControllerLink:
             memory_mapping.copy_borrowed_pages()  # if the controller wakes, it will reuse this client's pinned memory
         except OSError:
             cause = "it was closed, or its controller died"
-        self._end(f"The queue at {self.where} is gone: {cause}. Start a new one, with restore= if there is a snapshot.")
+        reason = f"The queue at {self.where} is gone: {cause}. Start a new one, with restore= if there is a snapshot."
+        with self._changed:
+            self._ended = reason
+            self._changed.notify_all()
+        for inbox in self._waiting.copy().values():
+            inbox.put(errors.QueueClosedError(reason))
+        self.on_loss(None)
+        self._outbox.close()
 
     def _dispatch(self, message: p.ToClient) -> None:
         if isinstance(message, (p.Reply, p.ErrorReply)):
@@ -144,15 +153,6 @@ class ControllerLink:
                 self.lost.add(message.shard)
                 self._changed.notify_all()
             self.on_loss(message.shard)
-
-    def _end(self, reason: str) -> None:
-        with self._changed:
-            self._ended = reason
-            self._changed.notify_all()
-        for inbox in self._waiting.copy().values():
-            inbox.put(errors.QueueClosedError(reason))
-        self.on_loss(None)
-        self._outbox.close()
 
 
 def _await(inbox: queue.SimpleQueue[_Answer], waiting_for: str) -> p.Reply | p.ErrorReply:
@@ -167,6 +167,52 @@ def _await(inbox: queue.SimpleQueue[_Answer], waiting_for: str) -> p.Reply | p.E
     return answer
 
 
-@functools.cache
-def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
-    return msgspec.msgpack.Decoder(kind)
+class _Outbox:
+    """Sends messages in order, and heartbeats when there are none.
+
+    A thread does the sending, so that neither a finalizer nor Ctrl-C can interrupt a message halfway. But waking that
+    thread costs a tenth of a small call. So a message that fits one system call is sent directly, if none is queued.
+    """
+
+    def __init__(self, stream: Stream, heartbeat_s: float) -> None:
+        self._stream, self._heartbeat_s = stream, heartbeat_s
+        self._sending = threading.RLock()  # re-entrant, since a signal handler may make a call
+        self._queued: deque[bytes] = deque()
+        self.deferred: deque[bytes] = deque()  # short messages that go with the next message or heartbeat
+        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="shoal-queue-send", daemon=True)
+        self._thread.start()
+
+    def send(self, message: bytes) -> None:
+        if len(message) <= _SHORT_BYTES and self._stream.tls is None and not self._queued:
+            with self._sending, contextlib.suppress(OSError):  # the receiving thread reports a broken connection
+                self._write(message)
+        else:
+            self.post(message)
+
+    def post(self, message: bytes) -> None:
+        """Have the thread send a message. This is safe in a finalizer."""
+        self._queued.append(message)
+        self._wakeups.put(True)
+
+    def close(self) -> None:
+        self._stream.interrupt()
+        self._wakeups.put(False)
+        self._thread.join()
+        with self._sending:
+            self._stream.close()
+
+    def _work(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                try:
+                    if not self._wakeups.get(timeout=self._heartbeat_s):
+                        return
+                except queue.Empty:
+                    self._queued.append(_HEARTBEAT)
+                with self._sending:
+                    self._write(self._queued.popleft())
+
+    def _write(self, message: bytes) -> None:
+        deferred = [self.deferred.popleft() for _ in range(len(self.deferred))]
+        self._stream.send_frame(b"".join([*deferred, message]))

@@ -2,14 +2,21 @@
 
 import heapq
 import itertools
+import logging
 import numbers
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, EndOfPartition, QueueTimeoutError, UsageError
 from shoal.queue import _protocol as p
-from shoal.queue._arguments import checked_name, checked_number, path_of
-from shoal.queue._client.batch_meta import BatchMeta, Key
+from shoal.queue._checks import checked_name, checked_number, key_of, path_of
+from shoal.queue._client.batch_meta import BatchMeta, Key, meta_of
+from shoal.queue._client.controller_link import ControllerLink
+
+_WINDOW_ROWS, _WINDOW_BATCHES = 256, 4
+_log = logging.getLogger("shoal")
 
 Chooser = Callable[[BatchMeta, int], Iterable[int] | None]
 """A user's own sampler, which runs in the client. It gets the oldest ready rows and the batch size, and returns indices
@@ -60,29 +67,10 @@ class TokenBalanced:
 Sampler = WholeGroups | MaxStaleness | TokenBalanced | Chooser
 
 
-class Sampling:
-    """Combines samplers. It writes into the query what the controller must do, and keeps what the client must."""
-
-    def __init__(self, query: p.Query, batch_size: int, samplers: Sampler | Sequence[Sampler] | None) -> None:
-        self.query = query
-        self.chooser: Chooser | None = None
-        self._balance: TokenBalanced | None = None
-        for sampler in samplers if isinstance(samplers, Sequence) else [] if samplers is None else [samplers]:
-            self._add(sampler)
-        if batch_size % query.group_size:
-            raise ConfigError(f"batch_size={batch_size} must be a multiple of the group size, {query.group_size}.")
-
-    def arrange(self, meta: BatchMeta) -> BatchMeta:
-        if self._balance is None:
-            return meta
-        ranks, size = self._balance.ranks, self.query.group_size
-        size = 1 if len(meta) % (size * ranks) else size
-        lengths = next(value for key, value in meta.lengths.items() if path_of(key) == path_of(self._balance.field))
-        costs = [sum(lengths[start : start + size]) for start in range(0, len(meta), size)]
-        return meta[[unit * size + row for part in _balance(costs, ranks) for unit in part for row in range(size)]]
-
-    def _add(self, sampler: Sampler) -> None:
-        query = self.query
+def take_batch(link: ControllerLink, take: p.Take, samplers: Sampler | Sequence[Sampler] | None) -> BatchMeta:
+    """Lease a batch. The controller applies `WholeGroups` and `MaxStaleness`, and this process the other samplers."""
+    query, chooser, balance = take.query, None, None
+    for sampler in samplers if isinstance(samplers, Sequence) else [] if samplers is None else [samplers]:
         if isinstance(sampler, WholeGroups):
             query.group_size = checked_number("size", sampler.size, p.Count)
             query.group_tag = checked_name("tag", sampler.tag)
@@ -95,14 +83,63 @@ class Sampling:
             checked_number("ranks", sampler.ranks, p.Count)
             if path_of(sampler.field) not in query.fields:
                 raise ConfigError(f"TokenBalanced needs its field, {sampler.field!r}, in data_fields.")
-            self._balance = sampler
+            balance = sampler
         elif callable(sampler) and not isinstance(sampler, type):
-            self.chooser = sampler
+            chooser = sampler
         else:
             raise ConfigError(f"A sampler is WholeGroups(...), MaxStaleness, TokenBalanced or a function: {sampler!r}.")
+    if take.count % query.group_size:
+        raise ConfigError(f"batch_size={take.count} must be a multiple of the group size, {query.group_size}.")
+    try:
+        batch = link.call(take, p.Batch, _describe_wait(take)) if chooser is None else _choose(link, take, chooser)
+    except EndOfPartition as end:
+        if p.SET_ASIDE in str(end):  # callers rarely read this exception's text
+            _log.warning("%s", end)
+        raise
+    for warning in batch.warnings:
+        _log.warning("Task %r in %r: %s", query.task, query.partition, warning)
+    meta = meta_of(batch, [*map(key_of, query.fields)])
+    return meta if balance is None else _balanced(meta, balance, query.group_size)
 
 
-def _balance(costs: list[int], ranks: int) -> list[list[int]]:
+def _choose(link: ControllerLink, take: p.Take, chooser: Chooser) -> Any:
+    """Let the user's sampler pick rows. If another client leases some of them first, let it pick again."""
+    query, count, timeout = take.query, take.count, take.timeout
+    deadline, seen = None if timeout is None else time.monotonic() + timeout, -1
+    window = max(_WINDOW_BATCHES * count, _WINDOW_ROWS // query.group_size * query.group_size)
+    while True:
+        left = None if deadline is None else max(deadline - time.monotonic(), 0)
+        found: p.Candidates = link.call(p.Peek(query, window, left, seen), p.Candidates, _describe_wait(take))
+        ready = meta_of(found.batch, [*map(key_of, query.fields)])
+        picked = chooser(ready, min(count, len(ready)) if found.final else count)
+        ids = [] if picked is None else ready[list(picked)].row_ids
+        if len(set(ids)) < len(ids):
+            raise UsageError("The sampler chose a row twice.")
+        if ids and (batch := link.call(p.TakeChosen(query, ids), p.Batch | None)):
+            return batch
+        if not ids and len(ready) == window and window < p.MAX_ROWS:
+            window, seen = 2 * window, -1  # the sampler may want rows beyond those that it saw
+        elif not ids and found.final:
+            raise EndOfPartition(f"{query.partition!r} is sealed, and the sampler wants none of its last rows.")
+        elif not ids and left == 0:  # in a busy partition, `Peek` itself never times out
+            raise QueueTimeoutError(f"The sampler chose none of {len(ready):,} ready rows in {timeout:g} s.")
+        else:
+            seen = found.version
+
+
+def _describe_wait(take: p.Take) -> str:
+    fields = ", ".join("/".join(name) for name in take.query.fields)
+    return f"{take.count} rows with {fields} for {take.query.task!r} in the queue's partition {take.query.partition!r}"
+
+
+def _balanced(meta: BatchMeta, balance: TokenBalanced, group_size: int) -> BatchMeta:
+    size = 1 if len(meta) % (group_size * balance.ranks) else group_size
+    lengths = meta.lengths[key_of(path_of(balance.field))]
+    costs = [sum(lengths[start : start + size]) for start in range(0, len(meta), size)]
+    return meta[[unit * size + row for part in _divide(costs, balance.ranks) for unit in part for row in range(size)]]
+
+
+def _divide(costs: list[int], ranks: int) -> list[list[int]]:
     """Divide the indices into parts of the sizes that `chunk` makes, and with nearly equal costs.
 
     The costliest item left goes to the lightest part. Then the heaviest and lightest parts swap items while that helps.

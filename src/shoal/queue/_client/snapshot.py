@@ -15,10 +15,9 @@ import xxhash
 from shoal._base import OutputKind, check_format, fault_point
 from shoal.errors import CheckpointError, ConfigError, QueueTimeoutError
 from shoal.queue import _protocol as p
+from shoal.queue._checks import check_put
 from shoal.queue._client.memory_mapping import Bytes
-from shoal.queue._client.session import Session
-from shoal.queue._client.transport import ShardGone
-from shoal.queue._put_checks import check_put
+from shoal.queue._client.transport import ShardGone, Transport
 
 _MAGIC, _FORMAT = b"shoal queue snapshot\n", 1
 _SNAPSHOT = OutputKind("a queue's snapshot", _MAGIC)
@@ -27,7 +26,7 @@ CHUNK_HEADER = struct.Struct("<QQ16s")  # the sizes of the description and of th
 _DESCRIPTIONS: msgspec.msgpack.Decoder[p.Reserve | p.Seal | None] = msgspec.msgpack.Decoder(p.Reserve | p.Seal | None)
 
 
-def save_snapshot(session: Session, path: Path) -> None:
+def save_snapshot(transport: Transport, path: Path) -> None:
     path = path.resolve()
     partial = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
@@ -36,7 +35,7 @@ def save_snapshot(session: Session, path: Path) -> None:
             raise ConfigError(f"{path} is a device or a pipe, which a snapshot would replace. Give a file.")
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
-            while not _write(session, file):
+            while not _write(transport, file):
                 file.seek(0)
                 file.truncate()
             file.flush()
@@ -54,34 +53,36 @@ def save_snapshot(session: Session, path: Path) -> None:
 
 
 def restore_snapshot(address: str, path: Path) -> None:
-    session = Session(address, local=True)
+    transport = Transport(address, local=True)
     try:
         with path.open("rb") as file:
-            _check_header(file, path)
+            header = file.read(len(_MAGIC) + _VERSION.size)
+            if header[: -_VERSION.size] != _MAGIC:
+                raise CheckpointError(f"{path} is not a queue's snapshot.")
+            check_format(path, _VERSION.unpack(header[len(_MAGIC) :])[0], _FORMAT, CheckpointError)
             while True:
                 request, values = read_chunk(file, path)
                 if request is None:
                     break
                 if isinstance(request, p.Reserve):
-                    session.put(request, values)
+                    transport.put(request, values)
                 else:
-                    session.link.call(request)
+                    transport.link.call(request)
     except QueueTimeoutError:
         raise ConfigError(f"The rows in {path} do not fit. Raise capacity_bytes, or give a spill_dir.") from None
     except OSError as error:
         if error.errno is None:
             raise
         raise CheckpointError(f"Cannot read the snapshot {path}: {error.strerror}.") from error
-    session.link.call(p.Goodbye(failed=False))
+    transport.link.call(p.Goodbye(failed=False))
 
 
-def _write(session: Session, file: BinaryIO) -> bool:
+def _write(transport: Transport, file: BinaryIO) -> bool:
     """Write the whole snapshot. Return False if a shard was lost meanwhile, in which case it must be written again."""
     file.write(_MAGIC + _VERSION.pack(_FORMAT))
-    with contextlib.suppress(ShardGone), session.link.holding(p.BeginSnapshot()) as (number, _):
-        while (chunk := session.link.call(p.NextChunk(number), p.SnapshotChunk | None)) is not None:
-            values = session.transport.read(chunk.located, lambda columns: None) if chunk.located else []
-            _write_chunk(file, chunk.request, values)
+    with contextlib.suppress(ShardGone), transport.link.holding(p.BeginSnapshot()) as (number, _):
+        while (chunk := transport.link.call(p.NextChunk(number), p.SnapshotChunk | None)) is not None:
+            _write_chunk(file, chunk.request, transport.read(chunk.segments, False, lambda columns: None))
             fault_point("queue.snapshot_chunk_written")
         _write_chunk(file, None, [])
         return True
@@ -95,13 +96,6 @@ def _write_chunk(file: BinaryIO, request: p.Reserve | p.Seal | None, values: Seq
         digest.update(buffer.data)
     file.write(CHUNK_HEADER.pack(len(description), sum(map(len, values)), digest.digest()) + description)
     file.writelines(buffer.data for buffer in values)
-
-
-def _check_header(file: BinaryIO, path: Path) -> None:
-    header = file.read(len(_MAGIC) + _VERSION.size)
-    if header[: -_VERSION.size] != _MAGIC:
-        raise CheckpointError(f"{path} is not a queue's snapshot.")
-    check_format(path, _VERSION.unpack(header[len(_MAGIC) :])[0], _FORMAT, CheckpointError)
 
 
 def read_chunk(file: BinaryIO, path: Path) -> tuple[p.Reserve | p.Seal | None, list[Bytes]]:

@@ -26,6 +26,7 @@ from shoal.wire import Stream
 _DONE = msgspec.msgpack.Decoder(p.Done)
 _COPY_THREADS = 8  # more threads get no more memory bandwidth
 _COPY_BYTES = 8 << 20  # how much one thread copies at a time
+_IDLE_PIN_BYTES = 2 << 20  # a smaller read is unpinned with the next message, which saves a tenth of its time
 _ALIGNMENT = 16
 
 Job = Callable[[], None]
@@ -53,33 +54,60 @@ class _Arena:
 
 
 class Transport:
-    def __init__(self, link: ControllerLink, *, local: bool) -> None:
-        self._link, self._local = link, local
+    """One process's connections to a queue: `link` to the controller, and as many as it needs to the shards."""
+
+    def __init__(self, address: str, *, local: bool) -> None:
+        self.link, self.pid, self._local = ControllerLink(address), os.getpid(), local
         self._lock = threading.Lock()
         self._arenas: dict[int, _Arena | None] = {}
         self._idle: defaultdict[int, list[Stream]] = defaultdict(list)
         self._busy: dict[Stream, int] = {}
-        self._threads = ThreadPoolExecutor(4 * (len(link.shards) + _COPY_THREADS), "shoal-queue-transfer")
-        link.on_loss = self._on_loss
+        self._threads = ThreadPoolExecutor(4 * (len(self.link.shards) + _COPY_THREADS), "shoal-queue-transfer")
+        self.link.on_loss = self._on_loss
+
+    def put(self, request: p.Reserve, buffers: list[Bytes]) -> p.Batch:
+        """Reserve room, write the bytes, and commit. If a shard is lost meanwhile, try again on the others."""
+        room, answer = f"room in the queue for a put to {request.partition!r}", list[p.Destination]
+        while True:
+            with contextlib.suppress(ShardGone), self.link.holding(request, answer, room) as (number, destinations):
+                self.write(buffers, destinations)
+                batch: p.Batch | None = self.link.call(p.Commit(number), p.Batch | None)
+                if batch is not None:
+                    return batch
+
+    def get(self, request: p.Locate) -> tuple[p.Located, list[Bytes]]:
+        """Pin the values, and read them. If a shard is lost meanwhile, try again on the others."""
+        link = self.link
+        while True:
+            number, located = link.request(request, p.Located, "the queue")
+            large = sum(segment.size for segments in located.segments for segment in segments) >= _IDLE_PIN_BYTES
+
+            def unpin(columns: list[int], number: int = number, large: bool = large) -> None:
+                link.post(p.Cancel(number, columns), urgent=large)
+
+            try:
+                return located, self.read(located.segments, located.lent, unpin)
+            except BaseException as error:
+                link.post(p.Cancel(number))
+                if not isinstance(error, ShardGone):
+                    raise
 
     def write(self, columns: Sequence[Bytes], destinations: list[p.Destination]) -> None:
         """Write a put's bytes. Once this has returned or raised, none of them is still on its way."""
         transfers = defaultdict(list)
         for part in destinations:
-            if not part.size:
-                continue
-            for shard, offset in part.copies:
+            for shard, offset in part.copies if part.size else ():
                 transfers[shard].append(Transfer(offset, columns[part.column][part.start : part.start + part.size]))
         self._move(transfers, writing=True)
 
-    def read(self, located: p.Located, unpin: Callable[[list[int]], None]) -> list[Bytes]:
+    def read(self, sources: list[list[p.Segment]], may_map: bool, unpin: Callable[[list[int]], None]) -> list[Bytes]:
         """Return each column's bytes. `unpin` is called at once for copied columns, and later for each mapped one."""
         transfers: defaultdict[int, list[Transfer]] = defaultdict(list)
         jobs: list[Job] = []
         columns, borrowed = [], set()
-        for index, segments in enumerate(located.segments):
+        for index, segments in enumerate(sources):
             parts = list(self._lay_out(segments))
-            mappable = [part for part in parts if located.lent and self._is_mappable(part[1], part[2], part[3])]
+            mappable = [part for part in parts if may_map and self._is_mappable(*part[1:])]
             # A segment can be mapped only if it starts at the same point of a page in the shard and in the column.
             phase = next(((offset - start) % p.PAGE for start, _, _, offset in mappable), 0)
             phase *= phase % min(segments[0].kind.itemsize, _ALIGNMENT) == 0
@@ -166,7 +194,7 @@ class Transport:
                 done = stream.receive(_DONE)
                 stream.receive_bytes(() if writing else buffers)
         except OSError as error:
-            self._link.confirm_loss(shard, error)
+            self.link.confirm_loss(shard, error)
             raise ShardGone from None
         if done.error is not None:
             raise CheckpointError(done.error)
@@ -175,7 +203,7 @@ class Transport:
     def _stream(self, shard: int) -> Iterator[Stream]:
         with self._lock:
             stream = self._idle[shard].pop() if self._idle[shard] else None
-        address = self._link.shards[shard]
+        address = self.link.shards[shard]
         stream = stream or self._connect(shard, (address.host, address.port))
         with self._watched(shard, stream):
             try:
@@ -192,8 +220,8 @@ class Transport:
         try:
             with self._lock:
                 self._busy[stream] = shard
-            self._link.check()
-            if shard in self._link.lost:
+            self.link.check()
+            if shard in self.link.lost:
                 raise ConnectionError("the shard is lost")
             yield
         except BaseException:
@@ -209,7 +237,7 @@ class Transport:
             self._arenas[shard] = None
             with (
                 contextlib.suppress(OSError),
-                contextlib.closing(self._connect(shard, self._link.shards[shard].local)) as link,
+                contextlib.closing(self._connect(shard, self.link.shards[shard].local)) as link,
                 self._watched(shard, link),
             ):
                 for file in socket.recv_fds(link.socket, 1, 1, socket.MSG_CMSG_CLOEXEC)[1]:
@@ -219,16 +247,16 @@ class Transport:
     def _connect(self, shard: int, endpoint: tuple[str, int] | str) -> Stream:
         stream = Stream.dial(endpoint)
         with self._watched(shard, stream):
-            stream.greet(self._link.secret, encrypt_bulk=self._link.settings.encrypt_bulk)
-            stream.send(p.Hello(self._link.client))
+            stream.greet(self.link.secret, encrypt_bulk=self.link.settings.encrypt_bulk)
+            stream.send(p.Hello(self.link.client))
             stream.receive(_DONE)
         return stream
 
     def _on_loss(self, lost: int | None) -> None:
         if lost is None:
-            self._link.on_loss = lambda shard: None  # breaks a reference cycle
+            self.link.on_loss = lambda shard: None  # breaks a reference cycle
         with self._lock:
-            for shard in range(len(self._link.shards)) if lost is None else [lost]:
+            for shard in range(len(self.link.shards)) if lost is None else [lost]:
                 self._arenas[shard] = None
                 while self._idle[shard]:
                     self._idle[shard].pop().close()

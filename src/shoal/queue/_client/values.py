@@ -16,7 +16,7 @@ from torch.nested._internal.nested_tensor import NestedTensor
 
 from shoal._base import MAX_DEPTH, decode_value, encode_value
 from shoal.errors import DataError
-from shoal.queue._arguments import path_of
+from shoal.queue._checks import path_of
 from shoal.queue._client.memory_mapping import Bytes
 from shoal.queue._protocol import MAX_DIMS, MAX_ROWS, Column, Field, Kind, Segment, Shape, format_field
 
@@ -58,10 +58,8 @@ def decode(rows: int, fields: list[Field], segments: list[list[Segment]], buffer
             raise DataError(
                 f"The field {format_field(name)} cannot be read as {column[0].kind.dtype}: {error}. {cause}"
             ) from error
-        if isinstance(value, NestedTensor) and len(name) == 1:
-            result._set_str(
-                name[0], value, inplace=False, validated=True
-            )  # `set` would ask for its shape, which is slow
+        if isinstance(value, NestedTensor) and len(name) == 1:  # `set` would ask for its shape, which is slow
+            result._set_str(name[0], value, inplace=False, validated=True)
         else:
             result.set(name, value)
     return result
@@ -99,14 +97,13 @@ def _encode_column(value: Any) -> tuple[int, Kind, list[Shape] | None, Bytes]:
         raise DataError("it is a sparse, quantized or meta tensor. Make it dense.")
     if not value.dim():
         raise DataError("it has no dimension for rows.")
-    kind = _kind(value.dtype, value.dim() - 1)
     if not value.is_nested:
-        return len(value), msgspec.structs.replace(kind, shape=tuple(value.shape[1:])), None, _bytes(value)
+        return len(value), _kind("dense", value.dtype, value.dim() - 1, tuple(value.shape[1:])), None, _bytes(value)
+    kind = _kind("strided", value.dtype, value.dim() - 1)
     shapes = [tuple(shape) for shape in value._nested_tensor_size().tolist()]
     value = value.detach()
     flat = value.values() if value.is_contiguous() else torch.cat([row.reshape(-1) for row in value.unbind()])
-    size = sum(map(math.prod, shapes))
-    return len(shapes), msgspec.structs.replace(kind, layout="strided"), shapes, _bytes(flat[:size])
+    return len(shapes), kind, shapes, _bytes(flat[: sum(map(math.prod, shapes))])
 
 
 def _from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
@@ -116,10 +113,10 @@ def _from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
         raise DataError(f"torch has no dtype for NumPy's {array.dtype}. Convert it.") from None
 
 
-def _kind(dtype: torch.dtype, dims: int) -> Kind:
+def _kind(layout: Any, dtype: torch.dtype, dims: int, shape: Shape | None = None, ragged: int = 1) -> Kind:
     if dims > MAX_DIMS:
         raise DataError(f"its rows have {dims} dimensions, over the limit of {MAX_DIMS}.")
-    return Kind("dense", str(dtype).removeprefix("torch."), dtype.itemsize, dims)
+    return Kind(layout, str(dtype).removeprefix("torch."), dtype.itemsize, dims, shape, ragged)
 
 
 def _encode_jagged(value: Any) -> tuple[int, Kind, list[Shape], Bytes]:
@@ -131,7 +128,7 @@ def _encode_jagged(value: Any) -> tuple[int, Kind, list[Shape], Bytes]:
         lengths = value.lengths().tolist()
         values = torch.cat([values[start : start + length] for start, length in zip(offsets, lengths, strict=False)])
     rest = tuple(values.shape[1:])
-    kind = msgspec.structs.replace(_kind(values.dtype, values.dim()), layout="jagged", ragged=ragged)
+    kind = _kind("jagged", values.dtype, values.dim(), ragged=ragged)
     return len(lengths), kind, [(length, *rest) for length in lengths], _bytes(values)
 
 

@@ -6,11 +6,9 @@ import dataclasses
 import gc
 import itertools
 import os
-import sys
 import time
-import traceback
 import uuid
-from collections.abc import Coroutine
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -18,14 +16,13 @@ import msgspec
 from shoal._base import allow_many_open
 from shoal.errors import ShoalError, UsageError
 from shoal.queue import _protocol as p
-from shoal.queue._server.announce import announce
 from shoal.queue._server.callers import Call, Client
 from shoal.queue._server.ledger import Ledger
 from shoal.queue._stats import QueueStats, ShardStats
 from shoal.wire import AsyncStream, Stream
 
 _TICK_S = 0.25
-_NOT_ANSWERED = (p.Cancel, p.Unpin, p.Heartbeat)
+_NOT_ANSWERED = (p.Cancel, p.Heartbeat)
 _REQUESTS = msgspec.msgpack.Decoder(p.Request)
 _DONE = msgspec.msgpack.Decoder(p.Done)
 
@@ -56,21 +53,23 @@ class _Controller:
         self._clients: dict[Client, _Peer] = {}
         self._shards: list[_Shard] = []
         self._timers: dict[Call, asyncio.TimerHandle] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        # An error in any task ends the process, because the ledger may be half updated and must serve nobody.
+        self._tasks = asyncio.TaskGroup()
 
     async def run(self) -> None:
-        for index, shard in enumerate(self._boot.shards):
-            stream = Stream.connect((shard.host, shard.port), self._boot.secret)
-            self._shards.append(_Shard(await AsyncStream.adopt(stream)))
-            await self._ask(index, p.Hello(None))
-            self._spawn(self._watch(index))
-        server = await asyncio.start_server(
-            lambda reader, writer: self._spawn(self._serve(AsyncStream(reader, writer))), self._boot.host, backlog=1024
-        )
-        announce(self._boot, server.sockets[0].getsockname()[1])
-        for tick in itertools.count():
-            await asyncio.sleep(_TICK_S)
-            self._tick(tick)
+        async with self._tasks:
+            for index, shard in enumerate(self._boot.shards):
+                stream = Stream.connect((shard.host, shard.port), self._boot.secret)
+                self._shards.append(_Shard(await AsyncStream.adopt(stream)))
+                await self._ask(index, p.Hello(None))
+                self._tasks.create_task(self._watch(index))
+            server = await asyncio.start_server(
+                lambda *ends: self._tasks.create_task(self._serve(AsyncStream(*ends))), self._boot.host, backlog=1024
+            )
+            self._boot.announce(server.sockets[0].getsockname()[1])
+            for tick in itertools.count():
+                await asyncio.sleep(_TICK_S)
+                self._tick(tick)
 
     async def _serve(self, stream: AsyncStream) -> None:
         try:
@@ -78,35 +77,28 @@ class _Controller:
         except OSError:
             stream.close()
             return
-        client = self._ledger_now().connect()
+        client = self._ledger.connect()
         peer = self._clients[client] = _Peer(stream)
         stream.send(p.Welcome(client.id, self._settings, self._boot.shards, sorted(self._ledger.storage.lost)))
         with contextlib.suppress(OSError):
             while not client.finished:
                 request = await stream.receive(_REQUESTS)
                 peer.silent_s = 0
-                if call := self._ledger_now().request(client, request.number, request.body):
-                    self._set_timer(call)
-                self._flush()
+                call = self._apply(self._ledger.request, client, request.number, request.body)
+                if call and (timeout := call.body.timeout) is not None:
+                    expire = self._ledger.expire
+                    self._timers[call] = asyncio.get_running_loop().call_later(timeout, self._apply, expire, call)
         stream.close()
         del self._clients[client]
-        self._ledger_now().disconnect(client)
-        self._flush()
+        self._apply(self._ledger.disconnect, client)
         if client.reservations:
             await asyncio.gather(*(self._ask(shard, p.Fence(client.id)) for shard in range(len(self._shards))))
-            self._ledger_now().fenced(client)
-            self._flush()
+            self._apply(self._ledger.fenced, client)
 
-    def _set_timer(self, call: Call) -> None:
-        def expire() -> None:
-            self._ledger_now().expire(call)
-            self._flush()
-
-        if isinstance(call.body, (p.Reserve, p.WaitForRows)) and call.body.timeout is not None:
-            self._timers[call] = asyncio.get_running_loop().call_later(call.body.timeout, expire)
-
-    def _flush(self) -> None:
-        """Send the ledger's answers, and have the shards trim the memory that it no longer needs."""
+    def _apply(self, event: Callable[..., Any], *arguments: object) -> Any:
+        """Call one of the ledger's events. Then send its answers, and have the shards trim what it no longer needs."""
+        self._ledger.now = time.monotonic()
+        result = event(*arguments)
         answers, self._ledger.answers = self._ledger.answers, []
         for call, answer in answers:
             if timer := self._timers.pop(call, None):
@@ -118,7 +110,8 @@ class _Controller:
                 except UsageError as error:  # the answer is too long to send
                     stream.send(self._reply(call.number, error))
         for (shard, on_disk), extents in self._ledger.storage.take_trimmable().items():
-            self._spawn(self._trim(shard, on_disk, extents))
+            self._tasks.create_task(self._trim(shard, on_disk, extents))
+        return result
 
     def _reply(self, number: int, answer: object) -> p.Reply | p.ErrorReply:
         if isinstance(answer, ShoalError):
@@ -136,14 +129,13 @@ class _Controller:
         for client, peer in self._clients.items():
             peer.silent_s += _TICK_S
             if peer.silent_s > self._settings.lease_timeout_s and not client.frozen:
-                self._ledger_now().freeze(client)
+                self._apply(self._ledger.freeze, client)
             if not client.frozen and tick % 2:
                 peer.stream.send(p.Heartbeat())
         for index, shard in enumerate(self._shards):
             shard.silent_s += _TICK_S
             if shard.silent_s > self._settings.heartbeat_timeout_s:
                 self._lose(index)
-        self._flush()
 
     async def _watch(self, index: int) -> None:
         while index not in self._ledger.storage.lost:
@@ -152,8 +144,7 @@ class _Controller:
 
     async def _trim(self, shard: int, on_disk: bool, extents: list[p.Extent]) -> None:
         await self._ask(shard, p.Trim(extents))
-        self._ledger_now().trimmed(shard, on_disk, extents)
-        self._flush()
+        self._apply(self._ledger.trimmed, shard, on_disk, extents)
 
     async def _ask(self, index: int, message: p.Message) -> None:
         """Send a request to a shard, and wait until the shard has answered or is lost."""
@@ -171,21 +162,4 @@ class _Controller:
             self._shards[index].resident = 0
             for peer in self._clients.values():
                 peer.stream.send(p.ShardLost(index))
-            self._ledger_now().lose_shard(index)
-            self._flush()
-
-    def _ledger_now(self) -> Ledger:
-        self._ledger.now = time.monotonic()
-        return self._ledger
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._on_task_done)
-
-    def _on_task_done(self, task: asyncio.Task[None]) -> None:
-        self._tasks.remove(task)
-        if not task.cancelled() and (error := task.exception()):
-            # The ledger may be half updated. It is better for clients to fail at once than to be served from it.
-            traceback.print_exception(error)
-            sys.stderr.flush()
-            os._exit(1)
+            self._apply(self._ledger.lose_shard, index)

@@ -1,20 +1,18 @@
 """The queue's rules. Requests go in and answers come out. It uses no clock or socket, and sees no value's bytes."""
 
 import dataclasses
-import functools
 import itertools
 
 from shoal.errors import DataError, EndOfPartition, QueueClosedError, ShoalError, StaleMetaError, UsageError
 from shoal.queue import _protocol as p
-from shoal.queue._put_checks import check_put
-from shoal.queue._server.callers import Call, Client
+from shoal.queue._checks import check_put
+from shoal.queue._server.callers import Call, Client, WaitList, WaitLists, timeout_error
 from shoal.queue._server.partition import Partition
 from shoal.queue._server.storage import Storage, all_spans, size_of
 from shoal.queue._server.table import Row, expand_fields, locate
 from shoal.queue._server.table_snapshot import TableSnapshot
 from shoal.queue._server.tasks import Lease
-from shoal.queue._server.waiting import WaitList, WaitLists, timeout_error
-from shoal.queue._stats import QueueStats, TaskStatus
+from shoal.queue._stats import QueueStats
 
 # New columns may fill the queue to this multiple of its capacity. Otherwise a queue full of rows that lack a column
 # could never drain. A restore may too, since its snapshot may be of such a queue.
@@ -51,14 +49,12 @@ class Ledger:
         call = Call(client, number, body, self.now)
         if client.uses(number):
             self.answers.append((call, UsageError("This request's number is in use.")))
-            self._serve_waiting()
-            return None
-        if not self._attempt(call):
+        elif not self._attempt(call):
             self._waiting.add(call)
             if isinstance(body, p.WaitForRows):
                 self._ungroup_if_holding(self._partition(body.query.partition), client)
         self._serve_waiting()
-        return client.calls.get(number)
+        return call if client.calls.get(number) is call else None
 
     def expire(self, call: Call) -> None:
         if call.client.calls.get(call.number) is call:
@@ -98,11 +94,68 @@ class Ledger:
 
     # Requests.
 
-    @functools.singledispatchmethod
-    def _handle(self, heartbeat: p.Message, call: Call) -> object:
+    def _handle(self, call: Call) -> object:
+        """Return a call's answer, or `_WAIT`. The most frequent requests come first."""
+        client, request = call.client, call.body
+        if client.closed and isinstance(request, p.Reserve | p.WaitForRows | p.TakeChosen):
+            raise QueueClosedError("This client has been closed.")
+        match request:
+            case p.Reserve():
+                return self._reserve(request, call)
+            case p.Commit():
+                return self._commit(client, request.reservation)
+            case p.Take():
+                return self._take(request, call)
+            case p.Locate():
+                return self._locate(request, call)
+            case p.Cancel():
+                self._cancel(client, request.request, request.columns)
+            case p.Ack() | p.Release():
+                self._ack_or_release(request)
+            case p.Clear(rows):
+                partition = self._partition_of(rows)
+                self._remove(partition, partition.clearable(rows))
+            case p.Peek():
+                return self._peek(request, call)
+            case p.TakeChosen():
+                return self._take_chosen(request, call)
+            case p.FindKeys(name, keys):
+                return self._batch(name, None, self._partition(name).table.find_keys(keys), [])
+            case p.DeleteKeys(name, keys):
+                partition = self._partition(name)
+                self._remove(partition, partition.table.find_keys(partition.table.keys.keys() & keys))
+            case p.ListKeys(name, tags):
+                keyed = self._partition(name).table.keys.items()
+                return {key: row.tags or {} for key, row in keyed if tags.items() <= (row.tags or {}).items()}
+            case p.ClearDropped(name, task):
+                partition = self._partition(name)
+                self._remove(partition, dropped := partition.dropped(task))
+                return len(dropped)
+            case p.ClearPartition(name):
+                partition = self._partition(name)
+                self._remove(partition, list(partition.table.rows.values()))
+                self._serve_waiting()  # if it was sealed, the calls that wait for it get `EndOfPartition`
+                self._partitions.pop(name, None)
+            case p.Seal():
+                self._seal(request)
+            case p.Reset(name, task, only_set_aside):
+                self._mark_changed(self._partition(name)).reset(task, only_set_aside)
+            case p.ListPartitions():
+                return list(self._partitions)
+            case p.GetStatus(name, task):
+                return self._partition(name).status(task)
+            case p.GetStats():
+                return self._current_stats()
+            case p.BeginSnapshot():
+                client.snapshots[call.number] = TableSnapshot(self._partitions.values(), self.storage)
+            case p.NextChunk(snapshot):
+                if snapshot not in client.snapshots:
+                    raise UsageError("There is no such snapshot.")
+                return client.snapshots[snapshot].next()
+            case p.Goodbye(failed):
+                self._close(client, "its client closed with an error" if failed else None)
         return None
 
-    @_handle.register
     def _reserve(self, put: p.Reserve, call: Call) -> object:
         if call.starts is None:
             check_put(put)
@@ -128,19 +181,18 @@ class Ledger:
         call.client.reservations[call.number] = put, placed
         return self.storage.destinations(placed)
 
-    @_handle.register
-    def _commit(self, commit: p.Commit, call: Call) -> p.Batch | None:
+    def _commit(self, client: Client, reservation: int) -> p.Batch | None:
         """Return None if a shard was lost meanwhile. Unless this succeeds, the client must cancel the reservation."""
-        if commit.reservation not in call.client.reservations:
+        if reservation not in client.reservations:
             raise UsageError("There is no such reservation.")
-        put, placed = call.client.reservations[commit.reservation]
+        put, placed = client.reservations[reservation]
         spans = all_spans(placed)
         if any(self.storage.is_lost(block) for block, _, _ in spans):
             return None
         partition = self._partition_for(put)
         before = len(partition.table.rows)
         rows, replaced = partition.write(put, placed, self._next_row)
-        del call.client.reservations[commit.reservation]
+        del client.reservations[reservation]
         self._partitions[partition.name] = self._mark_changed(partition)
         self._next_row = max(self._next_row, max((row.id + 1 for row in rows), default=0))
         self.storage.discard(replaced)
@@ -149,7 +201,6 @@ class Ledger:
         batch = self._batch(partition.name, None, rows, [])
         return batch if put.target is None else p.Batch(put.target, batch.tags, [])
 
-    @_handle.register
     def _take(self, take: p.Take, call: Call) -> object:
         if (partition := self._partitions.get(take.query.partition)) is None or call.client.frozen:
             return _WAIT
@@ -161,11 +212,8 @@ class Ledger:
             if not partition.sealed and not ready.has_at_least(take.count):
                 return _WAIT
         rows, final = self._next_rows(partition, take, call)
-        if len(rows) == take.count or (rows and final):
-            return self._lease(partition, query, rows, call)
-        return _WAIT
+        return self._lease(partition, query, rows, call) if len(rows) == take.count or (rows and final) else _WAIT
 
-    @_handle.register
     def _peek(self, peek: p.Peek, call: Call) -> object:
         if (partition := self._partitions.get(peek.query.partition)) is None or partition.version == peek.seen:
             return _WAIT
@@ -173,7 +221,6 @@ class Ledger:
         batch = self._batch(partition.name, None, rows, peek.query.fields)
         return p.Candidates(batch, partition.version, final) if rows else _WAIT
 
-    @_handle.register
     def _take_chosen(self, take: p.TakeChosen, call: Call) -> p.Batch | None:
         partition = self._partitions.get(take.query.partition)
         if partition is None or not take.ids:
@@ -182,20 +229,6 @@ class Ledger:
             return None
         return self._lease(partition, take.query, partition.table.find(take.ids), call)
 
-    @_handle.register
-    def _find_keys(self, find: p.FindKeys, call: Call) -> p.Batch:
-        keys = self._partition(find.partition).table.keys
-        if missing := [key for key in find.keys if key not in keys]:
-            raise StaleMetaError(f"{find.partition!r} has no key {', '.join(map(repr, missing[:20]))}.")
-        return self._batch(find.partition, None, [keys[key] for key in find.keys], [])
-
-    @_handle.register
-    def _delete_keys(self, delete: p.DeleteKeys, call: Call) -> None:
-        partition = self._mark_changed(self._partition(delete.partition))
-        keys = partition.table.keys
-        self.storage.discard(partition.remove([keys[key] for key in keys.keys() & delete.keys]))
-
-    @_handle.register
     def _locate(self, request: p.Locate, call: Call) -> p.Located:
         table = self._partition_of(request.rows).table
         if not (rows := table.find(request.rows.ids)):
@@ -212,12 +245,7 @@ class Ledger:
         self._stats.bytes_read_total += sum(sizes)
         return p.Located(fields, [[self.storage.segment(span) for span in column] for column in spans], lent)
 
-    @_handle.register
-    def _unpin(self, unpin: p.Unpin, call: Call) -> None:
-        self._drop_pins(call.client, unpin.request, unpin.columns)
-
-    @_handle.register
-    def _ack_or_release(self, request: p.Ack | p.Release, call: Call) -> None:
+    def _ack_or_release(self, request: p.Ack | p.Release) -> None:
         partition = self._partition_of(request.rows)
         if not (rows := list(dict.fromkeys(partition.leased(request.rows)))):
             return
@@ -229,27 +257,10 @@ class Ledger:
             task.give_back(rows, "it was released" if request.failed else None)
             self._stats.rows_returned_total += len(rows)
 
-    @_handle.register
-    def _clear(self, clear: p.Clear, call: Call) -> None:
-        partition = self._partition_of(clear.rows)
-        rows = list(dict.fromkeys(partition.clearable(clear.rows)))
+    def _remove(self, partition: Partition, rows: list[Row]) -> None:
         self.storage.discard(self._mark_changed(partition).remove(rows))
 
-    @_handle.register
-    def _clear_dropped(self, clear: p.ClearDropped, call: Call) -> int:
-        partition = self._mark_changed(self._partition(clear.partition))
-        self.storage.discard(partition.remove(rows := partition.dropped(clear.task)))
-        return len(rows)
-
-    @_handle.register
-    def _clear_partition(self, clear: p.ClearPartition, call: Call) -> None:
-        partition = self._mark_changed(self._partition(clear.partition))
-        self.storage.discard(partition.remove(list(partition.table.rows.values())))
-        self._serve_waiting()  # if it was sealed, the calls that wait for it get `EndOfPartition`
-        self._partitions.pop(clear.partition, None)
-
-    @_handle.register
-    def _seal(self, seal: p.Seal, call: Call) -> None:
+    def _seal(self, seal: p.Seal) -> None:
         partition = self._partitions[seal.partition] = self._mark_changed(self._partition(seal.partition))
         partition.sealed = seal.sealed
         for waiting in list(self._waiting.for_partition(seal.partition).calls):
@@ -258,31 +269,7 @@ class Ledger:
         for task, names in seal.writes.items():
             partition.task(task).writes.update(names)
 
-    @_handle.register
-    def _reset(self, reset: p.Reset, call: Call) -> None:
-        partition = self._mark_changed(self._partition(reset.partition))
-        task = partition.task(reset.task)
-        rows = partition.table.find(list(task.set_aside if reset.only_set_aside else task.leases))
-        task.forget(rows)
-        task.changed(rows)
-        if not reset.only_set_aside:
-            del partition.tasks[reset.task]
-
-    @_handle.register
-    def _list_partitions(self, request: p.ListPartitions, call: Call) -> list[str]:
-        return list(self._partitions)
-
-    @_handle.register
-    def _list_keys(self, request: p.ListKeys, call: Call) -> dict[str, p.Tags]:
-        keys = self._partition(request.partition).table.keys
-        return {key: row.tags or {} for key, row in keys.items() if request.tags.items() <= (row.tags or {}).items()}
-
-    @_handle.register
-    def _get_status(self, request: p.GetStatus, call: Call) -> TaskStatus:
-        return self._partition(request.partition).status(request.task)
-
-    @_handle.register
-    def _get_stats(self, request: p.GetStats, call: Call) -> QueueStats:
+    def _current_stats(self) -> QueueStats:
         partitions, clients = self._partitions.values(), self._clients.values()
         ages = [self.now - lease.since for client in clients for lease in client.leases.values()]
         return dataclasses.replace(
@@ -297,32 +284,12 @@ class Ledger:
             tasks=[partition.status(task) for partition in partitions for task in partition.tasks],
         )
 
-    @_handle.register
-    def _begin_snapshot(self, request: p.BeginSnapshot, call: Call) -> None:
-        call.client.snapshots[call.number] = TableSnapshot(self._partitions.values(), self.storage)
-
-    @_handle.register
-    def _next_chunk(self, request: p.NextChunk, call: Call) -> p.SnapshotChunk | None:
-        if request.snapshot not in call.client.snapshots:
-            raise UsageError("There is no such snapshot.")
-        return call.client.snapshots[request.snapshot].next()
-
-    @_handle.register
-    def _goodbye(self, goodbye: p.Goodbye, call: Call) -> None:
-        self._close(call.client, "its client closed with an error" if goodbye.failed else None)
-
-    @_handle.register
-    def _undo(self, cancel: p.Cancel, call: Call) -> None:
-        self._cancel(call.client, cancel.request)
-
     # Waiting.
 
     def _attempt(self, call: Call) -> bool:
         """Try to answer a call. Return False if it has to wait."""
         try:
-            if call.client.closed and isinstance(call.body, p.Reserve | p.WaitForRows | p.TakeChosen):
-                raise QueueClosedError("This client has been closed.")
-            answer = self._handle(call.body, call)
+            answer = self._handle(call)
         except ShoalError as error:
             answer = error.with_traceback(None)
         if answer is not _WAIT:
@@ -415,8 +382,15 @@ class Ledger:
         self._mark_changed(self._partitions[lease.task.table.name])
         lease.task.give_back(list(lease.rows.values()), failure)
 
-    def _cancel(self, client: Client, number: int) -> None:
-        if number in client.calls:
+    def _cancel(self, client: Client, number: int, columns: list[int] | None = None) -> None:
+        if pins := client.pins.get(number):
+            for column in list(pins) if columns is None else pins.keys() & columns:
+                spans, lent = pins.pop(column)
+                self.storage.unpin(spans)
+                self._stats.lent_bytes -= lent
+            if not pins:
+                del client.pins[number]
+        elif number in client.calls:
             self._waiting.remove(call := client.calls[number], self.now)
             self.answers.append((call, UsageError("This call was cancelled.")))
         elif number in client.reservations:
@@ -425,14 +399,3 @@ class Ledger:
             self._end_lease(client.leases[number], None)
         elif number in client.snapshots:
             client.snapshots.pop(number).close()
-        else:
-            self._drop_pins(client, number, list(client.pins.get(number, ())))
-
-    def _drop_pins(self, client: Client, number: int, columns: list[int]) -> None:
-        pins = client.pins.get(number, {})
-        for column in pins.keys() & columns:
-            spans, lent = pins.pop(column)
-            self.storage.unpin(spans)
-            self._stats.lent_bytes -= lent
-        if not pins:
-            client.pins.pop(number, None)

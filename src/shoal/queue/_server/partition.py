@@ -48,7 +48,7 @@ class Partition:
         if taken := [row for row, lease in pairs if row in leases and leases[row].id != lease]:
             held = format_rows(taken)
             raise StaleMetaError(f"This meta is stale: another consumer now holds {held}. None was cleared.")
-        return self.table.find(meta.ids)
+        return list(dict.fromkeys(self.table.find(meta.ids)))
 
     def targets(self, put: Reserve) -> list[Row | None]:
         """Return the existing row that each of a put's rows adds to, or None for a new row. Raise if it is refused."""
@@ -99,6 +99,14 @@ class Partition:
         self.table.remove(rows)
         names = {name for row in {row.names: row for row in rows}.values() for name in row.cells}
         return [span for name in names for span in spans_of(row.cells[name] for row in rows if name in row.cells)]
+
+    def reset(self, name: str, only_set_aside: bool) -> None:
+        task = self.task(name)
+        rows = self.table.find(list(task.set_aside if only_set_aside else task.leases))
+        task.forget(rows)
+        task.changed(rows)
+        if not only_set_aside:
+            del self.tasks[name]
 
     def next_rows(self, query: Query, count: int, client: int) -> tuple[list[Row], bool]:
         """Return up to `count` rows, and whether no others will become ready. Raise if the task has had them all."""

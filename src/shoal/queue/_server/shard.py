@@ -22,7 +22,6 @@ import msgspec
 from shoal._base import allow_many_open
 from shoal.errors import ConfigError
 from shoal.queue import _protocol as p
-from shoal.queue._server.announce import announce
 from shoal.wire import Stream
 
 _MESSAGES: msgspec.msgpack.Decoder[p.ToShard] = msgspec.msgpack.Decoder(p.ToShard)
@@ -37,7 +36,7 @@ def main(payload: bytes) -> None:
     remote = socket.create_server((boot.host, 0), backlog=1024)
     for listener in (remote, socket.create_server(name, family=socket.AF_UNIX, backlog=1024)):
         threading.Thread(target=shard.accept, args=[listener], daemon=True).start()
-    announce(boot, remote.getsockname()[1], name)
+    boot.announce(remote.getsockname()[1], name)
     shard.controller_gone.wait()
 
 
@@ -57,6 +56,7 @@ class _Shard:
         os.ftruncate(self._file, boot.settings.arena_bytes)
         self._memory = memoryview(mmap.mmap(self._file, 0))
         self._spill = None if self._spill_dir is None else open_spill_file(self._spill_dir)
+        self._spill_descriptor = -1 if self._spill is None else self._spill.fileno()
         self._serving: dict[threading.Thread, tuple[int | None, Stream]] = {}
 
     def accept(self, listener: socket.socket) -> None:
@@ -129,10 +129,6 @@ class _Shard:
         if offset + size > len(self._memory):
             raise OSError(errno.EINVAL, "an extent is outside the shard")
         return self._memory[offset : offset + size]
-
-    @property
-    def _spill_descriptor(self) -> int:
-        return -1 if self._spill is None else self._spill.fileno()
 
 
 def _on_disk(extents: list[p.Extent]) -> Iterator[p.Extent]:

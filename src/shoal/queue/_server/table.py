@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
@@ -46,7 +46,7 @@ class Table:
         self.positions = 0  # how many rows it has ever had
         self.counts: Counter[Field] = Counter()  # how many rows have each name
         self._kinds: dict[Field, Kind] = {}
-        self._indexes: dict[Field, _Index] = {}
+        self._indexes: defaultdict[Field, _Index] = defaultdict(_Index)
 
     def find(self, ids: list[int]) -> list[Row]:
         try:
@@ -54,6 +54,13 @@ class Table:
         except KeyError:
             gone = format_rows([row for row in ids if row not in self.rows])
             raise StaleMetaError(f"This meta is stale: {gone} of {self.name!r} have been cleared.") from None
+
+    def find_keys(self, keys: Collection[str]) -> list[Row]:
+        try:
+            return [self.keys[key] for key in keys]
+        except KeyError:
+            missing = [key for key in keys if key not in self.keys]
+            raise StaleMetaError(f"{self.name!r} has no key {', '.join(map(repr, missing[:20]))}.") from None
 
     def since(self, least_id: int, names: Collection[Field]) -> Iterator[Row]:
         """Yield, in order, every row from that id on that has these names. Others in their buckets are yielded too."""
@@ -111,8 +118,6 @@ class Table:
                 self._count(name, bucket, -count)
 
     def _count(self, name: Field, bucket: int, change: int) -> None:
-        if name not in self._indexes:
-            self._indexes[name] = _Index()
         self._indexes[name].count(bucket, change)
         self.counts[name] += change
         if not self.counts[name]:

@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from shoal.queue._protocol import Column, Located, Reserve, SavedRow, Seal, SnapshotChunk
+from shoal.queue._protocol import Column, Reserve, SavedRow, Seal, SnapshotChunk
 from shoal.queue._server.partition import Partition
 from shoal.queue._server.storage import Span, Storage
 from shoal.queue._server.table import Row, locate
@@ -29,10 +29,7 @@ class TableSnapshot:
         if not self._chunks:
             return None
         request, spans = self._chunks.popleft()
-        if isinstance(request, Seal):
-            return SnapshotChunk(request)
-        segments = [[self._storage.segment(span) for span in column] for column in spans]
-        return SnapshotChunk(request, Located([column.field for column in request.columns], segments, False))
+        return SnapshotChunk(request, [[self._storage.segment(span) for span in column] for column in spans])
 
     def close(self) -> None:
         self._storage.unpin(self._pinned)

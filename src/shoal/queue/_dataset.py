@@ -7,10 +7,8 @@ from tensordict import TensorDict, is_non_tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shoal.errors import EndOfPartition
-from shoal.queue._arguments import listed_keys
-from shoal.queue._client.batch_meta import Key
-from shoal.queue._client.client import connect
-from shoal.queue._client.samplers import Sampler
+from shoal.queue._checks import key_list
+from shoal.queue._client import Key, Sampler, connect
 
 
 class QueueDataset(IterableDataset[dict[str, Any]]):
@@ -40,7 +38,7 @@ class QueueDataset(IterableDataset[dict[str, Any]]):
         transport: Literal["auto", "tcp"] = "auto",
     ) -> None:
         self._address, self._transport, self._sampler, self._clear = address, transport, sampler, clear
-        self._request = listed_keys(data_fields), batch_size, partition_id, task_name, timeout
+        self._request = key_list(data_fields), batch_size, partition_id, task_name, timeout
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         reads_ahead = get_worker_info() is not None
