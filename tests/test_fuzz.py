@@ -19,8 +19,7 @@ from shoal._data.prompt_rows import prepare_prompts
 from shoal._data.training_rows import inspect
 from shoal._runs.run_directory import RunDirectory
 from shoal.cli import main
-from shoal.engine import ModelAllocation
-from shoal.engine._state.checkpoint_format import read_header
+from shoal.engine import ModelAllocation, read_header
 from shoal.errors import DataError, ShoalError, UsageError
 from shoal.queue import _protocol as p
 from shoal.queue._client import snapshot as _snapshot

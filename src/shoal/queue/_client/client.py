@@ -261,7 +261,8 @@ class QueueClient:
         put.rows, put.columns, buffers = encode(data)
         if tags is not None:
             put.tags = [*map(checked_tags, tags)] if isinstance(tags, list | tuple) else [checked_tags(tags)] * put.rows
-        for name, given in (("metadata", put.target and put.target.ids), ("keys", put.keys), ("tags", put.tags)):
+        ids = None if put.target is None else put.target.ids
+        for name, given in (("metadata", ids), ("keys", put.keys), ("tags", put.tags)):
             if given is not None and len(given) != put.rows:
                 raise DataError(f"This put has {put.rows} rows of data, but {len(given)} in its {name}.")
         return self._transport.put(put, buffers)
