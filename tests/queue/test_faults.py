@@ -198,11 +198,11 @@ def test_when_the_controller_dies_every_call_fails_and_the_snapshot_restores(sta
         stats = wait_for(lambda: (now := client.stats()).waiting_gets and now, "the call to wait")
         os.kill(stats.controller_pid, signal.SIGKILL)
         assert isinstance(waiting.exception(60), QueueClosedError)
-    assert "controller ended" in wait_for(lambda: queue.failure, "the owner to notice")
     for call in (lambda: client.get_data(meta), lambda: client.put(rows([4]), "p"), lambda: connect(queue.address)):
         with pytest.raises(QueueClosedError):
             call()
     wait_for(lambda: not any(is_alive(shard.pid) for shard in stats.shards), "the shards to end")
+    wait_for(lambda: "controller ended" in (queue.failure or ""), "the owner to name the controller, and no shard")
     with connect(start(restore=tmp_path / "snapshot").address) as restored:
         assert read(restored, take(restored, 3)) == [1, 2, 3]
 

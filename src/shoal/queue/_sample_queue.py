@@ -163,7 +163,8 @@ class SampleQueue:
     def _on_event(self, name: str, node: Node, log: BinaryIO, ended: Future[None], event: ProcessEvent) -> None:
         if not isinstance(event, Exited):
             return
-        if self._slots:
+        # Shards exit cleanly once the controller has died, which must not hide that cause.
+        if self._slots and not (self.failure and event == Exited("exit", 0)):
             causes = {"out_of_memory": "ran out of memory", "node_lost": "was lost"}
             how = causes.get(event.cause, f"ended with status {event.code}")
             where = f" on {node}" if self._runtime.spans_machines else ""
