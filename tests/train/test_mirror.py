@@ -16,9 +16,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from shoal._base.export_record import EXPORT_RECORD
 from shoal._runs.buckets import bucket as buckets
-from shoal._runs.buckets.bucket import ABSENT, Bucket, ConflictError, Contents, Entry
+from shoal._runs.buckets.bucket import ABSENT, UNKNOWN, Bucket, ConflictError, Contents, Entry
 from shoal._runs.checkpoint_manifest import MANIFEST, UNFINISHED
-from shoal._runs.object_storage.conditional_writes import ConditionalBucket
+from shoal._runs.object_storage.lease import ConditionalBucket
 from shoal._runs.object_storage.mirror import Mirror, pull
 from shoal.errors import StorageError
 from tests.train.stored_folders import whole_checkpoints, write_checkpoint, write_folder, write_model
@@ -73,7 +73,7 @@ class Store(Bucket):
 class Driver:
     def __init__(self, store, root, conditional=True):
         lease = types.SimpleNamespace(check=lambda: None, confirm=lambda: None, is_conditional=conditional)
-        self.root, self.mirror = root, Mirror(store, ConditionalBucket(store, lease), root)
+        self.root, self.mirror = root, Mirror(ConditionalBucket(store, lease), root)
         root.mkdir(parents=True)
         pull(store, root, self.mirror.repair_and_list(), self.mirror.stored)
 
@@ -254,7 +254,7 @@ def test_a_store_that_cannot_copy_keeps_the_earlier_model_too(tmp_path, monkeypa
     driver = Driver(bucket := Bucket(f"memory://{uuid.uuid4().hex}"), tmp_path / "copy", conditional=False)
     driver.save("first", 1, b"A")
     driver.save("second", 2, b"B")
-    objects = {name: bucket.read(name) for name in bucket.sizes()}
+    objects = {name: bucket.read(name) for name in bucket.entries()}
     assert whole_checkpoints(objects) == {"second": 2}
     assert whole_models(objects) == {"model": b"B", "exports/step-1": b"A"}
 
@@ -285,5 +285,5 @@ def test_a_listing_that_fails_is_not_taken_for_an_empty_one(monkeypatch):
 
     monkeypatch.setattr(MemoryFileSystem, "ls", flaky)
     with pytest.raises(StorageError):
-        bucket.sizes()
-    assert bucket.sizes() == {"a/b": 1}
+        bucket.entries()
+    assert bucket.entries() == {"a/b": (1, UNKNOWN)}

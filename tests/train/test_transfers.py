@@ -114,7 +114,7 @@ def test_a_listing_has_all_its_pages(s3, monkeypatch):
     for name in ("run/a", "run/b", "run/c d", "run-2/a"):
         bucket.write(name, b"1")
     s3.answer = lambda request: pages.append(request.path) or request.forward()
-    assert bucket.sizes("run") == {"run/a": 1, "run/b": 1, "run/c d": 1}
+    assert {name: entry.size for name, entry in bucket.entries("run").items()} == {"run/a": 1, "run/b": 1, "run/c d": 1}
     assert len(pages) >= 4
 
 

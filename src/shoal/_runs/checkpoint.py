@@ -11,7 +11,7 @@ from pathlib import Path
 
 from shoal._base import files_in, listed, replacing, sum_file
 from shoal._runs.buckets import in_parallel, is_safe_name, open_bucket, url_of
-from shoal._runs.checkpoint_manifest import MANIFEST, PLACEHOLDER, UNFINISHED, listed_files
+from shoal._runs.checkpoint_manifest import MANIFEST, PLACEHOLDER, UNFINISHED, parse_listing
 from shoal.errors import CheckpointError, StorageError
 
 _MARK = "user.shoal.xxh3"
@@ -86,7 +86,7 @@ class Checkpoint:
             manifest = bucket.read(MANIFEST)
             target.mkdir(parents=True, exist_ok=True)
             if manifest is not None:
-                names = {*bucket.sizes(), *filter(is_safe_name, listed_files(manifest) or ())}
+                names = {*bucket.entries(), *filter(is_safe_name, parse_listing(manifest).files or ())}
                 in_parallel(download, sorted(names - {MANIFEST, UNFINISHED}))
             if manifest is None or manifest != bucket.read(MANIFEST):
                 raise StorageError("it is not there, or is being replaced")

@@ -54,13 +54,9 @@ class _Listing(msgspec.Struct):
     """The fields that a checkpoint's manifest and an export's record have in common."""
 
     files: list[str] | dict[str, Any] | None = None
+    """None if the manifest is unreadable, or is a token cache's, which lists none."""
     sequence: int = 0
     manifest: "_Listing | None" = None
-
-
-def listed_files(manifest: bytes) -> set[str] | None:
-    """Returns the files that a manifest lists. None if it is unreadable, or is a token cache's, which lists none."""
-    return None if (files := parse_listing(manifest).files) is None else set(files)
 
 
 def parse_listing(manifest: bytes) -> _Listing:

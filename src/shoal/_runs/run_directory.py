@@ -96,9 +96,9 @@ class RunDirectory:
     before: Status
     """Within the `with` block, the status that it found."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], url: str | None = None) -> None:
         self.path = expand(os.fspath(path)).absolute()
-        self.location = str(self.path)
+        self.location = url or str(self.path)
         """The path or URL to show to users. For a run at a URL, `path` is only its local copy."""
         self.tell: Callable[[str, str, bool], None] = self.log_now
         """Logs an event, given its name, its text and whether it is a warning. Any thread may call it."""
@@ -141,7 +141,6 @@ class RunDirectory:
                 raise RunDirectoryError(
                     f"Cannot write the run directory {self.path}: {error.strerror}. Choose another, or make room."
                 ) from error
-            self._opened()
             stack.pop_all()
         return self
 
@@ -152,7 +151,7 @@ class RunDirectory:
                 with contextlib.suppress(OSError):  # the run was refused before it began
                     self.write_status(self.before)
             try:
-                self._close()
+                self._close(error)
             except ShoalError as problem:
                 if error is None:
                     raise
@@ -165,7 +164,7 @@ class RunDirectory:
         return f"{self.location}/{path.relative_to(self.path)}"
 
     def checkpoint_at(self, path: Path) -> Checkpoint:
-        return Checkpoint(str(path))
+        return Checkpoint(self.locate(path), None if self.location == str(self.path) else str(path))
 
     def replace_model(self, new: Path) -> None:
         """Make a whole export the run's model. The earlier one is kept, and the user's files stay."""
@@ -210,11 +209,8 @@ class RunDirectory:
     def _open(self) -> None:
         """Called when the lock has been taken, before anything is read."""
 
-    def _opened(self) -> None:
-        """Called last in `__enter__`."""
-
-    def _close(self) -> None:
-        """Called just before the lock is released."""
+    def _close(self, error: BaseException | None) -> None:
+        """Called just before the lock is released, with what the `with` block raised."""
 
     def is_live(self) -> bool:
         return is_locked(self._lock_path)

@@ -4,7 +4,7 @@ import random
 import shutil
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
@@ -71,9 +71,6 @@ class Bucket:
         """Every file in a folder and below it, or the one file of that name."""
         # This leaves out the empty files that web consoles make for folders, and keys that contain `..`.
         return {name: entry for name, entry in self._list(folder).items() if is_safe_name(name)}
-
-    def sizes(self, folder: str = "") -> dict[str, int]:
-        return {name: entry.size for name, entry in self.entries(folder).items()}
 
     def read(self, name: str) -> bytes | None:
         return None if (found := self.get(name)) is None else found.data
@@ -142,7 +139,6 @@ class Bucket:
             raise
 
     def _with_retries(self, call: Callable[[], _Result]) -> _Result:
-        """Makes a request, with retries."""
         pauses = list(PAUSES_S)
         while True:
             try:
@@ -161,18 +157,19 @@ def is_safe_name(name: str) -> bool:
     return all(part not in ("", ".", "..") and len(part.encode(errors="replace")) <= 255 for part in name.split("/"))
 
 
-def in_parallel(work: Callable[[_Item], object], items: Sequence[_Item], at_once: int = 4) -> None:
-    """Calls `work` on several items at a time. Its threads are daemons, since a pool's would delay Python's exit."""
-    left, errors = iter(items), list[BaseException]()
+def in_parallel(work: Callable[[_Item], _Result], items: Collection[_Item], at_once: int = 4) -> dict[_Item, _Result]:
+    """Returns `work`'s result for each item. Its threads are daemons, since a pool's would delay Python's exit."""
+    left, results, errors = iter(items), dict[_Item, _Result](), list[BaseException]()
 
     def work_through() -> None:
         try:
             while not errors and (item := next(left, None)) is not None:
-                work(item)
+                results[item] = work(item)
         except Exception as error:
             errors.append(error)
 
-    threads = [threading.Thread(target=work_through, name="shoal-storage", daemon=True) for _ in items[:at_once]]
+    count = min(len(items), at_once)
+    threads = [threading.Thread(target=work_through, name="shoal-storage", daemon=True) for _ in range(count)]
     try:
         for thread in threads:
             thread.start()
@@ -182,6 +179,7 @@ def in_parallel(work: Callable[[_Item], object], items: Sequence[_Item], at_once
         errors.insert(0, interruption)
     if errors:
         raise errors[0]
+    return results
 
 
 def _raise_unless_missing(error: OSError) -> None:

@@ -26,7 +26,7 @@ _TRANSFERS = 10  # at once, each with one part in memory
 _REFUSALS = ("PreconditionFailed", "NoSuchKey", "NotImplemented", "InvalidArgument", "InvalidRequest", "412", "501")
 """How stores refuse a condition that is false, or one that they do not support."""
 
-_Answer = dict[str, Any]
+_Answer = Any  # botocore's nested dicts
 
 
 class S3Bucket(Bucket):
@@ -141,14 +141,13 @@ class S3Bucket(Bucket):
 
     def _in_parts(self, name: str, parts: list[range], put: Callable[..., str], expects: str | None) -> str:
         upload = self._call("create_multipart_upload", name, **_content_type(name))["UploadId"]
-        tags: dict[int, str] = {}
 
-        def send(number: int) -> None:
+        def send(number: int) -> str:
             with self._transfers:
-                tags[number] = put(parts[number - 1], UploadId=upload, PartNumber=number)
+                return put(parts[number - 1], UploadId=upload, PartNumber=number)
 
         try:
-            in_parallel(send, range(1, len(parts) + 1), _TRANSFERS)
+            tags = in_parallel(send, range(1, len(parts) + 1), _TRANSFERS)
             sent = {"Parts": [{"PartNumber": number, "ETag": tag} for number, tag in sorted(tags.items())]}
             answer = self._change("complete_multipart_upload", name, expects, UploadId=upload, MultipartUpload=sent)
         except OSError:
@@ -177,8 +176,7 @@ class S3Bucket(Bucket):
         from fsspec.asyn import sync
 
         place = {"Bucket": self._bucket} | ({} if name is None else {"Key": self._prefix + name})
-        answer: _Answer = sync(self._fs.loop, self._exchange, operation, self._fs.req_kw | place | arguments)
-        return answer
+        return sync(self._fs.loop, self._exchange, operation, self._fs.req_kw | place | arguments)
 
     async def _exchange(self, operation: str, arguments: dict[str, Any]) -> _Answer:
         """Each timeout lengthens the next, since a slow link behind large buffers looks like a stalled one."""
@@ -194,7 +192,7 @@ class S3Bucket(Bucket):
             raise
 
     async def _receive(self, operation: str, arguments: dict[str, Any]) -> _Answer:
-        answer: _Answer = await self._fs._call_s3(operation, **arguments)  # noqa: SLF001
+        answer = await self._fs._call_s3(operation, **arguments)  # noqa: SLF001
         if (body := answer.get("Body")) is not None:
             with contextlib.closing(body):
                 answer["Body"] = await body.read()
@@ -213,8 +211,7 @@ class S3Bucket(Bucket):
             if time.monotonic() - self._sent_at > limit_s:
                 request.cancel()
                 raise OSError(f"it took no data and gave no answer for {limit_s:g} s")
-        answer: _Answer = request.result()
-        return answer
+        return request.result()
 
     def _note_sending(self) -> None:
         self._sent_at = time.monotonic()

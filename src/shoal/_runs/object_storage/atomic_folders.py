@@ -11,25 +11,24 @@ request to copy one has nothing to copy.
 import itertools
 import logging
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 import msgspec
-import xxhash
+from xxhash import xxh3_128_hexdigest as _hash
 
 from shoal._base import EXPORTS_FOLDER, ExportRecord, decode_json, files_in, is_loaded, listed, parse_record
 from shoal._runs.buckets import UNKNOWN, Bucket, Entry, in_parallel
 from shoal._runs.checkpoint_manifest import UNFINISHED
-from shoal._runs.object_storage.conditional_writes import ConditionalBucket
 from shoal._runs.object_storage.folder_manifests import (
     INCOMING,
-    Manifests,
     by_folder,
     is_whole,
     manifest_name,
     own_files,
     split_path,
 )
+from shoal._runs.object_storage.lease import ConditionalBucket
 from shoal.errors import StorageError
 
 _DRAFT = f"{INCOMING}seal-"
@@ -89,7 +88,7 @@ class AtomicFolders:
 
     def remove(self, folder: str) -> None:
         manifest, files = self._manifest_of(folder), self.files(folder)
-        own = own_files(folder, b"" if folder.startswith(INCOMING) else manifest, files)
+        own = own_files(folder, files, b"" if folder.startswith(INCOMING) else manifest)
         plan = _Plan(files=dict.fromkeys(own, 0), replaces=_hash(manifest))
         self._write_plan(folder, plan)
         self._clear(folder, plan, files)
@@ -107,7 +106,7 @@ class AtomicFolders:
 
     def _fill(self, folder: str, plan: _Plan, put: Callable[[str], None]) -> None:
         self._write_plan(folder, plan)
-        in_parallel(put, list(plan.files))
+        in_parallel(put, plan.files)
         self._complete(folder, plan.files, plan.manifest)
 
     def _swap_in(self, folder: str) -> bool:
@@ -115,17 +114,16 @@ class AtomicFolders:
         source = INCOMING + folder
         manifest, files = self._manifest_of(source), self.files(source)
         if whole := is_whole(source, manifest, files):
-            new = {name: files[name] for name in own_files(source, b"", files)}
-            self._replace(folder, new, manifest)
+            self._replace(folder, source, {name: files[name] for name in own_files(source, files)}, manifest)
         if files:
             self.remove(source)
         return whole
 
-    def _replace(self, folder: str, new: Files, manifest: bytes) -> None:
+    def _replace(self, folder: str, source: str, new: Files, manifest: bytes) -> None:
         old_manifest, files = self._manifest_of(folder), self.files(folder)
         if old_manifest == manifest and is_whole(folder, manifest, files):
             return
-        old = own_files(folder, old_manifest, files) if old_manifest else set()
+        old = own_files(folder, files, old_manifest) if old_manifest else set()
         if folder == "model":
             old, users = self._keep_export(old_manifest, manifest, files)
             new = {name: entry for name, entry in new.items() if name not in users}
@@ -135,20 +133,16 @@ class AtomicFolders:
         # A file that stays the same is not removed, since a late request to remove it would match the new one too.
         same = {name for name, entry in new.items() if entry == files.get(name) and entry.version != UNKNOWN}
         suffix = f"before-{uuid.uuid4().hex[:6]}"
-        in_parallel(
-            lambda name: self._bucket.copy(f"{folder}/{name}", f"{folder}/{name}.{suffix}"), list(in_the_way - same)
-        )
+        in_parallel(lambda name: self._bucket.copy(f"{folder}/{name}", f"{folder}/{name}.{suffix}"), in_the_way - same)
         going = old | in_the_way
         self._write_plan(folder, _Plan(files=dict.fromkeys(going | new.keys(), 0), replaces=_hash(old_manifest)))
         self._remove_files(folder, going - same, files)  # all first, so that the folder never mixes two versions
-        in_parallel(
-            lambda name: self._bucket.copy(f"{INCOMING}{folder}/{name}", f"{folder}/{name}"), list(new.keys() - same)
-        )
+        in_parallel(lambda name: self._bucket.copy(f"{source}/{name}", f"{folder}/{name}"), new.keys() - same)
         self._complete(folder, {name: entry.size for name, entry in new.items()}, manifest)
 
     def _keep_export(self, manifest: bytes, new_manifest: bytes, files: Files) -> tuple[set[str], set[str]]:
         """Copy `model/` among the earlier exports. Returns its files that may go now, and the user's, which stay."""
-        names, record = own_files("model", b"", files), parse_record("model", manifest)
+        names, record = own_files("model", files), parse_record("model", manifest)
         users = {name for name in names if not is_loaded(name) and not self._is_as_exported(name, files, record)}
         if record is None:
             return set(), users
@@ -157,9 +151,8 @@ class AtomicFolders:
         free = (base if number == 1 else f"{base}-{number}" for number in itertools.count(1))
         kept = next(one for one in free if self.files(one).keys() <= {UNFINISHED} or self._manifest_of(one) == manifest)
         if not is_whole(kept, manifest, self.files(kept)):
-            plan = _Plan(
-                files={name: files[name].size for name in names - (users - {*record.files})}, manifest=manifest
-            )
+            copied = names - (users - {*record.files})
+            plan = _Plan(files={name: files[name].size for name in copied}, manifest=manifest)
             self._fill(kept, plan, lambda name: self._bucket.copy(f"model/{name}", f"{kept}/{name}"))
         url = self._bucket.url
         _log.info("The earlier model is now in %s/%s. Delete it when no run or adapter needs it.", url, kept)
@@ -187,7 +180,7 @@ class AtomicFolders:
 
     def _clear(self, folder: str, plan: _Plan, files: Files) -> None:
         self._remove_files(folder, plan.files, files)
-        if not own_files(folder, b"", files) - plan.files.keys():
+        if not own_files(folder, files) - plan.files.keys():
             self._bucket.remove(f"{folder}/{UNFINISHED}")
         elif plan.files or plan.manifest:  # the marker stays, so that a user's files are not taken for a damaged folder
             self._write_plan(folder, _Plan())
@@ -204,7 +197,7 @@ class AtomicFolders:
         try:
             return decode_json(self._bucket.read(f"{folder}/{UNFINISHED}") or b"", _Plan)
         except ValueError:  # the first release's markers are empty, and list no files
-            names = [name for name in own_files(folder, b"", files) if folder != "model" or is_loaded(name)]
+            names = [name for name in own_files(folder, files) if folder != "model" or is_loaded(name)]
             return _Plan(id="", files=dict.fromkeys(names, 0))
 
     def _manifest_of(self, folder: str) -> bytes:
@@ -221,18 +214,9 @@ def complete_folders(entries: dict[str, Entry]) -> dict[str, Files]:
     }
 
 
-def read_manifests(bucket: Bucket, folders: Iterable[str]) -> Manifests:
-    manifests: Manifests = {}
-    in_parallel(
-        lambda folder: manifests.update({folder: bucket.read(f"{folder}/{manifest_name(folder)}") or b""}),
-        list(folders),
-    )
-    return manifests
+def read_manifests(bucket: Bucket | ConditionalBucket, folders: Collection[str]) -> dict[str, bytes]:
+    return in_parallel(lambda folder: bucket.read(f"{folder}/{manifest_name(folder)}") or b"", folders)
 
 
 def _missing(sizes: dict[str, int], files: Files) -> list[str]:
     return [name for name, size in sizes.items() if name not in files or files[name].size != size]
-
-
-def _hash(manifest: bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(manifest)

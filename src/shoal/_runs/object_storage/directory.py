@@ -14,15 +14,12 @@ import xxhash
 
 from shoal._base import cache_folder, files_in, is_as_written, move_into_place, read_record
 from shoal._runs.buckets import open_bucket, url_of
-from shoal._runs.checkpoint import Checkpoint
 from shoal._runs.checkpoint_manifest import MANIFEST, PLACEHOLDER
 from shoal._runs.checkpoint_store import find_checkpoints
-from shoal._runs.object_storage import local_copy, uploader
+from shoal._runs.object_storage import mirror, uploader
 from shoal._runs.object_storage.atomic_folders import complete_folders, read_manifests
-from shoal._runs.object_storage.conditional_writes import ConditionalBucket
 from shoal._runs.object_storage.folder_manifests import newest
-from shoal._runs.object_storage.lease import LOCK, Lease
-from shoal._runs.object_storage.mirror import Mirror, pull
+from shoal._runs.object_storage.lease import LOCK, ConditionalBucket, Lease
 from shoal._runs.run_directory import RunDirectory, parse_status
 from shoal.errors import RunDirectoryError, StorageError
 
@@ -45,24 +42,15 @@ def open_for_reading(location: str | os.PathLike[str]) -> Iterator[RunDirectory]
         yield _ReadOnlyCopy(url, Path(folder))
 
 
-class _AtUrl(RunDirectory):
+class _ReadOnlyCopy(RunDirectory):
     def __init__(self, url: str, path: Path) -> None:
-        super().__init__(path)
-        self.location, self._bucket = url, open_bucket(url)
-
-    def checkpoint_at(self, path: Path) -> Checkpoint:
-        return Checkpoint(self.locate(path), str(path))
-
-
-class _ReadOnlyCopy(_AtUrl):
-    def __init__(self, url: str, path: Path) -> None:
-        super().__init__(url, path)
-        here = _local_copy_of(url)
+        super().__init__(path, url)
+        self._bucket, here = open_bucket(url), _local_copy_of(url)
         lease = Lease(url, here / _TOKEN)
         try:
             self._live = RunDirectory(here).is_live() if lease.was_taken_here() else lease.is_live()
             entries = self._bucket.entries()
-            pull(self._bucket, path, entries, read_manifests(self._bucket, complete_folders(entries)))
+            mirror.pull(self._bucket, path, entries, read_manifests(self._bucket, complete_folders(entries)))
         except StorageError as error:
             raise RunDirectoryError(f"Cannot read {url}: {error}.") from error
 
@@ -70,23 +58,23 @@ class _ReadOnlyCopy(_AtUrl):
         return self._live
 
     def listing(self, folder: Path) -> list[Path]:
-        return [self.path / name for name in sorted(self._bucket.sizes(str(folder.relative_to(self.path))))]
+        return [self.path / name for name in sorted(self._bucket.entries(str(folder.relative_to(self.path))))]
 
     def fetch(self, path: Path) -> None:
         path.parent.mkdir(exist_ok=True)
         self._bucket.download(str(path.relative_to(self.path)), path)
 
 
-class RemoteRunDirectory(_AtUrl):
+class RemoteRunDirectory(RunDirectory):
     """The writer's directory at a URL. Its local copy is removed once all of it is uploaded, and is otherwise reused.
 
     Uploads to an existing run begin only when the controller starts, so a refused resume changes only the lease.
     """
 
     def __init__(self, url: str) -> None:
-        super().__init__(url, _local_copy_of(url))
-        self.uploader: uploader.Uploader | None = None
-        self._given_up = self._is_refused = self._has_copy = self._is_new = False
+        super().__init__(_local_copy_of(url), url)
+        self._bucket = open_bucket(url)
+        self._has_copy = self._is_new = False
 
     def __enter__(self) -> Self:
         with contextlib.suppress(OSError):  # which making the copy then reports
@@ -94,35 +82,29 @@ class RemoteRunDirectory(_AtUrl):
             for folder in (self.path, self.path.parent):  # they hold weights and data that the URL may keep private
                 folder.chmod(0o700)
         self.lease = Lease(self.location, self.path / _TOKEN)
-        self._mirror = Mirror(self._bucket, ConditionalBucket(self._bucket, self.lease), self.path)
+        self._mirror = mirror.Mirror(ConditionalBucket(self._bucket, self.lease), self.path)
+        self.uploader = uploader.Uploader(self.location, self._mirror, self.lease, lambda *event: self.tell(*event))
         try:
-            return super().__enter__()
+            super().__enter__()
+            if self._is_new:
+                self.uploader.request_upload()
         except BaseException:
             self.lease.release()
             raise
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._is_refused = error is not None and self.uploader is not None and not self.uploader.has_begun
-        super().__exit__(kind, error, trace)
+        return self
 
     @property
     def storing(self) -> bool:
-        return self.uploader is not None and self.uploader.busy
+        return self.uploader.busy
 
     def check(self) -> None:
-        if self.uploader is not None:
-            if self.uploader.fatal_error is not None:
-                raise self.uploader.fatal_error
-            if not self.uploader.has_begun:
-                self.uploader.request_upload()
-            self.uploader.warn_of_outage()
+        self.uploader.check()
 
     def store_soon(self) -> None:
-        if self.uploader is not None:
-            self.uploader.request_upload()
+        self.uploader.request_upload()
 
     def store(self) -> None:
-        if self.uploader is not None and (problem := self.uploader.flush()) is not None:
+        if (problem := self.uploader.flush()) is not None:
             raise StorageError(
                 f"Cannot write {self.location}: {problem}. What it lacks is kept in {self.path}, and the same run "
                 "on this machine uploads it."
@@ -135,9 +117,7 @@ class RemoteRunDirectory(_AtUrl):
         shutil.rmtree(new, ignore_errors=True)
 
     def give_up(self) -> None:
-        self._given_up = True
-        if self.uploader is not None:
-            self.uploader.give_up()
+        self.uploader.given_up = True
 
     def fetch(self, path: Path) -> None:
         if (path / PLACEHOLDER).exists():
@@ -151,10 +131,9 @@ class RemoteRunDirectory(_AtUrl):
     def release(self, checkpoint: Path) -> bool:
         name = str(checkpoint.relative_to(self.path))
         with contextlib.suppress(OSError):
-            if not (checkpoint / PLACEHOLDER).exists() and self._mirror.holds(
-                name, (checkpoint / MANIFEST).read_bytes()
-            ):
-                local_copy.make_placeholder(self.path, name, b"", files_in(checkpoint))
+            is_here = not (checkpoint / PLACEHOLDER).exists()
+            if is_here and self._mirror.holds(name, (checkpoint / MANIFEST).read_bytes()):
+                mirror.make_placeholder(self.path, name, b"", files_in(checkpoint))
                 return True
         return False
 
@@ -167,11 +146,11 @@ class RemoteRunDirectory(_AtUrl):
             was_last = self.lease.take()
             entries = self._mirror.repair_and_list()
             # A disk that was restored from a snapshot has the last driver's copy, but as it was some time ago.
-            self._has_copy = was_last and newest(local_copy.manifests_in(self.path)) >= newest(self._mirror.stored)
+            self._has_copy = was_last and newest(mirror.manifests_in(self.path)) >= newest(self._mirror.stored)
             self._is_new = "status.json" not in entries
             if not self._has_copy:
                 self._empty()
-            pull(self._bucket, self.path, entries, self._mirror.stored, keep=self._is_unsent)
+            mirror.pull(self._bucket, self.path, entries, self._mirror.stored, keep=self._is_unsent)
             self.lease.remember()
         except (StorageError, RunDirectoryError) as error:
             if [*self.path.iterdir()] == [self._lock_path]:
@@ -183,20 +162,15 @@ class RemoteRunDirectory(_AtUrl):
                 "machine's credentials for it."
             ) from error
 
-    def _opened(self) -> None:
-        self.uploader = uploader.Uploader(self.location, self._mirror, self.lease, lambda *event: self.tell(*event))
-        if self._is_new:
-            self.uploader.request_upload()
-
-    def _close(self) -> None:
-        assert self.uploader is not None
+    def _close(self, error: BaseException | None) -> None:
+        is_refused = error is not None and not self.uploader.has_begun
         try:
-            if not self._is_refused:
+            if not is_refused:
                 self.store()
         finally:
             self.uploader.close()
             self.lease.release()
-        if not (self._is_refused and self._has_copy):  # or else it may still have what the URL lacks
+        if not (is_refused and self._has_copy):  # or else it may still have what the URL lacks
             with contextlib.suppress(OSError):
                 self._empty()
                 shutil.rmtree(self.path)
@@ -205,13 +179,13 @@ class RemoteRunDirectory(_AtUrl):
         started = None
         while (path / PLACEHOLDER).exists():
             try:
-                local_copy.fill_placeholder(self._bucket, self.path, str(path.relative_to(self.path)))
+                mirror.fill_placeholder(self._bucket, self.path, str(path.relative_to(self.path)))
             except StorageError as error:
                 text = f"Cannot read {self.locate(path)}: {error}."
                 if started is None:
                     started = time.monotonic()
                     self.log_now("waiting", f"{text} Trying again for {uploader.PATIENCE_S:g} s.", True)
-                if self._given_up or time.monotonic() - started > uploader.PATIENCE_S:
+                if self.uploader.given_up or time.monotonic() - started > uploader.PATIENCE_S:
                     raise StorageError(f"{text} Run again when it is back.") from error
                 time.sleep(1)
 
@@ -221,7 +195,7 @@ class RemoteRunDirectory(_AtUrl):
     def _check_url_is_free(self) -> None:
         if parse_status(self.location, self._bucket.read("status.json") or b"") is None:
             # Listed first: a driver that starts at the same moment writes the lease before any other file.
-            names = self._bucket.sizes()
+            names = self._bucket.entries()
             present = {name.partition("/")[0] for name in names}
             if present and self.lease.was_taken_here() is None:
                 samples = (Path(name) for name in names if name.rpartition("/")[0] == "samples")
@@ -230,7 +204,7 @@ class RemoteRunDirectory(_AtUrl):
     def _is_unsent(self, folder: str) -> bool:
         """Whether the local copy has this checkpoint or model undamaged, and the URL has not."""
         path = self.path / folder
-        if not local_copy.has_files(path, folder) or self._mirror.holds(folder, local_copy.manifest_of(path, folder)):
+        if not mirror.has_files(path, folder) or self._mirror.holds(folder, mirror.manifest_of(path, folder)):
             return False
         if path == self.model:
             record = read_record(path)

@@ -5,12 +5,11 @@ is one too. At a URL the manifest is written last and removed first, and a folde
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import TypeVar
 
 from shoal._base import EXPORT_RECORD, EXPORTS_FOLDER
-from shoal._runs.checkpoint_manifest import MANIFEST, PLACEHOLDER, UNFINISHED, listed_files, parse_listing
+from shoal._runs.checkpoint_manifest import MANIFEST, PLACEHOLDER, UNFINISHED, parse_listing
 
 _MANIFEST_NAMES = {
     "checkpoints/[^./][^/]*": MANIFEST,
@@ -30,11 +29,8 @@ _Value = TypeVar("_Value")
 
 
 def manifest_name(folder: str) -> str:
-    return next(
-        manifest
-        for pattern, manifest in _MANIFEST_NAMES.items()
-        if re.fullmatch(pattern, folder.removeprefix(INCOMING))
-    )
+    folder = folder.removeprefix(INCOMING)
+    return next(manifest for pattern, manifest in _MANIFEST_NAMES.items() if re.fullmatch(pattern, folder))
 
 
 def split_path(name: str) -> tuple[str, str] | None:
@@ -45,11 +41,11 @@ def split_path(name: str) -> tuple[str, str] | None:
 
 def by_folder(files: Mapping[str, _Value]) -> dict[str, dict[str, _Value]]:
     """Groups files by their folder, and leaves out those that are in no folder with a manifest."""
-    folders: dict[str, dict[str, _Value]] = defaultdict(dict)
+    folders: dict[str, dict[str, _Value]] = {}
     for name, value in files.items():
         if parts := split_path(name):
-            folders[parts[0]][parts[1]] = value
-    return dict(folders)
+            folders.setdefault(parts[0], {})[parts[1]] = value
+    return folders
 
 
 def newest(manifests: Manifests) -> int:
@@ -57,11 +53,11 @@ def newest(manifests: Manifests) -> int:
     return max((parse_listing(manifest).sequence for manifest in manifests.values()), default=0)
 
 
-def own_files(folder: str, manifest: bytes, present: Iterable[str]) -> set[str]:
+def own_files(folder: str, present: Iterable[str], manifest: bytes = b"") -> set[str]:
     """Returns the present files that the manifest lists, or all if it has no list, except Shoal's own markers."""
-    names, listed = set(present) - {manifest_name(folder), UNFINISHED, PLACEHOLDER}, listed_files(manifest)
-    return names if listed is None else names & listed
+    names, listed = set(present) - {manifest_name(folder), UNFINISHED, PLACEHOLDER}, parse_listing(manifest).files
+    return names if listed is None else names.intersection(listed)
 
 
 def is_whole(folder: str, manifest: bytes, present: Collection[str]) -> bool:
-    return manifest_name(folder) in present and all(name in present for name in listed_files(manifest) or ())
+    return manifest_name(folder) in present and all(name in present for name in parse_listing(manifest).files or ())

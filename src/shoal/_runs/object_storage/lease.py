@@ -2,6 +2,10 @@
 
 Each write is conditional on the version before it, so of two drivers that try, one fails. A lease has expired when
 another machine has watched it stay the same for long enough. No machine's clock is compared with another's.
+
+Checking the lease before a request is not enough, since a store may hold the request and apply it after another
+driver has taken over. So each change is also conditional on the version of the file that this driver last saw, and
+it accepts a version only if it still had the lease after seeing it. A late request then cannot undo a successor's work.
 """
 
 import contextlib
@@ -12,13 +16,14 @@ import socket
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
 from shoal._base import decode_json, write_atomically
-from shoal._runs.buckets import ABSENT, UNKNOWN, ConflictError, open_bucket
+from shoal._runs.buckets import ABSENT, UNKNOWN, Bucket, ConflictError, Entry, open_bucket
 from shoal.errors import RunDirectoryError, StorageError
 
 LOCK = ".lock"
@@ -28,7 +33,7 @@ _VALID_S = 8.0  # how long the holder trusts a renewal, from when it was sent
 _EXPIRY_S = 12.0
 _SETTLE_S = 1.0  # without conditional writes, how long a rival's write is given to arrive
 _WRONG_VERSION = f'"{"0" * 32}"'
-NO_CONDITIONS = (
+_NO_CONDITIONS = (
     "Shoal cannot make conditional %s at %s. It refuses a second driver, but one that stalls and is replaced could "
     "still damage the run. Start another only when this one has ended."
 )
@@ -105,7 +110,7 @@ class Lease:
         if rival is not None:
             raise self._already_live(rival)
         if not self.is_conditional:
-            _log.warning(NO_CONDITIONS, "writes", self._bucket.url)
+            _log.warning(_NO_CONDITIONS, "writes", self._bucket.url)
         threading.Thread(target=self._keep_renewing, name="shoal-lease", daemon=True).start()
         return self._has_copy
 
@@ -241,3 +246,60 @@ class Lease:
         return RunDirectoryError(
             f"A run is already live in {self._bucket.url} ({rival.holder}). Stop it first, or use another directory."
         )
+
+
+class ConditionalBucket:
+    """A bucket for the holder of the lease. Its calls raise `RunDirectoryError` once the lease is lost."""
+
+    def __init__(self, bucket: Bucket, lease: Lease) -> None:
+        self.url, self._bucket, self._lease = bucket.url, bucket, lease
+        self._versions: dict[str, str] = {}
+        self._unconditional: set[str] = set()
+        """The kinds of change for which the store has refused a condition that was true."""
+
+    def entries(self, folder: str = "") -> dict[str, Entry]:
+        entries = self._bucket.entries(folder)
+        self._lease.confirm()
+        self._versions.update({name: entry.version for name, entry in entries.items()})
+        return entries
+
+    def read(self, name: str) -> bytes | None:
+        return self._bucket.read(name)
+
+    def write(self, name: str, data: bytes) -> None:
+        self._change("writes", name, lambda expects: self._bucket.write(name, data, expects))
+
+    def upload(self, source: Path, name: str) -> None:
+        self._change("uploads", name, lambda expects: self._bucket.upload(source, name, expects))
+
+    def copy(self, source: str, name: str) -> None:
+        self._change("copies", name, lambda expects: self._bucket.copy(source, name, expects))
+
+    def remove(self, name: str) -> None:
+        self._change("removals", name, lambda seen: ABSENT if seen == ABSENT else self._bucket.remove(name, seen))
+        self._versions.pop(name, None)
+
+    def abort_uploads(self, is_ours: Callable[[str], bool]) -> None:
+        """Drop the parts of unfinished uploads. A store bills them, and shows them in no listing of files."""
+        if uploads := [(name, upload) for name, upload in self._bucket.unfinished_uploads() if is_ours(name)]:
+            self._lease.confirm()
+        for name, upload in uploads:
+            self._bucket.abort_upload(name, upload)
+
+    def _change(self, kind: str, name: str, request: Callable[[str | None], str]) -> None:
+        for attempts_left in (2, 1, 0):
+            self._lease.check()
+            is_conditional = self._lease.is_conditional and kind not in self._unconditional
+            expects = self._versions.get(name, ABSENT) if is_conditional else None
+            try:
+                self._versions[name] = request(expects)
+                return
+            except ConflictError:
+                # If the lease is still ours, this met a late request, or its own first attempt.
+                if name not in self.entries(name):
+                    self._versions[name] = ABSENT
+                if self._versions[name] == expects and kind not in self._unconditional:
+                    self._unconditional.add(kind)
+                    _log.warning(_NO_CONDITIONS, kind, self.url)
+                if not attempts_left:
+                    raise

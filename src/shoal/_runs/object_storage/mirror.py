@@ -1,17 +1,20 @@
-"""Copies a run from its URL, and back. The order of writes keeps the URL fit to resume from at every moment."""
+"""Copies a run from its URL, and back. The order of writes keeps the URL fit to resume from at every moment.
+
+In the local copy, a folder whose files are only at the URL is a *placeholder*. It has its manifest, a marker file, and
+an empty file in place of each other file.
+"""
 
 import contextlib
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from shoal._base import files_in, link_or_copy
 from shoal._runs.buckets import Bucket, Entry, in_parallel
 from shoal._runs.checkpoint_manifest import PLACEHOLDER
-from shoal._runs.object_storage import local_copy
 from shoal._runs.object_storage.atomic_folders import AtomicFolders, complete_folders, read_manifests
-from shoal._runs.object_storage.conditional_writes import ConditionalBucket
-from shoal._runs.object_storage.folder_manifests import Manifests, is_whole, own_files
+from shoal._runs.object_storage.folder_manifests import GLOBS, Manifests, is_whole, manifest_name, own_files, split_path
+from shoal._runs.object_storage.lease import ConditionalBucket
 from shoal.errors import StorageError
 
 _BEFORE = ("identity.json", "config.toml", "metrics.jsonl")
@@ -20,21 +23,65 @@ _AFTER = ("events.jsonl", "status.json")
 """These are uploaded after a checkpoint, since they say that it exists."""
 
 
+def manifests_in(root: Path) -> Manifests:
+    """Returns each folder's manifest. A folder that has none is left out, unless it is a placeholder."""
+    folders = (str(path.relative_to(root)) for pattern in GLOBS for path in root.glob(pattern))
+    manifests = {folder: manifest_of(root / folder, folder) for folder in folders if split_path(f"{folder}/")}
+    return {folder: data for folder, data in manifests.items() if data or (root / folder / PLACEHOLDER).exists()}
+
+
+def manifest_of(path: Path, folder: str) -> bytes:
+    try:
+        return (path / manifest_name(folder)).read_bytes()
+    except FileNotFoundError:
+        return b""
+
+
+def has_files(path: Path, folder: str) -> bool:
+    """Whether the folder has its manifest and every file that it lists, and is not a placeholder."""
+    try:
+        return not (path / PLACEHOLDER).exists() and is_whole(folder, manifest_of(path, folder), set(files_in(path)))
+    except FileNotFoundError:  # it has just been pruned
+        return False
+
+
+def make_placeholder(root: Path, folder: str, manifest: bytes, names: Iterable[str]) -> None:
+    path = root / folder
+    path.mkdir(parents=True, exist_ok=True)
+    (path / PLACEHOLDER).touch()
+    own = own_files(folder, names)
+    parents = {str(parent) for name in own for parent in Path(name).parents}
+    for name in own - parents:  # a bucket can have a file and a folder of the same name
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).unlink(missing_ok=True)  # not truncated: it may be open, or have another link
+        (path / name).touch()
+    if manifest and not (path / manifest_name(folder)).exists():
+        (path / manifest_name(folder)).write_bytes(manifest)
+
+
+def fill_placeholder(bucket: Bucket, root: Path, folder: str) -> None:
+    """Downloads a placeholder's files. One that the URL lacks is removed here too, so that it counts as damage."""
+    path = root / folder
+
+    def fill(name: str) -> None:
+        if not bucket.download(f"{folder}/{name}", path / name):
+            (path / name).unlink(missing_ok=True)
+
+    in_parallel(fill, own_files(folder, files_in(path)))
+    (path / PLACEHOLDER).unlink()
+
+
 def pull(
-    bucket: Bucket,
-    root: Path,
-    entries: dict[str, Entry],
-    manifests: Manifests,
-    keep: Callable[[str], bool] = lambda _: False,
+    bucket: Bucket, root: Path, entries: dict[str, Entry], stored: Manifests, keep: Callable[[str], bool] | None = None
 ) -> None:
     """Fills a local copy from the URL: it downloads the small files, and makes a placeholder for each folder.
 
     A copy that is ahead of the URL keeps its small files, the folders that the URL lacks, and those that `keep` picks.
     """
     for folder, files in complete_folders(entries).items():
-        if not keep(folder):
+        if keep is None or not keep(folder):
             shutil.rmtree(root / folder, ignore_errors=True)
-            local_copy.make_placeholder(root, folder, manifests[folder], own_files(folder, manifests[folder], files))
+            make_placeholder(root, folder, stored[folder], own_files(folder, files, stored[folder]))
     wanted = [name for name in (*_BEFORE, *_AFTER) if name in entries and not (root / name).exists()]
 
     def download(name: str) -> None:
@@ -52,8 +99,8 @@ def pull(
 class Mirror:
     """One thread at a time may `repair_and_list` or `push`."""
 
-    def __init__(self, reader: Bucket, bucket: ConditionalBucket, root: Path) -> None:
-        self._reader, self._bucket, self._root = reader, bucket, root
+    def __init__(self, bucket: ConditionalBucket, root: Path) -> None:
+        self._bucket, self._root = bucket, root
         self._folders = AtomicFolders(bucket)
         self.stored: Manifests = {}
         """The folders that the URL is known to have."""
@@ -66,7 +113,7 @@ class Mirror:
         """Repair the URL, and learn what it holds. Returns all of its files."""
         entries = self._folders.repair()
         folders = complete_folders(entries)
-        manifests = read_manifests(self._reader, folders)
+        manifests = read_manifests(self._bucket, folders)
         self._incomplete = {name for name, files in folders.items() if not is_whole(name, manifests[name], files)}
         self.stored, self._is_listed = manifests, True
         return entries
@@ -112,7 +159,7 @@ class Mirror:
     def _verify(self, manifests: Manifests) -> None:
         """Raises if the URL has lost a file that is still here, so that the next push uploads its folder again."""
         for folder, manifest in manifests.items():
-            is_here = local_copy.has_files(self._root / folder, folder)
+            is_here = has_files(self._root / folder, folder)
             if is_here and not is_whole(folder, manifest, self._folders.files(folder)):
                 raise StorageError(f"{folder} has lost a file there, and is to be uploaded again")
 
@@ -121,11 +168,11 @@ class Mirror:
         for _ in range(100):
             shutil.rmtree(outgoing, ignore_errors=True)
             with contextlib.suppress(FileNotFoundError):
-                manifests = local_copy.manifests_in(self._root)
+                manifests = manifests_in(self._root)
                 for folder, manifest in manifests.items():
                     if self._is_new(folder, manifest):
                         _link_files(self._root / folder, outgoing / folder)
-                if manifests == local_copy.manifests_in(self._root):
+                if manifests == manifests_in(self._root):
                     return manifests
         raise OSError(f"the folders in {self._root} keep changing")
 
@@ -133,7 +180,7 @@ class Mirror:
         path = self._root / folder
         if self.holds(folder, manifest) or (path / PLACEHOLDER).exists():
             return False
-        return folder not in self.stored or local_copy.has_files(path, folder)  # a damaged one replaces nothing
+        return folder not in self.stored or has_files(path, folder)  # a damaged one replaces nothing
 
     def _read(self, names: tuple[str, ...]) -> dict[str, tuple[object, bytes]]:
         changed: dict[str, tuple[object, bytes]] = {}

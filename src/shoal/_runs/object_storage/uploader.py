@@ -28,16 +28,10 @@ class Uploader:
         self._asked = self._done = 0
         self._failure: Exception | None = None
         self._ended = False
-        self._given_up = False
+        self.given_up = False
+        """Setting it ends the wait in `flush`. That is safe in a signal handler."""
         self._failed_at = self._told_at = -math.inf
         self._waiting_since: float | None = None
-        self._fatal: RunDirectoryError | None = None
-        threading.Thread(target=self._push, name="shoal-uploader", daemon=True).start()
-
-    @property
-    def fatal_error(self) -> RunDirectoryError | None:
-        """Why this driver may write nothing more."""
-        return self._lease.lost or self._fatal
 
     @property
     def busy(self) -> bool:
@@ -50,21 +44,19 @@ class Uploader:
 
     def request_upload(self) -> None:
         with self._changed:
+            if not self.has_begun:
+                threading.Thread(target=self._push, name="shoal-uploader", daemon=True).start()
             self._asked += 1
             self._changed.notify_all()
-
-    def give_up(self) -> None:
-        """Safe in a signal handler."""
-        self._given_up = True
 
     def flush(self) -> str | None:
         """Waits until all that is here now is uploaded. If it gives up, it returns the reason."""
         self.request_upload()
         tell_at = time.monotonic() + SLOW_S
         with self._changed:
-            while self._done < self._asked and self.fatal_error is None:
+            while self._done < self._asked and self._fatal_error is None:
                 problem, now = self._problem, time.monotonic()
-                if self._given_up:
+                if self.given_up:
                     return problem or "the upload was stopped"
                 if problem is None:
                     self._waiting_since = None
@@ -78,8 +70,8 @@ class Uploader:
                 elif (now if self._is_silent else self._failed_at) - self._waiting_since >= PATIENCE_S:
                     return problem  # never in the middle of an attempt that is getting somewhere
                 self._changed.wait(0.1)
-        if self.fatal_error is not None:
-            raise self.fatal_error
+        if self._fatal_error is not None:
+            raise self._fatal_error
         return None
 
     def close(self) -> None:
@@ -87,16 +79,27 @@ class Uploader:
             self._ended = True
             self._changed.notify_all()
 
-    def warn_of_outage(self) -> None:
-        """Warns once a minute. The controller calls it, since the upload's own thread may be stuck in a request."""
+    def check(self) -> None:
+        """Begins to upload, and raises if this driver may write nothing more. It warns of an outage once a minute.
+
+        The controller calls it, since the upload's own thread may be stuck in a request.
+        """
+        if self._fatal_error is not None:
+            raise self._fatal_error
+        if not self.has_begun:
+            self.request_upload()
         now, problem = time.monotonic(), self._problem
         if problem is None and self._told_at > -math.inf:
             self._told_at = -math.inf
             self._tell("storage_back", f"{self._url} can be written again.", False)
-        elif problem is not None and self.fatal_error is None and now - self._told_at >= _REMINDER_S:
+        elif problem is not None and now - self._told_at >= _REMINDER_S:
             self._told_at = now
             text = f"Cannot write {self._url}: {problem}. Its checkpoints are whole. New ones wait on this disk."
             self._tell("storage_failed", text, True)
+
+    @property
+    def _fatal_error(self) -> RunDirectoryError | None:
+        return self._lease.lost or (self._failure if isinstance(self._failure, RunDirectoryError) else None)
 
     @property
     def _is_silent(self) -> bool:
@@ -108,36 +111,24 @@ class Uploader:
         return str(failure) if failure is not None else "it does not answer" if self._is_silent else None
 
     def _push(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._ended or self.has_begun)
         pause = 0.0
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._ended or (self._done < self._asked and not self._failure), pause)
-                if self._ended or self.fatal_error is not None:
+                if self._ended or self._fatal_error is not None:
                     return
                 asked, started = self._asked, time.monotonic()
-            failure = self._try_push(verify=self._done < asked)
-            if failure is None:
+            try:
+                self._mirror.push(self._on_stored, verify=self._done < asked)
                 # Growing files are sent whole, so a long run sends them less often.
-                pause = min(max(_EVERY_S, 10 * (time.monotonic() - started)), 60)
-            else:
+                failure, pause = None, min(max(_EVERY_S, 10 * (time.monotonic() - started)), 60)
+            except Exception as error:  # whatever it is, `flush` must hear of it rather than wait for ever
+                failure, self._failed_at = error, time.monotonic()
                 pause = _RETRY_S[0] if self._failure is None else min(2 * pause, _RETRY_S[1])
-                self._failed_at = time.monotonic()
             with self._changed:
                 self._failure, self._done = failure, asked if failure is None else self._done
                 self._changed.notify_all()
 
-    def _try_push(self, *, verify: bool) -> Exception | None:
-        def on_stored(folder: str) -> None:
-            if folder.startswith("checkpoints/"):
-                self._tell("checkpoint_stored", f"Stored {self._url}/{folder}.", False)
-
-        try:
-            self._mirror.push(on_stored, verify=verify)
-        except RunDirectoryError as error:
-            self._fatal = error
-            return error
-        except Exception as error:  # whatever it is, `flush` must hear of it rather than wait for ever
-            return error
-        return None
+    def _on_stored(self, folder: str) -> None:
+        if folder.startswith("checkpoints/"):
+            self._tell("checkpoint_stored", f"Stored {self._url}/{folder}.", False)
