@@ -47,24 +47,14 @@ if TYPE_CHECKING:
     from shoal._base.memory_saver import MEMORY_SAVER_MISSING, get_tms_env_vars, worker_variables
     from shoal._base.model_files import copy_side_files, side_files
     from shoal._base.msgpack_values import decode_value, encode_value
-    from shoal._base.output_paths import OutputKind
-    from shoal._base.paths import (
-        absolute,
-        cache_folder,
-        expand,
-        files_in,
-        first_bytes,
-        join_first,
-        listed,
-        model_folder,
-    )
+    from shoal._base.output_paths import OutputKind, first_bytes
+    from shoal._base.paths import absolute, cache_folder, expand, files_in, join_first, listed, model_folder
     from shoal._base.permissions import restrict_copies
-    from shoal._base.printing import never_fail_to_print, reader_has_gone
+    from shoal._base.printing import Screen, counted, duration, never_fail_to_print, reader_has_gone, visible
     from shoal._base.process_context import this_process
     from shoal._base.process_limits import allow_many_open, available_memory
     from shoal._base.reasoning_tags import REASONING_TAGS, THINK, ReasoningTags
     from shoal._base.stopping import StopSwitch, catch_sigterm, deferred_signals
     from shoal._base.stored_json import MAX_DEPTH, check_format, decode_json, decode_versioned, is_too_deep
-    from shoal._base.terminal import Screen, counted, duration, visible
 else:
     __getattr__ = lazy_exports(__name__)

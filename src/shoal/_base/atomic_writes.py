@@ -62,16 +62,12 @@ def move_into_place(source: Path, target: Path) -> None:
 
 def last_whole(target: Path) -> Path:
     """Returns `target`, or the earlier version of it if a crash interrupted `move_into_place`."""
-    return old if not target.exists() and (old := _replaced(target)) else target
-
-
-def _replaced(target: Path) -> Path | None:
     old = target.parent / (_REPLACED + target.name)
-    return old if os.path.isdir(old) else None  # noqa: PTH112
+    return old if not target.exists() and os.path.isdir(old) else target  # noqa: PTH112
 
 
 def finish_interrupted_move(target: Path) -> None:
-    if old := _replaced(target):
+    if os.path.isdir(old := target.parent / (_REPLACED + target.name)):  # noqa: PTH112 - the name may be too long
         shutil.rmtree(old) if target.exists() else old.rename(target)
 
 

@@ -25,16 +25,10 @@ _log = logging.getLogger("shoal")
 
 def is_runs_export(folder: Path) -> bool:
     """Whether it is the `model/` of a recipe's run, or an export that one has kept. The path must be resolved."""
-    run = (
-        folder.parent.parent
-        if folder.parent.name == EXPORTS_FOLDER
-        else folder.parent
-        if folder.name == "model"
-        else None
-    )
-    return run is not None and all(
-        map(Path.is_file, (run / "identity.json", run / "config.toml", folder / EXPORT_RECORD))
-    )
+    is_earlier = folder.parent.name == EXPORTS_FOLDER
+    run = folder.parent.parent if is_earlier else folder.parent
+    files = (run / "identity.json", run / "config.toml", folder / EXPORT_RECORD)
+    return (is_earlier or folder.name == "model") and all(map(Path.is_file, files))
 
 
 def kept_exports(folder: Path) -> list[Path]:

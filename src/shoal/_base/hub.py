@@ -59,11 +59,8 @@ class HubCommit:
             names = list_repo_files(self.name, revision=self.revision)
         except Exception as error:  # As above. The weights are here, so the run can go on.
             _log.warning(
-                "The Hub does not list the files of %s %s. Besides the weights, the export will have only those that "
-                "are cached, and may lack a licence or a processor. The cause: %s",
-                self.setting,
-                self.name,
-                cause_of(error),
+                f"The Hub does not list the files of {self.setting} {self.name}. Besides the weights, the export will "
+                f"have only those that are cached, and may lack a licence or a processor. The cause: {cause_of(error)}"
             )
             return
         for file in (wanted := side_files(names)):

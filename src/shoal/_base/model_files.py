@@ -53,11 +53,8 @@ def copy_side_files(source: Path, target: Path, *, without: Iterable[Path] = ())
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, target / name)
     if left_out:
-        _log.warning(
-            "The export leaves out what does not look like a part of the model in %s: %s. Copy any that it needs.",
-            source,
-            listed(left_out),
-        )
+        text = "The export leaves out what does not look like a part of the model in %s: %s. Copy any that it needs."
+        _log.warning(text, source, listed(left_out))
 
 
 def _is_shipped(source: Path, name: str) -> bool:
@@ -77,13 +74,7 @@ def _is_stale(name: str) -> bool:
 def _walk(source: Path, without: set[Path]) -> Iterator[str]:
     for parent, folders, files in os.walk(source, followlinks=True):
         is_deep = len(Path(parent).relative_to(source).parts) >= _DEEPEST  # as in a loop of links
-        folders[:] = [
-            name
-            for name in folders
-            if not is_deep
-            and not name.startswith(".")
-            and name != "__pycache__"
-            and Path(parent, name).resolve() not in without
-        ]
+        shown = (name for name in folders if not name.startswith(".") and name != "__pycache__")
+        folders[:] = [] if is_deep else [name for name in shown if Path(parent, name).resolve() not in without]
         paths = (Path(parent, name) for name in files)
         yield from (str(path.relative_to(source)) for path in paths if path.is_file() and path.resolve() not in without)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shoal._base.atomic_writes import write_atomically
-from shoal._base.paths import first_bytes
 from shoal.errors import ConfigError
 
 
@@ -35,3 +34,11 @@ class OutputKind:
             write_atomically(path.resolve(), content, mode & (path.stat().st_mode | 0o600))
         else:  # such as /dev/stdout, which a rename would replace
             path.write_bytes(content)
+
+
+def first_bytes(path: Path) -> bytes:
+    """Returns enough of a file to recognise it by, or nothing if the path is not a regular file."""
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(4096)

@@ -52,11 +52,3 @@ def listed(names: Iterable[str]) -> str:
 def join_first(count: int, texts: list[str]) -> str:
     """Joins up to `count` texts with commas, and adds "..." if there are more."""
     return ", ".join(texts if len(texts) <= count else [*texts[:count], "..."])
-
-
-def first_bytes(path: Path) -> bytes:
-    """Returns enough of a file to recognise it by, or nothing if the path is not a regular file."""
-    if not path.is_file():
-        return b""
-    with path.open("rb") as file:
-        return file.read(4096)

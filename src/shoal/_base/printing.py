@@ -1,9 +1,84 @@
-"""Makes `print` drop what cannot be written, so that a closed pipe or a full disk does not end a run."""
+"""Printing for people: safe text, a screen that shows Shoal's warnings, and a `print` that never ends a run."""
 
 import contextlib
 import io
+import logging
+import re
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_log = logging.getLogger("shoal")
+
+
+def visible(text: str) -> str:
+    """Text with its control codes spelled out, so that a data file cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+class Screen(logging.Handler):
+    """Prints to standard output. Within its `with` block, it prints the "shoal" logger's warnings to standard error.
+
+    Args:
+        reword: Edits each line before it is printed.
+        quiet: Print only the warnings.
+    """
+
+    def __init__(self, reword: Callable[[str], str] = str, quiet: bool = False) -> None:
+        from rich.console import Console
+
+        super().__init__(logging.WARNING)
+        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
+        self._errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+        self._reword, self._open_line = reword, 0
+
+    def __enter__(self) -> Self:
+        _log.addHandler(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _log.removeHandler(self)
+
+    def say(self, text: str) -> None:
+        self._print(self.console, text)
+
+    def say_status(self, text: str) -> None:
+        """In a notebook, which keeps all that a cell prints, each such line overwrites the last."""
+        if self.console.is_jupyter and not self.console.quiet:
+            print(f"\r{visible(text):<{self._open_line}}", end="", file=self.console.file, flush=True)
+            self._open_line = len(text)
+        else:
+            self.say(text)
+
+    def warn_above_live_display(self) -> None:
+        if self._errors.is_terminal:
+            self._errors = self.console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._print(self._errors, f"warning: {record.getMessage()}", "yellow")
+
+    def _print(self, console: "Console", text: str, style: str | None = None) -> None:
+        with contextlib.suppress(OSError, UnicodeError):  # A closed or limited stream is no reason to stop training.
+            if self._open_line:
+                self._open_line = 0
+                print(file=self.console.file, flush=True)
+            if console.is_terminal:
+                console.print(visible(self._reword(text)), style=style)
+            elif not console.quiet:
+                print(visible(self._reword(text)), file=console.file, flush=True)
 
 
 class _LossyFile(io.FileIO):
