@@ -11,8 +11,7 @@ import pytest
 
 from shoal._base.checksums import sum_file
 from shoal._base.fault_points import fault_hooks
-from shoal._runs.file_transfer import client, server
-from shoal._runs.file_transfer.node_copies import remove_unheld
+from shoal._runs.file_transfer import client, remove_unheld, server
 from shoal._runs.run_directory import RunDirectory
 from shoal.errors import CheckpointError, ClusterError
 

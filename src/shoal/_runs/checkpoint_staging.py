@@ -72,11 +72,12 @@ class StagingFolder:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None:
             try:
-                self._keep()
+                self._finish(keep=True)
             except OSError as late:
                 error = late
         if error is not None:
-            self._drop()
+            with contextlib.suppress(OSError):  # The controller then deletes the folder later.
+                self._finish(keep=False)
         if isinstance(error, OSError):
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             raise CheckpointError(
@@ -114,13 +115,13 @@ class StagingFolder:
     def _make_folder(self, name: Path) -> None:
         (self._path / name).mkdir(parents=True, exist_ok=True)
 
-    def _keep(self) -> None:
+    def _finish(self, *, keep: bool) -> None:
+        if not keep:
+            shutil.rmtree(self._path, ignore_errors=True)
+            return
         for name in self.staged.files:  # Flushing last lets a snapshot free its memory sooner.
             flush_to_disk([self._path / name])
             self._on_progress()
-
-    def _drop(self) -> None:
-        shutil.rmtree(self._path, ignore_errors=True)
 
 
 def _raise(error: OSError) -> None:

@@ -1,10 +1,14 @@
 """The messages between a worker's `FileClient` and the driver's `FileServer`."""
 
+import os
+
 import msgspec
 
 from shoal.wire import Stream
 
 CHUNK = 4 << 20
+Version = tuple[int, int]
+"""A file's size, and when it was last changed."""
 
 
 class FileServerAddress(msgspec.Struct):
@@ -17,43 +21,34 @@ class FileServerAddress(msgspec.Struct):
     shared_disk_marker: str
     """A file in the staging area. A worker that sees it shares the driver's disk."""
 
+    def connect(self) -> Stream:
+        return Stream.connect((self.host, self.port), self.secret, encrypt_bulk=self.encrypt_bulk)
 
-class Request(msgspec.Struct, tag=True):
-    pass
 
-
-class List(Request):
+class List(msgspec.Struct, tag=True):
     folder: str
 
 
-class Get(Request):
+class Get(msgspec.Struct, tag=True):
     """Answered with the file's `Version`, and then its bytes."""
 
     folder: str
     name: str
 
 
-class Put(Request):
-    """Writes a file into a staged folder. Each `Chunk` and its bytes follow, and an empty one ends the file."""
+class Put(msgspec.Struct, tag=True):
+    """Writes a file into a staged folder. Chunks follow, each after its size, and an empty one ends the file."""
 
     folder: str
     name: str
 
 
-class Finish(Request):
+class Finish(msgspec.Struct, tag=True):
     """With `keep`, flushes a staged folder to disk and gives it the name `rename`, if any. Otherwise deletes it."""
 
     folder: str
     keep: bool
     rename: str | None = None
-
-
-class Chunk(msgspec.Struct):
-    size: int
-
-
-Version = tuple[int, int]
-"""A file's size, and when it was last changed."""
 
 
 class Answer(msgspec.Struct):
@@ -63,7 +58,7 @@ class Answer(msgspec.Struct):
 
 
 REQUESTS: msgspec.msgpack.Decoder[List | Get | Put | Finish] = msgspec.msgpack.Decoder(List | Get | Put | Finish)
-CHUNKS = msgspec.msgpack.Decoder(Chunk)
+CHUNK_SIZES = msgspec.msgpack.Decoder(int)
 _ANSWERS = msgspec.msgpack.Decoder(Answer)
 
 
@@ -72,3 +67,7 @@ def answer_from(stream: Stream) -> dict[str, Version]:
     if answer.error is not None:
         raise OSError(answer.errno, f"{answer.error} (on the driver's machine)")
     return answer.files
+
+
+def version_of(status: os.stat_result) -> Version:
+    return status.st_size, status.st_mtime_ns

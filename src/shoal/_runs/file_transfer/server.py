@@ -16,7 +16,7 @@ from shoal._runs.run_directory import RunDirectory
 from shoal.wire import Stream
 
 Inputs = Mapping[str, Sequence[str]]
-"""AtomicFolders that workers read, and the files of each that they need."""
+"""The folders that workers read, and the files of each that they need."""
 
 
 class FileServer:
@@ -71,7 +71,7 @@ class FileServer:
         fault_point("file_request", request)
         match request:
             case p.List(folder):
-                stream.send(p.Answer({name: _version(Path(folder, name).stat()) for name in self._offered(folder)}))
+                stream.send(p.Answer({name: p.version_of(Path(folder, name).stat()) for name in self._offered(folder)}))
             case p.Get(folder, name):
                 self._send_file(stream, folder, name)
             case p.Put(folder, name):
@@ -96,7 +96,7 @@ class FileServer:
     def _send_file(self, stream: Stream, folder: str, name: str) -> None:
         is_input = name in self._inputs.get(folder, ())
         with (Path(folder, name) if is_input else _inside(self._checkpoint(folder), name)).open("rb") as file:
-            stream.send(p.Answer({name: (version := _version(os.fstat(file.fileno())))}))
+            stream.send(p.Answer({name: (version := p.version_of(os.fstat(file.fileno())))}))
             left = version[0]
             with contextlib.suppress(OSError):
                 while left and (chunk := file.read(min(left, p.CHUNK))):
@@ -127,7 +127,7 @@ class FileServer:
 
 
 def _receive_chunk(stream: Stream) -> bytearray:
-    if not 0 <= (size := stream.receive(p.CHUNKS).size) <= p.CHUNK:
+    if not 0 <= (size := stream.receive(p.CHUNK_SIZES)) <= p.CHUNK:
         raise ConnectionError("a chunk is over the limit")
     stream.receive_bytes([chunk := bytearray(size)])
     return chunk
@@ -137,7 +137,3 @@ def _inside(folder: Path, name: str) -> Path:
     if "\0" in name or not {"", ".", ".."}.isdisjoint(name.split("/")):
         raise OSError(errno.EINVAL, f"{name!r} is not a file's name")
     return folder / name
-
-
-def _version(status: os.stat_result) -> p.Version:
-    return status.st_size, status.st_mtime_ns
