@@ -9,13 +9,11 @@ from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
     from shoal._runs.buckets import open_bucket, url_of
-    from shoal._runs.callback import Callback
-    from shoal._runs.checkpoint import Checkpoint
-    from shoal._runs.checkpoint_config import CheckpointConfig, check_folder_name
+    from shoal._runs.checkpoint import Checkpoint, CheckpointConfig
     from shoal._runs.checkpoint_staging import StagedFiles, StagingFolder, SummingWriter
     from shoal._runs.checkpoint_store import CheckpointStore, PublishedCheckpoint, find_checkpoints
     from shoal._runs.config_facts import facts_of_config, is_installed
-    from shoal._runs.event_log import EventLog
+    from shoal._runs.events import Callback, EventLog
     from shoal._runs.file_transfer import FileClient, FileServer, FileServerAddress, Inputs, remove_unheld
     from shoal._runs.metrics import ITERATION, flattened, last_value, never_reported, value_of
     from shoal._runs.object_storage import directory_at, open_for_reading
@@ -28,6 +26,7 @@ if TYPE_CHECKING:
         StageStatus,
         Status,
         WorkerStatus,
+        check_folder_name,
         is_occupied,
         new_name,
     )

@@ -1,4 +1,4 @@
-"""A checkpoint as users see it: a folder."""
+"""Checkpoints as users see them: a folder each, and the setting for which of them a run keeps."""
 
 import contextlib
 import filecmp
@@ -8,11 +8,12 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
-from shoal._base import files_in, listed, replacing, sum_file
+from shoal._base import check_count, files_in, listed, replacing, sum_file
 from shoal._runs.buckets import in_parallel, is_safe_name, open_bucket, url_of
 from shoal._runs.checkpoint_manifest import MANIFEST, PLACEHOLDER, UNFINISHED, parse_listing
-from shoal.errors import CheckpointError, StorageError
+from shoal.errors import CheckpointError, ConfigError, StorageError
 
 _MARK = "user.shoal.xxh3"
 
@@ -68,12 +69,8 @@ class Checkpoint:
         if url_of(self.path) is None:
             self._check()
             return self.path
-        is_whole = (
-            self._local_copy
-            and Path(self._local_copy, MANIFEST).exists()
-            and not Path(self._local_copy, PLACEHOLDER).exists()
-        )
-        return self._local_copy if is_whole else None
+        copy = self._local_copy
+        return copy if copy and Path(copy, MANIFEST).exists() and not Path(copy, PLACEHOLDER).exists() else None
 
     def _download(self, target: Path) -> None:
         bucket = open_bucket(self.path)
@@ -96,6 +93,29 @@ class Checkpoint:
     def _check(self) -> None:
         if not Path(self.path).is_dir():
             raise CheckpointError(f"{self.path} is not a folder. A checkpoint is a folder that holds your files.")
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    """Which checkpoints stay on disk. The latest always does.
+
+    Attributes:
+        num_to_keep: How many to keep: the newest, or the best if there is a score. None keeps all. Reported
+            checkpoints and a loop's own are counted apart.
+        checkpoint_score_attribute: The metric that ranks them, such as "loss", or "eval/loss" for a nested one. A
+            checkpoint without it, or with NaN, ranks last. Until one has it, all are kept.
+        checkpoint_score_order: Whether "max" or "min" is best.
+    """
+
+    num_to_keep: int | None = None
+    checkpoint_score_attribute: str | None = None
+    checkpoint_score_order: Literal["max", "min"] = "max"
+
+    def __post_init__(self) -> None:
+        if self.num_to_keep is not None:
+            check_count("num_to_keep", self.num_to_keep)
+        if self.checkpoint_score_order not in ("max", "min"):
+            raise ConfigError(f"checkpoint_score_order must be 'max' or 'min', not {self.checkpoint_score_order!r}.")
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal._base import finish_interrupted_moves, flush_to_disk, listed, move_into_place, sum_file
-from shoal._runs.checkpoint_config import CheckpointConfig
+from shoal._runs.checkpoint import CheckpointConfig
 from shoal._runs.checkpoint_manifest import MANIFEST, Manifest, encode_manifest, read_manifest
 from shoal._runs.checkpoint_staging import StagedFiles
 from shoal._runs.metrics import flattened, value_of
@@ -88,8 +88,7 @@ class CheckpointStore:
         self._sequence = max((stored.manifest.sequence for stored in self.stored), default=0)
 
     def latest(self, *, of_loop: bool) -> PublishedCheckpoint | None:
-        kind = [stored for stored in self.stored if stored.of_loop == of_loop]
-        return kind[-1] if kind else None
+        return next((stored for stored in reversed(self.stored) if stored.of_loop == of_loop), None)
 
     def latest_intact(self, *, of_loop: bool) -> PublishedCheckpoint | None:
         """The newest checkpoint whose files match their checksums. Those that do not are set aside."""
@@ -244,11 +243,12 @@ class CheckpointStore:
         if not (new.path.exists() or new.path.is_symlink()):
             return
         old = next((stored for stored in self.stored if stored.path == new.path), None)
+        reported_scores = (self._score(stored) for stored in self.stored if not stored.of_loop)
         if old is None or old.foreign_files():
             reason = "holds files that Shoal did not write"
         elif old.of_loop != new.of_loop:
             reason = "is another kind of checkpoint"
-        elif not old.of_loop and self._score(old) > self._score(new) and self._is_best(old):
+        elif not old.of_loop and self._score(new) < self._score(old) == max(reported_scores):
             reason = "has the best score so far"
         else:
             return
@@ -257,14 +257,9 @@ class CheckpointStore:
         free = next(path for path in names if not path.exists())
         self._directory.fetch(new.path)
         new.path.rename(free)
-        self.stored = [
-            PublishedCheckpoint(free, stored.manifest) if stored is old else stored for stored in self.stored
-        ]
+        self.stored = [PublishedCheckpoint(free, one.manifest) if one is old else one for one in self.stored]
         text = f"The earlier {new.path.name} {reason}, so it was not replaced. It is now {free.name}."
         self._directory.tell("checkpoint_renamed", text, old is None)
-
-    def _is_best(self, reported: PublishedCheckpoint) -> bool:
-        return all(self._score(other) <= self._score(reported) for other in self.stored if not other.of_loop)
 
     def _remove(self, stored: PublishedCheckpoint) -> None:
         """Delete a checkpoint. Files that others have put in its folder stay where they are."""

@@ -95,10 +95,8 @@ class _Reader:
         name = "/".join(path)
         if _is_credential(name, value):
             return
-        if path and (self._is_plain(value) or len(path) >= _MAX_KEY_DEPTH or id(value) in opened):
-            yield name, self._fact(name, value, self._hash(value, 0))
-            return
-        content, parts = self._split(value)
+        stays_whole = path and (self._is_plain(value) or len(path) >= _MAX_KEY_DEPTH or id(value) in opened)
+        content, parts = ([], {}) if stays_whole else self._split(value)
         if path and (len(parts) > _MAX_KEYS or not (parts or content)):
             yield name, self._fact(name, value, self._hash(value, 0))
             return
@@ -308,11 +306,9 @@ def _library_content(value: Any) -> _Split | None:
     if is_a("transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
         # It remembers how it last padded and truncated, what it has warned of, and where its files were.
         backend = json.loads(value.backend_tokenizer.to_str()) if hasattr(value, "backend_tokenizer") else {}
-        rules = json.dumps(
-            backend | {"padding": None, "truncation": None} if backend else value.get_vocab(), sort_keys=True
-        )
+        rules = backend | {"padding": None, "truncation": None} if backend else value.get_vocab()
         names = ("chat_template", "special_tokens_map", "padding_side", "truncation_side", "model_max_length")
-        return [rules.encode()], {name: getattr(value, name) for name in names}
+        return [json.dumps(rules, sort_keys=True).encode()], {name: getattr(value, name) for name in names}
     if is_a("ray", "ObjectRef") or is_a("ray.actor", "ActorHandle"):  # Its id is new at every start.
         return [type(value).__name__], {}
     return None

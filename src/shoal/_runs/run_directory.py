@@ -28,7 +28,7 @@ from shoal._base import (
 )
 from shoal._runs.checkpoint import Checkpoint
 from shoal._runs.checkpoint_manifest import MANIFEST
-from shoal.errors import RunDirectoryError, ShoalError
+from shoal.errors import ConfigError, RunDirectoryError, ShoalError
 
 _FORMAT = 1
 
@@ -83,6 +83,13 @@ def parse_status(location: str, data: bytes) -> Status | None:
 
 def new_name(kind: str) -> str:
     return f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+
+
+def check_folder_name(name: str, value: object) -> None:
+    if not (isinstance(value, str) and re.fullmatch("[^./\0][^/\0]*", value) and len(os.fsencode(value)) <= 200):
+        raise ConfigError(
+            f"{name} must be a folder's name of up to 200 bytes, with no '/' and no leading '.', not {value!r}."
+        )
 
 
 def is_occupied(path: Path) -> bool:

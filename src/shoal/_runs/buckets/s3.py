@@ -80,7 +80,7 @@ class S3Bucket(Bucket):
         return True
 
     def write(self, name: str, data: bytes, expects: str | None = None) -> str:
-        return str(self._change("put_object", name, expects, Body=data, **_content_type(name))["ETag"])
+        return str(self._call("put_object", name, expects, Body=data, **_content_type(name))["ETag"])
 
     def upload(self, source: Path, name: str, expects: str | None = None) -> str:
         if len(parts := _parts(source.stat().st_size)) < 2:
@@ -98,7 +98,7 @@ class S3Bucket(Bucket):
         """The bytes go through this machine only if the store cannot copy them."""
         origin = {"Bucket": self._bucket, "Key": self._prefix + source}
         if len(parts := _parts(self._call("head_object", source)["ContentLength"])) < 2:
-            if answer := _if_implemented(lambda: self._change("copy_object", name, expects, CopySource=origin)):
+            if answer := _if_implemented(lambda: self._call("copy_object", name, expects, CopySource=origin)):
                 return str(answer["CopyObjectResult"]["ETag"])
             return self.write(name, self._call("get_object", source)["Body"], expects)
 
@@ -112,7 +112,7 @@ class S3Bucket(Bucket):
         return self._in_parts(name, parts, put, expects)
 
     def remove(self, name: str, expects: str | None = None) -> str:
-        self._change("delete_object", name, expects)
+        self._call("delete_object", name, expects)
         return ABSENT
 
     def unfinished_uploads(self) -> list[tuple[str, str]]:
@@ -149,13 +149,13 @@ class S3Bucket(Bucket):
         try:
             tags = in_parallel(send, range(1, len(parts) + 1), _TRANSFERS)
             sent = {"Parts": [{"PartNumber": number, "ETag": tag} for number, tag in sorted(tags.items())]}
-            answer = self._change("complete_multipart_upload", name, expects, UploadId=upload, MultipartUpload=sent)
+            answer = self._call("complete_multipart_upload", name, expects, UploadId=upload, MultipartUpload=sent)
         except OSError:
             self.abort_upload(name, upload)
             raise
         return str(answer["ETag"])
 
-    def _change(self, operation: str, name: str, expects: str | None, **arguments: Any) -> _Answer:
+    def _call(self, operation: str, name: str | None = None, expects: str | None = None, **arguments: Any) -> _Answer:
         condition = {} if expects is None else {"IfNoneMatch": "*"} if expects == ABSENT else {"IfMatch": expects}
 
         def attempt() -> _Answer:
@@ -167,9 +167,6 @@ class S3Bucket(Bucket):
                 raise
 
         return self._with_retries(attempt)
-
-    def _call(self, operation: str, name: str | None = None, **arguments: Any) -> _Answer:
-        return self._with_retries(lambda: self._request(operation, name, **arguments))
 
     def _request(self, operation: str, name: str | None, **arguments: Any) -> _Answer:
         """One attempt. Its body, and that of the answer, are bytes."""

@@ -22,6 +22,7 @@ from shoal._runs.buckets import UNKNOWN, Bucket, Entry, in_parallel
 from shoal._runs.checkpoint_manifest import UNFINISHED
 from shoal._runs.object_storage.folder_manifests import (
     INCOMING,
+    Files,
     by_folder,
     is_whole,
     manifest_name,
@@ -34,9 +35,6 @@ from shoal.errors import StorageError
 _DRAFT = f"{INCOMING}seal-"
 
 _log = logging.getLogger("shoal")
-
-Files = dict[str, Entry]
-"""A folder's files, by their names within it."""
 
 
 class _Plan(msgspec.Struct, kw_only=True):

@@ -5,10 +5,10 @@ is one too. At a URL the manifest is written last and removed first, and a folde
 """
 
 import re
-from collections.abc import Collection, Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Collection, Iterable
 
 from shoal._base import EXPORT_RECORD, EXPORTS_FOLDER
+from shoal._runs.buckets import Entry
 from shoal._runs.checkpoint_manifest import MANIFEST, PLACEHOLDER, UNFINISHED, parse_listing
 
 _MANIFEST_NAMES = {
@@ -22,10 +22,10 @@ GLOBS = ("checkpoints/*/", "model/", ".tokens/*/rows-*/")
 INCOMING = ".incoming/"
 """A folder that replaces another is first stored whole under this prefix."""
 
+Files = dict[str, Entry]
+"""A folder's files, by their names within it."""
 Manifests = dict[str, bytes]
 """The bytes of each folder's manifest, which are empty if it has none."""
-
-_Value = TypeVar("_Value")
 
 
 def manifest_name(folder: str) -> str:
@@ -39,12 +39,12 @@ def split_path(name: str) -> tuple[str, str] | None:
     return None if match is None else (match[1], match[2])
 
 
-def by_folder(files: Mapping[str, _Value]) -> dict[str, dict[str, _Value]]:
+def by_folder(entries: dict[str, Entry]) -> dict[str, Files]:
     """Groups files by their folder, and leaves out those that are in no folder with a manifest."""
-    folders: dict[str, dict[str, _Value]] = {}
-    for name, value in files.items():
+    folders: dict[str, Files] = {}
+    for name, entry in entries.items():
         if parts := split_path(name):
-            folders.setdefault(parts[0], {})[parts[1]] = value
+            folders.setdefault(parts[0], {})[parts[1]] = entry
     return folders
 
 

@@ -1,9 +1,16 @@
-"""Hooks into a run, called in the driver."""
+"""The user's callbacks, and the log that sends each event to them, to `events.jsonl` and to the "shoal" logger."""
 
+import logging
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+from shoal._base import JsonLines
 from shoal._runs.checkpoint import Checkpoint
 from shoal._runs.result import Result
+
+_log = logging.getLogger("shoal")
 
 
 class Callback:
@@ -30,3 +37,26 @@ class Callback:
 
         `rows` are all the reports that now count, and `kept` are the reported checkpoints with their metrics.
         """
+
+
+class EventLog:
+    def __init__(self, path: Path, callbacks: Sequence[Callback]) -> None:
+        self.callback_error: Exception | None = None
+        self._events, self._callbacks = JsonLines(path), callbacks
+
+    def tell(self, call: Callable[[Callback], None]) -> None:
+        for callback in self._callbacks:
+            try:
+                call(callback)
+            except Exception as error:  # `fit()` raises it, once all is saved
+                self.callback_error = self.callback_error or error
+
+    def log(self, event: str, text: str, warning: bool = False, **fields: Any) -> None:
+        row = {"time": round(time.time(), 3), "event": event, "message": text, **fields}
+        self._events.append(row)
+        _log.log(logging.WARNING if warning else logging.INFO, "%s", text, extra={"event": event})
+        self.tell(lambda callback: callback.on_event(dict(row)))
+
+    def flush(self) -> None:
+        if warning := self._events.flush():
+            _log.warning("%s", warning)
