@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass
 class ProcessContext:
-    """The values are untyped here because higher packages define them. Each reader states the protocol that it uses."""
+    """The values are untyped here because higher packages define them."""
 
     call: Any = None
     """In a trainer's worker, the call of the training function that is under way."""
