@@ -73,7 +73,7 @@ def test_a_torch_trainer_listens_only_on_loopback_whatever_interface_is_named(tm
 
 ENGINES = """
 import json, os, socket, psutil, torch
-from shoal._step import DefaultLink
+from shoal._step import StandaloneEngineGroup
 
 os.environ.update(WORLD_SIZE="2", RANK="0" if (child := os.fork()) else "1")
 for settings in [
@@ -82,7 +82,7 @@ for settings in [
     {"LOCAL_WORLD_SIZE": "1", "MASTER_PORT": "29502"},
 ]:
     os.environ.update(settings)
-    (link := DefaultLink.join(torch.device("cpu"))).subgroup([0, 1])
+    (link := StandaloneEngineGroup.join(torch.device("cpu"))).subgroup([0, 1])
     if child:
         print(json.dumps([one.laddr for one in psutil.Process().net_connections() if one.status == "LISTEN"]))
     torch.distributed.barrier()
