@@ -168,12 +168,12 @@ def test_each_held_out_set_has_its_own_series_and_the_last_one_leads(shoal, tmp_
     (directory := RunDirectory(tmp_path)).write_status(Status(state="finished"))
 
     run = describe_run(directory)
-    assert run.figures == {"reward": 0.5, "eval2_reward": 0.777}
-    assert [(one.name, one.points) for one in run.leading[0].series if one.dots] == [
+    assert run["figures"] == {"reward": 0.5, "eval2_reward": 0.777}
+    assert [(one.name, one.points) for one in run["leading"][0].series if one.dots] == [
         ("eval_reward", [(2, 0.111)]),
         ("eval2_reward", [(2, 0.7), (4, 0.777)]),
     ]
-    assert [row["prompt"] for rows in run.samples.values() for row in rows] == ["eval2-00000002"]
+    assert [row["prompt"] for rows in run["samples"].values() for row in rows] == ["eval2-00000002"]
     shoal("report", tmp_path)
     assert (tmp_path / "report.html").stat().st_mode & 0o777 == 0o600  # since it quotes the samples
 

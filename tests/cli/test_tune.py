@@ -88,7 +88,7 @@ def test_a_bad_file_is_refused_before_anything_starts(sweep, tmp_path, lines, wo
 
 
 def test_the_live_table_shows_text_as_text(tmp_path):
-    display = SweepDisplay("score", "max", terminal := Screen())
+    display = SweepDisplay(terminal := Screen())
     terminal.console = Console(file=(screen := io.StringIO()), force_terminal=True, force_interactive=True, width=100)
     with contextlib.closing(display):
         tune.Tuner(

@@ -26,16 +26,11 @@ class Row:
 
 
 class Trials:
-    def __init__(self, metric: str | None, mode: str | None) -> None:
-        self.metric, self._sign = metric, -1 if mode == "max" else 1
+    def __init__(self, grid: ResultGrid) -> None:
+        self.metric, self._sign = grid.metric, -1 if grid.mode == "max" else 1
         self.rows: dict[str, Row] = {}
-
-    @classmethod
-    def of(cls, grid: ResultGrid) -> "Trials":
-        trials = cls(grid.metric, grid.mode)
         for result in grid:
-            trials.add(result)
-        return trials
+            self.add(result)
 
     def add(self, result: TrialResult) -> None:
         value = last_value(result.history, self.metric) if self.metric else None
@@ -62,9 +57,8 @@ class Trials:
 
 
 class SweepDisplay(Callback):
-    def __init__(self, metric: str | None, mode: str | None, screen: Screen) -> None:
+    def __init__(self, screen: Screen) -> None:
         self._screen = screen
-        self._trials = Trials(metric, mode)
         self._live: Live | None = None
         self._started = time.monotonic()
         self.planned: int | None = None
@@ -75,11 +69,9 @@ class SweepDisplay(Callback):
             self._live.stop()
 
     def on_start(self, path: str) -> None:
-        self._trials = Trials.of(ResultGrid.from_path(path))
-        if self._screen.console.is_interactive:
-            self._live = Live(
-                console=self._screen.console, get_renderable=self._render, transient=True, refresh_per_second=2
-            )
+        self._trials, console = Trials(ResultGrid.from_path(path)), self._screen.console
+        if console.is_interactive:
+            self._live = Live(console=console, get_renderable=self._render, transient=True, refresh_per_second=2)
             self._live.start()
             self._screen.warn_above_live_display()
 
@@ -118,7 +110,7 @@ def print_table(grid: ResultGrid, most: int | None = None) -> None:
     console = Console(highlight=False)
     console.width = console.width if console.is_terminal else 1000
     with console.capture() as captured:
-        console.print(Trials.of(grid).table(most))
+        console.print(Trials(grid).table(most))
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 

@@ -17,7 +17,7 @@ _SHOWN_TRIALS = 20
 def run(file: Path, out: str | None, retry_failed: bool) -> None:
     sweep = read_sweep(file, out)
     metric, mode = sweep.tuning.metric or "", sweep.tuning.mode
-    with Screen() as screen, contextlib.closing(SweepDisplay(metric, mode, screen)) as display:
+    with Screen() as screen, contextlib.closing(SweepDisplay(screen)) as display:
         grid = run_sweep(sweep, display, retry_failed=retry_failed)
     print()
     print_table(grid, _SHOWN_TRIALS)

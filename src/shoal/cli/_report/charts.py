@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, TypeGuard
 
@@ -69,7 +69,7 @@ class Chart:
     series: Sequence[Series]
     x_axis: Axis
     y_axis: Axis
-    marks: Sequence[tuple[float, str]] = field(default=())
+    marks: Sequence[tuple[float, str]] = ()
     """Vertical lines, each with its label."""
     width: int = 520
     height: int = 230
@@ -80,9 +80,8 @@ class Chart:
         return round(self.LEFT + self.x_axis.fraction(value) * (self.width - self.LEFT - self.RIGHT), 1)
 
     def y(self, value: float) -> float:
-        return round(
-            self.height - self.BOTTOM - self.y_axis.fraction(value) * (self.height - self.TOP - self.BOTTOM), 1
-        )
+        bottom = self.height - self.BOTTOM
+        return round(bottom - self.y_axis.fraction(value) * (bottom - self.TOP), 1)
 
     def path(self, series: Series) -> str:
         return " ".join(f"{self.x(x)},{self.y(y)}" for x, y in series.points)

@@ -4,11 +4,10 @@ import contextlib
 import re
 import time
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Any
 
 from shoal._base import JsonLines
-from shoal._runs import RunDirectory, Status, flattened
+from shoal._runs import RunDirectory, flattened
 from shoal.cli._report.charts import Axis, Chart, Point, Series, curves, is_number
 from shoal.cli._report.timeline import Timeline, timeline_of
 
@@ -19,23 +18,8 @@ _MOST_CHARTS, _MOST_SERIES, _MOST_MARKS = 30, 8, 200
 _SAMPLED_FILES, _SAMPLES_EACH = 4, 24
 
 
-@dataclass(frozen=True)
-class RunPage:
-    name: str
-    location: str
-    status: Status
-    figures: dict[str, Any]
-    """The last values of the leading metrics, and how many samples a reward then failed on."""
-    leading: list[Chart]
-    others: list[Chart]
-    timeline: Timeline
-    workers: Chart
-    time: dict[str, float]
-    samples: dict[str, list[dict[str, Any]]]
-    settings: str
-
-
-def describe_run(directory: RunDirectory) -> RunPage:
+def describe_run(directory: RunDirectory) -> dict[str, Any]:
+    """The `page` of `run.html`."""
     status, rows = directory.read_status(), JsonLines(directory.metrics).rows
     timeline = timeline_of(JsonLines(directory.events).rows, time.time() if directory.is_live() else None)
     x_label, metrics = metric_points(rows)
@@ -45,23 +29,23 @@ def describe_run(directory: RunDirectory) -> RunPage:
     settings = ""
     with contextlib.suppress(OSError):
         settings = directory.config.read_text(errors="replace")
-    return RunPage(
-        name=directory.location.rpartition("/")[2],
-        location=directory.location,
-        status=status,
-        figures=_figures(rows),
-        leading=charts[:count],
-        others=charts[count:],
-        timeline=timeline,
-        workers=_workers(timeline),
-        time=_time(timeline, metrics if directory.config.exists() else {}),
-        samples=_samples(directory),
-        settings=settings,
-    )
+    return {
+        "name": directory.location.rpartition("/")[2],
+        "location": directory.location,
+        "status": status,
+        "figures": _figures(rows),
+        "leading": charts[:count],
+        "others": charts[count:],
+        "timeline": timeline,
+        "workers": _workers(timeline),
+        "time": _time(timeline, metrics if directory.config.exists() else {}),
+        "samples": _samples(directory),
+        "settings": settings,
+    }
 
 
 def _figures(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    """The last values of the leading metrics. A NaN is shown as such, since an earlier value might look better."""
+    """The last leading metrics and failed rewards. A NaN is shown, since an earlier value might look better."""
     last = {name.removeprefix("initial_"): value for row in rows for name, value in flattened(row).items()}
     held_out = max(last, key=_set_number, default="")
     prefix = found[0] if (found := _HELD_OUT.match(held_out)) else "eval_"
@@ -108,13 +92,13 @@ def _grouped(metrics: dict[str, list[Point]]) -> list[tuple[str, list[Series]]]:
 
 
 def _workers(timeline: Timeline) -> Chart:
-    unit, name = next(
-        one for one in ((3600, "hours"), (60, "minutes"), (1, "seconds")) if one[0] * 3 <= timeline.seconds + 3
-    )
+    units = {3600: "hours", 60: "minutes", 1: "seconds"}
+    unit = next(unit for unit in units if unit * 3 <= timeline.seconds + 3)
     points = [(at / unit, count) for at, count in timeline.workers]
     marks = [(one.at / unit, one.text) for one in timeline.failures[-_MOST_MARKS:]]
     axes = Axis.over([0, max(timeline.seconds, 1) / unit]), Axis.over([1, *(count for _, count in points)], whole=True)
-    return Chart("workers", f"{name} of running", [Series("workers", points)], *axes, marks, width=1060, height=170)
+    series = [Series("workers", points)]
+    return Chart("workers", f"{units[unit]} of running", series, *axes, marks, width=1060, height=170)
 
 
 def _time(timeline: Timeline, metrics: dict[str, list[Point]]) -> dict[str, float]:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,40 +16,26 @@ from shoal.tune import ResultGrid, TrialResult
 _COLORED, _MOST_CURVES, _MOST_CHARTS = 6, 100, 4
 
 
-@dataclass(frozen=True)
-class SweepPage:
-    name: str
-    location: str
-    metric: str | None
-    states: Counter[str]
-    best: TrialResult | None
-    settings: list[str]
-    trials: list[tuple[TrialResult, dict[str, Any], float | None]]
-    """The best first, each with what was searched, and its last value of the metric."""
-    curves: list[Chart]
-    effects: list[Chart]
-
-
-def describe_sweep(path: str) -> SweepPage:
+def describe_sweep(path: str) -> dict[str, Any]:
+    """The `page` of `sweep.html`. Its `trials` have the best first, each with its last value of the metric."""
     grid, best = ResultGrid.from_path(path), None
     with contextlib.suppress(ConfigError):  # there is no metric, or no trial has it yet
         best = grid.get_best_result()
     metric, sign = grid.metric, -1 if grid.mode == "max" else 1
-    trials = [(one, one.searched, last_value(one.history, metric) if metric else None) for one in grid]
-    trials.sort(key=lambda row: (row[0].error is not None, sign * row[2] if is_number(row[2]) else math.inf))
+    trials = [(one, last_value(one.history, metric) if metric else None) for one in grid]
+    trials.sort(key=lambda row: (row[0].error is not None, sign * row[1] if is_number(row[1]) else math.inf))
     settings = list(dict.fromkeys(name for one in grid for name in one.searched))
-    effects = (_effect(name, metric or "", trials) for name in settings)
-    return SweepPage(
-        name=Path(grid.experiment_path).name,
-        location=grid.experiment_path,
-        metric=metric,
-        states=Counter(one.state for one in grid),
-        best=best,
-        settings=settings,
-        trials=trials,
-        curves=_curves([one for one, _, _ in trials[:_MOST_CURVES]], metric),
-        effects=list(filter(None, effects)),
-    )
+    effects = filter(None, (_effect(name, metric or "", trials) for name in settings))
+    return {
+        "name": Path(grid.experiment_path).name,
+        "location": grid.experiment_path,
+        "metric": metric,
+        "states": Counter(one.state for one in grid),
+        "best": best,
+        "settings": settings,
+        "trials": trials,
+        "charts": [*_curves([one for one, _ in trials[:_MOST_CURVES]], metric), *effects],
+    }
 
 
 def _curves(trials: list[TrialResult], metric: str | None) -> list[Chart]:
@@ -67,11 +52,9 @@ def _curves(trials: list[TrialResult], metric: str | None) -> list[Chart]:
     return charts
 
 
-def _effect(setting: str, metric: str, trials: list[tuple[TrialResult, dict[str, Any], float | None]]) -> Chart | None:
+def _effect(setting: str, metric: str, trials: list[tuple[TrialResult, float | None]]) -> Chart | None:
     """A dot for each trial."""
-    found = [
-        (one.trial_id, searched[setting], y) for one, searched, y in trials if setting in searched and is_number(y)
-    ]
+    found = [(one.trial_id, one.searched[setting], y) for one, y in trials if setting in one.searched and is_number(y)]
     if not found:
         return None
     xs = [x for _, x, _ in found]
