@@ -185,7 +185,8 @@ def test_a_swarms_peers_must_share_the_loss_and_are_told_how_to_join(robust, cod
     config = robust.config(model="m", data="d", out="o", swarm="new", drop=("tools",), q=Q)
     unset = dict.fromkeys(field.name for field in dataclasses.fields(Job))
     job = Job(**unset | {"recipe": "robust", "config": config, "steps": 4, "scope": Scope()})
-    Member(service, None, threading.Event(), is_newcomer=False).enter(job, config, "weights", code, said.append)
+    member = Member(service, None, threading.Event(), is_newcomer=False, seed=0)
+    member.enter(job, config, "weights", code, said.append)
     assert said[0].endswith(f"\n  {invitation}")
     assert agreed["--q"] == Q and agreed.get("the recipe's loss") == ("the function f (01234567)" if code else None)
 

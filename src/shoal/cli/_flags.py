@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from shoal import __version__, recipes
-from shoal.cli._bench import add_benchmarks
-from shoal.recipes import RECIPES, PromptConfig, nearest_flag, settings_of
+from shoal.cli._bench import SIZES
+from shoal.recipes import ALIASES, RECIPES, PromptConfig, flag, nearest, settings_of
 
 _RUN_OR_SWEEP = "the run's or the sweep's directory, or a run's URL"
 
@@ -34,12 +34,8 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     tune.add_argument("--out", metavar="DIR", help="the sweep's directory, in place of the file's")
     tune.add_argument("--retry-failed", action="store_true", help="also resume the trials that failed")
 
-    data = command(
-        "data",
-        "_show_data",
-        "Show rows as the model sees them, and what is trained.",
-        "shoal data FILE --model NAME ...",
-    )
+    summary = "Show rows as the model sees them, and what is trained."
+    data = command("data", "_show_data", summary, "shoal data FILE --model NAME ...")
     data.add_argument("file", metavar="FILE", nargs="?", help="the data file")
     data.add_argument("--prompts", action="store_true", help="read it as shoal grpo does: rows need only a prompt")
     _add_settings(data, PromptConfig)
@@ -50,9 +46,8 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     status.add_argument("directory", metavar="DIR", help=_RUN_OR_SWEEP)
     status.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object")
 
-    report = command(
-        "report", "_report", "Write one page on a run or a sweep, live or over: curves, failures and samples."
-    )
+    summary = "Write one page on a run or a sweep, live or over: curves, failures and samples."
+    report = command("report", "_report.command", summary)
     report.add_argument("directory", metavar="DIR", help=_RUN_OR_SWEEP)
     report.add_argument("--output", type=Path, metavar="F.html", help="where to write it (default: DIR/report.html)")
 
@@ -63,8 +58,33 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     scale.add_argument("--reward-workers", type=int, metavar="N", help="for shoal grpo, how many")
 
     bench = command("bench", "_bench", "Measure a part of Shoal on this machine.")
-    add_benchmarks(functools.partial(_add_command, bench.add_subparsers(required=True, metavar="BENCHMARK")))
+    _add_benchmarks(bench.add_subparsers(required=True, metavar="BENCHMARK"))
     return parser, commands.choices
+
+
+def _add_benchmarks(commands: Any) -> None:
+    summary = "Time the sample queue's put and get, in Gbit/s."
+    add = _add_command(commands, "queue", "_bench.queue", summary).add_argument
+    add("--config", choices=SIZES, metavar="NAME", help=f"{', '.join(SIZES)} (default: every size that fits)")
+    add("--rounds", type=int, default=20, metavar="N", help="puts and gets of each size (default: 20)")
+    add("--shards", type=int, default=8, metavar="N", help="storage processes (default: 8)")
+    add("--transport", choices=("auto", "tcp"), default="auto", help="auto uses shared memory (default: auto)")
+    add("--cluster", choices=("local", "ray"), help="ray spreads the shards over its nodes (default: local)")
+    add("--ip", metavar="ADDR", help="put every shard on the Ray node that has this address")
+    add("--interface", metavar="NAME_OR_NETWORK", help="on Ray, the network to use (default: Ray's own)")
+    add("--no-encrypt-bulk", action="store_false", dest="encrypt_bulk", help="on Ray, send values unencrypted")
+    add("--output", type=Path, metavar="F.json", help="also write the results here")
+    add("--profile", action="store_true", help="in each size's first round, wait for a profiler's flag files")
+
+    summary = "Measure the memory that an engine's offload frees, and its GB/s."
+    add = _add_command(commands, "offload", "_bench.offload", summary).add_argument
+    add("--engine", choices=("fsdp", "megatron"), default="fsdp", help="(default: fsdp)")
+    random_model = "a random Qwen3, of 0.6B parameters on a GPU and 64M on a CPU"
+    add("--model", metavar="NAME_OR_DIR", help=f"(default: {random_model})")
+    add("--memory-saver", action="store_true", help="on a GPU, offload through torch-memory-saver")
+    add("--cycles", type=int, default=5, metavar="N", help="how many are timed, after three to warm up (default: 5)")
+    add("--offload-dir", type=Path, metavar="DIR", help="on a CPU, where the state goes (default: in ~/.cache/shoal)")
+    add("--output", type=Path, metavar="F.json", help="also write the results here")
 
 
 def parse(argv: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
@@ -76,7 +96,8 @@ def parse(argv: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
         if not (word := unknown[0].partition("=")[0]).startswith("-"):
             chosen.error(f"did not expect {unknown[0]!r}")
         valid = chosen._option_string_actions  # noqa: SLF001 - argparse has no public list of flags
-        chosen.error(f"there is no flag {word}. The nearest is {nearest_flag(word, valid)}.")
+        guess = nearest(word.replace("_", "-"), valid, {flag(theirs): flag(ours) for theirs, ours in ALIASES.items()})
+        chosen.error(f"there is no flag {word}. The nearest is {guess}.")
     return module, arguments
 
 

@@ -9,9 +9,10 @@ from rich.console import Console
 from rich.text import Text
 
 from shoal._base import counted, expand, visible
-from shoal._data import DataOptions, RowView, inspect, inspect_prompts, load_tokenizer
+from shoal._data import DataOptions, inspect, inspect_prompts, load_tokenizer
+from shoal._lm import describe_model
 from shoal.errors import ConfigError
-from shoal.recipes import preview_settings
+from shoal.recipes import DataConfig, GRPOConfig, PromptConfig, TrainConfig, data_options, load_config, prompt_options
 
 _Shown = tuple[Any, list[dict[str, Any]]]
 """The file's summary, and the rows that were shown, for `--json`."""
@@ -24,8 +25,13 @@ def run(file: str | None, config: Path | None, rows: int, as_json: bool, prompts
         raise ConfigError("--max-new-tokens needs --prompts.")
     flags = flags if file is None else {**flags, "data": file}
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=as_json)
-    settings, options = preview_settings(config, flags, prompts=prompts)
-    show = _show_prompts if prompts else _show_rows
+    settings: Any  # `config` may be the file of a whole run
+    if prompts:
+        settings = load_config(PromptConfig, config, flags, part_of=GRPOConfig)
+        show, options = _show_prompts, prompt_options(settings, describe_model(settings.model))
+    else:
+        settings = load_config(DataConfig, config, flags, part_of=TrainConfig)
+        show, options = _show_rows, data_options(settings, describe_model(settings.model))
     summary, examples = show(expand(settings.data), load_tokenizer(settings.model), options, rows, console)
     for warning in summary.warnings():
         console.print(f"warning: {visible(warning)}", style="yellow")
@@ -35,7 +41,10 @@ def run(file: str | None, config: Path | None, rows: int, as_json: bool, prompts
 
 def _show_rows(path: Path, tokenizer: Any, options: DataOptions, count: int, console: Console) -> _Shown:
     summary, views = inspect(path, tokenizer, options, count)
+    examples = []
     for view in views:
+        segments = [{"text": text, "trained": trained} for text, trained in view.segments]
+        examples.append({"line": view.line, "input_ids": view.input_ids, "segments": segments})
         console.print(f"--- {summary.line_unit} {view.line}, {counted(len(view.input_ids), 'token')}", style="bold")
         parts = [(f"[[{visible(text)}]]", "green") if trained else visible(text) for text, trained in view.segments]
         console.print(Text.assemble(*parts), end="\n\n")
@@ -45,12 +54,7 @@ def _show_rows(path: Path, tokenizer: Any, options: DataOptions, count: int, con
         f"{summary.target_tokens:,} of {summary.tokens:,} tokens are trained, those between [[ and ]]. "
         f"The longest row has {summary.longest:,}."
     )
-    return summary, [_row_as_json(view) for view in views]
-
-
-def _row_as_json(view: RowView) -> dict[str, Any]:
-    segments = [{"text": text, "trained": trained} for text, trained in view.segments]
-    return {"line": view.line, "input_ids": view.input_ids, "segments": segments}
+    return summary, examples
 
 
 def _show_prompts(path: Path, tokenizer: Any, options: DataOptions, count: int, console: Console) -> _Shown:
@@ -61,9 +65,8 @@ def _show_prompts(path: Path, tokenizer: Any, options: DataOptions, count: int, 
         examples.append({"input_ids": ids, "text": text, "answer": row.answer})
         console.print(f"--- prompt {index}, {counted(len(ids), 'token')}", style="bold")
         console.print(visible(text))
-        console.print(
-            "No answer." if row.answer is None else f"Answer: {visible(row.answer)}", style="green", end="\n\n"
-        )
+        answer = "No answer." if row.answer is None else f"Answer: {visible(row.answer)}"
+        console.print(answer, style="green", end="\n\n")
     prompt, *others = map(visible, summary.columns)
     console.print(
         f"{counted(summary.rows, 'prompt')} from {prompt}, {summary.rows - summary.unanswered:,} with an answer. "

@@ -3,16 +3,13 @@
 from typing import TYPE_CHECKING
 
 from shoal._base import lazy_exports
-from shoal.recipes._api import Run, grpo, run_recipe, sft
-from shoal.recipes._grpo import GRPO, GRPOConfig, GRPOSetup
-from shoal.recipes._run import Recipe, TrainConfig
+from shoal.recipes._api import RECIPES, Run, grpo, run_on_screen, run_recipe, sft
+from shoal.recipes._grpo import GRPO, MAX_PROCESSES, GRPOConfig, GRPOSetup, PromptConfig, prompt_options
+from shoal.recipes._run import DataConfig, Extras, Job, Recipe, Row, Setup, TrainConfig, cross_entropy
 
 if TYPE_CHECKING:
-    from shoal.recipes._api import RECIPES, run_on_screen
-    from shoal.recipes._data_preview import preview_settings
-    from shoal.recipes._grpo import MAX_PROCESSES, PromptConfig
-    from shoal.recipes._run import Extras, Job, Learner, Row, Setup, cross_entropy, nearest_flag
-    from shoal.recipes._settings import parse_workers, settings_of
+    from shoal.recipes._run import ALIASES, Learner, data_options, load_config
+    from shoal.recipes._settings import flag, nearest, parse_workers, settings_of
     from shoal.recipes._sweep import read_sweep, run_of, run_sweep
 else:
     __getattr__ = lazy_exports(__name__)

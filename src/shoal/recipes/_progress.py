@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress
 
 from shoal._base import Screen, counted, duration, kept_exports
 from shoal._runs import Callback, Checkpoint, Result
 from shoal.recipes._grpo import GRPOConfig
-from shoal.recipes._run import AnyJob
+from shoal.recipes._run import Job, Publisher
 
 _SHOWN_EVENTS = {"regrouped", "checkpoint", "checkpoint_stored", "storage_back", "rescaled", "worker_draining"}
 _SHOWN_EVENTS |= {"peer_joined", "peer_left", "round", "fetching"}
@@ -25,46 +25,39 @@ _READING_EVERY_S = 10.0
 
 class Display(Callback):
     def __init__(self, screen: Screen) -> None:
-        self._screen, self._say = screen, screen.say
+        self._screen = screen
         self._bar: Progress | None = None
         self._recent: deque[dict[str, Any]] = deque(maxlen=_WINDOW_STEPS)
         self._printed_at = time.monotonic()
-        self._model: str | None = None
+        self.has_started = False
 
     def reading(self, path: Path, rows: int) -> None:
         if self._is_due(_READING_EVERY_S):
-            self._say(f"Reading {path.name}: {rows:,} rows so far.")
+            self.say(f"Reading {path.name}: {rows:,} rows so far.")
 
     @contextlib.contextmanager
-    def training(self, job: AnyJob) -> Iterator[Callback]:
-        self.job, config, console = job, job.config, self._screen.console
+    def training(self, job: Job, publisher: Publisher) -> Iterator[Callback]:
+        self.job, self._publisher, self.has_started = job, publisher, True
+        config, console = job.config, self._screen.console
         if job.start == job.steps:
-            self._say(f"This run has done its {counted(job.steps, 'step')}, so nothing more is trained.")
+            self.say(f"This run has done its {counted(job.steps, 'step')}, so nothing more is trained.")
         else:
             lora = f" with LoRA of rank {config.lora}" if config.lora else ""
-            self._say(f"Fine-tuning {config.model}{lora} on {_plan(job)}, {config.device}, {job.dtype}.")
+            self.say(f"Fine-tuning {config.model}{lora} on {_plan(job)}, {config.device}, {job.dtype}.")
         # A bar replaces sys.stdout while it lasts, which is not safe for a thread to do.
         if console.is_interactive and not console.quiet and threading.current_thread() is threading.main_thread():
-            self._bar = Progress(
-                BarColumn(bar_width=None), TextColumn("{task.description}"), console=console, expand=True
-            )
+            self._bar = Progress(BarColumn(bar_width=None), "{task.description}", console=console, expand=True)
             self._task = self._bar.add_task("starting workers", total=job.steps, completed=job.start)
             self._screen.warn_above_live_display()
         with self._bar or contextlib.nullcontext():
             yield self
 
-    def invite(self, text: str) -> None:
-        self._say(text)
-
-    def published(self, model: str) -> None:
-        self._model = model
-
-    def already_finished(self, model: str) -> None:
-        self._say(f"This run has already finished. The model is in {model}")
+    def say(self, text: str) -> None:
+        self._screen.say(text)
 
     def on_event(self, event: dict[str, Any]) -> None:
         if event["event"] in _SHOWN_EVENTS:
-            self._say(event["message"])
+            self.say(event["message"])
 
     def on_report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
         step, prefix = metrics["step"], self.job.eval_prefix
@@ -76,15 +69,13 @@ class Display(Callback):
     def on_end(self, result: Result) -> None:
         if self._bar is not None:
             self._bar.stop()
-        if self._model is not None:
-            if kept_exports(model := Path(self._model)):
-                self._say(
-                    f"Earlier exports are in {model.with_name('exports')}. Delete those that nothing is based on."
-                )
-            self._say(f"{'Done. ' if result.error is None else ''}The model is in {self._model}")
+        if (where := self._publisher.model) is not None:
+            if kept_exports(model := Path(where)):
+                self.say(f"Earlier exports are in {model.with_name('exports')}. Delete those that nothing is based on.")
+            self.say(f"{'Done. ' if result.error is None else ''}The model is in {where}")
         elif result.error is None:
             saved = "before the first checkpoint" if result.checkpoint is None else f"at {result.checkpoint.path}"
-            self._say(f"Stopped {saved}. The same command resumes.")
+            self.say(f"Stopped {saved}. The same command resumes.")
 
     def _show_step(self, metrics: dict[str, Any]) -> None:
         self._recent.append(metrics)
@@ -109,14 +100,14 @@ class Display(Callback):
     def _show_held_out(self, metrics: dict[str, Any], prefix: str, when: str) -> None:
         if not isinstance(config := self.job.config, GRPOConfig):
             if (loss := metrics.get(f"{prefix}loss")) is not None:
-                self._say(f"Held-out loss {when}: {loss:.4f}")
+                self.say(f"Held-out loss {when}: {loss:.4f}")
         elif (reward := metrics.get(f"{prefix}reward")) is not None:
             parts = [f"{spec.name} {metrics[f'{prefix}reward/{spec.name}']:.3f}" for spec in config.rewards]
             text = f"{reward:.3f}" + (f" ({', '.join(parts)})" if len(parts) > 1 else "")
             for name in _LEFT_OUT:
                 if count := metrics[prefix + name]:
                     text += f", with {count:,} of {len(self.job.held_out or ()):,} {name}"
-            self._say(f"Held-out reward {when}: {text}")
+            self.say(f"Held-out reward {when}: {text}")
 
     def _is_due(self, interval: float) -> bool:
         if due := time.monotonic() - self._printed_at >= interval:
@@ -124,7 +115,7 @@ class Display(Callback):
         return due
 
 
-def _plan(job: AnyJob) -> str:
+def _plan(job: Job) -> str:
     config, summary, steps = job.config, job.rows.summary, counted(job.steps, "step")
     batch = min(config.batch_size, summary.rows)
     if not isinstance(config, GRPOConfig):

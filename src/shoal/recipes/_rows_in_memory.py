@@ -36,7 +36,9 @@ def save_rows(name: str, data: Any, path: Path, ignored: Collection[str]) -> Non
             for column, value in row.items():
                 try:
                     if column_key(str(column)) not in skipped:
-                        cells.append(json.dumps({str(column): _as_cell(value, drop_none)})[1:-1])
+                        cell = _as_json(value, drop_none)
+                        is_empty = isinstance(cell, float) and math.isnan(cell)  # as pandas writes an empty cell
+                        cells.append(json.dumps({str(column): None if is_empty else cell})[1:-1])
                 except (TypeError, ValueError, RecursionError) as error:
                     fix = f"Convert it, or leave the column out with ignore_column={column!r}."
                     raise DataError(f"{name}, index {index}: {column!r} cannot be used: {error}. {fix}") from None
@@ -61,12 +63,6 @@ def _rows_of(name: str, data: Any) -> Iterable[Any]:
     if not len(data):
         raise DataError(f"{name} has no rows. Give at least one.")
     return data
-
-
-def _as_cell(value: Any, drop_none: bool) -> Any:
-    """NaN is how pandas writes an empty cell."""
-    value = _as_json(value, drop_none)
-    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _as_json(value: Any, drop_none: bool) -> Any:

@@ -14,7 +14,7 @@ import types
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 import tomli_w
@@ -28,8 +28,6 @@ _MAX_FILE_BYTES = 1 << 20
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _LIMITS = {"ge": "{} or more", "gt": "above {}", "le": "at most {}", "lt": "below {}", "pattern": "a match of {!r}"}
 _LIMITS |= {"multiple_of": "a multiple of {}", "min_length": "{} or more long", "max_length": "at most {} long"}
-
-_Config = TypeVar("_Config")
 
 # A config class from a script or a notebook travels to workers with its annotations, and msgspec cannot pickle these.
 copyreg.pickle(msgspec.Meta, lambda meta: (functools.partial(msgspec.Meta, **dict(meta.__rich_repr__())), ()))
@@ -143,14 +141,6 @@ def check_table(
         check = read_table if read_table and isinstance(value, dict) else Setting.check
         values[name] = check(settings[name], value, f"{source}: {key}")
     return {name: value for name, value in values.items() if derived.get(name) != value}
-
-
-def build(config: type[_Config], checked: Mapping[str, Any], from_flags: Mapping[str, Any]) -> _Config:
-    settings = settings_of(config)
-    values = {**checked, **{name: settings[name].check(value, flag(name)) for name, value in from_flags.items()}}
-    if missing := [s.flag for s in settings.values() if s.default is dataclasses.MISSING and s.name not in values]:
-        raise ConfigError(f"{' and '.join(missing)} must be given, directly or in the --config file.")
-    return config(**values)
 
 
 def to_toml(values: Mapping[str, Any], derived: Mapping[str, Any]) -> bytes:

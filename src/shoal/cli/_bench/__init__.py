@@ -1,3 +1,3 @@
-"""`shoal bench`: `flags` names the benchmarks, and each one's module is imported only when it runs."""
+"""`shoal bench`. Each benchmark's module is imported only when it runs."""
 
-from shoal.cli._bench.flags import add_benchmarks
+from shoal.cli._bench.queue_sizes import SIZES

@@ -1,5 +1,6 @@
 """`shoal bench offload`. A GB is 10^9 bytes."""
 
+import functools
 import json
 import statistics
 import tempfile
@@ -13,7 +14,7 @@ import torch
 from shoal._base import available_memory, cache_folder, counted
 from shoal._lm import no_progress_bars, read_model
 from shoal._step import current_platform
-from shoal.cli._bench.output_file import check_output, write_output
+from shoal.cli._output_file import check_output, write_output
 from shoal.engine import Engine, FSDPEngine, MegatronEngine, TrainEngineConfig
 from shoal.errors import ConfigError
 
@@ -111,16 +112,11 @@ def _rates(down: Callable[[], object], up: Callable[[], object], size: int, cycl
 
 
 def _pinned_rates(size: int, cycles: int, device: torch.device) -> Rates:
-    on_device, pinned = (
-        torch.ones(size, dtype=torch.uint8, device=device),
-        torch.empty(size, dtype=torch.uint8, pin_memory=True),
-    )
-    return _rates(
-        lambda: pinned.copy_(on_device, non_blocking=True),
-        lambda: on_device.copy_(pinned, non_blocking=True),
-        size,
-        cycles,
-    )
+    on_device = torch.ones(size, dtype=torch.uint8, device=device)
+    pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    down = functools.partial(pinned.copy_, on_device, non_blocking=True)
+    up = functools.partial(on_device.copy_, pinned, non_blocking=True)
+    return _rates(down, up, size, cycles)
 
 
 def _file_rates(size: int, cycles: int, folder: Path) -> Rates:

@@ -12,14 +12,12 @@ from typing import Any, Literal
 import numpy as np
 
 from shoal._base import OutputKind, available_memory, counted
-from shoal.cli._bench.output_file import check_output, write_output
 from shoal.cli._bench.queue_sizes import SIZES, Size
+from shoal.cli._output_file import check_output, write_output
 from shoal.cluster import LocalCluster, RayCluster
 from shoal.errors import ConfigError
 from shoal.queue import SampleQueue, connect
 
-Record = dict[str, Any]
-Rates = dict[str, list[float]]
 Transport = Literal["auto", "tcp"]
 
 _ANSWERS = {"init_ready": "put_start", "put_done": "get_prepare", "get_ready": "get_start"}
@@ -55,22 +53,16 @@ def run(
         raise ConfigError("--ip and --interface are for Ray's nodes. Add --cluster ray.")
     with RayCluster(interface=interface, encrypt_bulk=encrypt_bulk) if on_ray else LocalCluster() as nodes:
         start = functools.partial(SampleQueue.start, shards, cluster=nodes, node=ip)
-        _report(scenario, names, rounds, output, lambda size: _measure(size, rounds, start, transport, profile))
-
-
-def _report(
-    scenario: str, names: list[str], rounds: int, output: Path | None, measure: Callable[[Size], Rates]
-) -> None:
-    print(f"{scenario}: Gbit/s over {counted(rounds, 'round')}. Each get reads every byte.")
-    print(_COLUMNS.format("size", "payload", "", "first", "mean", "max", "min", "p99"), flush=True)
-    records: list[Record] = []
-    for name in names:
-        for operation, rates in measure(SIZES[name]).items():
-            records.append(record := _record(scenario, name, operation, rates))
-            figures = (f"{rate:.2f}" for rate in (rates[0], *record["stats_gbps"].values()))
-            print(_COLUMNS.format(name, record["data_volume"], operation, *figures), flush=True)
-        if output is not None:
-            write_output(output, json.dumps(records, indent=2) + "\n")
+        print(f"{scenario}: Gbit/s over {counted(rounds, 'round')}. Each get reads every byte.")
+        print(_COLUMNS.format("size", "payload", "", "first", "mean", "max", "min", "p99"), flush=True)
+        records = []
+        for name in names:
+            for operation, rates in _measure(SIZES[name], rounds, start, transport, profile).items():
+                records.append(record := _record(scenario, name, operation, rates))
+                figures = (f"{rate:.2f}" for rate in (rates[0], *record["stats_gbps"].values()))
+                print(_COLUMNS.format(name, record["data_volume"], operation, *figures), flush=True)
+            if output is not None:
+                write_output(output, json.dumps(records, indent=2) + "\n")
 
 
 def _sizes_that_fit(names: list[str], shards: int, transport: Transport) -> list[str]:
@@ -89,7 +81,7 @@ def _sizes_that_fit(names: list[str], shards: int, transport: Transport) -> list
 
 def _measure(
     size: Size, rounds: int, start: Callable[[int], SampleQueue], transport: Transport, profile: bool
-) -> Rates:
+) -> dict[str, list[float]]:
     """Each round's Gbit/s, in a new queue."""
     for stage in _ANSWERS if profile else ():
         _FLAG.check(flag := Path(f"{stage}.flag"))
@@ -114,7 +106,7 @@ def _wait_for_profiler(stage: str) -> None:
     answer.unlink(missing_ok=True)
 
 
-def _record(scenario: str, name: str, operation: str, rates: list[float]) -> Record:
+def _record(scenario: str, name: str, operation: str, rates: list[float]) -> dict[str, Any]:
     stats = {"mean": np.mean(rates), "max": max(rates), "min": min(rates), "p99": np.percentile(rates, 99)}
     return {
         "scenario": scenario,

@@ -29,7 +29,9 @@ def make_payload(size: Size) -> TensorDict:
         values = torch.empty(total, dtype=getattr(torch, dtype))
         _words(values).random_(generator=generator)
         if field % 2:
-            offsets = _random_offsets(size.rows, total, generator)
+            cuts = torch.randint(total - size.rows + 1, [size.rows - 1], generator=generator).sort().values
+            starts = cuts + torch.arange(1, size.rows)  # so that no row is empty
+            offsets = torch.cat([torch.tensor([0]), starts, torch.tensor([total])])
             payload[f"field_{field}"] = torch.nested.nested_tensor_from_jagged(values, offsets)
         else:
             payload[f"field_{field}"] = values.view(size.rows, size.length)
@@ -76,12 +78,6 @@ def _round(client: Any, payload: TensorDict, partition: str, reach: Callable[[st
     del result  # while it lives, the queue cannot reuse the memory that it maps
     client.clear_partition(partition_id=partition)
     return Round(put, get)
-
-
-def _random_offsets(rows: int, total: int, generator: torch.Generator) -> Tensor:
-    """Where each row starts, and the last ends. None is empty."""
-    cuts = torch.randint(total - rows + 1, [rows - 1], generator=generator).sort().values
-    return torch.cat([torch.tensor([0]), cuts + torch.arange(1, rows), torch.tensor([total])])
 
 
 def _words(column: Any) -> Tensor:

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,12 @@ import jinja2
 
 from shoal._base import OutputKind, duration, expand, visible
 from shoal._runs import open_bucket, open_for_reading, url_of
+from shoal.cli._output_file import explaining_failures
 from shoal.cli._report.run_page import describe_run
 from shoal.cli._report.sweep_page import describe_sweep
 from shoal.cli._trial_table import shown
-from shoal.errors import ConfigError, RunDirectoryError
 
-_NAME = "report.html"
+_NAME, _ADVICE = "report.html", "Give --output another file."
 _REPORT = OutputKind("a report", r"\s*<!DOCTYPE html>.*?<title>[^<]* · Shoal</title>".encode())
 
 
@@ -27,25 +26,14 @@ def run(directory: str, output: Path | None) -> None:
         location = found.location if found else str(expand(directory).absolute())
         target = f"{location}/{_NAME}" if output is None else str(expand(output))
         bucket = open_bucket(location) if output is None and url_of(location) else None
-        with _explained(target):
+        with explaining_failures(target, _ADVICE):
             _REPORT.check_content(target, bucket.read(_NAME) or b"") if bucket else _REPORT.check(Path(target))
         page = _render("run", describe_run(found)) if found else _render("sweep", describe_sweep(directory))
         # The page quotes samples, which may be private.
         mode = found.samples.stat().st_mode & 0o666 if found and found.samples.is_dir() else 0o666
-    with _explained(target):
+    with explaining_failures(target, _ADVICE):
         bucket.write(_NAME, page) if bucket else _REPORT.write(Path(target), page, mode)
     print(f"The report is in {visible(target)}")
-
-
-@contextlib.contextmanager
-def _explained(target: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError:
-        raise
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise RunDirectoryError(f"Cannot write {target}: {reason}. Give --output another file.") from error
 
 
 def _render(kind: str, facts: Any) -> bytes:

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 # `shoal --help` imports this module, so the heavy exports of these packages are only looked up when they are used.
 from shoal import _data, _lm, rollouts
@@ -19,11 +19,6 @@ from shoal.recipes._grpo.config import GRPOConfig, PromptConfig
 from shoal.recipes._run import Extras, Setup
 from shoal.recipes._settings import parse_workers
 from shoal.rollouts import PRELOAD, SAMPLER_ADVICE, RolloutSettings
-
-if TYPE_CHECKING:
-    from shoal._data import DataOptions, Prompts
-    from shoal._lm import ModelSource
-    from shoal.recipes._run import AnyJob
 
 _NEW_TOKENS = 256
 _MAX_GROUPS = 1 << 18
@@ -42,7 +37,7 @@ class GRPOSetup(Setup):
     def resolve(self, config: GRPOConfig) -> GRPOConfig:
         samplers = int(bool(config.max_staleness)) if config.samplers is None else config.samplers
         staleness = int(bool(samplers) and not config.deterministic)
-        on_gpus, workers = _run.uses_gpus(config, self.gpus), config.workers or _run.default_workers(config)
+        on_gpus, workers = config.device == "cuda", config.workers
         if on_gpus and samplers:
             workers = workers or f"1:{max(self.gpus - samplers, 1)}"
             needed = samplers + parse_workers(workers, "--workers")[0]
@@ -60,7 +55,7 @@ class GRPOSetup(Setup):
             offload=on_gpus if config.offload is None else config.offload,
         )
 
-    def read(self, config: GRPOConfig, path: Path, cache: Path, on_progress: Callable[[int], None]) -> Prompts:
+    def read(self, config: GRPOConfig, path: Path, cache: Path, on_progress: Callable[[int], None]) -> _data.Prompts:
         options, columns = prompt_options(config, self.source), rollouts.columns_in_use(config.rewards)
         prompts = _data.prepare_prompts(path, self.tokenizer, options, cache, on_progress, self.resuming, columns)
         at_once = len(prompts) if str(path) == config.eval_data else min(config.batch_size, len(prompts))
@@ -69,25 +64,22 @@ class GRPOSetup(Setup):
         rollouts.check_answers(config.rewards, prompts, path, resuming=self.resuming)
         return prompts
 
-    def steps_per_epoch(self, config: GRPOConfig, rows: Prompts) -> int:
+    def steps_per_epoch(self, config: GRPOConfig, rows: _data.Prompts) -> int:
         return super().steps_per_epoch(config, rows) * config.iterations
 
-    def tokens(self, config: GRPOConfig, rows: Prompts) -> tuple[float, int]:
+    def tokens(self, config: GRPOConfig, rows: _data.Prompts) -> tuple[float, int]:
         completions = config.group_size * (config.max_new_tokens or 0)
         prompts, _ = super().tokens(config, rows)
         return prompts + min(config.batch_size, len(rows)) * completions, int(rows.lengths.max()) + completions
 
-    def saves_samples(self, config: GRPOConfig) -> bool:
-        return config.saved_prompts > 0
-
-    def own_facts(self, job: AnyJob) -> Facts:
+    def own_facts(self, job: _run.Job) -> Facts:
         self._code, ids = rollouts.read_code(job.config.rewards), self._stop_ids(job)
         return {_run.REWARD_CODE: self._code.fact, _run.STOP_IDS: Fact(ids, str(ids))}
 
     def fixes_error(self, before: Facts, error: ErrorStatus) -> bool:
         return _run.REWARD_CODE in before and self._code.fixes_error(before[_run.REWARD_CODE], error)
 
-    def rollout_settings(self, job: AnyJob) -> RolloutSettings:
+    def rollout_settings(self, job: _run.Job) -> RolloutSettings:
         """Most are the job's or the config's value of the same name. Override this to pass in another sampler."""
         known = vars(job.config) | vars(job)
         return RolloutSettings(
@@ -100,13 +92,14 @@ class GRPOSetup(Setup):
         )
 
     @contextlib.contextmanager
-    def beside(self, job: AnyJob) -> Iterator[Extras]:
+    def beside(self, job: _run.Job) -> Iterator[Extras]:
         size = sum((job.model_folder / name).stat().st_size for name in _lm.files_to_load(job.model_folder))
         settings = self.rollout_settings(job)
         with rollouts.start_stages(settings, self.cluster, self.tokenizer, self._code.sources, size) as stages:
-            yield Extras((stages.settings,), stages.work, stages.inputs, SAMPLER_ADVICE, stages.queue_error)
+            saves = job.config.saved_prompts > 0
+            yield Extras((stages.settings,), stages.work, stages.inputs, SAMPLER_ADVICE, stages.queue_error, saves)
 
-    def _stop_ids(self, job: AnyJob) -> list[int]:
+    def _stop_ids(self, job: _run.Job) -> list[int]:
         return stop_ids(job.model_folder, self.tokenizer.eos_token_id, *job.rows.summary.stop_ids)
 
 
@@ -122,7 +115,7 @@ def stop_ids(model_folder: Path, *more: int | None) -> list[int]:
     return sorted({one for ids in lists for one in ids if isinstance(one, int)})
 
 
-def _load_copy(job: AnyJob, adapted: bool) -> Any:
+def _load_copy(job: _run.Job, adapted: bool) -> Any:
     """The model as the run began, in the precision that it is computed in."""
     import torch
 
@@ -136,14 +129,14 @@ def _load_copy(job: AnyJob, adapted: bool) -> Any:
     return model.to(get_device()).eval()
 
 
-def prompt_options(config: PromptConfig, source: ModelSource) -> DataOptions:
+def prompt_options(config: PromptConfig, source: _lm.ModelSource) -> _data.DataOptions:
     """The limits leave room for a completion."""
     options, new_tokens = _run.data_options(config, source), _new_tokens(config, source)
     max_length, context = (limit and max(limit - new_tokens, 2) for limit in (options.max_length, options.context))
     return dataclasses.replace(options, max_length=max_length, context=context)
 
 
-def _new_tokens(config: PromptConfig, source: ModelSource) -> int:
+def _new_tokens(config: PromptConfig, source: _lm.ModelSource) -> int:
     context = config.max_length or source.context or math.inf
     new_tokens = config.max_new_tokens or int(min(_NEW_TOKENS, context / 2))
     if new_tokens >= context:

@@ -1,14 +1,14 @@
 """The settings that all recipes have. Each is a keyword, a flag and a TOML key. None is left to the run."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from shoal.engine import ModelAllocation
 from shoal.errors import ConfigError
 from shoal.recipes._rows_in_memory import as_recorded
-from shoal.recipes._settings import about, build, check_table, flag, nearest, parse_toml, parse_workers
+from shoal.recipes._settings import about, check_table, flag, parse_toml, parse_workers, settings_of
 
 Changeable = Literal["reward", "dtype", "warmup-steps"]
 """What a checkpoint does not depend on, so that a resume can change it if it is told to."""
@@ -226,10 +226,6 @@ ALIASES = {
 _Config = TypeVar("_Config", bound=DataConfig)
 
 
-def nearest_flag(word: str, valid: Iterable[str]) -> str:
-    return nearest(word.replace("_", "-"), valid, {flag(theirs): flag(ours) for theirs, ours in ALIASES.items()})
-
-
 def load_config(
     kind: type[_Config], file: Path | None, flags: Mapping[str, Any], part_of: type[TrainConfig] | None = None
 ) -> _Config:
@@ -238,11 +234,9 @@ def load_config(
     overridden = {"steps", "epochs"} if {"steps", "epochs"} & flags.keys() else set()
     if flags.get("lora") == 0:
         overridden.add("lora_alpha")
-    wanted = kind.__dataclass_fields__.keys() - overridden
-    return build(kind, {name: value for name, value in stored.items() if name in wanted}, flags)
-
-
-def derived_settings(given: TrainConfig, resolved: TrainConfig) -> list[str]:
-    """The settings that the run worked out from the others. The device is not one: the machine decides it."""
-    before, after = vars(given), vars(resolved)
-    return [name for name, was in before.items() if was in (None, "auto") and after[name] != was and name != "device"]
+    settings = settings_of(kind)
+    values = {name: value for name, value in stored.items() if name in settings and name not in overridden}
+    values |= {name: settings[name].check(value, flag(name)) for name, value in flags.items()}
+    if missing := [one.flag for one in settings.values() if one.default is MISSING and one.name not in values]:
+        raise ConfigError(f"{' and '.join(missing)} must be given, directly or in the --config file.")
+    return kind(**values)

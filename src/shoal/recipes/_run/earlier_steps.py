@@ -10,14 +10,14 @@ from shoal._data import stored_entries
 from shoal._runs import RunDirectory, find_checkpoints
 from shoal._step import warm_up_again
 from shoal.recipes._run import resume
-from shoal.recipes._run.job import AnyJob, evaluated_in
+from shoal.recipes._run.job import Job, evaluated_in
 
 Line = dict[str, Any]
 
 _log = logging.getLogger("shoal")
 
 
-def continued(job: AnyJob, directory: RunDirectory) -> AnyJob:
+def continued(job: Job, directory: RunDirectory, held_out_sets: list[str]) -> Job:
     """The job, with what it takes from those steps. Call it before the token cache's other entries are evicted."""
     saved = [stored.manifest for stored in find_checkpoints(directory.checkpoints)[0]]
     start = resume.steps_done(directory)
@@ -28,12 +28,14 @@ def continued(job: AnyJob, directory: RunDirectory) -> AnyJob:
     if last := max((row for row in history if "lr" in row), key=lambda row: row["step"], default=None):
         rates = warm_up_again(job.optimizer, last["step"], last["lr"], job.steps)
         job = dataclasses.replace(job, optimizer=dataclasses.replace(job.optimizer, lr_overrides=rates))
-    return _with_evaluations(job, resume.held_out_sets(directory), history)
+    return _with_evaluations(job, held_out_sets, history)
 
 
-def _with_evaluations(job: AnyJob, recorded: list[str], history: Sequence[Line]) -> AnyJob:
+def _with_evaluations(job: Job, sets: list[str], history: Sequence[Line]) -> Job:
     """Each held-out set gets metrics of its own, so that no chart joins the values of two sets."""
-    sets = recorded or [_first_set(job)]
+    if not sets:  # For a run that has no record of its held-out sets, the token cache still has the last one.
+        cached = stored_entries(type(job.rows), job.rows.folder.parent.with_name("eval")).values()
+        sets = [next((_fingerprint(job, rows.digest) for rows in cached), "unknown")]
     while sets and not _evaluated(history, _prefix(len(sets))):  # a set that was never evaluated needs no name
         sets = sets[:-1]
     if job.held_out is None:
@@ -42,18 +44,11 @@ def _with_evaluations(job: AnyJob, recorded: list[str], history: Sequence[Line])
         sets = [*sets, ours]
     if (prefix := _prefix(sets.index(ours) + 1)) != _prefix(1):
         _log.warning("The run began with another held-out set, so the metrics of this one are named %s*.", prefix)
-    return dataclasses.replace(
-        job, held_out_sets=tuple(sets), eval_prefix=prefix, evaluated=_evaluated(history, prefix)
-    )
+    evaluated = _evaluated(history, prefix)
+    return dataclasses.replace(job, held_out_sets=tuple(sets), eval_prefix=prefix, evaluated=evaluated)
 
 
-def _first_set(job: AnyJob) -> str:
-    """For a run that has no record of its held-out sets, the token cache still has the last one."""
-    cached = stored_entries(type(job.rows), job.rows.folder.parent.with_name("eval")).values()
-    return next((_fingerprint(job, rows.digest) for rows in cached), "unknown")
-
-
-def _fingerprint(job: AnyJob, digest: str) -> str:
+def _fingerprint(job: Job, digest: str) -> str:
     """Prompts that are sampled at another temperature measure something else."""
     temperature = getattr(job.config, "eval_temperature", 0)
     return f"{digest} at {temperature}" if temperature else digest

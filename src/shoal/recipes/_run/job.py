@@ -3,28 +3,23 @@
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
-from shoal._data import StoredRows
 from shoal._lm import DEFAULT_SCOPE, Scope
 from shoal._step import OptimizerConfig
-from shoal.recipes._run.config import TrainConfig
 from shoal.recipes._run.loss import Loss
 from shoal.wire import Address
 
-Config = TypeVar("Config", bound=TrainConfig)
-Rows = TypeVar("Rows", bound=StoredRows[Any])
-
 
 @dataclass(frozen=True)
-class Job(Generic[Config, Rows]):
+class Job:
     """What the driver has worked out for a run. A recipe's `train` gets it.
 
     Attributes:
         recipe: The recipe's name.
-        config: The settings, with their defaults filled in.
+        config: The settings, as an instance of the recipe's `config`, with their defaults filled in.
         model_folder: Where the driver has the base model.
-        rows: The tokenized rows of `data`.
+        rows: The tokenized rows of `data`, as the recipe's `Setup.read` returned them.
         held_out: Those of `eval_data`.
         steps: The length of the whole run.
         seed: For the order of rows and for random draws. In a swarm, each peer has its own.
@@ -42,10 +37,10 @@ class Job(Generic[Config, Rows]):
     """
 
     recipe: str
-    config: Config
+    config: Any
     model_folder: Path
-    rows: Rows
-    held_out: Rows | None
+    rows: Any
+    held_out: Any
     steps: int
     seed: int
     optimizer: OptimizerConfig
@@ -71,6 +66,3 @@ def evaluated_in(row: Mapping[str, Any], prefix: str) -> set[int]:
     """The steps after which the evaluations in a line of metrics were made. The one before training is after step 0."""
     steps = {prefix: row["step"], f"initial_{prefix}": 0}
     return {step for start, step in steps.items() if any(name.startswith(start) for name in row)}
-
-
-AnyJob = Job[Any, Any]

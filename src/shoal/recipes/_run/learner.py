@@ -5,36 +5,15 @@ from typing import Any
 
 import torch
 
+from shoal import train
 from shoal._base import has_bfloat16
 from shoal._step import learning_rate
 from shoal.errors import ClusterError, UsageError
-from shoal.recipes._run.job import AnyJob, evaluated_in
+from shoal.recipes._run.job import Job, evaluated_in
 from shoal.recipes._run.loss import Loss, cross_entropy
 from shoal.recipes._run.loss_metrics import MeteredLoss
-from shoal.recipes._run.trained_model import Weights, load_trained_model
+from shoal.recipes._run.trained_model import ShardedModel, Weights, WholeModel
 from shoal.swarm import SwarmHook
-from shoal.train import (
-    Amend,
-    BatchSource,
-    ElasticLoop,
-    LoopHook,
-    Step,
-    StepBoundary,
-    Warn,
-    fetch_input_folder,
-    get_context,
-    get_device,
-    report,
-    send_to_controller,
-)
-
-
-def train_on_data(job: AnyJob) -> None:
-    """What each worker runs, unless the recipe has a `train` of its own."""
-    learner = Learner(job)
-    for step in learner.steps():
-        learner.report(step)
-    learner.export(job.rows.summary.stop_ids)
 
 
 class Learner:
@@ -51,20 +30,20 @@ class Learner:
             evaluation that a stop or a failure had left undone. Replace it if your source evaluates something else.
     """
 
-    def __init__(self, job: AnyJob, *, temperature: float = 1.0, dropout: bool = True) -> None:
+    def __init__(self, job: Job, *, temperature: float = 1.0, dropout: bool = True) -> None:
         check_device(job)
-        self._job, self._trained = job, load_trained_model(job, temperature, dropout)
+        kind = WholeModel if job.config.engine is None else ShardedModel
+        self._job, self._trained = job, kind(job, temperature, dropout)
         self._swarm = None if job.peer is None else SwarmHook(job.peer, self._trained)
         self._metered: MeteredLoss | None = None
         self._has_source = False
         self._evaluated = set(job.evaluated)
-        self.rows = job.rows.at(fetch_input_folder(job.rows.folder))
+        self.rows = job.rows.at(train.fetch_input_folder(job.rows.folder))
         self.model = self._trained.whole
-        self.held_out_metrics: Callable[[int, float | None], dict[str, Any]] = lambda _, loss: {
-            f"{job.eval_prefix}loss": loss
-        }
+        name = f"{job.eval_prefix}loss"
+        self.held_out_metrics: Callable[[int, float | None], dict[str, Any]] = lambda _, loss: {name: loss}
 
-    def steps(self, source: BatchSource | None = None, loss: Loss | None = None) -> ElasticLoop:
+    def steps(self, source: train.BatchSource | None = None, loss: Loss | None = None) -> train.ElasticLoop:
         """The run's steps. Iterate over them to train: each is yielded once all the workers have committed it.
 
         Args:
@@ -79,7 +58,7 @@ class Learner:
             loss = self._metered = MeteredLoss(loss)
         self._has_source, of_data = source is not None, {}
         if source is None:
-            held_out = job.held_out and job.held_out.at(fetch_input_folder(job.held_out.folder))
+            held_out = job.held_out and job.held_out.at(train.fetch_input_folder(job.held_out.folder))
             of_data = {"global_batch_size": config.batch_size, "shuffle": config.shuffle, "eval_dataset": held_out}
         owed = _OwedEvaluation(lambda step: job.owes_evaluation(step, self._evaluated), self._amend)
         return self._trained.loop(
@@ -95,7 +74,7 @@ class Learner:
             **of_data,
         )
 
-    def report(self, step: Step, **own: Any) -> None:
+    def report(self, step: train.Step, **own: Any) -> None:
         """Record a step's line of `metrics.jsonl`: the usual metrics, those that the loss returned, and your `own`.
 
         Yours replace usual ones of the same name, and None leaves one out.
@@ -122,7 +101,7 @@ class Learner:
         metrics |= of_loss | self._held_out_sums(0) | self._held_out_sums(step.index + 1)
         metrics = {name: value for name, value in metrics.items() if value is not None}
         self._evaluated |= evaluated_in(metrics, job.eval_prefix)
-        report(metrics)
+        train.report(metrics)
 
     def weights(self, *, everywhere: bool) -> Weights:
         """The trained tensors, whole and by name, some at a time. With LoRA they are the adapters.
@@ -145,30 +124,29 @@ class Learner:
         """Add an evaluation to the line of a step that has been reported."""
         self._evaluated.add(step)
         metrics = self.held_out_metrics(step, loss) | self._held_out_sums(step)
-        if get_context().get_world_rank() == 0:
-            send_to_controller(Amend(step, metrics))
+        if train.get_context().get_world_rank() == 0:
+            train.send_to_controller(train.Amend(step, metrics))
 
 
-class _OwedEvaluation(LoopHook):
+class _OwedEvaluation(train.LoopHook):
     """Makes up for an evaluation that a stop or a failure cut short, or that was asked for only at a resume."""
 
     def __init__(self, is_owed: Callable[[int], bool], record: Callable[[int, float | None], None]) -> None:
         self._is_owed, self._record = is_owed, record
         self._group: object = None
 
-    def before_step(self, boundary: StepBoundary) -> None:
+    def before_step(self, boundary: train.StepBoundary) -> None:
         if boundary.group is not self._group:  # only a resume or a broken group leaves an evaluation undone
             self._group, index = boundary.group, boundary.index
             if boundary.next_index == index and boundary.gather(self._is_owed(index), bool)[0]:
                 self._record(index, boundary.evaluate())
 
 
-def check_device(job: AnyJob) -> None:
-    if get_device().type != job.config.device:
+def check_device(job: Job) -> None:
+    if train.get_device().type != job.config.device:
         raise ClusterError("This worker was given a GPU that torch cannot use. Check the driver, or use --device cpu.")
-    if job.config.device == "cuda" and job.dtype == "bfloat16" and not has_bfloat16(get_device()):
+    if job.config.device == "cuda" and job.dtype == "bfloat16" and not has_bfloat16(train.get_device()):
         # The driver cannot know of a card that joins later, or that Ray does not name.
-        card = torch.cuda.get_device_name(get_device())
-        send_to_controller(
-            Warn("emulated_bfloat16", f"A worker's {card} only emulates bfloat16. --dtype float32 is faster on it.")
-        )
+        card = torch.cuda.get_device_name(train.get_device())
+        text = f"A worker's {card} only emulates bfloat16. --dtype float32 is faster on it."
+        train.send_to_controller(train.Warn("emulated_bfloat16", text))

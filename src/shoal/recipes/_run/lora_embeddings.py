@@ -5,12 +5,12 @@ from typing import Any
 
 from shoal._data import TokenizedRows
 from shoal._lm import Scope
-from shoal.recipes._run.job import AnyJob
+from shoal.recipes._run.job import Job
 
 _log = logging.getLogger("shoal")
 
 
-def choose_scope(job: AnyJob, tokenizer: Any) -> Scope:
+def choose_scope(job: Job, tokenizer: Any) -> Scope:
     if not job.config.lora:
         return Scope()
     from shoal._lm import unlearnable_tokens  # which imports torch
@@ -23,7 +23,7 @@ def choose_scope(job: AnyJob, tokenizer: Any) -> Scope:
     return Scope(tokens=tokens)
 
 
-def _trained_tokens(job: AnyJob, tokenizer: Any) -> set[int]:
+def _trained_tokens(job: Job, tokenizer: Any) -> set[int]:
     rows = job.rows
     if job.config.swarm is not None:  # Peers may have different rows, and must train the same weights.
         return set(tokenizer.added_tokens_decoder)

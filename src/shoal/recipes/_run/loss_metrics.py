@@ -85,9 +85,8 @@ def _checked(result: Any) -> tuple[Tensor, float, dict[str, float]]:
         raise UsageError(f"The recipe's loss returned a weight of {weight}. It counts tokens or examples.")
     for name in sums:
         if not isinstance(name, str) or _HELD_OUT_NAME.match(name):
-            raise UsageError(
-                f"The recipe's loss cannot name a metric {name!r}. Use text that does not begin with eval_."
-            )
+            fix = "Use text that does not begin with eval_."
+            raise UsageError(f"The recipe's loss cannot name a metric {name!r}. {fix}")
     return loss, weight, {name: _number(f"the metric {name!r}", value) for name, value in sums.items()}
 
 

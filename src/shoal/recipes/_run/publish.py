@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from shoal._base import copy_side_files, keep_aside, read_record, write_atomical
 from shoal._lm import fingerprint, remove_local_paths
 from shoal._runs import Callback, Result, RunDirectory, WriteRetrier, find_checkpoints
 from shoal.errors import ConfigError, RunDirectoryError
-from shoal.recipes._run.job import AnyJob
+from shoal.recipes._run.job import Job
 from shoal.recipes._run.untrained import untrained_error
 
 _log = logging.getLogger("shoal")
@@ -36,15 +35,13 @@ def check_can_publish(directory: RunDirectory) -> None:
 class Publisher(Callback):
     """Moves the exported model into place. As a callback, it runs before a pending Ctrl-C takes effect.
 
-    Args:
-        base: The fingerprint that the base model had when the driver started.
+    `base` is the fingerprint that the base model had when the driver started.
     """
 
-    def __init__(
-        self, job: AnyJob, directory: RunDirectory, tokenizer: Any, base: str, announce: Callable[[str], None]
-    ) -> None:
+    def __init__(self, job: Job, directory: RunDirectory, tokenizer: Any, base: str) -> None:
         self._job, self._directory, self._target = job, directory, directory.model
-        self._tokenizer, self._base, self._announce = tokenizer, base, announce
+        self._tokenizer, self._base = tokenizer, base
+        self.model: str | None = None  # where it is, once the run has ended with it in place
 
     def on_end(self, result: Result) -> None:
         exported = self._job.export_to
@@ -54,14 +51,14 @@ class Publisher(Callback):
         if result.error is None:
             self._directory.store()
         if holds_step(self._target, self._job.steps):
-            self._announce(self._directory.locate(self._target))
+            self.model = self._directory.locate(self._target)
 
     def _publish(self, exported: Path) -> None:
+        folder = self._job.model_folder
         try:
-            job = self._job
-            if job.config.lora and fingerprint(job.model_folder) != self._base:
+            if self._job.config.lora and fingerprint(folder) != self._base:
                 raise ConfigError(
-                    f"The model in {job.model_folder} has changed since this run started, and the adapter does not "
+                    f"The model in {folder} has changed since this run started, and the adapter does not "
                     "belong to these weights. Put the earlier ones back; the same command then exports the model."
                 )
             WriteRetrier(_log.warning).run(lambda: self._complete(exported))
@@ -71,7 +68,8 @@ class Publisher(Callback):
                 f"Cannot write {self._target}: {error}. Make room; the same command then exports the model again."
             ) from error
         finally:
-            self._keep_if_only_copy(exported)
+            if exported.exists():
+                self._keep_if_only_copy(exported)
 
     def _complete(self, exported: Path) -> None:
         job = self._job
@@ -84,9 +82,7 @@ class Publisher(Callback):
     def _keep_if_only_copy(self, exported: Path) -> None:
         """The staging area is about to be emptied, and may hold the only copy of the last step's weights."""
         step = self._job.steps
-        if exported.exists() and all(
-            one.manifest.step != step for one in find_checkpoints(self._directory.checkpoints)[0]
-        ):
+        if all(one.manifest.step != step for one in find_checkpoints(self._directory.checkpoints)[0]):
             with contextlib.suppress(OSError):
                 kept = keep_aside(self._directory.path, exported, f"step-{step}-unfinished")
                 _log.warning("No checkpoint has step %d, so its weights are kept in %s.", step, kept)

@@ -1,6 +1,5 @@
 """`Recipe`: everything that sets one way of training apart from another."""
 
-import functools
 import inspect
 import re
 from collections.abc import Callable
@@ -8,8 +7,19 @@ from dataclasses import KW_ONLY, dataclass
 
 from shoal.errors import ConfigError
 from shoal.recipes._run.config import TrainConfig
+from shoal.recipes._run.job import Job
 from shoal.recipes._run.loss import Loss
 from shoal.recipes._run.setup import Setup
+
+
+def train_on_data(job: Job) -> None:
+    """What each worker runs, unless the recipe has a `train` of its own."""
+    from shoal.recipes._run.learner import Learner  # which imports torch
+
+    learner = Learner(job)
+    for step in learner.steps():
+        learner.report(step)
+    learner.export(job.rows.summary.stop_ids)
 
 
 @dataclass(frozen=True)
@@ -26,7 +36,7 @@ class Recipe:
         config: The recipe's settings: `TrainConfig`, or a frozen dataclass that extends it.
         rates: The default learning rate, without and with LoRA.
         train: What each worker calls, with the `Job` and the arguments that `setup` adds. By default it trains on
-            the rows of `data`. Shoal's own are named as "module:function", so that only workers import them.
+            the rows of `data`.
         setup: What the driver does for the recipe, such as reading the data.
     """
 
@@ -35,23 +45,19 @@ class Recipe:
     _: KW_ONLY
     config: type[TrainConfig] = TrainConfig
     rates: tuple[float, float] = (2e-5, 2e-4)
-    train: Callable[..., None] | str = "shoal.recipes._run.learner:train_on_data"
+    train: Callable[..., None] = train_on_data
     setup: type[Setup] = Setup
 
     def __post_init__(self) -> None:
-        # A run directory records a trainer's run, and a sweep, under the last two names.
-        if (
-            not isinstance(self.name, str)
-            or not re.fullmatch(r"[\w-]+", self.name)
-            or self.name in ("trainer", "sweep")
-        ):
+        is_word = isinstance(self.name, str) and re.fullmatch(r"[\w-]+", self.name)
+        if not is_word or self.name in ("trainer", "sweep"):  # what a run directory records for those two
             raise ConfigError(f"A recipe's name must be one word, other than trainer or sweep, not {self.name!r}.")
         for field, base in (("config", TrainConfig), ("setup", Setup)):
             if not (isinstance(given := getattr(self, field), type) and issubclass(given, base)):
                 raise ConfigError(f"A recipe's {field} must be a class that extends {base.__name__}, not {given!r}.")
-        if not (callable(self.train) or is_shoals(self.train)):
+        if not callable(self.train):
             raise ConfigError(f"A recipe's train must be a function, not {self.train!r}.")
-        if self.loss is not None or self.train == Recipe.train:
+        if self.loss is not None or self.train is train_on_data:
             settings_of_loss(self)
 
 
@@ -77,15 +83,3 @@ def settings_of_loss(recipe: Recipe) -> list[str]:
         if is_setting:
             names.append(name)
     return names
-
-
-def loss_with_settings(recipe: Recipe, config: TrainConfig) -> Loss | None:
-    """The recipe's loss as a function of `(logprobs, rows)` alone."""
-    if recipe.loss is None or not (names := settings_of_loss(recipe)):
-        return recipe.loss
-    return functools.partial(recipe.loss, **{name: getattr(config, name) for name in names})
-
-
-def is_shoals(code: object) -> bool:
-    """Whether a function, a class or a "module:function" is Shoal's own."""
-    return (code if isinstance(code, str) else str(getattr(code, "__module__", ""))).startswith("shoal.")

@@ -1,82 +1,136 @@
-"""From settings as they were given to those that a run uses: absolute paths, and defaults filled in."""
+"""From settings as they were given to the `Job`: fills in the defaults that depend on the model, machine and data."""
 
 import dataclasses
-import math
-import os
+import functools
+import logging
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from shoal._base import absolute, expand, kept_exports, model_folder, require
-from shoal._data import DataOptions
-from shoal._lm import ModelSource
-from shoal._runs import url_of
+from shoal import engine
+from shoal._data import load_tokenizer
+from shoal._lm import FIRST_SCOPE, describe_model, preload_modules
+from shoal._runs import RunDirectory
+from shoal._step import OptimizerConfig
 from shoal.cluster import Cluster
-from shoal.engine import ModelAllocation
 from shoal.errors import ConfigError
-from shoal.recipes._rows_in_memory import IN_MEMORY
-from shoal.recipes._run.config import DataConfig, TrainConfig
-from shoal.recipes._run.job import Config
-from shoal.recipes._run.precision import choose_dtype
-from shoal.recipes._settings import flag, parse_workers
+from shoal.recipes._run.job import Job
+from shoal.recipes._run.recipe import Recipe, settings_of_loss
+from shoal.recipes._run.resume import RunIdentity, find_base
+from shoal.recipes._run.setup import Setup
+from shoal.recipes._run.tokenizing import OnProgress, tokenize
+from shoal.recipes._settings import parse_workers
+from shoal.train import PRELOAD
+
+# Below the first, a device is not kept busy. Above the second, memory grows and speed does not.
+_MICRO_BATCH_TOKENS = {"cpu": (256, 1024), "cuda": (1024, 8192)}
+_GPUS_ON_RAY = 8  # that a step is cut for, since the true number changes from one resume to the next
+
+_log = logging.getLogger("shoal")
 
 
-def locate(config: Config) -> Config:
-    """Make paths absolute, and refuse what is missing, and inputs that the run would replace."""
-    for tracker in config.report_to:
-        require(tracker, tracker)
-    # Another run's model/ may be gone, and this run may be based on an export that it has kept.
-    is_gone = not expand(config.model).exists() and bool(kept_exports(expand(config.model)))
-    model = None if is_gone else model_folder(config.model) and config.model
-    inputs = {"data": config.data, "eval_data": config.eval_data, "model": model}
-    paths: dict[str, Any] = {name: absolute(path) for name, path in inputs.items() if path}
-    out = url_of(config.out) or absolute(config.out.removeprefix("file://"))
-    for name, path in paths.items():
-        if inputs[name] == IN_MEMORY:
-            raise ConfigError(
-                f"That run's {name} was rows in memory. Give them again, or a file of them, as {flag(name)}."
-            )
-        if not Path(path).exists():
-            raise ConfigError(f"The data file {inputs[name]} does not exist.")
-        if Path(path).resolve().is_relative_to(os.path.realpath(Path(out, "model"))):
-            raise ConfigError(f"{flag(name)} {path} is where the run would put its own model. Choose another --out.")
-    return dataclasses.replace(config, out=out, **paths)
+def open_model(
+    recipe: Recipe, config: Any, cluster: Cluster, earlier: RunIdentity | None, revision: str | None
+) -> tuple[Setup, Any]:
+    """Read the model's config and tokenizer, and fill in the settings that depend on them and on the machine."""
+    warm_up = cluster.runtime.warm_up  # the fork server imports while this process does
+    of_engine = engine.worker_modules(config.engine) if config.engine else ()
+    warm_up((*PRELOAD, "shoal.recipes._run.learner", *recipe.setup.preload, *of_engine))
+    model, stored_revision = find_base(earlier, config.model) if earlier else (config.model, None)
+    source = describe_model(model, stored_revision or revision)
+    # A run of the first release keeps the template that made its tokens, and that release read no processor's.
+    tokenizer = load_tokenizer(model, source.revision, earlier is None or earlier.scope != FIRST_SCOPE)
+    warm_up(preload_modules(source.model_type, lora=bool(config.lora)))
+    if config.engine is not None:
+        engine.check_model(config.engine, source.folder, config.lora)
+    gpus = sum(node.gpus for node in cluster.nodes)
+    setup = recipe.setup(source, tokenizer, cluster, gpus, resuming=earlier is not None)
 
-
-def resolve(config: Config, source: ModelSource, cluster: Cluster, gpus: int, rate: float) -> Config:
-    on_gpus = uses_gpus(config, gpus)
-    workers = config.workers or default_workers(config) or (f"1:{gpus}" if on_gpus and gpus > 1 else "1")
+    on_gpus, workers = config.device == "cuda" or (config.device == "auto" and gpus > 0), config.workers
+    if workers is None and ":" in (config.engine or ""):  # An engine's name alone leaves the choice open.
+        workers = str(engine.ModelAllocation.from_str(config.engine).parallel.world_size)
+    config = dataclasses.replace(config, model=model, device="cuda" if on_gpus else "cpu", workers=workers)
+    config = setup.resolve(config)
+    workers = config.workers or (f"1:{gpus}" if on_gpus and gpus > 1 else "1")
     if on_gpus and config.cluster == "local":  # a Ray cluster may yet grow
         if not gpus:
             raise ConfigError("--device cuda was asked for, but torch sees no GPU here. Use --device cpu.")
         if gpus < parse_workers(workers, "--workers")[0]:
-            raise ConfigError(
-                f"--workers {workers} needs a GPU each, and there are {gpus}. Lower it, or use --device cpu."
-            )
-    return dataclasses.replace(
+            fix = "Lower it, or use --device cpu."
+            raise ConfigError(f"--workers {workers} needs a GPU each, and there are {gpus}. {fix}")
+    return setup, dataclasses.replace(
         config,
         workers=workers,
-        device="cuda" if on_gpus else "cpu",
-        dtype=cast(Any, choose_dtype(config.dtype, on_gpus, cluster)),
+        dtype=choose_dtype(config.dtype, on_gpus, cluster),
         epochs=None if config.steps else config.epochs or 1,
-        lr=rate if config.lr is None else config.lr,
+        lr=recipe.rates[bool(config.lora)] if config.lr is None else config.lr,
         lora_alpha=config.lora_alpha or 2.0 * config.lora or None,
     )
 
 
-def data_options(config: DataConfig, source: ModelSource) -> DataOptions:
-    context = source.context or math.inf
-    if config.max_length is not None and config.max_length > context:
-        raise ConfigError(f"--max-length {config.max_length} is more than the model's {context} positions. Lower it.")
-    names = {field.name for field in dataclasses.fields(DataOptions)} - {"context"}
-    return DataOptions(**{name: getattr(config, name) for name in names}, context=source.context)
+def plan(recipe: Recipe, setup: Setup, config: Any, directory: RunDirectory, on_progress: OnProgress) -> Job:
+    """Read the data, and fill in what depends on it. None of it may depend on the workers, or the result would too."""
+    rows, held_out = tokenize(setup, config, directory, on_progress)
+    steps_per_epoch = setup.steps_per_epoch(config, rows)
+    steps = config.steps or config.epochs * steps_per_epoch
+    warmup = int(0.03 * steps) if config.warmup_steps is None else config.warmup_steps
+    step_tokens, together = setup.tokens(config, rows)
+    least, most = _MICRO_BATCH_TOKENS[config.device]
+    gpus = setup.gpus if config.cluster == "local" else _GPUS_ON_RAY
+    parts = max(gpus - 1 if config.device == "cuda" else 0, 3)  # and a remainder makes one more
+    budget = config.micro_batch_tokens or int(min(max(step_tokens / parts, together, least), most))
+    config, loss = dataclasses.replace(config, warmup_steps=warmup, micro_batch_tokens=budget), recipe.loss
+    if loss is not None and (names := settings_of_loss(recipe)):
+        loss = functools.partial(loss, **{name: getattr(config, name) for name in names})
+    return Job(
+        recipe=recipe.name,
+        config=config,
+        loss=loss,
+        model_folder=setup.source.folder,
+        rows=rows,
+        held_out=held_out,
+        steps=steps,
+        steps_per_epoch=steps_per_epoch,
+        seed=config.seed,
+        optimizer=OptimizerConfig(
+            config.lr,
+            weight_decay=config.weight_decay,
+            max_grad_norm=config.max_grad_norm or None,
+            schedule=config.schedule,
+            warmup_steps=warmup,
+        ),
+        dtype=config.dtype,
+        export_to=directory.staging / "model",
+    )
 
 
-def uses_gpus(config: TrainConfig, gpus: int) -> bool:
-    return config.device == "cuda" or (config.device == "auto" and gpus > 0)
+def choose_dtype(given: str, on_gpus: bool, cluster: Cluster) -> str:
+    """Turns `--dtype` into "float32" or "bfloat16". It is the same on all workers, so the oldest card decides."""
+    dtype = {"fp32": "float32", "bf16": "bfloat16"}.get(given, given)
+    if not on_gpus or dtype == "float32":
+        return "float32" if dtype == "auto" else dtype
+    if not (cards := ", ".join(cluster.runtime.cards_without_bfloat16())):
+        return "bfloat16"
+    if dtype == "auto":
+        _log.info("Computing in float32, since these GPUs have no bfloat16: %s.", cards)
+        return "float32"
+    _log.warning(
+        "These GPUs have no bfloat16: %s. They emulate it, which saves memory but is slower than float32. "
+        "Unless memory is short, leave out --dtype bfloat16.",
+        cards,
+    )
+    return dtype
 
 
-def default_workers(config: TrainConfig) -> str | None:
-    """As many as the layout of `--engine` has. An engine's name alone leaves the choice open."""
-    if config.engine is None or ":" not in config.engine:
-        return None
-    return str(ModelAllocation.from_str(config.engine).parallel.world_size)
+def warn_of_settings(job: Job) -> None:
+    if (warmup := job.optimizer.warmup_steps) >= job.steps:
+        text = "--warmup-steps %d covers the whole run, so the learning rate never reaches --lr. Lower it below %d."
+        _log.warning(text, warmup, job.steps)
+    if job.config.device == "cpu" and job.dtype == "bfloat16" and not cpu_has_bfloat16():
+        _log.warning("This CPU has no bfloat16 instructions, so --dtype bfloat16 is far slower than float32.")
+
+
+def cpu_has_bfloat16() -> bool:
+    try:
+        return "bf16" in Path("/proc/cpuinfo").read_text()  # avx512_bf16 or amx_bf16; on Arm, bf16
+    except OSError:
+        return False

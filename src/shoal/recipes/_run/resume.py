@@ -1,9 +1,7 @@
 """Records what a recipe's run was started with, and refuses to resume it with anything else."""
 
 import logging
-import secrets
 import tomllib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
 
@@ -13,13 +11,13 @@ from shoal._base import expand, kept_exports, read_record
 from shoal._lm import FIRST_SCOPE, Scope, fingerprint, sampled_fingerprint
 from shoal._runs import (
     LIBRARY_KINDS,
-    ErrorStatus,
     Fact,
     Facts,
     Identity,
     RunDirectory,
     check_same_kind,
     differences,
+    facts_of_config,
     find_checkpoints,
     is_occupied,
     kind_fact,
@@ -31,8 +29,10 @@ from shoal._runs import (
 from shoal.errors import RunDirectoryError
 from shoal.recipes._rows_in_memory import as_recorded
 from shoal.recipes._run.config import Changeable, TrainConfig
-from shoal.recipes._run.job import AnyJob
+from shoal.recipes._run.job import Job
 from shoal.recipes._run.publish import holds_step
+from shoal.recipes._run.recipe import Recipe, settings_of_loss
+from shoal.recipes._run.setup import Setup
 from shoal.recipes._settings import flag
 
 REWARD_CODE, STOP_IDS = "reward_code", "stop_ids"
@@ -52,7 +52,7 @@ class _DataRecord(msgspec.Struct):
     warnings: list[str]
 
 
-class _RunIdentity(Identity):
+class RunIdentity(Identity):
     revisions: dict[str, str] = msgspec.field(default_factory=dict)
     """The commit of the model, by its name on the Hub."""
     seed: int | None = None
@@ -65,6 +65,10 @@ class _RunIdentity(Identity):
     """How long it was to be when it last started."""
     auto_dtype: bool = False
     """Whether it left its dtype to the machine."""
+
+    @property
+    def weights(self) -> str:
+        return str(self.facts["model"].value) if "model" in self.facts else ""
 
 
 def check_ours(directory: RunDirectory) -> None:
@@ -80,15 +84,17 @@ def check_ours(directory: RunDirectory) -> None:
             )
 
 
-def find_base(directory: RunDirectory, model: str) -> tuple[str, str | None]:
+def earlier_run(directory: RunDirectory) -> RunIdentity | None:
+    """What the run recorded, if it has results to go on from."""
+    return _read(directory) if is_occupied(directory.checkpoints) or is_occupied(directory.model) else None
+
+
+def find_base(stored: RunIdentity, model: str) -> tuple[str, str | None]:
     """The name or folder of the model that the run began with, and its commit if it is on the Hub.
 
     With these, a run still resumes after the model has changed on the Hub, or the run that exported it has trained on.
     """
-    if not has_results(directory):
-        return model, None
-    stored = _read(directory)
-    if (found := export_with(model, _stored_weights(stored).removeprefix(_EVERY_BYTE))) != model:
+    if (found := export_with(model, stored.weights.removeprefix(_EVERY_BYTE))) != model:
         _log.warning("%s no longer holds the model that this run began with. It goes on with %s.", model, found)
     return found, stored.revisions.get(model)
 
@@ -102,23 +108,7 @@ def export_with(model: str, weights: str) -> str:
     return model
 
 
-def stored_scope(directory: RunDirectory) -> Scope | None:
-    """The weights that the run began to train."""
-    return _read(directory).scope if has_results(directory) else None
-
-
-def held_out_sets(directory: RunDirectory) -> list[str]:
-    return _read(directory).held_out if has_results(directory) else []
-
-
-def seed_of(directory: RunDirectory, config: TrainConfig) -> int:
-    if config.swarm is None:
-        return config.seed
-    stored = _read(directory).seed if has_results(directory) else None
-    return secrets.randbits(63) if stored is None else stored
-
-
-def facts_of(job: AnyJob, weights: str) -> Facts:
+def facts_of(job: Job, weights: str) -> Facts:
     """What a resume may not change. `weights` is the model's fingerprint."""
     config, summary = job.config, job.rows.summary
     cut = f" at --max-length {config.max_length}" if config.max_length else ""
@@ -128,30 +118,29 @@ def facts_of(job: AnyJob, weights: str) -> Facts:
     return {
         **kind_fact(job.recipe),
         "model": Fact(_EVERY_BYTE + weights, f"{config.model} (weights {weights[:8]})"),
-        "data": Fact(
-            job.rows.digest,
-            f"{as_recorded(config.data)} ({size}, content {job.rows.digest[:8]})",
-        ),
-        "engine": _presence(config.engine),
-        "swarm": _presence(config.swarm),
+        "data": Fact(job.rows.digest, f"{as_recorded(config.data)} ({size}, content {job.rows.digest[:8]})"),
+        # Only their presence is compared: a run may change its engine or its swarm, but not gain or lose one.
+        "engine": Fact(config.engine is not None, config.engine or "not given"),
+        "swarm": Fact(config.swarm is not None, config.swarm or "not given"),
         **{name: Fact(value, str(value)) for name, value in settings.items()},
     }
 
 
-def check_same_run(
-    directory: RunDirectory,
-    job: AnyJob,
-    facts: Facts,
-    given: TrainConfig,
-    fixes_error: Callable[[Facts, ErrorStatus], bool],
-) -> None:
-    """Refuse to go on from results of other data, weights, code or settings, or to train over a later model.
+def facts_of_code(recipe: Recipe, config: TrainConfig) -> Facts:
+    """What a resume must keep of a user's recipe. Shoal's own code is left out, so that Shoal can be upgraded."""
+    own: dict[str, object] = {}
+    for name, code in (("loss", recipe.loss), ("train", recipe.train), ("setup", recipe.setup)):
+        if code is not None and not str(getattr(code, "__module__", "")).startswith("shoal."):
+            own[name] = code
+    if "loss" in own and (names := set(settings_of_loss(recipe)) - config.identity().keys()):
+        own["settings"] = {name: getattr(config, name) for name in names}
+    return {_OWN + name: fact for name, fact in facts_of_config(own).items()}
 
-    `fixes_error` tells whether the rewards' code has changed only where the error that stopped the run asked for a fix.
-    """
-    if not has_results(directory):
-        return
-    stored = _read(directory)
+
+def check_same_run(
+    stored: RunIdentity, directory: RunDirectory, job: Job, facts: Facts, given: TrainConfig, setup: Setup
+) -> None:
+    """Refuse to go on from results of other data, weights, code or settings, or to train over a later model."""
     check_same_kind(directory.location, stored, job.recipe, " ".join(_advice(directory)))
     _migrate(stored, directory, job, facts)
     done = steps_done(directory)
@@ -164,7 +153,7 @@ def check_same_run(
     allowed = {name for name in changes if _changeable_as(name) in given.may_change}
     if stored.auto_dtype and given.dtype == "auto":
         allowed.add("dtype")
-    if (error := directory.before.error) is not None and fixes_error(stored.facts, error):
+    if (error := directory.before.error) is not None and setup.fixes_error(stored.facts, error):
         allowed.add(REWARD_CODE)
     refused = {name: change for name, change in changes.items() if name not in allowed}
     if done > job.steps:
@@ -193,9 +182,9 @@ def can_train_on(directory: RunDirectory) -> bool:
     return any(one.fetch_and_check(directory) is None for one in reversed(recent))
 
 
-def record(directory: RunDirectory, job: AnyJob, facts: Facts, given: TrainConfig, revision: str | None) -> None:
+def record(directory: RunDirectory, job: Job, facts: Facts, given: TrainConfig, revision: str | None) -> None:
     """Write identity.json. Do so before config.toml, which is taken for a file of the user's if it is there alone."""
-    identity = _RunIdentity(facts=facts, revisions={job.config.model: revision} if revision else {})
+    identity = RunIdentity(facts=facts, revisions={job.config.model: revision} if revision else {})
     identity.seed, identity.scope = job.config.swarm and job.seed, job.scope
     identity.held_out, identity.steps, identity.auto_dtype = list(job.held_out_sets), job.steps, given.dtype == "auto"
     for file, rows in ((job.config.data, job.rows), (job.config.eval_data, job.held_out)):
@@ -210,19 +199,15 @@ def data_warnings(directory: RunDirectory) -> list[str]:
     return [f"{Path(record.file).name}: {warning}" for record in records for warning in record.warnings]
 
 
-def has_results(directory: RunDirectory) -> bool:
-    return is_occupied(directory.checkpoints) or is_occupied(directory.model)
-
-
-def _migrate(stored: _RunIdentity, directory: RunDirectory, job: AnyJob, facts: Facts) -> None:
+def _migrate(stored: RunIdentity, directory: RunDirectory, job: Job, facts: Facts) -> None:
     """Bring what an earlier version recorded to today's form. What it did not record is not compared."""
-    if not (weights := _stored_weights(stored)).startswith(_EVERY_BYTE):
+    if not stored.weights.startswith(_EVERY_BYTE):
         samples = [sampled_fingerprint(job.model_folder)]
         # The first release sampled model.safetensors even if the config named another file. Without an engine it
         # trained that other file, as runs do today. With one it did not, and so the base is no longer the same.
         if job.config.engine is None:
             samples.append(sampled_fingerprint(job.model_folder, standard_names=True))
-        if weights in samples:
+        if stored.weights in samples:
             stored.facts["model"] = facts["model"]
     if "dtype" not in stored.facts:
         try:
@@ -234,18 +219,10 @@ def _migrate(stored: _RunIdentity, directory: RunDirectory, job: AnyJob, facts: 
             stored.auto_dtype = isinstance(derived := settings.get("derived"), dict) and "dtype" in derived
 
 
-def _stored_weights(stored: _RunIdentity) -> str:
-    return str(stored.facts["model"].value) if "model" in stored.facts else ""
-
-
 def steps_done(directory: RunDirectory) -> int:
     exported = read_record(directory.model)
-    return max(
-        [
-            exported.step if exported else 0,
-            *(one.manifest.step or 0 for one in find_checkpoints(directory.checkpoints)[0]),
-        ]
-    )
+    saved = [one.manifest.step or 0 for one in find_checkpoints(directory.checkpoints)[0]]
+    return max([exported.step if exported else 0, *saved])
 
 
 def _advice(directory: RunDirectory) -> list[str]:
@@ -271,10 +248,5 @@ def _changeable_as(name: str) -> str:
     return "reward" if name == REWARD_CODE else name.replace("_", "-")
 
 
-def _presence(setting: str | None) -> Fact:
-    """A fact that compares only whether a setting is given: a run may change its engine or swarm, but not gain one."""
-    return Fact(setting is not None, setting or "not given")
-
-
-def _read(directory: RunDirectory) -> _RunIdentity:
-    return read_identity(directory.identity, directory.location, _RunIdentity)
+def _read(directory: RunDirectory) -> RunIdentity:
+    return read_identity(directory.identity, directory.location, RunIdentity)

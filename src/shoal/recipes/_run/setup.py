@@ -2,18 +2,24 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from shoal.errors import ShoalError
+from shoal import _data  # whose exports load at their first use
+from shoal._base import absolute, expand, kept_exports, model_folder, require
+from shoal._runs import ErrorStatus, Facts, url_of
+from shoal.errors import ConfigError, ShoalError
+from shoal.recipes._rows_in_memory import IN_MEMORY
+from shoal.recipes._run.config import DataConfig
+from shoal.recipes._run.job import Job
+from shoal.recipes._settings import flag
 
 if TYPE_CHECKING:  # `shoal --help` reads the recipes, and should not wait for these
     from shoal._lm import ModelSource
-    from shoal._runs import ErrorStatus, Facts
     from shoal.cluster import Cluster
-    from shoal.recipes._run.job import AnyJob
     from shoal.train import StageWork
 
 
@@ -27,6 +33,7 @@ class Extras:
         inputs: The names of further files that workers may fetch, by their folder.
         memory_advice: What else to lower if a worker runs out of memory.
         obstacle: Returns an error once something that all the processes need is lost. The run then fails with it.
+        saves_samples: Whether text from the data goes into `samples/`, which must then be as private as the data.
     """
 
     arguments: tuple[Any, ...] = ()
@@ -34,6 +41,7 @@ class Extras:
     inputs: Mapping[str, Sequence[str]] = field(default_factory=dict)
     memory_advice: str = ""
     obstacle: Callable[[], ShoalError | None] | None = None
+    saves_samples: bool = False
 
 
 @dataclass
@@ -59,20 +67,33 @@ class Setup:
     @staticmethod
     def locate(config: Any) -> Any:
         """Make the config's paths absolute, and check what can be checked before the slow imports."""
-        from shoal.recipes._run.resolving import locate
-
-        return locate(config)
+        for tracker in config.report_to:
+            require(tracker, tracker)
+        # Another run's model/ may be gone, and this run may be based on an export that it has kept.
+        is_gone = not expand(config.model).exists() and bool(kept_exports(expand(config.model)))
+        model = None if is_gone else model_folder(config.model) and config.model
+        inputs = {"data": config.data, "eval_data": config.eval_data, "model": model}
+        paths: dict[str, Any] = {name: absolute(path) for name, path in inputs.items() if path}
+        out = url_of(config.out) or absolute(config.out.removeprefix("file://"))
+        for name, path in paths.items():
+            if inputs[name] == IN_MEMORY:
+                fix = f"Give them again, or a file of them, as {flag(name)}."
+                raise ConfigError(f"That run's {name} was rows in memory. {fix}")
+            if not Path(path).exists():
+                raise ConfigError(f"The data file {inputs[name]} does not exist.")
+            if Path(path).resolve().is_relative_to(os.path.realpath(Path(out, "model"))):
+                fix = "Choose another --out."
+                raise ConfigError(f"{flag(name)} {path} is where the run would put its own model. {fix}")
+        return replace(config, out=out, **paths)
 
     def resolve(self, config: Any) -> Any:
-        """Fill in the recipe's own defaults. Those that all recipes have are filled in afterwards."""
+        """Fill in the recipe's own defaults. `device` is already chosen. The other shared ones come afterwards."""
         return config
 
     def read(self, config: Any, path: Path, cache: Path, on_progress: Callable[[int], None]) -> Any:
         """Tokenize a data file into the folder `cache`, and return its rows. `on_progress` takes the count so far."""
-        from shoal._data import prepare
-        from shoal.recipes._run.resolving import data_options
-
-        return prepare(path, self.tokenizer, data_options(config, self.source), cache, on_progress, self.resuming)
+        options = data_options(config, self.source)
+        return _data.prepare(path, self.tokenizer, options, cache, on_progress, self.resuming)
 
     def steps_per_epoch(self, config: Any, rows: Any) -> int:
         """How many steps one pass over the rows takes."""
@@ -82,18 +103,22 @@ class Setup:
         """How many tokens a step computes, and how many should fit in one micro-batch. They size micro-batches."""
         return min(config.batch_size, len(rows)) * rows.summary.tokens / len(rows), 0
 
-    def own_facts(self, job: "AnyJob") -> "Facts":
+    def own_facts(self, job: Job) -> Facts:
         """What else a resume may not change, such as the user's code that the recipe calls."""
         return {}
 
-    def fixes_error(self, before: "Facts", error: "ErrorStatus") -> bool:
+    def fixes_error(self, before: Facts, error: ErrorStatus) -> bool:
         """Whether that code differs from the stored facts only where the error that stopped the run asked for it."""
         return False
 
-    def saves_samples(self, config: Any) -> bool:
-        """Whether the run copies text from the data into `samples/`, which must then be as private as the data."""
-        return False
-
-    def beside(self, job: "AnyJob") -> contextlib.AbstractContextManager[Extras]:
+    def beside(self, job: Job) -> contextlib.AbstractContextManager[Extras]:
         """Start what must run beside the workers, and stop it when the block ends."""
         return contextlib.nullcontext(Extras())
+
+
+def data_options(config: DataConfig, source: "ModelSource") -> "_data.DataOptions":
+    context = source.context or math.inf
+    if config.max_length is not None and config.max_length > context:
+        raise ConfigError(f"--max-length {config.max_length} is more than the model's {context} positions. Lower it.")
+    names = {one.name for one in fields(_data.DataOptions)} - {"context"}
+    return _data.DataOptions(**{name: getattr(config, name) for name in names}, context=source.context)

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 import os
+import secrets
 import shlex
 import threading
 from collections.abc import Callable, Iterator
@@ -17,8 +18,8 @@ from shoal._runs import Facts, RunDirectory, url_of
 from shoal.cluster import Cluster
 from shoal.errors import ClusterError, ConfigError, RunDirectoryError
 from shoal.recipes._run.config import DataConfig, TrainConfig
-from shoal.recipes._run.job import AnyJob
-from shoal.recipes._run.resume import has_results
+from shoal.recipes._run.job import Job
+from shoal.recipes._run.resume import RunIdentity
 from shoal.recipes._settings import flag, settings_of
 
 if TYPE_CHECKING:
@@ -39,8 +40,9 @@ class Member:
     secret_file: Path | None
     trained: threading.Event
     is_newcomer: bool
+    seed: int
 
-    def enter(self, job: AnyJob, given: TrainConfig, weights: str, code: Facts, say: Callable[[str], None]) -> AnyJob:
+    def enter(self, job: Job, given: TrainConfig, weights: str, code: Facts, say: Callable[[str], None]) -> Job:
         """Join the peers if they train the same thing, and `say` how others can. `code` is that of a user's recipe."""
         from shoal.swarm import RoundConfig
 
@@ -54,18 +56,17 @@ class Member:
             facts["the tokens whose embeddings LoRA trains"] = str(list(job.scope.tokens))
         rounds = (config.swarm_steps, config.swarm_lr, config.swarm_momentum)
         plan = RoundConfig(job.steps, *rounds, config.swarm_min_peers, config.swarm_wait, config.swarm_timeout)
-        self.service.enter(
-            plan, facts | {flag(name): value for name, value in agreed.items()}, needs_company=self.is_newcomer
-        )
+        facts |= {flag(name): value for name, value in agreed.items()}
+        self.service.enter(plan, facts, needs_company=self.is_newcomer)
         say(self._invitation(job, given, {*agreed, *settings_of(DataConfig), "batch_size", "swarm_wait"}, bool(code)))
-        return dataclasses.replace(job, peer=self.service.address)
+        return dataclasses.replace(job, peer=self.service.address, seed=self.seed)
 
     def wait_for_other_peers(self) -> None:
         """After training, stay until slower peers have fetched the final weights."""
         self.trained.set()
         self.service.wait_for_other_peers()
 
-    def _invitation(self, job: AnyJob, given: TrainConfig, names: set[str], is_users: bool) -> str:
+    def _invitation(self, job: Job, given: TrainConfig, names: set[str], is_users: bool) -> str:
         """The command that joins this swarm, or for a user's recipe, which has no command, the call."""
         settings = {"swarm": ",".join(self.service.links.addresses), "steps": job.steps}
         for name, setting in settings_of(type(given)).items():
@@ -85,19 +86,19 @@ class Member:
 
 
 @contextlib.contextmanager
-def reached(config: TrainConfig, directory: RunDirectory, cluster: Cluster) -> Iterator[Member]:
+def reached(config: Any, directory: RunDirectory, cluster: Cluster, earlier: RunIdentity | None) -> Iterator[Member]:
     """Listen, and connect to the swarm. Call it before anything slow, so that a bad address is refused at once."""
     require("hivemind", "swarm")
     listen = _host_and_port("--swarm-listen", config.swarm_listen or "0", "0.0.0.0")
     announce = None if config.swarm_announce is None else _host_and_port("--swarm-announce", config.swarm_announce, "")
-    folder, founds, resumes = directory.path / "swarm", config.swarm == "new", has_results(directory)
+    folder, founds = directory.path / "swarm", config.swarm == "new"
     if url_of(directory.location):  # its local copy is removed at every stop
         folder = cache_folder() / "swarms" / directory.path.name
     secret, secret_file = _secret(config, folder / "secret", may_make=founds)
 
     from shoal.swarm import PeerService, addresses, has_met_peers
 
-    given = [] if founds else addresses("--swarm", config.swarm or "", of_peers=True)
+    given = [] if founds else addresses("--swarm", config.swarm, of_peers=True)
     if not (founds or given):
         raise ConfigError(f"--swarm must be new, or a peer's address, not {config.swarm!r}.")
 
@@ -115,12 +116,13 @@ def reached(config: TrainConfig, directory: RunDirectory, cluster: Cluster) -> I
         if service.has_reached_any:
             if silent:
                 _log.warning("Joined the swarm, but cannot reach %s.", silent)
-        elif silent and not resumes:
+        elif silent and earlier is None:
             fix = "Check that the peer is running, and that its port is open to this machine."
             raise ClusterError(f"Cannot reach the swarm at {silent}. {fix}")
         elif silent or has_met_peers(folder):
             _log.warning("Cannot reach %s. This peer goes on, and keeps trying.", silent or "the peers that it knew")
-        yield Member(service, secret_file, trained, is_newcomer=not (founds or resumes))
+        seed = secrets.randbits(63) if earlier is None or earlier.seed is None else earlier.seed
+        yield Member(service, secret_file, trained, is_newcomer=not founds and earlier is None, seed=seed)
 
 
 def _secret(config: TrainConfig, own: Path, *, may_make: bool) -> tuple[str, Path | None]:

@@ -1,26 +1,21 @@
-"""The model that a worker trains: all of it, or with `--engine` a shard. Only this module knows the difference."""
+"""The model that a worker trains: all of it, or with `--engine` a shard. Only this module knows the difference.
+
+Both classes have the same methods, and every worker makes the same calls. `Learner` and the swarm's hook say what they
+do. Neither class calls `cross_entropy`: the output head computes that loss together with its gradient.
+"""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shoal._lm import (
-    PackedRows,
-    TargetLoss,
-    explain_write_errors,
-    export_model,
-    load_model,
-    named_parameters,
-    without_dropout,
-)
+from shoal._lm import TargetLoss, explain_write_errors, export_model, load_model, named_parameters, without_dropout
 from shoal._step import WarmupDecay, adamw, gather
 from shoal.engine import TrainEngineConfig, engine_class
-from shoal.recipes._run.job import AnyJob
+from shoal.recipes._run.job import Job
 from shoal.recipes._run.loss import Loss, Row, cross_entropy
 from shoal.train import ElasticLoop, fetch_input_folder, get_context, get_device, write_folder_to_driver
 
@@ -30,52 +25,8 @@ Weights = Iterable[Mapping[str, Tensor]]
 _CHUNK_ELEMENTS = 1 << 26
 
 
-class TrainedModel(ABC):
-    """Every worker makes the same calls. `Learner` and the swarm's hook say what the methods do."""
-
-    whole: nn.Module | None = None
-
-    @abstractmethod
-    def loop(self, data: Any, loss: Loss, **options: Any) -> ElasticLoop:
-        """A loop over examples. `cross_entropy` is not called: the output head computes it with its gradient."""
-
-    @abstractmethod
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Those of the trained tensors, sorted by name."""
-
-    def weights(self, *, everywhere: bool) -> Weights:
-        names: list[str] = []
-        filled = 0
-        for name, shape in self.shapes().items():
-            if names and filled + math.prod(shape) > _CHUNK_ELEMENTS:
-                yield self._collect(names, everywhere)
-                names, filled = [], 0
-            names.append(name)
-            filled += math.prod(shape)
-        yield self._collect(names, everywhere)
-
-    @abstractmethod
-    def _collect(self, names: list[str], everywhere: bool) -> dict[str, Tensor]: ...
-
-    @abstractmethod
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None: ...
-
-    @abstractmethod
-    def reschedule(self, index: int) -> None:
-        """Take the learning rate of this step."""
-
-    @abstractmethod
-    def export(self, to: Path, stop_ids: Sequence[int]) -> None: ...
-
-
-def load_trained_model(job: AnyJob, temperature: float, dropout: bool) -> TrainedModel:
-    return (_Whole if job.config.engine is None else _Sharded)(job, temperature, dropout)
-
-
-class _Whole(TrainedModel):
-    whole: nn.Module
-
-    def __init__(self, job: AnyJob, temperature: float, dropout: bool) -> None:
+class WholeModel:
+    def __init__(self, job: Job, temperature: float, dropout: bool) -> None:
         self._job, config = job, job.config
         self.whole = load_model(
             str(fetch_input_folder(job.model_folder)),
@@ -96,11 +47,11 @@ class _Whole(TrainedModel):
         self._trained = {name: one for name, one in sorted(named_parameters(self.whole).items()) if one.requires_grad}
 
     def loop(self, data: Any, loss: Loss, **options: Any) -> ElasticLoop:
-        def collate(examples: list[Any]) -> tuple[PackedRows, list[Row]]:
+        def collate(examples: list[Any]) -> tuple[Any, list[Row]]:
             rows = _rows_of(examples)
             return self._scorer.collate([(row.input_ids, row.loss_mask) for row in rows]), rows
 
-        def loss_fn(model: nn.Module, batch: tuple[PackedRows, list[Row]]) -> Any:
+        def loss_fn(model: nn.Module, batch: tuple[Any, list[Row]]) -> Any:
             packed, rows = batch
             if loss is cross_entropy:
                 return self._scorer(model, packed)
@@ -122,8 +73,8 @@ class _Whole(TrainedModel):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(one.shape) for name, one in self._trained.items()}
 
-    def _collect(self, names: list[str], everywhere: bool) -> dict[str, Tensor]:
-        return {name: self._trained[name] for name in names}
+    def weights(self, *, everywhere: bool) -> Weights:
+        return ({name: self._trained[name] for name in names} for names in _in_chunks(self.shapes()))
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, values in weights:
@@ -141,8 +92,10 @@ class _Whole(TrainedModel):
             write_folder_to_driver(to.name, write)
 
 
-class _Sharded(TrainedModel):
-    def __init__(self, job: AnyJob, temperature: float, dropout: bool) -> None:
+class ShardedModel:
+    whole = None
+
+    def __init__(self, job: Job, temperature: float, dropout: bool) -> None:
         config = job.config
         settings = TrainEngineConfig(
             fetch_input_folder(job.model_folder),
@@ -171,15 +124,14 @@ class _Sharded(TrainedModel):
             targets = (torch.tensor(mask[1:]) for mask in columns["loss_mask"])
             return loss([row[mask] for row, mask in zip(logprobs, targets, strict=True)], columns["row"])
 
-        return ElasticLoop(
-            self._engine, data, None if loss is cross_entropy else loss_fn, collate_fn=collate, **options
-        )
+        own = None if loss is cross_entropy else loss_fn
+        return ElasticLoop(self._engine, data, own, collate_fn=collate, **options)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return self._state.shapes()
 
-    def _collect(self, names: list[str], everywhere: bool) -> dict[str, Tensor]:
-        return self._state.weights(names, everywhere=everywhere)
+    def weights(self, *, everywhere: bool) -> Weights:
+        return (self._state.weights(names, everywhere=everywhere) for names in _in_chunks(self.shapes()))
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self._state.load(weights)
@@ -194,6 +146,18 @@ class _Sharded(TrainedModel):
             lambda folder: self._state.export(folder, stop_ids),
             agree=lambda again: gather(link, again, bool)[0],
         )
+
+
+def _in_chunks(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[list[str]]:
+    names: list[str] = []
+    filled = 0
+    for name, shape in shapes.items():
+        if names and filled + math.prod(shape) > _CHUNK_ELEMENTS:
+            yield names
+            names, filled = [], 0
+        names.append(name)
+        filled += math.prod(shape)
+    yield names
 
 
 def _rows_of(examples: list[Any]) -> list[Row]:

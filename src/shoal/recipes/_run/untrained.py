@@ -3,16 +3,17 @@
 The run's metrics decide that. They outlive every worker and every resume, and a replay cuts them back with the weights.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shoal.errors import DataError
-from shoal.recipes._run.job import AnyJob
+from shoal.recipes._run.job import Job
 
 Line = Mapping[str, Any]
 
 
-def untrained_error(job: AnyJob, history: Sequence[Line]) -> DataError | None:
+def untrained_error(job: Job, history: Sequence[Line]) -> DataError | None:
     """The error for a finished run that trained nothing. A step whose metrics are gone counts as trained."""
     # A swarm's peer leaves out the steps that it was too late for. Its last row tells of the others' work.
     needed = range(1, job.steps + 1) if job.peer is None else [job.steps]
@@ -43,7 +44,7 @@ def _cause(history: Sequence[Line]) -> str:
             f"Rewards failed on {failed:,} of the completions, and the others of each prompt had equal rewards or "
             "none. Fix the reward: its errors are in samples/ and logs/."
         )
-    if all(_is_missing(row["reward"]) for row in history):
+    if all(row["reward"] is None or math.isnan(row["reward"]) for row in history):  # A stored NaN is read as None.
         return (
             "Every reward gave None for every completion. Make a --reward return a number for the rows that it can "
             "score, and check the columns that it reads."
@@ -53,8 +54,3 @@ def _cause(history: Sequence[Line]) -> str:
         "A task that the model sometimes gets right and sometimes wrong, partial credit, or a higher --steps, "
         "--group-size, --temperature or --max-new-tokens may make them differ."
     )
-
-
-def _is_missing(value: float | None) -> bool:
-    """A NaN that has been read back from a file is None."""
-    return value is None or value != value

@@ -96,16 +96,14 @@ def _tuning(path: Path, options: TuneTable, space: dict[str, Any]) -> tune.TuneC
         raise ConfigError(f"{path}: the metric {metric} needs eval_data, since no rows are held out unless given.")
     if metric.startswith("eval_") and options.scheduler and "eval_every" not in space:
         raise ConfigError(f"{path}: the scheduler would see {metric} only when a trial ends. Set eval_every.")
-    halving = tune.ASHAScheduler(
-        time_attr="step", grace_period=options.grace_period, reduction_factor=options.reduction_factor
-    )
+    rungs: dict[str, Any] = {"grace_period": options.grace_period, "reduction_factor": options.reduction_factor}
     return tune.TuneConfig(
         metric=metric,
         mode=mode,
         num_samples=options.num_samples,
         max_concurrent_trials=options.max_concurrent_trials,
         search_alg=tune.OptunaSearch(options.n_startup_trials) if options.search_alg == "tpe" else None,
-        scheduler=halving if options.scheduler else None,
+        scheduler=tune.ASHAScheduler(time_attr="step", **rungs) if options.scheduler else None,
         time_budget_s=options.time_budget_s,
         seed=options.seed,
     )

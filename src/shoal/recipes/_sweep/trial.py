@@ -1,6 +1,5 @@
 """Runs a sweep's file. Each trial is a recipe's driver, on this machine, whose run is in the trial's folder."""
 
-import dataclasses
 import functools
 import logging
 import os
@@ -10,11 +9,10 @@ from typing import Any
 from shoal import tune
 from shoal._base import Screen, absolute
 from shoal._lm import preload_modules
-from shoal._runs import Callback, Checkpoint, Result, RunDirectory
+from shoal._runs import Callback, Checkpoint, RunDirectory
 from shoal.errors import ConfigError
 from shoal.recipes._progress import Display
-from shoal.recipes._run import Recipe, TrainConfig, cluster_for, data_warnings, launch
-from shoal.recipes._settings import build
+from shoal.recipes._run import Recipe, TrainConfig, cluster_for, data_warnings, launch, load_config
 from shoal.recipes._sweep.file import SweepFile
 from shoal.recipes._sweep.inputs import Inputs
 from shoal.train import PRELOAD
@@ -32,12 +30,8 @@ def run_sweep(sweep: SweepFile, watcher: Callback, *, retry_failed: bool) -> tun
     callbacks = [watcher, _DataWarnings(directory)]
     run_config = tune.RunConfig(directory.path.name, directory.path.parent, callbacks, echo_logs=False)
     with cluster_for(config) as cluster:
-        spec = SweepSpec(
-            Trainable(trial, {}, preload, trains=True), Space(sweep.space), sweep.tuning, run_config, cluster
-        )
-        return fit_sweep(
-            dataclasses.replace(spec, resume_errored=retry_failed, edit_resume_check=inputs.edit_resume_check)
-        )
+        parts = Trainable(trial, {}, preload, trains=True), Space(sweep.space), sweep.tuning, run_config, cluster
+        return fit_sweep(SweepSpec(*parts, resume_errored=retry_failed, edit_resume_check=inputs.edit_resume_check))
 
 
 def run_of(trial_folder: str | Path) -> Path:
@@ -49,12 +43,12 @@ def _first_valid(sweep: SweepFile) -> TrainConfig:
     space, errors = Space(sweep.space), []
     for number in range(_CHECKED_TRIALS):
         try:
-            config = build(sweep.recipe.config, {}, space.config(space.draw(sweep.tuning.seed, number)) | sweep.shared)
+            settings = space.config(space.draw(sweep.tuning.seed, number)) | sweep.shared
+            config = load_config(sweep.recipe.config, None, settings)
             sweep.recipe.setup.locate(config)
+            return config
         except ConfigError as error:
             errors.append(error)
-        else:
-            return config
     raise errors[0]
 
 
@@ -63,8 +57,12 @@ def _run_trial(recipe: Recipe, shared: dict[str, Any], cwd: str, inputs: Inputs,
     inputs.check(settings)
     model, revision = inputs.base(settings["model"])
     out = run_of(tune.get_context().get_trial_dir())
-    config = build(recipe.config, {}, settings | shared | {"model": model, "out": out})
-    launch(recipe, config, _TrialDisplay(Screen(quiet=True)), callbacks=[tune.TuneReportCallback()], revision=revision)
+    config = load_config(recipe.config, None, settings | shared | {"model": model, "out": out})
+    display = Display(Screen(quiet=True))
+    result, _ = launch(recipe, config, display, [tune.TuneReportCallback()], revision)
+    if not display.has_started:  # The sweep was killed before it learnt that this trial had finished.
+        for row in result.history:
+            tune.report(row)
 
 
 class _DataWarnings(Callback):
@@ -83,10 +81,3 @@ class _DataWarnings(Callback):
             if warning not in self._said:
                 self._said.add(warning)
                 _log.warning("%s", warning)
-
-
-class _TrialDisplay(Display):
-    def already_finished(self, model: str) -> None:
-        """The sweep was killed before it learnt that this trial had finished, so report its metrics again."""
-        for row in Result.from_path(Path(model).parent).history:
-            tune.report(row)
