@@ -149,7 +149,9 @@ def test_a_disk_without_links_loses_nothing(tmp_path, monkeypatch, caplog):
 
     monkeypatch.setattr(shutil, "copy2", copy_a_part)
     save_and_publish(run, 3)
-    assert contents(run / "model").keys() == {exports.RECORD, *export_of(3)} and holds(run / "model", export_of(3))
+    assert contents(run / "model").keys() == {exports.EXPORT_RECORD, *export_of(3)} and holds(
+        run / "model", export_of(3)
+    )
     assert holds(run / "exports/step-2", STAYING) and "exports/step-2: .git/, README.md" in caplog.text
 
 
@@ -178,8 +180,10 @@ def test_an_export_is_completed_once_there_is_room_again(sft, tmp_path, monkeypa
     monkeypatch.setattr(exports, "flush_to_disk", fail_once)
     assert "Trying again" in sft("--steps", 1, "--lora", 2).err
     record = exports.read_record(model)
-    assert [name for name in files_in(model) if not exports.is_as_written(model, name, record)] == [exports.RECORD]
-    assert exports.RECORD not in record.files
+    assert [name for name in files_in(model) if not exports.is_as_written(model, name, record)] == [
+        exports.EXPORT_RECORD
+    ]
+    assert exports.EXPORT_RECORD not in record.files
 
 
 def test_an_export_that_cannot_be_completed_is_kept_if_no_checkpoint_has_its_weights(sft, tmp_path, monkeypatch):
@@ -254,7 +258,7 @@ def test_an_export_while_the_hub_is_down_has_the_pinned_commits_files(sft, model
     after = contents(run / "model")
     changed = {name for name in before | after if before.get(name) != after.get(name)}
     assert changed - {"adapter/adapter_config.json"} == {
-        exports.RECORD,
+        exports.EXPORT_RECORD,
         "model.safetensors",
         "adapter/adapter_model.safetensors",
     }
