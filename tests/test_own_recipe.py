@@ -16,7 +16,7 @@ from shoal import recipes
 from shoal._lm import Scope
 from shoal._runs import Fact
 from shoal.errors import ConfigError, ShoalError, UsageError
-from shoal.recipes import Job, Learner, Recipe, Row, cross_entropy, run_recipe
+from shoal.recipes import GRPOSetup, Job, Learner, Recipe, Row, cross_entropy, run_recipe
 from shoal.recipes._run.loss_metrics import MeteredLoss
 from shoal.recipes._run.swarm import Member
 from shoal.train import BatchSource, Callback
@@ -239,3 +239,12 @@ def test_a_wrong_result_is_explained(result, words):
 def test_a_recipe_that_cannot_work_is_refused_as_it_is_made(fields, words):
     with pytest.raises(ConfigError, match=words):
         Recipe(**{"name": "mine", "loss": cross_entropy} | fields)
+
+
+def test_a_setting_may_have_the_name_of_a_field_of_the_rollouts(model):  # noqa: F811
+    config = SimpleNamespace(rewards=[], kl=0.0, reference="mine", queue="mine")
+    unset = dict.fromkeys(field.name for field in dataclasses.fields(Job))
+    rows = SimpleNamespace(summary=SimpleNamespace(stop_ids=[]))
+    job = Job(**unset | {"config": config, "rows": rows, "model_folder": model})
+    settings = GRPOSetup(None, SimpleNamespace(eos_token_id=1), None, 0, False).rollout_settings(job)
+    assert (settings.reference, settings.queue, settings.config.reference) == (False, "", "mine")

@@ -80,10 +80,10 @@ class GRPOSetup(Setup):
         return _run.REWARD_CODE in before and self._code.fixes_error(before[_run.REWARD_CODE], error)
 
     def rollout_settings(self, job: _run.Job) -> RolloutSettings:
-        """Most are the job's or the config's value of the same name. Override this to pass in another sampler."""
-        known = vars(job.config) | vars(job)
+        """How the run samples and scores. Override this to pass in another sampler."""
+        of_job = ("config", "held_out", "eval_prefix", "steps", "steps_per_epoch", "seed", "dtype")
         return RolloutSettings(
-            **{field.name: known[field.name] for field in dataclasses.fields(RolloutSettings) if field.name in known},
+            **{name: getattr(job, name) for name in of_job},
             prompts=job.rows,
             rewards=job.config.rewards,
             stop_ids=self._stop_ids(job),
