@@ -142,7 +142,6 @@ def test_unknown_columns_get_advice(seen, row, options, message):
     ("options", "message"),
     [
         ({"format": "csv"}, "--format is 'csv'. Use one of: auto, messages"),
-        ({"max_length": 1}, "--max-length"),
         ({"text_column": "a", "prompt_column": "b"}, "--prompt-column and --text-column"),
         ({"format": "text", "messages_column": "a"}, "--messages-column and --format text"),
         ({"prompt_column": "a", "completion_column": "A"}, "both"),

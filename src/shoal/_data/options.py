@@ -38,8 +38,6 @@ class DataOptions:
     def __post_init__(self) -> None:
         if self.format not in ROW_FORMATS:
             raise ConfigError(f"--format is {self.format!r}. Use one of: {', '.join(ROW_FORMATS)}.")
-        if self.max_length is not None and self.max_length < 2:
-            raise ConfigError(f"--max-length is {self.max_length}. A row needs at least 2 tokens.")
         if not self.allowed_formats():
             flags = [*self._named_columns(), *([] if self.format == "auto" else [f"--format {self.format}"])]
             raise ConfigError(f"{' and '.join(flags)} describe different kinds of row. Keep one kind.")

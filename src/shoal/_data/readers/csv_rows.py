@@ -1,6 +1,7 @@
 """Reads CSV and TSV, with any of the usual delimiters."""
 
 import csv
+import operator
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -66,6 +67,7 @@ def read_delimited(path: Path, text: TextIO, header: Header) -> Iterator[RawRow]
     padded = header.delimiter + " " in header_text
     rows = csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=padded, strict=True)
     width = max((index for index, name in enumerate(header.names, 1) if name.strip()), default=0)
+    keys = [*map(column_key, header.names)]
     while True:
         place, room = Place(path, header.line + rows.line_num + 1), MAX_ROW_SIZE
         try:
@@ -75,7 +77,8 @@ def read_delimited(path: Path, text: TextIO, header: Header) -> Iterator[RawRow]
         except csv.Error as error:
             raise place.error(f"the row's quotes do not match ({error}). {_QUOTING_ADVICE}") from None
         # Files joined with `cat` repeat their header.
-        if not any(cell.strip() for cell in cells) or _repeats(header, cells):
+        is_header = len(cells) == len(keys) > 1 and all(map(operator.eq, map(column_key, cells), keys))
+        if is_header or not any(cell.strip() for cell in cells):
             continue
         if has_ended:
             raise place.error("text follows the Markdown fence that ends the table. Remove that text, or the fences.")
@@ -88,9 +91,3 @@ def read_delimited(path: Path, text: TextIO, header: Header) -> Iterator[RawRow]
             )
         pairs = zip(header.names, cells, strict=False)
         yield RawRow.from_pairs(place, ((name, cell) for name, cell in pairs if name.strip()))
-
-
-def _repeats(header: Header, cells: list[str]) -> bool:
-    return len(cells) == len(header.names) > 1 and all(
-        column_key(cell) == column_key(name) for cell, name in zip(cells, header.names, strict=True)
-    )

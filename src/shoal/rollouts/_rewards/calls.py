@@ -161,7 +161,7 @@ class _UsersReward:
         try:
             result = self._function(**arguments)
             if inspect.isawaitable(result):
-                result = self._runner.run(_awaited(result))
+                result = self._runner.run(asyncio.wait_for(result, None))  # `run` takes only coroutines
             if len(completions) == 1 and getattr(result, "ndim", None) == 0:  # as after `squeeze`
                 result = [result]
             result = list(result) if isinstance(result, Iterator) else _plain(result)
@@ -246,10 +246,6 @@ class _Log:
             result.logged = {name: sum(values) / len(values) for name, values in self._metrics.items()}
             result.extra = {column: values[index] for column, values in self._extra.items()}
         return results
-
-
-async def _awaited(result: Any) -> Any:
-    return await result
 
 
 def _plain(value: Any) -> Any:
