@@ -6,7 +6,6 @@ import msgspec
 
 from shoal._runs import FileServerAddress, StagedFiles
 from shoal._supervision import Raised
-from shoal.cluster import Exited, Node
 
 
 class Message(msgspec.Struct, tag=True):
@@ -18,7 +17,7 @@ class Question(Message, kw_only=True):
     """The number that its `Answer` will carry. With 0, none is wanted."""
 
 
-# From a trial, about itself.
+# From a trial.
 
 
 class Hello(Question):
@@ -89,67 +88,14 @@ class Ended(Question):
     """Slow modules that the next trial will want too."""
 
 
-# From a trial, about the cluster. It numbers its trainers and their claims, and the sweep numbers the slots.
+class ClusterCall(Question):
+    """A call on the trial's `Runtime`, or on one of its `Claim`s, for `Broker.serve` to carry out.
 
+    Trainers, claims and slots are given by number. The trial numbers the first two, and the sweep numbers the slots.
+    """
 
-class Nodes(Question):
-    pass
-
-
-class GpusWithoutBfloat16(Question):
-    pass
-
-
-class Want(Question):
-    claim: int
-    trainer: int
-    resources: dict[str, float]
-    minimum: int
-    more: int
-    unit: int
-
-
-class Reserve(Question):
-    """The answer to this, and to `Place`, is a list of `Granted`."""
-
-    claim: int
-    at_least: int
-    at_most: int
-
-
-class Place(Question):
-    nodes: list[Node | None]
-
-
-class Granted(msgspec.Struct):
-    slot: int
-    node: Node
-    gpu: tuple[int, ...]
-    host: str
-
-
-class Close(Message):
-    claim: int
-
-
-class Start(Message):
-    slot: int
-    entry: str
-    payload: bytes
-    log: str
-    preload: tuple[str, ...]
-
-
-class Kill(Message):
-    slot: int
-
-
-class Threads(Question):
-    slot: int
-
-
-class WarmUp(Message):
-    modules: tuple[str, ...]
+    method: str
+    arguments: tuple[Any, ...]
 
 
 # To a trial.
@@ -167,19 +113,11 @@ class Offer(Message):
     refusal: str | None = None
 
 
-class WorkerStarted(Message):
+class WorkerEvent(Message):
     slot: int
-    pid: int
-
-
-class WorkerDraining(Message):
-    slot: int
-    seconds: float
-
-
-class WorkerExited(Message):
-    slot: int
-    exited: Exited
+    kind: str
+    event: Any
+    """A `ProcessEvent`, of the class that `kind` names."""
 
 
 class Stop(Message):
@@ -187,6 +125,5 @@ class Stop(Message):
     """Whether its trainers should save first."""
 
 
-ClusterRequest = Nodes | GpusWithoutBfloat16 | Want | Reserve | Place | Close | Start | Kill | Threads | WarmUp
-ToSweep = Hello | Beat | Report | DropReports | ClaimRun | TrainerCheckpoint | Warn | Ended | ClusterRequest
-ToTrial = Answer | Offer | WorkerStarted | WorkerDraining | WorkerExited | Stop
+ToSweep = Hello | Beat | Report | DropReports | ClaimRun | TrainerCheckpoint | Warn | Ended | ClusterCall
+ToTrial = Answer | Offer | WorkerEvent | Stop

@@ -52,7 +52,7 @@ class Sweep:
         self._supervisor: Supervisor[m.ToSweep] = Supervisor(
             runtime, m.ToSweep, failures.heartbeat_timeout_s, failures.health_check_interval_s, echo=plan.echo_logs
         )
-        self._broker = Broker(runtime, trainable, self._supervisor.send, self._supervisor.wake)
+        self._broker = Broker(runtime, trainable, self._supervisor)
         self._processes = TrialProcesses(self._supervisor, self._broker, preload, self._warn)
         self._attempts = self._processes.attempts
 
@@ -182,8 +182,6 @@ class Sweep:
         match message:
             case m.Hello():
                 return self._job(trial, attempt.process.slot)
-            case m.Beat():
-                pass
             case m.Report():
                 self._on_report(attempt, message)
             case m.DropReports(serials):
@@ -199,7 +197,7 @@ class Sweep:
             case m.Ended():
                 attempt.ended = message
                 self._processes.preload |= dict.fromkeys(message.loaded)
-            case _:
+            case m.ClusterCall():
                 return self._broker.serve(attempt.allocation, message)
         return None
 

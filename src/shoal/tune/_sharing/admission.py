@@ -85,19 +85,13 @@ class Refuse(Struct):
 Action = Lend | Notice | Evict | Refuse
 
 
-@dataclass
-class _Trial:
-    new_since: float | None  # None once it has reported or started a trainer
-    reserved: bool = True
-
-
 class Admission:
     def __init__(
-        self, capacity: Capacity, own_shape: Shape, *, passes_on: bool, trials_ask: bool = False, lag_s: float = 0
+        self, capacity: Capacity, own_shape: Shape, *, passes_on: bool, trains: bool = False, lag_s: float = 0
     ) -> None:
         """With `passes_on`, a trial lends its own slot as soon as it starts a trainer.
 
-        `trials_ask` says that trials are known to start trainers. `lag_s` is how long freed room takes to show.
+        `trains` says that trials are known to start trainers. `lag_s` is how long freed room takes to show.
         """
         self.now = 0.0
         self.requests: list[Request] = []
@@ -107,24 +101,26 @@ class Admission:
         self.stalled: str | None = None
         """What is needed that no trial's end will bring."""
         self._capacity, self._passes_on, self._lag_s = capacity, passes_on, lag_s
-        self._trials: dict[Hashable, _Trial] = {}
+        self._reserved: dict[Hashable, bool] = {}  # for every trial, whether it still has its own slot
+        self._new_since: dict[Hashable, float] = {}  # for those that have neither reported nor started a trainer
         self._owners: dict[Hashable, Request] = {}
-        self._trials_ask = trials_ask
+        self._trials_ask = trains
         self._changed_at = 0.0
         self._actions: list[Action] = []
 
     # Events. `now` is set before them, and `advance` comes after.
 
     def trial_started(self, trial: Hashable) -> None:
-        self._trials[trial] = _Trial(self.now)
+        self._reserved[trial], self._new_since[trial] = True, self.now
         self.next_trial.room, self._changed_at = 0, self.now
 
     def trial_reported(self, trial: Hashable) -> None:
-        self._trials[trial].new_since = None
+        self._new_since.pop(trial, None)
 
     def trial_ended(self, trial: Hashable) -> None:
         """Its slots still count until they are freed."""
-        del self._trials[trial]
+        del self._reserved[trial]
+        self._new_since.pop(trial, None)
         self._changed_at = self.now
         for request in [request for request in self.requests if request.trial == trial]:
             self.closed(request)
@@ -132,7 +128,7 @@ class Admission:
     def opened(self, request: Request) -> None:
         self.requests.append(request)
         self._trials_ask, self._changed_at = True, self.now
-        self._trials[request.trial].new_since = None
+        self._new_since.pop(request.trial, None)
         if self._passes_on:
             self._lend(request.trial)
 
@@ -174,7 +170,8 @@ class Admission:
         self.wants, self.stalled = {}, None
         for request in self.requests:
             request.room = 0
-        new = self._new_trials()
+        patience = _NEW_IF_ASKING_S if self._trials_ask else _NEW_S
+        new = sum(self.now - since < patience for since in self._new_since.values())
         self._plan_trials(startable, new)
         fits = self._fits()
         left = dict(rooms)
@@ -191,30 +188,25 @@ class Admission:
         actions, self._actions = self._actions, []
         return actions
 
-    # New trials.
-
-    def _new_trials(self) -> int:
-        patience = _NEW_IF_ASKING_S if self._trials_ask else _NEW_S
-        return sum(one.new_since is not None and self.now - one.new_since < patience for one in self._trials.values())
-
     def _plan_trials(self, startable: int, new: int) -> None:
         idle = new + len({request.trial for request in self.requests if request.short})
-        limit = max(_NEW_AT_ONCE_IF_ASKING if self._trials_ask else _NEW_AT_ONCE, len(self._trials) - idle)
+        limit = max(_NEW_AT_ONCE_IF_ASKING if self._trials_ask else _NEW_AT_ONCE, len(self._reserved) - idle)
         count = min(startable, limit - idle)
-        if not self._passes_on and not all(trial.reserved for trial in self._trials.values()):
+        if not self._passes_on and not all(self._reserved.values()):
             # What they have lent is for workers, and not for further trials.
-            count = min(count, self._capacity.count(self.next_trial.shape) - len(self._trials))
+            count = min(count, self._capacity.count(self.next_trial.shape) - len(self._reserved))
         self.next_trial.minimum, self.next_trial.more, self.next_trial.room = int(count > 0), max(count, 0), 0
 
     # The line.
 
     def _fits(self) -> dict[Request, Fit]:
         """The line, with how each request fits the cluster. A trainer's requests must all fit at once."""
+        requests = (*self.requests, self.next_trial)
         minima: Counter[tuple[float, Shape]] = Counter()
-        for request in (*self.requests, self.next_trial):
+        for request in requests:
             minima[request.position, request.shape] += request.minimum
         fits = {}
-        for request in sorted((one for one in (*self.requests, self.next_trial) if one.short), key=_position):
+        for request in sorted((one for one in requests if one.short), key=lambda one: one.position):
             count = minima[request.position, request.shape]
             fit = fits[request] = self._capacity.fit(request.shape, count)
             if fit is Fit.NEVER:
@@ -253,11 +245,9 @@ class Admission:
 
     def _in_the_way(self, head: Request) -> float:
         """How many of the head's slots others hold."""
-        own_slots = sum(trial.reserved for trial in self._trials.values())
+        own_slots = sum(self._reserved.values()) * worth(self.next_trial.shape, head.shape)
         others = (one for one in self.requests if one.position != head.position)
-        return own_slots * worth(self.next_trial.shape, head.shape) + sum(
-            one.held * worth(one.shape, head.shape) for one in others
-        )
+        return own_slots + sum(one.held * worth(one.shape, head.shape) for one in others)
 
     def _make_room(self, head: Request, room: int, fits: dict[Request, Fit]) -> None:
         """Have others give way to the head of the line, which has `room` and needs more."""
@@ -268,7 +258,7 @@ class Admission:
         if fits[head] is Fit.NOW and free >= head.short:
             return
         if head is not self.next_trial and worth(self.next_trial.shape, head.shape):
-            lenders = [one.trial for one in fits if one is not self.next_trial and self._trials[one.trial].reserved]
+            lenders = [one.trial for one in fits if one is not self.next_trial and self._reserved[one.trial]]
             for trial in lenders:
                 self._lend(trial)
             if lenders:
@@ -301,8 +291,8 @@ class Admission:
         self._actions.append(Notice(slot, seconds))
 
     def _lend(self, trial: Hashable) -> None:
-        if self._trials[trial].reserved:
-            self._trials[trial].reserved, self._changed_at = False, self.now
+        if self._reserved[trial]:
+            self._reserved[trial], self._changed_at = False, self.now
             self._actions.append(Lend(trial))
 
     # Growth.
@@ -324,7 +314,3 @@ class Admission:
                 one.room += step
                 left[one.shape] -= step
                 heapq.heappush(heap, (size + step, index, one))
-
-
-def _position(request: Request) -> float:
-    return request.position

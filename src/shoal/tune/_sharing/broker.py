@@ -1,29 +1,20 @@
 """The sweep's dealings with its cluster: it carries out what `Admission` decides, and what trials ask."""
 
-import functools
 import itertools
 import math
 import queue
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shoal.cluster import (
-    Claim,
-    Draining,
-    Exited,
-    ProcessEvent,
-    ProcessSpec,
-    ShareableRuntime,
-    Slot,
-    Started,
-    format_resources,
-)
+import msgspec
+
+from shoal._supervision import Supervisor
+from shoal.cluster import Claim, Draining, Exited, Node, ProcessEvent, ProcessSpec, ShareableRuntime, Slot
 from shoal.errors import ClusterError
 from shoal.tune import _messages as m
 from shoal.tune._config import Trainable
 from shoal.tune._sharing.admission import Action, Admission, Evict, Lend, Notice, Refuse, Request
-from shoal.tune._sharing.capacity import Capacity, Shape, resources_in, shape_of
+from shoal.tune._sharing.capacity import Capacity, Shape, describe, resources_in, shape_of
 
 _NODES_S = 0.5
 
@@ -49,22 +40,12 @@ class _Lease:
 
 
 class Broker:
-    def __init__(
-        self,
-        runtime: ShareableRuntime,
-        trainable: Trainable,
-        send: Callable[[str, m.Message], None],
-        wake: Callable[[], None],
-    ) -> None:
-        self._runtime, self._send, self._wake = runtime, send, wake
+    def __init__(self, runtime: ShareableRuntime, trainable: Trainable, supervisor: Supervisor[m.ToSweep]) -> None:
+        self._runtime, self._send, self._wake = runtime, supervisor.send, supervisor.wake
         self._capacity = Capacity(shares_cpus=runtime.shares_cpus)
         shape = shape_of({"CPU": 1} if trainable.resources is None else trainable.resources)
         self.admission = Admission(
-            self._capacity,
-            shape,
-            passes_on=trainable.resources is None,
-            trials_ask=trainable.trains,
-            lag_s=runtime.lag_s,
+            self._capacity, shape, passes_on=trainable.resources is None, trains=trainable.trains, lag_s=runtime.lag_s
         )
         self.startable = 0
         """How many more trials could start."""
@@ -106,8 +87,7 @@ class Broker:
         line = [one for one in (*admission.requests, admission.next_trial) if one.short > one.room]
         if not line or self._allocations.keys() - {request.trial for request in line}:
             return None
-        each = format_resources(resources_in(line[0].shape)) or "a node"
-        return f"A trial needs {line[0].short} x {each}, which others on the cluster are using"
+        return f"A trial needs {line[0].short} x {describe(line[0].shape)}, which others on the cluster are using"
 
     def reserve_trial(self) -> Slot | None:
         """A slot for the next trial's own process, if one may start now. Follow it with `admit`."""
@@ -128,49 +108,54 @@ class Broker:
         for number in list(allocation.slots):
             self._kill(number)
 
-    def serve(self, allocation: Allocation, message: m.ClusterRequest) -> object:
-        """Returns the answer, if it is a question."""
-        match message:
-            case m.Nodes():
+    def serve(self, allocation: Allocation, call: m.ClusterCall) -> object:
+        """Carry out a call of a trial's, and return its result."""
+        match call.method, *call.arguments:
+            case ("nodes",):
                 return sorted(self._runtime.nodes(), key=lambda node: node.id != allocation.own_slot.node.id)
-            case m.GpusWithoutBfloat16():
+            case ("cards_without_bfloat16",):
                 return self._runtime.cards_without_bfloat16()
-            case m.Want():
-                self._on_want(allocation, message)
-            case m.Reserve(claim, at_least, at_most):
+            case ("want", claim, trainer, resources, minimum, more, unit):
+                if claim not in allocation.requests:
+                    position = allocation.positions.setdefault(trainer, next(self._numbers))
+                    allocation.requests[claim] = Request(allocation.name, position, shape_of(resources))
+                    self.admission.opened(allocation.requests[claim])
+                    self._listed_at = -math.inf  # nobody is refused on an old list of nodes
+                self.admission.wanted(allocation.requests[claim], minimum, more, unit)
+                self.advance()
+            case ("reserve", claim, at_least, at_most):
                 self.advance()  # the offer may be out of date
                 request, slots = allocation.requests[claim], []
                 if request.room >= at_least:
                     slots = self._claim(request.shape).reserve(at_least, min(at_most, request.room))
-                return [self._lease(allocation, slot, request) for slot in slots]
-            case m.Place(nodes):
-                slots = self._runtime.place([node or allocation.own_slot.node for node in nodes])
-                return [self._lease(allocation, slot, None) for slot in slots]
-            case m.Close(claim) if claim in allocation.requests:
+                return {self._lease(allocation, slot, request): slot for slot in slots}
+            case ("place", given):
+                nodes = [node or allocation.own_slot.node for node in msgspec.convert(given, list[Node | None])]
+                return {self._lease(allocation, slot, None): slot for slot in self._runtime.place(nodes)}
+            case ("close", claim) if claim in allocation.requests:
                 self.admission.closed(allocation.requests.pop(claim))
-            case m.Start():
-                self._start(allocation, message)
-            case m.Kill(number) if number in allocation.slots:
+            case ("start", number, entry, payload, log, preload) if number in allocation.slots:
+                if not Path(log).parent.is_dir():  # the trial is on a machine with a disk of its own
+                    log = allocation.logs / Path(log).name
+                self._start(number, ProcessSpec(entry, payload, Path(log), tuple(preload)))
+            case ("start", number, *_):
+                self._tell(allocation, number, Exited("node_lost", 0, "the sweep took back its place"))
+            case ("stop", number) if number in allocation.slots:
                 self._kill(number)
-            case m.Threads(number):
+            case ("threads", number):
                 return self._runtime.threads(self._leases[number].slot) if number in allocation.slots else 1
-            case m.WarmUp(modules):
-                self._runtime.warm_up(modules)
+            case ("warm_up", modules):
+                self._runtime.warm_up(tuple(modules))
         return None
 
     def pass_on_events(self) -> None:
         while not self._events.empty():
             number, event = self._events.get()
-            name = self._leases[number].allocation.name
-            match event:
-                case Started(pid):
-                    self._send(name, m.WorkerStarted(number, pid))
-                case Draining(seconds):
-                    self.admission.draining(number)
-                    self._send(name, m.WorkerDraining(number, seconds))
-                case Exited():
-                    self._free(number)
-                    self._send(name, m.WorkerExited(number, event))
+            self._tell(self._leases[number].allocation, number, event)
+            if isinstance(event, Draining):
+                self.admission.draining(number)
+            elif isinstance(event, Exited):
+                self._free(number)
 
     def close(self) -> None:
         for claim in self._claims.values():
@@ -186,7 +171,7 @@ class Broker:
             case Lend(str(name)) if name in self._allocations:
                 self._runtime.unreserve(self._allocations[name].own_slot)
             case Notice(int(number), seconds):
-                self._send(self._leases[number].allocation.name, m.WorkerDraining(number, seconds))
+                self._tell(self._leases[number].allocation, number, Draining(seconds))
             case Evict(int(number)):
                 self._kill(number)
             case Refuse(request, need) if request is self.admission.next_trial:
@@ -205,37 +190,23 @@ class Broker:
             allocation.offers[offer.claim] = offer
             self._send(allocation.name, offer)
 
-    def _on_want(self, allocation: Allocation, want: m.Want) -> None:
-        if want.claim not in allocation.requests:
-            position = allocation.positions.setdefault(want.trainer, next(self._numbers))
-            allocation.requests[want.claim] = Request(allocation.name, position, shape_of(want.resources))
-            self.admission.opened(allocation.requests[want.claim])
-            self._listed_at = -math.inf  # nobody is refused on an old list of nodes
-        self.admission.wanted(allocation.requests[want.claim], want.minimum, want.more, want.unit)
-        self.advance()
+    def _tell(self, allocation: Allocation, number: int, event: ProcessEvent) -> None:
+        self._send(allocation.name, m.WorkerEvent(number, type(event).__name__, event))
 
-    def _lease(self, allocation: Allocation, slot: Slot, request: Request | None) -> m.Granted:
+    def _lease(self, allocation: Allocation, slot: Slot, request: Request | None) -> int:
         self._leases[number := next(self._numbers)] = _Lease(allocation, slot)
         allocation.slots.add(number)
         if request is not None:
             self.admission.granted(request, number)
-        return m.Granted(number, slot.node, slot.gpu, slot.host)
+        return number
 
-    def _start(self, allocation: Allocation, start: m.Start) -> None:
-        if (lease := self._leases.get(start.slot)) is None:
-            exited = Exited("node_lost", 0, "the sweep took back its place")
-            self._send(allocation.name, m.WorkerExited(start.slot, exited))
-            return
-        log = Path(start.log)
-        if not log.parent.is_dir():  # the trial is on a machine with a disk of its own
-            log = allocation.logs / log.name
-        spec = ProcessSpec(start.entry, start.payload, log, start.preload)
-        self._runtime.start(lease.slot, spec, functools.partial(self._notify, start.slot))
-        lease.started = True
+    def _start(self, number: int, spec: ProcessSpec) -> None:
+        def notify(event: ProcessEvent) -> None:
+            self._events.put((number, event))
+            self._wake()
 
-    def _notify(self, number: int, event: ProcessEvent) -> None:
-        self._events.put((number, event))
-        self._wake()
+        self._runtime.start(self._leases[number].slot, spec, notify)
+        self._leases[number].started = True
 
     def _kill(self, number: int) -> None:
         self._runtime.stop(self._leases[number].slot)

@@ -1,6 +1,7 @@
 """Whether a request would fit the cluster if it had that to itself."""
 
 import enum
+import functools
 from collections.abc import Sequence
 
 from shoal.cluster import Node, Pool, Resources, format_resources, why_no_node_fits
@@ -15,6 +16,10 @@ def shape_of(resources: Resources) -> Shape:
 
 def resources_in(shape: Shape) -> dict[str, float]:
     return dict(sorted(shape))
+
+
+def describe(shape: Shape) -> str:
+    return format_resources(resources_in(shape)) or "a node"
 
 
 def names_in(shape: Shape) -> set[str]:
@@ -39,31 +44,21 @@ class Capacity:
         self._shares_cpus, self._autoscales = shares_cpus, False
         self._nodes: tuple[Node, ...] = ()
         self._earlier: list[tuple[Node, ...]] = []  # the cluster before each loss
-        self._fits: dict[tuple[Shape, int], Fit] = {}
-        self._counts: dict[Shape, int] = {}
+        self.count = functools.cache(lambda shape: _count(self._nodes, shape))
+        self.fit = functools.cache(self._fit)
 
     def update(self, nodes: Sequence[Node], *, autoscales: bool = False) -> None:
         if (tuple(nodes), autoscales) != (self._nodes, self._autoscales):
             if set(self._nodes) - set(nodes):
                 self._earlier.append(self._nodes)
-            self._nodes, self._autoscales, self._fits, self._counts = tuple(nodes), autoscales, {}, {}
-
-    def count(self, shape: Shape) -> int:
-        if shape not in self._counts:
-            self._counts[shape] = _count(self._nodes, shape)
-        return self._counts[shape]
-
-    def fit(self, shape: Shape, count: int) -> Fit:
-        if (shape, count) not in self._fits:
-            self._fits[shape, count] = self._fit(shape, count)
-        return self._fits[shape, count]
+            self._nodes, self._autoscales = tuple(nodes), autoscales
+            self.count.cache_clear()
+            self.fit.cache_clear()
 
     def shortage(self, shape: Shape, count: int) -> str:
         """Completes "It needs ...", for a request that does not fit now."""
-        resources = resources_in(shape)
-        need = format_resources(resources) or "a node"
-        need = need if count == 1 else f"{count} workers with {need} each"
-        if why := why_no_node_fits(resources, self._nodes):
+        need = describe(shape) if count == 1 else f"{count} workers with {describe(shape)} each"
+        if why := why_no_node_fits(resources_in(shape), self._nodes):
             return f"{need}. {why}"
         return f"{need}, and the whole cluster has room for {self.count(shape)}. Ask for less, or add nodes"
 

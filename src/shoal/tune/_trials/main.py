@@ -18,12 +18,11 @@ import msgspec
 
 from shoal._base import catch_sigterm, this_process
 from shoal._runs import Checkpoint, FileClient, WriteRetrier
-from shoal._supervision import Boot, Raised, describe_error, reseed, unpickled, warm_modules
+from shoal._supervision import Boot, describe_error, reseed, unpickled, warm_modules
 from shoal.errors import ConfigError, TrainingFailedError, UsageError
 from shoal.train import report
 from shoal.tune import _messages as m
-from shoal.tune._trials.sweep_link import SweepLink
-from shoal.tune._trials.trial_cluster import AWAITS_TURN, TrialCluster
+from shoal.tune._trials.trial_cluster import AWAITS_TURN, SweepLink, TrialCluster
 
 
 class Stopped(BaseException):
@@ -38,14 +37,13 @@ class Forwarded(NamedTuple):
 class RunningTrial:
     """This process's `this_process.trial`, through which `report`, the trainers and the cluster find the sweep."""
 
-    def __init__(self, link: SweepLink) -> None:
-        self.link = link
+    def __init__(self, boot: Boot) -> None:
         self._stops = 0  # 1 to save and stop, and 2 to stop at once, as a trainer counts them
         self._trainers: dict[Callable[[], None], int] = {}  # how to stop each, and how often that has been done
         self._lock = threading.RLock()  # re-entrant, since the signal's handler takes it
         self._inside = self._unwinding = False
         catch_sigterm(self._on_sigterm)
-        link.listeners.append(self._on_message)
+        link = self.link = SweepLink(boot, self._on_stop)
         self.job: m.Job = link.ask(m.Hello(), m.Job)
         self.cluster = TrialCluster(link, self.job)
         self._file_client = FileClient(self.job.file_server, Path(self.job.staging), "trial", lambda: None)
@@ -72,7 +70,9 @@ class RunningTrial:
         except BaseException as raised:
             if not (self._unwinding or (isinstance(raised, SystemExit) and not raised.code)):
                 traceback.print_exc()
-                error = _describe(raised)
+                error = describe_error(raised)
+                if isinstance(raised, TrainingFailedError):  # What matters is the exception of the trainer's worker.
+                    error.type, error.message = raised.error_type or error.type, raised.error_message
         self._file_client.close()
         return m.Ended(error, self._unwinding, warm_modules())
 
@@ -133,11 +133,10 @@ class RunningTrial:
         self._interrupt()
         self._raise_if_stopped()
 
-    def _on_message(self, message: m.Message) -> None:
-        if isinstance(message, m.Stop):
-            self._stops = max(self._stops, 1 if message.save else 2)
-            self._stop_trainers()
-            self._interrupt()
+    def _on_stop(self, stop: m.Stop) -> None:
+        self._stops = max(self._stops, 1 if stop.save else 2)
+        self._stop_trainers()
+        self._interrupt()
 
     def _on_sigterm(self, *_: object) -> None:
         self._stops = max(self._stops, 1)
@@ -164,26 +163,12 @@ class RunningTrial:
 
 
 def main(payload: bytes) -> None:
-    link = SweepLink(msgspec.msgpack.decode(payload, type=Boot))
-    trial = this_process.trial = RunningTrial(link)
+    trial = this_process.trial = RunningTrial(msgspec.msgpack.decode(payload, type=Boot))
     reseed()
-    _limit_threads(trial.job.threads)
+    if "OMP_NUM_THREADS" not in os.environ:  # Each trial would otherwise use every core.
+        os.environ["OMP_NUM_THREADS"] = str(trial.job.threads)
+        if (torch := sys.modules.get("torch")) is not None:
+            torch.set_num_threads(trial.job.threads)
     # It is normal for a trial's trainer to wait for its turn. The sweep warns if waiting will not be enough.
     logging.getLogger("shoal").addFilter(lambda record: AWAITS_TURN not in record.getMessage())
-    link.ask(trial.run())
-
-
-def _limit_threads(threads: int) -> None:
-    """Each trial would otherwise use every core."""
-    pinned = "OMP_NUM_THREADS" in os.environ
-    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
-    if not pinned and (torch := sys.modules.get("torch")) is not None:
-        torch.set_num_threads(threads)
-
-
-def _describe(error: BaseException) -> Raised:
-    """If a trainer has failed, the type and the message are those of its worker's exception."""
-    raised = describe_error(error)
-    if isinstance(error, TrainingFailedError):
-        raised.type, raised.message = error.error_type or raised.type, error.error_message
-    return raised
+    trial.link.ask(trial.run())

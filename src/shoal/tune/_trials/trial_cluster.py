@@ -1,40 +1,54 @@
-"""The cluster as a trial sees it. Every call goes to the sweep, which alone deals with the real one."""
+"""The cluster as a trial sees it. Each call goes over its link to the sweep, which alone deals with the real one."""
 
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from concurrent.futures import Future
+from typing import Any, get_args
 
-from shoal.cluster import Cluster, Draining, Node, ProcessEvent, ProcessSpec, Resources, Slot, Started
+import msgspec
+
+from shoal._supervision import Boot, ChildLink
+from shoal.cluster import Cluster, Exited, Node, ProcessEvent, ProcessSpec, Resources, Slot
 from shoal.errors import ClusterError
 from shoal.tune import _messages as m
-from shoal.tune._trials.sweep_link import SweepLink
 
 AWAITS_TURN = "It waits for its turn in the sweep"
+_EVENT_CLASSES = {kind.__name__: kind for kind in get_args(ProcessEvent)}
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Slot(Slot):
-    number: int
-
-
-class TrialCluster(Cluster):
-    def __init__(self, link: SweepLink, job: m.Job) -> None:
-        self.link, self.job = link, job
-        self.numbers = itertools.count()
+class SweepLink(ChildLink):
+    def __init__(self, boot: Boot, on_stop: Callable[[m.Stop], None]) -> None:
+        super().__init__(boot, m.ToTrial)
+        self.numbers = itertools.count(1)  # for questions, trainers and claims
         self.offers: dict[int, m.Offer] = {}
-        self._lock = threading.Lock()
+        self.slot_numbers: weakref.WeakKeyDictionary[Slot, int] = weakref.WeakKeyDictionary()
+        self._on_stop, self._lock = on_stop, threading.Lock()
+        self._answers: dict[int, Future[m.Answer]] = {}
         self._watchers: dict[int, Callable[[ProcessEvent], None]] = {}
         self._early: dict[int, list[ProcessEvent]] = {}  # notice may come before a slot's process is started
-        link.listeners.append(self._on_message)
+        self.listen(self._on_message, m.Beat)
 
-    @property
-    def runtime(self) -> "_Runtime":
-        """Each `fit()` takes a new one, whose claims then share one place in the sweep's line."""
-        return _Runtime(self)
+    def ask(self, question: m.Question, kind: Any = None) -> Any:
+        """Wait for the answer, which is of that type. If the sweep has gone, this process is about to be killed."""
+        question.asked = next(self.numbers)
+        answer = self._answers[question.asked] = Future()
+        self.send(question)
+        if (error := answer.result().error) is not None:
+            raise ClusterError(error)
+        return msgspec.msgpack.decode(answer.result().value, type=kind)
 
-    def close(self) -> None:
-        """The cluster is the sweep's, and stays open."""
+    def call(self, method: str, *arguments: Any, returns: Any = None) -> Any:
+        return self.ask(m.ClusterCall(method, arguments), returns)
+
+    def call_without_waiting(self, method: str, *arguments: Any) -> None:
+        self.send(m.ClusterCall(method, arguments))
+
+    def call_for_slots(self, method: str, *arguments: Any) -> list[Slot]:
+        slots: dict[int, Slot] = self.call(method, *arguments, returns=dict[int, Slot])
+        self.slot_numbers.update({slot: number for number, slot in slots.items()})
+        return list(slots.values())
 
     def watch(self, slot: int, notify: Callable[[ProcessEvent], None]) -> None:
         with self._lock:
@@ -42,68 +56,79 @@ class TrialCluster(Cluster):
             for event in self._early.pop(slot, ()):
                 notify(event)
 
-    def _on_message(self, message: m.Message) -> None:
+    def _on_message(self, message: m.ToTrial) -> None:
         match message:
+            case m.Answer(asked):
+                self._answers.pop(asked).set_result(message)
             case m.Offer(claim):
                 self.offers[claim] = message
-            case m.WorkerStarted(slot, pid):
-                self._notify(slot, Started(pid))
-            case m.WorkerDraining(slot, seconds):
-                self._notify(slot, Draining(seconds))
-            case m.WorkerExited(slot, exited):
-                self._notify(slot, exited)
-                self._watchers.pop(slot, None)
+            case m.Stop():
+                self._on_stop(message)
+            case m.WorkerEvent(slot, kind, fields):
+                event = _EVENT_CLASSES[kind](**fields)
+                with self._lock:
+                    (self._watchers.get(slot) or self._early.setdefault(slot, []).append)(event)
+                if isinstance(event, Exited):
+                    self._watchers.pop(slot, None)
 
-    def _notify(self, slot: int, event: ProcessEvent) -> None:
-        with self._lock:
-            (self._watchers.get(slot) or self._early.setdefault(slot, []).append)(event)
+
+class TrialCluster(Cluster):
+    def __init__(self, link: SweepLink, job: m.Job) -> None:
+        self._link, self._job = link, job
+
+    @property
+    def runtime(self) -> "_Runtime":
+        """Each `fit()` takes a new one, whose claims then share one place in the sweep's line."""
+        return _Runtime(self._link, self._job)
+
+    def close(self) -> None:
+        """The cluster is the sweep's, and stays open."""
 
 
 class _Runtime:
-    def __init__(self, cluster: TrialCluster) -> None:
-        self._cluster, self._link, self._number = cluster, cluster.link, next(cluster.numbers)
-        self.host, self.encrypts_bulk = cluster.job.host, cluster.job.encrypts_bulk
-        self.spans_machines = cluster.job.file_server is not None
+    def __init__(self, link: SweepLink, job: m.Job) -> None:
+        self._link, self._number = link, next(link.numbers)
+        self.host, self.encrypts_bulk, self.spans_machines = job.host, job.encrypts_bulk, job.file_server is not None
 
     def nodes(self) -> list[Node]:
-        return list(self._link.ask(m.Nodes(), list[Node]))
+        return list(self._link.call("nodes", returns=list[Node]))
 
     def cards_without_bfloat16(self) -> list[str]:
-        return list(self._link.ask(m.GpusWithoutBfloat16(), list[str]))
+        return list(self._link.call("cards_without_bfloat16", returns=list[str]))
 
     def claim(self, resources: Resources) -> "_Claim":
-        return _Claim(self._cluster, self._number, resources)
+        return _Claim(self._link, self._number, resources)
 
     def place(self, nodes: Sequence[Node | None]) -> list[Slot]:
-        return _slots(self._link, m.Place(list(nodes)), {})
+        return self._link.call_for_slots("place", list(nodes))
 
     def start(self, slot: Slot, spec: ProcessSpec, notify: Callable[[ProcessEvent], None]) -> None:
-        self._cluster.watch(_number(slot), notify)
-        self._link.send(m.Start(_number(slot), spec.entry, spec.payload, str(spec.log), spec.preload))
+        self._link.watch(number := self._link.slot_numbers[slot], notify)
+        self._link.call_without_waiting("start", number, spec.entry, spec.payload, str(spec.log), spec.preload)
 
     def stop(self, slot: Slot) -> None:
-        self._link.send(m.Kill(_number(slot)))
+        self._link.call_without_waiting("stop", self._link.slot_numbers[slot])
 
     def threads(self, slot: Slot) -> int:
-        return int(self._link.ask(m.Threads(_number(slot)), int))
+        return int(self._link.call("threads", self._link.slot_numbers[slot], returns=int))
 
     def warm_up(self, modules: tuple[str, ...]) -> None:
-        self._link.send(m.WarmUp(modules))
+        self._link.call_without_waiting("warm_up", modules)
 
 
 class _Claim:
-    def __init__(self, cluster: TrialCluster, trainer: int, resources: Resources) -> None:
-        self._cluster, self._trainer, self._number = cluster, trainer, next(cluster.numbers)
+    def __init__(self, link: SweepLink, trainer: int, resources: Resources) -> None:
+        self._link, self._trainer, self._number = link, trainer, next(link.numbers)
         self._resources = {name: float(amount) for name, amount in resources.items()}
         self._wanted: tuple[int, int, int] | None = (0, 0, 1)
 
     def want(self, at_least: int, at_most: int, *, minimum: int = 0, unit: int = 1) -> None:
         if self._wanted != (wanted := (minimum, at_most, unit)):
             self._wanted = wanted
-            self._cluster.link.ask(m.Want(self._number, self._trainer, self._resources, *wanted))
+            self._link.call("want", self._number, self._trainer, self._resources, *wanted)
 
     def room(self) -> int:
-        offer = self._cluster.offers.get(self._number, m.Offer(self._number, 0))
+        offer = self._link.offers.get(self._number, m.Offer(self._number, 0))
         if offer.refusal is not None:
             raise ClusterError(offer.refusal)
         return offer.room
@@ -112,7 +137,7 @@ class _Claim:
         if self.room() < at_least:
             return []
         self._wanted = None  # the sweep takes what it grants off what was wanted
-        return _slots(self._cluster.link, m.Reserve(self._number, at_least, at_most), self._resources)
+        return self._link.call_for_slots("reserve", self._number, at_least, at_most)
 
     def arriving(self) -> bool:
         return False
@@ -121,14 +146,4 @@ class _Claim:
         return AWAITS_TURN
 
     def close(self) -> None:
-        self._cluster.link.send(m.Close(self._number))
-
-
-def _slots(link: SweepLink, question: m.Question, resources: Resources) -> list[Slot]:
-    granted: list[m.Granted] = link.ask(question, list[m.Granted])
-    return [_Slot(one.node, resources, one.gpu, one.host, number=one.slot) for one in granted]
-
-
-def _number(slot: Slot) -> int:
-    assert isinstance(slot, _Slot)
-    return slot.number
+        self._link.call_without_waiting("close", self._number)
