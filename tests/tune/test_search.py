@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from shoal import tune
 from shoal.errors import ConfigError
 from shoal.tune._search.optuna_study import Study
-from shoal.tune._search.search import Search
 from shoal.tune._search.space import Space
 from shoal.tune._search.stored_space import decode, encode
 
@@ -77,7 +76,7 @@ def test_tpe_beats_random_search_and_keeps_to_the_grid():
 
     def losses(search_alg, restore_at=None):
         config, past = tune.TuneConfig("loss", "min", search_alg=search_alg), []
-        search = Study(space, config, 0) if search_alg == "tpe" else Search(space, config)
+        search = Study(space, config, 0)
         for number in range(60):
             if number == restore_at:
                 search = Study(space, config, number)

@@ -9,6 +9,9 @@ from shoal._base import check_choice, check_count, check_positive
 from shoal.cluster import check_resources
 from shoal.errors import ConfigError
 
+Outcome = Literal["finished", "pruned", "stopped", "failed"]
+"""How a trial has ended."""
+
 
 @dataclass(frozen=True)
 class OptunaSearch:

@@ -11,10 +11,10 @@ from typing import Any, Literal
 import msgspec
 
 from shoal._base import absolute, decode_json, decode_versioned, release_lock, take_lock, write_json
-from shoal._runs import CheckpointConfig, Identity, read_identity, url_of
+from shoal._runs import CheckpointConfig, Identity, url_of
 from shoal.errors import ConfigError, RunDirectoryError
 from shoal.train import FailureConfig
-from shoal.tune._config import ASHAScheduler, OptunaSearch
+from shoal.tune._config import ASHAScheduler, OptunaSearch, Outcome
 from shoal.tune._search import Draws, Space, decode
 
 CHECKPOINT_PATH_KEY = "checkpoint_path"
@@ -22,7 +22,7 @@ CHECKPOINT_PATH_KEY = "checkpoint_path"
 _FORMAT = 1
 _MALFORMED = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
-TrialState = Literal["running", "finished", "pruned", "stopped", "failed"]
+TrialState = Literal["running", Outcome]
 
 
 class Plan(msgspec.Struct, kw_only=True):
@@ -122,14 +122,6 @@ class SweepDirectory:
             fix = "Restore it, or start a sweep elsewhere."
             raise RunDirectoryError(f"Cannot read {self._plan}: {error}. {fix}") from None
         return plan
-
-    def begun_plan(self) -> Plan | None:
-        """The stored plan, if any trial of it has begun."""
-        plan = self.read_plan() if self.exists() else None
-        return plan if plan and self.read_trials(plan.shown_space()) else None
-
-    def read_identity(self) -> SweepIdentity | None:
-        return read_identity(self.identity, str(self.path), SweepIdentity) if self.identity.exists() else None
 
     def write_plan(self, plan: Plan) -> None:
         with self._refusing_os_errors():

@@ -51,9 +51,9 @@ class TrialResult(Result):
 
 
 def trial_result(
-    folder: Path, record: TrialRecord, space: Space, rows: list[dict[str, Any]] | None = None
+    sweep: SweepDirectory, record: TrialRecord, space: Space, rows: list[dict[str, Any]] | None = None
 ) -> TrialResult:
-    directory = RunDirectory(folder)
+    directory = RunDirectory(folder := sweep.folder_of(record.id))
     try:
         status = directory.read_status()
     except RunDirectoryError:
@@ -92,9 +92,7 @@ class ResultGrid(Sequence[TrialResult]):
         directory = SweepDirectory(path)
         plan = directory.read_plan()
         space = plan.shown_space()
-        results = [
-            trial_result(directory.folder_of(record.id), record, space) for record in directory.read_trials(space)
-        ]
+        results = [trial_result(directory, record, space) for record in directory.read_trials(space)]
         return cls(results, str(directory.path), plan.metric, plan.mode)
 
     def __len__(self) -> int:

@@ -1,6 +1,6 @@
 """Refuses to resume a sweep with another space or seed, since its trials could then not be compared."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal._runs import Fact, Facts, differences, facts_of_config, is_within, kind_fact, refuse_changes
@@ -26,29 +26,12 @@ class ResumeCheck:
     """What a refusal suggests. By default, the ways on that a `Tuner` has."""
 
 
-def checked_identity(
-    directory: SweepDirectory,
-    stored: Plan | None,
-    plan: Plan,
-    space: Space,
-    may_change: Sequence[str],
-    edit: Callable[[ResumeCheck], None] | None,
-) -> SweepIdentity:
-    """The identity of the sweep in `plan`. Raises `ConfigError` if it may not resume the `stored` one."""
-    recorded = directory.read_identity() if stored else None
-    check = ResumeCheck(directory, space, recorded, SweepIdentity(facts=_facts(space, plan.seed)), may_change)
-    if edit is not None:
-        edit(check)
-    if stored is not None:
-        _compare(check, stored, plan)
-    return check.identity
-
-
-def _compare(check: ResumeCheck, stored: Plan, plan: Plan) -> None:
+def check_same_sweep(check: ResumeCheck, stored: Plan, plan: Plan) -> None:
+    """Raises `ConfigError` if the sweep in `plan` may not resume the `stored` one."""
     if check.recorded is not None:
         before, after = check.recorded.facts, check.identity.facts
     else:  # The first release recorded only the space, with a line of text for each object in it.
-        before, after = (_facts(one.shown_space(), one.seed) for one in (stored, plan))
+        before, after = (sweep_facts(one.shown_space(), one.seed) for one in (stored, plan))
     searched = [*stored.shown_space().dimensions, *check.space.dimensions]
 
     def is_fixed(name: str) -> bool:
@@ -70,7 +53,7 @@ def _compare(check: ResumeCheck, stored: Plan, plan: Plan) -> None:
         refuse_changes(path, "sweep", [changes[name] for name in refused], check.advice or advice)
 
 
-def _facts(space: Space, seed: int) -> Facts:
+def sweep_facts(space: Space, seed: int) -> Facts:
     """What decides the trials' configs. The number of trials, and how they are compared, may change."""
     values = {_PREFIX + key: fact for key, fact in facts_of_config(space.tree, whole=(Options, Range)).items()}
     return values | kind_fact("sweep") | {"seed": Fact(str(seed), str(seed))}

@@ -7,25 +7,55 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from shoal._runs import ITERATION, EventLog, WriteRetrier, last_value, never_reported
-from shoal._supervision import KILL_WAIT_S, TICK_S, Supervisor, takes_config, warm_modules
-from shoal.cluster import ShareableRuntime, Slot, usable_cpus
+from shoal._supervision import KILL_WAIT_S, TICK_S, Pickler, Supervisor, pickled, takes_config, warm_modules
+from shoal.cluster import Cluster, ShareableRuntime, Slot, default_cluster, usable_cpus
 from shoal.errors import ClusterError, ConfigError
+from shoal.train import RunConfig
 from shoal.tune import _messages as m
+from shoal.tune._config import Trainable, TuneConfig
 from shoal.tune._directory import Plan, SweepDirectory, TrialRecord
 from shoal.tune._results import ResultGrid, TrialResult, trial_result
-from shoal.tune._search import Search, plain
+from shoal.tune._same_sweep import ResumeCheck
+from shoal.tune._search import Space, plain
 from shoal.tune._sharing import Broker
-from shoal.tune._spec import SweepSpec
 from shoal.tune._trials import TRIAL_MODULE, Attempt, Trial, TrialProcesses
 
 _REMINDER_S = 30.0
 _WITHOUT_METRIC = 3  # trials may finish without reporting the metric, before a search that needs it fails
+
+
+@dataclass
+class SweepSpec:
+    """Everything that describes a sweep. `Tuner` and `shoal tune` each make one, and give it to `fit_sweep`."""
+
+    trainable: Trainable
+    space: Space
+    tuning: TuneConfig
+    config: RunConfig
+    cluster: Cluster | None = None
+    may_change: Sequence[str] = ()
+    resume_errored: bool = False
+    is_restored: bool = False
+    """Whether the space was read from the directory, so that there is nothing to compare."""
+    edit_resume_check: Callable[[ResumeCheck], None] | None = None
+    """Called once the directory is locked, for a new sweep too, and before the function is sent to any trial."""
+
+    def pickled(self, value: object) -> bytes:
+        """If a trial's function refers to the sweep's cluster, it gets the trial's share of that cluster instead."""
+        cluster = self.cluster
+
+        class TrialPickler(Pickler):
+            def reducer_override(self, value: object) -> Any:
+                return (default_cluster, ()) if value is cluster is not None else super().reducer_override(value)
+
+        return pickled("trial's function", value, TrialPickler)
 
 
 class Sweep:
@@ -74,25 +104,24 @@ class Sweep:
 
     def _read_earlier_trials(self) -> None:
         records = self._directory.read_trials(self._space)
-        self._search = Search(self._space, self._spec.tuning)
+        self._study = None  # Random search needs none.
         if self._plan.search_alg or self._plan.scheduler:
             from shoal.tune._search import Study  # Importing Optuna takes a second.
 
-            self._search = Study(self._space, self._spec.tuning, len(records))
+            self._study = Study(self._space, self._spec.tuning, len(records))
         for record in records:
-            result = self._results[record.number] = trial_result(
-                self._directory.folder_of(record.id), record, self._space
-            )
-            self._search.recall(record.number, record.draws, result.history)
+            result = self._results[record.number] = trial_result(self._directory, record, self._space)
+            if self._study:
+                self._study.recall(record.number, record.draws, result.history)
             self._note_metrics(result.history)
             self._run_owners |= dict.fromkeys(record.runs, record.id)
             if record.state in ("running", "stopped") or (record.state == "failed" and self._spec.resume_errored):
                 self._unfinished.append(record)
-            else:
-                self._search.ended(record.number, record.state, result.history)
+            elif self._study:
+                self._study.ended(record.number, record.state, result.history)
         total = self._space.grid_size * self._plan.num_samples if self._plan.num_samples > 0 else None
         known = set(self._results)
-        self._numbers: Iterator[int] = (number for number in itertools.count() if number not in known)
+        self._numbers = (number for number in itertools.count() if number not in known)
         self._not_begun = math.inf if total is None else total - sum(number < total for number in known)
         text = f"The sweep is in {self._directory.path}."
         if records:
@@ -143,7 +172,8 @@ class Sweep:
     def _propose(self) -> TrialRecord:
         number = next(self._numbers)
         self._not_begun -= 1
-        return TrialRecord(number=number, id=f"{self._plan.id}_{number:05d}", draws=self._search.propose(number))
+        draws = self._study.propose(number) if self._study else self._space.draw(self._plan.seed, number)
+        return TrialRecord(number=number, id=f"{self._plan.id}_{number:05d}", draws=draws)
 
     def _open(self, record: TrialRecord) -> Trial:
         trial = Trial(record, self._directory, self._spec.config, self._runtime, self._warn)
@@ -154,9 +184,9 @@ class Sweep:
     def _close(self, trial: Trial) -> None:
         trial.close()
         record, rows = trial.record, trial.history.rows
-        result = self._results[record.number] = trial_result(trial.directory.path, record, self._space, rows)
-        if trial.outcome not in (None, "stopped"):
-            self._search.ended(record.number, trial.outcome, rows)
+        result = self._results[record.number] = trial_result(self._directory, record, self._space, rows)
+        if self._study and trial.outcome not in (None, "stopped"):
+            self._study.ended(record.number, trial.outcome, rows)
         text = f"Trial {record.id}: {record.state}." if trial.error is None else trial.error.text.partition("\n\n")[0]
         self._events.log(f"trial_{record.state}", text, trial.error is not None, trial_id=record.id)
         self._events.tell(lambda callback: callback.on_end(result))
@@ -164,7 +194,7 @@ class Sweep:
             self._finished_without_metric += 1
             if self._finished_without_metric == 1:
                 self._warn("metric_missing", never_reported(name, rows))
-            elif self._finished_without_metric == _WITHOUT_METRIC and (self._plan.search_alg or self._plan.scheduler):
+            elif self._finished_without_metric == _WITHOUT_METRIC and self._study:
                 self._error = ConfigError(never_reported(name, rows))
 
     def _on_message(self, attempt: Attempt, message: m.ToSweep) -> None:
@@ -228,10 +258,9 @@ class Sweep:
             budget.progress(self._supervisor.now, len(rows))
         self._broker.admission.trial_reported(attempt.process.name)
         self._note_metrics(rows[-1:])
-        self._events.tell(
-            lambda one: one.on_report(copy.deepcopy(report.metrics) | {"trial_id": record.id}, checkpoint)
-        )
-        if outcome := self._search.early_end(record.number, report.metrics, len(rows)):
+        tagged = report.metrics | {"trial_id": record.id}
+        self._events.tell(lambda callback: callback.on_report(copy.deepcopy(tagged), checkpoint))
+        if self._study and (outcome := self._study.early_end(record.number, report.metrics, len(rows))):
             trial.end_early(outcome)
             self._processes.stop(attempt, outcome)
         elif attempt.leaving and checkpoint is not None:

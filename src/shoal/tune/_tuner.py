@@ -8,18 +8,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from shoal._base import StopSwitch, check_kind, deferred_signals
-from shoal._runs import Callback, checked_keys, new_name, write_identity
+from shoal._runs import Callback, checked_keys, new_name, read_identity, write_identity
 from shoal._supervision import takes_config
 from shoal.cluster import Cluster, ShareableRuntime, default_cluster
 from shoal.errors import ConfigError, RunDirectoryError, UsageError
 from shoal.train import RunConfig
 from shoal.tune._config import Trainable, TuneConfig, budget_s_of, halving_of, tpe_of
-from shoal.tune._directory import Plan, SweepDirectory
+from shoal.tune._directory import Plan, SweepDirectory, SweepIdentity
 from shoal.tune._results import ResultGrid
-from shoal.tune._same_sweep import checked_identity
+from shoal.tune._same_sweep import ResumeCheck, check_same_sweep, sweep_facts
 from shoal.tune._search import Space, decode, encode
-from shoal.tune._spec import SweepSpec
-from shoal.tune._sweep import Sweep
+from shoal.tune._sweep import Sweep, SweepSpec
 
 
 class Tuner:
@@ -134,7 +133,10 @@ def fit_sweep(spec: SweepSpec, switch: StopSwitch | None = None) -> ResultGrid:
 
 def _write_plan(spec: SweepSpec, directory: SweepDirectory) -> Plan:
     """Write down what this sweep is. Raises `ConfigError` if the directory holds the trials of another."""
-    tuning, resources, stored = spec.tuning, spec.trainable.resources, directory.begun_plan()
+    stored = directory.read_plan() if directory.exists() else None
+    if stored and not directory.read_trials(stored.shown_space()):  # None of its trials has begun.
+        stored = None
+    tuning, resources = spec.tuning, spec.trainable.resources
     failures, budget_s = dataclasses.asdict(spec.config.failure_config), budget_s_of(tuning)
     plan = Plan(
         id=stored.id if stored else secrets.token_hex(4),
@@ -154,8 +156,16 @@ def _write_plan(spec: SweepSpec, directory: SweepDirectory) -> Plan:
     )
     if spec.is_restored:
         directory.write_plan(plan)
-    else:
-        identity = checked_identity(directory, stored, plan, spec.space, spec.may_change, spec.edit_resume_check)
-        directory.write_plan(plan)
-        write_identity(directory.identity, identity)
+        return plan
+    recorded = None
+    if stored and directory.identity.exists():
+        recorded = read_identity(directory.identity, str(directory.path), SweepIdentity)
+    identity = SweepIdentity(facts=sweep_facts(spec.space, plan.seed))
+    check = ResumeCheck(directory, spec.space, recorded, identity, spec.may_change)
+    if spec.edit_resume_check is not None:
+        spec.edit_resume_check(check)
+    if stored is not None:
+        check_same_sweep(check, stored, plan)
+    directory.write_plan(plan)
+    write_identity(directory.identity, check.identity)
     return plan

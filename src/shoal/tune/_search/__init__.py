@@ -6,7 +6,6 @@ from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
     from shoal.tune._search.optuna_study import Study
-    from shoal.tune._search.search import Outcome, Search
     from shoal.tune._search.space import Draws, Options, Range, Space, choice, grid_search, loguniform, randint, uniform
     from shoal.tune._search.stored_space import decode, encode, plain
 else:

@@ -2,33 +2,27 @@
 
 import math
 import random
-from dataclasses import dataclass
 from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from shoal._runs import ITERATION, last_value, value_of
-from shoal.tune._config import TuneConfig, halving_of, tpe_of
-from shoal.tune._search.search import Outcome, Search
+from shoal.tune._config import Outcome, TuneConfig, halving_of, tpe_of
 from shoal.tune._search.space import Domain, Draws, Options, Space
 
 
-@dataclass
-class _Entry:
-    trial: optuna.Trial
-    rung: int
-    """The next point at which it is compared. Optuna gets only those reports, since it copies them all at each."""
+class Study:
+    """Trials are known by their numbers."""
 
-
-class Study(Search):
     def __init__(self, space: Space, config: TuneConfig, begun: int) -> None:
-        super().__init__(space, config)
+        self._space, self._config = space, config
         assert config.metric is not None
         self._metric, self._tpe, self._halving = config.metric, tpe_of(config), halving_of(config)
-        self._entries: dict[int, _Entry] = {}
+        self._trials: dict[int, optuna.Trial] = {}
+        # Where each trial is next compared. Optuna gets only those reports, since it copies them all at each.
+        self._rungs: dict[int, int] = {}
         self._distributions = {name: _distribution(domain) for name, domain in space.dimensions.items()}
         sampler: optuna.samplers.BaseSampler = optuna.samplers.RandomSampler()
         pruner: optuna.pruners.BasePruner = optuna.pruners.NopPruner()
@@ -41,21 +35,23 @@ class Study(Search):
             )
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        direction = StudyDirection.MINIMIZE if config.mode == "min" else StudyDirection.MAXIMIZE
+        direction: Any = "minimize" if config.mode == "min" else "maximize"
         self._study = optuna.create_study(sampler=sampler, pruner=pruner, direction=direction)
         optuna.logging.set_verbosity(verbosity)
 
     def propose(self, number: int) -> Draws:
         informed = self._tpe is not None and number >= self._tpe.n_startup_trials
-        fixed = self._space.grid_point(number) if informed else super().propose(number)
+        fixed = self._space.grid_point(number) if informed else self._space.draw(self._config.seed, number)
         return self._ask(number, fixed).params | fixed
 
     def recall(self, number: int, draws: Draws, rows: list[dict[str, Any]]) -> None:
+        """An earlier `fit()` began this trial."""
         self._ask(number, draws)
         for count, row in enumerate(rows, 1):
             self.early_end(number, row, count)  # it keeps the rungs that it has passed
 
     def early_end(self, number: int, row: dict[str, Any], count: int) -> Outcome | None:
+        """How the trial should end, if this report, its `count`-th, is to be its last."""
         if (halving := self._halving) is None:
             return None
         time = value_of({ITERATION: count} | row, halving.time_attr)
@@ -63,16 +59,15 @@ class Study(Search):
             return None
         if halving.max_t is not None and time >= halving.max_t:
             return "finished"
-        entry = self._entries[number]
-        if time < entry.rung or (value := value_of(row, self._metric)) is None:
+        if time < self._rungs[number] or (value := value_of(row, self._metric)) is None:
             return None
-        while entry.rung <= time:
-            entry.rung *= halving.reduction_factor
-        entry.trial.report(value, int(time))
-        return "pruned" if entry.trial.should_prune() else None
+        while self._rungs[number] <= time:
+            self._rungs[number] *= halving.reduction_factor
+        self._trials[number].report(value, int(time))
+        return "pruned" if self._trials[number].should_prune() else None
 
     def ended(self, number: int, outcome: Outcome, rows: list[dict[str, Any]]) -> None:
-        trial, value = self._entries.pop(number).trial, last_value(rows, self._metric)
+        trial, value = self._trials.pop(number), last_value(rows, self._metric)
         if outcome == "failed" or value is None:
             self._study.tell(trial, state=TrialState.FAIL)
         elif outcome == "pruned":
@@ -84,8 +79,8 @@ class Study(Search):
     def _ask(self, number: int, fixed: Draws) -> optuna.Trial:
         if self._tpe and fixed:
             self._study.enqueue_trial(fixed)
-        trial = self._study.ask(self._distributions if self._tpe else None)
-        self._entries[number] = _Entry(trial, self._halving.grace_period if self._halving else 0)
+        trial = self._trials[number] = self._study.ask(self._distributions if self._tpe else None)
+        self._rungs[number] = self._halving.grace_period if self._halving else 0
         return trial
 
 

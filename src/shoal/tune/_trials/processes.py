@@ -8,7 +8,7 @@ from shoal._runs import ErrorStatus
 from shoal._supervision import Failure, FailureBudget, Supervisor, failure_of, next_number
 from shoal.cluster import Draining, Exited, Slot
 from shoal.tune import _messages as m
-from shoal.tune._search import Outcome
+from shoal.tune._config import Outcome
 from shoal.tune._sharing import Allocation, Broker
 from shoal.tune._trials.trial import Attempt, Trial
 

@@ -11,8 +11,8 @@ from shoal.cluster import Runtime
 from shoal.errors import RunDirectoryError
 from shoal.train import RunConfig
 from shoal.tune import _messages as m
+from shoal.tune._config import Outcome
 from shoal.tune._directory import SweepDirectory, TrialRecord
-from shoal.tune._search import Outcome
 from shoal.tune._sharing import Allocation
 
 
