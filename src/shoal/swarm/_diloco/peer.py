@@ -18,9 +18,7 @@ from shoal.swarm._diloco.rounds import Apply, Download, Fetch, Status, Version, 
 _TICK_S = 0.25
 _PATIENCE_S, _REMINDER_S = 15.0, 60.0
 _TOO_SLOW = "it is silent, or the link is too slow for --swarm-timeout"
-_NOT_THE_SWARMS = (
-    "The model that this peer exports is not the swarm's last. LoadWeights that from another peer's model/."
-)
+_NOT_THE_SWARMS = "The model that this peer exports is not the swarm's last. Take that from another peer's model/."
 
 
 @dataclass(frozen=True)

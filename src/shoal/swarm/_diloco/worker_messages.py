@@ -59,7 +59,7 @@ class LoadWeights(Message):
 
 
 class AskAgain(Message):
-    """SendWeights up what you were doing, and ask again."""
+    """Give up what you were doing, and ask again."""
 
 
 class Failed(Message):
