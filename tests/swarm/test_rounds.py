@@ -1,8 +1,10 @@
 """A round's arithmetic and its rules, with no network."""
 
+import asyncio
 import copy
 import math
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -67,6 +69,16 @@ def test_a_download_may_miss_one_round_and_is_then_waited_for():
         assert decision(second, newcomer, overdue=True) == Wait(["b"])
     assert decision(first, Status(first, fetching=first), overdue=False) == Wait(["b"])
     assert decision(second, Status(first), overdue=True) == Apply({"x": 4})
+
+
+def test_a_peer_that_did_not_end_on_the_last_state_says_where_to_get_it():
+    pytest.importorskip("hivemind")
+    from shoal.swarm._diloco.peer import Peer
+
+    links, told = SimpleNamespace(own=Status(Version(9, 2, "last")), others={}), []
+    asyncio.run(Peer(links, None, lambda *event: told.append(event)).wait_for_other_peers())
+    ((event, text, is_warning),) = told
+    assert event == "digest_differs" and is_warning and text.endswith("Take that from another peer's model/.")
 
 
 class World:

@@ -8,7 +8,7 @@ from shoal.swarm._lightning import HiveMindScheduler, HivemindStrategy
 if TYPE_CHECKING:
     from shoal.swarm._addresses import addresses
     from shoal.swarm._diloco import PeerService, RoundConfig, SwarmHook, has_met_peers
-    from shoal.swarm._secret_file import make_secret
+    from shoal.swarm._secret import make_secret
 else:
     __getattr__ = lazy_exports(__name__)
 

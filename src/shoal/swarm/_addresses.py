@@ -1,20 +1,15 @@
 """Peers' network addresses: parsing them, choosing a port, and telling whether other machines can reach them."""
 
-import contextlib
-import inspect
 import ipaddress
 import re
 import socket
 from collections.abc import Iterable
-from typing import Any
 
-from hivemind.p2p import P2P
 from hivemind.utils.multiaddr import Multiaddr
 
 from shoal.errors import ClusterError, ConfigError
 
 ALL_INTERFACES = ("/ip4/0.0.0.0/tcp/0", "/ip4/0.0.0.0/udp/0/quic-v1")
-NETWORK_OPTIONS = frozenset({*inspect.signature(P2P.create).parameters, "client_mode"})
 P2P_DEFAULTS = {"nat_port_map": False, "auto_nat": False, "use_relay": False, "startup_timeout": 10}
 """By itself, hivemind would open ports on the router and use relays."""
 _PEER = "/ip4/192.0.2.1/tcp/31337/p2p/12D3KooW..."
@@ -41,12 +36,6 @@ def beyond_loopback(hosts: list[str]) -> bool:
     return not all(kind in ("ip4", "ip6") and ipaddress.ip_address(host).is_loopback for _, kind, host, *_ in parts)
 
 
-def is_exposed(hosts: list[str], options: dict[str, Any]) -> bool:
-    """Whether other machines might reach a peer: directly, through a forwarded port, or through a relay."""
-    relayed = any(options.get(name) for name in ("use_relay", "use_auto_relay", "use_ipfs"))
-    return relayed or beyond_loopback([*hosts, *(options.get("announce_maddrs") or ())])
-
-
 def host_address(host: str, port: int) -> str:
     try:
         return f"/ip{ipaddress.ip_address(host).version}/{host}/tcp/{port}"
@@ -56,14 +45,11 @@ def host_address(host: str, port: int) -> str:
 
 def free_port(host: str, port: int, preferred: int) -> tuple[str, int]:
     """`port`, or if that is 0, `preferred` or any. libp2p would share one that is in use, and get half its callers."""
-
-    def bind(port: int) -> tuple[str, int]:
-        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            return probe.getsockname()[0], probe.getsockname()[1]
-
-    with contextlib.suppress(OSError):
-        return bind(port or preferred)
-    try:
-        return bind(port)
-    except OSError as error:
-        raise ClusterError(f"Cannot listen for peers: {error.strerror}. Choose another --swarm-listen.") from None
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for candidate in (port or preferred, port):
+        try:
+            with socket.create_server((host, candidate), family=family) as probe:
+                return probe.getsockname()[0], probe.getsockname()[1]
+        except OSError as error:
+            problem = error.strerror
+    raise ClusterError(f"Cannot listen for peers: {problem}. Choose another --swarm-listen.")

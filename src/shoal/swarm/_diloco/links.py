@@ -12,9 +12,9 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -28,7 +28,7 @@ from shoal.swarm._addresses import P2P_DEFAULTS, beyond_loopback
 from shoal.swarm._compare_settings import differences
 from shoal.swarm._diloco.outer_optimizer import Packed
 from shoal.swarm._diloco.rounds import Status
-from shoal.swarm._secret_proof import OtherSecret, p2p_with_secret
+from shoal.swarm._secret import OtherSecret, p2p_with_secret
 
 _WATCH, _READ = "shoal.watch.1", "shoal.read.1"
 _REACH_S, _HEARTBEAT_S = 5.0, 1.0
@@ -41,7 +41,6 @@ PEER_ERRORS = (P2PDaemonError, P2PHandlerError, ControlFailure, DispatchFailure,
 
 LogEvent = Callable[[str, str, bool], None]
 """Takes an event's name, its text, and whether it is a warning."""
-_Result = TypeVar("_Result")
 _log = logging.getLogger("shoal")
 
 
@@ -119,8 +118,7 @@ class Links:
 
         async def answers(name: str) -> bool:
             try:
-                await self._within(_REACH_S, self._connect(name))
-                if update := await self._ask(name, -1, {}):  # it may have left by the time that this peer enters
+                if update := await self._connect(name, {}):  # it may have left by the time that this peer enters
                     self._met |= update.peers
             except OtherSecret:
                 fix = "Copy the founder's, with --swarm-secret-file or SHOAL_SWARM_SECRET."
@@ -142,8 +140,7 @@ class Links:
         async def greet(name: str) -> bool:
             """Returns whether it is there, and is not a member yet."""
             with contextlib.suppress(*PEER_ERRORS):
-                await self._within(_REACH_S, self._connect(name))
-                if (update := await self._ask(name, -1, facts)) is None:
+                if (update := await self._connect(name, facts)) is None:
                     return True
                 if found := differences(facts, update.facts, peer_label(name)):
                     raise ConfigError(f"{found}\nMake these the same, as in the line that its peers print.")
@@ -176,9 +173,7 @@ class Links:
 
     async def change(self, timeout: float) -> None:
         """Wait until the status of any peer changes, this one's included."""
-        change = self._change
-        with contextlib.suppress(TimeoutError):
-            await self._within(timeout, change.wait())
+        await _wait_for(self._change, timeout)
 
     async def read(self, peer: str, name: str, size: int) -> Packed:
         """Copy a peer's state or offer. Several chunks are in flight at once, so that a link's delay costs little."""
@@ -216,8 +211,7 @@ class Links:
         while True:
             retry_now.clear()
             try:
-                await self._within(_REACH_S, self._connect(name))
-                update = await self._ask(name, -1, self._facts)
+                update = await self._connect(name, self._facts)
                 while update and update.facts == self._facts:
                     failures = 0
                     self._on_update(name, update)
@@ -234,8 +228,7 @@ class Links:
                 del self.others[name]
                 self._log_event("peer_left", f"The swarm has lost {peer_label(name)}, and has {self._count()}.", False)
                 self.announce()
-            with contextlib.suppress(TimeoutError):
-                await self._within(_RETRY_S[min(failures, len(_RETRY_S) - 1)], retry_now.wait())
+            await _wait_for(retry_now, _RETRY_S[min(failures, len(_RETRY_S) - 1)])
             failures += 1
 
     def _on_update(self, name: str, update: _Update) -> None:
@@ -251,10 +244,12 @@ class Links:
     def _count(self) -> str:
         return f"{len(self.others) + 1} peers" if self.others else "only this one"
 
-    async def _connect(self, name: str) -> None:
+    async def _connect(self, name: str, facts: dict[str, Any]) -> _Update | None:
         peer = PeerID.from_base58(name)
-        await self._p2p._client.connect(peer, [Multiaddr(one.rpartition("/p2p/")[0]) for one in self.known[name]])
-        await self._p2p.check(peer)
+        async with asyncio.timeout(_REACH_S):
+            await self._p2p._client.connect(peer, [Multiaddr(one.rpartition("/p2p/")[0]) for one in self.known[name]])
+            await self._p2p.check(peer)
+        return await self._ask(name, -1, facts)
 
     async def _ask(self, name: str, seen: int, facts: dict[str, Any]) -> _Update | None:
         """The peer's status, once it is newer than number `seen` or after a second. None if it is not a member yet."""
@@ -263,8 +258,9 @@ class Links:
 
     async def _call(self, name: str, handler: str, request: msgspec.Struct) -> bytes:
         message = BytesValue(value=msgspec.msgpack.encode(request))
-        call = self._p2p.call_protobuf_handler(PeerID.from_base58(name), handler, message, BytesValue)
-        return bytes((await self._within(self._timeout + _HEARTBEAT_S, call)).value)
+        async with asyncio.timeout(self._timeout + _HEARTBEAT_S):
+            reply = await self._p2p.call_protobuf_handler(PeerID.from_base58(name), handler, message, BytesValue)
+        return bytes(reply.value)
 
     async def _on_watch(self, request: BytesValue, context: P2PContext) -> BytesValue:
         if not self._facts:
@@ -285,7 +281,8 @@ class Links:
         self.bytes += len(data)
         return BytesValue(value=data)
 
-    @staticmethod
-    async def _within(seconds: float, call: Awaitable[_Result]) -> _Result:
-        async with asyncio.timeout(seconds):
-            return await call
+
+async def _wait_for(event: asyncio.Event, timeout: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            await event.wait()

@@ -76,22 +76,22 @@ class SwarmHook(LoopHook):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._progress = msgspec.convert(state["swarm"], m.Progress)
 
-    def _follow_orders(self, turn: StepBoundary, *, to_train: bool) -> int:
+    def _follow_orders(self, boundary: StepBoundary, *, to_train: bool) -> int:
         """Do what the peer says until it lets the workers go on. Returns the step that they go on from."""
         started = time.perf_counter()
         try:
             while True:
-                if len(set(turn.gather(self._progress, m.Progress))) > 1:  # a load was cut short
+                if len(set(boundary.gather(self._progress, m.Progress))) > 1:  # a load was cut short
                     self._progress = m.Progress(base_tokens=self._progress.base_tokens)
-                request = m.AskForOrder(turn.index, self._progress, self._size, to_train)
-                match turn.gather(self._call(turn, request) if turn.rank == 0 else None, m.Order | None)[0]:
+                request = m.AskForOrder(boundary.index, self._progress, self._size, to_train)
+                match boundary.gather(self._call(boundary, request) if boundary.rank == 0 else None, m.Order | None)[0]:
                     case m.Train(step, figures):
                         self._figures = figures
                         return int(step)
                     case m.SendWeights():
-                        self._send_weights(turn)
+                        self._send_weights(boundary)
                     case m.LoadWeights(version):
-                        self._load_weights(turn, version)
+                        self._load_weights(boundary, version)
                     case m.Failed(text):
                         raise ClusterError(text)
         finally:
@@ -101,45 +101,46 @@ class SwarmHook(LoopHook):
     def _size(self) -> int:
         return sum(map(math.prod, self._learner.shapes().values()))
 
-    def _send_weights(self, turn: StepBoundary) -> None:
+    def _send_weights(self, boundary: StepBoundary) -> None:
         """Every worker goes through all the weights, since gathering sharded ones needs them all. Rank 0 sends."""
-        offset, wanted = 0, turn.rank == 0
+        offset, wanted = 0, boundary.rank == 0
         for tensors in self._learner.weights(everywhere=False):
             for tensor in tensors.values() if wanted else ():
                 for part in tensor.detach().reshape(-1).split(m.CHUNK):
                     if wanted:
                         data: Any = part.to("cpu", torch.float32).numpy().data
-                        wanted = isinstance(self._call(turn, m.PutChunk(offset, data)), m.Done)
+                        wanted = isinstance(self._call(boundary, m.PutChunk(offset, data)), m.Done)
                     offset += len(part)
 
-    def _load_weights(self, turn: StepBoundary, version: Version) -> None:
-        turn.before_changing_weights()
+    def _load_weights(self, boundary: StepBoundary, version: Version) -> None:
+        boundary.before_changing_weights()
         self._progress = m.Progress(base_tokens=self._progress.base_tokens)
         with contextlib.suppress(_Outdated):
-            self._learner.load(self._fetch_weights(turn, version.digest))
-            turn.gather(None)  # after this barrier, every worker has loaded them
+            self._learner.load(self._fetch_weights(boundary, version.digest))
+            boundary.gather(None)  # after this barrier, every worker has loaded them
             self._progress = m.Progress(version.digest, version.tokens)
 
-    def _fetch_weights(self, turn: StepBoundary, digest: str) -> Iterator[tuple[str, Tensor]]:
+    def _fetch_weights(self, boundary: StepBoundary, digest: str) -> Iterator[tuple[str, Tensor]]:
         offset = 0
         for name, shape in self._learner.shapes().items():
             tensor, current = torch.empty(math.prod(shape), dtype=torch.float32, device="cpu"), True
             for part in tensor.split(m.CHUNK):
-                if turn.rank == 0 and current:
-                    reply = self._call(turn, m.GetChunk(digest, offset, len(part)))
+                if boundary.rank == 0 and current:
+                    reply = self._call(boundary, m.GetChunk(digest, offset, len(part)))
                     if current := isinstance(reply, m.Done):
                         part.numpy()[:] = np.frombuffer(reply.weights, np.float32)
                 offset += len(part)
-            if not turn.gather(current)[0]:
+            if not boundary.gather(current)[0]:
                 raise _Outdated
-            turn.group.broadcast(tensor, 0)
-            turn.group.wait()
+            boundary.group.broadcast(tensor, 0)
+            boundary.group.wait()
             yield name, tensor.view(shape)
 
-    def _call(self, turn: StepBoundary, body: m.AskForOrder | m.PutChunk | m.GetChunk) -> Any:
-        self._connection.send(m.Request(number := next(self._numbers), body))
+    def _call(self, boundary: StepBoundary, request: m.Request) -> Any:
+        request.number = next(self._numbers)
+        self._connection.send(request)
         while True:
-            turn.check()
+            boundary.check()
             for reply in self._connection.receive(_CHECK_S):
-                if reply.number == number:  # the others are for a group that broke
-                    return reply.body
+                if reply.number == request.number:  # the others are for a group that broke
+                    return reply

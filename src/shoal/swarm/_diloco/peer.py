@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from shoal._base import fault_point
+from shoal._base import counted, fault_point
 from shoal.swarm._diloco import outer_optimizer as outer
 from shoal.swarm._diloco import worker_messages as m
 from shoal.swarm._diloco.links import PEER_ERRORS, Links, LogEvent, peer_label
 from shoal.swarm._diloco.outer_optimizer import Floats, Packed
-from shoal.swarm._diloco.rounds import Apply, Download, Fetch, Status, Version, Wait, decide, greatest
+from shoal.swarm._diloco.rounds import Apply, Download, Fetch, Status, Version, Wait, decide, greatest, lagging
 
 _TICK_S = 0.25
 _PATIENCE_S, _REMINDER_S = 15.0, 60.0
@@ -54,7 +54,7 @@ class Peer:
         links.find_data = self._find_data
         self._state: Floats | None = None
         self._offers: dict[str, Packed] = {}  # those of `own.offers` and `own.used`
-        self._served_states: dict[str, tuple[Floats, float]] = {}  # that others download, with when they last did
+        self._served: dict[str, tuple[Floats, float]] = {}  # states that others download, with when they last did
         self._rounding_error: Floats | None = None  # what rounding took off this peer's last offer
         self._upload: _Upload | None = None
         self._busy = asyncio.Lock()  # held while arrays are computed in a thread
@@ -66,10 +66,6 @@ class Peer:
         self._warn_at = math.inf
 
     @property
-    def _own(self) -> Status:
-        return self.links.own
-
-    @property
     def _is_founding(self) -> bool:
         """Whether this peer's workers are sending it a first state, which is ahead of the other peers'."""
         return self._upload is not None and self._state is None
@@ -79,10 +75,8 @@ class Peer:
     async def run(self) -> None:
         links, plan = self.links, self.plan
         while True:
-            now, own = time.monotonic(), self._own
-            self._served_states = {
-                name: kept for name, kept in self._served_states.items() if now - kept[1] < plan.timeout
-            }
+            now, own = time.monotonic(), self.links.own
+            self._served = {name: kept for name, kept in self._served.items() if now - kept[1] < plan.timeout}
             if any(one.offers for one in (own, *links.others.values()) if one.version == own.version):
                 self._first_offer_at = min(self._first_offer_at, now)
             match decide(links.name, own, links.others, overdue=now > self._first_offer_at + plan.wait + plan.timeout):
@@ -105,23 +99,19 @@ class Peer:
     async def wait_for_other_peers(self) -> None:
         """Wait until the other peers have the last state."""
         self._warn_at = math.inf
-        while behind := [name for name, one in self.links.others.items() if self._is_behind(one)]:
+        while behind := lagging(self.links.own, self.links.others):
             self._warn_waiting(f"{_names(behind)} to get the last weights. This peer's own are saved", _PATIENCE_S)
             await self.links.change(_TICK_S)
-        best = greatest({**self.links.others, "": self._own})
+        best = greatest({**self.links.others, "": self.links.own})
         if best is not None and best.digest != self._trained_from:  # the last round was closed in two ways
             self._warn("digest_differs", _NOT_THE_SWARMS)
 
-    def _is_behind(self, other: Status) -> bool:
-        version = self._own.version
-        return version is not None and (other.version is None or other.version < version)
-
     def _find_data(self, name: str) -> Packed | None:
-        if self._state is not None and self._own.version and name == self._own.version.digest:
-            self._served_states[name] = self._state, 0
-        if name not in self._served_states:
+        if self._state is not None and self.links.own.version and name == self.links.own.version.digest:
+            self._served[name] = self._state, 0
+        if name not in self._served:
             return self._offers.get(name)
-        self._served_states[name] = (state := self._served_states[name][0]), time.monotonic()
+        self._served[name] = (state := self._served[name][0]), time.monotonic()
         return state.reshape(-1).view(np.uint8)
 
     async def _fetch(self, own: Status, key: str, peer: str, tokens: int) -> None:
@@ -142,7 +132,7 @@ class Peer:
 
     async def _apply(self, own: Status, used: dict[str, int], expected: Version | None) -> None:
         async with self._busy:
-            if own is not self._own:
+            if own is not self.links.own:
                 return
             assert own.version is not None and self._state is not None
             changes = [(used[key], self._offers[key]) for key in sorted(used)]
@@ -154,10 +144,9 @@ class Peer:
                 self._warn("digest_differs", "This peer's weights differ from the swarm's. It fetches those.")
                 self._set_state(None, Status())
                 return
-            self._set_state(
-                state, Status(version, own.size, parent=own.version, used=used), took_part=own.offered in used
-            )
-        peers = f"{len(used)} peer{'' if len(used) == 1 else 's'}"
+            status = Status(version, own.size, parent=own.version, used=used)
+            self._set_state(state, status, took_part=own.offered in used)
+        peers = counted(len(used), "peer")
         text = f"The round to step {step} averaged {tokens:,} tokens from {peers}. The digest is {version.digest[:8]}."
         self._log_event("round", text, False)
 
@@ -165,10 +154,9 @@ class Peer:
         version, size = self.links.others[peer].version, self.links.others[peer].size
         assert version is not None
         self._awaited = f"the swarm's weights to arrive from {peer_label(peer)}"
-        self._log_event(
-            "fetching", f"Fetching the swarm's state at step {version.step}: {8 * size / 1e6:,.1f} MB.", False
-        )
-        self._own.fetching = version
+        text = f"Fetching the swarm's state at step {version.step}: {8 * size / 1e6:,.1f} MB."
+        self._log_event("fetching", text, False)
+        self.links.own.fetching = version
         self.links.announce()
         try:
             state = (await self.links.read(peer, version.digest, 8 * size)).view(np.float32).reshape(2, -1)
@@ -176,20 +164,20 @@ class Peer:
                 raise EOFError("it does not match its digest")
         except PEER_ERRORS as error:
             self._warn("fetching", f"Cannot fetch the state from {peer_label(peer)}: {str(error) or _TOO_SLOW}.")
-            self._own.fetching = None
+            self.links.own.fetching = None
             self.links.announce()
             await asyncio.sleep(1)
             return
         async with self._busy:
-            if not self._is_founding and (self._own.version is None or version > self._own.version):
+            if not self._is_founding and (self.links.own.version is None or version > self.links.own.version):
                 self._set_state(state, Status(version, size, fetching=version))
             else:
-                self._own.fetching = None
+                self.links.own.fetching = None
 
     def _set_state(self, state: Floats | None, status: Status, *, took_part: bool = False) -> None:
         for task in self._fetching.values():
             task.cancel()
-        status.step, self._fetching = self._own.step, {}
+        status.step, self._fetching = self.links.own.step, {}
         self._offers = {key: self._offers[key] for key in status.used}
         self._state, self.links.own, self._upload, self._first_offer_at = state, status, None, math.inf
         if not took_part:
@@ -198,12 +186,12 @@ class Peer:
 
     # With this run's workers.
 
-    async def answer(self, request: m.AskForOrder | m.PutChunk | m.GetChunk) -> m.Order | m.Done:
+    async def answer(self, request: m.Request) -> m.Reply:
         match request:
             case m.PutChunk(offset, weights):
                 return await self._put(offset, np.frombuffer(weights, np.float32))
             case m.GetChunk(digest, offset, count):
-                if self._state is None or self._own.version is None or self._own.version.digest != digest:
+                if self._state is None or self.links.own.version is None or self.links.own.version.digest != digest:
                     return m.AskAgain()
                 view: Any = self._state[0, offset : offset + count].data
                 return m.Done(view)
@@ -216,7 +204,7 @@ class Peer:
 
     def _order(self, ask: m.AskForOrder) -> m.Order | None:
         """What the workers should do next. None means that they should wait."""
-        own, others, plan, progress = self._own, self.links.others, self.plan, ask.progress
+        own, others, plan, progress = self.links.own, self.links.others, self.plan, ask.progress
         version, best, self._upload = own.version, greatest({**others, "": own}), None
         if best is None or (version is None and best.step == 0) or self._is_furthest(ask, best):
             self._set_state(None, Status())
@@ -226,9 +214,8 @@ class Peer:
             self._warn_waiting(self._awaited, _PATIENCE_S)
             return None
         if own.size != outer.padded(ask.size):
-            return m.Failed(
-                f"The swarm trains {own.size:,} weights, and this peer {ask.size:,}. Compare your versions."
-            )
+            sizes = f"The swarm trains {own.size:,} weights, and this peer {ask.size:,}."
+            return m.Failed(f"{sizes} Compare your versions.")
         is_over = best.step >= plan.total_steps
         if progress.base != best.digest or (is_over and progress.tokens):
             self._skip_to = max(self._skip_to, own.step or 0, best.step)  # steps of lost workers are not done again
@@ -255,18 +242,19 @@ class Peer:
 
     def _is_furthest(self, ask: m.AskForOrder, best: Version) -> bool:
         """Whether this run's workers have trained further than the swarm's state, as after every peer has stopped."""
-        progress, reached = ask.progress, max([best.step, *(one.step or 0 for one in self.links.others.values())])
+        progress, peers = ask.progress, (self.links.own, *self.links.others.values())
         if progress.base_tokens != best.tokens:
             return progress.base_tokens > best.tokens
-        return progress.base != best.digest and progress.tokens > 0 and ask.step > max(reached, self._own.step or 0)
+        reached = max(best.step, *(one.step or 0 for one in peers))
+        return progress.base != best.digest and progress.tokens > 0 and ask.step > reached
 
     def _begin_offer(self, ask: m.AskForOrder) -> m.SendWeights | None:
         change, self._rounding_error = self._rounding_error, None
         if not ask.progress.tokens:
-            self._own.offered = ""
+            self.links.own.offered = ""
             self.links.announce()
             return None
-        self._upload = _Upload(ask, np.zeros(self._own.size, np.float32) if change is None else change)
+        self._upload = _Upload(ask, np.zeros(self.links.own.size, np.float32) if change is None else change)
         return m.SendWeights()
 
     async def _put(self, offset: int, weights: Floats) -> m.AskAgain | m.Done:
@@ -293,7 +281,7 @@ class Peer:
 
     async def _offer(self, upload: _Upload) -> None:
         fault_point("swarm.offering", self.plan, upload.ask.step, upload.values)
-        own, packed, self._upload = self._own, await asyncio.to_thread(outer.pack, upload.values), None
+        own, packed, self._upload = self.links.own, await asyncio.to_thread(outer.pack, upload.values), None
         if outer.is_finite(packed):
             key = await asyncio.to_thread(outer.digest, packed, upload.ask.step)
             self._offers[key], self._rounding_error = packed, upload.values

@@ -6,7 +6,6 @@ an offer on, so none is needed for long. If two close a round differently, the g
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import msgspec
 
@@ -38,15 +37,13 @@ class Status(msgspec.Struct):
     """The state that it is downloading, or has downloaded and may be catching up from."""
 
 
-@dataclass(frozen=True)
-class Fetch:
+class Fetch(msgspec.Struct, frozen=True):
     """Copy offers. For each digest, there is a peer that has it, and its tokens."""
 
     offers: dict[str, tuple[str, int]]
 
 
-@dataclass(frozen=True)
-class Apply:
+class Apply(msgspec.Struct, frozen=True):
     """Take the outer step with these offers."""
 
     offers: dict[str, int]
@@ -54,20 +51,22 @@ class Apply:
     """The result that another peer got from them."""
 
 
-@dataclass(frozen=True)
-class Download:
+class Download(msgspec.Struct, frozen=True):
     """Copy this peer's whole state."""
 
     peer: str
 
 
-@dataclass(frozen=True)
-class Wait:
+class Wait(msgspec.Struct, frozen=True):
     peers: list[str]
 
 
 def greatest(statuses: Mapping[str, Status]) -> Version | None:
     return max((one.version for one in statuses.values() if one.version), default=None)
+
+
+def lagging(own: Status, others: Mapping[str, Status]) -> list[str]:
+    return [peer for peer, one in others.items() if own.version and (not one.version or one.version < own.version)]
 
 
 def decide(name: str, own: Status, others: Mapping[str, Status], *, overdue: bool) -> Fetch | Apply | Download | Wait:

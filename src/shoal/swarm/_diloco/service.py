@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections.abc import Coroutine
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -46,7 +46,7 @@ class _EventLoop(asyncio.SelectorEventLoop):
         return await super().subprocess_exec(*arguments, **options, start_new_session=True)
 
 
-class PeerService:
+class PeerService(contextlib.AbstractContextManager["PeerService"]):
     """Within its context, call `open`, `reach` and `enter` before training, and `wait_for_other_peers` after."""
 
     def __init__(self, folder: Path, log_event: LogEvent, timeout: float, workers_host: str) -> None:
@@ -61,13 +61,10 @@ class PeerService:
         self.address = self._listener.address
         self._loop, self._closing = _EventLoop(), threading.Event()
         self._threads = [threading.Thread(target=run, daemon=True) for run in (self._loop.run_forever, self._serve)]
-        self._reached: list[str] = []
+        self.has_reached_any = False
         self._failure: str | None = None
-
-    def __enter__(self) -> Self:
         for thread in self._threads:
             thread.start()
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._closing.set()
@@ -90,12 +87,9 @@ class PeerService:
         peers = {name: list(known) for name, known in self._stored.peers.items()}
         for address in addresses:
             peers.setdefault(address.rpartition("/")[2], []).append(address)
-        self._reached = self._wait(self.links.reach(peers))
-        return [address for address in addresses if address.rpartition("/")[2] not in self._reached]
-
-    @property
-    def has_reached_any(self) -> bool:
-        return bool(self._reached)
+        reached = self._wait(self.links.reach(peers))
+        self.has_reached_any = bool(reached)
+        return [address for address in addresses if address.rpartition("/")[2] not in reached]
 
     def enter(self, plan: RoundConfig, facts: dict[str, Any], *, needs_company: bool) -> None:
         self.peer = Peer(self.links, plan, self._log_event)
@@ -120,10 +114,10 @@ class PeerService:
     async def _answer(self, worker: str, request: m.Request) -> None:
         if not self.links.is_open:
             self._failure = "This peer's libp2p daemon has died. The same command resumes the run."
-        body = None if self._failure else await self._catching_errors(self.peer.answer(request.body))
-        if body is None:
-            body = m.Failed(self._failure or "")
-        self._listener.send(worker, m.Reply(request.number, body))
+        reply = None if self._failure else await self._catching_errors(self.peer.answer(request))
+        reply = reply or m.Failed(self._failure or "")
+        reply.number = request.number
+        self._listener.send(worker, reply)
 
     async def _catching_errors(self, call: Coroutine[Any, Any, _Result]) -> _Result | None:
         """An error here must reach the workers, which would otherwise wait for ever. They save, and fail with it."""

@@ -10,8 +10,9 @@ CHUNK = 1 << 22
 """The most weights in one message."""
 
 
-class Message(msgspec.Struct, tag=True):
-    pass
+class Message(msgspec.Struct, tag=True, kw_only=True):
+    number: int = 0
+    """A reply has the number of its request."""
 
 
 class Progress(msgspec.Struct, frozen=True):
@@ -70,14 +71,6 @@ class Done(Message):
     weights: bytes = b""
 
 
+Request = AskForOrder | PutChunk | GetChunk
 Order = Train | SendWeights | LoadWeights | AskAgain | Failed
-
-
-class Request(msgspec.Struct):
-    number: int
-    body: AskForOrder | PutChunk | GetChunk
-
-
-class Reply(msgspec.Struct):
-    number: int
-    body: Order | Done
+Reply = Order | Done

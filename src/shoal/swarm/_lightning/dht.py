@@ -10,7 +10,7 @@ from hivemind.p2p import P2P, P2PDaemonError
 
 from shoal.errors import ClusterError
 from shoal.swarm._addresses import P2P_DEFAULTS
-from shoal.swarm._secret_proof import p2p_with_secret
+from shoal.swarm._secret import p2p_with_secret
 
 _log = logging.getLogger("shoal")
 
@@ -47,11 +47,11 @@ async def _keep_tasks(*_: object) -> None:
     asyncio.get_running_loop().set_task_factory(create)
 
 
-def join(peers: list[str], hosts: list[str], secret: str | None, options: dict[str, Any]) -> hivemind.DHT:
+def join(secret: str | None, options: dict[str, Any]) -> hivemind.DHT:
+    peers, hosts = options["initial_peers"], options["host_maddrs"]
     relays = {"use_relay": True, "auto_nat": True} if options.get("use_auto_relay") else {}
-    options = P2P_DEFAULTS | relays | options | {"initial_peers": peers, "host_maddrs": hosts, "start": True}
     try:
-        dht = SwarmDHT(secret, **options)
+        dht = SwarmDHT(secret, start=True, **P2P_DEFAULTS | relays | options)
     except P2PDaemonError as error:
         if peers and re.search("bootstrap|failed to start in", str(error)):
             fix = "Check that one is running, and that its port is open to this machine."

@@ -4,11 +4,12 @@ import asyncio
 import concurrent.futures
 import contextlib
 import functools
+import inspect
 import logging
 import math
 import signal
 import time
-from collections.abc import Iterator, Set
+from collections.abc import Set
 from typing import Any
 
 import hivemind
@@ -16,10 +17,11 @@ import torch
 from hivemind.averaging.control import AveragingStage, StepControl
 from hivemind.compression import CompressionInfo, NoCompression
 from hivemind.optim.progress_tracker import ProgressTracker
-from hivemind.optim.state_averager import TrainingStateAverager
+from hivemind.optim.state_averager import TrainingStateAverager, initialize_optimizer_state_
 from hivemind.p2p import PeerID
 
-from shoal.swarm._lightning.codecs import try_codec
+from shoal.swarm._lightning.options import try_codec
+from shoal.swarm._lightning.peer_registry import PeerRegistry
 from shoal.swarm._lightning.scheduler import catch_up
 
 _Rounds = dict[StepControl, float | None]
@@ -73,12 +75,17 @@ class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
     scheduled_grads: StepControl | None
     scheduled_state: StepControl | None
 
-    def __init__(self, *, matchmaking_time: float, averager_opts: dict[str, Any], **options: Any) -> None:
+    def __init__(self, dht: hivemind.DHT, optimizer: torch.optim.Optimizer, scheduler_fn: Any, **options: Any) -> None:
         # hivemind needs this to be shorter than the matchmaking.
-        self._request_timeout = averager_opts.get("request_timeout", min(matchmaking_time / 2, 3))
-        averager_opts = averager_opts | {"request_timeout": self._request_timeout}
-        with _keeping_ctrl_c():
-            super().__init__(matchmaking_time=matchmaking_time, averager_opts=averager_opts, **options)
+        averager_opts = {"request_timeout": min(options["matchmaking_time"] / 2, 3)} | options.pop("averager_opts")
+        self._request_timeout = averager_opts["request_timeout"]
+        options |= _optimizer_arguments(optimizer, options["offload_optimizer"], rescheduled=scheduler_fn is not None)
+        handler = signal.getsignal(signal.SIGINT)
+        try:
+            super().__init__(dht=dht, scheduler=scheduler_fn, averager_opts=averager_opts, **options)
+        finally:  # an averager has its parent ignore SIGINT as it forks, and never undoes that
+            if handler is not None:
+                signal.signal(signal.SIGINT, handler)
         self.state_averager.rounds = {}
         self.state_averager.__class__ = _StateAverager  # only here: its own process has forked already
         self.defaults = self.opt.defaults
@@ -104,15 +111,12 @@ class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
                     described = [CompressionInfo.from_tensor(one, key) for key, one in enumerate(tensors)]
                 try_codec(name, codec, averager.tensor_infos or described, flat=True)
 
-    def cancel_idle_rounds(self, training: Set[str], settling: Set[str]) -> None:
+    def cancel_idle_rounds(self, registry: PeerRegistry) -> None:
         """Cancel rounds that nobody will join, for which hivemind would wait out its timeout.
 
         The registry's thread calls this, since the thread that trains may be the one that waits.
-
-        Args:
-            training: The other peers that may yet begin a round.
-            settling: Those that will only finish the rounds that they have begun.
         """
+        training = registry.in_state("training").keys()  # the other peers that may yet begin a round
         self._seen_peers |= training
         self.tracker.departed = self._seen_peers - training
         if (self.tracker.global_progress.num_peers > 1) != bool(training):
@@ -124,7 +128,7 @@ class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
             _give_up(self._gradient_rounds, math.inf)
         else:
             for rounds in (self.state_averager.rounds, self._gradient_rounds):
-                _give_up(rounds, meeting if settling else 0)
+                _give_up(rounds, meeting if registry.in_state("settling") else 0)
 
     def finish_rounds(self) -> None:
         """Take part in no further round, and apply those that have begun. The state can still be downloaded."""
@@ -178,6 +182,28 @@ class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
         return False
 
 
+def _optimizer_arguments(optimizer: torch.optim.Optimizer, offload: bool, *, rescheduled: bool) -> dict[str, Any]:
+    """The arguments that give hivemind this optimizer, or have it build one in the same state."""
+    rates = [group.get("initial_lr", group["lr"]) if rescheduled else group["lr"] for group in optimizer.param_groups]
+    if not optimizer.state:  # hivemind needs it to exist, and its own way to make it would decay the weights
+        for group in optimizer.param_groups:
+            group["lr"] = 0.0
+        initialize_optimizer_state_(optimizer)
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        group["lr"] = rate
+    if not offload:
+        return {"optimizer": optimizer}
+
+    def rebuild(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        takes = inspect.signature(type(optimizer)).parameters
+        copy = type(optimizer)(groups, **{name: value for name, value in optimizer.defaults.items() if name in takes})
+        copy.load_state_dict(optimizer.state_dict())
+        optimizer.state.clear()
+        return copy
+
+    return {"optimizer": rebuild, "params": optimizer.param_groups}
+
+
 def _give_up(rounds: _Rounds, patience_s: float) -> None:
     for control, since in list(rounds.items()):
         if control.done():
@@ -193,7 +219,7 @@ def _cancel(control: StepControl) -> None:
         control.cancel()
 
 
-class PerStepScaler(hivemind.GradScaler):  # type: ignore[misc]
+class _PerStepScaler(hivemind.GradScaler):  # type: ignore[misc]
     """For gradients that are copied out after each step. hivemind's own methods would leave those scaled."""
 
     unscale_ = functools.partialmethod(torch.amp.GradScaler.unscale_)
@@ -201,12 +227,10 @@ class PerStepScaler(hivemind.GradScaler):  # type: ignore[misc]
     update = functools.partialmethod(torch.amp.GradScaler.update)
 
 
-@contextlib.contextmanager
-def _keeping_ctrl_c() -> Iterator[None]:
-    """An averager has its parent ignore SIGINT as it forks, and never undoes that."""
-    handler = signal.getsignal(signal.SIGINT)
-    try:
-        yield
-    finally:
-        if handler is not None:
-            signal.signal(signal.SIGINT, handler)
+def replace_scaler(plugin: Any, device: torch.device, *, reuses_buffers: bool) -> None:
+    """If Lightning's precision plugin scales the loss, give it a scaler that works with hivemind."""
+    stock = getattr(plugin, "scaler", None)
+    if stock is not None and not isinstance(stock, hivemind.GradScaler):
+        kind = hivemind.GradScaler if reuses_buffers else _PerStepScaler
+        plugin.scaler = kind(device.type, enabled=stock.is_enabled())
+        plugin.scaler.load_state_dict(stock.state_dict())

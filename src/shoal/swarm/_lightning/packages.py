@@ -1,5 +1,6 @@
 """Lightning is published twice, under two names, and neither accepts the other's classes."""
 
+import contextlib
 import functools
 import importlib
 import sys
@@ -17,10 +18,8 @@ def packages() -> tuple[ModuleType, ...]:
     if imported := tuple(package for name in _NAMES if (package := sys.modules.get(name))):
         return imported
     for name in _NAMES:
-        try:
+        with contextlib.suppress(ImportError):
             return (importlib.import_module(name),)
-        except ImportError:
-            continue
     raise ConfigError(f"HivemindStrategy needs Lightning. {INSTALL}")
 
 
@@ -36,12 +35,11 @@ def strategy_class(ours: type, of: tuple[ModuleType, ...]) -> type:
 
 def misconfigured(text: str) -> ConfigError:
     """A `MisconfigurationException` to either package, and a `ConfigError`."""
-    error: ConfigError = _error_class(packages())(text)
-    return error
+    return _error_class(packages())(text)
 
 
 @functools.cache
-def _error_class(of: tuple[ModuleType, ...]) -> type:
+def _error_class(of: tuple[ModuleType, ...]) -> type[ConfigError]:
     bases = (submodule(package, "utilities.exceptions").MisconfigurationException for package in of)
     members = {"__module__": ConfigError.__module__, "__reduce__": lambda self: (misconfigured, self.args)}
     return type("MisconfigurationException", (*bases, ConfigError), members)

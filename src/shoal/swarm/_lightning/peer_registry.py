@@ -29,12 +29,12 @@ class Entry(msgspec.Struct):
 
 
 class PeerRegistry:
-    def __init__(self, dht: hivemind.DHT, run_id: str, facts: dict[str, Any], on_refresh: Callable[[], None]) -> None:
-        """`on_refresh` is called in the registry's own thread."""
+    def __init__(self, dht: hivemind.DHT, run_id: str, facts: dict[str, Any]) -> None:
         self.name = str(dht.peer_id)
         self.own = Entry(time.time(), facts)
         self.others: dict[str, Entry] = {}
-        self._dht, self._key, self._on_refresh = dht, f"{run_id}_shoal_roster_1", on_refresh
+        self.on_refresh: Callable[[PeerRegistry], None] = lambda _: None  # called in the registry's own thread
+        self._dht, self._key = dht, f"{run_id}_shoal_roster_1"
         self._lock, self._leaving = threading.Lock(), threading.Event()
         self.refresh()
         threading.Thread(target=self._keep_refreshing, name="shoal-registry", daemon=True).start()
@@ -74,4 +74,4 @@ class PeerRegistry:
         while not self._leaving.wait(_REFRESH_S):
             with contextlib.suppress(ClusterError):
                 self.refresh()
-            self._on_refresh()
+            self.on_refresh(self)

@@ -2,14 +2,13 @@
 
 import atexit
 import contextlib
-import inspect
 import math
-import os
 import shlex
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
+from unittest import mock
 
 import torch
 
@@ -17,17 +16,12 @@ from shoal._base import check_count
 from shoal.errors import ConfigError
 from shoal.swarm._lightning.packages import INSTALL, misconfigured, packages, strategy_class, submodule
 from shoal.swarm._lightning.scheduler import HiveMindScheduler
-from shoal.swarm._secret_file import strategy_secret
 
 if TYPE_CHECKING:
     from shoal.swarm._lightning.optimizer import SwarmOptimizer
     from shoal.swarm._lightning.peer_registry import PeerRegistry
 
-    _Base = Any
-else:
-    _Base = object  # `__new__` adds Lightning's
-
-_ZEROING_HOOKS = ("optimizer_zero_grad", "on_validation_model_zero_grad")
+_Base: Any = object  # `__new__` adds Lightning's
 
 
 class HivemindStrategy(_Base):  # type: ignore[misc]
@@ -63,7 +57,7 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
     """
 
     strategy_name = "hivemind"
-    global_rank, local_rank, world_size = 0, 0, 1
+    global_rank, local_rank, world_size, is_global_zero = 0, 0, 1, True
     optimizers: list[Any]
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
@@ -94,13 +88,12 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
             import hivemind  # noqa: F401
         except ImportError as error:
             raise misconfigured(f"HivemindStrategy needs hivemind ({error}). {INSTALL}") from error
-        from shoal.swarm import _addresses
-        from shoal.swarm._lightning import options as _options
+        from shoal.swarm._lightning.options import NETWORK_OPTIONS, check_training, find_secret, network_options
 
         super().__init__()
         self.parallel_devices: list[torch.device] | None = None  # the trainer sets it
         self._batch_size, self._scheduler_fn = batch_size, scheduler_fn
-        self._network = {name: options.pop(name) for name in options.keys() & _addresses.NETWORK_OPTIONS}
+        network = {name: options.pop(name) for name in options.keys() & NETWORK_OPTIONS}
         delay_optimizer_step = delay_optimizer_step or delay_grad_averaging
         self._options: dict[str, Any] = {
             "run_id": run_id,
@@ -119,17 +112,9 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
         try:
             if batch_size is not None:
                 check_count("batch_size", batch_size)
-            _options.check_training(self._options)
-            given = os.environ.get("PL_INITIAL_PEERS", "") if initial_peers is None else initial_peers
-            self._peers = _addresses.addresses("initial_peers", given, of_peers=True)
-            hosts = _addresses.ALL_INTERFACES if host_maddrs is None else host_maddrs
-            self._hosts = _addresses.addresses("host_maddrs", hosts, of_peers=False)
-            for name, of_peers in (("announce_maddrs", False), ("trusted_relays", True)):
-                if self._network.get(name):
-                    self._network[name] = _addresses.addresses(name, self._network[name], of_peers=of_peers)
-            _options.check_network(self._network, self._hosts, founds=not self._peers)
-            exposed = _addresses.is_exposed(self._hosts, self._network)
-            self._secret, self._secret_file = strategy_secret(secret, run_id, founds=not self._peers, exposed=exposed)
+            check_training(self._options)
+            self._network = network_options(network, initial_peers, host_maddrs)
+            self._secret, self._secret_file = find_secret(secret, run_id, self._network)
         except ConfigError as error:
             raise misconfigured(str(error)) from None
         self._swarm: SwarmOptimizer | None = None
@@ -146,8 +131,6 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
     def shutdown(self) -> None:
         """Leave the swarm, and end hivemind's processes. The end of a fit, or of the program, does this itself."""
         self._cleanup.close()
-
-    # A peer is one process with one device, so Lightning's collectives have nothing to do.
 
     @property
     def accelerator(self) -> Any:
@@ -166,14 +149,11 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
     def root_device(self) -> torch.device:
         return self.parallel_devices[0] if self.parallel_devices else torch.device("cpu")
 
-    @property
-    def is_global_zero(self) -> bool:
-        return True
-
     def model_to_device(self) -> None:
         self.model.to(self.root_device)
 
     def reduce(self, tensor: Any, *arguments: Any, **options: Any) -> Any:
+        """A peer is one process with one device, so Lightning's collectives have nothing to do."""
         return tensor
 
     all_gather = broadcast = reduce
@@ -184,6 +164,8 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
     # The hooks of a fit.
 
     def setup(self, trainer: Any) -> None:
+        from shoal.swarm._lightning.optimizer import replace_scaler
+
         super().setup(trainer)
         if trainer.state.fn != "fit":
             return
@@ -197,8 +179,14 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
         if not self.dht.is_alive():
             self._join()
         self._swarm, self._registry, self._resumed_epoch = None, None, 0
-        self._check_schedulers()
-        self._replace_scaler()
+        delays = self._options["delay_state_averaging"] or self._options["offload_optimizer"]
+        if delays and self.lr_scheduler_configs and self._scheduler_fn is None:
+            warnings.warn(
+                "With a delay option or offload_optimizer, the module's scheduler may change the rate before a delayed "
+                "step has used it. Give HivemindStrategy a scheduler_fn, so that hivemind keeps the two in order.",
+                stacklevel=2,
+            )
+        replace_scaler(self.precision_plugin, self.root_device, reuses_buffers=self._options["reuse_grad_buffers"])
         if self._options["reuse_grad_buffers"]:
             self._stop_zeroing()
 
@@ -246,11 +234,11 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
     def _join(self) -> None:
         from shoal.swarm._lightning.dht import join
 
-        self.dht = join(self._peers, self._hosts, self._secret, self._network)
+        self.dht = join(self._secret, self._network)
         atexit.register(self._cleanup.close)
         self._cleanup.callback(atexit.unregister, self._cleanup.close)
         self._cleanup.callback(self.dht.shutdown)
-        if not self._peers:
+        if not self._network["initial_peers"]:
             own = ",".join(map(str, self.dht.get_visible_maddrs()))
             print(f"Other peers can join with PL_INITIAL_PEERS={own}", flush=True)
             if self._secret_file is not None:
@@ -258,16 +246,13 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
                 print(f"They also need SHOAL_SWARM_SECRET. Send them, in private, the output of: {command}", flush=True)
 
     def _samples_in(self, batch: Any) -> int:
-        try:
-            size = submodule(self._lightning, "utilities.data").extract_batch_size(batch)
-        except submodule(self._lightning, "utilities.exceptions").MisconfigurationException:
-            size = None
-        if not size:
-            raise misconfigured(
-                f"The batch size cannot be inferred from a batch that is a {type(batch).__name__} with no tensor in "
-                "it. Give HivemindStrategy(batch_size=...)."
-            )
-        return int(size)
+        with contextlib.suppress(submodule(self._lightning, "utilities.exceptions").MisconfigurationException):
+            if size := submodule(self._lightning, "utilities.data").extract_batch_size(batch):
+                return int(size)
+        raise misconfigured(
+            f"The batch size cannot be inferred from a batch that is a {type(batch).__name__} with no tensor in it. "
+            "Give HivemindStrategy(batch_size=...)."
+        )
 
     def _start_optimizer(self, batch_size: int) -> None:
         from shoal.swarm._lightning.optimizer import SwarmOptimizer
@@ -275,76 +260,35 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
 
         (optimizer,), trainer = self.optimizers, self.lightning_module.trainer
         self._steps = trainer.estimated_stepping_batches
-        registry = self._registry = PeerRegistry(
-            self.dht, self._options["run_id"], self._facts(optimizer), self._on_registry_refresh
-        )
+        registry = self._registry = PeerRegistry(self.dht, self._options["run_id"], self._facts(optimizer))
         self._cleanup.callback(registry.leave)
         if differences := registry.differences():
             raise misconfigured(f"{differences}\nMake these the same, or use another run_id.")
-        swarm = SwarmOptimizer(
-            dht=self.dht,
-            batch_size_per_step=batch_size * trainer.accumulate_grad_batches,
-            scheduler=self._scheduler_fn,
-            **_optimizer_arguments(
-                optimizer, self._options["offload_optimizer"], rescheduled=self._scheduler_fn is not None
-            ),
-            **self._options,
-        )
+        per_step = batch_size * trainer.accumulate_grad_batches
+        swarm = SwarmOptimizer(self.dht, optimizer, self._scheduler_fn, batch_size_per_step=per_step, **self._options)
         self._cleanup.callback(swarm.shutdown)
         self._cleanup.callback(registry.leave)  # first, so that nobody waits for the rest
-        try:
-            swarm.try_codecs()
-        except ConfigError as error:
-            raise misconfigured(str(error)) from None
+        swarm.try_codecs()
         swarm.start_at(self._resumed_epoch, from_peers=bool(registry.others))
-        self._swarm, self.optimizers = swarm, [swarm]
+        self._swarm, self.optimizers, registry.on_refresh = swarm, [swarm], swarm.cancel_idle_rounds
         for config in self.lr_scheduler_configs:
             config.scheduler = HiveMindScheduler(swarm, swarm.state_averager.scheduler or config.scheduler)
             config.scheduler.step()
 
-    def _on_registry_refresh(self) -> None:
-        if self._swarm is not None and self._registry is not None:
-            self._swarm.cancel_idle_rounds(
-                self._registry.in_state("training").keys(), self._registry.in_state("settling").keys()
-            )
-
     def _facts(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         names = {parameter: name for name, parameter in self.lightning_module.named_parameters()}
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        shapes = {
-            f"parameter {index}": f"{names.get(one, '')}{list(one.shape)}" for index, one in enumerate(parameters)
-        }
         # Peers that differ in these would never be put in one round. One that is not in use is left out.
         averaged = {
             "use_local_updates": bool(self._options.get("use_local_updates")),
             "average_opt_statistics": ", ".join(self._options.get("average_opt_statistics", ())),
             "extra_tensors": ", ".join(str(list(one.shape)) for one in self._options.get("extra_tensors", ())),
         }
-        return {
-            "target_batch_size": self._options["target_batch_size"],
-            "the optimizer": type(optimizer).__name__,
-            **{name: value for name, value in averaged.items() if value},
-        } | shapes
-
-    def _check_schedulers(self) -> None:
-        delays = self._options["delay_state_averaging"] or self._options["offload_optimizer"]
-        if delays and self.lr_scheduler_configs and self._scheduler_fn is None:
-            warnings.warn(
-                "With a delay option or offload_optimizer, the module's scheduler may change the rate before a delayed "
-                "step has used it. Give HivemindStrategy a scheduler_fn, so that hivemind keeps the two in order.",
-                stacklevel=2,
-            )
-
-    def _replace_scaler(self) -> None:
-        import hivemind
-
-        from shoal.swarm._lightning.optimizer import PerStepScaler
-
-        stock = getattr(self.precision_plugin, "scaler", None)
-        if stock is not None and not isinstance(stock, hivemind.GradScaler):
-            kind = hivemind.GradScaler if self._options["reuse_grad_buffers"] else PerStepScaler
-            self.precision_plugin.scaler = kind(self.root_device.type, enabled=stock.is_enabled())
-            self.precision_plugin.scaler.load_state_dict(stock.state_dict())
+        facts = {"target_batch_size": self._options["target_batch_size"], "the optimizer": type(optimizer).__name__}
+        facts |= {name: value for name, value in averaged.items() if value}
+        for index, parameter in enumerate(parameters):
+            facts[f"parameter {index}"] = f"{names.get(parameter, '')}{list(parameter.shape)}"
+        return facts
 
     def _stop_zeroing(self) -> None:
         module = self.lightning_module
@@ -354,33 +298,5 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
                 "up until the swarm steps.",
                 stacklevel=2,
             )
-        for hook in _ZEROING_HOOKS:
-            if hook in vars(module):
-                self._cleanup.callback(setattr, module, hook, vars(module)[hook])
-            else:
-                self._cleanup.callback(delattr, module, hook)
-            setattr(module, hook, None)  # Lightning skips such a hook
-
-
-def _optimizer_arguments(optimizer: torch.optim.Optimizer, offload: bool, *, rescheduled: bool) -> dict[str, Any]:
-    """The arguments that give hivemind this optimizer, or have it build one in the same state."""
-    from hivemind.optim.state_averager import initialize_optimizer_state_
-
-    rates = [group.get("initial_lr", group["lr"]) if rescheduled else group["lr"] for group in optimizer.param_groups]
-    if not optimizer.state:  # hivemind needs it to exist, and its own way to make it would decay the weights
-        for group in optimizer.param_groups:
-            group["lr"] = 0.0
-        initialize_optimizer_state_(optimizer)
-    for group, rate in zip(optimizer.param_groups, rates, strict=True):
-        group["lr"] = rate
-    if not offload:
-        return {"optimizer": optimizer}
-
-    def rebuild(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        takes = inspect.signature(type(optimizer)).parameters
-        copy = type(optimizer)(groups, **{name: value for name, value in optimizer.defaults.items() if name in takes})
-        copy.load_state_dict(optimizer.state_dict())
-        optimizer.state.clear()
-        return copy
-
-    return {"optimizer": rebuild, "params": optimizer.param_groups}
+        for hook in ("optimizer_zero_grad", "on_validation_model_zero_grad"):
+            self._cleanup.enter_context(mock.patch.object(module, hook, None))  # Lightning skips such a hook

@@ -1,21 +1,31 @@
-"""Proving a swarm's secret. Two peers exchange no message of hivemind's until each has shown that it knows it.
+"""Making and proving a swarm's secret. Two peers exchange no message of hivemind's until each has proved it.
 
 libp2p authenticates a peer's id and encrypts the link. A proof is bound to both ids, so nobody else can use it.
 """
 
 import hashlib
 import hmac
-from collections.abc import AsyncIterator, Callable
+import secrets
+from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any
 
 from google.protobuf.wrappers_pb2 import BytesValue
 from hivemind.p2p import P2P, P2PContext, P2PDaemonError, P2PHandlerError, PeerID
+
+from shoal._base import write_atomically
 
 _PROVE = "shoal.prove.1"
 
 
 class OtherSecret(P2PHandlerError):  # type: ignore[misc]
     """The other peer's proof is for another secret."""
+
+
+def make_secret(path: Path) -> None:
+    """Only this user can read the file, or list its folder."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    write_atomically(path, f"{secrets.token_hex(32)}\n".encode(), 0o600)
 
 
 def p2p_with_secret(secret: str) -> Any:
@@ -41,9 +51,7 @@ class _P2PWithSecret(P2P):  # type: ignore[misc]
         await P2P.add_protobuf_handler(p2p, _PROVE, prove, BytesValue)
         return p2p
 
-    async def add_protobuf_handler(
-        self, name: str, handler: Callable[..., Any], *arguments: Any, **options: Any
-    ) -> None:
+    async def add_protobuf_handler(self, name: str, handler: Any, *arguments: Any, **options: Any) -> None:
         async def unary(request: Any, context: P2PContext) -> Any:
             await self.check(context.remote_id)
             return await handler(request, context)
@@ -53,9 +61,8 @@ class _P2PWithSecret(P2P):  # type: ignore[misc]
             async for part in handler(request, context):
                 yield part
 
-        await super().add_protobuf_handler(
-            name, streaming if options.get("stream_output") else unary, *arguments, **options
-        )
+        checked = streaming if options.get("stream_output") else unary
+        await super().add_protobuf_handler(name, checked, *arguments, **options)
 
     async def call_protobuf_handler(self, peer: PeerID, *arguments: Any) -> Any:
         await self.check(peer)
