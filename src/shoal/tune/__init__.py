@@ -6,8 +6,6 @@ from shoal.tune._config import ASHAScheduler, OptunaSearch, Trainable, TuneConfi
 from shoal.tune._directory import CHECKPOINT_PATH_KEY, SweepDirectory
 from shoal.tune._results import ResultGrid, TrialResult
 from shoal.tune._same_sweep import ResumeCheck
-
-# The pickles in a stored sweep find `Options` and `Range` here.
 from shoal.tune._search import Options, Range, Space, choice, grid_search, loguniform, plain, randint, uniform
 from shoal.tune._sweep import SweepSpec
 from shoal.tune._trials import TuneContext, TuneReportCallback, get_context

@@ -1,6 +1,7 @@
 """A sweep's directory. Each trial has a run directory in it, which also holds its `trial.json`."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import re
@@ -10,9 +11,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from shoal._base import absolute, decode_json, decode_versioned, release_lock, take_lock, write_json
-from shoal._runs import CheckpointConfig, Identity, url_of
-from shoal.errors import ConfigError, RunDirectoryError
+from shoal._base import JsonLines, absolute, decode_json, decode_versioned, release_lock, take_lock, write_json
+from shoal._runs import Checkpoint, CheckpointConfig, Identity, Result, RunDirectory, Status, result_of, url_of
+from shoal.errors import ConfigError, RunDirectoryError, TrainingFailedError
 from shoal.train import FailureConfig
 from shoal.tune._config import ASHAScheduler, OptunaSearch, Outcome
 from shoal.tune._search import Draws, Space, decode
@@ -71,7 +72,7 @@ class TrialRecord(msgspec.Struct, kw_only=True):
     """Its trainers' runs, each with how many of its reports came before the trial's own latest checkpoint."""
 
 
-def current_path(path: str, trial_folder: Path) -> str:
+def _current_path(path: str, trial_folder: Path) -> str:
     """Where a path that a trial recorded is now, since the trial's folder may have been moved or copied."""
     _, found, inside = path.rpartition(f"/trials/{trial_folder.name}/")
     is_here = found and path.startswith("/") and (trial_folder / inside.partition("/")[0]).exists()
@@ -137,10 +138,29 @@ class SweepDirectory:
             with contextlib.suppress(*_MALFORMED):
                 space.config((record := decode_json(path.read_bytes(), TrialRecord)).draws)
                 if record.id == path.parent.name:  # and not a copy that was kept
-                    record.checkpoint = record.checkpoint and current_path(record.checkpoint, path.parent)
-                    record.runs = {current_path(run, path.parent): count for run, count in record.runs.items()}
+                    record.checkpoint = record.checkpoint and _current_path(record.checkpoint, path.parent)
+                    record.runs = {_current_path(run, path.parent): count for run, count in record.runs.items()}
                     records.append(record)
         return sorted(records, key=lambda record: record.number)
+
+    def read_result(self, record: TrialRecord, rows: list[dict[str, Any]] | None) -> Result:
+        """What the trial's folder holds. `rows` is its history, if the caller has that already."""
+        directory, status = RunDirectory(folder := self.folder_of(record.id)), Status()
+        with contextlib.suppress(RunDirectoryError):
+            status = directory.read_status()
+        history = [
+            row | {CHECKPOINT_PATH_KEY: _current_path(path, folder)}
+            if isinstance(path := row.get(CHECKPOINT_PATH_KEY), str)
+            else row
+            for row in (JsonLines(directory.metrics).rows if rows is None else rows)
+        ]
+        result = result_of(directory, status, history)
+        if result.checkpoint is None and record.checkpoint is not None:
+            result = dataclasses.replace(result, checkpoint=Checkpoint(record.checkpoint))
+        if record.state == "failed" and result.error is None:
+            error = TrainingFailedError(f"Trial {record.id} failed. See {directory.logs}.")
+            result = dataclasses.replace(result, error=error)
+        return result
 
     def write_trial(self, record: TrialRecord) -> None:
         with self._refusing_os_errors():

@@ -8,20 +8,16 @@ from shoal._runs import FileServerAddress, StagedFiles
 from shoal._supervision import Raised
 
 
-class Message(msgspec.Struct, tag=True):
-    pass
-
-
-class Question(Message, kw_only=True):
+class Message(msgspec.Struct, tag=True, kw_only=True):
     asked: int = 0
-    """The number that its `Answer` will carry. With 0, none is wanted."""
+    """If the trial waits for an `Answer`, the number that the question and the answer both carry."""
 
 
-# From a trial.
+class Call(Message):
+    """`Sweep` serves those about the trial itself, and `Broker` those that mirror the methods of a cluster."""
 
-
-class Hello(Question):
-    """The answer is a `Job`."""
+    method: str
+    arguments: tuple[Any, ...]
 
 
 class Job(msgspec.Struct):
@@ -31,7 +27,6 @@ class Job(msgspec.Struct):
     trial_id: str
     sweep_name: str
     folder: str
-    staging: str
     file_server: FileServerAddress | None
     checkpoint: str | None
     reports: int
@@ -49,7 +44,7 @@ class Beat(Message):
     pass
 
 
-class Report(Question):
+class Report(Message):
     serial: int
     metrics: dict[str, Any]
     files: StagedFiles | None
@@ -58,52 +53,15 @@ class Report(Question):
     """With files: how many reports of each trainer's came before."""
 
 
-class ClaimRun(Question):
-    """A trainer is to keep its run there. The answer is the id of the trial that owns that run."""
-
-    run: str
-
-
-class DropReports(Message):
-    """A trainer will make these reports again."""
-
-    serials: list[int]
-
-
-class TrainerCheckpoint(Message):
-    """The latest checkpoint of one of the trial's trainers."""
-
-    path: str
-
-
-class Warn(Message):
-    event: str
-    text: str
-
-
-class Ended(Question):
+class Ended(Message):
     error: Raised | None
     interrupted: bool
     loaded: list[str]
     """Slow modules that the next trial will want too."""
 
 
-class ClusterCall(Question):
-    """A call on the trial's `Runtime`, or on one of its `Claim`s, for `Broker.serve` to carry out.
-
-    Trainers, claims and slots are given by number. The trial numbers the first two, and the sweep numbers the slots.
-    """
-
-    method: str
-    arguments: tuple[Any, ...]
-
-
-# To a trial.
-
-
 class Answer(Message):
-    asked: int
-    value: msgspec.Raw
+    value: Any
     error: str | None = None
 
 
@@ -125,5 +83,5 @@ class Stop(Message):
     """Whether its trainers should save first."""
 
 
-ToSweep = Hello | Beat | Report | DropReports | ClaimRun | TrainerCheckpoint | Warn | Ended | ClusterCall
+ToSweep = Call | Beat | Report | Ended
 ToTrial = Answer | Offer | WorkerEvent | Stop

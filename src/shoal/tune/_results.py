@@ -5,26 +5,15 @@ import io
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from shoal._base import JsonLines, OutputKind, check_choice, expand
-from shoal._runs import (
-    ITERATION,
-    Checkpoint,
-    Result,
-    RunDirectory,
-    Status,
-    flattened,
-    last_value,
-    never_reported,
-    result_of,
-    value_of,
-)
-from shoal.errors import ConfigError, RunDirectoryError, TrainingFailedError
-from shoal.tune._directory import CHECKPOINT_PATH_KEY, SweepDirectory, TrialRecord, TrialState, current_path
+from shoal._base import OutputKind, check_choice, expand
+from shoal._runs import ITERATION, Result, RunDirectory, flattened, last_value, never_reported, value_of
+from shoal.errors import ConfigError, TrainingFailedError
+from shoal.tune._directory import SweepDirectory, TrialRecord, TrialState
 from shoal.tune._search import Space, plain
 
 if TYPE_CHECKING:
@@ -53,25 +42,10 @@ class TrialResult(Result):
 def trial_result(
     sweep: SweepDirectory, record: TrialRecord, space: Space, rows: list[dict[str, Any]] | None = None
 ) -> TrialResult:
-    directory = RunDirectory(folder := sweep.folder_of(record.id))
-    try:
-        status = directory.read_status()
-    except RunDirectoryError:
-        status = Status()
-    history = [
-        row | {CHECKPOINT_PATH_KEY: current_path(path, folder)}
-        if isinstance(path := row.get(CHECKPOINT_PATH_KEY), str)
-        else row
-        for row in (JsonLines(directory.metrics).rows if rows is None else rows)
-    ]
-    result = vars(result_of(directory, status, history))
-    if result["checkpoint"] is None and record.checkpoint is not None:
-        result["checkpoint"] = Checkpoint(record.checkpoint)
-    if record.state == "failed" and result["error"] is None:
-        result["error"] = TrainingFailedError(f"Trial {record.id} failed. See {directory.logs}.")
+    directory, result = RunDirectory(sweep.folder_of(record.id)), sweep.read_result(record, rows)
     state = "stopped" if record.state == "running" and not directory.is_live() else record.state
     config, searched = space.config(record.draws), space.searched(record.draws)
-    return TrialResult(**result, config=config, trial_id=record.id, state=state, searched=searched)
+    return TrialResult(**vars(result), config=config, trial_id=record.id, state=state, searched=searched)
 
 
 class ResultGrid(Sequence[TrialResult]):
@@ -134,7 +108,11 @@ class ResultGrid(Sequence[TrialResult]):
         check_choice("mode", mode, "min", "max")
         check_choice("scope", scope, "last", "all")
         sign = 1 if mode == "min" else -1
-        values = [(value, result) for result in self for value in _values(result.history, metric, scope)]
+        if scope == "last":
+            found = [(last_value(result.history, metric), result) for result in self]
+        else:
+            found = [(value_of(row, metric), result) for result in self for row in result.history]
+        values = [(value, result) for value, result in found if value is not None]
         if finite := [(value, result) for value, result in values if not math.isnan(value)]:
             return min(finite, key=lambda pair: (pair[1].error is not None, sign * pair[0]))[1]
         if values:
@@ -174,11 +152,6 @@ class ResultGrid(Sequence[TrialResult]):
             first = {"trial_id": None, "state": None, ITERATION: len(result.history)}
             rows.append(first | metrics | config | own)
         return rows
-
-
-def _values(rows: list[dict[str, Any]], metric: str, scope: str) -> Iterator[float]:
-    found = [last_value(rows, metric)] if scope == "last" else (value_of(row, metric) for row in rows)
-    return (value for value in found if value is not None)
 
 
 def _cell(value: Any) -> Any:

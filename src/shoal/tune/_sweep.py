@@ -11,8 +11,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
 from shoal._runs import ITERATION, EventLog, WriteRetrier, last_value, never_reported
 from shoal._supervision import KILL_WAIT_S, TICK_S, Pickler, Supervisor, pickled, takes_config, warm_modules
 from shoal.cluster import Cluster, ShareableRuntime, Slot, default_cluster, usable_cpus
@@ -161,7 +159,7 @@ class Sweep:
     def _start(self, slot: Slot) -> None:
         try:
             if not self._restarts:
-                self._restarts.append(self._open(self._unfinished.popleft() if self._unfinished else self._propose()))
+                self._restarts.append(self._open_next())
             self._processes.start(self._restarts[0], slot)
         except BaseException:
             self._runtime.stop(slot)
@@ -169,13 +167,13 @@ class Sweep:
         self._restarts.popleft()
         self._broker.startable -= 1
 
-    def _propose(self) -> TrialRecord:
-        number = next(self._numbers)
-        self._not_begun -= 1
-        draws = self._study.propose(number) if self._study else self._space.draw(self._plan.seed, number)
-        return TrialRecord(number=number, id=f"{self._plan.id}_{number:05d}", draws=draws)
-
-    def _open(self, record: TrialRecord) -> Trial:
+    def _open_next(self) -> Trial:
+        if self._unfinished:
+            record = self._unfinished.popleft()
+        else:
+            number, self._not_begun = next(self._numbers), self._not_begun - 1
+            draws = self._study.propose(number) if self._study else self._space.draw(self._plan.seed, number)
+            record = TrialRecord(number=number, id=f"{self._plan.id}_{number:05d}", draws=draws)
         trial = Trial(record, self._directory, self._spec.config, self._runtime, self._warn)
         config = {name: plain(value) for name, value in self._space.searched(record.draws).items()}
         self._events.log("trial_started", f"Trial {record.id} has started.", trial_id=record.id, config=config)
@@ -202,32 +200,31 @@ class Sweep:
             answer, error = self._handle(attempt, message), None
         except ClusterError as refusal:
             answer, error = None, str(refusal)
-        if isinstance(message, m.Question) and message.asked:
-            encoded = msgspec.Raw(msgspec.msgpack.encode(answer))
-            self._supervisor.send(attempt.process.name, m.Answer(message.asked, encoded, error))
+        if message.asked:
+            self._supervisor.send(attempt.process.name, m.Answer(answer, error, asked=message.asked))
 
     def _handle(self, attempt: Attempt, message: m.ToSweep) -> object:
         """Returns the answer, if the message is a question."""
         trial = attempt.trial
         match message:
-            case m.Hello():
-                return self._job(trial, attempt.process.slot)
             case m.Report():
                 self._on_report(attempt, message)
-            case m.DropReports(serials):
-                trial.drop_reports(set(serials))
-            case m.ClaimRun(run):
-                if self._run_owners.setdefault(run, trial.record.id) == trial.record.id:
-                    trial.add_run(run)
-                return self._run_owners[run]
-            case m.TrainerCheckpoint(path):
-                trial.record.checkpoint = path
-            case m.Warn(event, text):
-                self._warn(event, text, trial_id=trial.record.id)
             case m.Ended():
                 attempt.ended = message
                 self._processes.preload |= dict.fromkeys(message.loaded)
-            case m.ClusterCall():
+            case m.Call("job"):
+                return self._job(trial, attempt.process.slot)
+            case m.Call("drop_reports", [serials]):  # A trainer will make them again.
+                trial.drop_reports(set(serials))
+            case m.Call("claim_run", [run]):  # A trainer is to keep its run there. Which trial owns that run?
+                if self._run_owners.setdefault(run, trial.record.id) == trial.record.id:
+                    trial.add_run(run)
+                return self._run_owners[run]
+            case m.Call("trainer_checkpoint", [path]):
+                trial.record.checkpoint = path
+            case m.Call("warn", [event, text]):
+                self._warn(event, text, trial_id=trial.record.id)
+            case m.Call():
                 return self._broker.serve(attempt.allocation, message)
         return None
 
@@ -239,7 +236,6 @@ class Sweep:
             trial_id=trial.record.id,
             sweep_name=self._directory.path.name,
             folder=str(trial.directory.path),
-            staging=str(trial.directory.staging),
             file_server=None if trial.files is None else trial.files.file_server,
             checkpoint=checkpoint,
             reports=reports,

@@ -65,18 +65,12 @@ def uniform(lower: float, upper: float) -> Range:
 
 def loguniform(lower: float, upper: float) -> Range:
     """Draw a float from `lower` to `upper`, as likely in each decade as in the next."""
-    domain = _range("loguniform", lower, upper)
-    if lower <= 0:
-        raise ConfigError(f"{domain} needs a lower bound above 0. Raise it, or use uniform.")
-    return domain
+    return _range("loguniform", lower, upper)
 
 
 def randint(lower: int, upper: int) -> Range:
     """Draw an int from `lower` up to, but not including, `upper`."""
-    domain = _range("randint", lower, upper)
-    if lower == upper:
-        raise ConfigError(f"{domain} is empty, since the upper bound is left out. Raise that by one.")
-    return domain
+    return _range("randint", lower, upper)
 
 
 def _options(kind: Literal["grid_search", "choice"], given: Any) -> Options:
@@ -101,7 +95,12 @@ def _range(kind: Literal["uniform", "loguniform", "randint"], lower: Any, upper:
             raise ConfigError(f"{kind} takes two {'whole' if whole else 'finite'} numbers, not {bound!r}.")
     if lower > upper:
         raise ConfigError(f"{kind}({lower!r}, {upper!r}) is reversed: its lower bound is above its upper. Swap them.")
-    return Range(kind, int(lower), int(upper)) if whole else Range(kind, float(lower), float(upper))
+    domain = Range(kind, int(lower), int(upper)) if whole else Range(kind, float(lower), float(upper))
+    if kind == "loguniform" and lower <= 0:
+        raise ConfigError(f"{domain} needs a lower bound above 0. Raise it, or use uniform.")
+    if kind == "randint" and lower == upper:
+        raise ConfigError(f"{domain} is empty, since the upper bound is left out. Raise that by one.")
+    return domain
 
 
 class Space:

@@ -15,7 +15,7 @@ _SHOWN = 200
 
 
 class _Unpickler(pickle.Unpickler):
-    """Finds Shoal's classes and functions by their names. The module that a pickle names may have moved since."""
+    """Finds a name of Shoal's among its packages' exports. The module that a pickle names may have moved since."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("shoal."):

@@ -43,6 +43,7 @@ class Request:
     room: int = 0
     """How many it may reserve now."""
     closed: bool = False
+    refusal: str | None = None
 
     @property
     def short(self) -> int:

@@ -14,7 +14,7 @@ from shoal.errors import ClusterError
 from shoal.tune import _messages as m
 from shoal.tune._config import Trainable
 from shoal.tune._sharing.admission import Action, Admission, Evict, Lend, Notice, Refuse, Request
-from shoal.tune._sharing.capacity import Capacity, Shape, describe, resources_in, shape_of
+from shoal.tune._sharing.capacity import Capacity, Shape, describe, shape_of
 
 _NODES_S = 0.5
 
@@ -29,14 +29,7 @@ class Allocation:
     requests: dict[int, Request] = field(default_factory=dict)
     offers: dict[int, m.Offer] = field(default_factory=dict)
     positions: dict[int, int] = field(default_factory=dict)
-    slots: set[int] = field(default_factory=set)
-
-
-@dataclass
-class _Lease:
-    allocation: Allocation
-    slot: Slot
-    started: bool = False
+    slots: dict[int, Slot] = field(default_factory=dict)
 
 
 class Broker:
@@ -47,11 +40,11 @@ class Broker:
         self.admission = Admission(
             self._capacity, shape, passes_on=trainable.resources is None, trains=trainable.trains, lag_s=runtime.lag_s
         )
-        self.startable = 0
-        """How many more trials could start."""
+        self.startable = 0  # how many more trials could start
         self._claims: dict[Shape, Claim] = {}  # one for all trials, so that a slot passes straight to the next
         self._allocations: dict[str, Allocation] = {}
-        self._leases: dict[int, _Lease] = {}
+        self._holders: dict[int, Allocation] = {}  # by the number of the slot
+        self._started: set[int] = set()
         self._numbers = itertools.count()
         self._events: queue.SimpleQueue[tuple[int, ProcessEvent]] = queue.SimpleQueue()
         self._listed_at = -math.inf
@@ -72,7 +65,9 @@ class Broker:
             claim.want(*admission.wants.get(shape, (0, 0)))
         for allocation in self._allocations.values():
             for number, request in allocation.requests.items():
-                self._offer(allocation, m.Offer(number, request.room))
+                if allocation.offers.get(number) != (offer := m.Offer(number, request.room, request.refusal)):
+                    allocation.offers[number] = offer
+                    self._send(allocation.name, offer)
 
     @property
     def without_trainer(self) -> int:
@@ -108,14 +103,14 @@ class Broker:
         for number in list(allocation.slots):
             self._kill(number)
 
-    def serve(self, allocation: Allocation, call: m.ClusterCall) -> object:
-        """Carry out a call of a trial's, and return its result."""
-        match call.method, *call.arguments:
-            case ("nodes",):
+    def serve(self, allocation: Allocation, call: m.Call) -> object:
+        """Carry out a call on a trial's `Runtime` or `Claim`, in which trainers, claims and slots are numbers."""
+        match call:
+            case m.Call("nodes"):
                 return sorted(self._runtime.nodes(), key=lambda node: node.id != allocation.own_slot.node.id)
-            case ("cards_without_bfloat16",):
+            case m.Call("cards_without_bfloat16"):
                 return self._runtime.cards_without_bfloat16()
-            case ("want", claim, trainer, resources, minimum, more, unit):
+            case m.Call("want", [claim, trainer, resources, minimum, more, unit]):
                 if claim not in allocation.requests:
                     position = allocation.positions.setdefault(trainer, next(self._numbers))
                     allocation.requests[claim] = Request(allocation.name, position, shape_of(resources))
@@ -123,35 +118,37 @@ class Broker:
                     self._listed_at = -math.inf  # nobody is refused on an old list of nodes
                 self.admission.wanted(allocation.requests[claim], minimum, more, unit)
                 self.advance()
-            case ("reserve", claim, at_least, at_most):
+            case m.Call("reserve", [claim, at_least, at_most]):
                 self.advance()  # the offer may be out of date
                 request, slots = allocation.requests[claim], []
                 if request.room >= at_least:
                     slots = self._claim(request.shape).reserve(at_least, min(at_most, request.room))
                 return {self._lease(allocation, slot, request): slot for slot in slots}
-            case ("place", given):
+            case m.Call("place", [given]):
                 nodes = [node or allocation.own_slot.node for node in msgspec.convert(given, list[Node | None])]
                 return {self._lease(allocation, slot, None): slot for slot in self._runtime.place(nodes)}
-            case ("close", claim) if claim in allocation.requests:
+            case m.Call("close", [claim]) if claim in allocation.requests:
                 self.admission.closed(allocation.requests.pop(claim))
-            case ("start", number, entry, payload, log, preload) if number in allocation.slots:
+            case m.Call("start", [number, entry, payload, log, preload]) if number in allocation.slots:
                 if not Path(log).parent.is_dir():  # the trial is on a machine with a disk of its own
                     log = allocation.logs / Path(log).name
-                self._start(number, ProcessSpec(entry, payload, Path(log), tuple(preload)))
-            case ("start", number, *_):
+                spec = ProcessSpec(entry, payload, Path(log), tuple(preload))
+                self._runtime.start(allocation.slots[number], spec, lambda event: self._notify(number, event))
+                self._started.add(number)
+            case m.Call("start", [number, *_]):
                 self._tell(allocation, number, Exited("node_lost", 0, "the sweep took back its place"))
-            case ("stop", number) if number in allocation.slots:
+            case m.Call("stop", [number]) if number in allocation.slots:
                 self._kill(number)
-            case ("threads", number):
-                return self._runtime.threads(self._leases[number].slot) if number in allocation.slots else 1
-            case ("warm_up", modules):
+            case m.Call("threads", [number]):
+                return self._runtime.threads(allocation.slots[number]) if number in allocation.slots else 1
+            case m.Call("warm_up", [modules]):
                 self._runtime.warm_up(tuple(modules))
         return None
 
     def pass_on_events(self) -> None:
         while not self._events.empty():
             number, event = self._events.get()
-            self._tell(self._leases[number].allocation, number, event)
+            self._tell(self._holders[number], number, event)
             if isinstance(event, Draining):
                 self.admission.draining(number)
             elif isinstance(event, Exited):
@@ -163,7 +160,7 @@ class Broker:
 
     def _claim(self, shape: Shape) -> Claim:
         if shape not in self._claims:
-            self._claims[shape] = self._runtime.claim(resources_in(shape))
+            self._claims[shape] = self._runtime.claim(dict(shape))
         return self._claims[shape]
 
     def _act(self, action: Action) -> None:
@@ -171,7 +168,7 @@ class Broker:
             case Lend(str(name)) if name in self._allocations:
                 self._runtime.unreserve(self._allocations[name].own_slot)
             case Notice(int(number), seconds):
-                self._tell(self._leases[number].allocation, number, Draining(seconds))
+                self._tell(self._holders[number], number, Draining(seconds))
             case Evict(int(number)):
                 self._kill(number)
             case Refuse(request, need) if request is self.admission.next_trial:
@@ -179,40 +176,29 @@ class Broker:
                     f"No trial can start: its process needs {need}. with_resources() sets what it reserves."
                 )
             case Refuse(request, need):
-                allocation = self._allocations[str(request.trial)]
-                number = next(number for number, one in allocation.requests.items() if one is request)
-                self._offer(allocation, m.Offer(number, 0, f"This trial can never fit: its trainer needs {need}."))
+                request.refusal = f"This trial can never fit: its trainer needs {need}."
                 self.admission.closed(request)
-
-    def _offer(self, allocation: Allocation, offer: m.Offer) -> None:
-        last = allocation.offers.get(offer.claim)
-        if last != offer and not (last and last.refusal):
-            allocation.offers[offer.claim] = offer
-            self._send(allocation.name, offer)
 
     def _tell(self, allocation: Allocation, number: int, event: ProcessEvent) -> None:
         self._send(allocation.name, m.WorkerEvent(number, type(event).__name__, event))
 
     def _lease(self, allocation: Allocation, slot: Slot, request: Request | None) -> int:
-        self._leases[number := next(self._numbers)] = _Lease(allocation, slot)
-        allocation.slots.add(number)
+        number = next(self._numbers)
+        self._holders[number], allocation.slots[number] = allocation, slot
         if request is not None:
             self.admission.granted(request, number)
         return number
 
-    def _start(self, number: int, spec: ProcessSpec) -> None:
-        def notify(event: ProcessEvent) -> None:
-            self._events.put((number, event))
-            self._wake()
-
-        self._runtime.start(self._leases[number].slot, spec, notify)
-        self._leases[number].started = True
+    def _notify(self, number: int, event: ProcessEvent) -> None:
+        self._events.put((number, event))
+        self._wake()
 
     def _kill(self, number: int) -> None:
-        self._runtime.stop(self._leases[number].slot)
-        if not self._leases[number].started:
+        self._runtime.stop(self._holders[number].slots[number])
+        if number not in self._started:
             self._free(number)
 
     def _free(self, number: int) -> None:
-        self._leases.pop(number).allocation.slots.remove(number)
+        del self._holders.pop(number).slots[number]
+        self._started.discard(number)
         self.admission.freed(number)

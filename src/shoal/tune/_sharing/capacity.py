@@ -6,20 +6,16 @@ from collections.abc import Sequence
 
 from shoal.cluster import Node, Pool, Resources, format_resources, why_no_node_fits
 
-Shape = frozenset[tuple[str, float]]
-"""What one slot reserves."""
+Shape = tuple[tuple[str, float], ...]
+"""What one slot reserves, sorted by name."""
 
 
 def shape_of(resources: Resources) -> Shape:
-    return frozenset((name, float(amount)) for name, amount in resources.items() if amount)
-
-
-def resources_in(shape: Shape) -> dict[str, float]:
-    return dict(sorted(shape))
+    return tuple(sorted((name, float(amount)) for name, amount in resources.items() if amount))
 
 
 def describe(shape: Shape) -> str:
-    return format_resources(resources_in(shape)) or "a node"
+    return format_resources(dict(shape)) or "a node"
 
 
 def names_in(shape: Shape) -> set[str]:
@@ -58,7 +54,7 @@ class Capacity:
     def shortage(self, shape: Shape, count: int) -> str:
         """Completes "It needs ...", for a request that does not fit now."""
         need = describe(shape) if count == 1 else f"{count} workers with {describe(shape)} each"
-        if why := why_no_node_fits(resources_in(shape), self._nodes):
+        if why := why_no_node_fits(dict(shape), self._nodes):
             return f"{need}. {why}"
         return f"{need}, and the whole cluster has room for {self.count(shape)}. Ask for less, or add nodes"
 

@@ -1,5 +1,5 @@
 """A trial's process, and the sweep's view of it."""
 
 from shoal.tune._trials.context import TuneContext, TuneReportCallback, get_context
-from shoal.tune._trials.processes import TRIAL_MODULE, TrialProcesses
-from shoal.tune._trials.trial import Attempt, Trial
+from shoal.tune._trials.processes import TRIAL_MODULE, Attempt, TrialProcesses
+from shoal.tune._trials.trial import Trial

@@ -42,33 +42,30 @@ class TuneReportCallback(Callback):
         """Add the report to the trial's history."""
         if (trial := _trial()) is not None:
             if checkpoint is not None:
-                trial.link.send(m.TrainerCheckpoint(checkpoint.path))
+                trial.link.tell("trainer_checkpoint", checkpoint.path)
             row = metrics if checkpoint is None else metrics | {CHECKPOINT_PATH_KEY: checkpoint.path}
             self._forwarded.append(Forwarded(trial.report(row, None, None), metrics))
 
     def on_end(self, result: Result) -> None:
         """Make the run's last checkpoint the trial's."""
         if (trial := _trial()) is not None and result.checkpoint is not None:
-            trial.link.send(m.TrainerCheckpoint(result.checkpoint.path))
+            trial.link.tell("trainer_checkpoint", result.checkpoint.path)
 
     def on_history(self, path: str, rows: list[dict[str, Any]], kept: list[tuple[Checkpoint, dict[str, Any]]]) -> None:
         """Take back the reports that a replay has dropped, and add those that the trial does not have yet."""
         if (trial := _trial()) is None:
             return
         forwarded = self._forwarded = trial.forwarded.setdefault(path, [])
-        same = sum(1 for _ in itertools.takewhile(bool, map(_agree, forwarded, rows)))
+        agree = (report is None or report.metrics == row for report, row in zip(forwarded, rows, strict=False))
+        same = len(list(itertools.takewhile(bool, agree)))
         if replayed := [report.serial for report in forwarded[same:] if report is not None]:
-            trial.link.send(m.DropReports(replayed))
+            trial.link.tell("drop_reports", replayed)
         del forwarded[same:]
         checkpoints, newest_first = {}, reversed(range(same, len(rows)))
         for checkpoint, metrics in reversed(kept):
             checkpoints[next((index for index in newest_first if rows[index] == metrics), None)] = checkpoint
         for index in range(same, len(rows)):
             self.on_report(rows[index], checkpoints.get(index))
-
-
-def _agree(report: Forwarded | None, row: dict[str, Any]) -> bool:
-    return report is None or report.metrics == row
 
 
 def _trial() -> RunningTrial | None:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from shoal._base import catch_sigterm, this_process
-from shoal._runs import Checkpoint, FileClient, WriteRetrier
+from shoal._runs import Checkpoint, FileClient, RunDirectory, WriteRetrier
 from shoal._supervision import Boot, describe_error, reseed, unpickled, warm_modules
 from shoal.errors import ConfigError, TrainingFailedError, UsageError
 from shoal.train import report
@@ -44,16 +44,16 @@ class RunningTrial:
         self._inside = self._unwinding = False
         catch_sigterm(self._on_sigterm)
         link = self.link = SweepLink(boot, self._on_stop)
-        self.job: m.Job = link.ask(m.Hello(), m.Job)
-        self.cluster = TrialCluster(link, self.job)
-        self._file_client = FileClient(self.job.file_server, Path(self.job.staging), "trial", lambda: None)
-        self._retrier = WriteRetrier(lambda text: link.send(m.Warn("checkpoint_failed", text)))
+        job: m.Job = link.call("job", returns=m.Job)
+        self.job, self.cluster = job, TrialCluster(link, job)
+        self._file_client = FileClient(job.file_server, RunDirectory(job.folder).staging, "trial", lambda: None)
+        self._retrier = WriteRetrier(lambda text: link.tell("warn", "checkpoint_failed", text))
         self.forwarded: dict[str, list[Forwarded | None]] = {
-            run: [None] * count for run, count in self.job.forwarded.items()
+            run: [None] * count for run, count in job.forwarded.items()
         }
         """The reports of each trainer's run. None is one from before the trial's checkpoint."""
         self._pid = os.getpid()
-        self._serials, self._runs = itertools.count(self.job.reports), itertools.count(1)
+        self._serials, self._runs = itertools.count(job.reports), itertools.count(1)
 
     def run(self) -> m.Ended:
         error = None
@@ -110,11 +110,11 @@ class RunningTrial:
                 f"The node of trial {self.job.trial_id} cannot see the sweep's folder, so its trainer's run is kept "
                 "on that node alone. Use storage that the nodes share, or with_resources(function, {})."
             )
-            self.link.send(m.Warn("unshared_storage", text))
+            self.link.tell("warn", "unshared_storage", text)
         return f"{self.job.folder}/run{suffix}"
 
     def adopt_run(self, location: str) -> None:
-        if (owner := self.link.ask(m.ClaimRun(location), str)) != self.job.trial_id:
+        if (owner := self.link.call("claim_run", location, returns=str)) != self.job.trial_id:
             raise ConfigError(
                 f"{location} is the run of trial {owner}, which this trial's trainer would resume. Leave out the "
                 "trainer's name, or put tune.get_context().get_trial_id() in it."

@@ -5,17 +5,30 @@ import math
 from collections.abc import Callable
 
 from shoal._runs import ErrorStatus
-from shoal._supervision import Failure, FailureBudget, Supervisor, failure_of, next_number
+from shoal._supervision import Failure, FailureBudget, Process, Supervisor, failure_of, next_number
 from shoal.cluster import Draining, Exited, Slot
 from shoal.tune import _messages as m
 from shoal.tune._config import Outcome
 from shoal.tune._sharing import Allocation, Broker
-from shoal.tune._trials.trial import Attempt, Trial
+from shoal.tune._trials.trial import Trial
 
 TRIAL_MODULE = "shoal.tune._trials.main"
 _GRACE_S = 10.0  # to unwind the function, once its trainers have ended
 _REMINDER_S = 300.0
-_MEMORY_ADVICE = "Lower max_concurrent_trials."
+
+
+@dataclasses.dataclass
+class Attempt:
+    """One start of a trial's process."""
+
+    trial: Trial
+    process: Process
+    allocation: Allocation
+    leaving: bool = False  # Its node has notice.
+    frozen: bool = False
+    ended: m.Ended | None = None  # what it said when its function ended
+    exited: bool = False
+    reminded_at: float = 0.0  # when the user was last told of its silence
 
 
 class TrialProcesses:
@@ -91,7 +104,7 @@ class TrialProcesses:
         elif trial.outcome is None and not attempt.leaving:
             if attempt.frozen:
                 self._charge(trial, attempt.process.watchdog.frozen_failure(), trial.budget)
-            elif ended is None and (failure := failure_of(exited, _MEMORY_ADVICE)):
+            elif ended is None and (failure := failure_of(exited, "Lower max_concurrent_trials.")):
                 self._charge(trial, failure, trial.budget)
             else:
                 self._charge(trial, Failure("killed", "was stopped by SIGTERM"), trial.interruptions)

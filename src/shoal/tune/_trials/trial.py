@@ -2,18 +2,16 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from shoal._base import JsonLines
 from shoal._runs import Checkpoint, CheckpointStore, ErrorStatus, FileServer, RunDirectory, Status
-from shoal._supervision import FailureBudget, Process
+from shoal._supervision import FailureBudget
 from shoal.cluster import Runtime
 from shoal.errors import RunDirectoryError
 from shoal.train import RunConfig
 from shoal.tune import _messages as m
 from shoal.tune._config import Outcome
 from shoal.tune._directory import SweepDirectory, TrialRecord
-from shoal.tune._sharing import Allocation
 
 
 class Trial:
@@ -29,8 +27,7 @@ class Trial:
         """A SIGTERM is no failure, unless the trial never gets further."""
         self._serials: list[int] = []  # the number that the trial gave each row of the history
         self._kept: int | None = None  # the rows that a restarted trial keeps, until its first report
-        self._unsaved: str | None = None
-        """Why its latest checkpoint was not saved, if it was not."""
+        self._unsaved: str | None = None  # why its latest checkpoint was not saved, if it was not
         with contextlib.ExitStack() as stack:
             self.directory = stack.enter_context(RunDirectory(sweep.folder_of(record.id)))
             self.history = JsonLines(self.directory.metrics)
@@ -120,17 +117,3 @@ class Trial:
     def _on_damage(self, name: str, damage: str) -> None:
         text = f"Checkpoint {name} of trial {self.record.id} is damaged: {damage}. Falling back to what came before it."
         self._warn("checkpoint_damaged", text)
-
-
-@dataclass
-class Attempt:
-    """One start of a trial's process."""
-
-    trial: Trial
-    process: Process
-    allocation: Allocation
-    leaving: bool = False  # Its node has notice.
-    frozen: bool = False
-    ended: m.Ended | None = None  # what it said when its function ended
-    exited: bool = False
-    reminded_at: float = 0.0  # when the user was last told of its silence

@@ -30,20 +30,21 @@ class SweepLink(ChildLink):
         self._early: dict[int, list[ProcessEvent]] = {}  # notice may come before a slot's process is started
         self.listen(self._on_message, m.Beat)
 
-    def ask(self, question: m.Question, kind: Any = None) -> Any:
+    def ask(self, question: m.Message, kind: Any = None) -> Any:
         """Wait for the answer, which is of that type. If the sweep has gone, this process is about to be killed."""
         question.asked = next(self.numbers)
         answer = self._answers[question.asked] = Future()
         self.send(question)
         if (error := answer.result().error) is not None:
             raise ClusterError(error)
-        return msgspec.msgpack.decode(answer.result().value, type=kind)
+        return msgspec.convert(answer.result().value, kind)
 
     def call(self, method: str, *arguments: Any, returns: Any = None) -> Any:
-        return self.ask(m.ClusterCall(method, arguments), returns)
+        return self.ask(m.Call(method, arguments), returns)
 
-    def call_without_waiting(self, method: str, *arguments: Any) -> None:
-        self.send(m.ClusterCall(method, arguments))
+    def tell(self, method: str, *arguments: Any) -> None:
+        """A call that is not waited for."""
+        self.send(m.Call(method, arguments))
 
     def call_for_slots(self, method: str, *arguments: Any) -> list[Slot]:
         slots: dict[int, Slot] = self.call(method, *arguments, returns=dict[int, Slot])
@@ -58,7 +59,7 @@ class SweepLink(ChildLink):
 
     def _on_message(self, message: m.ToTrial) -> None:
         match message:
-            case m.Answer(asked):
+            case m.Answer(asked=asked):
                 self._answers.pop(asked).set_result(message)
             case m.Offer(claim):
                 self.offers[claim] = message
@@ -104,16 +105,16 @@ class _Runtime:
 
     def start(self, slot: Slot, spec: ProcessSpec, notify: Callable[[ProcessEvent], None]) -> None:
         self._link.watch(number := self._link.slot_numbers[slot], notify)
-        self._link.call_without_waiting("start", number, spec.entry, spec.payload, str(spec.log), spec.preload)
+        self._link.tell("start", number, spec.entry, spec.payload, str(spec.log), spec.preload)
 
     def stop(self, slot: Slot) -> None:
-        self._link.call_without_waiting("stop", self._link.slot_numbers[slot])
+        self._link.tell("stop", self._link.slot_numbers[slot])
 
     def threads(self, slot: Slot) -> int:
         return int(self._link.call("threads", self._link.slot_numbers[slot], returns=int))
 
     def warm_up(self, modules: tuple[str, ...]) -> None:
-        self._link.call_without_waiting("warm_up", modules)
+        self._link.tell("warm_up", modules)
 
 
 class _Claim:
@@ -146,4 +147,4 @@ class _Claim:
         return AWAITS_TURN
 
     def close(self) -> None:
-        self._link.call_without_waiting("close", self._number)
+        self._link.tell("close", self._number)
