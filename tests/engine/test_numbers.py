@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import PeftModel
 
-from shoal._lm._model import load_model
+from shoal._lm import load_model
 from shoal.engine import FinetuneSpec, OptimizerConfig
 from tests.engine import reference, support
 from tests.engine.models import FAMILIES, tiny_model

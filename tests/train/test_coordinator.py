@@ -9,9 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal._supervision.exceptions import Raised
-from shoal._supervision.failure_budget import Failure, FailureBudget
-from shoal._supervision.watchdog import Watchdog
+from shoal._supervision import Failure, FailureBudget, Raised, Watchdog
 from shoal.train import FailureConfig
 from shoal.train import _messages as m
 from shoal.train._rules import actions as a
@@ -278,8 +276,8 @@ class World:
                     worker.watchdog.started(self.now)
             case a.Acquire():
                 self.coordinator.refused()
-            case a.Launch(messages, generation) | a.Regroup(messages, generation):
-                if generation is not None:
+            case a.Launch(messages) | a.Regroup(messages):
+                if not (isinstance(action, a.Launch) and action.of_newcomer):
                     table, self.members, self.votes = self.coordinator.table, list(messages), {}
                     hand_overs = any(getattr(one, "hand_overs", None) for one in messages.values())
                     assert hand_overs or table.minimum <= len(messages) <= table.maximum

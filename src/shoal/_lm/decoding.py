@@ -1,5 +1,6 @@
 """Runs a model forward a token at a time, for rows that come and go. The rows of a prompt share its computation."""
 
+import itertools
 import logging
 from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
@@ -10,10 +11,8 @@ from torch import Tensor, nn
 
 from shoal._lm._forward import (
     UNSUPPORTED,
-    Kernel,
-    LazyMask,
+    AttentionCall,
     RowLayout,
-    States,
     all_logits,
     evaluating,
     find_shortcuts,
@@ -71,7 +70,7 @@ class PreallocatedDecoder:
     def __init__(self, model: nn.Module, rows: int, length: int) -> None:
         self._model, self._rows, self._length = model, rows, length
         self._device = next(model.parameters()).device
-        self._caches: list[tuple[Tensor, Tensor]] = []  # (rows, heads, length, width)
+        self._caches: list[list[Tensor]] = []  # each layer's keys and values, as (rows, heads, length, width)
         self._lengths: list[int] = []
 
     def room(self) -> int:
@@ -83,9 +82,20 @@ class PreallocatedDecoder:
         for tokens, copies in prompts:
             slots.append(slice(len(self._lengths), len(self._lengths) + copies))
             self._lengths += [len(tokens)] * copies
-        prefill = _Prefill(
-            RowLayout(batch.prefix_groups, self._device), slots, self._caches, (self._rows, self._length)
-        )
+        layout, layers = RowLayout(batch.prefix_groups, self._device), itertools.count()
+
+        def prefill(call: AttentionCall) -> Tensor:
+            """Each prompt's keys and values go into the slots of all its rows."""
+            layer, (_, key, value) = next(layers), call.states
+            if layer == len(self._caches):
+                sizes = [(self._rows, one.shape[1], self._length, one.shape[3]) for one in (key, value)]
+                # Zeros, since a masked NaN still spoils a sum. Under autocast, only the values are sure to be narrow.
+                self._caches.append([value.new_zeros(size) for size in sizes])
+            for cache, packed in zip(self._caches[layer], (key, value), strict=True):
+                for rows, prompt in zip(slots, layout.split(packed), strict=True):
+                    cache[rows, :, : prompt.shape[2]] = prompt
+            return layout.attend(call)
+
         head: Any = self._model.get_output_embeddings()  # type: ignore[operator]
         with head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, batch.predictors]):
             logits = logits_under(self._model, batch.input_ids, batch.position_ids, prefill)
@@ -102,57 +112,26 @@ class PreallocatedDecoder:
     def advance(self, tokens: Sequence[int]) -> Tensor:
         ids, positions = torch.tensor([list(tokens), self._lengths], device=self._device)
         self._lengths = [length + 1 for length in self._lengths]
+        layers, longest, slots = iter(self._caches), max(self._lengths), torch.arange(len(ids), device=self._device)
+        masks: dict[object, Tensor] = {}
+
+        def attend(call: AttentionCall) -> Tensor:
+            """To the model the new tokens are a sequence, and to attention a batch."""
+            kernel, module, states, mask, options = call
+            query, *news = (one[0].transpose(0, 1) for one in states)
+            caches = next(layers)
+            for cache, new in zip(caches, news, strict=True):
+                cache[slots, :, positions] = new.to(cache.dtype)
+            if mask not in masks:
+                zero, keys = slots[0], torch.arange(longest, device=query.device)
+                seen = mask.rule(zero, zero, positions[:, None], keys)[:, None, None]
+                masks[mask] = seen if kernel is sdpa_attention else torch.where(seen, 0.0, -torch.inf).to(query.dtype)
+            key, value = (cache[: len(query), :, :longest] for cache in caches)
+            return kernel(module, query[:, :, None], key, value, masks[mask], **options)[0].transpose(0, 1)
+
         # Inference mode makes each small operation cheaper, but autocast would then narrow the weights every time.
         with torch.no_grad() if torch.is_autocast_enabled(self._device.type) else torch.inference_mode():
-            return logits_under(self._model, ids, positions, _Step(self._caches, positions, max(self._lengths)))
-
-
-class _Prefill:
-    """A pack of prompts, whose keys and values go into the slots of all their rows."""
-
-    def __init__(
-        self, layout: RowLayout, slots: list[slice], caches: list[tuple[Tensor, Tensor]], size: tuple[int, int]
-    ) -> None:
-        self._layout, self._slots, self._caches, self._size = layout, slots, caches, size
-        self._layer = 0
-
-    def attend(
-        self, kernel: Kernel, module: nn.Module, states: States, mask: LazyMask, options: dict[str, Any]
-    ) -> Tensor:
-        if self._layer == len(self._caches):
-            (rows, length), (_, key, value) = self._size, states
-            # Zeros, since a masked NaN still spoils a sum. Under autocast, only the values are sure to be narrow.
-            keys, values = (value.new_zeros(rows, one.shape[1], length, one.shape[3]) for one in (key, value))
-            self._caches.append((keys, values))
-        for cache, packed in zip(self._caches[self._layer], states[1:], strict=True):
-            for slots, prompt in zip(self._slots, self._layout.split(packed), strict=True):
-                cache[slots, :, : prompt.shape[2]] = prompt
-        self._layer += 1
-        return self._layout.attend(kernel, module, states, mask, options)
-
-
-class _Step:
-    """One new token for each slot in use. To the model they are a sequence, and to attention a batch."""
-
-    def __init__(self, caches: list[tuple[Tensor, Tensor]], positions: Tensor, longest: int) -> None:
-        self._layers, self._positions, self._longest = iter(caches), positions, longest
-        self._slots = torch.arange(len(positions), device=positions.device)
-        self._masks: dict[LazyMask, Tensor] = {}
-
-    def attend(
-        self, kernel: Kernel, module: nn.Module, states: States, mask: LazyMask, options: dict[str, Any]
-    ) -> Tensor:
-        query, *news = (one[0].transpose(0, 1) for one in states)
-        caches = next(self._layers)
-        for cache, new in zip(caches, news, strict=True):
-            cache[self._slots, :, self._positions] = new.to(cache.dtype)
-        if mask not in self._masks:
-            zero, keys = self._slots[0], torch.arange(self._longest, device=query.device)
-            seen = mask.rule(zero, zero, self._positions[:, None], keys)[:, None, None]
-            hidden = torch.where(seen, 0.0, -torch.inf).to(query.dtype)
-            self._masks[mask] = seen if kernel is sdpa_attention else hidden
-        key, value = (cache[: len(query), :, : self._longest] for cache in caches)
-        return kernel(module, query[:, :, None], key, value, self._masks[mask], **options)[0].transpose(0, 1)
+            return logits_under(self._model, ids, positions, attend)
 
 
 class FallbackDecoder:

@@ -48,7 +48,8 @@ class Balancing:
         """Call this before each micro-batch."""
         self._routed = []
 
-    def recording(self, model: nn.Module, rows: PackedRows) -> contextlib.ExitStack:
+    @contextlib.contextmanager
+    def recording(self, model: nn.Module, rows: PackedRows) -> Iterator[None]:
         """A context for the forward pass over a pack, which keeps the routers' logits."""
 
         def ask(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -59,10 +60,8 @@ class Balancing:
             copies = torch.cat([torch.full((length,), count) for length, count in runs]).to(rows.input_ids.device)
             self._routed += [(logits, copies) for logits in output.router_logits]
 
-        hooks = contextlib.ExitStack()
-        hooks.enter_context(model.register_forward_pre_hook(ask, with_kwargs=True))
-        hooks.enter_context(model.register_forward_hook(keep))
-        return hooks
+        with model.register_forward_pre_hook(ask, with_kwargs=True), model.register_forward_hook(keep):
+            yield
 
     def counts(self) -> Tensor:
         """How often each expert was chosen, over the micro-batch's tokens and the layers. They are on the CPU."""

@@ -8,16 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shoal._lm._forward import (
-    Head,
-    all_logits,
-    evaluating,
-    find_shortcuts,
-    head_inputs,
-    plain_head,
-    recompute_elementwise,
-)
-from shoal._lm._model import Precision, unwrap
+from shoal._lm._forward import Head, all_logits, evaluating, find_shortcuts, head_inputs, recompute_elementwise
+from shoal._lm._model import Precision, plain_head, unwrap
 from shoal._lm.expert_balancing import BalancedLoss, Balancing
 from shoal._lm.packing import PackedRows, pack, unpack
 from shoal._lm.source import balancing_coefficient
@@ -39,8 +31,7 @@ class TargetLoss:
     def __init__(
         self, model: nn.Module, dtype: Precision = "float32", *, temperature: float = 1.0, recompute: bool = True
     ) -> None:
-        self._temperature = temperature
-        self._dtype: torch.dtype = getattr(torch, dtype)
+        self._temperature, self._dtype = temperature, getattr(torch, dtype)
         self.shortcuts = find_shortcuts(unwrap(model))
         self.balancing: Balancing | None = None
         if balancing_coefficient(unwrap(model).config):
@@ -67,28 +58,23 @@ class TargetLoss:
 
     def score(self, model: nn.Module, batch: PackedRows, *, summed: bool) -> Tensor:
         """The summed loss, or else each target's log-probability."""
-        device = batch.input_ids.device.type
-        autocast = torch.autocast(device, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
-
         if self.balancing is not None:
             self.balancing.reset()
-
-        def each_pack(compute: Callable[[PackedRows], Tensor]) -> Tensor:
-            parts = []
-            with autocast, self._saving():
-                for rows in self.sequences(batch):
-                    with self.balancing.recording(model, rows) if self.balancing else nullcontext():
-                        parts.append(compute(rows))
-                return torch.cat(parts)
-
         if self.shortcuts.transform is None:
-            losses = each_pack(lambda row: _own_cross_entropy(model, row, self._temperature))
+            losses = self._run(model, batch, lambda row: _own_cross_entropy(model, row, self._temperature))
             return losses.sum() if summed else -losses
-
         linear: Any = unwrap(model).get_output_embeddings()
-        hidden = each_pack(lambda rows: head_inputs(model, linear, rows)[rows.predictors])
+        hidden = self._run(model, batch, lambda rows: head_inputs(model, linear, rows)[rows.predictors])
         head = Head(linear.weight, plain_head(linear).bias, self.shortcuts.transform.at(self._temperature), self._dtype)
-        return (head.cross_entropy if summed else head.log_probabilities)(hidden, batch.labels)
+        return head.score(hidden, batch.labels, summed=summed)
+
+    def _run(self, model: nn.Module, batch: PackedRows, compute: Callable[[PackedRows], Tensor]) -> Tensor:
+        parts, device = [], batch.input_ids.device.type
+        with torch.autocast(device, torch.bfloat16, enabled=self._dtype == torch.bfloat16), self._saving():
+            for rows in self.sequences(batch):
+                with self.balancing.recording(model, rows) if self.balancing else nullcontext():
+                    parts.append(compute(rows))
+            return torch.cat(parts)
 
 
 def _own_cross_entropy(model: nn.Module, row: PackedRows, temperature: float) -> Tensor:

@@ -64,13 +64,10 @@ def pack(examples: Sequence[tuple[np.ndarray, np.ndarray]], *, whole: bool = Fal
 def unpack(batch: PackedRows) -> Iterator[PackedRows]:
     """Yields each row as a pack of its own."""
     rows = (torch.cat(parts) for parts in row_parts(batch.input_ids, batch.prefix_groups, 0))
-    for ids, predictors, labels in zip(
-        rows, batch.predictors.split(batch.counts), batch.labels.split(batch.counts), strict=True
-    ):
-        positions = torch.arange(len(ids), device=ids.device)
-        yield PackedRows(
-            ids, positions, batch.position_ids[predictors], labels, [PrefixGroup(0, [len(ids)])], [len(labels)]
-        )
+    targets = batch.predictors.split(batch.counts), batch.labels.split(batch.counts)
+    for ids, predictors, labels in zip(rows, *targets, strict=True):
+        positions, group = torch.arange(len(ids), device=ids.device), PrefixGroup(0, [len(ids)])
+        yield PackedRows(ids, positions, batch.position_ids[predictors], labels, [group], [len(labels)])
 
 
 def row_parts(values: Tensor, groups: Sequence[PrefixGroup], dimension: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -85,19 +82,14 @@ def _group_rows(rows: list[np.ndarray], limits: list[int]) -> list[PrefixGroup]:
     """One group for all the rows, or one for each run of rows with the same prompt, whichever saves more."""
 
     def group(members: Sequence[int]) -> PrefixGroup:
-        prefix = _shared_prefix([rows[member] for member in members], min(limits[member] for member in members))
+        limit = min(limits[member] for member in members) if len(members) > 1 else 0  # a row alone shares nothing
+        heads = np.stack([rows[member][:limit] for member in members])
+        prefix = int(np.flatnonzero((heads != heads[0]).any(axis=0)).min(initial=limit))
         return PrefixGroup(prefix, [len(rows[member]) - prefix for member in members])
 
     runs = itertools.groupby(range(len(rows)), lambda row: rows[row][: limits[row]].tobytes())
     choices = [group(range(len(rows)))], [group(list(members)) for _, members in runs]
     return min(choices, key=lambda groups: sum(prefix + sum(tails) for prefix, tails in groups))
-
-
-def _shared_prefix(rows: Sequence[np.ndarray], limit: int) -> int:
-    if len(rows) == 1:
-        return 0
-    heads = np.stack([row[:limit] for row in rows])
-    return int(np.flatnonzero((heads != heads[0]).any(axis=0)).min(initial=limit))
 
 
 def _join(parts: Sequence[np.ndarray]) -> Tensor:

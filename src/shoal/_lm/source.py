@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from safetensors import SafetensorError, safe_open
 
 from shoal._base import HubCommit, cause_of, decode_json, lasting_name, model_folder
 from shoal.errors import ConfigError
@@ -46,15 +47,19 @@ def describe_model(name: str, revision: str | None = None, setting: str = "--mod
     """Read a model's config, and refuse what is not a causal language model that can be trained."""
     local = model_folder(name, setting)
     folder = _hub_folder(setting, name, revision) if local is None else _whole_model(setting, name, local)
-    config = _read_config(setting, name, folder)
+    try:
+        config = read_config(folder)
+    except Exception as error:  # Each family checks its own fields, and raises what it likes.
+        if "trust_remote_code" in str(error):
+            raise ConfigError(
+                f"{setting} {name} needs code of its own to load, which Shoal never runs. "
+                "Use a model that transformers supports."
+            ) from error
+        raise ConfigError(f"transformers cannot load the config.json of {setting} {name}: {cause_of(error)}") from error
     _check_trainable(setting, name, config)
-    return ModelSource(
-        folder=folder,
-        revision=folder.name if local is None else None,
-        model_type=config.model_type,
-        context=context_of(config),
-        vocabulary=getattr(config.get_text_config(), "vocab_size", None),
-    )
+    commit = folder.name if local is None else None
+    vocabulary = getattr(config.get_text_config(), "vocab_size", None)
+    return ModelSource(folder, commit, config.model_type, context_of(config), vocabulary)
 
 
 def latest_revision(name: str) -> str:
@@ -167,18 +172,6 @@ def _hub_folder(setting: str, name: str, revision: str | None) -> Path:
         ) from error
 
 
-def _read_config(setting: str, name: str, folder: Path) -> Any:
-    try:
-        return read_config(folder)
-    except Exception as error:  # Each family checks its own fields, and raises what it likes.
-        if "trust_remote_code" in str(error):
-            raise ConfigError(
-                f"{setting} {name} needs code of its own to load, which Shoal never runs. "
-                "Use a model that transformers supports."
-            ) from error
-        raise ConfigError(f"transformers cannot load the config.json of {setting} {name}: {cause_of(error)}") from error
-
-
 def _check_trainable(setting: str, name: str, config: Any) -> None:
     from transformers.models.auto import modeling_auto as auto
 
@@ -222,8 +215,6 @@ def _shards(index: Path) -> list[str]:
 
 
 def _check_weights(path: Path) -> None:
-    from safetensors import SafetensorError, safe_open
-
     try:
         with path.open("rb") as file:
             head = file.read(64)

@@ -5,20 +5,20 @@ from typing import TYPE_CHECKING
 from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
-    from shoal._step.blocks import MOMENTS, WEIGHTS, Block, Region, Shard, by_name
+    from shoal._step.blocks import WEIGHTS, Block, Region, Shard, by_name, flat_range
     from shoal._step.device import HeapWatch, current_platform
-    from shoal._step.loopback import gloo_on_loopback
+    from shoal._step.loopback import environment_variable, gloo_on_loopback
     from shoal._step.micro_batches import split_by_tokens
     from shoal._step.offload import Transfer, make_offload_buffer, memory_saver
-    from shoal._step.optimizer import WarmupDecay, adamw, gradient_scale, learning_rate, warm_up_again
+    from shoal._step.optimizer import WarmupDecay, adamw, learning_rate, warm_up_again
     from shoal._step.optimizer_config import OptimizerConfig
     from shoal._step.process_groups import (
         EngineGroup,
         StandaloneEngineGroup,
         current_trainer,
+        failing_together,
         gather,
         launched_size,
-        run_on_all_workers,
     )
     from shoal._step.protocol import (
         NO_GRADIENTS,

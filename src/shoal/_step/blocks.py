@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 WEIGHTS = "weights"
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Region(msgspec.Struct, frozen=True, array_like=True):
@@ -52,19 +51,22 @@ class Region(msgspec.Struct, frozen=True, array_like=True):
         size = tuple(end - begin for begin, end in zip(start, stop, strict=True))
         return Region(self.name, self.whole, start, size) if min(size) > 0 else None
 
-    def flat_range(self, begin: int, end: int) -> Iterator["Region"]:
-        """Rectangles that hold elements `begin` to `end` of this vector or matrix, in order."""
-        width = self.size[-1]
-        while begin < end:
-            row, column = divmod(begin, width)
-            if len(self.size) == 1:
-                part = self.narrow(0, begin, end - begin)
-            elif column or end - begin < width:
-                part = self.narrow(0, row, 1).narrow(1, column, end - begin)
+
+def flat_range(regions: Iterable[Region], begin: int, end: int) -> Iterator[Region]:
+    """Rectangles that hold elements `begin` to `end` of these vectors or matrices, when they are laid end to end."""
+    for region in regions:
+        at, stop, width = max(begin, 0), min(end, region.numel), region.size[-1]
+        while at < stop:
+            row, column = divmod(at, width)
+            if len(region.size) == 1:
+                part = region.narrow(0, at, stop - at)
+            elif column or stop - at < width:
+                part = region.narrow(0, row, 1).narrow(1, column, stop - at)
             else:
-                part = self.narrow(0, row, (end - begin) // width)
+                part = region.narrow(0, row, (stop - at) // width)
             yield part
-            begin += part.numel
+            at += part.numel
+        begin, end = begin - region.numel, end - region.numel
 
 
 class Block(NamedTuple):
@@ -81,6 +83,9 @@ class Block(NamedTuple):
         """A view of a region that lies within this one."""
         spans = zip(inner.start, inner.size, self.region.start, strict=True)
         return self.tensor[tuple(slice(start - origin, start - origin + size) for start, size, origin in spans)]
+
+    def fill_from(self, whole: Tensor) -> None:
+        self.tensor.copy_(Block(Region.all_of("", whole.shape), torch.atleast_1d(whole)).part(self.region))
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ class GradientSender:
 
     def expect_last_backward(self) -> None:
         if self._group.size > 1:
-            self._awaited = [set(bucket.members) for bucket in self._sums.buckets]
+            self._awaited = [set(members) for members in self._sums.members]
 
     def on_gradient(self, index: int) -> None:
         """Call this after the parameter's gradient has been added to its sum."""

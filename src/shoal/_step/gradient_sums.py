@@ -14,20 +14,6 @@ from shoal.errors import ConfigError
 _BUCKET_BYTES = 16 << 20
 
 
-class _Bucket:
-    """Parameters of one dtype and device whose sums lie side by side."""
-
-    def __init__(self, members: list[int], parameters: Sequence[Tensor], dtype: torch.dtype) -> None:
-        self.members = members
-        # Each sum starts on a multiple of 64 elements, as vectorised kernels like.
-        sizes = [-(-parameters[index].numel() // 64) * 64 for index in members]
-        self.flat = torch.zeros(sum(sizes), dtype=dtype, device=parameters[members[0]].device)
-        self.views: dict[int, Tensor] = {}
-        for index, memory in zip(members, self.flat.split(sizes), strict=True):
-            layout = torch.empty_like(parameters[index], device="meta")  # fused optimizers need equal strides
-            self.views[index] = memory.as_strided(layout.shape, layout.stride())
-
-
 def _partition(parameters: Sequence[Tensor]) -> list[list[int]]:
     """Indices by bucket, the last parameters first, since backward passes reach those first."""
     buckets: list[list[int]] = []
@@ -45,19 +31,23 @@ class GradientSums:
     """Sums in each parameter's own dtype. The last bits of the result depend on which worker added what.
 
     Attributes:
+        buckets: The memory of the sums. The parameters in one bucket have the same dtype and device.
+        members: For each bucket, the indices of its parameters.
         used: For each parameter, whether a micro-batch of this worker's has given it a gradient.
     """
 
-    _sum_dtype: torch.dtype | None = None
-
-    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
-        self.parameters = parameters
-        self.buckets = [
-            _Bucket(members, parameters, self._sum_dtype or parameters[members[0]].dtype)
-            for members in _partition(parameters)
-        ]
-        self.bucket_of = {index: number for number, bucket in enumerate(self.buckets) for index in bucket.members}
-        self._sums = {index: view for bucket in self.buckets for index, view in bucket.views.items()}
+    def __init__(self, parameters: Sequence[nn.Parameter], dtype: torch.dtype | None = None) -> None:
+        self.parameters, self.members = parameters, _partition(parameters)
+        self.bucket_of = {index: number for number, members in enumerate(self.members) for index in members}
+        self.buckets: list[Tensor] = []
+        self._sums: dict[int, Tensor] = {}
+        for members in self.members:
+            # Each sum starts on a multiple of 64 elements, as vectorised kernels like.
+            first, sizes = parameters[members[0]], [-(-parameters[index].numel() // 64) * 64 for index in members]
+            self.buckets.append(torch.zeros(sum(sizes), dtype=dtype or first.dtype, device=first.device))
+            for index, memory in zip(members, self.buckets[-1].split(sizes), strict=True):
+                layout = torch.empty_like(parameters[index], device="meta")  # fused optimizers need equal strides
+                self._sums[index] = memory.as_strided(layout.shape, layout.stride())
 
     def reset(self, micro_batches: int) -> None:
         """Start from zero, for a step that has this many micro-batches over all workers."""
@@ -72,10 +62,10 @@ class GradientSums:
 
     def finished_bucket(self, number: int) -> Tensor:
         """A bucket's memory, to be summed over the workers. Parameters that got no gradient have zeros in it."""
-        for index in self.buckets[number].members:
+        for index in self.members[number]:
             if not self.used[index]:
                 self._sums[index].zero_()
-        return self.buckets[number].flat
+        return self.buckets[number]
 
     def peaks(self) -> Tensor | None:
         """Numbers that `validate` needs the maximum of, over the workers."""
@@ -97,13 +87,12 @@ class ExactGradientSums(GradientSums):
     again at the right scale. Maxima do not depend on the split either, so neither do the scales.
     """
 
-    _sum_dtype = torch.int64
     _HEADROOM_BITS = 18
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
         if any(parameter.is_complex() for parameter in parameters):
             raise ConfigError("deterministic=True does not support complex parameters. Store them as real pairs.")
-        super().__init__(parameters)
+        super().__init__(parameters, torch.int64)
         self.limits = [self._HEADROOM_BITS] * len(parameters)
         """For each parameter, the power of two below which a micro-batch's gradient fits."""
         self.next_limits = self.limits

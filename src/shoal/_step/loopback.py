@@ -25,19 +25,21 @@ def on_one_machine(size: int) -> bool:
     return _loopback_address(os.environ.get("MASTER_ADDR", "")) is not None
 
 
-@contextlib.contextmanager
-def gloo_on_loopback(size: int) -> Iterator[None]:
+def gloo_on_loopback(size: int) -> contextlib.AbstractContextManager[None]:
     """For the gloo groups that are made within this, if `on_one_machine`. gloo reads its variable for each group."""
-    before = os.environ.get(name := "GLOO_SOCKET_IFNAME")
-    if not on_one_machine(size):
-        yield
-        return
-    os.environ[name] = "lo"
+    return environment_variable("GLOO_SOCKET_IFNAME", "lo") if on_one_machine(size) else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def environment_variable(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
     try:
         yield
     finally:
-        os.environ.pop(name, None)
-        os.environ.update({} if before is None else {name: before})
+        if before is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = before
 
 
 def store_on_loopback(rank: int, size: int) -> Store:

@@ -6,9 +6,11 @@ made of them is still good afterwards.
 
 import contextlib
 import ctypes
+import io
 import mmap
 import os
 import tempfile
+import time
 import uuid
 import weakref
 from collections.abc import Iterable
@@ -52,22 +54,25 @@ class OffloadBuffer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._entries: dict[int, _Entry] = {}
+        self._size = 0  # of all the entries, in bytes
+        self._adopted: dict[int, UntypedStorage] = {}  # torch-memory-saver frees these, and they keep their size
         self.offloaded = False
 
-    def offload(self, kept: Iterable[Tensor], scratch: Iterable[Tensor]) -> int:
-        """Copy `kept` away, and then free both it and `scratch`, which comes back as zeros. Returns the bytes freed."""
-        entries, end = {}, 0
+    def offload(self, kept: Iterable[Tensor], scratch: Iterable[Tensor]) -> Transfer:
+        """Copy `kept` away, and then free both it and `scratch`, which comes back as zeros."""
+        entries, end, started = {}, 0, time.perf_counter()
         for key, storage in _storages(kept).items():
             entries[key] = _Entry(storage, storage.nbytes(), end)
             end += -(-storage.nbytes() // _ALIGNMENT) * _ALIGNMENT
         for key, storage in _storages(scratch).items():
             entries.setdefault(key, _Entry(storage, storage.nbytes(), None))
         self._write([entry for entry in entries.values() if entry.offset is not None], end)
-        self._entries, self.offloaded = entries, True
+        self._entries, self._size, self.offloaded = entries, sum(entry.size for entry in entries.values()), True
         self._free()
-        return self._size
+        return Transfer(self._size, time.perf_counter() - started)
 
-    def onload(self) -> int:
+    def onload(self) -> Transfer:
+        started = time.perf_counter()
         try:
             self._read()
         except BaseException as error:
@@ -78,8 +83,8 @@ class OffloadBuffer:
                 f"Cannot take back the {self._size / 1e9:.2f} GB of the engine's state: {_first_line(error)} "
                 "It is still offloaded, and whole. Free some memory, and call onload() again."
             ) from error
-        size, self._entries, self.offloaded = self._size, {}, False
-        return size
+        self._entries, self.offloaded = {}, False
+        return Transfer(self._size, time.perf_counter() - started)
 
     def readable(self, blocks: Iterable[Block]) -> list[Block]:
         """The blocks, or while they are offloaded, views of their copies."""
@@ -98,15 +103,12 @@ class OffloadBuffer:
         """Name the tensors that last as long as the engine. Only torch-memory-saver needs to know them."""
 
     def close(self) -> None:
-        self._entries = {}
-
-    @property
-    def _size(self) -> int:
-        return sum(entry.size for entry in self._entries.values())
+        self._entries, self._adopted = {}, {}
 
     def _free(self) -> None:
-        for entry in self._entries.values():
-            entry.storage.resize_(0)
+        for key, entry in self._entries.items():
+            if key not in self._adopted:
+                entry.storage.resize_(0)
         current_platform.empty_cache(self._device)
 
     def _write(self, entries: list[_Entry], size: int) -> None:
@@ -125,11 +127,11 @@ class _DiskBuffer(OffloadBuffer):
     def __init__(self, device: torch.device, folder: Path) -> None:
         super().__init__(device)
         self._folder = folder
-        self._file: IO[bytes] | None = None
+        self._file: IO[bytes] = io.BytesIO()  # until the first offload
 
     def close(self) -> None:
         super().close()
-        self._close_file()
+        self._file.close()
 
     def _write(self, entries: list[_Entry], size: int) -> None:
         try:
@@ -141,14 +143,13 @@ class _DiskBuffer(OffloadBuffer):
                 _copy_fully(os.pwritev, self._file, storage, offset or 0)
             self._file.truncate(size)
         except OSError as error:
-            self._close_file()
+            self._file.close()
             raise OffloadError(
                 f"Cannot offload {size / 1e9:.2f} GB into {self._folder}: {error.strerror}. The engine is as it was. "
                 "Make room there and call offload() again, or set offload_dir to a folder on a disk."
             ) from error
 
     def _read(self) -> None:
-        assert self._file is not None
         if (available := available_memory()) < self._size:  # the kernel would not refuse, but kill
             raise MemoryError(f"only {available / 1e9:.2f} GB of memory are available")
         for storage, size, offset in self._entries.values():
@@ -157,16 +158,10 @@ class _DiskBuffer(OffloadBuffer):
                 ctypes.memset(storage.data_ptr(), 0, size)
             else:
                 _copy_fully(os.preadv, self._file, storage, offset)
-        self._close_file()
+        self._file.close()
 
     def _copies(self) -> Tensor:
-        assert self._file is not None
         return torch.frombuffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY), dtype=torch.uint8)
-
-    def _close_file(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            file.close()
 
 
 class _PinnedBuffer(OffloadBuffer):
@@ -191,17 +186,15 @@ class _PinnedBuffer(OffloadBuffer):
 
     def _read(self) -> None:
         try:
-            for entry in self._entries.values():  # each copy runs while the next storage is allocated
-                self._allocate(entry)
-                if entry.offset is None:
-                    _as_bytes(entry.storage).zero_()
+            for key, (storage, size, offset) in self._entries.items():  # each copy runs during the next allocation
+                if key not in self._adopted:
+                    storage.resize_(size)
+                if offset is None:
+                    _as_bytes(storage).zero_()
                 else:
-                    _as_bytes(entry.storage).copy_(self._buffer[entry.offset :][: entry.size], non_blocking=True)
+                    _as_bytes(storage).copy_(self._buffer[offset:][:size], non_blocking=True)
         finally:
             torch.cuda.synchronize(self._device)
-
-    def _allocate(self, entry: _Entry) -> None:
-        entry.storage.resize_(entry.size)
 
     def _copies(self) -> Tensor:
         return self._buffer
@@ -236,7 +229,6 @@ class _MemorySaverBuffer(_PinnedBuffer):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._saver, self._tag = memory_saver(), f"shoal-{uuid.uuid4().hex}"
-        self._adopted: dict[int, UntypedStorage] = {}
         self._mapped_bytes, self._paused = 0, False
 
     def adopt(self, tensors: Iterable[Tensor]) -> None:
@@ -250,15 +242,11 @@ class _MemorySaverBuffer(_PinnedBuffer):
 
     def close(self) -> None:
         self._pause()  # for good, since the region's pool never gives memory back
-        self._adopted = {}
         super().close()
 
     def _free(self) -> None:
         self._pause()
-        for key, entry in self._entries.items():
-            if key not in self._adopted:
-                entry.storage.resize_(0)
-        current_platform.empty_cache(self._device)
+        super()._free()
 
     def _read(self) -> None:
         if self._paused:
@@ -270,10 +258,6 @@ class _MemorySaverBuffer(_PinnedBuffer):
             self._paused = False
         super()._read()
 
-    def _allocate(self, entry: _Entry) -> None:
-        if _key(entry.storage) not in self._adopted:
-            super()._allocate(entry)
-
     def _pause(self) -> None:
         if self._adopted and not self._paused:
             torch.cuda.synchronize(self._device)
@@ -284,10 +268,8 @@ class _MemorySaverBuffer(_PinnedBuffer):
 def make_offload_buffer(
     device: torch.device, folder: str | os.PathLike[str] | None = None, *, use_memory_saver: bool = False
 ) -> OffloadBuffer:
-    if use_memory_saver:
-        return _MemorySaverBuffer(device)
     if device.type == "cuda":
-        return _PinnedBuffer(device)
+        return _MemorySaverBuffer(device) if use_memory_saver else _PinnedBuffer(device)
     return _DiskBuffer(device, Path(folder or cache_folder() / "offload").expanduser())
 
 

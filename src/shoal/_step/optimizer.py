@@ -1,4 +1,4 @@
-"""AdamW, clipping and the learning rate, for every engine."""
+"""AdamW and its learning rate, for every engine."""
 
 import math
 from collections.abc import Sequence
@@ -11,17 +11,9 @@ from shoal._step.optimizer_config import OptimizerConfig
 
 
 def adamw(matrices: Sequence[Tensor], others: Sequence[Tensor], config: OptimizerConfig) -> torch.optim.AdamW:
-    groups = [
-        {"params": list(matrices), "weight_decay": config.weight_decay},
-        {"params": list(others), "weight_decay": 0.0},
-    ]
+    groups = [{"params": matrices, "weight_decay": config.weight_decay}, {"params": others, "weight_decay": 0.0}]
     betas = float(config.betas[0]), float(config.betas[1])
     return torch.optim.AdamW(groups, config.lr, betas, config.eps, fused=True)
-
-
-def gradient_scale(weight: float, norm: float, max_norm: float | None) -> float:
-    """The factor that turns a summed loss's gradient into the mean's, clipped. `norm` is that of the mean's."""
-    return (1.0 if max_norm is None else min(max_norm / (norm + 1e-6), 1.0)) / weight
 
 
 def learning_rate(config: OptimizerConfig, step: int, total: int) -> float:
@@ -31,9 +23,8 @@ def learning_rate(config: OptimizerConfig, step: int, total: int) -> float:
     if step < config.warmup_steps:
         return config.lr * (step + 1) / (config.warmup_steps + 1)
     done = min((step - config.warmup_steps) / max(total - config.warmup_steps, 1), 1)
-    return (
-        config.lr * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
-    )
+    decay = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return config.lr * decay[config.schedule]
 
 
 def warm_up_again(config: OptimizerConfig, start: int, rate: float, total: int) -> dict[int, float]:

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import GenericAlias
 from typing import Any, Protocol, TypeVar, cast
@@ -38,16 +38,17 @@ class EngineGroup(Protocol):
 
     def finish(self, work: Any) -> None:
         """Wait for a collective on CPU tensors."""
+        work.wait()
 
     def guarded(self) -> AbstractContextManager[None]:
         """A context for the collectives of other libraries, in which a lost worker raises `GroupBroken`."""
+        return contextlib.nullcontext()
 
 
 class Trainer(Protocol):
     """What an engine needs of the trainer in whose worker it runs."""
 
-    @property
-    def device(self) -> torch.device: ...
+    device: torch.device
 
     def group(self) -> EngineGroup: ...
 
@@ -57,7 +58,7 @@ def current_trainer() -> Trainer | None:
     return cast(Trainer | None, this_process.call)
 
 
-class StandaloneEngineGroup:
+class StandaloneEngineGroup(EngineGroup):
     """The `EngineGroup` outside a trainer. A process's engines share one, and the last to leave destroys it."""
 
     _current: "StandaloneEngineGroup | None" = None
@@ -67,9 +68,7 @@ class StandaloneEngineGroup:
         with gloo_on_loopback(launched_size()):
             if self._owned:
                 _init_process_group(device)
-            self.host: dist.ProcessGroup | None = (
-                None if "gloo" in dist.get_backend_config() else dist.new_group(backend="gloo")
-            )
+            self.host = None if "gloo" in dist.get_backend_config() else dist.new_group(backend="gloo")
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.world, self.users = dist.group.WORLD, 0
         self._subgroups: dict[tuple[int, ...], dist.ProcessGroup] = {}
@@ -93,12 +92,6 @@ class StandaloneEngineGroup:
             with gloo_on_loopback(launched_size()):
                 self._subgroups[key] = dist.new_group(list(ranks))
         return self._subgroups[key]
-
-    def finish(self, work: Any) -> None:
-        work.wait()
-
-    def guarded(self) -> AbstractContextManager[None]:
-        return contextlib.nullcontext()
 
 
 def launched_size() -> int:
@@ -129,19 +122,24 @@ def gather(link: EngineGroup, value: _Value, kind: Any) -> list[_Value]:
     return [msgspec.msgpack.decode(rows[rank, :size].numpy().data, type=kind) for rank, size in enumerate(sizes)]
 
 
-def run_on_all_workers(link: EngineGroup, action: Callable[[], _Value], kind: Any = None) -> list[_Value]:
-    """Every worker's result of `action`. If it fails on one it fails on all, so that none waits for another."""
-    outcome = GenericAlias(tuple, (kind and kind | None, str, str))
+@contextlib.contextmanager
+def failing_together(link: EngineGroup, kind: Any = None) -> Iterator[list[Any]]:
+    """If the block raises a `ShoalError` on one worker, all raise it, so that none waits for another.
+
+    The block may add values of type `kind` to the list that it gets. Afterwards the list has every worker's, by rank.
+    """
+    values: list[Any] = []
+    outcome = GenericAlias(tuple, (GenericAlias(list, kind), str, str))
     try:
-        result = action()
+        yield values
     except ShoalError as error:
-        gather(link, (None, type(error).__name__, str(error)), outcome)
+        gather(link, ((), type(error).__name__, str(error)), outcome)
         raise
-    outcomes = gather(link, (result, "", ""), outcome)
+    outcomes = gather(link, (values, "", ""), outcome)
     for rank, (_, failure, text) in enumerate(outcomes):
         if failure:
             raise getattr(errors, failure, ShoalError)(f"On rank {rank}: {text}")
-    return [outcome[0] for outcome in outcomes]
+    values[:] = [value for theirs, _, _ in outcomes for value in theirs]
 
 
 def _init_process_group(device: torch.device) -> None:

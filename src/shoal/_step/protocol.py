@@ -75,10 +75,6 @@ class Assignment:
         while claim := ledger.claim(self.place.data_rank):
             yield claim
 
-    def claim_all(self) -> list[int]:
-        """For sharded workers, which must agree on their number of passes before they start."""
-        return [claim.micro_batch for claim in self.claims()]
-
 
 @dataclass(frozen=True)
 class Gradients:
@@ -87,6 +83,17 @@ class Gradients:
     loss: float
     weight: float
     norm: float
+
+    @classmethod
+    def of_sums(cls, loss: float, weight: float, norm: float) -> "Gradients":
+        """From the step's summed loss, and the norm of that sum's gradient."""
+        return cls(loss / weight, weight, norm / weight) if weight else NO_GRADIENTS
+
+    def average_and_clip(self, gradients: list[Tensor], max_norm: float | None) -> None:
+        """Turn the summed loss's gradients into those of the mean loss, in place."""
+        clipping = 1.0 if max_norm is None else min(max_norm / (self.norm + 1e-6), 1.0)
+        if gradients:
+            torch._foreach_mul_(gradients, clipping / self.weight)
 
     @property
     def usable(self) -> bool:

@@ -14,16 +14,7 @@ from shoal._base import evaluation_mode
 from shoal._step.gradient_sender import GradientSender
 from shoal._step.gradient_sums import ExactGradientSums, GradientSums
 from shoal._step.offload import OffloadBuffer, make_offload_buffer
-from shoal._step.optimizer import gradient_scale
-from shoal._step.protocol import (
-    NO_GRADIENTS,
-    Assignment,
-    DataParallelRanks,
-    Gradients,
-    Group,
-    StepwideLoss,
-    checked_loss,
-)
+from shoal._step.protocol import Assignment, DataParallelRanks, Gradients, Group, StepwideLoss, checked_loss
 from shoal.errors import ConfigError
 
 
@@ -57,9 +48,8 @@ class ReplicatedStepper:
                 f"ElasticLoop steps with one dense gradient, which {type(optimizer).__name__} cannot use. Use AdamW."
             )
         self._model, self._optimizer, self._scheduler = model, optimizer, scheduler
-        self._loss, self._max_grad_norm = loss, max_grad_norm
-        self._exact, self._stepwide = exact, stepwide
-        self._include_frozen = include_frozen
+        self._loss, self._stepwide = loss, stepwide
+        self._max_grad_norm, self._exact, self._include_frozen = max_grad_norm, exact, include_frozen
         in_model = list(model.parameters())
         known = {id(parameter) for parameter in in_model}
         # The optimizer may train what the model does not own, such as a loss's temperature.
@@ -73,7 +63,6 @@ class ReplicatedStepper:
         self._sums: GradientSums | None = None
         self._limits: list[int] | None = None  # the scales of the exact sums, as of the last commit
         self._buffers_before: dict[str, Tensor] = {}
-        self._scale = 1.0
 
     @property
     def device(self) -> torch.device:
@@ -106,22 +95,19 @@ class ReplicatedStepper:
         # As in plain PyTorch, a parameter that no micro-batch used has no gradient, and is not decayed.
         for index, parameter in enumerate(sums.parameters):
             parameter.grad = sums.result(index) if used[index] else None
-        loss, weight = sum(losses), sum(weights)
-        if not weight:
-            return NO_GRADIENTS
-        norm = float(nn.utils.get_total_norm(self._gradients())) / weight
-        self._scale = gradient_scale(weight, norm, self._max_grad_norm)
-        return Gradients(loss / weight, weight, norm)
+        norm = float(nn.utils.get_total_norm(self._gradients()))
+        self._pending = Gradients.of_sums(sum(losses), sum(weights), norm)
+        return self._pending
 
     def apply_gradients(self) -> None:
-        if gradients := self._gradients():
-            torch._foreach_mul_(gradients, self._scale)
+        self._pending.average_and_clip(self._gradients(), self._max_grad_norm)
         self._optimizer.step()
         if isinstance(self._sums, ExactGradientSums):
             self._limits = self._sums.next_limits
         if self._scheduler is not None:
             self._scheduler.step()
-        self._clear()
+        self._buffers_before = {}  # the step's own buffers stay
+        self.discard_gradients()
 
     def skip_gradients(self) -> None:
         self.discard_gradients()
@@ -132,7 +118,9 @@ class ReplicatedStepper:
 
     def discard_gradients(self) -> None:
         self._restore_buffers()
-        self._clear()
+        self._buffers_before = {}
+        for parameter in self._parameters:
+            parameter.grad = None
 
     def evaluate(self, assignment: Assignment, group: Group) -> float:
         with evaluation_mode(self._model):
@@ -143,8 +131,7 @@ class ReplicatedStepper:
     def offloaded(self) -> Iterator[None]:
         values = (value for state in self._optimizer.state.values() for value in state.values())
         moments = [value for value in values if isinstance(value, Tensor) and value.device == self.device]
-        buckets = [] if self._sums is None else [bucket.flat for bucket in self._sums.buckets]
-        self._offload_buffer.offload(moments, buckets)
+        self._offload_buffer.offload(moments, [] if self._sums is None else self._sums.buckets)
         try:
             yield
         finally:
@@ -255,11 +242,6 @@ class ReplicatedStepper:
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-
-    def _clear(self) -> None:
-        self._buffers_before = {}
-        for parameter in self._parameters:
-            parameter.grad = None
 
     def _buffers(self) -> dict[str, Tensor]:
         """The buffers that are state, such as BatchNorm's statistics, and not caches."""

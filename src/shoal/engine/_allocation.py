@@ -40,7 +40,7 @@ class ParallelStrategy:
         if self.world_size > _MOST_WORKERS:
             raise ConfigError(f"The layout {self} takes {self.world_size:,} workers. The limit is {_MOST_WORKERS:,}.")
         if self.data_parallel_size % self.replicas:
-            fits = choices("r", _divisors(self.data_parallel_size))
+            fits = _divisors_text("r", self.data_parallel_size)
             raise ConfigError(f"In the layout {self}, r must divide d, since each replica has d/r shards. Use {fits}.")
 
     @property
@@ -119,16 +119,12 @@ def resized(layout: ParallelStrategy, workers: int) -> ParallelStrategy:
             f"The layout {layout} needs a multiple of {layout.model_parallel_size} workers, and has {workers}. "
             f"Use {(data + 1) * layout.model_parallel_size} of them, or the layout d{workers}."
         )
-    replicas = max(count for count in _divisors(data) if count <= layout.replicas)
+    replicas = max(count for count in range(1, layout.replicas + 1) if data % count == 0)
     return dataclasses.replace(layout, data_parallel_size=data, replicas=replicas)
 
 
-def _divisors(number: int) -> list[int]:
-    return [size for size in range(1, number + 1) if number % size == 0]
-
-
-def choices(letter: str, sizes: list[int]) -> str:
-    *others, last = (f"{letter}{size}" for size in sizes)
+def _divisors_text(letter: str, number: int) -> str:
+    *others, last = (f"{letter}{size}" for size in range(1, number + 1) if number % size == 0)
     return f"{', '.join(others)} or {last}" if others else last
 
 
@@ -137,6 +133,6 @@ def check_divides(letter: str, size: int, counts: dict[str, int]) -> None:
     if (common := math.gcd(*counts.values())) % size:
         parts = " and ".join(f"{count} {name}" for name, count in counts.items())
         raise ConfigError(
-            f"{letter}{size} does not divide the model's {parts}. Use {choices(letter, _divisors(common))}, "
+            f"{letter}{size} does not divide the model's {parts}. Use {_divisors_text(letter, common)}, "
             "and give d the other workers."
         )

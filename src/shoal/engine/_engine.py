@@ -1,8 +1,7 @@
 """The engines' public interface. It checks each call, and leaves the work to a `ShardedState`."""
 
 import os
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,16 +15,7 @@ from shoal.engine import _megatron
 from shoal.engine._allocation import ModelAllocation, ParallelStrategy, check_supported, resized
 from shoal.engine._config import FinetuneSpec, TrainEngineConfig
 from shoal.engine._fsdp import FSDPBackend, check_fsdp_model
-from shoal.engine._state import (
-    Batch,
-    Divisible,
-    ExportFolder,
-    LossFn,
-    MicroBatch,
-    ShardedState,
-    save_checkpoint,
-    write_on_rank_0,
-)
+from shoal.engine._state import Batch, ExportFolder, LossFn, ShardedState, save_checkpoint
 from shoal.errors import ConfigError, UsageError
 
 PathLike = str | os.PathLike[str]
@@ -134,7 +124,7 @@ class Engine:
         """
         self._check_not_in_loop("train")
         lr = self.state.learning_rate()
-        gradients = self.state.compute_gradients([MicroBatch(lambda: Divisible(batch))], loss_fn)
+        gradients = self.state.onloaded().compute_gradients(batch, loss_fn)
         figures = {"loss": gradients.loss, "weight": gradients.weight, "grad_norm": gradients.norm}
         return {**figures, "lr": lr, "skipped": not gradients.usable}
 
@@ -149,7 +139,7 @@ class Engine:
 
     def forward_batch(self, batch: Batch) -> list[Tensor]:
         """For each row, the log-probabilities of its tokens 1..n-1, without dropout: float32, on the CPU."""
-        return self.state.log_probabilities(batch)
+        return self.state.onloaded().log_probabilities(batch)
 
     def offload(self) -> Transfer:
         """Free the weights, gradients, optimizer state and buffers: from a GPU to pinned memory, from a CPU to disk.
@@ -158,7 +148,7 @@ class Engine:
             OffloadError: There is no room in memory or on the disk. The engine is as it was.
         """
         local = self.state.local or self.state.placed()
-        return Transfer() if self.is_offloaded else _timed(local.offload)
+        return Transfer() if self.is_offloaded else local.offload()
 
     def onload(self) -> Transfer:
         """Bring back what `offload` has freed.
@@ -167,7 +157,7 @@ class Engine:
             OffloadError: There is no room. The engine is still offloaded.
         """
         local = self.state.local or self.state.placed()
-        return _timed(local.offload_buffer.onload) if self.is_offloaded else Transfer()
+        return local.offload_buffer.onload() if self.is_offloaded else Transfer()
 
     def save(self, path: PathLike) -> None:
         """Write the trained weights and the optimizer's state. Any layout of either engine can load them.
@@ -189,14 +179,14 @@ class Engine:
         LoRA adapters are merged, and also saved in `adapter/`. Generation will also stop at `stop_ids`.
         An earlier export in the folder is replaced, and your other files stay. Another model there is refused.
         """
-        state, link, folder = self.state, self.state.link, expand(os.fspath(path))
+        state, rank, folder = self.state, self.state.link.rank, expand(os.fspath(path))
         target = ExportFolder(folder, state.pretrained.folder)
-        write_on_rank_0(link, folder, target.begin)
+        state.write_on_rank_0(folder, target.begin)
         try:
             state.export(target.partial, stop_ids, shown=folder)
-            write_on_rank_0(link, folder, target.publish, state.header.step)
+            state.write_on_rank_0(folder, target.publish, state.header.step)
         finally:
-            if link.rank == 0:
+            if rank == 0:
                 target.clean()
 
     def destroy(self) -> None:
@@ -247,8 +237,3 @@ def _choose_device(config: TrainEngineConfig) -> torch.device:
     if current_trainer() is None and os.environ.get("LOCAL_RANK", "").isdecimal():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     return current_platform.current_device()
-
-
-def _timed(move: Callable[[], int]) -> Transfer:
-    started = time.perf_counter()
-    return Transfer(move(), time.perf_counter() - started)

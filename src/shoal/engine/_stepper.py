@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from shoal._step import (
     gather,
 )
 from shoal.engine._engine import Engine
-from shoal.engine._state import Header, LossFn, MicroBatch, exchange
+from shoal.engine._state import Header, LossFn, exchange
 from shoal.errors import UsageError
 
 
@@ -47,12 +46,11 @@ class ShardedStepper:
         self._in_host_memory: dict[int, list[Block]] = {}
 
     def place(self, group: Group) -> DataParallelRanks:
-        return DataParallelRanks(
-            self._engine.data_parallel_rank, self._engine.data_parallel_size, self._state.link.size
-        )
+        mesh = self._state.placed().mesh
+        return DataParallelRanks(mesh.data_rank, mesh.layout.data_parallel_size, mesh.link.size)
 
     def compute_gradients(self, assignment: Assignment, group: Group) -> Gradients:
-        return self._state.compute_gradients(_micro_batches(assignment), self._loss_fn)
+        return self._state.onloaded().compute_gradients(assignment, self._loss_fn)
 
     def apply_gradients(self) -> None:
         # What can break is Megatron's gathering of weights, after the shards have been stepped.
@@ -67,7 +65,7 @@ class ShardedStepper:
         self._engine.discard_gradients()
 
     def evaluate(self, assignment: Assignment, group: Group) -> float:
-        return self._state.evaluate(_micro_batches(assignment), self._loss_fn)
+        return self._state.onloaded().evaluate(assignment, self._loss_fn)
 
     @contextlib.contextmanager
     def offloaded(self) -> Iterator[None]:
@@ -165,8 +163,3 @@ class ShardedStepper:
             self._state.drop_shards()
             raise
         self._in_host_memory, self.shards = {}, local.mesh.state_shards
-
-
-def _micro_batches(assignment: Assignment) -> list[MicroBatch]:
-    claimed = assignment.claim_all()
-    return [MicroBatch(partial(assignment.load, index), partial(assignment.begin, index)) for index in claimed]

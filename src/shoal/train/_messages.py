@@ -29,15 +29,13 @@ class Schedule(msgspec.Struct):
     total_steps: int
     checkpoint_every: int | None
     checkpoint_minutes: float | None
-    unit: int | None = None
-    """If the state is sharded, what the number of workers must be a multiple of."""
+    unit: int | None = None  # if the state is sharded, what the number of workers must be a multiple of
 
 
 class HeldShards(msgspec.Struct):
     """The shards of a loop's state that a worker holds: those in `held`, out of `of`. By default, all the state."""
 
-    layout: int = 0
-    """The generation in which the state was cut into these shards."""
+    layout: int = 0  # the generation in which the state was cut into these shards
     held: list[int] = msgspec.field(default_factory=lambda: [0])
     of: int = 1
 
@@ -50,10 +48,8 @@ class Hello(Message):
 
 
 class Beat(Message):
-    progress: int
-    """A count that rises while the worker gets something done."""
-    probe: int = 0
-    """The `Probe` that this answers."""
+    progress: int  # a count that rises while the worker gets something done
+    probe: int = 0  # the `Probe` that this answers
     stack: str = ""
 
 
@@ -67,8 +63,7 @@ class Staging(Message):
 
 class Report(Message):
     metrics: dict[str, Any]
-    step: int | None
-    """The loop step in whose body it was made."""
+    step: int | None  # the loop step in whose body it was made
     files: StagedFiles | None
     name: str | None
 
@@ -81,11 +76,9 @@ class Report(Message):
 class Ready(Message):
     """The worker is between two steps, and waits for a `Plan`."""
 
-    holds: int | None
-    """How many steps its state has had; None for a newcomer."""
+    holds: int | None  # how many steps its state has had; None for a newcomer
     schedule: Schedule
-    error: str | None = None
-    """How its group broke, if it did."""
+    error: str | None = None  # how its group broke, if it did
     shards: HeldShards = msgspec.field(default_factory=HeldShards)
 
 
@@ -112,10 +105,8 @@ class Saved(Message):
     shards: HeldShards = msgspec.field(default_factory=HeldShards)
     final: bool = False
     """No later save will make up for this one. If it failed, trying again has not helped, or cannot."""
-    troubled: bool = False
-    """The worker had raised, or was skipping steps."""
-    not_finite: bool = False
-    """The weights were not written, because one of them is not finite."""
+    troubled: bool = False  # The worker had raised, or was skipping steps.
+    not_finite: bool = False  # The weights were not written, because one of them is not finite.
 
 
 class Retrying(Message):
@@ -176,31 +167,27 @@ class Scale(Message):
 
     minimum: int
     maximum: int
-    role: str = ""
-    """The stage to resize. Empty for the workers."""
+    role: str = ""  # The stage to resize. Empty for the workers.
 
 
 # From the controller.
 
 
 class Job(Message):
-    function: bytes
-    """The user's function and config, pickled."""
+    function: bytes  # the user's function and config, pickled
     run_name: str
     staging: str
     process_group: bool
     cpus: float
     gpus: float
     file_server: FileServerAddress | None
-    patience_s: float
-    """For how long to try a write again."""
+    patience_s: float  # for how long to try a write again
 
 
 class Enter(Message):
     """Call the function."""
 
-    generation: int | None
-    """None for a newcomer, which is in no group until it gets a `Plan`."""
+    generation: int | None  # None for a newcomer, which is in no group until it gets a `Plan`
     placement: Placement
     threads: int = 1
     checkpoint: str | None = None
@@ -211,14 +198,12 @@ class Plan(Message):
 
     generation: int
     placement: Placement
-    donor: int | None = None
-    """The rank whose state is sent; None if every member has it."""
+    donor: int | None = None  # the rank whose state is sent; None if every member has it
     receives: bool = False
     threads: int = 1
     checkpoint: str | None = None
     """What the donor loads first, if nobody has live state. Of sharded state, every member loads its own shard."""
-    layout: int | None = None
-    """For sharded state, the `HeldShards.layout` of the live shards to use."""
+    layout: int | None = None  # For sharded state, the `HeldShards.layout` of the live shards to use.
     hand_overs: list[int] | None = None
     """If set, the group does not step. This worker takes these shards from others, and says `Ready` again."""
 
@@ -271,8 +256,7 @@ class Probe(Message):
 class Proceed(Message):
     """The answer to a `Report` or a `Scale`."""
 
-    refusal: str = ""
-    """Why a `Scale` was refused."""
+    refusal: str = ""  # why a `Scale` was refused
 
 
 class StoreReply(Message):

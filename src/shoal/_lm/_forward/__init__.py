@@ -3,6 +3,6 @@
 from shoal._lm._forward.attention_kernels import sdpa_attention
 from shoal._lm._forward.chunked_head import Head, LogitTransform, VocabularySlice
 from shoal._lm._forward.logits import all_logits, head_inputs, logits_under
-from shoal._lm._forward.packed_attention import Kernel, LazyMask, RowLayout, States
+from shoal._lm._forward.packed_attention import AttentionCall, RowLayout
 from shoal._lm._forward.recompute import recompute_elementwise
-from shoal._lm._forward.shortcut_probe import UNSUPPORTED, Shortcuts, evaluating, find_shortcuts, plain_head
+from shoal._lm._forward.shortcut_probe import UNSUPPORTED, Shortcuts, evaluating, find_shortcuts

@@ -48,9 +48,9 @@ def sdpa_attention(
         if (groups := query.shape[1] // key.shape[1]) > 1:
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
             module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))  # a layer with no groups
-        if not _emulates_bfloat16(query):
+        if compute_dtype(query) != torch.bfloat16 or has_bfloat16(query.device):
             return sdpa_attention_forward(module, query, key, value, attention_mask, *args, **options)
-        with torch.autocast(query.device.type, enabled=False):
+        with torch.autocast(query.device.type, enabled=False):  # the card would only emulate bfloat16
             inputs = map(_widened, (query, key, value, attention_mask, *args))
             output, _ = sdpa_attention_forward(module, *inputs, **{k: _widened(v) for k, v in options.items()})
         return output.bfloat16(), None
@@ -59,10 +59,6 @@ def sdpa_attention(
 def _needs_efficient_kernel(query: Tensor, value: Tensor) -> bool:
     """A CPU's flash kernel takes every dtype, and grouped queries."""
     return query.is_cuda and not has_flash_kernel(query, value)
-
-
-def _emulates_bfloat16(query: Tensor) -> bool:
-    return compute_dtype(query) == torch.bfloat16 and not has_bfloat16(query.device)
 
 
 def _widened(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -56,14 +56,12 @@ class Head:
     dtype: torch.dtype
     slice: VocabularySlice | None = None
 
-    def cross_entropy(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        """Summed over the labels."""
-        loss: Tensor = _CrossEntropy.apply(hidden, self.weight, self.bias, labels, self, torch.is_grad_enabled())
-        return loss
-
-    def log_probabilities(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        scores: Tensor = _LogProbabilities.apply(hidden, self.weight, self.bias, labels, self)
-        return scores
+    def score(self, hidden: Tensor, labels: Tensor, *, summed: bool) -> Tensor:
+        """The cross-entropy summed over the labels, or else each label's log-probability."""
+        inputs = hidden, self.weight, self.bias, labels, self
+        if summed:
+            return cast(Tensor, _CrossEntropy.apply(*inputs, torch.is_grad_enabled()))
+        return cast(Tensor, _LogProbabilities.apply(*inputs))
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -135,8 +133,10 @@ def _score_in_chunks(
             grad = logits.mul_(slope * factor).to(dtype)
             if hidden_grad is not None:
                 hidden_grad[chunk] = grad @ weight
-            if weight_grad is not None:
-                _add_product_(weight_grad, grad.T, states)
+            if weight_grad is not None and weight_grad.dtype == dtype:
+                weight_grad.addmm_(grad.T, states)
+            elif weight_grad is not None:
+                weight_grad.add_(grad.T @ states)
             if bias_grad is not None:
                 bias_grad += grad.sum(0, dtype=torch.float32)
             del grad
@@ -149,10 +149,3 @@ def _chunks(tokens: int, vocabulary: int, device: torch.device) -> list[slice]:
     limit = max(_MIN_CHUNK_TOKENS, _CHUNK_ELEMENTS.get(device.type, _CHUNK_ELEMENTS["cpu"]) // vocabulary)
     count = -(-tokens // limit)
     return [slice(i * tokens // count, (i + 1) * tokens // count) for i in range(count)]
-
-
-def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    else:
-        total.add_(left @ right)

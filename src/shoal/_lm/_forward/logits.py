@@ -3,27 +3,26 @@
 import torch
 from torch import Tensor, nn
 
-from shoal._lm._forward.packed_attention import Layout, RowLayout
+from shoal._lm._forward.packed_attention import Attend, RowLayout
 from shoal._lm.packing import PackedRows
 
 
 def all_logits(model: nn.Module, batch: PackedRows) -> Tensor:
     """Returns (tokens, vocabulary). A pack of several rows needs `enable_row_attention`."""
     if len(batch.counts) > 1:
-        return logits_under(
-            model, batch.input_ids, batch.position_ids, RowLayout(batch.prefix_groups, batch.labels.device)
-        )
+        layout = RowLayout(batch.prefix_groups, batch.labels.device)
+        return logits_under(model, batch.input_ids, batch.position_ids, layout.attend)
     logits: Tensor = model(input_ids=batch.input_ids[None], use_cache=False, return_dict=True).logits[0]
     return logits
 
 
-def logits_under(model: nn.Module, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+def logits_under(model: nn.Module, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
     logits: Tensor = model(
         input_ids=tokens[None],
         position_ids=positions[None],
         # Without a mask, transformers looks for rows in the positions and rewrites the mask's rule to suit.
         attention_mask=torch.ones_like(tokens[None], dtype=torch.bool),
-        row_layout=layout,
+        row_layout=attend,
         use_cache=False,
         return_dict=True,
     ).logits[0]

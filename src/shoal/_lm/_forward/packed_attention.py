@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,12 +26,18 @@ States = tuple[Tensor, Tensor, Tensor]
 """Queries, keys and values, each (1, heads, tokens, width)."""
 
 
-class Layout(Protocol):
-    """Knows which tokens of a sequence belong together, and takes the place of a layer's attention."""
+class AttentionCall(NamedTuple):
+    """What one layer asks of attention. `kernel` is the model's own function for it."""
 
-    def attend(
-        self, kernel: Kernel, module: nn.Module, states: States, mask: "LazyMask", options: dict[str, Any]
-    ) -> Tensor: ...
+    kernel: Kernel
+    module: nn.Module
+    states: States
+    mask: "LazyMask"
+    options: dict[str, Any]
+
+
+Attend = Callable[[AttentionCall], Tensor]
+"""Takes the place of each layer's attention. It knows which tokens of the sequence belong together."""
 
 
 class RowLayout:
@@ -47,10 +53,8 @@ class RowLayout:
     def boundaries(self) -> Tensor:
         return torch.tensor([0, *accumulate(self.row_lengths)], dtype=torch.int32, device=self._device)
 
-    def attend(
-        self, kernel: Kernel, module: nn.Module, states: States, mask: "LazyMask", options: dict[str, Any]
-    ) -> Tensor:
-        query, key, value = states
+    def attend(self, call: AttentionCall) -> Tensor:
+        kernel, module, (query, key, value), mask, options = call
         if (
             kernel is sdpa_attention
             and has_flash_kernel(query, value)
@@ -58,15 +62,10 @@ class RowLayout:
             and not options.get("dropout")
             and options.get("position_bias") is None
         ):
-            narrow = (one.to(compute_dtype(query)) for one in states)
+            narrow = (one.to(compute_dtype(query)) for one in call.states)
             return self.join(flash_attention(*narrow, layout=self, scale=options.get("scaling")))
         rows = zip(self._queries(query), self.split(key), self.split(value), strict=True)
-        return self.join(
-            [
-                kernel(module, q, k, v, mask.for_row(q.shape[_SEQUENCE], k.shape[_SEQUENCE]), **options)[0]
-                for q, k, v in rows
-            ]
-        )
+        return self.join([kernel(module, q, k, v, mask.for_row(q, k), **options)[0] for q, k, v in rows])
 
     def attend_causally(self, module: nn.Module, states: States, dropout: float, scale: float) -> Tensor:
         """Plain causal attention within each row, for a model that is not one of transformers'."""
@@ -112,15 +111,15 @@ class LazyMask:
         self._rows: dict[tuple[int, int], Tensor | None] = {}
         self.rule: Callable[..., Tensor] = arguments["mask_function"]
         """Given indices of the batch, the head, queries and keys, it says which queries see which keys."""
-        self._causal = self.rule is causal_mask_function
         self._local_size = None if arguments.get("use_vmap") else arguments.get("local_size")
 
     @cached_property
     def whole(self) -> Tensor | None:
         return self._build()
 
-    def for_row(self, queries: int, length: int) -> Tensor | None:
-        """For the last `queries` tokens of a row."""
+    def for_row(self, query: Tensor, key: Tensor) -> Tensor | None:
+        """For the keys of a whole row, and the queries of its last tokens."""
+        queries, length = query.shape[_SEQUENCE], key.shape[_SEQUENCE]
         if (queries, length) not in self._rows:
             self._rows[queries, length] = self._build(
                 q_length=queries, q_offset=length - queries, kv_length=length, attention_mask=None
@@ -128,7 +127,7 @@ class LazyMask:
         return self._rows[queries, length]
 
     def is_plain_causal(self, length: int) -> bool:
-        return self._causal or (self._local_size is not None and length <= self._local_size)
+        return self.rule is causal_mask_function or (self._local_size is not None and length <= self._local_size)
 
 
 def enable_row_attention(model: Any) -> bool:
@@ -157,13 +156,13 @@ def _attend(
     key: Tensor,
     value: Tensor,
     attention_mask: Any,
-    row_layout: Layout | None = None,
+    row_layout: Attend | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     if row_layout is None:
         mask = attention_mask.whole if isinstance(attention_mask, LazyMask) else attention_mask
         return kernel(module, query, key, value, mask, **options)
-    return row_layout.attend(kernel, module, (query, key, value), attention_mask, options), None
+    return row_layout(AttentionCall(kernel, module, (query, key, value), attention_mask, options)), None
 
 
 def flash_attention(*states: Tensor, layout: RowLayout, scale: float | None) -> list[Tensor]:

@@ -19,7 +19,7 @@ from shoal._base import evaluation_mode
 from shoal._lm._forward.chunked_head import LogitTransform
 from shoal._lm._forward.logits import all_logits, head_inputs
 from shoal._lm._forward.packed_attention import disable_row_attention, enable_row_attention
-from shoal._lm._model import text_decoder
+from shoal._lm._model import plain_head, text_decoder
 from shoal._lm.packing import PackedRows, pack
 from shoal.errors import ConfigError
 
@@ -55,7 +55,9 @@ def find_shortcuts(model: Any) -> Shortcuts:
             _check_runs_on_text(model, head)
             logger.info("%s computes its own logits: %s", type(model).__name__, error)
             return Shortcuts()
-        if _mixes_outside_attention(model) or not enable_row_attention(model):
+        # A convolution or a recurrence carries state along the sequence, and so from row to row.
+        mixes_rows = any(isinstance(module, nn.Conv1d) for module in text_decoder(model).modules())
+        if mixes_rows or not enable_row_attention(model):
             return Shortcuts(transform)
         try:
             _probe_packing(model, head, hidden)
@@ -64,11 +66,6 @@ def find_shortcuts(model: Any) -> Shortcuts:
             disable_row_attention(model)
             return Shortcuts(transform)
     return Shortcuts(transform, _length_invariant_up_to(model.config.get_text_config()))
-
-
-def plain_head(head: Any) -> Any:
-    """The layer inside the wrapper through which LoRA trains some tokens' rows. Only the wrapper's weight has those."""
-    return getattr(head, "original_module", head)
 
 
 def _check_runs_on_text(model: Any, head: nn.Linear) -> None:
@@ -87,12 +84,8 @@ def _probe_head(model: nn.Module, head: nn.Linear) -> tuple[LogitTransform, Tens
     ramp = torch.linspace(-60, 60, plain_head(head).out_features, dtype=torch.float32, device=head.weight.device)
     known = torch.stack([ramp, torch.full_like(ramp, _TINY), torch.full_like(ramp, _HUGE)])
     seen: list[Tensor] = []
-
-    def substitute(_: nn.Module, __: Any, ___: Tensor) -> Tensor:
-        return known[None].clone()
-
     with (
-        head.register_forward_hook(substitute),
+        head.register_forward_hook(lambda *_: known[None].clone()),
         model.register_forward_hook(lambda _, __, output: seen.append(output.logits[0])),
     ):
         hidden = head_inputs(model, head, row)
@@ -120,11 +113,6 @@ def _probe_rows(head: nn.Linear, copies: int) -> PackedRows:
     # Special tokens lie at either end of a vocabulary.
     ids = plain_head(head).out_features // 4 + np.arange(6)
     return pack([(ids, np.arange(6) > 3)] * copies).to(head.weight.device)
-
-
-def _mixes_outside_attention(model: Any) -> bool:
-    """Whether a convolution or a recurrence carries state along the sequence, and so from row to row."""
-    return any(isinstance(module, nn.Conv1d) for module in text_decoder(model).modules())
 
 
 def _length_invariant_up_to(config: Any) -> int:

@@ -1,4 +1,4 @@
-"""Which class a config stands for, and which part of such a model reads and writes text."""
+"""Which class a config stands for, the model inside peft's wrappers, and its part that reads and writes text."""
 
 import copy
 import re
@@ -22,6 +22,26 @@ def empty_model(config: Any, kind: Any = None) -> Any:
     """A model whose parameters are on the meta device."""
     with torch.device("meta"):
         return (kind or model_class(config))._from_config(copy.deepcopy(config))  # noqa: SLF001
+
+
+def unwrap(model: nn.Module) -> Any:
+    """The transformers model, without peft's wrapper."""
+    return next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+
+
+def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The model's own keep the names that they have without LoRA's wrappers."""
+    return {plain_name(name): parameter for name, parameter in unwrap(model).named_parameters()}
+
+
+def plain_name(name: str) -> str:
+    """A model's own parameter has the name that it has without peft's wrappers. An adapter's name is kept."""
+    return name if ".lora_" in name else re.sub(r"(\.token_adapter)?\.base_layer", "", name)
+
+
+def plain_head(head: Any) -> Any:
+    """The layer inside the wrapper through which LoRA trains some tokens' rows. Only the wrapper's weight has those."""
+    return getattr(head, "original_module", head)
 
 
 def text_decoder(model: Any) -> Any:

@@ -17,15 +17,15 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from shoal._base import fault_point
-from shoal._lm._model.architecture import empty_model
-from shoal._lm._model.loading import named_parameters, no_progress_bars, unwrap
-from shoal._lm._model.lora import plain_name
+from shoal._lm._model.architecture import empty_model, named_parameters, plain_name, unwrap
+from shoal._lm._model.loading import no_progress_bars
 from shoal._lm._model.stored_tensors import StoredTensors
 from shoal._lm.local_paths import write_config
 from shoal.errors import CheckpointError
 
 _FILE_BYTES = 2 << 30
 _INDEX = "model.safetensors.index.json"
+_PARTIAL = "model-{:05d}-of-unknown.safetensors"  # files get their names once it is known how many there are
 
 
 def export_model(
@@ -73,6 +73,7 @@ class _Exporter:
         self._wrapped: Any = model
         self._model, self._source, self._folder = unwrap(model), Path(unwrap(model).name_or_path), folder
         self._parameters = named_parameters(model)
+        self._names = {one: name for name, one in self._parameters.items()}
         self._pending: dict[str, Tensor] = {}
         self._files: list[list[str]] = []
         self._size = self._pending_size = 0
@@ -84,14 +85,13 @@ class _Exporter:
         self._stored = StoredTensors(self._source)
         self._unwritten = dict.fromkeys(self._stored.names)
         # A tied parameter has several names, and may be stored under any of them.
-        names = {one: name for name, one in self._parameters.items()}
-        aliases = {plain_name(name): names[one] for name, one in self._model.named_parameters(remove_duplicate=False)}
+        aliases = {plain_name(name): one for name, one in self._model.named_parameters(remove_duplicate=False)}
         # transformers looks parameters up by name as it converts them, which peft's wrappers would defeat.
         self._plain = empty_model(self._model.config, type(self._model))
         self._plain._weight_conversions = self._model._weight_conversions  # noqa: SLF001
         self._stored_as: dict[str, list[str]] = {}
         for stored_name, name in self._stored.renamed(self._model, aliases).items():
-            self._stored_as.setdefault(aliases[name], []).append(stored_name)
+            self._stored_as.setdefault(self._names[aliases[name]], []).append(stored_name)
         self._folder.mkdir(parents=True, exist_ok=True)
 
     @torch.no_grad()
@@ -106,20 +106,17 @@ class _Exporter:
         with no_progress_bars():
             # Left to decide for itself, peft would ask the Hub whether the vocabulary has changed.
             self._wrapped.save_pretrained(self._folder / "adapter", save_embedding_layers=False)
-        names = {one: name for name, one in self._parameters.items()}
         updates: dict[str, list[Callable[[], Tensor]]] = {}
         for layer in self._model.modules():
             if hasattr(layer, "get_delta_weight"):
                 weight = layer.get_param() if hasattr(layer, "get_param") else layer.get_base_layer().weight
-                updates.setdefault(names[weight], []).append(functools.partial(_update_of, layer))
+                updates.setdefault(self._names[weight], []).append(functools.partial(_update_of, layer))
             elif hasattr(layer, "trainable_tokens_delta") and not layer.tied_adapter:
                 tokens, rows = torch.tensor(layer.token_indices["default"]), layer.trainable_tokens_delta["default"]
-                for name in self._stored_as[names[layer.get_base_layer().weight]]:
+                for name in self._stored_as[self._names[layer.get_base_layer().weight]]:
                     self._add(name, self._stored[name].float().index_copy(0, tokens, rows.cpu()))
         # A stored tensor may hold several parameters of a layer, of which only some have an adapter.
-        joined = [
-            name for name, one in self._parameters.items() if name not in self._stored_as and not one.requires_grad
-        ]
+        joined = [name for one, name in self._names.items() if name not in self._stored_as and not one.requires_grad]
         for layer in dict.fromkeys(map(_layer_of, updates)):
             changes = {
                 name: sum((update() for update in updates.get(name, ())), torch.zeros(self._parameters[name].shape))
@@ -137,7 +134,7 @@ class _Exporter:
         count, weight_map = len(self._files), dict[str, str]()
         for index, names in enumerate(self._files, 1):
             file = "model.safetensors" if count == 1 else f"model-{index:05d}-of-{count:05d}.safetensors"
-            self._partial(index).rename(self._folder / file)
+            (self._folder / _PARTIAL.format(index)).rename(self._folder / file)
             weight_map |= dict.fromkeys(names, file)
         if count > 1:
             write_config(self._folder / _INDEX, {"metadata": {"total_size": self._size}, "weight_map": weight_map})
@@ -179,14 +176,10 @@ class _Exporter:
     def _flush(self) -> None:
         if self._pending:
             self._files.append(list(self._pending))
-            save_file(self._pending, self._partial(len(self._files)), {"format": "pt"})
+            save_file(self._pending, self._folder / _PARTIAL.format(len(self._files)), {"format": "pt"})
             self._size += self._pending_size
             self._pending, self._pending_size = {}, 0
             self._stored.release()
-
-    def _partial(self, index: int) -> Path:
-        """Files get their names once it is known how many there are."""
-        return self._folder / f"model-{index:05d}-of-unknown.safetensors"
 
     def _generation_config(self, stop_ids: Sequence[int]) -> dict[str, Any]:
         """The source's, with more stop tokens. `save_pretrained` would refuse some that transformers loads."""

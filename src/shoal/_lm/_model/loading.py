@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
 from shoal._lm._model.architecture import model_class, text_parameters
-from shoal._lm._model.lora import add_lora, plain_name
+from shoal._lm._model.lora import add_lora
 from shoal._lm.source import balancing_coefficient, read_config
 from shoal._lm.trained_weights import DEFAULT_SCOPE, FIRST_SCOPE, Scope
 from shoal.errors import ConfigError
@@ -35,9 +35,8 @@ def load_model(
     `lora_alpha` defaults to twice the rank. New weights depend on `seed` alone.
     """
     model = read_model(name, getattr(torch, dtype) if lora_rank else torch.float32, scope)
-    model = adapt_model(model, lora_rank, lora_alpha, activation_checkpointing, seed, scope)
-    loaded: nn.Module = model.to(device).train()
-    return loaded
+    adapted: nn.Module = adapt_model(model, lora_rank, lora_alpha, activation_checkpointing, seed, scope)
+    return adapted.to(device).train()
 
 
 def read_model(name: str, dtype: torch.dtype, scope: Scope = DEFAULT_SCOPE) -> Any:
@@ -85,16 +84,6 @@ def without_dropout(model: nn.Module) -> None:
         if getattr(module, "gradient_checkpointing", False):
             module.training = True
             vars(module).update({k: 0.0 for k, v in vars(module).items() if "drop" in k and isinstance(v, float)})
-
-
-def unwrap(model: nn.Module) -> Any:
-    """The transformers model, without peft's wrapper."""
-    return next(module for module in model.modules() if isinstance(module, PreTrainedModel))
-
-
-def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The model's own keep the names that they have without LoRA's wrappers."""
-    return {plain_name(name): parameter for name, parameter in unwrap(model).named_parameters()}
 
 
 def _check_complete(name: str, loading: dict[str, Any]) -> None:

@@ -40,11 +40,6 @@ def add_lora(model: Any, rank: int, alpha: float, scope: Scope) -> Any:
     return adapted
 
 
-def plain_name(name: str) -> str:
-    """A model's own parameter has the name that it has without peft's wrappers. An adapter's name is kept."""
-    return name if ".lora_" in name else re.sub(r"(\.token_adapter)?\.base_layer", "", name)
-
-
 def _linear_layers(model: Any) -> Iterator[str]:
     skipped = tuple(f"{name}." for name in (*_routers(model), *_unadaptable(model)))
     # Several adapters on one weight could not be merged into it.
@@ -75,9 +70,8 @@ def _routers(model: nn.Module) -> Iterator[str]:
         children = dict(block.named_children())
         has_experts = any("expert" in name for name in children)
         for name, child in children.items():
-            if re.search(r"router|gating$", f"{name} {type(child).__name__}".lower()) or (
-                has_experts and name.endswith("gate")
-            ):
+            is_named_so = re.search(r"router|gating$", f"{name} {type(child).__name__}".lower())
+            if is_named_so or (has_experts and name.endswith("gate")):
                 yield f"{prefix}.{name}"
 
 

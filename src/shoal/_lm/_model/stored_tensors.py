@@ -1,5 +1,6 @@
 """The tensors in a model's files, and which of its parameters each one becomes."""
 
+import functools
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,7 +19,7 @@ class StoredTensors:
     """Each tensor is read when it is asked for, with the name, shape and dtype that it has in its file."""
 
     def __init__(self, folder: Path) -> None:
-        self._opened: dict[Path, Any] = {}
+        self._open: Any = functools.cache(lambda path: safe_open(path, "pt"))
         self._pickled: dict[str, Tensor] = {}
         self._paths: dict[str, Path] = {}
         for path in weight_files(folder):
@@ -35,7 +36,7 @@ class StoredTensors:
 
     def release(self) -> None:
         """Unmap the files. Until then, all that has been read counts as this process's memory."""
-        self._opened.clear()
+        self._open.cache_clear()
 
     def renamed(self, model: Any, parameters: Iterable[str]) -> dict[str, str]:
         """For each tensor that transformers loads as it is, the name of its parameter.
@@ -56,8 +57,3 @@ class StoredTensors:
             elif loaded in known and converter is None:
                 found[name] = loaded
         return found
-
-    def _open(self, path: Path) -> Any:
-        if path not in self._opened:
-            self._opened[path] = safe_open(path, "pt")
-        return self._opened[path]

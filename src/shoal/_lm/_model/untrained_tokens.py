@@ -50,8 +50,7 @@ def _normalized(head: Tensor) -> Tensor:
     basis = torch.linalg.qr(torch.randn(width, min(width, _WIDTH), generator=torch.Generator().manual_seed(0)))[0]
     rows = torch.cat([part.float() @ basis for part in head.split(_ROWS_AT_ONCE)])
     rows -= rows.mean(0)
-    normalized: Tensor = rows / rows.norm(dim=1).median().clamp_min(1e-30)
-    return normalized
+    return rows.div(rows.norm(dim=1).median().clamp_min(1e-30))
 
 
 def _without_margin(rows: Tensor, tokens: Tensor) -> Tensor:

@@ -2,10 +2,9 @@
 
 import collections
 import contextlib
-import functools
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from shoal._lm import TargetLoss, named_parameters, unwrap, without_dropout
 from shoal._step import HeapWatch, Region, Shard, gather
 from shoal.engine._config import TrainEngineConfig
 from shoal.engine._fsdp.reset_after_error import forget_step
-from shoal.engine._fsdp.tensor_parallel import Splits, parallelize
+from shoal.engine._fsdp.tensor_parallel import parallelize
 from shoal.engine._state import REPLICA, SHARD, TENSOR, Mesh, Pass, Pretrained, idle_pass, replace_parameters
 
 
@@ -39,46 +38,42 @@ class FSDPBackend:
         model = unwrap(pretrained.skeleton())
         for buffer in model.buffers():
             buffer.data = buffer.to(mesh.device, copy=True)
-        splits = parallelize(model, mesh.group(TENSOR)) if mesh.tensor_size > 1 else Splits()
-        ids = {name: id(parameter) for name, parameter in named_parameters(model).items()}
+        dimensions, partial = parallelize(model, mesh.group(TENSOR)) if mesh.tensor_size > 1 else ({}, set())
         regions = {name: Region.all_of(name, shape) for name, shape in pretrained.shapes.items()}
-        for name, region in regions.items():
-            if ids[name] in splits.dimensions:
-                regions[name] = region.chunk(splits.dimensions[ids[name]], mesh.tensor_rank, mesh.tensor_size)
+        for name, dimension in dimensions.items():
+            regions[name] = regions[name].chunk(dimension, mesh.tensor_rank, mesh.tensor_size)
         self._root: Any = _Root(model).train()
         if not config.dropout:
             without_dropout(self._root)
-        self._units = self._shard(model, regions, config)
+        self._units = self._shard(model, regions)
 
-        self._parameters: list[Any] = list(named_parameters(model).values())
+        self._parameters: Mapping[str, Any] = named_parameters(model)
         self.shards = [
             Shard(
                 master=parameter._local_tensor.detach(),  # noqa: SLF001
                 regions=[regions[name].chunk(0, mesh.shard, mesh.shards)],
                 trained=name in pretrained.trained,
-                duplicate=mesh.tensor_rank > 0 and ids[name] not in splits.dimensions,
+                duplicate=mesh.tensor_rank > 0 and name not in dimensions,
                 is_matrix=parameter.ndim > 1,
             )
-            for name, parameter in zip(ids, self._parameters, strict=True)
+            for name, parameter in self._parameters.items()
         ]
-        self._partial = [shard for shard, key in zip(self.shards, ids.values(), strict=True) if key in splits.partial]
+        self._partial = [shard for shard in self.shards if shard.regions[0].name in partial]
 
     def loaded(self) -> None:
-        _ = self._loss  # Making it runs the model, so all the workers must do that at the same point.
-
-    @functools.cached_property
-    def _loss(self) -> TargetLoss:
+        """The first call makes the loss. That runs the model, so all the workers must do it at the same point."""
+        if hasattr(self, "_loss"):
+            return
         precision: Any = str(self._dtype).removeprefix("torch.")
         with torch.no_grad(), contextlib.ExitStack() as hooks:
             watch = HeapWatch()
             for unit in self._units:
                 hooks.enter_context(unit.register_forward_hook(watch))
             # Nothing is recomputed from saved tensors, since FSDP may have freed the weights among them.
-            loss: TargetLoss = self._root(
+            self._loss: TargetLoss = self._root(
                 lambda model: TargetLoss(model, precision, temperature=self._config.temperature, recompute=False)
             )
         self._reshard()
-        return loss
 
     def run(self, passes: Sequence[Pass], *, train: bool) -> None:
         if self._config.dropout and self._root.training != train:
@@ -92,7 +87,7 @@ class FSDPBackend:
                 if train and self._mesh.replicas > 1:
                     self._root.set_requires_all_reduce(one is passes[-1])
                 loss = one.finish(self._score(one, idle))
-                if balancing is not None and one.indices:
+                if balancing is not None and one.rows:
                     loss = loss + balancing.loss()
                     one.loss = loss.detach()
                 if train:
@@ -114,13 +109,12 @@ class FSDPBackend:
     def close(self) -> None:
         """FSDP keeps nothing outside the model."""
 
-    def _shard(self, model: Any, regions: dict[str, Region], config: TrainEngineConfig) -> list[Any]:
+    def _shard(self, model: Any, regions: dict[str, Region]) -> list[Any]:
         """Allocate and shard one layer at a time, so that the whole model is never in memory."""
         mesh = self._mesh
-        ranks, axes = mesh.ranks[mesh.stage, :, :, mesh.tensor_rank], {"replica": REPLICA, "shard": SHARD}
         if mesh.replicas > 1:
-            groups = [mesh.group(axis) for axis in axes.values()]
-            devices = DeviceMesh.from_group(groups, mesh.device.type, ranks, mesh_dim_names=tuple(axes))
+            ranks, groups = mesh.ranks[mesh.stage, :, :, mesh.tensor_rank], [mesh.group(REPLICA), mesh.group(SHARD)]
+            devices = DeviceMesh.from_group(groups, mesh.device.type, ranks, mesh_dim_names=("replica", "shard"))
         else:
             devices = DeviceMesh.from_group(mesh.group(SHARD), mesh.device.type)
         policy = MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -131,7 +125,7 @@ class FSDPBackend:
         units: list[Any] = [*_layers(model), self._root]
         for unit in units:
             replace_parameters(model, allocate, within=unit)
-            reshard = config.reshard_after_forward and unit is not self._root
+            reshard = self._config.reshard_after_forward and unit is not self._root
             fully_shard(unit, mesh=devices, mp_policy=policy, reshard_after_forward=reshard)
             unit.set_gradient_divide_factor(1.0)  # the step divides once, by its whole weight
             unit.set_force_sum_reduction_for_comms(True)
@@ -173,7 +167,7 @@ class FSDPBackend:
         with self._same_randomness():
             for one, idle in zip(passes, padding, strict=True):
                 one.finish(self._score(one, idle))
-                if one.indices and mesh.reports:
+                if one.rows and mesh.reports:
                     figures.append((float(one.weight), balancing.counts().tolist()))
         self._reshard()
         step = [figure for part in gather(mesh.link, figures, list[tuple[float, list[int]]]) for figure in part]
@@ -181,7 +175,7 @@ class FSDPBackend:
         balancing.set_step_totals(counts.sum(0), math.fsum(weight for weight, _ in step))
 
     def _take_gradients(self) -> None:
-        for shard, parameter in zip(self.shards, self._parameters, strict=True):
+        for shard, parameter in zip(self.shards, self._parameters.values(), strict=True):
             if parameter.grad is not None:
                 shard.master.grad, parameter.grad = parameter.grad._local_tensor, None  # noqa: SLF001
         if parts := [shard.master.grad for shard in self._partial if shard.master.grad is not None]:

@@ -8,7 +8,6 @@ import fnmatch
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,22 +15,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from shoal._lm import empty_model, text_decoder
+from shoal._lm import empty_model, named_parameters, text_decoder
 from shoal.engine._allocation import ParallelStrategy, check_divides
 from shoal.errors import ConfigError
 
 # The dimension of a linear layer's weight that each of transformers' styles splits.
 _DIMENSIONS = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
 _PER_HEAD = "replicated_with_grad_allreduce"
-
-
-@dataclass
-class Splits:
-    """How the parameters are divided among the workers. Each is known by its `id`."""
-
-    dimensions: dict[int, int] = field(default_factory=dict)
-    partial: set[int] = field(default_factory=set)
-    """Those that are whole on every worker, but get only a part of their gradient there."""
 
 
 def check_fsdp_model(config: Any, layout: ParallelStrategy) -> None:
@@ -46,37 +36,34 @@ def check_fsdp_model(config: Any, layout: ParallelStrategy) -> None:
     text = config.get_text_config()
     heads = text.num_attention_heads
     sizes = {"attention heads": heads, "key-value heads": getattr(text, "num_key_value_heads", None) or heads}
-    widths = [
-        layer.weight.shape[_DIMENSIONS[style]]
-        for _, styles in blocks
-        for layer, style in styles.items()
-        if style in _DIMENSIONS
-    ]
+    styles = (pair for _, of_block in blocks for pair in of_block.items())
+    widths = [layer.weight.shape[_DIMENSIONS[style]] for layer, style in styles if style in _DIMENSIONS]
     if math.gcd(*sizes.values(), *widths) != math.gcd(*sizes.values()):
         sizes["features in a layer"] = math.gcd(*widths)
     check_divides("t", layout.tensor_parallel_size, sizes)
 
 
-def parallelize(model: nn.Module, group: dist.ProcessGroup) -> Splits:
-    """Hook the layers for slices of their weights, and say which slices. The caller makes those."""
-    splits = Splits()
+def parallelize(model: nn.Module, group: dist.ProcessGroup) -> tuple[dict[str, int], set[str]]:
+    """Hook the layers for slices of their weights. The caller makes the slices.
+
+    Returns the dimension along which to slice each parameter, by name, and the names of those that stay whole but get
+    only a part of their gradient on each worker.
+    """
+    names = {parameter: name for name, parameter in named_parameters(model).items()}
+    dimensions, covered = dict[str, int](), set[str]()
     for block, styles in list(_blocks(model)):
-        block_input = _BlockInput(group)
-        block.register_forward_hook(block_input.forget, always_call=True)
+        _hook(block, styles, group)
         for layer, style in styles.items():
-            splits.partial |= set(map(id, layer.parameters()))
+            covered |= {names[parameter] for parameter in layer.parameters()}
             if style == _PER_HEAD:
                 continue
             dimension, base = _DIMENSIONS[style], getattr(layer, "base_layer", layer)
             adapter = getattr(layer, "lora_A" if dimension else "lora_B", nn.Identity())
             sliced = [base.weight] if dimension else base.parameters()
-            for parameter in [*sliced, *adapter.parameters()]:
-                splits.dimensions[id(parameter)] = dimension
+            dimensions |= {names[parameter]: dimension for parameter in [*sliced, *adapter.parameters()]}
             if dimension and base.bias is not None:
                 base.forward = functools.partial(_linear_with_one_bias, base, group.rank() == 0)
-            _hook(layer, style, block_input, group)
-    splits.partial -= splits.dimensions.keys()
-    return splits
+    return dimensions, covered - dimensions.keys()
 
 
 def _blocks(model: nn.Module) -> Iterator[tuple[nn.Module, dict[Any, str]]]:
@@ -109,38 +96,26 @@ def _blocks(model: nn.Module) -> Iterator[tuple[nn.Module, dict[Any, str]]]:
             yield block, styles
 
 
-def _hook(layer: nn.Module, style: str, block_input: "_BlockInput", group: dist.ProcessGroup) -> None:
+def _hook(block: nn.Module, styles: dict[Any, str], group: dist.ProcessGroup) -> None:
     rank, size = group.rank(), group.size()
+    # Where a whole tensor enters the block's slices. Layers that take the same one share one all-reduce.
+    enter = functools.lru_cache(maxsize=1)(lambda whole: _AllReduce.apply(whole, group, "backward"))
+    block.register_forward_hook(lambda *_: enter.cache_clear(), always_call=True)
 
-    def before(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-        whole = block_input(args[0])
-        return whole.chunk(size, -1)[rank] if style == "rowwise_split_input" else whole
+    def before(layer: nn.Module, args: tuple[Tensor, ...]) -> Any:
+        whole = enter(args[0])
+        return whole.chunk(size, -1)[rank] if styles[layer] == "rowwise_split_input" else whole
 
-    def after(_: nn.Module, __: Any, output: Tensor) -> Any:
-        if style == "colwise_gather_output":
+    def after(layer: nn.Module, _: Any, output: Tensor) -> Any:
+        if styles[layer] == "colwise_gather_output":
             output = nn.functional.pad(output, (rank * output.shape[-1], (size - 1 - rank) * output.shape[-1]))
         return _AllReduce.apply(output, group, "forward")
 
-    if style != "rowwise":
-        layer.register_forward_pre_hook(before)
-    if style != "colwise":
-        layer.register_forward_hook(after)
-
-
-class _BlockInput:
-    """Where a whole tensor enters a block's slices. Layers that take the same one share one all-reduce."""
-
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group = group
-        self._last: tuple[Tensor, Tensor] | None = None
-
-    def __call__(self, whole: Tensor) -> Tensor:
-        if self._last is None or self._last[0] is not whole:
-            self._last = whole, _AllReduce.apply(whole, self._group, "backward")
-        return self._last[1]
-
-    def forget(self, *_: object) -> None:
-        self._last = None
+    for layer, style in styles.items():
+        if style not in ("rowwise", _PER_HEAD):
+            layer.register_forward_pre_hook(before)
+        if style not in ("colwise", _PER_HEAD):
+            layer.register_forward_hook(after)
 
 
 class _AllReduce(torch.autograd.Function):

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal._step import Shard
+from shoal._step import Shard, flat_range
 from shoal.engine._config import TrainEngineConfig
 from shoal.engine._megatron.cpu import cuda_as_cpu
-from shoal.engine._megatron.weight_mapping import WeightMapping, flat_range
+from shoal.engine._megatron.weight_mapping import regions_of
 from shoal.engine._state import Mesh, Pass, Pretrained
 from shoal.errors import ConfigError, UsageError
 
@@ -43,19 +43,16 @@ class MegatronBackend:
                 parameter.detach().zero_()  # for the sake of the vocabulary's padding
             if config.optimizer is not None:
                 self._distribute()
-        mapping = WeightMapping(
-            pretrained.shapes, pretrained.config.num_hidden_layers, pretrained.config.num_key_value_heads, mesh
-        )
         self.shards: list[Shard] = []
         self._masters: list[Tensor] = []
         for name, parameter in parameters.items():
-            regions, duplicate = mapping.regions(name)
+            regions, duplicate = regions_of(name, pretrained, mesh)
             if self._optimizer is None:
                 master, duplicate = parameter, duplicate or mesh.data_rank > 0
             elif parameter in self._optimizer.model_param_gbuf_map:
                 span = self._optimizer._get_model_param_range_map(parameter)["param"]  # noqa: SLF001
                 master = self._optimizer._get_main_param_and_optimizer_states(parameter)["param"]  # noqa: SLF001
-                regions = list(flat_range(regions, span.start, span.end))
+                regions = list(flat_range(regions, span.start, span.end))  # it cuts a parameter anywhere
             else:
                 continue  # other data ranks step all of it
             self._masters.append(master)

@@ -12,16 +12,11 @@ from torch import Tensor
 
 @contextlib.contextmanager
 def cuda_as_cpu() -> Iterator[None]:
-    replacements: list[tuple[Any, str, Any]] = [
-        (torch.cuda, "current_device", lambda: torch.device("cpu")),
-        (torch.cuda, "synchronize", lambda device=None: None),
-        (Tensor, "cuda", lambda tensor, *args, **options: tensor),
-        (Tensor, "type", _type_as_on_cuda),
-        *((torch, name, _on_cpu(getattr(torch, name))) for name in ("tensor", "zeros")),
-    ]
-    with contextlib.ExitStack() as stack:
-        for owner, name, replacement in replacements:
-            stack.enter_context(mock.patch.object(owner, name, replacement))
+    with (
+        mock.patch.multiple(torch.cuda, current_device=lambda: torch.device("cpu"), synchronize=lambda *_, **__: None),
+        mock.patch.multiple(Tensor, cuda=lambda tensor, *_, **__: tensor, type=_type_as_on_cuda),
+        mock.patch.multiple(torch, tensor=_on_cpu(torch.tensor), zeros=_on_cpu(torch.zeros)),
+    ):
         yield
 
 

@@ -7,11 +7,7 @@ from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
-from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import (
-    get_gpt_layer_local_spec,
-    get_gpt_layer_with_transformer_engine_spec,
-)
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -64,12 +60,10 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
         if self._real_rows < len(weight):
             weight = weight[: self._real_rows]
-        split = self._vocabulary if self._vocabulary.group.size() > 1 else None
-        head = Head(weight, None, self._transform, weight.dtype, split)
-        hidden = tensor_parallel.copy_to_tensor_model_parallel_region(
-            hidden[pack.predictors, 0], self._vocabulary.group
-        )
-        return (head.cross_entropy if summed else head.log_probabilities)(hidden, pack.labels)
+        group = self._vocabulary.group
+        head = Head(weight, None, self._transform, weight.dtype, self._vocabulary if group.size() > 1 else None)
+        hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden[pack.predictors, 0], group)
+        return head.score(hidden, pack.labels, summed=summed)
 
     def _embed(self, pack: PackedRows) -> Tensor:
         embedded: Tensor = self.embedding(pack.input_ids[None], None)
@@ -128,21 +122,15 @@ def _transformer_config(config: Any, mesh: Mesh, dtype: torch.dtype, rotary_scal
 
 
 def _block_spec(settings: Any, mesh: Mesh, config: TrainEngineConfig) -> Any:
-    # In float32, TransformerEngine would multiply in TF32.
-    if (
-        mesh.device.type == "cuda"
-        and settings.bf16
-        and config.megatron.transformer_engine
-        and find_spec("transformer_engine")
-    ):
+    suits = mesh.device.type == "cuda" and settings.bf16  # in float32, TransformerEngine would multiply in TF32
+    if suits and config.megatron.transformer_engine and find_spec("transformer_engine"):
         from megatron.core.extensions.transformer_engine import TENorm
 
-        layer, norm = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=settings.qk_layernorm), TENorm
+        layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(qk_layernorm=settings.qk_layernorm)
+        norm = TENorm
     else:
-        layer, norm = (
-            get_gpt_layer_local_spec(qk_layernorm=settings.qk_layernorm, normalization="RMSNorm"),
-            WrappedTorchNorm,
-        )
+        layer = gpt_layer_specs.get_gpt_layer_local_spec(qk_layernorm=settings.qk_layernorm, normalization="RMSNorm")
+        norm = WrappedTorchNorm
     layer = copy.deepcopy(layer)
     layer.submodules.self_attention.submodules.core_attention = _RowAttention
     return TransformerBlockSubmodules([layer] * (settings.num_layers // mesh.stages), norm)

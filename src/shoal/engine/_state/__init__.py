@@ -5,14 +5,13 @@ from typing import TYPE_CHECKING
 from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
-    from shoal.engine._state.batches import Batch, Divisible, engine_collator
+    from shoal.engine._state.batches import Batch, engine_collator
     from shoal.engine._state.block_exchange import exchange
-    from shoal.engine._state.checkpoint_format import Header, read_header, write_header, write_shard
+    from shoal.engine._state.checkpoints import Header, read_header, save_checkpoint, write_header, write_shard
     from shoal.engine._state.export_folder import ExportFolder
     from shoal.engine._state.mesh import REPLICA, SHARD, TENSOR, Mesh
-    from shoal.engine._state.passes import LossFn, MicroBatch, Pass, idle_pass
+    from shoal.engine._state.passes import LossFn, Pass, idle_pass
     from shoal.engine._state.pretrained import Pretrained, replace_parameters
-    from shoal.engine._state.saving import save_checkpoint, write_on_rank_0
     from shoal.engine._state.sharded_state import ShardedState
 else:
     __getattr__ = lazy_exports(__name__)

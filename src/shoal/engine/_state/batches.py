@@ -1,15 +1,14 @@
 """A batch as users give it: columns, each with an entry for every row."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
-from shoal._lm import balancing_coefficient, context_of
+from shoal._lm import context_of
 from shoal.errors import DataError
 
 Batch = Mapping[str, Any]
@@ -23,47 +22,12 @@ class Divisible(dict[str, list[Any]]):
         super().__init__(_columns_of(batch))
 
 
-@dataclass(frozen=True)
-class Rows:
-    """A batch that has been checked."""
+class Row(NamedTuple):
+    """A row's tokens, which of them are targets, and its entry in each of the batch's columns."""
 
-    columns: dict[str, list[Any]]
-    tokens: list[tuple[np.ndarray, np.ndarray]]
-    """Each row's tokens, and which of them are targets."""
-    whole: bool = False
-    """Whether the tokens after the last target are computed too, as a balancing loss needs."""
-
-    @classmethod
-    def of(cls, batch: Batch, config: Any, *, masked: bool = True) -> "Rows":
-        """Check a batch against a model's config. Without `masked`, every token is a target."""
-        columns = _columns_of(batch)
-        for name, entries in columns.items():
-            if len(entries) != len(columns["input_ids"]):
-                raise DataError(
-                    f"The batch has {len(columns['input_ids'])} rows of input_ids and {len(entries)} of {name}."
-                )
-        tokens = []
-        for index in range(len(columns["input_ids"])):
-            ids = _tokens(columns, index, config.get_text_config())
-            targets = _mask(columns, "loss_mask", index, len(ids)) if masked else np.ones(len(ids), bool)
-            if not _mask(columns, "attention_mask", index, len(ids)).all():
-                raise DataError(f"Row {index} is padded, by its attention_mask. Give each row at its own length.")
-            tokens.append((ids, targets))
-        return cls(columns, tokens, bool(balancing_coefficient(config)))
-
-    def take(self, indices: Sequence[int]) -> "Rows":
-        columns = {name: [entries[index] for index in indices] for name, entries in self.columns.items()}
-        return Rows(columns, [self.tokens[index] for index in indices], self.whole)
-
-    @property
-    def lengths(self) -> list[int]:
-        return [len(ids) for ids, _ in self.tokens]
-
-    def digest(self) -> int:
-        digest = xxhash.xxh3_64(repr(self.lengths).encode())
-        for ids, targets in self.tokens:
-            digest.update(ids.tobytes() + targets.tobytes())
-        return digest.intdigest()
+    ids: np.ndarray
+    targets: np.ndarray
+    entries: dict[str, Any]
 
 
 def engine_collator(
@@ -92,6 +56,22 @@ def _as_columns(examples: list[Any]) -> Batch:
     return {name: [row[name] for row in rows] for name in rows[0].keys()}  # noqa: SIM118
 
 
+def checked_rows(batch: Batch, config: Any, *, masked: bool) -> list[Row]:
+    """Check a batch against a model's config. Without `masked`, every token is a target."""
+    columns, rows = _columns_of(batch), []
+    count = len(columns["input_ids"])
+    for name, column in columns.items():
+        if len(column) != count:
+            raise DataError(f"The batch has {count} rows of input_ids and {len(column)} of {name}.")
+    for index in range(count):
+        ids = _tokens(columns, index, config.get_text_config())
+        targets = _mask(columns, "loss_mask", index, len(ids)) if masked else np.ones(len(ids), bool)
+        if not _mask(columns, "attention_mask", index, len(ids)).all():
+            raise DataError(f"Row {index} is padded, by its attention_mask. Give each row at its own length.")
+        rows.append(Row(ids, targets, {name: column[index] for name, column in columns.items()}))
+    return rows
+
+
 def _columns_of(batch: Batch) -> dict[str, list[Any]]:
     if not hasattr(batch, "keys") or "input_ids" not in batch.keys():  # noqa: SIM118
         raise DataError(f"A batch is a dict of columns, such as {_EXAMPLE}. This one has no input_ids.")
@@ -101,14 +81,10 @@ def _columns_of(batch: Batch) -> dict[str, list[Any]]:
 def _entries(name: str, column: Any) -> list[Any]:
     if isinstance(column, Tensor) and column.ndim:
         return list(column.unbind())
-    try:
-        if isinstance(column, str | bytes | Mapping):
-            raise TypeError
-        return list(column)
-    except TypeError:
-        raise DataError(
-            f"The batch's {name} must have an entry for each row, and is a {type(column).__name__}."
-        ) from None
+    if not isinstance(column, str | bytes | Mapping):
+        with contextlib.suppress(TypeError):
+            return list(column)
+    raise DataError(f"The batch's {name} must have an entry for each row, and is a {type(column).__name__}.")
 
 
 def _array(columns: dict[str, list[Any]], name: str, index: int) -> np.ndarray:

@@ -1,7 +1,5 @@
 """A worker's place in a layout. Tensor ranks are neighbours, then come data ranks, then stages, as in Megatron."""
 
-import math
-
 import torch
 import torch.distributed as dist
 
@@ -24,15 +22,11 @@ class Mesh:
         self.state_shards = link.size // self.replicas
         """The state is cut into this many shards. Workers that differ only in their replica hold the same one."""
         self.state_shard: int = (self.stage * self.shards + self.shard) * self.tensor_size + self.tensor_rank
-
-    @property
-    def reports(self) -> bool:
+        self.reports: bool = self.stage == self.stages - 1 and self.tensor_rank == 0
         """Whether this worker is the one that reports the losses of its data rank."""
-        return bool(self.stage == self.stages - 1 and self.tensor_rank == 0)
 
-    def group(self, *axes: int) -> dist.ProcessGroup:
-        """The workers that differ from this one only along these axes. Every worker must ask, in the same order."""
-        rows = self.ranks.movedim(axes, tuple(range(-len(axes), 0)))
-        lines = rows.reshape(-1, math.prod(rows.shape[-len(axes) :])).tolist()
+    def group(self, axis: int) -> dist.ProcessGroup:
+        """The workers that differ from this one only along the axis. Every worker must ask, in the same order."""
+        lines = self.ranks.movedim(axis, -1).flatten(0, -2).tolist()
         groups = [(line, self.link.subgroup(line)) for line in lines]
         return next(group for line, group in groups if self.link.rank in line)

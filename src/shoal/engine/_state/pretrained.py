@@ -4,11 +4,9 @@ transformers does the reading, so every family's renamed, fused and legacy weigh
 catches each weight as it is put into the model, and keeps it from staying there.
 """
 
-import contextlib
 import copy
-import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +17,8 @@ from torch.nn.modules import module as hooks
 from transformers import PreTrainedModel
 
 from shoal._lm import Scope, adapt_model, files_to_load, named_parameters, read_model
-from shoal._step import WEIGHTS, Block, HeapWatch, Region, by_name
+from shoal._step import WEIGHTS, Block, HeapWatch, Region, by_name, environment_variable
 from shoal.engine._config import TrainEngineConfig
-
-_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 class Pretrained:
@@ -56,13 +52,12 @@ class Pretrained:
 
     @torch.no_grad()
     def stream(self, blocks: Iterable[Block]) -> None:
-        """Fill blocks of weights with the values that a run starts from."""
-        wanted = by_name(blocks)
+        """Fill blocks of weights with the values that a run starts from. Those of the optimizer are left alone."""
+        wanted = by_name(block for block in blocks if block.region.name.startswith(WEIGHTS))
 
         def take(name: str, weight: Tensor) -> None:
-            whole = Block(Region.all_of(name, weight.shape), torch.atleast_1d(weight))
             for block in wanted.pop(f"{WEIGHTS}.{name}", ()):
-                block.tensor.copy_(whole.part(block.region))
+                block.fill_from(weight)
 
         for name, weight in self._adapters.items():
             take(name, weight)
@@ -111,7 +106,7 @@ def _read(folder: Path, scope: Scope, take: Callable[[str, Tensor], None]) -> An
         return placeholder
 
     with (
-        _one_weight_at_a_time(),
+        environment_variable("HF_DEACTIVATE_ASYNC_LOAD", "1"),  # or its threads read ahead through the whole model
         hooks.register_module_module_registration_hook(_in_this_thread(on_module)),
         hooks.register_module_parameter_registration_hook(_in_this_thread(on_parameter)),
     ):
@@ -147,17 +142,3 @@ def _stored_dtype(folder: Path) -> torch.dtype:
 def _in_this_thread(hook: Callable[..., Any]) -> Callable[..., Any]:
     thread = threading.get_ident()
     return lambda *args: hook(*args) if threading.get_ident() == thread else None
-
-
-@contextlib.contextmanager
-def _one_weight_at_a_time() -> Iterator[None]:
-    """Without this, transformers' threads would read ahead through the whole model."""
-    before = os.environ.get(_ONE_AT_A_TIME)
-    os.environ[_ONE_AT_A_TIME] = "1"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[_ONE_AT_A_TIME]
-        else:
-            os.environ[_ONE_AT_A_TIME] = before

@@ -10,33 +10,29 @@ import torch
 from torch import Tensor
 
 from shoal._base import has_bfloat16
-from shoal._lm import Scope, balancing_coefficient, export_model
+from shoal._lm import Scope, balancing_coefficient, explain_write_errors, export_model
 from shoal._step import (
     WEIGHTS,
     Block,
     EngineGroup,
-    Gradients,
     Region,
     StandaloneEngineGroup,
+    by_name,
     current_platform,
     current_trainer,
+    failing_together,
     gather,
     learning_rate,
-    run_on_all_workers,
 )
 from shoal.engine._allocation import ModelAllocation, resized
 from shoal.engine._config import FinetuneSpec, TrainEngineConfig
-from shoal.engine._state.batches import Batch, Divisible
 from shoal.engine._state.block_exchange import exchange
-from shoal.engine._state.checkpoint_format import Header, read_header
+from shoal.engine._state.checkpoints import Header, load_checkpoint, read_header
 from shoal.engine._state.local_shards import Backend, LocalShards
 from shoal.engine._state.mesh import Mesh
-from shoal.engine._state.passes import LossFn, MicroBatch, Pass, plan_passes
 from shoal.engine._state.pretrained import Pretrained, replace_parameters
-from shoal.engine._state.saving import load_checkpoint, write_on_rank_0
 from shoal.errors import ConfigError, UsageError
 
-_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 _log = logging.getLogger("shoal")
 
 
@@ -56,7 +52,6 @@ class ShardedState:
 
     def __init__(self, config: TrainEngineConfig, device: torch.device) -> None:
         self._config, self._device = config, device
-        self._budget = config.micro_batch_tokens or _MICRO_BATCH_TOKENS[device.type]
         self._pretrained: Pretrained | None = None
         self.layout = ModelAllocation.from_str(config.backend).parallel
         self.local: LocalShards | None = None
@@ -107,14 +102,7 @@ class ShardedState:
     def link(self) -> EngineGroup:
         return self.placed().mesh.link
 
-    # Training.
-
-    def compute_gradients(self, micro_batches: Sequence[MicroBatch], loss_fn: LossFn | None) -> Gradients:
-        local = self.onloaded()
-        if local.pending is not None:
-            raise UsageError("Gradients are waiting. Call apply_gradients or discard_gradients first.")
-        with self.link.guarded(), torch.enable_grad():
-            return local.compute_gradients(self._plan(micro_batches, loss_fn))
+    # The optimizer's step and its schedule.
 
     def apply_gradients(self) -> None:
         local = self.onloaded()
@@ -132,15 +120,6 @@ class ShardedState:
             else:
                 local.discard_gradients()
 
-    def evaluate(self, micro_batches: Sequence[MicroBatch], loss_fn: LossFn | None) -> float:
-        with self.link.guarded():
-            return self.onloaded().evaluate(self._plan(micro_batches, loss_fn))
-
-    def log_probabilities(self, batch: Batch) -> list[Tensor]:
-        with self.link.guarded():
-            passes = self._plan([MicroBatch(lambda: Divisible(batch))], None, scoring=True)
-            return self.onloaded().log_probabilities(passes)
-
     def learning_rate(self) -> float:
         if (settings := self._config.optimizer) is None:
             raise UsageError("This engine cannot train, since its config has optimizer=None. Give an OptimizerConfig.")
@@ -150,12 +129,6 @@ class ShardedState:
 
     def set_schedule_step(self, step: int) -> None:
         self.header.step = step
-
-    def _plan(
-        self, micro_batches: Sequence[MicroBatch], loss_fn: LossFn | None, *, scoring: bool = False
-    ) -> list[Pass]:
-        mesh = self.onloaded().mesh
-        return plan_passes(mesh, self.pretrained.config, micro_batches, self._budget, loss_fn, scoring=scoring)
 
     # The weights as whole tensors, under the names of the Hugging Face model.
 
@@ -177,15 +150,28 @@ class ShardedState:
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Replace trained weights with these, which every worker gives. The optimizer's state stays."""
-        self.placed().overwrite(weights)
+        local = self.placed()
+        blocks = by_name(local.blocks(trained=True, duplicates=True))
+        for name, values in weights:
+            for block in blocks.get(f"{WEIGHTS}.{name}", ()):
+                block.fill_from(values)
+        with local.mesh.link.guarded():
+            local.backend.loaded()
 
     def export(self, folder: Path, stop_ids: Sequence[int], *, shown: Path | None = None) -> None:
         """Have rank 0 write the weights and configs in a new folder, which errors call `shown`."""
-        model, write = self.pretrained.skeleton(), functools.partial(write_on_rank_0, self.link, shown or folder)
+        model, write = self.pretrained.skeleton(), functools.partial(self.write_on_rank_0, shown or folder)
         if self._config.lora_rank:  # peft saves and merges the adapters that the model itself holds
             adapters = self.weights(list(self.shapes()))
             replace_parameters(model, lambda name, _: adapters.get(name))
         export_model(model, folder, stop_ids, gather=self.weights, write=write)
+
+    def write_on_rank_0(self, folder: Path, action: Callable[..., None], *arguments: object) -> None:
+        """Have rank 0 write a part of the export in `folder`, while the others wait."""
+        link = self.link
+        with link.guarded(), failing_together(link), explain_write_errors(folder):
+            if link.rank == 0:
+                action(*arguments)
 
     # Placing the state on a group of workers.
 
@@ -223,7 +209,9 @@ class ShardedState:
                     'If only some of their GPUs have bfloat16, set dtype="float32".'
                 )
             mesh = Mesh(link, resized(self.layout, link.size), self._device)
-            local = LocalShards(self._make_backend(pretrained, mesh, self._config), mesh, self._config)
+            local = LocalShards(
+                self._make_backend(pretrained, mesh, self._config), mesh, self._config, pretrained.config
+            )
             try:
                 pretrained.stream(local.blocks(trained=False, duplicates=True))
                 fill(local)
@@ -278,11 +266,11 @@ class ShardedState:
             current_platform.empty_cache(self._device)
 
     def _fill_from_files(self, local: LocalShards) -> None:
-        blocks = local.blocks(trained=True, duplicates=True)
-        self.pretrained.stream(block for block in blocks if block.region.name.startswith(WEIGHTS))
+        self.pretrained.stream(local.blocks(trained=True, duplicates=True))
         self.header.step = self.header.updates = 0
 
 
 def _stored_rules(link: EngineGroup, checkpoint: Path) -> int:
-    with link.guarded():
-        return run_on_all_workers(link, lambda: read_header(checkpoint).scope.rules, int)[0]
+    with link.guarded(), failing_together(link, int) as rules:
+        rules.append(read_header(checkpoint).scope.rules)
+    return int(rules[0])

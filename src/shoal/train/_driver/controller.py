@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from shoal._base import allow_many_open, write_atomically
+from shoal._base import allow_many_open, counted, write_atomically
 from shoal._runs import FileServer, PublishedCheckpoint, Result, RunDirectory, result_of
 from shoal._supervision import KILL_WAIT_S, TICK_S, Failure, FailureBudget, Supervisor, failure_from, failure_of
 from shoal.cluster import Draining, Exited, Resources, Runtime, Started
@@ -20,7 +20,7 @@ from shoal.train._driver.recorder import Recorder
 from shoal.train._driver.rendezvous import Rendezvous
 from shoal.train._driver.reports import Reports
 from shoal.train._driver.stage import Stage
-from shoal.train._driver.status_file import StatusFile, count_workers
+from shoal.train._driver.status_file import StatusFile
 from shoal.train._driver.work import Work
 
 _WORKERS_A_MS = 32
@@ -95,7 +95,9 @@ class Controller:
             self._listen(wait)
             self._on_process_events()
             self._advance_stages()
-            self._check_storage()
+            while not self._directory.pending_events.empty():
+                self._log(*self._directory.pending_events.get())
+            self._directory.check()
             self._check_stop()
             self._reports.settle(self._reports.ledger.advance(self._group.now))
             claim.want(*membership.wanted, minimum=membership.needed, unit=self._table.unit)
@@ -165,7 +167,9 @@ class Controller:
             return refusal
         else:
             self._coordinator.rescale(asked.minimum, asked.maximum)
-            self._log("rescaled", f"Now asking for {count_workers(self._table.minimum, self._table.maximum)}.")
+            least, most = self._table.minimum, self._table.maximum
+            size = counted(most, "worker") if least == most else f"{least} to {most} workers"
+            self._log("rescaled", f"Now asking for {size}.")
         return ""
 
     def _stage_of(self, name: str) -> Stage | None:
@@ -207,11 +211,6 @@ class Controller:
         self._directory.pending_events.put((event, text, warning))
         self._supervisor.wake()
 
-    def _check_storage(self) -> None:
-        while not self._directory.pending_events.empty():
-            self._log(*self._directory.pending_events.get())
-        self._directory.check()
-
     def _check_stop(self) -> None:
         if self._work.obstacle and self._coordinator.membership.needed and (error := self._work.obstacle()):
             self._group.fail(failure_from(error))
@@ -240,7 +239,7 @@ class Controller:
                 self._regroup(action)
             case rules.Close(lost):
                 self._reports.close_generation(lost)
-                self._store.sweep(self._supervisor.processes, self._recorder.awaiting_shards())
+                self._recorder.sweep(self._supervisor.processes)
             case rules.Reject():
                 self._reports.reject_doubted()
             case rules.Log(event, text, warning, fields):
@@ -269,10 +268,10 @@ class Controller:
 
     def _launch(self, launch: rules.Launch) -> None:
         stored = self._store.in_use = self._store.latest_intact(of_loop=False)
-        if launch.generation is not None:
+        if not launch.of_newcomer:
             self._reports.function_entered()
             source = "" if stored is None else f" from {stored.path.name}"
-            self._begin_generation(launch.generation, "group_started", f"Calling the function{source}")
+            self._begin_generation("group_started", f"Calling the function{source}")
         self._dispatch(launch.messages, stored)
 
     def _regroup(self, regroup: rules.Regroup) -> None:
@@ -285,15 +284,15 @@ class Controller:
         event, text = "regrouped", f"Training from {source}"
         if any(plan.hand_overs for plan in regroup.messages.values()):
             event, text = "handing_over", "Moving shards to the workers that stay"
-        self._begin_generation(regroup.generation, event, f"{text} at step {self._status.step}")
+        self._begin_generation(event, f"{text} at step {self._status.step}")
         self._dispatch(regroup.messages, stored)
 
-    def _begin_generation(self, generation: int, event: str, text: str) -> None:
+    def _begin_generation(self, event: str, text: str) -> None:
         size = len(self._table.members)
-        self._rendezvous = Rendezvous(generation)
+        self._rendezvous = Rendezvous(self._group.generation)
         self._reports.ledger.begin(size)
         self._recovery.regrouped(self._table.members)
-        self._log(event, f"{text} on {count_workers(size)}.", step=self._status.step, world_size=size)
+        self._log(event, f"{text} on {counted(size, 'worker')}.", step=self._status.step, world_size=size)
         self._show_status(urgent=True)  # before the workers can act on it
 
     def _dispatch(self, messages: Mapping[str, m.Enter | m.Plan], checkpoint: PublishedCheckpoint | None) -> None:

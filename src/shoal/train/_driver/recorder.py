@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ class Recorder(EventLog):
         self.history = JsonLines(directory.metrics)
         # For each row of the history, the loop step that reported it; -1 outside a loop and before a resume.
         self._steps = [-1] * len(self.history.rows)
-        self._rows_at_entry = 0
+        self.rows_at_entry = 0  # how many there were when the whole group last called the function
         self._parts: dict[tuple[int, int], list[Saved]] = {}  # of checkpoints that are not whole, by step and layout
         self.store = CheckpointStore(directory, config.checkpoint_config, self._on_damage)
 
@@ -85,17 +85,14 @@ class Recorder(EventLog):
         if final:
             rules.failed(step, error)
 
-    def awaiting_shards(self) -> set[str]:
-        """The staged folders of checkpoints that are not whole yet."""
-        return {files.folder for parts in self._parts.values() for files in _files(parts)}
+    def sweep(self, living: Collection[str]) -> None:
+        """Remove what dead workers have staged, apart from the shards of checkpoints that may yet be whole."""
+        self.store.sweep(living, {files.folder for parts in self._parts.values() for files in _files(parts)})
 
     def log_checkpoint(self, stored: PublishedCheckpoint, **fields: Any) -> None:
         location = self.directory.locate(stored.path)
         text = f"Saved {location}." if location == str(stored.path) else f"Saved {stored.path.name}. Uploading it."
         self.log("checkpoint", text, name=stored.path.name, **fields)
-
-    def function_entered(self) -> None:
-        self._rows_at_entry = len(self._steps)
 
     def rewind(self, stored: PublishedCheckpoint | None) -> None:
         """Forget what a replay from this checkpoint, or from the start, is about to report again."""
@@ -103,12 +100,12 @@ class Recorder(EventLog):
         if stored is not None:
             kept = self.history.rows[: stored.manifest.history_rows]
         else:
-            since_entry = zip(self.history.rows[self._rows_at_entry :], self._steps[self._rows_at_entry :], strict=True)
+            since_entry = zip(self.history.rows[self.rows_at_entry :], self._steps[self.rows_at_entry :], strict=True)
             kept = [row for row, step in since_entry if step < 0]
         if len(kept) != len(self.history.rows):
             self.history.replace(kept)
             self._tell_history()
-        self._steps, self._rows_at_entry = [-1] * len(kept), 0
+        self._steps, self.rows_at_entry = [-1] * len(kept), 0
 
     def close(self) -> None:
         self._drop_parts()

@@ -17,31 +17,28 @@ _SAME_REPORTS = (
 
 
 class Reports:
-    def __init__(
-        self, recorder: Recorder, coordinator: rules.Coordinator, send: Callable[[str, m.Message], None]
-    ) -> None:
+    def __init__(self, recorder: Recorder, coordinator: rules.Coordinator, send: Callable[..., None]) -> None:
         self._recorder, self._store, self._directory = recorder, recorder.store, recorder.directory
         self._coordinator, self._group, self._send = coordinator, coordinator.group, send
         latest = self._store.latest(of_loop=False)
         self.ledger = rules.ReportLedger(sharded=latest is not None and latest.manifest.ranks > 1)
-        self.error: ShoalError | None = None
-        """Why a reported checkpoint could not be published. The run then fails."""
-        self._held: dict[str, float] = {}  # the workers that wait in `report`, and until when
-        self._uploading: set[str] = set()  # those of them that also wait for their files to reach a URL
+        self.error: ShoalError | None = None  # why a reported checkpoint could not be published. The run then fails.
+        self._held: dict[str, tuple[float, bool]] = {}  # who waits in `report`, until when, and whether it gave files
         self._published: dict[rules.Round, PublishedCheckpoint] = {}
         self._pruned: set[str] = set()  # staged folders that were pruned before they could be retracted
         self._doubted: list[PublishedCheckpoint] = []
 
     def add(self, worker: str, rank: int | None, report: m.Report) -> None:
+        if rank == 0:
+            self._recorder.append(report)
         if rank is not None:
             if outcomes := self.ledger.report(rank, report, self._group.now):
                 self.settle(outcomes)
-            if report.files is not None:
-                self._uploading.add(worker)
         elif report.files is not None:  # A newcomer's set-up repeats what the members have reported.
             self._store.discard([report.files])
         if report.waits:
-            self._held[worker] = self._group.now + (0 if report.files is None else _HOLD_S)
+            uploads = rank is not None and report.files is not None
+            self._held[worker] = self._group.now + (0 if report.files is None else _HOLD_S), uploads
 
     def settle(self, outcomes: list[rules.Outcome]) -> None:
         if self._store.in_use is not None and self.ledger.has_moved_on:
@@ -53,22 +50,28 @@ class Reports:
         """Let `report` return, unless its checkpoint may not count yet, or is to end the generation."""
         undecided = self.ledger.undecided and self._group.phase is rules.Phase.PLAIN
         hold = bool(self._held) and (undecided or self._coordinator.awaits_checkpoint)
-        for name, until in list(self._held.items()):
-            uploading = name in self._uploading and self._directory.storing
+        for name, (until, uploads) in list(self._held.items()):
+            uploading = uploads and self._directory.storing  # Its files have not reached the URL yet.
             if hold or uploading:
                 self._group.progress.at = self._group.now  # The wait is the driver's doing, and no hang.
             if not uploading and (not hold or self._group.now >= until):
                 del self._held[name]
-                self._uploading.discard(name)
                 self._send(name, m.Proceed())
 
     def function_entered(self) -> None:
         """The whole group is about to call the function."""
         self._published, self._pruned = {}, set()
-        self._recorder.function_entered()
+        self._recorder.rows_at_entry = len(self._recorder.history.rows)
 
     def close_generation(self, lost: frozenset[int]) -> None:
+        unrecorded = self.ledger.unrecorded() if 0 in lost else []
         self._carry_out(self.ledger.close(lost))
+        if self.ledger.doubted:
+            self._doubted = [self._published[one] for one in self.ledger.doubted if one in self._published]
+            self._coordinator.failures.doubts_checkpoint = True
+        for report in unrecorded:
+            self._recorder.append(report)
+            self._recorder.announce(report.metrics)
 
     def reject_doubted(self) -> None:
         for stored in self._doubted:
@@ -79,8 +82,6 @@ class Reports:
         published = False
         for outcome in outcomes:
             match outcome:
-                case rules.Record(report):
-                    self._recorder.append(report)
                 case rules.Publish(one, absent) if self._pruned.isdisjoint(part.folder for part in one.parts):
                     published |= self._publish(one, absent)
                 case rules.Refuse(one, why, mixed):
@@ -95,9 +96,6 @@ class Reports:
                     stored = self._published.pop(one, None)
                     if stored is None or not self._store.retract(stored, one.parts):
                         self._pruned.update(part.folder for part in one.parts)
-                case rules.Doubt(rounds):
-                    self._doubted = [self._published[one] for one in rounds if one in self._published]
-                    self._coordinator.failures.doubts_checkpoint = True
                 case rules.Announce(one):
                     self._recorder.announce(one.metrics, self._published.get(one))
                     if published:

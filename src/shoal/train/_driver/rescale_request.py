@@ -26,9 +26,7 @@ def rescale(location: str, minimum: int, maximum: int, role: str = "") -> None:
         raise RunDirectoryError(f"The run in {directory.location} has no workers yet. Try again shortly.") from None
     except PermissionError:
         raise RunDirectoryError(f"Only the user who started the run in {directory.location} can resize it.") from None
-    connection: Connection[Proceed]
-    answers: list[Proceed]
-    with Connection(address, Proceed) as connection:
+    with Connection[Proceed](address, Proceed) as connection:
         connection.send(Scale(minimum, maximum, role))
         deadline = time.monotonic() + _TIMEOUT_S
         while not (answers := connection.receive(deadline - time.monotonic())):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from shoal._base import counted
 from shoal._runs import ErrorStatus, RunState, StageStatus, Status, WorkerStatus
 from shoal.cluster import format_resources
 from shoal.train._driver.process_pool import ProcessPool
@@ -28,7 +29,7 @@ class StatusFile:
         have, need, claim = len(self._table.staying()), self._table.minimum, self._workers.claim
         obstacle, each = claim.obstacle(), format_resources(self._workers.resources)
         supply = f". {obstacle.rstrip('.')}" if obstacle else f", and the cluster has room for {claim.room()}"
-        return f"{count_workers(need - have)} with {each} each: the run has {have} and needs {need}{supply}"
+        return f"{counted(need - have, 'worker')} with {each} each: the run has {have} and needs {need}{supply}"
 
     def update(self) -> None:
         state: RunState = "running"
@@ -71,9 +72,3 @@ class StatusFile:
             if state in ("finished", "stopped", "failed"):
                 text = f"The run has {state}, but its status.json cannot be written to say so: {problem.strerror}."
                 self._recorder.directory.log_now("storage_failed", text, True)
-
-
-def count_workers(minimum: int, maximum: int | None = None) -> str:
-    """Such as "1 worker" or "2 to 4 workers"."""
-    count = str(minimum) if maximum in (None, minimum) else f"{minimum} to {maximum}"
-    return "1 worker" if count == "1" else f"{count} workers"

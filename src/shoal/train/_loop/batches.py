@@ -31,15 +31,6 @@ class SampleOrder:
             self._epoch, self._permutation = epoch, generator.permutation(self.size)
         return [int(sample) for sample in self._permutation[start:stop]]
 
-    def identity(self) -> dict[str, int]:
-        """What must not change when a run resumes."""
-        return {
-            "len(dataset)": self.size,
-            "global_batch_size": self.batch_size,
-            "seed": self.seed,
-            "shuffle": self.shuffle,
-        }
-
 
 class MicroBatcher:
     """Cuts a dataset's samples into micro-batches, by count or by tokens, and loads them."""
@@ -56,21 +47,18 @@ class MicroBatcher:
             raise ConfigError(f"{name} is empty.")
         if tokens is not None and len(getattr(dataset, "lengths", ())) != len(dataset):
             raise ConfigError(f"micro_batch_tokens needs {name}.lengths: the number of tokens in each sample.")
-        self._dataset, self._collate = dataset, collate or default_collate
+        self.dataset, self._collate = dataset, collate or default_collate
         self._size, self._tokens = size, tokens
-
-    def __len__(self) -> int:
-        return len(self._dataset)
 
     def split(self, samples: Sequence[int]) -> list[list[int]]:
         if self._tokens is None:
             return [list(samples[start : start + self._size]) for start in range(0, len(samples), self._size)]
-        parts = split_by_tokens([int(self._dataset.lengths[sample]) for sample in samples], self._tokens)
+        parts = split_by_tokens([int(self.dataset.lengths[sample]) for sample in samples], self._tokens)
         return [[samples[index] for index in part] for part in parts]
 
     def cost(self, samples: Sequence[int]) -> int:
-        return len(samples) if self._tokens is None else sum(int(self._dataset.lengths[one]) for one in samples)
+        return len(samples) if self._tokens is None else sum(int(self.dataset.lengths[one]) for one in samples)
 
     def load(self, samples: list[int]) -> Any:
-        fetch = getattr(self._dataset, "__getitems__", None)
-        return self._collate(fetch(samples) if fetch else [self._dataset[sample] for sample in samples])
+        fetch = getattr(self.dataset, "__getitems__", None)
+        return self._collate(fetch(samples) if fetch else [self.dataset[sample] for sample in samples])

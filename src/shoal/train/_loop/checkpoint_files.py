@@ -19,6 +19,7 @@ from torch import Tensor
 from shoal._base import check_format, fault_point
 from shoal._runs import StagingFolder
 from shoal._step import Block
+from shoal.errors import ConfigError
 from shoal.train._loop.state_transfer import State, map_tensors
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _FORMAT = 1
 _MAIN = "state.pt"
+_OTHER_KIND = "This run was started {} a sharded engine. Resume it the same way, or start a run under another name."
 _PART_BYTES = 128 << 20
 _OWN_PAGES_BYTES = 1 << 18
 _Part = tuple[Any, Any]
@@ -107,11 +109,18 @@ class ShardedSnapshot(Snapshot):
             write_header(stage.create, self._header)
 
 
-def is_replicated(checkpoint: Path) -> bool:
-    return (checkpoint / _MAIN).exists()
+def read_position(checkpoint: Path) -> State:
+    """The loop's own part of a sharded checkpoint."""
+    from shoal.engine import read_header
+
+    if (checkpoint / _MAIN).exists():
+        raise ConfigError(_OTHER_KIND.format("without"))
+    return cast(State, read_header(checkpoint).loop)
 
 
 def read(checkpoint: Path) -> State:
+    if not (checkpoint / _MAIN).exists():
+        raise ConfigError(_OTHER_KIND.format("with"))
     state = _load(checkpoint / _MAIN)
     check_format(checkpoint / _MAIN, state.pop("format"), _FORMAT)
     for path in sorted(checkpoint.glob("optimizer-*.pt")):

@@ -141,8 +141,9 @@ class ElasticLoop:
         _check_one_of(epochs=epochs, steps=steps)
         _check_given(check_count, checkpoint_every=checkpoint_every, eval_every=eval_every)
         _check_given(check_positive, max_grad_norm=max_grad_norm, checkpoint_minutes=checkpoint_minutes)
-        if sharded := _is_engine(model):
-            dataset, loss_fn = _dataset_and_loss(optimizer, dataset, loss_fn)
+        self._sharded = not isinstance(model, nn.Module)
+        if self._sharded:
+            dataset, loss_fn = _engine_arguments(model, optimizer, dataset, loss_fn)
             _refuse_for_engine(scheduler=scheduler, max_grad_norm=max_grad_norm, deterministic=deterministic)
             collate_fn = engine_collator(collate_fn, cut_by_tokens=micro_batch_tokens is not None)
         elif optimizer is None or dataset is None or loss_fn is None:
@@ -154,21 +155,24 @@ class ElasticLoop:
             size = micro_batch_size or math.ceil((global_batch_size or len(samples)) / _DEFAULT_MICRO_BATCHES)
             return MicroBatcher(name, samples, collate_fn, size, micro_batch_tokens)
 
-        self._batcher = batcher
+        self._batcher, self._seed = batcher, int(seed)
         self._source = dataset if isinstance(dataset, BatchSource) else None
+        self._identity = {"source": True, "seed": self._seed}  # what must not change when a run resumes
         if self._source is None:
             check_count("global_batch_size", global_batch_size)
-            self._data = batcher("dataset", dataset)
-            self._order = SampleOrder(len(dataset), int(global_batch_size or 0), int(seed), shuffle=bool(shuffle))
+            self._data: MicroBatcher | None = batcher("dataset", dataset)
+            size, batch, shuffle = len(dataset), int(global_batch_size or 0), bool(shuffle)
+            self._order = SampleOrder(size, batch, self._seed, shuffle=shuffle)
+            self._identity = {"len(dataset)": size, "global_batch_size": batch, "seed": self._seed, "shuffle": shuffle}
         elif steps is None or global_batch_size is not None or eval_dataset is not None:
             raise ConfigError("With a BatchSource, give steps, and neither global_batch_size nor eval_dataset.")
         self._eval_data = None if eval_dataset is None else batcher("eval_dataset", eval_dataset)
-        self._seed, self._total = int(seed), int(steps or (epochs or 1) * self._order.steps_per_epoch)
+        self._total = int(steps or (epochs or 1) * self._order.steps_per_epoch)
         self._eval_every, self._deterministic, self._hooks = eval_every, deterministic, hooks
         self._position = 0
         self._non_finite = 0  # steps in a row
         self._ended = False
-        self._sharded, self._worker = sharded, StandaloneWorker()
+        self._worker = StandaloneWorker()
         minutes, call = checkpoint_minutes and float(checkpoint_minutes), current_call()
         schedule = Schedule(self._total, checkpoint_every and int(checkpoint_every), minutes)
         self._stepper: Stepper
@@ -233,7 +237,11 @@ class ElasticLoop:
         stepper, source, place = self._stepper, self._source, self._stepper.place(group)
         initial_eval_loss = self._evaluate(group) if index == 0 else None
         started, turn = time.perf_counter(), Turn(index, group, self._worker, stepper)
-        data, samples = self._batch(turn)
+        if source is None:
+            data, samples = self._data, self._order.samples(index)
+        else:
+            batch = self._call(source.batch, turn)
+            data, samples = self._batcher("batch", batch) if len(batch) else None, list(range(len(batch)))
         assignment = None if data is None else self._assignment(data, data.split(samples), index, group)
         gradients = NO_GRADIENTS if assignment is None else stepper.compute_gradients(assignment, group)
         try:
@@ -276,12 +284,6 @@ class ElasticLoop:
             initial_eval_loss=initial_eval_loss,
         )
 
-    def _batch(self, turn: Turn) -> tuple[MicroBatcher | None, list[int]]:
-        if self._source is None:
-            return self._data, self._order.samples(turn.index)
-        batch = self._call(self._source.batch, turn)
-        return self._batcher("batch", batch) if len(batch) else None, list(range(len(batch)))
-
     def _assignment(self, data: MicroBatcher, parts: list[list[int]], seed_label: object, group: Group) -> Assignment:
         def begin(index: int) -> None:
             self._worker.mark_progress()
@@ -306,13 +308,10 @@ class ElasticLoop:
 
     def _evaluate_committed(self, group: Group) -> float | None:
         """A committed step must be yielded even if the group breaks. A worker with the whole model then works alone."""
-        try:
+        with contextlib.suppress(GroupBroken):
             self._call_hooks("before_evaluation", self._boundary(group))
-        except GroupBroken:
-            return None
-        with contextlib.suppress(GroupBroken):
-            return self._evaluate(group)
-        with contextlib.suppress(GroupBroken):
+            with contextlib.suppress(GroupBroken):
+                return self._evaluate(group)
             return None if self._sharded else self._evaluate(GroupOfOne(), group_lost=True)
         return None
 
@@ -322,7 +321,7 @@ class ElasticLoop:
         if self._source is not None:
             self._call(self._source.evaluate, turn)
         if (data := self._eval_data) is not None:
-            order = SampleOrder(len(data), self._order.batch_size, 0, shuffle=False)
+            order = SampleOrder(len(data.dataset), self._order.batch_size, 0, shuffle=False)
             parts = [part for batch in range(order.steps_per_epoch) for part in data.split(order.samples(batch))]
             loss = self._stepper.evaluate(self._assignment(data, parts, "evaluation", group), group)
         self._call_hooks("evaluated", turn)
@@ -351,16 +350,13 @@ class ElasticLoop:
                 "sit idle. Use smaller micro-batches or a larger batch.",
             )
 
-    def _identity(self) -> dict[str, int]:
-        return self._order.identity() if self._source is None else {"source": True, "seed": self._seed}
-
     def _get_position(self) -> State:
         """The loop's own part of the state that is saved and sent to other workers. The stepper has the rest."""
         of_hooks = {key: value for hook in self._hooks for key, value in hook.state_dict().items()}
-        return {"step": self._position, "non_finite": self._non_finite, "order": self._identity(), **of_hooks}
+        return {"step": self._position, "non_finite": self._non_finite, "order": self._identity, **of_hooks}
 
     def _set_position(self, state: State) -> None:
-        ours, theirs = self._identity(), state["order"]
+        ours, theirs = self._identity, state["order"]
         changes = [f"{name} was {was} and is {ours.get(name)}" for name, was in theirs.items() if was != ours.get(name)]
         if state["step"] > self._total:
             changes.append(f"it has done {state['step']} steps and is to do {self._total}")
@@ -374,18 +370,12 @@ class ElasticLoop:
             hook.load_state_dict(state)
 
 
-def _is_engine(model: object) -> bool:
-    if isinstance(model, nn.Module):
-        return False
+def _engine_arguments(model: object, *arguments: Any) -> tuple[Any, Any]:
+    """The dataset and the loss. An engine takes no optimizer, so they may each come one place sooner."""
     from shoal.engine import Engine  # only now, since it imports transformers
 
     if not isinstance(model, Engine):
         raise ConfigError(f"ElasticLoop trains a torch.nn.Module or an engine, not a {type(model).__name__}.")
-    return True
-
-
-def _dataset_and_loss(*arguments: Any) -> tuple[Any, Any]:
-    """An engine takes no optimizer, so these may be the second and third arguments, or the third and fourth."""
     given = [argument for argument in arguments if argument is not None]
     if not 1 <= len(given) <= 2 or isinstance(given[0], torch.optim.Optimizer):
         raise ConfigError("An engine has its own optimizer. Write ElasticLoop(engine, dataset, global_batch_size=...).")
@@ -395,11 +385,10 @@ def _dataset_and_loss(*arguments: Any) -> tuple[Any, Any]:
 def _refuse_for_engine(*, deterministic: bool, **settings: object) -> None:
     if deterministic:
         raise ConfigError("deterministic=True needs every worker to hold the whole model. Leave it off with an engine.")
-    for name, value in settings.items():
-        if value is not None:
-            raise ConfigError(
-                f"With an engine, leave out {name}. Its OptimizerConfig has the schedule and the clipping."
-            )
+    if given := [name for name, value in settings.items() if value is not None]:
+        raise ConfigError(
+            f"With an engine, leave out {given[0]}. Its OptimizerConfig has the schedule and the clipping."
+        )
 
 
 def _check_given(check: Callable[[str, object], None], **values: object) -> None:

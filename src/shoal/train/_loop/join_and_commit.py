@@ -5,6 +5,7 @@ import gc
 import logging
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import NoReturn
 
 import msgspec
@@ -33,26 +34,19 @@ class StandaloneWorker:
     The loop calls only these methods, which `TrainerWorker` overrides.
     """
 
-    cpus = 1.0
+    group: Group = GroupOfOne()
 
-    def __init__(self) -> None:
-        self.group: Group = GroupOfOne()
-
-    @contextlib.contextmanager
-    def looping(self) -> Iterator[None]:
+    def looping(self) -> AbstractContextManager[None]:
         """The loop is iterated within this context."""
-        yield
+        return contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def pinned_threads(self) -> Iterator[None]:
+    def pinned_threads(self) -> AbstractContextManager[None]:
         """Use a number of threads that does not depend on how many workers share the machine."""
-        with fixed_threads(max(int(self.cpus), 1)):
-            yield
+        return fixed_threads(1)
 
-    @contextlib.contextmanager
-    def changing_state(self) -> Iterator[None]:
+    def changing_state(self) -> AbstractContextManager[None]:
         """An error in this block may leave the state half updated, so it is then never saved."""
-        yield
+        return contextlib.nullcontext()
 
     def between_steps(self) -> None:
         """Do what the last commit asked for. After this, the worker is in a group and has its state."""
@@ -92,10 +86,8 @@ class TrainerWorker(StandaloneWorker):
                 "A training function can run one ElasticLoop, since a newcomer could not skip an earlier one. "
                 "Run each phase in a trainer of its own, and use eval_dataset= for evaluation."
             )
-        super().__init__()
         call.loop_worker = self
         self._get_position, self._set_position = get, set_
-        self.cpus = call.job.cpus
         self._call, self._controller, self._schedule = call, call.controller, schedule
         self._steps_held: int | None = None  # how many steps this worker's state has had; None if it has no state
         self._shards = m.HeldShards()
@@ -128,11 +120,9 @@ class TrainerWorker(StandaloneWorker):
                 self._await_writer()
             self.secure_snapshot()
 
-    @contextlib.contextmanager
-    def pinned_threads(self) -> Iterator[None]:
+    def pinned_threads(self) -> AbstractContextManager[None]:
         self._call.threads_pinned = True
-        with super().pinned_threads():
-            yield
+        return fixed_threads(max(int(self._call.job.cpus), 1))
 
     @contextlib.contextmanager
     def changing_state(self) -> Iterator[None]:
@@ -152,8 +142,8 @@ class TrainerWorker(StandaloneWorker):
             self._save(self._shards.held, background=True)
         if commit.regroup:
             self._regroup()
-        elif self._controller.aborted:
-            raise GroupBroken("the group was aborted")
+        else:
+            self.check(group_lost=False)
 
     def on_group_broken(self, error: GroupBroken) -> None:
         self._last_commit, self._group_error = m.Commit(regroup=True), str(error)
@@ -169,7 +159,9 @@ class TrainerWorker(StandaloneWorker):
                 raise NonFiniteLossError(f"After the last step, {name} is not finite. Lower the learning rate.")
             self._save(self._shards.held, background=False)
         self._vote(steps)
-        self._leave_group()
+        # Libraries that see a process group expect every rank to call them. But an engine needs it to export the model.
+        if not self._call.job.process_group and self._schedule.unit is None:
+            self._call.leave_group()
 
     def check(self, *, group_lost: bool) -> None:
         controller = self._controller
@@ -202,9 +194,7 @@ class TrainerWorker(StandaloneWorker):
             if self._saved_at_break is not None:
                 self._controller.send(self._saved_at_break)
             return m.Ended(None)
-        if self._saved_at_break is not None and not (
-            self._consistent_at_break and self._saved_at_break.step == self._steps_held
-        ):
+        if self._saved_at_break and not (self._consistent_at_break and self._saved_at_break.step == self._steps_held):
             self._saved_at_break = None
         consistent = self._saved_at_break is not None or self._weights_version() == self._consistent_version
         return m.Ended(error, self._steps_held if consistent else None, self._shards)
@@ -225,16 +215,19 @@ class TrainerWorker(StandaloneWorker):
         return commit
 
     def _regroup(self) -> None:
+        controller = self._controller
         while True:
-            self._controller.send(m.Ready(self._steps_held, self._schedule, self._group_error, self._shards))
+            controller.send(m.Ready(self._steps_held, self._schedule, self._group_error, self._shards))
             fault_point("ready")
             self._group_error = None
-            while not isinstance(plan := self._await_plan_or_save(), m.Plan):
+            while isinstance(plan := controller.expect(m.Plan, m.Save, unless=lambda: controller.loop_ended), m.Save):
                 self._save(plan.shards, background=False)
+            if not isinstance(plan, m.Plan):
+                raise LoopEnded
             with self.changing_state():
                 self._join(plan)
             if plan.hand_overs is None:
-                self._controller.send(m.Joined(self._shards))
+                controller.send(m.Joined(self._shards))
                 return
 
     def _join(self, plan: m.Plan) -> None:
@@ -255,16 +248,6 @@ class TrainerWorker(StandaloneWorker):
 
     def _take_snapshot(self, shards: list[int], *, training_goes_on: bool) -> Snapshot:
         raise NotImplementedError
-
-    def _leave_group(self) -> None:
-        if not self._call.job.process_group:
-            self._call.leave_group()  # libraries that see a process group expect every rank to call them
-
-    def _await_plan_or_save(self) -> m.Plan | m.Save:
-        message = self._controller.expect(m.Plan, m.Save, unless=lambda: self._controller.loop_ended)
-        if not isinstance(message, m.Plan | m.Save):
-            raise LoopEnded
-        return message
 
     def _save(self, shards: list[int], *, background: bool) -> None:
         self._await_writer()  # one snapshot at a time bounds the memory

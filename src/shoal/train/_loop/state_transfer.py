@@ -75,7 +75,7 @@ def send_state(state: State, group: Group) -> None:
         fault_point("giving")
 
 
-def receive_state(group: Group, donor: int, device: torch.device, *, keep: bool) -> State | None:
+def receive_state(group: Group, donor: int, device: torch.device, *, keep: bool) -> State:
     """The donor's state, in new tensors, so that a broken transfer changes nothing. Without `keep`, only relay it."""
     size = _broadcast(torch.zeros(1, dtype=torch.int64), group, donor)
     header = _broadcast(torch.empty(int(size), dtype=torch.uint8), group, donor)
@@ -87,8 +87,7 @@ def receive_state(group: Group, donor: int, device: torch.device, *, keep: bool)
         fault_point("taking")
         return tensor if keep else None
 
-    state = map_tensors(skeleton, receive)
-    return state if keep else None
+    return map_tensors(skeleton, receive)
 
 
 def _broadcast(tensor: Tensor, group: Group, source: int) -> Tensor:

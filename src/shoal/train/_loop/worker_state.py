@@ -8,18 +8,14 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from shoal._step import WEIGHTS, GroupOfOne, ReplicatedStepper
-from shoal.errors import ConfigError
 from shoal.train import _messages as m
-from shoal.train._loop import checkpoint_files
-from shoal.train._loop.checkpoint_files import ReplicatedSnapshot, ShardedSnapshot, Snapshot
+from shoal.train._loop.checkpoint_files import ReplicatedSnapshot, ShardedSnapshot, Snapshot, read, read_position
 from shoal.train._loop.join_and_commit import GetPosition, SetPosition, TrainerWorker
 from shoal.train._loop.state_transfer import State, map_tensors, receive_state, send_state
 from shoal.train._worker import FunctionCall
 
 if TYPE_CHECKING:
     from shoal.engine import ShardedStepper
-
-_OTHER_KIND = "This run was started {} a sharded engine. Resume it the same way, or start a run under another name."
 
 
 class ReplicatedWorker(TrainerWorker):
@@ -39,10 +35,7 @@ class ReplicatedWorker(TrainerWorker):
         self.group = GroupOfOne() if alone else self._call.group()
         if plan.donor == self.group.rank:
             if plan.checkpoint is not None:
-                folder = self._call.fetch(Path(plan.checkpoint))
-                if not checkpoint_files.is_replicated(folder):
-                    raise ConfigError(_OTHER_KIND.format("with"))
-                self._load(checkpoint_files.read(folder))
+                self._load(read(self._call.fetch(Path(plan.checkpoint))))
                 self._saved_step = self._steps_held
             state = self._state()
             self._steps_held = state["step"]
@@ -50,7 +43,7 @@ class ReplicatedWorker(TrainerWorker):
                 send_state(state, self.group)
         elif plan.donor is not None:
             received = receive_state(self.group, plan.donor, self._stepper.device, keep=plan.receives)
-            if received is not None:
+            if plan.receives:
                 self._load(received)
 
     def _writes_final_checkpoint(self) -> bool:
@@ -112,7 +105,7 @@ class ShardedWorker(TrainerWorker):
             self._hold(stepper.reshard(link, self._get_position()), plan.generation)
         else:
             folder = None if plan.checkpoint is None else self._call.fetch(Path(plan.checkpoint))
-            position = self._start if folder is None else _position_in(folder)
+            position = self._start if folder is None else read_position(folder)
             self._set_position(position)  # first, since it refuses the checkpoint of another run
             stepper.restore(link, folder)
             self._hold(position, plan.generation)
@@ -139,22 +132,9 @@ class ShardedWorker(TrainerWorker):
         header = self._stepper.header(self._get_position())
         return ShardedSnapshot(header, {shard: held[shard] for shard in shards}, training_goes_on=training_goes_on)
 
-    def _leave_group(self) -> None:
-        """The engine still needs the group, to export the model."""
-
 
 def _not_finite(weights: Iterable[tuple[str, Tensor]]) -> Iterator[str]:
     for name, weight in weights:
         values = weight.detach()
         if not values.sum().isfinite() and not values.isfinite().all():  # the sum is quick, but may overflow
             yield name
-
-
-def _position_in(folder: Path) -> State:
-    from shoal.engine import read_header
-
-    if checkpoint_files.is_replicated(folder):
-        raise ConfigError(_OTHER_KIND.format("without"))
-    position = read_header(folder).loop
-    assert position is not None
-    return position

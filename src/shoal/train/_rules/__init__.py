@@ -4,17 +4,6 @@ from shoal.train._rules.actions import Acquire, Action, Close, End, Kill, Launch
 from shoal.train._rules.coordinator import Coordinator
 from shoal.train._rules.group_state import EXIT_GRACE_S, GroupState, Phase
 from shoal.train._rules.recovery_timer import FAILURES, RecoveryTimer
-from shoal.train._rules.report_ledger import (
-    Announce,
-    Discard,
-    Doubt,
-    Outcome,
-    Publish,
-    Record,
-    Refuse,
-    ReportLedger,
-    Retract,
-    Round,
-)
+from shoal.train._rules.report_ledger import Announce, Discard, Outcome, Publish, Refuse, ReportLedger, Retract, Round
 from shoal.train._rules.saving import SaveRules
 from shoal.train._rules.worker_table import WorkerTable

@@ -25,17 +25,16 @@ class Acquire(Struct):
 
 
 class Launch(Struct):
-    """Have these workers call the function, with the latest reported checkpoint. Newcomers begin no `generation`."""
+    """Have these workers call the function, with the latest reported checkpoint. A newcomer begins no generation."""
 
     messages: dict[str, Enter]
-    generation: int | None
+    of_newcomer: bool = False
 
 
 class Regroup(Struct):
     """Begin a generation of a loop. With `restore`, no worker has the state, so give them the latest checkpoint."""
 
     messages: dict[str, Plan]
-    generation: int
     restore: bool
 
 
@@ -60,8 +59,7 @@ class End(Struct):
     state: Literal["finished", "stopped", "failed"]
     reason: str = ""
     failure: Failure | None = None
-    saved: str = ""
-    """For a loop, a sentence that says which steps a resume keeps."""
+    saved: str = ""  # for a loop, a sentence that says which steps a resume keeps
 
 
 Action = Send | Kill | Acquire | Launch | Regroup | Close | Reject | Log | End

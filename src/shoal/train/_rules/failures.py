@@ -1,7 +1,6 @@
 """The rules of failure: when a worker is evicted, whose fault an error is, and what counts against the budget."""
 
 import dataclasses
-from dataclasses import dataclass
 
 from shoal._supervision import Failure, FailureBudget, Raised
 from shoal.train import _messages as m
@@ -13,7 +12,7 @@ from shoal.train._rules.worker_table import State, Worker
 _REMINDER_S = 60.0
 
 
-@dataclass
+@dataclasses.dataclass
 class _Suspicion:
     """An error that a member's death may have caused. It counts once every member has shown that it is alive."""
 
@@ -50,7 +49,7 @@ class FailureRules:
         self._group.progress.at = self._group.now
 
     def raised(self, worker: Worker, error: Raised) -> None:
-        failure = Failure("raised", f"{worker} raised {error}", error, error.out_of_memory, worker.name)
+        failure = Failure("raised", f"{worker} raised {error}", error, worker=worker.name)
         if worker.name in self._table.members:
             self.suspect(failure, worker)
             self._group.mark_lost(worker)
@@ -75,7 +74,10 @@ class FailureRules:
             return
         same_incident = member and bool(group.lost) and self._suspicion is None
         if member:
-            self._drop_suspicion()
+            # This death explains any error that is in doubt, so the worker that raised it was only interrupted.
+            suspicion, self._suspicion = self._suspicion, None
+            if suspicion and suspicion.raiser and suspicion.raiser.rank:
+                group.lost.discard(suspicion.raiser.rank)  # Rank 0 stays lost, so that another reports its last step.
             group.mark_lost(worker)
             group.abort()
         if failure is None or worker.leave_by is not None or group.ended:
@@ -153,13 +155,6 @@ class FailureRules:
         self._charge(dataclasses.replace(failure, text=failure.text + stacks), suspicion.raiser)
         if failure.raised is None and self._group.failure is None:
             self._group.log("group_failed", failure.text, warning=True)
-
-    def _drop_suspicion(self) -> None:
-        """A member's death explains the error, so the worker that raised it was only interrupted."""
-        raiser = None if self._suspicion is None else self._suspicion.raiser
-        self._suspicion = None
-        if raiser is not None and raiser.rank:  # Rank 0 stays lost, so that another rank reports its last step.
-            self._group.lost.discard(raiser.rank)
 
     def _charge(self, failure: Failure, raiser: Worker | None) -> None:
         group = self._group

@@ -4,6 +4,8 @@ A *generation* is one group of workers with fixed ranks. Its workers are the *me
 """
 
 import enum
+from collections.abc import Iterable
+from typing import Any
 
 from shoal._supervision import Failure, ProgressTimer
 from shoal.train import _messages as m
@@ -60,13 +62,15 @@ class GroupState:
     def ended(self) -> bool:
         return self.phase is Phase.ENDED
 
-    def begin(self, phase: Phase) -> None:
-        """Start a generation with the table's members."""
+    def begin(self, phase: Phase, workers: Iterable[Worker], *, fill_gaps: bool = False) -> dict[str, m.Placement]:
+        """Start a generation with these members. Returns their ranks, as `WorkerTable.assign_ranks` does."""
+        placements = self.table.assign_ranks(workers, fill_gaps=fill_gaps)
         self.phase, self.progress = phase, ProgressTimer(self.now)
         self.generation += 1
         self._open, self.aborted, self.lost = True, False, set()
         for worker in self.table.members.values():
-            worker.stack = ""
+            worker.state, worker.stack = State.RUNNING, ""
+        return placements
 
     def abort(self) -> None:
         """Break off the present generation."""
@@ -122,8 +126,6 @@ class GroupState:
     def tell_members(self, message: m.Message) -> None:
         self.actions += [Send(name, message) for name in self.table.members]
 
-    def log(
-        self, event: str, text: str, worker: Worker | None = None, *, warning: bool = False, **fields: object
-    ) -> None:
+    def log(self, event: str, text: str, worker: Worker | None = None, *, warning: bool = False, **fields: Any) -> None:
         about = {} if worker is None else {"worker": worker.name, "rank": worker.rank, "node": worker.node}
         self.actions.append(Log(event, text, warning, {**about, **fields}))

@@ -54,7 +54,7 @@ class MembershipRules:
             for worker, placement in table.provisional_placements(table.in_state(State.IDLE)):
                 worker.rank = None
                 group.mark_entering(worker)
-                group.actions.append(Launch({worker.name: m.Enter(None, placement)}, None))
+                group.actions.append(Launch({worker.name: m.Enter(None, placement)}, of_newcomer=True))
 
     def _gather(self, *, launch: bool) -> None:
         """Once every worker is outside the function, have them all call it."""
@@ -69,12 +69,11 @@ class MembershipRules:
         idle = table.in_state(State.IDLE)
         # Waiting for those that leave lets their replacements take part.
         if launch and len(idle) == len(table.workers) >= table.minimum:
-            placements = table.assign_ranks(idle, fill_gaps=True)
-            group.begin(Phase.PLAIN if group.schedule is None else Phase.REGROUPING)
+            placements = group.begin(Phase.PLAIN if group.schedule is None else Phase.REGROUPING, idle, fill_gaps=True)
             for worker in idle:
                 group.mark_entering(worker)
             messages = {name: m.Enter(group.generation, placement) for name, placement in placements.items()}
-            group.actions.append(Launch(messages, group.generation))
+            group.actions.append(Launch(messages))
 
     def _regroup(self) -> None:
         """Once every member is between two steps, form the next group, without losing the only copy of the state."""
@@ -110,13 +109,11 @@ class MembershipRules:
         """Workers that are leaving first copy their shards to workers that stay, in a generation that takes no step."""
         group = self._group
         assigned, layout = assign_hand_overs(sources, staying), next(iter(sources)).shards.layout
-        placements = self._table.assign_ranks(dict.fromkeys([*staying, *sources]), fill_gaps=False)
-        group.begin(Phase.REGROUPING)
         plans = {}
-        for name, worker in self._table.members.items():
-            worker.state = State.RUNNING
-            plans[name] = m.Plan(group.generation, placements[name], layout=layout, hand_overs=assigned.get(worker, []))
-        group.actions.append(Regroup(plans, group.generation, restore=False))
+        for name, placement in group.begin(Phase.REGROUPING, dict.fromkeys([*staying, *sources])).items():
+            shards = assigned.get(self._table.members[name], [])
+            plans[name] = m.Plan(group.generation, placement, layout=layout, hand_overs=shards)
+        group.actions.append(Regroup(plans, restore=False))
 
     def _start_stepping(self, workers: list[Worker], sources: ShardsByWorker) -> None:
         """With no `sources`, the state comes from a checkpoint."""
@@ -124,13 +121,11 @@ class MembershipRules:
         layout = None if first is None else first.shards.layout
         members = [worker for worker in workers if worker.name in self._table.members]
         holders = set(() if layout is None else holders_of(layout, members))
-        placements = self._table.assign_ranks(workers, fill_gaps=False)
-        group.begin(Phase.STEPPING)
+        placements = group.begin(Phase.STEPPING, workers)
         group.votes, group.joining = set(), set(placements)
         donor = None if len(holders) == len(workers) else 0 if first is None else first.rank
         plans = {}
         for name, worker in self._table.members.items():
-            worker.state = State.RUNNING
             receives = worker not in holders and worker.rank != donor
             plans[name] = m.Plan(group.generation, placements[name], donor, receives, layout=layout)
-        group.actions.append(Regroup(plans, group.generation, restore=not sources))
+        group.actions.append(Regroup(plans, restore=not sources))

@@ -32,8 +32,7 @@ _PATIENCE_S = 2.0
 @dataclass(eq=False)
 class Round:
     number: int
-    reports: dict[int, Report] = field(default_factory=dict)
-    """By rank: that of rank 0, and those with files."""
+    reports: dict[int, Report] = field(default_factory=dict)  # by rank: that of rank 0, and those with files
 
     @property
     def given(self) -> dict[int, Report]:
@@ -57,50 +56,31 @@ class Round:
         return self.reports[min(self.reports)].metrics
 
 
-class Record(Struct):
-    """Add the report to the history."""
-
-    report: Report
-
-
-class Publish(Struct):
+class Outcome(Struct):
     round: Round
-    absent: tuple[int, ...] = ()
-    """Ranks that have given files before, and returned without a report in this round."""
 
 
-class Refuse(Struct):
+class Publish(Outcome):
+    absent: tuple[int, ...] = ()  # ranks that have given files before, and returned without a report in this round
+
+
+class Refuse(Outcome):
     """The round's files do not make one checkpoint, so the run must fail."""
 
-    round: Round
     why: str
-    mixed: list[Round]
-    """These are published, but the ranks may have been out of step by then."""
+    mixed: list[Round]  # These are published, but the ranks may have been out of step by then.
 
 
-class Retract(Struct):
+class Retract(Outcome):
     """Take the published checkpoint back, since another rank has files for it."""
 
-    round: Round
+
+class Discard(Outcome):
+    """The generation has ended before the round was whole."""
 
 
-class Discard(Struct):
-    round: Round
-
-
-class Doubt(Struct):
-    """These are published, but a lost rank may have had a part in them."""
-
-    rounds: list[Round]
-
-
-class Announce(Struct):
+class Announce(Outcome):
     """Tell the callbacks. These come in rank 0's order, each after its checkpoint is settled."""
-
-    round: Round
-
-
-Outcome = Record | Publish | Refuse | Retract | Discard | Doubt | Announce
 
 
 class ReportLedger:
@@ -113,6 +93,7 @@ class ReportLedger:
         self._rank_0_suffices = False  # In some round, every rank has reported and only rank 0 gave files.
         self._copies = False  # The ranks have given identical files, so any one rank's files are whole.
         self._refusal = ""
+        self.doubted: list[Round] = []  # set by `close`: these are published, but a lost rank may have had a part
         self.begin(0)
 
     def begin(self, world_size: int) -> None:
@@ -180,7 +161,7 @@ class ReportLedger:
                 self._wait_until = min(self._wait_until, now + _PATIENCE_S)
         elif not self._pending:
             return []
-        return [*([Record(report)] if rank == 0 else []), *self.advance(now)]
+        return self.advance(now)
 
     def returned(self, rank: int) -> None:
         self._last_rounds[rank] = self._counts[rank]
@@ -207,6 +188,12 @@ class ReportLedger:
             outcomes.append(Announce(self._unannounced.popleft()))
         return outcomes
 
+    def unrecorded(self) -> list[Report]:
+        """Another rank's reports of the last committed step, in place of those that rank 0 did not live to make."""
+        step = max((reports[0].step or 0 for reports in self._latest.values()), default=None)
+        of_step = {rank: reports for rank, reports in sorted(self._latest.items()) if reports[0].step == step}
+        return max(of_step.values(), key=len, default=[])[len(of_step.get(0, ())) :]
+
     def close(self, lost: frozenset[int]) -> list[Outcome]:
         """Settle what is left when a generation ends."""
         outcomes: list[Outcome] = []
@@ -218,12 +205,8 @@ class ReportLedger:
             outcomes.append(self._publish_or_refuse(one) if whole else Discard(one))
         silent_after = min((self._counts[rank] for rank in lost if rank), default=math.inf)
         doubted = [] if self._confirmed else [one for one in self._provisional if one.number > silent_after]
-        if doubted := doubted + self._without_rank_0:
-            outcomes.append(Doubt(doubted))
+        self.doubted = doubted + self._without_rank_0
         outcomes += [Announce(one) for one in self._unannounced]
-        if 0 in lost:
-            for report in self._unrecorded():
-                outcomes += [Record(report), Announce(Round(0, {0: report}))]
         self.begin(0)
         return outcomes
 
@@ -306,12 +289,6 @@ class ReportLedger:
         self._tally[count] = self._tally.get(count, 0) + 1
         if left := self._tally.pop(before) - 1:
             self._tally[before] = left
-
-    def _unrecorded(self) -> list[Report]:
-        """Another rank's reports of the last committed step, in place of those that rank 0 did not live to make."""
-        step = max((reports[0].step or 0 for reports in self._latest.values()), default=None)
-        of_step = {rank: reports for rank, reports in sorted(self._latest.items()) if reports[0].step == step}
-        return max(of_step.values(), key=len, default=[])[len(of_step.get(0, ())) :]
 
 
 def _without_numbers(names: set[str]) -> set[str]:

@@ -20,33 +20,27 @@ class Interrupted(BaseException):
     """Unwinds the function. It is no `Exception`, so that users' handlers let it pass."""
 
 
-class ControllerLink:
-    """
-    Attributes:
-        generation: The number of the group that this worker is in. It is None for a newcomer.
-        on_abort: Called in the link's thread when a message may have made `aborted` true.
-        interrupted: The controller has told the training function to unwind.
-        stopping: The last abort was because the run is stopping.
-        stage_size: For a process of a stage, how many processes the stage has.
-        looping: The function is iterating its `ElasticLoop`.
-        loop_ended: Another worker has broken out of the loop.
-    """
+class ControllerLink(ChildLink):
+    job: m.Job  # It arrives before the first `Enter`.
 
     def __init__(self, boot: Boot) -> None:
-        self.name, self.stage_size = boot.name, 1
-        self.generation: int | None = None
-        self.on_abort: Callable[[], None] = lambda: None
-        self.interrupted = self.stopping = self.looping = self.loop_ended = self._exiting = False
-        self._link = ChildLink(boot, m.ToWorker)
+        super().__init__(boot, m.ToWorker)
+        self.name = boot.name
+        self.stage_size = 1  # for a process of a stage, how many processes the stage has
+        self.generation: int | None = None  # of the group that this worker is in; None for a newcomer
+        self.on_abort: Callable[[], None] = lambda: None  # called in the link's thread when `aborted` may be true
+        self.interrupted = self._exiting = False  # The controller has told the training function to unwind.
+        self.stopping = False  # The last abort was because the run is stopping.
+        self.looping = False  # The function is iterating its `ElasticLoop`.
+        self.loop_ended = False  # Another worker has broken out of the loop.
         self._changed = threading.Condition()
         self._inbox: deque[m.Message] = deque()
         self._replies: dict[int, bytes] = {}
         self._requests = itertools.count()
-        self._aborted_through = 0
-        self._progress = 0
+        self._aborted_through = self._progress = 0
         self.send(m.Hello())
-        self._link.listen(self._on_message, lambda: m.Beat(self._progress))
-        catch_sigterm(lambda *_: self._link.send_from_signal_handler(m.Notice()))
+        self.listen(self._on_message, lambda: m.Beat(self._progress))
+        catch_sigterm(lambda *_: self.send_from_signal_handler(m.Notice()))
 
     @property
     def aborted(self) -> bool:
@@ -54,18 +48,19 @@ class ControllerLink:
         ended = self.loop_ended and self.looping  # a worker that has left the loop may still use the group
         return self.interrupted or ended or 0 < (self.generation or 0) <= self._aborted_through
 
-    def send(self, message: m.Message) -> None:
-        self._link.send(message)
+    def check_interrupted(self) -> None:
+        if self.interrupted:
+            raise Interrupted
 
     def mark_progress(self) -> None:
         self._progress += 1
 
-    def next_call(self) -> m.Job | m.Enter | m.Save | None:
+    def next_call(self) -> m.Enter | m.Save | None:
         """Between calls of the function: wait for what comes next. None means exit."""
         with self._changed:
             while not self._exiting:
                 while self._inbox:
-                    if isinstance(message := self._inbox.popleft(), m.Job | m.Enter | m.Save):
+                    if isinstance(message := self._inbox.popleft(), m.Enter | m.Save):
                         return message
                 self._changed.wait()
         return None
@@ -77,19 +72,14 @@ class ControllerLink:
 
     def expect(self, *kinds: type[_Found], unless: Callable[[], bool] = lambda: False) -> _Found | None:
         """Wait for a message, or return None once `unless` is true."""
-
-        def find() -> _Found | None:
-            for message in self._inbox:
-                if isinstance(message, kinds):
-                    self._inbox.remove(message)
-                    return message
-            return None
-
         with self._changed:
             while not self.interrupted:
-                # A commit that was sent before an abort stands: the other workers have applied it.
-                if (found := find()) is not None or unless():
-                    return found
+                for message in self._inbox:  # A commit that was sent before an abort stands: others have applied it.
+                    if isinstance(message, kinds):
+                        self._inbox.remove(message)
+                        return message
+                if unless():
+                    return None
                 self._changed.wait()
         raise Interrupted
 
@@ -114,6 +104,8 @@ class ControllerLink:
             return
         with self._changed:
             match message:
+                case m.Job():
+                    self.job = message
                 case m.Abort(generation, stopping):
                     self._aborted_through, self.stopping = generation, stopping
                 case m.Headcount(count):

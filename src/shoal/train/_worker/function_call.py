@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
+import msgspec
 import torch
 import torch.distributed as dist
 
@@ -14,7 +15,7 @@ from shoal._base import fault_point
 from shoal._runs import Checkpoint, FileClient, WriteRetrier
 from shoal._supervision import Raised
 from shoal.train import _messages as m
-from shoal.train._worker.controller_link import ControllerLink, Interrupted
+from shoal.train._worker.controller_link import ControllerLink
 from shoal.train._worker.process_group import ProcessGroup
 
 
@@ -27,14 +28,13 @@ class LoopWorker(Protocol):
 
 
 class FunctionCall:
-    def __init__(self, controller: ControllerLink, job: m.Job, enter: m.Enter) -> None:
-        self.controller, self.job = controller, job
+    def __init__(self, controller: ControllerLink, enter: m.Enter) -> None:
+        self.controller = controller
+        self.job = job = controller.job
         self.file_client = FileClient(job.file_server, Path(job.staging), controller.name, controller.mark_progress)
         self._checkpoint = enter.checkpoint
-        self.loop_worker: LoopWorker | None = None
-        """Set once the function has made an `ElasticLoop`."""
-        self.step: int | None = None
-        """The loop step whose body is running."""
+        self.loop_worker: LoopWorker | None = None  # set once the function has made an `ElasticLoop`
+        self.step: int | None = None  # the loop step whose body is running
         self._retrier = WriteRetrier(
             lambda text: controller.send(m.Retrying(text)), controller.mark_progress, patience_s=job.patience_s
         )
@@ -56,24 +56,14 @@ class FunctionCall:
 
     def fetch(self, folder: Path) -> Path:
         """Where this worker can read one of the driver's folders: a checkpoint, or an input of the trainer's."""
-
-        def check() -> None:
-            if self.controller.interrupted:
-                raise Interrupted
-
-        return self.file_client.fetch(folder, check)
+        return self.file_client.fetch(folder, self.controller.check_interrupted)
 
     def move(self, to: m.Enter | m.Plan) -> None:
         """Leave the present process group, and take this worker's rank in a new generation."""
         self.leave_group()
         self.controller.generation, self.placement = to.generation, to.placement
-        os.environ.update(
-            RANK=str(to.placement.rank),
-            WORLD_SIZE=str(to.placement.world_size),
-            LOCAL_RANK=str(to.placement.local_rank),
-            LOCAL_WORLD_SIZE=str(to.placement.local_world_size),
-            NODE_RANK=str(to.placement.node_rank),
-        )
+        for name, value in msgspec.structs.asdict(to.placement).items():
+            os.environ[name.upper()] = str(value)  # RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE and NODE_RANK
         self.threads_pinned |= torch.get_num_threads() != self._threads  # the function has chosen its own
         if not self.threads_pinned:
             self._threads = to.threads
@@ -94,14 +84,17 @@ class FunctionCall:
         if group is not None:
             group.close()
 
+    def close(self) -> None:
+        self.leave_group()
+        self.file_client.close()
+
     def report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None, name: str | None) -> None:
         with self._reporting:
             if not self.controller.looping and self._group is not None and self._group.nccl_error is not None:
                 raise dist.DistBackendError(self._group.nccl_error)  # its collectives have left garbage
             if checkpoint is not None:
                 self.controller.send(m.Staging())
-            if self.controller.interrupted:  # what follows an aborted NCCL collective may be garbage
-                raise Interrupted
+            self.controller.check_interrupted()  # what follows an aborted NCCL collective may be garbage
             report = m.Report(metrics, self.step, None, name)
             if checkpoint is not None:
                 with checkpoint.as_directory() as folder:

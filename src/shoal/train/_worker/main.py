@@ -17,38 +17,31 @@ from shoal.train._worker.function_call import FunctionCall
 def main(payload: bytes) -> None:
     controller = ControllerLink(msgspec.msgpack.decode(payload, type=Boot))
     reseed()
-    job = call = None
+    call = None
     while message := controller.next_call():
-        if isinstance(message, m.Job):
-            job = message
-            continue
         if isinstance(message, m.Save):
             if call is not None and call.loop_worker is not None:
                 call.loop_worker.save_after_error(message.shards)
             continue
-        assert job is not None
         if call is not None:
             call.loop_worker = None
             gc.collect()  # the last call's model, and any DDP wrapper that holds on to its group
-            call.leave_group()  # only now, since slower ranks may still have been using it
-            call.file_client.close()
-        call = this_process.call = FunctionCall(controller, job, message)
+            call.close()  # only now, since slower ranks may still have been using the group
+        call = this_process.call = FunctionCall(controller, message)
         error = _run(call)
         ended = m.Ended(error) if call.loop_worker is None else call.loop_worker.conclude(error)
         if ended.holds is None:
             call.loop_worker = None
         controller.send(ended)
     if call is not None:
-        call.leave_group()
-        call.file_client.close()
+        call.close()
         if call.job.file_server is not None:
             remove_unheld()
 
 
 def _run(call: FunctionCall) -> Raised | None:
     try:
-        if call.controller.interrupted:
-            return None
+        call.controller.check_interrupted()
         function, arguments = unpickled(call.job.function)  # anew, so that no call sees another's changes
         if call.job.process_group:
             call.group()
