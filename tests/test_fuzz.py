@@ -25,7 +25,7 @@ from shoal.queue import _protocol as p
 from shoal.queue._client import snapshot as _snapshot
 from shoal.queue._client import values as _values
 from shoal.queue._server.ledger import Ledger
-from shoal.recipes._run import resume
+from shoal.recipes._run import same_run
 from shoal.recipes._run.config import TrainConfig, load_config
 from shoal.train import Result, report
 from shoal.train import _messages as m
@@ -175,7 +175,7 @@ def test_a_snapshots_chunk_is_checked_even_if_its_checksum_holds(tmp_path):
 
 def _open_run(run):
     Result.from_path(run).metrics_dataframe  # noqa: B018
-    resume.check_ours(RunDirectory(run))
+    same_run.check_ours(RunDirectory(run))
 
 
 def _open_sweep(sweep):

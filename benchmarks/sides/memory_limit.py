@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.sides.queue_rounds import ROUNDS, save
 from shoal.cli._bench.queue_sizes import SIZES
-from shoal.cluster._environment import usable_cores
+from shoal.cluster._cpus import usable_cores
 
 
 def limits(name: str, threads: int) -> dict[str, float]:

@@ -9,7 +9,7 @@ import jedi
 import pytest
 
 from shoal import recipes
-from shoal.recipes._settings import settings_of
+from shoal.recipes._parse_settings import settings_of
 from tests.support import ROOT
 
 CONFIGS = {"sft": recipes.TrainConfig, "grpo": recipes.GRPOConfig}

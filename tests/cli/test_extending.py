@@ -8,7 +8,7 @@ import tomllib
 import pytest
 import torch
 
-from shoal._step.optimizer import learning_rate, warm_up_again
+from shoal._step.lr_schedule import learning_rate, warm_up_again
 from shoal.engine import OptimizerConfig
 from tests.cli import reference
 from tests.cli.conftest import metrics, write_sums

@@ -13,7 +13,7 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from shoal._base import earlier_exports as kept_exports
 from shoal._base import export_record as exports
 from shoal._base.paths import files_in
-from shoal._lm.local_paths import remove_local_paths
+from shoal._lm.scrub_local_paths import remove_local_paths
 from shoal._runs import retrying as _retrying
 from shoal.errors import ConfigError
 from shoal.recipes._run import publish

@@ -10,7 +10,7 @@ import huggingface_hub
 import pytest
 
 from shoal._data.tokenizer import load_tokenizer
-from shoal.recipes._run import launching, resolving
+from shoal.recipes._run import derived_defaults, launching
 from shoal.recipes._run.publish import Publisher
 from tests.cli.conftest import metrics, tiny_folder, write_sums
 from tests.support import status
@@ -139,7 +139,9 @@ def test_a_run_resumes_after_its_model_has_changed_on_the_hub(sft, model, tmp_pa
         return Path(snapshot(revision), file)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(resolving, "load_tokenizer", lambda _, revision, *rest: load_tokenizer(str(snapshot(revision))))
+    monkeypatch.setattr(
+        derived_defaults, "load_tokenizer", lambda _, revision, *rest: load_tokenizer(str(snapshot(revision)))
+    )
     sft("--model", "org/name", "--steps", 1)
     commits.append(tiny_folder(tmp_path / "second", num_hidden_layers=3))
     sft("--model", "org/name", "--steps", 2)

@@ -15,8 +15,8 @@ from shoal._data.options import DataOptions
 from shoal._lm.weights_fingerprint import fingerprint, sampled_fingerprint
 from shoal._runs.run_directory import ErrorStatus, RunDirectory
 from shoal.recipes._grpo.config import GRPOConfig
-from shoal.recipes._run.resume import _advice
-from shoal.recipes._settings import flag
+from shoal.recipes._parse_settings import flag
+from shoal.recipes._run.same_run import _advice
 from shoal.recipes._sweep.inputs import OPERATIONAL
 from shoal.rollouts import parse_rewards, read_code
 from tests.cli.conftest import metrics, write_sums
@@ -118,7 +118,7 @@ def test_other_weights_another_dtype_and_another_warm_up_are_refused(sft, model,
     assert "already finished" in sft(*words, 1, "--dtype", "fp32").out
 
     with monkeypatch.context() as other_machine:
-        other_machine.setattr("shoal.recipes._run.resolving.choose_dtype", lambda *_: "bfloat16")
+        other_machine.setattr("shoal.recipes._run.derived_defaults.choose_dtype", lambda *_: "bfloat16")
         assert "goes on although --dtype was float32, and is now bfloat16" in sft(*words, 2).err
     edit_identity(run, lambda identity: identity.update(auto_dtype=False))  # as if it had been given
     assert "--dtype was bfloat16, and is now float32" in sft(*words, 3, expect=2).err

@@ -8,8 +8,8 @@ import tomllib
 import pytest
 
 from shoal.errors import ConfigError
+from shoal.recipes._parse_settings import settings_of
 from shoal.recipes._run.config import TrainConfig, load_config
-from shoal.recipes._settings import settings_of
 from tests.cli.conftest import metrics, write_sums
 from tests.support import ROOT
 
@@ -93,7 +93,7 @@ def test_turning_lora_off_drops_the_files_alpha(tmp_path):
 
 
 def test_settings_that_waste_a_run_are_warned_of(sft, tmp_path, monkeypatch):
-    monkeypatch.setattr("shoal.recipes._run.resolving.cpu_has_bfloat16", lambda: False)
+    monkeypatch.setattr("shoal.recipes._run.derived_defaults.cpu_has_bfloat16", lambda: False)
     done = sft("--data", write_sums(tmp_path / "one.jsonl", 1), "--steps", 2, "--warmup-steps", 2, "--dtype", "bf16")
     assert "never reaches --lr" in done.err and "far slower than float32" in done.err
     assert "2 steps of 1 row," in done.out

@@ -12,7 +12,7 @@ from rich.console import Console
 from shoal import tune
 from shoal._base import Screen
 from shoal.cli._trial_table import SweepDisplay
-from shoal.recipes._settings import settings_of
+from shoal.recipes._parse_settings import settings_of
 from shoal.recipes._sweep.file import TuneTable, read_sweep
 from tests.cli.conftest import metrics
 from tests.grpo.conftest import VARIETY, assert_same_weights, policy  # noqa: F401

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.cluster import Node
-from shoal.cluster._ray.demand import Demand
+from shoal.cluster._ray.claim_rules import Demand
 
 NODE = Node("n", 8, 0)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from shoal.cluster import LocalCluster, _gpus
-from shoal.recipes._run.resolving import choose_dtype
+from shoal.recipes._run.derived_defaults import choose_dtype
 
 CAPABILITIES = {"Tesla T4": (7, 5), "Tesla V100": (7, 0), "NVIDIA A100": (8, 0), "NVIDIA H100": (9, 0)}
 

@@ -46,8 +46,8 @@ def ray_head(**options):
 
 def wait_for_late_slots(monkeypatch, seconds):
     """A run starts without the slots that Ray grants over 2 s after the others, which happens on a busy machine."""
-    monkeypatch.setattr("shoal.cluster._ray.demand._SETTLE_S", seconds)
-    monkeypatch.setattr("shoal.cluster._ray.demand._ANSWER_S", 120)
+    monkeypatch.setattr("shoal.cluster._ray.claim_rules._SETTLE_S", seconds)
+    monkeypatch.setattr("shoal.cluster._ray.claim_rules._ANSWER_S", 120)
 
 
 class RayWorld:

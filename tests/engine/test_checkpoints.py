@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from shoal._base import atomic_writes
 from shoal._base.fault_points import fault_hooks
 from shoal._lm._model import export
-from shoal._step.blocks import Block, Region, flat_range
+from shoal._step.shard_blocks import Block, Region, flat_range
 from shoal.engine._state import block_exchange as _exchange
 from shoal.errors import CheckpointError, ConfigError
 from shoal.train._worker.context import current_call

@@ -11,7 +11,7 @@ from peft import PeftModel
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from shoal._base.model_files import copy_side_files, side_files
+from shoal._base.model_side_files import copy_side_files, side_files
 from shoal._lm._model import export, export_model, load_model
 from shoal._lm.loss import TargetLoss
 from shoal._lm.packing import pack

@@ -10,8 +10,8 @@ from shoal._lm import TargetLoss, pack
 from shoal.recipes._grpo.algorithm import group_advantages, grpo_loss
 from shoal.rollouts import Episode, Request, parse_rewards
 from shoal.rollouts._episodes import Group, Score
-from shoal.rollouts._rewards import total_rewards
 from shoal.rollouts._rows import make_examples
+from shoal.rollouts._scoring import total_rewards
 from tests.engine.models import VOCABULARY, tiny_model
 from tests.grpo import reference
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from shoal.recipes._grpo.config import GRPOConfig
+from shoal.recipes._parse_settings import settings_of
 from shoal.recipes._run.config import TrainConfig, load_config
-from shoal.recipes._settings import settings_of
 from shoal.rewards import number
 from shoal.rewards._final_number import final_number
 from tests.support import ROOT, read_lines

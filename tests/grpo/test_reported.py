@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from shoal.rollouts import RewardSpec
 from shoal.rollouts._episodes import Score
-from shoal.rollouts._rewards import reported_rewards
+from shoal.rollouts._scoring import reported_rewards
 from shoal.tune import ResultGrid
 from tests.grpo.conftest import VARIETY, samples
 from tests.support import read_lines

@@ -8,9 +8,9 @@ from transformers import TrainerState
 from shoal._data.prompt_rows import PromptRow
 from shoal.errors import ConfigError
 from shoal.rollouts import parse_rewards
-from shoal.rollouts._rewards.calls import Call, RewardContext
-from shoal.rollouts._rewards.process import RewardProcess
-from shoal.rollouts._rewards.texts import Reply
+from shoal.rollouts._scoring.calls import Call, RewardContext
+from shoal.rollouts._scoring.process import RewardProcess
+from shoal.rollouts._scoring.texts import Reply
 from tests.support import is_alive, wait_for
 
 # A reward worker has no threads of torch's when it forks. This process does.

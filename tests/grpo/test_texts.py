@@ -6,7 +6,7 @@ import pytest
 
 from shoal.rewards import number
 from shoal.rollouts import Episode
-from shoal.rollouts._rewards.texts import ReplyDecoder
+from shoal.rollouts._scoring.texts import ReplyDecoder
 from tests.data.tokenizers import family_tokenizer
 
 

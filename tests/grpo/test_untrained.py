@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from safetensors.torch import load_file, save_file
 
-from shoal.recipes._run.untrained import untrained_error
+from shoal.recipes._run.no_gradient_check import untrained_error
 from tests.cli.conftest import metrics, tiny_folder
 from tests.grpo.conftest import reward
 from tests.support import status

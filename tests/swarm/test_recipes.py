@@ -23,7 +23,7 @@ from shoal._base.fault_points import fault_hooks
 from shoal.cli import main
 from shoal.errors import ConfigError
 from shoal.recipes._progress import Display
-from shoal.train._loop.batches import SampleOrder
+from shoal.train._loop.sample_order import SampleOrder
 from tests.cli import reference
 from tests.cli.conftest import data, metrics, model, sft, shoal, tiny_folder, write_sums  # noqa: F401
 from tests.grpo.conftest import SMALL, VARIETY, assert_same_weights, policy, samples  # noqa: F401

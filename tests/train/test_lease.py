@@ -17,8 +17,8 @@ import pytest
 
 from shoal._runs.buckets import bucket
 from shoal._runs.checkpoint_manifest import MANIFEST
-from shoal._runs.object_storage import lease
-from shoal._runs.object_storage.directory import directory_at, open_for_reading
+from shoal._runs.remote_run import lease
+from shoal._runs.remote_run.directory import directory_at, open_for_reading
 from shoal.errors import RunDirectoryError
 from tests.support import wait_for
 from tests.train.s3 import error_answer

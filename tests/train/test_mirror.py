@@ -18,8 +18,8 @@ from shoal._base.export_record import EXPORT_RECORD
 from shoal._runs.buckets import bucket as buckets
 from shoal._runs.buckets.bucket import ABSENT, UNKNOWN, Bucket, ConflictError, Contents, Entry
 from shoal._runs.checkpoint_manifest import MANIFEST, UNFINISHED
-from shoal._runs.object_storage.lease import ConditionalBucket
-from shoal._runs.object_storage.mirror import Mirror, pull
+from shoal._runs.remote_run.lease import ConditionalBucket
+from shoal._runs.remote_run.mirror import Mirror, pull
 from shoal.errors import StorageError
 from tests.train.stored_folders import whole_checkpoints, write_checkpoint, write_folder, write_model
 

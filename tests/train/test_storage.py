@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shoal._runs.object_storage import lease, uploader
+from shoal._runs.remote_run import lease, uploader
 from shoal.cli import main
 from shoal.errors import CheckpointError, ConfigError, RunDirectoryError, StorageError, TrainingFailedError
 from shoal.train import Callback, Checkpoint, CheckpointConfig, Result, get_checkpoint, report

@@ -12,8 +12,8 @@ from shoal._runs.buckets import bucket as buckets
 from shoal._runs.buckets import s3 as s3_module
 from shoal._runs.buckets.bucket import ABSENT, ConflictError
 from shoal._runs.buckets.urls import open_bucket
-from shoal._runs.object_storage import lease, uploader
-from shoal._runs.object_storage.directory import directory_at
+from shoal._runs.remote_run import lease, uploader
+from shoal._runs.remote_run.directory import directory_at
 from shoal.errors import StorageError
 from tests.support import wait_for
 from tests.train.s3 import BUCKET, error_answer
@@ -187,7 +187,7 @@ def test_the_lease_is_renewed_while_every_transfer_is_busy(s3, monkeypatch):
 
 
 def test_the_next_driver_drops_the_unfinished_uploads_of_this_run_only(s3, monkeypatch):
-    monkeypatch.setattr("shoal._runs.object_storage.uploader.PATIENCE_S", 0)
+    monkeypatch.setattr("shoal._runs.remote_run.uploader.PATIENCE_S", 0)
     others = ["run-2/checkpoints/first/state", "run/checkpoints/first/mine", "run/model/model.gguf"]
     for name in others:
         s3.fs.call_s3("create_multipart_upload", Bucket=BUCKET, Key=f"{s3.url.split('/', 3)[3]}/{name}")

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from shoal import tune
-from shoal.cluster._environment import usable_cpus
+from shoal.cluster._cpus import usable_cpus
 from shoal.errors import ConfigError, RunDirectoryError
 from shoal.train import CheckpointConfig, FailureConfig, Result
 from tests.support import ROOT, events, first_time, fitting, is_alive, read_lines, wait_for

@@ -43,17 +43,26 @@ if TYPE_CHECKING:
     from shoal._base.hub import HubCommit, cached_side_files, cause_of
     from shoal._base.json_lines import JsonLines
     from shoal._base.locks import is_locked, release_lock, take_lock, try_lock
-    from shoal._base.loop_clock import LoopClock
     from shoal._base.memory_saver import MEMORY_SAVER_MISSING, get_tms_env_vars, worker_variables
-    from shoal._base.model_files import copy_side_files, side_files
+    from shoal._base.model_side_files import copy_side_files, side_files
     from shoal._base.msgpack_values import decode_value, encode_value
-    from shoal._base.output_paths import OutputKind, first_bytes
-    from shoal._base.paths import absolute, cache_folder, expand, files_in, join_first, listed, model_folder
+    from shoal._base.overwrite_rule import OutputKind, first_bytes
+    from shoal._base.paths import absolute, cache_folder, expand, files_in, model_folder
     from shoal._base.permissions import restrict_copies
-    from shoal._base.printing import Screen, counted, duration, never_fail_to_print, reader_has_gone, visible
+    from shoal._base.printing import (
+        Screen,
+        counted,
+        duration,
+        join_first,
+        listed,
+        never_fail_to_print,
+        reader_has_gone,
+        visible,
+    )
     from shoal._base.process_context import this_process
     from shoal._base.process_limits import allow_many_open, available_memory
     from shoal._base.reasoning_tags import REASONING_TAGS, THINK, ReasoningTags
+    from shoal._base.silence_clock import SilenceClock
     from shoal._base.stopping import StopSwitch, catch_sigterm, deferred_signals
     from shoal._base.stored_json import MAX_DEPTH, check_format, decode_json, decode_versioned, is_too_deep
 else:

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from shoal._base.atomic_writes import exchange, flush_to_disk, link_or_copy
 from shoal._base.export_record import EXPORT_RECORD, ExportRecord, is_as_written, is_loaded, read_record
-from shoal._base.paths import files_in, listed
+from shoal._base.paths import files_in
+from shoal._base.printing import listed
 
 EXPORTS_FOLDER = "exports"
 _LINK = Path("..", "model")

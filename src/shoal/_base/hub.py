@@ -9,7 +9,7 @@ from pathlib import Path
 import xxhash
 
 from shoal._base.atomic_writes import write_json
-from shoal._base.model_files import side_files
+from shoal._base.model_side_files import side_files
 from shoal._base.paths import cache_folder
 from shoal._base.stored_json import decode_json
 from shoal.errors import ConfigError

@@ -1,7 +1,6 @@
-"""Reads paths as users type them, and lists files for messages."""
+"""Reads paths as users type them, and finds folders and their files."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 
 from shoal.errors import ConfigError
@@ -42,13 +41,3 @@ def cache_folder() -> Path:
 def files_in(folder: Path) -> list[str]:
     """Returns the sorted relative paths of all the files in a folder and its subfolders."""
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
-
-
-def listed(names: Iterable[str]) -> str:
-    """Lists files within a folder, for a message. A subfolder is named in place of all that is in it."""
-    return join_first(10, sorted({name.partition("/")[0] + "/" * ("/" in name) for name in names}))
-
-
-def join_first(count: int, texts: list[str]) -> str:
-    """Joins up to `count` texts with commas, and adds "..." if there are more."""
-    return ", ".join(texts if len(texts) <= count else [*texts[:count], "..."])

@@ -5,7 +5,7 @@ import io
 import logging
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
@@ -112,3 +112,13 @@ def reader_has_gone() -> bool:
     """Whether standard output has dropped text because its pipe was closed."""
     file = getattr(sys.stdout, "buffer", None)
     return isinstance(file, _LossyFile) and file.pipe_closed
+
+
+def listed(names: Iterable[str]) -> str:
+    """Lists files within a folder, for a message. A subfolder is named in place of all that is in it."""
+    return join_first(10, sorted({name.partition("/")[0] + "/" * ("/" in name) for name in names}))
+
+
+def join_first(count: int, texts: list[str]) -> str:
+    """Joins up to `count` texts with commas, and adds "..." if there are more."""
+    return ", ".join(texts if len(texts) <= count else [*texts[:count], "..."])

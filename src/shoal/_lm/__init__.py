@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     )
     from shoal._lm.cpu_linear import streaming_weights
     from shoal._lm.decoding import Decoder, Decoders
-    from shoal._lm.local_paths import remove_local_paths
     from shoal._lm.loss import TargetLoss
     from shoal._lm.packing import PackedRows, pack
     from shoal._lm.preload import preload_modules
+    from shoal._lm.scrub_local_paths import remove_local_paths
     from shoal._lm.source import (
         ModelSource,
         balancing_coefficient,

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from shoal._runs.events import Callback, EventLog
     from shoal._runs.file_transfer import FileClient, FileServer, FileServerAddress, Inputs, remove_unheld
     from shoal._runs.metrics import ITERATION, flattened, last_value, never_reported, value_of
-    from shoal._runs.object_storage import directory_at, open_for_reading
+    from shoal._runs.remote_run import directory_at, open_for_reading
     from shoal._runs.result import Result, result_of
     from shoal._runs.retrying import WriteRetrier
     from shoal._runs.run_directory import (

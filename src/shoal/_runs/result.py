@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from shoal._base import JsonLines
 from shoal._runs.checkpoint import Checkpoint
 from shoal._runs.checkpoint_store import find_checkpoints
-from shoal._runs.object_storage import open_for_reading
+from shoal._runs.remote_run import open_for_reading
 from shoal._runs.run_directory import RunDirectory, Status
 from shoal.errors import TrainingFailedError
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
-    from shoal._step.blocks import WEIGHTS, Block, Region, Shard, by_name, flat_range
     from shoal._step.device import HeapWatch, current_platform
     from shoal._step.loopback import environment_variable, gloo_on_loopback
+    from shoal._step.lr_schedule import WarmupDecay, learning_rate, warm_up_again
     from shoal._step.micro_batches import split_by_tokens
     from shoal._step.offload import Transfer, make_offload_buffer, memory_saver
-    from shoal._step.optimizer import WarmupDecay, adamw, learning_rate, warm_up_again
+    from shoal._step.optimizer import adamw
     from shoal._step.optimizer_config import OptimizerConfig
     from shoal._step.process_groups import (
         EngineGroup,
@@ -33,5 +33,6 @@ if TYPE_CHECKING:
         checked_loss,
     )
     from shoal._step.replicated import ReplicatedStepper, Scheduler
+    from shoal._step.shard_blocks import WEIGHTS, Block, Region, Shard, by_name, flat_range
 else:
     __getattr__ = lazy_exports(__name__)

@@ -23,8 +23,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shoal._base import MEMORY_SAVER_MISSING, available_memory, cache_folder
-from shoal._step.blocks import Block
 from shoal._step.device import current_platform
+from shoal._step.shard_blocks import Block
 from shoal.errors import ConfigError, OffloadError
 
 _ALIGNMENT = 512

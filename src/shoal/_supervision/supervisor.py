@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from shoal._base import LoopClock
+from shoal._base import SilenceClock
 from shoal._supervision.child_link import Boot
 from shoal._supervision.process_log import Log
 from shoal._supervision.watchdog import Watchdog
@@ -47,7 +47,7 @@ class Supervisor(Generic[_Incoming]):
         self.send, self.wake = self.listener.send, self.listener.wake
         self.processes: dict[str, Process] = {}
         """Those that have not exited, by name."""
-        self.now, self._clock = 0.0, LoopClock()
+        self.now, self._clock = 0.0, SilenceClock()
         self._events: queue.SimpleQueue[tuple[Process, ProcessEvent]] = queue.SimpleQueue()
 
     def start(self, name: str, slot: Slot, module: str, preload: tuple[str, ...], log: Path, label: str) -> Process:

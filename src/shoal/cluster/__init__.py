@@ -1,7 +1,7 @@
 """Where processes run: on this machine, or on the nodes of a Ray cluster."""
 
+from shoal.cluster._cpus import usable_cores, usable_cpus
 from shoal.cluster._default import default_cluster, trial_cluster
-from shoal.cluster._environment import usable_cores, usable_cpus
 from shoal.cluster._fork_server import close_idle_fork_servers
 from shoal.cluster._local import LocalCluster, Pool
 from shoal.cluster._ray import RayCluster

@@ -1,12 +1,9 @@
-"""What workers start with: their environment variables, their network interface, and the CPUs that they may use."""
+"""What workers start with: their environment variables, and the network interface that those name."""
 
 import contextlib
-import functools
 import ipaddress
-import math
 import os
 import socket
-from pathlib import Path
 
 import psutil
 
@@ -59,19 +56,3 @@ def find_interface(wanted: str | None, node_address: str) -> tuple[str, str]:
         "Set interface= (--interface, SHOAL_INTERFACE) to a name that every node has, or to a network such as "
         "10.0.0.0/16."
     )
-
-
-def usable_cpus() -> int:
-    """Return how many CPUs this process may use, given its affinity and its container's quota."""
-    cpus = len(os.sched_getaffinity(0))
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cpus, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # no cgroup, or a quota of "max"
-        return cpus
-
-
-@functools.cache
-def usable_cores() -> int:
-    """Return how many compute threads are worth running. A core's second hardware thread would only slow them."""
-    return min(usable_cpus(), psutil.cpu_count(logical=False) or 1 << 20)

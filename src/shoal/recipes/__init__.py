@@ -8,8 +8,8 @@ from shoal.recipes._grpo import GRPO, MAX_PROCESSES, GRPOConfig, GRPOSetup, Prom
 from shoal.recipes._run import DataConfig, Extras, Job, Recipe, Row, Setup, TrainConfig, cross_entropy
 
 if TYPE_CHECKING:
+    from shoal.recipes._parse_settings import flag, nearest, parse_workers, settings_of
     from shoal.recipes._run import ALIASES, Learner, data_options, load_config
-    from shoal.recipes._settings import flag, nearest, parse_workers, settings_of
     from shoal.recipes._sweep import read_sweep, run_of, run_sweep
 else:
     __getattr__ = lazy_exports(__name__)

@@ -18,9 +18,9 @@ from shoal._base import Screen
 from shoal._runs import Callback, Result
 from shoal.errors import ConfigError, DataError, ShoalError
 from shoal.recipes._grpo import GRPO, GRPOConfig, GRPOSettings, PromptConfig
+from shoal.recipes._parse_settings import Setting, about, nearest, settings_of
 from shoal.recipes._rows_in_memory import FOLDER_PREFIX, SUFFIX, save_rows
 from shoal.recipes._run import ALIASES, Recipe, TrainConfig, load_config
-from shoal.recipes._settings import Setting, about, nearest, settings_of
 from shoal.recipes._sft import SFT
 from shoal.rollouts import parse_rewards
 

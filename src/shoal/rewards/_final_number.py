@@ -3,8 +3,8 @@
 import re
 
 from shoal._base import REASONING_TAGS
-from shoal.rewards._notation import plain
-from shoal.rewards._numerals import Number, Numeral, numerals
+from shoal.rewards._find_numbers import Number, Numeral, numerals
+from shoal.rewards._normalize_numbers import plain
 
 # Where the result is.
 _END_OF_REASONING = re.compile("|".join(["</thinking>", *(re.escape(tags.closing) for tags in REASONING_TAGS)]))

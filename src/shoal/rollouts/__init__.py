@@ -9,7 +9,8 @@ from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
     from shoal.rollouts._episodes import Episode, Request, Sampler
-    from shoal.rollouts._rewards import (
+    from shoal.rollouts._rows import EpisodeRow
+    from shoal.rollouts._scoring import (
         REWARD_KINDS,
         RewardSpec,
         check_answers,
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
         parse_rewards,
         read_code,
     )
-    from shoal.rollouts._rows import EpisodeRow
     from shoal.rollouts._settings import PRELOAD, REWARD, SAMPLER, SAMPLER_ADVICE, RolloutSettings
     from shoal.rollouts._stages import start_stages
     from shoal.rollouts._training import train_on_rollouts

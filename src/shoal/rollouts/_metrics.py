@@ -11,7 +11,7 @@ from msgspec import Struct
 from shoal._data import PromptRow
 from shoal.errors import DataError
 from shoal.rollouts._episodes import Group
-from shoal.rollouts._rewards import mean, reported_rewards, total_rewards
+from shoal.rollouts._scoring import mean, reported_rewards, total_rewards
 from shoal.rollouts._settings import RolloutSettings
 from shoal.train import Samples, Step, Turn, send_to_controller
 

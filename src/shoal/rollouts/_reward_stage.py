@@ -11,7 +11,7 @@ from shoal._data import PromptRow
 from shoal.errors import DataError
 from shoal.queue import connect
 from shoal.rollouts._episodes import Score
-from shoal.rollouts._rewards import Call, ReplyDecoder, RewardContext, RewardProcess, pin_sources
+from shoal.rollouts._scoring import Call, ReplyDecoder, RewardContext, RewardProcess, pin_sources
 from shoal.rollouts._settings import RolloutSettings
 from shoal.rollouts._store import RolloutStore, most_urgent
 from shoal.train import Warn, fetch_input_folder, report, send_to_controller

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
     from shoal._data import Prompts
     from shoal.rollouts._episodes import Sampler
-    from shoal.rollouts._rewards import RewardSpec
+    from shoal.rollouts._scoring import RewardSpec
 
 SAMPLER, REWARD = "sampler", "reward"
 """The roles of the two stages, as `shoal status` shows them."""

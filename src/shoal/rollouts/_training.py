@@ -10,8 +10,8 @@ from torch import Tensor
 from shoal.queue import connect
 from shoal.rollouts._collector import Collector
 from shoal.rollouts._metrics import ComputedRow, RolloutMetrics
-from shoal.rollouts._rewards import total_rewards
 from shoal.rollouts._rows import EpisodeRow, Examples, make_examples
+from shoal.rollouts._scoring import total_rewards
 from shoal.rollouts._settings import RolloutSettings
 from shoal.train import BatchSource, Step, Turn
 

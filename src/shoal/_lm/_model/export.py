@@ -20,7 +20,7 @@ from shoal._base import fault_point
 from shoal._lm._model.architecture import empty_model, named_parameters, plain_name, unwrap
 from shoal._lm._model.loading import no_progress_bars
 from shoal._lm._model.stored_tensors import StoredTensors
-from shoal._lm.local_paths import write_config
+from shoal._lm.scrub_local_paths import write_config
 from shoal.errors import CheckpointError
 
 _FILE_BYTES = 2 << 30

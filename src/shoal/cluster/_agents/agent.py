@@ -11,7 +11,8 @@ from typing import BinaryIO
 import msgspec
 
 from shoal.cluster import _messages as m
-from shoal.cluster._environment import find_interface, usable_cores, worker_environment
+from shoal.cluster._cpus import usable_cores
+from shoal.cluster._environment import find_interface, worker_environment
 from shoal.cluster._fork_server import fork_server_for
 from shoal.cluster._runtime import Exited, ProcessSpec, Started
 from shoal.wire import Address, Connection

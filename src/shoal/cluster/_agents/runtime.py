@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from shoal._base import LoopClock
+from shoal._base import SilenceClock
 from shoal.cluster import _messages as m
 from shoal.cluster._agents.agent import AgentSettings
 from shoal.cluster._agents.handle import AgentHandle
@@ -190,7 +190,7 @@ class AgentRuntime(abc.ABC):
         return slot
 
     def _watch(self) -> None:
-        clock = LoopClock()
+        clock = SilenceClock()
         with self._listener:
             while not (self._closed or self._why_disconnected()):
                 messages = self._listener.receive(_TICK_S)

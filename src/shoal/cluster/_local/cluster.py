@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.cluster._environment import usable_cores, usable_cpus, worker_environment
+from shoal.cluster._cpus import usable_cores, usable_cpus
+from shoal.cluster._environment import worker_environment
 from shoal.cluster._fork_server import fork_server_for
 from shoal.cluster._gpus import visible_cards_without_bfloat16, visible_gpus
 from shoal.cluster._local.pool import Pool

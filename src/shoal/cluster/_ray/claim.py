@@ -6,7 +6,7 @@ import random
 
 from shoal.cluster._agents import AgentRuntime
 from shoal.cluster._ray.calls import MAX_EARLY_DEATHS, Actor, ActorExit, RayCalls
-from shoal.cluster._ray.demand import MAX_PENDING, Demand, Reservation
+from shoal.cluster._ray.claim_rules import MAX_PENDING, Demand, Reservation
 from shoal.cluster._resources import Node, Resources, format_resources, why_no_node_fits
 from shoal.cluster._runtime import Slot
 from shoal.errors import ClusterError

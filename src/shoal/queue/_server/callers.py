@@ -11,7 +11,7 @@ import msgspec
 from shoal.errors import QueueTimeoutError
 from shoal.queue import _protocol as p
 from shoal.queue._server.partition import Partition
-from shoal.queue._server.storage import Block, Span
+from shoal.queue._server.placement import Block, Span
 from shoal.queue._server.table_snapshot import TableSnapshot
 from shoal.queue._server.tasks import Lease
 from shoal.queue._stats import QueueStats

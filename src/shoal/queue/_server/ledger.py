@@ -8,7 +8,7 @@ from shoal.queue import _protocol as p
 from shoal.queue._checks import check_put
 from shoal.queue._server.callers import Call, Client, WaitList, WaitLists, timeout_error
 from shoal.queue._server.partition import Partition
-from shoal.queue._server.storage import Storage, all_spans, size_of
+from shoal.queue._server.placement import Storage, all_spans, size_of
 from shoal.queue._server.table import Row, expand_fields, locate
 from shoal.queue._server.table_snapshot import TableSnapshot
 from shoal.queue._server.tasks import Lease

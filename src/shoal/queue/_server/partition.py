@@ -4,7 +4,7 @@ import itertools
 
 from shoal.errors import DataError, EndOfPartition, StaleMetaError, UsageError
 from shoal.queue._protocol import SET_ASIDE, Query, Reserve, Rows, format_field
-from shoal.queue._server.storage import Block, Span, spans_of
+from shoal.queue._server.placement import Block, Span, spans_of
 from shoal.queue._server.table import Row, Table, format_rows, names_of
 from shoal.queue._server.tasks import ReadyRows, Task
 from shoal.queue._stats import TaskStatus

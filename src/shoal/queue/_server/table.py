@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from shoal.errors import DataError, RowsLostError, StaleMetaError
 from shoal.queue._protocol import Column, Field, Kind, Tags, format_field
-from shoal.queue._server.storage import Cell, Span, Storage, spans_of
+from shoal.queue._server.placement import Cell, Span, Storage, spans_of
 
 _BUCKET = 64  # the index counts rows in buckets of this many consecutive ids
 

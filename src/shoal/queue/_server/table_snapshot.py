@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from shoal.queue._protocol import Column, Reserve, SavedRow, Seal, SnapshotChunk
 from shoal.queue._server.partition import Partition
-from shoal.queue._server.storage import Span, Storage
+from shoal.queue._server.placement import Span, Storage
 from shoal.queue._server.table import Row, locate
 
 _CHUNK_ROWS, _CHUNK_BYTES = 4096, 32 << 20

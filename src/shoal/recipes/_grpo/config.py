@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from shoal.errors import ConfigError
+from shoal.recipes._parse_settings import about
 from shoal.recipes._run import DataConfig, TrainConfig
-from shoal.recipes._settings import about
 from shoal.rollouts import REWARD_KINDS, RewardSpec, parse_rewards
 
 MAX_PROCESSES = 4096

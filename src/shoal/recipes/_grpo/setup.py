@@ -16,8 +16,8 @@ from shoal._runs import ErrorStatus, Fact, Facts
 from shoal.errors import ConfigError, DataError
 from shoal.recipes import _run
 from shoal.recipes._grpo.config import GRPOConfig, PromptConfig
+from shoal.recipes._parse_settings import parse_workers
 from shoal.recipes._run import Extras, Setup
-from shoal.recipes._settings import parse_workers
 from shoal.rollouts import PRELOAD, SAMPLER_ADVICE, RolloutSettings
 
 _NEW_TOKENS = 256

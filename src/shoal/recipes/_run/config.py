@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from shoal.engine import ModelAllocation
 from shoal.errors import ConfigError
+from shoal.recipes._parse_settings import about, check_table, flag, parse_toml, parse_workers, settings_of
 from shoal.recipes._rows_in_memory import as_recorded
-from shoal.recipes._settings import about, check_table, flag, parse_toml, parse_workers, settings_of
 
 Changeable = Literal["reward", "dtype", "warmup-steps"]
 """What a checkpoint does not depend on, so that a resume can change it if it is told to."""

@@ -12,18 +12,18 @@ from shoal._lm import fetch_weights, files_to_load, fingerprint
 from shoal._runs import Callback, CheckpointConfig, Result, RunDirectory, directory_at, result_of, url_of
 from shoal.cluster import Cluster, LocalCluster, RayCluster, trial_cluster
 from shoal.errors import ConfigError
-from shoal.recipes._run import resolving, resume, swarm
+from shoal.recipes._parse_settings import parse_workers
+from shoal.recipes._run import derived_defaults, same_run, swarm
+from shoal.recipes._run.carry_over import continued
 from shoal.recipes._run.config import TrainConfig
-from shoal.recipes._run.earlier_steps import continued
 from shoal.recipes._run.job import Job
 from shoal.recipes._run.lora_embeddings import choose_scope
+from shoal.recipes._run.no_gradient_check import untrained_error
 from shoal.recipes._run.publish import Publisher, check_can_publish, holds_step
 from shoal.recipes._run.recipe import Recipe
 from shoal.recipes._run.recorded_config import RecordedConfig
 from shoal.recipes._run.setup import Extras
 from shoal.recipes._run.tokenizing import evict_other_tokens, keep_as_private, leaving_no_tokens_if_refused
-from shoal.recipes._run.untrained import untrained_error
-from shoal.recipes._settings import parse_workers
 from shoal.train import FailureConfig, RunConfig, ScalingConfig, TensorBoardCallback, WandbCallback, make_work, run_work
 
 _MEMORY_ADVICE = (
@@ -49,18 +49,18 @@ def launch(
     """
     config = recipe.setup.locate(dataclasses.replace(given, may_change=()))  # which config.toml must not keep
     with cluster_for(config) as cluster, directory_at(config.out) as directory, contextlib.ExitStack() as stack:
-        resume.check_ours(directory)
-        earlier, model = resume.earlier_run(directory), directory.locate(directory.model)
+        same_run.check_ours(directory)
+        earlier, model = same_run.earlier_run(directory), directory.locate(directory.model)
         member = stack.enter_context(swarm.reached(config, directory, cluster, earlier)) if config.swarm else None
-        setup, config = resolving.open_model(recipe, config, cluster, earlier, revision)
+        setup, config = derived_defaults.open_model(recipe, config, cluster, earlier, revision)
 
         with leaving_no_tokens_if_refused(directory) if earlier else contextlib.nullcontext():
-            job = resolving.plan(recipe, setup, config, directory, watcher.reading)
+            job = derived_defaults.plan(recipe, setup, config, directory, watcher.reading)
             fetch_weights(config.model, setup.source)
-            weights, code = fingerprint(setup.source.folder), resume.facts_of_code(recipe, job.config)
-            facts = resume.facts_of(job, weights) | setup.own_facts(job) | code
+            weights, code = fingerprint(setup.source.folder), same_run.facts_of_code(recipe, job.config)
+            facts = same_run.facts_of(job, weights) | setup.own_facts(job) | code
             if earlier:
-                resume.check_same_run(earlier, directory, job, facts, given, setup)
+                same_run.check_same_run(earlier, directory, job, facts, given, setup)
             job = continued(job, directory, earlier.held_out if earlier else [])
             if not holds_step(directory.model, job.steps):
                 check_can_publish(directory)
@@ -75,9 +75,9 @@ def launch(
                 job = member.enter(job, given, weights, code, watcher.say)
 
         evict_other_tokens(job, directory)
-        resume.record(directory, job, facts, given, setup.source.revision)
+        same_run.record(directory, job, facts, given, setup.source.revision)
         recorded = RecordedConfig(job, directory, given)
-        resolving.warn_of_settings(job)
+        derived_defaults.warn_of_settings(job)
 
         publisher = Publisher(job, directory, setup.tokenizer, weights)
         with watcher.training(job, publisher) as progress, setup.beside(job) as extras:
@@ -102,7 +102,7 @@ def _has_nothing_to_do(job: Job, directory: RunDirectory) -> bool:
     owes_evaluation = job.owes_evaluation(job.steps, job.evaluated)
     if directory.before.state == "finished" and not owes_evaluation:
         return True
-    if resume.can_train_on(directory):
+    if same_run.can_train_on(directory):
         return False
     if owes_evaluation:
         raise ConfigError(

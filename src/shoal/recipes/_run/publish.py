@@ -10,7 +10,7 @@ from shoal._lm import fingerprint, remove_local_paths
 from shoal._runs import Callback, Result, RunDirectory, WriteRetrier, find_checkpoints
 from shoal.errors import ConfigError, RunDirectoryError
 from shoal.recipes._run.job import Job
-from shoal.recipes._run.untrained import untrained_error
+from shoal.recipes._run.no_gradient_check import untrained_error
 
 _log = logging.getLogger("shoal")
 

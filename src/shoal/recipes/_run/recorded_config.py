@@ -6,9 +6,9 @@ from typing import Any
 from shoal._base import write_atomically
 from shoal._runs import Callback, Checkpoint, RunDirectory
 from shoal.errors import RunDirectoryError
+from shoal.recipes._parse_settings import flag, to_toml
 from shoal.recipes._run.config import TrainConfig
 from shoal.recipes._run.job import Job
-from shoal.recipes._settings import flag, to_toml
 
 _EVALUATION_SETTINGS = ("eval_data", "eval_temperature")
 

@@ -12,10 +12,10 @@ from shoal import _data  # whose exports load at their first use
 from shoal._base import absolute, expand, kept_exports, model_folder, require
 from shoal._runs import ErrorStatus, Facts, url_of
 from shoal.errors import ConfigError, ShoalError
+from shoal.recipes._parse_settings import flag
 from shoal.recipes._rows_in_memory import IN_MEMORY
 from shoal.recipes._run.config import DataConfig
 from shoal.recipes._run.job import Job
-from shoal.recipes._settings import flag
 
 if TYPE_CHECKING:  # `shoal --help` reads the recipes, and should not wait for these
     from shoal._lm import ModelSource

@@ -17,10 +17,10 @@ from shoal._base import cache_folder, expand, require
 from shoal._runs import Facts, RunDirectory, url_of
 from shoal.cluster import Cluster
 from shoal.errors import ClusterError, ConfigError, RunDirectoryError
+from shoal.recipes._parse_settings import flag, settings_of
 from shoal.recipes._run.config import DataConfig, TrainConfig
 from shoal.recipes._run.job import Job
-from shoal.recipes._run.resume import RunIdentity
-from shoal.recipes._settings import flag, settings_of
+from shoal.recipes._run.same_run import RunIdentity
 
 if TYPE_CHECKING:
     from shoal.swarm import PeerService

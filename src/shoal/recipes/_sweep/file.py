@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from shoal import tune
 from shoal.errors import ConfigError
 from shoal.recipes._api import RECIPES
+from shoal.recipes._parse_settings import Setting, about, check_table, nearest, parse_toml, settings_of
 from shoal.recipes._run import ALIASES, Recipe
-from shoal.recipes._settings import Setting, about, check_table, nearest, parse_toml, settings_of
 
 _SHARED_BY_TRIALS = ("out", "cluster", "interface", "encrypt_bulk")
 _LISTS = {"grid": tune.grid_search, "grid_search": tune.grid_search, "choice": tune.choice}

@@ -6,9 +6,9 @@ from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
     from shoal.train._loop.batch_source import BatchSource, Turn
-    from shoal.train._loop.batches import SampleOrder
     from shoal.train._loop.elastic_loop import ElasticLoop, Step
     from shoal.train._loop.hooks import LoopHook, StepBoundary
     from shoal.train._loop.randomness import deterministic_kernels, fixed_threads
+    from shoal.train._loop.sample_order import SampleOrder
 else:
     __getattr__ = lazy_exports(__name__)

@@ -26,10 +26,11 @@ from shoal._step import (
 from shoal.engine import engine_collator
 from shoal.errors import ConfigError, NonFiniteLossError, ShoalError
 from shoal.train._loop.batch_source import BatchSource, Turn
-from shoal.train._loop.batches import MicroBatcher, SampleOrder
 from shoal.train._loop.hooks import LoopHook, StepBoundary
 from shoal.train._loop.join_and_commit import LoopEnded, StandaloneWorker
+from shoal.train._loop.micro_batcher import MicroBatcher
 from shoal.train._loop.randomness import derive_seed, deterministic_kernels, preserved_randomness, seed_everything
+from shoal.train._loop.sample_order import SampleOrder
 from shoal.train._loop.state_transfer import State
 from shoal.train._loop.worker_state import ReplicatedWorker, ShardedWorker
 from shoal.train._messages import Schedule

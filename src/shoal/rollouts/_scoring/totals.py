@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from shoal.rollouts._episodes import Score
-from shoal.rollouts._rewards.specs import RewardSpec
+from shoal.rollouts._scoring.specs import RewardSpec
 
 
 def total_rewards(scores: Sequence[Score], specs: Sequence[RewardSpec]) -> list[float | None]:

@@ -5,8 +5,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from shoal._runs.object_storage.lease import Lease
-from shoal._runs.object_storage.mirror import Mirror
+from shoal._runs.remote_run.lease import Lease
+from shoal._runs.remote_run.mirror import Mirror
 from shoal.errors import RunDirectoryError
 
 PATIENCE_S = 300.0

@@ -1,39 +1,16 @@
-"""Which samples make each step, and how they are cut into micro-batches. Neither depends on the workers."""
+"""Cuts a step's samples into micro-batches, in a way that does not depend on the workers, and loads them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from torch.utils.data import IterableDataset, default_collate
 
 from shoal._step import split_by_tokens
 from shoal.errors import ConfigError
-from shoal.train._loop.randomness import derive_seed
-
-
-class SampleOrder:
-    """The samples of each step: every one once an epoch, in an order fixed by the seed."""
-
-    def __init__(self, size: int, batch_size: int, seed: int, *, shuffle: bool) -> None:
-        self.size, self.batch_size, self.seed, self.shuffle = size, batch_size, seed, shuffle
-        self.steps_per_epoch = -(-size // batch_size)
-        self._epoch, self._permutation = -1, np.arange(0)
-
-    def samples(self, step: int) -> list[int]:
-        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
-        start = step_in_epoch * self.batch_size
-        stop = min(start + self.batch_size, self.size)
-        if not self.shuffle:
-            return list(range(start, stop))
-        if epoch != self._epoch:
-            # RandomState's stream is frozen across NumPy versions, so a resumed run keeps its order.
-            generator = np.random.RandomState(derive_seed(self.seed, "epoch", epoch))
-            self._epoch, self._permutation = epoch, generator.permutation(self.size)
-        return [int(sample) for sample in self._permutation[start:stop]]
 
 
 class MicroBatcher:
-    """Cuts a dataset's samples into micro-batches, by count or by tokens, and loads them."""
+    """It cuts by `tokens` if that is given, and otherwise by `size`."""
 
     def __init__(
         self, name: str, dataset: Any, collate: Callable[[list[Any]], Any] | None, size: int, tokens: int | None

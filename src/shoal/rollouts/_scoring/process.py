@@ -13,8 +13,8 @@ import psutil
 
 from shoal.errors import ConfigError
 from shoal.rollouts._episodes import Score
-from shoal.rollouts._rewards.calls import Call, CallFailed, RewardContext, RewardValue, load_rewards
-from shoal.rollouts._rewards.specs import RewardSpec
+from shoal.rollouts._scoring.calls import Call, CallFailed, RewardContext, RewardValue, load_rewards
+from shoal.rollouts._scoring.specs import RewardSpec
 
 _POLL_S = 0.5
 _REMINDER_S = 60.0

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
-from shoal._base.paths import listed
+from shoal._base.printing import listed
 
 _TENSORS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|distcp|h5|keras|msgpack|npz|ot|pb|pdparams|nemo|gguf|ggml|llamafile|onnx|"

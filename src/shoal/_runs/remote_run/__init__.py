@@ -3,4 +3,4 @@
 So workers need no credentials, an evicted one cannot touch the storage, and an outage does not stop training.
 """
 
-from shoal._runs.object_storage.directory import directory_at, open_for_reading
+from shoal._runs.remote_run.directory import directory_at, open_for_reading

@@ -27,13 +27,13 @@ from shoal._runs import (
     write_identity,
 )
 from shoal.errors import RunDirectoryError
+from shoal.recipes._parse_settings import flag
 from shoal.recipes._rows_in_memory import as_recorded
 from shoal.recipes._run.config import Changeable, TrainConfig
 from shoal.recipes._run.job import Job
 from shoal.recipes._run.publish import holds_step
 from shoal.recipes._run.recipe import Recipe, settings_of_loss
 from shoal.recipes._run.setup import Setup
-from shoal.recipes._settings import flag
 
 REWARD_CODE, STOP_IDS = "reward_code", "stop_ids"
 _LABELS = {REWARD_CODE: "the code of --reward", STOP_IDS: "the list of tokens that end a completion of --model"}

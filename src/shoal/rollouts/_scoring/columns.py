@@ -10,8 +10,8 @@ from shoal import rewards
 from shoal._base import counted
 from shoal._data import ANSWER_COLUMNS, PromptRow, Prompts, column_key
 from shoal.errors import DataError
-from shoal.rollouts._rewards.pickled import SEE_EVERY_VARIABLE
-from shoal.rollouts._rewards.specs import RewardSpec
+from shoal.rollouts._scoring.pickled import SEE_EVERY_VARIABLE
+from shoal.rollouts._scoring.specs import RewardSpec
 
 _log = logging.getLogger("shoal")
 

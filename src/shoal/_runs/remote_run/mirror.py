@@ -12,9 +12,9 @@ from pathlib import Path
 from shoal._base import files_in, link_or_copy
 from shoal._runs.buckets import Bucket, Entry, in_parallel
 from shoal._runs.checkpoint_manifest import PLACEHOLDER
-from shoal._runs.object_storage.atomic_folders import AtomicFolders, complete_folders, read_manifests
-from shoal._runs.object_storage.folder_manifests import GLOBS, Manifests, is_whole, manifest_name, own_files, split_path
-from shoal._runs.object_storage.lease import ConditionalBucket
+from shoal._runs.remote_run.atomic_folders import AtomicFolders, complete_folders, read_manifests
+from shoal._runs.remote_run.folder_manifests import GLOBS, Manifests, is_whole, manifest_name, own_files, split_path
+from shoal._runs.remote_run.lease import ConditionalBucket
 from shoal.errors import StorageError
 
 _BEFORE = ("identity.json", "config.toml", "metrics.jsonl")

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 
-from shoal.rewards._notation import SCALES
+from shoal.rewards._normalize_numbers import SCALES
 
 _SCALES = SCALES | {"k": 10**3, "bn": 10**9, "lakh": 10**5, "crore": 10**7}
 _SCALES |= {"百": 10**2, "千": 10**3, "万": 10**4, "亿": 10**8}

@@ -13,7 +13,7 @@ from typing import Any
 from shoal import rewards
 from shoal._base import absolute, require
 from shoal.errors import ConfigError
-from shoal.rollouts._rewards.pickled import PickledReward, name_of, pickle_reward
+from shoal.rollouts._scoring.pickled import PickledReward, name_of, pickle_reward
 
 REWARD_KINDS = "exact, number, math, regex:PATTERN, FILE.py:FUNCTION or trl:FILE.py:FUNCTION"
 _WITH_ANSWERS = ("exact", "number", "math")

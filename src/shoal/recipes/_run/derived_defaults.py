@@ -13,12 +13,12 @@ from shoal._runs import RunDirectory
 from shoal._step import OptimizerConfig
 from shoal.cluster import Cluster
 from shoal.errors import ConfigError
+from shoal.recipes._parse_settings import parse_workers
 from shoal.recipes._run.job import Job
 from shoal.recipes._run.recipe import Recipe, settings_of_loss
-from shoal.recipes._run.resume import RunIdentity, find_base
+from shoal.recipes._run.same_run import RunIdentity, find_base
 from shoal.recipes._run.setup import Setup
 from shoal.recipes._run.tokenizing import OnProgress, tokenize
-from shoal.recipes._settings import parse_workers
 from shoal.train import PRELOAD
 
 # Below the first, a device is not kept busy. Above the second, memory grows and speed does not.

@@ -21,9 +21,9 @@ from shoal import rewards
 from shoal._data import PromptRow, column_key
 from shoal._supervision import unpickled
 from shoal.errors import ConfigError, UsageError
-from shoal.rollouts._rewards.pickled import unwrap
-from shoal.rollouts._rewards.specs import RewardSpec
-from shoal.rollouts._rewards.texts import Reply
+from shoal.rollouts._scoring.pickled import unwrap
+from shoal.rollouts._scoring.specs import RewardSpec
+from shoal.rollouts._scoring.texts import Reply
 
 _RUN_ARGUMENTS = ("completion_ids", "trainer_state", "log_metric", "log_extra")
 """Arguments that are not columns. A TRL reward is given all of them, and any other reward those that it names."""

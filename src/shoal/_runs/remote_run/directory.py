@@ -16,10 +16,10 @@ from shoal._base import cache_folder, files_in, is_as_written, move_into_place, 
 from shoal._runs.buckets import open_bucket, url_of
 from shoal._runs.checkpoint_manifest import MANIFEST, PLACEHOLDER
 from shoal._runs.checkpoint_store import find_checkpoints
-from shoal._runs.object_storage import mirror, uploader
-from shoal._runs.object_storage.atomic_folders import complete_folders, read_manifests
-from shoal._runs.object_storage.folder_manifests import newest
-from shoal._runs.object_storage.lease import LOCK, ConditionalBucket, Lease
+from shoal._runs.remote_run import mirror, uploader
+from shoal._runs.remote_run.atomic_folders import complete_folders, read_manifests
+from shoal._runs.remote_run.folder_manifests import newest
+from shoal._runs.remote_run.lease import LOCK, ConditionalBucket, Lease
 from shoal._runs.run_directory import RunDirectory, parse_status
 from shoal.errors import RunDirectoryError, StorageError
 

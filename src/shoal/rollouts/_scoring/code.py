@@ -14,7 +14,7 @@ import xxhash
 
 from shoal._runs import ErrorStatus, Fact, is_installed
 from shoal.errors import ConfigError
-from shoal.rollouts._rewards.specs import RewardSpec
+from shoal.rollouts._scoring.specs import RewardSpec
 
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 

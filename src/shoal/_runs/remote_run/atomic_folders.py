@@ -20,7 +20,7 @@ from xxhash import xxh3_128_hexdigest as _hash
 from shoal._base import EXPORTS_FOLDER, ExportRecord, decode_json, files_in, is_loaded, listed, parse_record
 from shoal._runs.buckets import UNKNOWN, Bucket, Entry, in_parallel
 from shoal._runs.checkpoint_manifest import UNFINISHED
-from shoal._runs.object_storage.folder_manifests import (
+from shoal._runs.remote_run.folder_manifests import (
     INCOMING,
     Files,
     by_folder,
@@ -29,7 +29,7 @@ from shoal._runs.object_storage.folder_manifests import (
     own_files,
     split_path,
 )
-from shoal._runs.object_storage.lease import ConditionalBucket
+from shoal._runs.remote_run.lease import ConditionalBucket
 from shoal.errors import StorageError
 
 _DRAFT = f"{INCOMING}seal-"

@@ -5,7 +5,7 @@ import time
 _LONGEST_TURN_S = 0.5
 
 
-class LoopClock:
+class SilenceClock:
     """Counts a long turn of the loop as a short one, so that this process's own delay does not time others out."""
 
     def __init__(self) -> None:

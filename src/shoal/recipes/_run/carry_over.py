@@ -9,7 +9,7 @@ from shoal._base import JsonLines
 from shoal._data import stored_entries
 from shoal._runs import RunDirectory, find_checkpoints
 from shoal._step import warm_up_again
-from shoal.recipes._run import resume
+from shoal.recipes._run import same_run
 from shoal.recipes._run.job import Job, evaluated_in
 
 Line = dict[str, Any]
@@ -20,7 +20,7 @@ _log = logging.getLogger("shoal")
 def continued(job: Job, directory: RunDirectory, held_out_sets: list[str]) -> Job:
     """The job, with what it takes from those steps. Call it before the token cache's other entries are evicted."""
     saved = [stored.manifest for stored in find_checkpoints(directory.checkpoints)[0]]
-    start = resume.steps_done(directory)
+    start = same_run.steps_done(directory)
     # A checkpoint has the line of its own step, even if metrics.jsonl has lost it.
     lines = [*(manifest.metrics for manifest in saved), *JsonLines(directory.metrics).rows]
     history = [row for row in lines if 0 < row.get("step", 0) <= start]

@@ -1,0 +1,16 @@
+"""Scoring episodes: naming rewards, checking them in the driver, and calling them in processes of their own."""
+
+from typing import TYPE_CHECKING
+
+from shoal._base import lazy_exports
+
+if TYPE_CHECKING:
+    from shoal.rollouts._scoring.calls import Call, RewardContext, pin_sources
+    from shoal.rollouts._scoring.code import read_code
+    from shoal.rollouts._scoring.columns import check_answers, columns_in_use
+    from shoal.rollouts._scoring.process import RewardProcess
+    from shoal.rollouts._scoring.specs import REWARD_KINDS, RewardSpec, parse_rewards
+    from shoal.rollouts._scoring.texts import ReplyDecoder
+    from shoal.rollouts._scoring.totals import mean, reported_rewards, total_rewards
+else:
+    __getattr__ = lazy_exports(__name__)
