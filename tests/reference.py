@@ -43,7 +43,6 @@ def make():
 
 
 def _entry(module, name, value, members):
-
     if inspect.isfunction(value):
         return [f"### {name}", _signature(name, value), _markdown(_required(name, value.__doc__))]
     if not (inspect.isclass(value) or type(value).__module__.startswith("shoal")):
@@ -60,7 +59,7 @@ def _entry(module, name, value, members):
         found = getattr(kind, member, None)
         if member.startswith("async_") and member.removeprefix("async_") in members:
             lines.append(f"- `{member}`: `{member.removeprefix('async_')}`, to be awaited.")
-        elif inspect.isroutine(found) and callable(found):
+        elif inspect.isroutine(found) and callable(found) and member not in getattr(kind, "__dataclass_fields__", ()):
             body = _markdown(_required(f"{name}.{member}", inspect.getdoc(found)))
             lines.append(_item(member + _parameters(found), body))
         elif (

@@ -4,14 +4,15 @@ import collections
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from shoal._lm import TargetLoss, named_parameters, unwrap, without_dropout
 from shoal._step import HeapWatch, Region, Shard, gather
@@ -47,7 +48,7 @@ class FSDPBackend:
             without_dropout(self._root)
         self._units = self._shard(model, regions)
 
-        self._parameters: Mapping[str, Any] = named_parameters(model)
+        self._parameters = cast(dict[str, DTensor], named_parameters(model))
         self.shards = [
             Shard(
                 master=parameter._local_tensor.detach(),  # noqa: SLF001
@@ -177,7 +178,7 @@ class FSDPBackend:
     def _take_gradients(self) -> None:
         for shard, parameter in zip(self.shards, self._parameters.values(), strict=True):
             if parameter.grad is not None:
-                shard.master.grad, parameter.grad = parameter.grad._local_tensor, None  # noqa: SLF001
+                shard.master.grad, parameter.grad = cast(DTensor, parameter.grad)._local_tensor, None  # noqa: SLF001
         if parts := [shard.master.grad for shard in self._partial if shard.master.grad is not None]:
             total = torch.cat([part.view(-1) for part in parts])
             dist.all_reduce(total, group=self._mesh.group(TENSOR))
