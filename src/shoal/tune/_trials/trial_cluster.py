@@ -66,7 +66,7 @@ class SweepLink(ChildLink):
             case m.Stop():
                 self._on_stop(message)
             case m.WorkerEvent(slot, kind, fields):
-                event = _EVENT_CLASSES[kind](**fields)
+                event = msgspec.convert(fields, _EVENT_CLASSES[kind])
                 with self._lock:
                     (self._watchers.get(slot) or self._early.setdefault(slot, []).append)(event)
                 if isinstance(event, Exited):
