@@ -111,11 +111,12 @@ def test_the_users_settings_for_s3_apply(s3, monkeypatch):
 def test_a_listing_has_all_its_pages(s3, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf["s3"], "s3_additional_kwargs", {"MaxKeys": 1})
     bucket, pages = open_bucket(s3.url), []
-    for name in ("run/a", "run/b", "run/c d", "run-2/a"):
+    inside = ("run/a", "run/b/1", "run/b/2", "run/b-2/1", "run/c d")
+    for name in (*inside, "run-2/a"):
         bucket.write(name, b"1")
     s3.answer = lambda request: pages.append(request.path) or request.forward()
-    assert {name: entry.size for name, entry in bucket.entries("run").items()} == {"run/a": 1, "run/b": 1, "run/c d": 1}
-    assert len(pages) >= 4
+    assert {name: entry.size for name, entry in bucket.entries("run").items()} == dict.fromkeys(inside, 1)
+    assert len(pages) >= len(inside)
 
 
 def test_an_upload_that_stalls_is_tried_again_and_one_that_is_slow_is_not(s3):
