@@ -190,9 +190,11 @@ def _checked_keywords(recipe: str, settings: Mapping[str, Setting], keywords: Ma
     """Check and convert what only Python can give. The settings are checked afterwards, as the command's are."""
     for name in keywords.keys() - (known := {*settings, *PythonKeywords.__dataclass_fields__}):
         raise ConfigError(f"{recipe} has no keyword {name!r}. The nearest is {nearest(name, known, ALIASES)!r}.")
-    # None stands for a keyword that is not given, unless the setting has another default.
-    with_default = {name for name, one in settings.items() if one.default not in (None, (), MISSING)}
-    given = {name: value for name, value in keywords.items() if value is not None or name in with_default}
+    given = {name: value for name, value in keywords.items() if value is not None}
+    # None counts as not given, unless the setting has another default: the caller may then mean "off" by it.
+    for name, one in settings.items():
+        if name in keywords and name not in given and one.default not in (None, (), MISSING):
+            raise ConfigError(f"{one.flag} cannot be None. Give a value, or leave it out for {one.default!r}.")
     for name in ("model", "out", "config"):
         if not isinstance(value := given.get(name, ""), str | os.PathLike):
             raise ConfigError(f"--{name} must be text or a path, not {type(value).__name__}.")
