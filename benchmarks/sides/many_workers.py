@@ -109,6 +109,11 @@ class Runtime(_LocalRuntime):
         self.stop(next(iter(self._processes)))
 
 
+class SimulatedCluster(LocalCluster):
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+
 class Meter(Callback):
     """Takes milliseconds of processor time: the controller's, and the whole driver's, which adds ZeroMQ's thread."""
 
@@ -145,11 +150,10 @@ def measure(count: int, folder: Path) -> dict[str, float]:
     theirs, ours = multiprocessing.Pipe(duplex=False)
     simulator = multiprocessing.get_context("spawn").Process(target=simulate, args=(theirs,), daemon=True)
     simulator.start()
-    cluster = LocalCluster([])
-    cluster.runtime = Runtime(ours)
+    cluster = SimulatedCluster(runtime := Runtime(ours))
     for _ in range(count // NODE_SIZE):
         cluster.add_node(cpus=NODE_SIZE)
-    meter = Meter(cluster.runtime)
+    meter = Meter(runtime)
     config = RunConfig(storage_path=str(folder), callbacks=[meter])
     try:
         DataParallelTrainer(print, scaling_config=ScalingConfig(count), run_config=config, cluster=cluster).fit()
