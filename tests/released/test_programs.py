@@ -49,6 +49,7 @@ def test_the_trainers_page(tmp_path, monkeypatch):
     exec(plain + fit.replace('"first"', '"second"'), names)
     assert torch.load(f"{names['result'].checkpoint.path}/model.pt")[0] == 10
 
+    torch.manual_seed(0)
     model = torch.nn.Linear(1, 1)
     names |= {
         "model": model,

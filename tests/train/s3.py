@@ -172,6 +172,9 @@ class S3:
             self.fs = fsspec.filesystem("s3", use_listings_cache=False, skip_instance_cache=True)
             with contextlib.suppress(FileExistsError):
                 self.fs.mkdir(BUCKET)
+                # A new SeaweedFS holds its first or second write while it makes volumes, which outlasts a lease.
+                for number in range(3):
+                    self.fs.pipe_file(f"{BUCKET}/ready-{number}", b"ready")
             yield self
         finally:
             self._proxy.shutdown()
