@@ -172,7 +172,7 @@ class S3:
             self.fs = fsspec.filesystem("s3", use_listings_cache=False, skip_instance_cache=True)
             with contextlib.suppress(FileExistsError):
                 self.fs.mkdir(BUCKET)
-                # A new SeaweedFS holds its first or second write while it makes volumes, which outlasts a lease.
+                # A new SeaweedFS stalls on an early write while it makes volumes. A test's lease would time out.
                 for number in range(3):
                     self.fs.pipe_file(f"{BUCKET}/ready-{number}", b"ready")
             yield self
