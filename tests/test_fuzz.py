@@ -72,7 +72,7 @@ def damaged(data, chance, codec=msgspec.json):
 
 
 def test_a_listener_drops_malformed_messages_and_hears_the_next():
-    sound = [m.Vote(3), m.Report({"a": [1]}, 2, None, "x"), m.Ready(1, m.Schedule(5, 1, None)), m.Beat(1)]
+    sound = [m.Vote(3), m.Report({"a": [1]}, 2, None, "x"), m.Ready(1, m.Schedule(5, 1, None)), m.Alive(1)]
     with Listener(m.ToController) as listener, zmq.Context() as context, context.socket(zmq.DEALER) as peer:
         peer.routing_id, peer.linger, peer.curve_serverkey = b"a", 0, listener.address.secret.encode()
         peer.curve_publickey, peer.curve_secretkey = zmq.curve_keypair()

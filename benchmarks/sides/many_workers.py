@@ -16,7 +16,7 @@ import msgspec
 import zmq
 
 from shoal._base.process_limits import allow_many_open
-from shoal._supervision import Boot
+from shoal._supervision import Boot, Pulse
 from shoal.cluster import LocalCluster
 from shoal.cluster._local.cluster import _LocalRuntime, _Process
 from shoal.cluster._runtime import Exited, ProcessEvent, ProcessSpec, Slot, Started
@@ -81,7 +81,7 @@ def simulate(orders: Connection) -> None:
         if time.monotonic() >= beat_at:
             beat_at = time.monotonic() + 1
             for worker in workers.values():
-                worker.send(m.Beat(0))
+                worker.send(m.Beat(Pulse()))
 
 
 class Runtime(_LocalRuntime):

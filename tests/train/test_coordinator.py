@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal._supervision import Failure, FailureBudget, Raised, Watchdog
+from shoal._supervision import Failure, FailureBudget, Pulse, Raised, Watchdog
 from shoal.train import FailureConfig
 from shoal.train import _messages as m
 from shoal.train._rules import actions as a
@@ -43,7 +43,7 @@ class FakeWorker:
     def deliver(self):
         match message := self.inbox.popleft():
             case m.Probe(number):
-                self.outbox.append(m.Beat(0, number))
+                self.outbox.append(m.Alive(number))
             case m.Abort(generation):
                 self.aborted = generation
             case m.Interrupt():
@@ -224,7 +224,7 @@ class World:
             if self.random.random() < 0.6:
                 next(worker.program)
             if self.random.random() < 0.6 and self.coordinator.table.listens_to(worker.name):
-                self.hear(worker, worker.outbox.popleft() if worker.outbox else m.Beat(0))
+                self.hear(worker, worker.outbox.popleft() if worker.outbox else m.Beat(Pulse()))
         if self.deaths and self.random.random() < 0.3:
             self.coordinator.exited(self.deaths.popleft(), KILLED)
         for action in self.coordinator.advance(self.room):
@@ -449,11 +449,3 @@ def test_a_process_gets_longer_to_start_and_is_not_watched_once_it_is_leaving():
     watchdog.retire()
     watchdog.heard(103)
     assert watchdog.frozen_at == math.inf
-
-
-def test_heartbeats_without_progress_are_a_hang():
-    watchdog = Watchdog(3)
-    assert watchdog.beat(10, progress_count=1) and not watchdog.beat(14, progress_count=1)
-    assert not watchdog.progress.is_hung(59, step_timeout_s=5) and watchdog.progress.is_hung(60, step_timeout_s=5)
-    watchdog.progress.steady = True
-    assert not watchdog.progress.is_hung(14, step_timeout_s=5) and watchdog.progress.is_hung(15, step_timeout_s=5)

@@ -184,7 +184,6 @@ def test_a_hung_worker_that_still_beats_is_evicted_with_its_stack(tmp_path, calm
     assert_nothing_was_redone(tmp_path)
     (evicted,) = events(tmp_path / "run", "worker_evicted")
     assert evicted["rank"] == 1 and "hang_for_ever" in evicted["stack"]
-    assert "hang_for_ever" in (tmp_path / "run" / "logs" / f"{evicted['worker']}.log").read_text()
 
 
 def test_an_evicted_worker_that_wakes_changes_nothing(tmp_path, calm, monkeypatch):

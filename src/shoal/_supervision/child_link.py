@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from shoal._supervision.pulse import Pulse, PulseTaker
 from shoal.wire import Address, Connection
 
 
@@ -27,6 +28,10 @@ class ChildLink:
         self._interval = boot.beat_interval_s
         self._connection: Connection[Any] = Connection(boot.address, incoming, boot.name)
         self._from_handlers: deque[msgspec.Struct] = deque()
+        self.pulse = PulseTaker()
+
+    def mark_progress(self) -> None:
+        self.pulse.marks += 1
 
     def send(self, message: msgspec.Struct) -> None:
         self._connection.send(message)
@@ -36,7 +41,7 @@ class ChildLink:
         self._from_handlers.append(message)
         self._connection.wake()
 
-    def listen(self, on_message: Callable[[Any], None], heartbeat: Callable[[], msgspec.Struct]) -> None:
+    def listen(self, on_message: Callable[[Any], None], heartbeat: Callable[[Pulse], msgspec.Struct]) -> None:
         """Start the thread. It calls both functions, and runs until the process ends."""
 
         def run() -> None:
@@ -48,6 +53,6 @@ class ChildLink:
                     self.send(self._from_handlers.popleft())
                 if time.monotonic() >= beat_at:
                     beat_at = time.monotonic() + self._interval
-                    self.send(heartbeat())
+                    self.send(heartbeat(self.pulse.take()))
 
         threading.Thread(target=run, name="shoal-link", daemon=True).start()

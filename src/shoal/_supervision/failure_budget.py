@@ -18,8 +18,8 @@ _NODES_TOGETHER_S = 5.0
 
 @dataclass(frozen=True)
 class Failure:
-    kind: Literal["killed", "node_lost", "crashed", "raised"]
-    """Anyone may have `killed` the process. One that `crashed` did so itself, by an exit, a segfault or a hang."""
+    kind: Literal["killed", "node_lost", "crashed", "hung", "corrupt", "raised"]
+    """Anyone may have `killed` the process. One that `crashed` did so itself, by an exit or a segfault."""
     text: str
     raised: Raised | None = None
     out_of_memory: bool = False
@@ -60,14 +60,18 @@ class FailureBudget:
         self._incident_at = -math.inf
         self._working_since: float | None = -math.inf
 
-    def progress(self, now: float, step: int | None = None) -> None:
-        """Note a committed step, or a report."""
+    def progress(self, now: float, step: int | None = None) -> bool:
+        """Note a committed step, or a report. Returns whether the run has never been this far.
+
+        `step` counts from 0, and goes back at a restart. Without one, all progress is new.
+        """
         self._in_a_row = 0
         if self._working_since is None:
             self._working_since = now
-        if step is None or step > self._furthest:
+        if is_new := step is None or step > self._furthest:
             self._since_new_step = 0
             self._furthest = max(self._furthest, -1 if step is None else step)
+        return is_new
 
     def belongs_to_last(self, failure: Failure, now: float, started_at: float) -> bool:
         """Whether the loss of a process that was started at that time is part of the previous incident."""

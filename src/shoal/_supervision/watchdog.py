@@ -4,38 +4,76 @@ import math
 from dataclasses import dataclass
 
 from shoal._supervision.failure_budget import Failure
+from shoal._supervision.pulse import Pulse
 
 _FIRST_BEAT_S = 30.0  # A new process has at least this long to send its first message.
 _START_UP_FACTOR = 10
+_SHORTEST_LIMIT_S = 90.0
+_MARGIN = 10
 
 
 @dataclass
 class ProgressTimer:
-    """The rule for a process, or a group of them, that sends heartbeats but does no work."""
+    """When a process, or a group of them, last got something done."""
 
     at: float = 0.0
-    """When it last made progress."""
     steady: bool = False
     """False during start-up and recovery, which get ten times as long as a step."""
 
-    def limit_s(self, step_timeout_s: float) -> float:
-        return step_timeout_s if self.steady else step_timeout_s * _START_UP_FACTOR
 
-    def is_hung(self, now: float, step_timeout_s: float) -> bool:
-        return now - self.at >= self.limit_s(step_timeout_s)
+class HangLimit:
+    """The rule for a process that sends heartbeats but does no work. Processes that do the same job share one.
+
+    Without a timeout of the user's, it is ten times the longest silence that has ended well, and at least 90 s.
+    """
+
+    def __init__(self, step_timeout_s: float | None) -> None:
+        self._timeout = step_timeout_s
+        self._is_learnt, self._longest_silence_s, self._hangs = False, 0.0, 0
+
+    def seconds(self, timer: ProgressTimer) -> float:
+        learnt = max(_SHORTEST_LIMIT_S, _MARGIN * self._longest_silence_s) * 2.0**self._hangs
+        limit = self._timeout or (learnt if self._is_learnt else math.inf)
+        return limit if timer.steady else limit * _START_UP_FACTOR
+
+    def is_reached(self, timer: ProgressTimer, now: float) -> bool:
+        return now - timer.at >= self.seconds(timer)
+
+    def describe(self, timer: ProgressTimer) -> str:
+        source = "a limit learnt from the run" if self._timeout is None else f"step_timeout_s={self._timeout:g}"
+        return f"{self.seconds(timer):g} s ({source})"
+
+    def counts(self, pulse: Pulse) -> bool:
+        """Whether the pulse's signs of work are progress. A timeout of the user's holds whatever the process does."""
+        return pulse.working and self._timeout is None
+
+    def restart(self, timer: ProgressTimer, now: float) -> None:
+        """There has been progress, so the silence before it was no hang."""
+        silence_s = (now - timer.at) / (1 if timer.steady else _START_UP_FACTOR)
+        self._longest_silence_s, timer.at = max(self._longest_silence_s, silence_s), now
+
+    def got_further(self) -> None:
+        """The job has a result that it has not had before. Until its first, nothing is known, and there is no limit."""
+        self._is_learnt, self._hangs = True, 0
+
+    def evicted(self) -> None:
+        """It may only have been waiting, so the limit doubles until the job gets further."""
+        self._hangs += 1
 
 
 class Watchdog:
     """One process's deadlines. The `Supervisor` tells it of signs of life, and the process's owner acts on them."""
 
     def __init__(self, heartbeat_timeout_s: float) -> None:
-        self._timeout, self._progress_count = heartbeat_timeout_s, 0
+        self._timeout, self._marks = heartbeat_timeout_s, 0
         self.heard_at: float | None = None
         self.frozen_at = math.inf
         """When it counts as frozen, unless a message comes first."""
         self.kill_at = math.inf
         """Its owner sets this on telling it to stop, and kills it if it has not stopped by then."""
         self.progress = ProgressTimer()
+        self.stack = ""
+        """Where the process is, once it has gone a few heartbeats without a mark."""
 
     def started(self, now: float) -> None:
         if self.heard_at is None:
@@ -44,11 +82,11 @@ class Watchdog:
     def heard(self, now: float) -> None:
         self.heard_at, self.frozen_at = now, now + self._timeout
 
-    def beat(self, now: float, progress_count: int) -> bool:
-        """Take the count in a heartbeat, which rises while the process works. Returns whether it has risen."""
-        if risen := progress_count != self._progress_count:
-            self._progress_count, self.progress.at = progress_count, now
-        return risen
+    def beat(self, pulse: Pulse, limit: HangLimit) -> bool:
+        """Take a heartbeat's pulse. Returns whether it shows progress. The owner restarts the timer that it watches."""
+        marked, self._marks = pulse.marks != self._marks, pulse.marks
+        self.stack = "" if marked else pulse.stack or self.stack
+        return marked or limit.counts(pulse)
 
     def retire(self, kill_at: float = math.inf) -> None:
         """Expect no more heartbeats, since the process is on its way out."""

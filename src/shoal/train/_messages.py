@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from shoal._runs import FileServerAddress, StagedFiles
-from shoal._supervision import Raised
+from shoal._supervision import Pulse, Raised
 
 
 class Message(msgspec.Struct, tag=True):
@@ -38,6 +38,7 @@ class HeldShards(msgspec.Struct):
     layout: int = 0  # the generation in which the state was cut into these shards
     held: list[int] = msgspec.field(default_factory=lambda: [0])
     of: int = 1
+    copies: list[int] = []  # other workers' shards, which this one keeps in host memory in case they are lost
 
 
 # From a worker.
@@ -48,9 +49,13 @@ class Hello(Message):
 
 
 class Beat(Message):
-    progress: int  # a count that rises while the worker gets something done
-    probe: int = 0  # the `Probe` that this answers
-    stack: str = ""
+    pulse: Pulse
+
+
+class Alive(Message):
+    """The answer to a `Probe`."""
+
+    probe: int
 
 
 class Notice(Message):
@@ -247,10 +252,9 @@ class Exit(Message):
 
 
 class Probe(Message):
-    """Answer with a `Beat` at once."""
+    """Answer with `Alive` at once."""
 
     number: int
-    stack: bool
 
 
 class Proceed(Message):
@@ -264,7 +268,8 @@ class StoreReply(Message):
     value: bytes
 
 
-_FromAnyProcess = Hello | Beat | Notice | Staging | Report | Retrying | Warn | Samples | Amend | Ended | StoreRequest
+_SignsOfLife = Hello | Beat | Alive
+_FromAnyProcess = _SignsOfLife | Notice | Staging | Report | Retrying | Warn | Samples | Amend | Ended | StoreRequest
 _FromLoop = Ready | Joined | Vote | Left | Saved | Halt
 ToController = _FromAnyProcess | _FromLoop | Scale
 _ToLoop = Plan | Commit | Save | Abort | EndLoop

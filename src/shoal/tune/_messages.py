@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from shoal._runs import FileServerAddress, StagedFiles
-from shoal._supervision import Raised
+from shoal._supervision import Pulse, Raised
 
 
 class Message(msgspec.Struct, tag=True, kw_only=True):
@@ -41,7 +41,7 @@ class Job(msgspec.Struct):
 
 
 class Beat(Message):
-    pass
+    pulse: Pulse
 
 
 class Report(Message):

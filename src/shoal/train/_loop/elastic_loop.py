@@ -30,9 +30,10 @@ from shoal.train._loop.hooks import LoopHook, StepBoundary
 from shoal.train._loop.join_and_commit import LoopEnded, StandaloneWorker
 from shoal.train._loop.micro_batcher import MicroBatcher
 from shoal.train._loop.randomness import derive_seed, deterministic_kernels, preserved_randomness, seed_everything
+from shoal.train._loop.replicated_worker import ReplicatedWorker
 from shoal.train._loop.sample_order import SampleOrder
+from shoal.train._loop.sharded_worker import ShardedWorker
 from shoal.train._loop.state_transfer import State
-from shoal.train._loop.worker_state import ReplicatedWorker, ShardedWorker
 from shoal.train._messages import Schedule
 from shoal.train._worker import current_call, to_device
 

@@ -4,11 +4,12 @@ import contextlib
 import gc
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import NoReturn
 
 import msgspec
+from torch import Tensor
 
 from shoal._base import fault_point
 from shoal._step import Group, GroupBroken, GroupOfOne
@@ -312,3 +313,10 @@ class TrainerWorker(StandaloneWorker):
     def _await_writer(self) -> None:
         if self._writer is not None:
             self._writer.join()
+
+
+def names_not_finite(weights: Iterable[tuple[str, Tensor]]) -> Iterator[str]:
+    for name, weight in weights:
+        values = weight.detach()
+        if not values.sum().isfinite() and not values.isfinite().all():  # the sum is quick, but may overflow
+            yield name

@@ -65,7 +65,9 @@ class Coordinator:
             case m.Hello():
                 worker.state = State.IDLE
             case m.Beat():
-                self.failures.beat(worker, message)
+                self.failures.beat(worker, message.pulse)
+            case m.Alive(probe):
+                self.failures.answered(worker, probe)
             case m.Notice():
                 self.noticed(name, NOTICE_S)
             case m.Ready() if worker.state is State.RUNNING:

@@ -1,8 +1,9 @@
 """The rules of failure: when a worker is evicted, whose fault an error is, and what counts against the budget."""
 
 import dataclasses
+from collections import Counter
 
-from shoal._supervision import Failure, FailureBudget, Raised
+from shoal._supervision import Failure, FailureBudget, HangLimit, ProgressTimer, Pulse, Raised
 from shoal.train import _messages as m
 from shoal.train._config import FailureConfig
 from shoal.train._rules.actions import Kill, Reject
@@ -25,8 +26,9 @@ class FailureRules:
     def __init__(self, group: GroupState, config: FailureConfig) -> None:
         self._group, self._table, self._config = group, group.table, config
         self._budget = FailureBudget(config.max_failures)
+        self._limit = HangLimit(config.step_timeout_s)
         self._suspicion: _Suspicion | None = None
-        self._awaited_since: float | None = None
+        self._reminded_at = 0.0
         self.doubts_checkpoint = False
         """The latest checkpoint may lack a lost rank's files. Until there is progress, a missing file is its fault."""
 
@@ -35,18 +37,29 @@ class FailureRules:
         """Whether it is still unknown if an error counts."""
         return self._suspicion is not None
 
-    def beat(self, worker: Worker, beat: m.Beat) -> None:
-        if worker.watchdog.beat(self._group.now, beat.progress) and worker.name in self._table.members:
-            self._group.progress.at = self._group.now
-        if self._suspicion is not None and beat.probe == self._group.generation:
+    def beat(self, worker: Worker, pulse: Pulse) -> None:
+        if worker.watchdog.beat(pulse, self._limit):
+            worker.watchdog.progress.at = self._group.now
+            if worker.name in self._table.members:
+                self._restart_timer()
+
+    def answered(self, worker: Worker, probe: int) -> None:
+        if self._suspicion is not None and probe == self._group.generation:
             self._suspicion.unheard.discard(worker.name)
-            worker.stack = beat.stack
 
     def progressed(self, step: int | None) -> None:
-        """A step has been committed, or a report made."""
-        self._budget.progress(self._group.now, step)
+        """A step has been committed, or a report made. `step` is as for `FailureBudget.progress`."""
+        if self._budget.progress(self._group.now, step):
+            self._limit.got_further()
         self.doubts_checkpoint = False
-        self._group.progress.at = self._group.now
+        self._restart_timer()
+
+    def _restart_timer(self) -> None:
+        group = self._group
+        if group.aborted:  # The silence was a fault's, so the limit must not learn from it.
+            group.progress.at = group.now
+        else:
+            self._limit.restart(group.progress, group.now)
 
     def raised(self, worker: Worker, error: Raised) -> None:
         failure = Failure("raised", f"{worker} raised {error}", error, worker=worker.name)
@@ -56,11 +69,11 @@ class FailureRules:
         else:
             self._charge(failure, worker)
 
-    def suspect(self, failure: Failure, raiser: Worker | None = None, *, stacks: bool = False) -> None:
+    def suspect(self, failure: Failure, raiser: Worker | None = None) -> None:
         """Abort the generation, and ask every member whether it is alive."""
         if self._group.aborted:
             return  # The abort is what made its members fail.
-        self._group.tell_members(m.Probe(self._group.generation, stacks))
+        self._group.tell_members(m.Probe(self._group.generation))
         self._suspicion = _Suspicion(failure, raiser, set(self._table.members))
         self._group.abort()
 
@@ -84,7 +97,8 @@ class FailureRules:
             group.log("worker_left", f"{worker} has left.", worker)
             return
         failure = dataclasses.replace(failure, text=f"{worker} {failure.text}.")
-        group.log("worker_lost", failure.text, worker, warning=True, out_of_memory=failure.out_of_memory)
+        cause = "out_of_memory" if failure.out_of_memory else failure.kind
+        group.log("worker_lost", failure.text, worker, warning=True, out_of_memory=failure.out_of_memory, cause=cause)
         if failure.out_of_memory or not member:
             self._table.delay_replacements()
         if not member and group.phase is Phase.STEPPING and self._config.max_failures is None:
@@ -97,7 +111,7 @@ class FailureRules:
         if not self._group.ended:
             self._check_deadlines()
             self._check_progress()
-            self._warn_of_late_members()
+            self._warn_of_silence()
             self._confirm_suspicion()
 
     def _check_deadlines(self) -> None:
@@ -107,43 +121,60 @@ class FailureRules:
                 self._evict(worker, worker.watchdog.frozen_failure())
             elif group.now >= worker.watchdog.kill_at:
                 if worker.state is not State.LEAVING:
-                    where = f" It was at:\n{worker.stack}" if worker.stack else ""
-                    text = f"{worker} did not stop when told, and was evicted.{where}"
-                    group.log("worker_evicted", text, worker, warning=bool(where), stack=worker.stack)
+                    self._log_eviction(worker)
                     self._table.members.pop(worker.name, None)
                     if worker.joined and worker.rank is not None:
                         group.lost.add(worker.rank)
                 self._mark_gone(worker)
                 group.actions.append(Kill(worker.name))
 
+    def _log_eviction(self, worker: Worker) -> None:
+        text, stack = f"{worker} did not stop when told, and was evicted.", worker.watchdog.stack
+        if worker.hung_s is None:
+            self._group.log("worker_evicted", text, worker, stack=stack)
+        else:
+            text = f"{worker} hung for {worker.hung_s:.0f} s, and was evicted. It was at:\n{stack}"
+            self._group.log("worker_evicted", text, worker, warning=True, stack=stack, cause="hung")
+
     def _check_progress(self) -> None:
-        if (timeout := self._config.step_timeout_s) is None:
-            return
-        group = self._group
+        group, limit = self._group, self._limit
         for newcomer in self._table.non_members():
-            if newcomer.state is State.RUNNING and newcomer.watchdog.progress.is_hung(group.now, timeout):
-                self._evict(newcomer, Failure("crashed", "was evicted for not reaching the loop in time"))
+            if newcomer.state is State.RUNNING and limit.is_reached(newcomer.watchdog.progress, group.now):
+                text = f"was evicted for not reaching the loop in time. It was at:\n{newcomer.watchdog.stack.rstrip()}"
+                self._evict(newcomer, Failure("hung", text))
+        if not limit.is_reached(group.progress, group.now):
+            return
         running = [worker for worker in self._table.members.values() if worker.state is State.RUNNING]
-        if running and group.progress.is_hung(group.now, timeout):
+        # A disk may be silent for long, so a save gets as much time as a start.
+        timer = ProgressTimer(group.progress.at, group.progress.steady and not self._is_saving())
+        if running and limit.is_reached(timer, group.now):
             # It is unknown who holds up whom. Workers that only wait for a peer answer the abort, and the others go.
+            text = f"No progress was made for {limit.describe(timer)}."
+            stacks = "".join(f"\n{one} was at:\n{one.watchdog.stack}" for one in running if one.watchdog.stack)
             group.progress.at, group.aborted = group.now, self.undecided
-            text = f"No progress was made for {group.progress.limit_s(timeout):g} s (step_timeout_s={timeout:g})."
-            self.suspect(Failure("crashed", text), stacks=True)
+            limit.evicted()
+            self.suspect(Failure("hung", text + stacks))
             for worker in running:
+                worker.hung_s = group.now - timer.at
                 worker.watchdog.kill_at = min(worker.watchdog.kill_at, group.now + UNWIND_GRACE_S)
 
-    def _warn_of_late_members(self) -> None:
-        """A survivor may be in a long loop body, or stuck in a collective of its own. Only the user can tell which."""
+    def _is_saving(self) -> bool:
         group = self._group
-        late = [worker for worker in self._table.members.values() if worker.state is State.RUNNING]
-        if not (late and group.aborted and group.in_loop):
-            self._awaited_since = None
-        elif self._awaited_since is None:
-            self._awaited_since = group.now
-        elif group.now - self._awaited_since >= _REMINDER_S:
-            self._awaited_since, names = group.now, ", ".join(map(str, late))
-            text = f"Waiting for {names} to come back to the loop. step_timeout_s would limit this wait."
-            group.log("waiting", text, warning=True)
+        at_end = group.schedule is not None and group.step >= group.schedule.total_steps
+        return at_end or any(worker.pending_saves for worker in self._table.members.values())
+
+    def _warn_of_silence(self) -> None:
+        """The limit may be far off, or unknown as yet."""
+        group = self._group
+        if group.now - max(group.progress.at, self._reminded_at) < _REMINDER_S:
+            return
+        self._reminded_at = group.now
+        if silent := [worker for worker in self._table.members.values() if worker.state is State.RUNNING]:
+            # Most of them wait for a peer, in one place. The one that holds them up is elsewhere.
+            places = Counter(worker.watchdog.stack for worker in silent)
+            odd = min(silent, key=lambda worker: places[worker.watchdog.stack])
+            text = f"No worker has done anything for {group.now - group.progress.at:.0f} s. {odd} is at:"
+            group.log("waiting", f"{text}\n{odd.watchdog.stack}", warning=True)
 
     def _confirm_suspicion(self) -> None:
         """Once every member has answered, no death explains the error, and so it counts."""
@@ -151,10 +182,9 @@ class FailureRules:
         if suspicion is None or any(map(self._table.listens_to, suspicion.unheard)):
             return
         self._suspicion, failure = None, suspicion.failure
-        stacks = "".join(f"\n{one} was at:\n{one.stack}" for one in self._table.members.values() if one.stack)
-        self._charge(dataclasses.replace(failure, text=failure.text + stacks), suspicion.raiser)
+        self._charge(failure, suspicion.raiser)
         if failure.raised is None and self._group.failure is None:
-            self._group.log("group_failed", failure.text, warning=True)
+            self._group.log("group_failed", failure.text, warning=True, cause=failure.kind)
 
     def _charge(self, failure: Failure, raiser: Worker | None) -> None:
         group = self._group
@@ -166,7 +196,7 @@ class FailureRules:
         elif reason := self._budget.charge(failure, group.now):
             group.fail(failure, reason)
         elif raiser is not None:
-            group.log("worker_failed", failure.text, raiser, warning=True)
+            group.log("worker_failed", failure.text, raiser, warning=True, cause=failure.kind)
             if self._table.listens_to(raiser.name):
                 group.dismiss(raiser)  # The process itself may be what is wrong, so a fresh one replaces it.
 

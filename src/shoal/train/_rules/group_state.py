@@ -69,7 +69,7 @@ class GroupState:
         self.generation += 1
         self._open, self.aborted, self.lost = True, False, set()
         for worker in self.table.members.values():
-            worker.state, worker.stack = State.RUNNING, ""
+            worker.state, worker.hung_s = State.RUNNING, None
         return placements
 
     def abort(self) -> None:

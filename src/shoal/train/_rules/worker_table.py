@@ -29,7 +29,7 @@ class Worker:
     state: State = State.STARTING
     rank: int | None = None  # in the last generation that it was in
     leave_by: float | None = None  # set once it has notice to leave, or is above the maximum
-    stack: str = ""  # where it was when the run made no progress
+    hung_s: float | None = None  # set if it was in a group that has been aborted for making no progress
     # The rest describe its present call of the function.
     holds: int | None = None  # how many steps its state has had, if it has any
     shards: HeldShards = field(default_factory=HeldShards)

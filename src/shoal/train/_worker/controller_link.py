@@ -1,9 +1,7 @@
 """A worker's link to the controller. Its thread sends heartbeats, and on an abort ends the worker's waits."""
 
 import itertools
-import sys
 import threading
-import traceback
 from collections import deque
 from collections.abc import Callable
 from typing import Literal, TypeVar
@@ -37,9 +35,9 @@ class ControllerLink(ChildLink):
         self._inbox: deque[m.Message] = deque()
         self._replies: dict[int, bytes] = {}
         self._requests = itertools.count()
-        self._aborted_through = self._progress = 0
+        self._aborted_through = 0
         self.send(m.Hello())
-        self.listen(self._on_message, lambda: m.Beat(self._progress))
+        self.listen(self._on_message, m.Beat)
         catch_sigterm(lambda *_: self.send_from_signal_handler(m.Notice()))
 
     @property
@@ -51,9 +49,6 @@ class ControllerLink(ChildLink):
     def check_interrupted(self) -> None:
         if self.interrupted:
             raise Interrupted
-
-    def mark_progress(self) -> None:
-        self._progress += 1
 
     def next_call(self) -> m.Enter | m.Save | None:
         """Between calls of the function: wait for what comes next. None means exit."""
@@ -100,7 +95,7 @@ class ControllerLink(ChildLink):
     def _on_message(self, message: m.ToWorker) -> None:
         fault_point("receiving", message)
         if isinstance(message, m.Probe):
-            self.send(m.Beat(self._progress, message.number, _main_stack() if message.stack else ""))
+            self.send(m.Alive(message.number))
             return
         with self._changed:
             match message:
@@ -126,10 +121,3 @@ class ControllerLink(ChildLink):
             self._changed.notify_all()
         if isinstance(message, m.Abort | m.Interrupt | m.Exit | m.EndLoop):
             self.on_abort()
-
-
-def _main_stack() -> str:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)  # noqa: SLF001
-    stack = "".join(traceback.format_stack(frame))
-    print(f"The run makes no progress. This worker is at:\n{stack}", file=sys.stderr)
-    return stack

@@ -28,7 +28,7 @@ class SweepLink(ChildLink):
         self._answers: dict[int, Future[m.Answer]] = {}
         self._watchers: dict[int, Callable[[ProcessEvent], None]] = {}
         self._early: dict[int, list[ProcessEvent]] = {}  # notice may come before a slot's process is started
-        self.listen(self._on_message, m.Beat)
+        self.listen(self._on_message, lambda pulse: m.Beat(pulse=pulse))
 
     def ask(self, question: m.Message, kind: Any = None) -> Any:
         """Wait for the answer, which is of that type. If the sweep has gone, this process is about to be killed."""

@@ -1,0 +1,85 @@
+"""What a heartbeat says about its process: whether it has got anything done, and where it is."""
+
+import contextlib
+import sys
+import threading
+import time
+import traceback
+from types import FrameType
+
+import msgspec
+import psutil
+
+_BUSY_SHARE = 0.05  # of one core
+_BUSY_BYTES_PER_S = 1 << 16
+_STACK_AFTER_BEATS = 2
+
+
+class Pulse(msgspec.Struct, omit_defaults=True):
+    marks: int = 0
+    """A count that rises whenever the process begins or ends a piece of work that Shoal knows of."""
+    working: bool = False
+    """Whether it has shown other signs of work since the last heartbeat."""
+    stack: str = ""
+    """Where its main thread is, if it has been without a mark for a while, and has moved since it last said."""
+
+
+class PulseTaker:
+    """Tells a process that hangs from one that saves, evaluates or compiles for a long time.
+
+    A process works if it reads or writes, if its children compute, or if it moves on to code that it has not been in
+    since its last mark. Using a processor counts too, except where a wait or an endless loop would look the same.
+
+    Attributes:
+        in_known_work: Set this during work whose length the supervisor has learnt, such as a micro-batch.
+    """
+
+    def __init__(self) -> None:
+        self.marks, self.in_known_work = 0, False
+        self._marks_sent = self._beats_since_mark = 0
+        self._places: set[int] = set()
+        self._place = self._place_sent = 0
+        self._process = psutil.Process()
+        self._usage: tuple[float, float, float, int] | None = None
+
+    def take(self) -> Pulse:
+        """Call this for each heartbeat, in another thread than the main one."""
+        if self.marks != self._marks_sent:
+            self._marks_sent, self._beats_since_mark, self._place_sent, self._usage = self.marks, 0, 0, None
+            self._places.clear()
+            return Pulse(self._marks_sent)
+        self._beats_since_mark += 1
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)  # noqa: SLF001
+        place, last_place = _place_of(frame), self._place
+        computes, is_busy_otherwise = self._activity()
+        # A loop that polls is now and then caught between two of its waits. That is no move.
+        has_moved_on = (computes or place == last_place) and place not in self._places
+        may_spin = self.in_known_work or (place == last_place and _uses_gpu())  # A wait for the GPU spins.
+        pulse = Pulse(self._marks_sent, is_busy_otherwise or has_moved_on or (computes and not may_spin))
+        self._place = place
+        if has_moved_on:
+            self._places.add(place)
+        if self._beats_since_mark >= _STACK_AFTER_BEATS and place != self._place_sent:
+            self._place_sent, pulse.stack = place, "".join(traceback.format_stack(frame))
+        return pulse
+
+    def _activity(self) -> tuple[bool, bool]:
+        """Since the last call: whether the process has computed, and whether its children have or bytes have moved."""
+        own, io = self._process.cpu_times(), self._process.io_counters()
+        of_children = own.children_user + own.children_system
+        for child in self._process.children(recursive=True):
+            with contextlib.suppress(psutil.Error):  # It has just ended.
+                of_children += sum(child.cpu_times()[:4])
+        usage = time.monotonic(), own.user + own.system, of_children, io.read_chars + io.write_chars
+        before, self._usage = self._usage or usage, usage
+        seconds, own_s, children_s, moved = (now - then for now, then in zip(usage, before, strict=True))
+        return own_s > _BUSY_SHARE * seconds, children_s > _BUSY_SHARE * seconds or moved > _BUSY_BYTES_PER_S * seconds
+
+
+def _place_of(frame: FrameType | None) -> int:
+    return hash(tuple((one.f_code.co_filename, line) for one, line in traceback.walk_stack(frame))) if frame else 0
+
+
+def _uses_gpu() -> bool:
+    is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
+    return is_initialized is not None and bool(is_initialized())

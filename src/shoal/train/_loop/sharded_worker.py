@@ -1,0 +1,78 @@
+"""How a worker gets its shards of an engine's state when it joins a group, and what it saves."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shoal._step import WEIGHTS
+from shoal.train import _messages as m
+from shoal.train._loop.checkpoint_files import ShardedSnapshot, Snapshot, read_position
+from shoal.train._loop.join_and_commit import GetPosition, SetPosition, TrainerWorker, names_not_finite
+from shoal.train._loop.state_transfer import State
+from shoal.train._worker import FunctionCall
+
+if TYPE_CHECKING:
+    from shoal.engine import ShardedStepper
+
+
+class ShardedWorker(TrainerWorker):
+    """Holds shards of an engine's state. A new group reshards what its workers hold, or else reads a checkpoint."""
+
+    def __init__(
+        self, call: FunctionCall, schedule: m.Schedule, stepper: "ShardedStepper", get: GetPosition, set_: SetPosition
+    ) -> None:
+        super().__init__(call, schedule, get, set_)
+        stepper.take_over()
+        self._stepper, self._start = stepper, get()
+
+    @contextlib.contextmanager
+    def looping(self) -> Iterator[None]:
+        try:
+            with super().looping():
+                yield
+        finally:
+            self._stepper.hand_back()
+
+    def _join(self, plan: m.Plan) -> None:
+        stepper, live = self._stepper, plan.layout is not None
+        if not live or plan.layout != self._shards.layout:
+            self._steps_held = None
+        self.secure_snapshot()
+        stepper.release(keep=self._steps_held is not None)
+        self._call.move(plan)
+        self.group = link = self._call.group()
+        self._saved_step = None
+        if plan.hand_overs is not None:
+            assert plan.layout is not None
+            self._hold(stepper.hand_over(link, plan.hand_overs, self._get_position()), plan.layout)
+        elif live:
+            self._hold(stepper.reshard(link, self._get_position()), plan.generation)
+        else:
+            folder = None if plan.checkpoint is None else self._call.fetch(Path(plan.checkpoint))
+            position = self._start if folder is None else read_position(folder)
+            self._set_position(position)  # first, since it refuses the checkpoint of another run
+            stepper.restore(link, folder)
+            self._hold(position, plan.generation)
+            self._saved_step = None if folder is None else self._steps_held
+
+    def _hold(self, position: State, layout: int) -> None:
+        self._set_position(position)
+        self._shards = m.HeldShards(layout, sorted(self._stepper.held()), self._stepper.shards)
+        self._steps_held = position["step"] if self._shards.held else None
+
+    def _writes_final_checkpoint(self) -> bool:
+        return self._stepper.is_first_replica
+
+    def _weights_version(self) -> object:
+        return self._stepper.version()
+
+    def _not_finite(self) -> str | None:
+        blocks = (block for blocks in self._stepper.held().values() for block in blocks)
+        weights = ((one.region.name, one.tensor) for one in blocks if one.region.name.startswith(f"{WEIGHTS}."))
+        return next((name.removeprefix(f"{WEIGHTS}.") for name in names_not_finite(weights)), None)
+
+    def _take_snapshot(self, shards: list[int], *, training_goes_on: bool) -> Snapshot:
+        held = self._stepper.held()
+        header = self._stepper.header(self._get_position())
+        return ShardedSnapshot(header, {shard: held[shard] for shard in shards}, training_goes_on=training_goes_on)
