@@ -30,6 +30,28 @@ def reserve(claim, at_least, at_most=None):
     return wait_for(lambda: claim.reserve(at_least, at_most or at_least), f"{at_least} slots")
 
 
+def check_avoiding(runtime, first, second, before_the_last_resort=lambda: None):
+    """Each of the two nodes has one GPU. Every freed slot is on the node to avoid next, so it must not be reused."""
+    claim, nobody = runtime.claim({"GPU": 1}), frozenset()
+
+    def take(count, barred=(), last_resort=()):
+        claim.avoid(frozenset(barred), frozenset(last_resort))
+        slots = reserve(claim, count)
+        for slot in slots:
+            runtime.stop(slot)
+        return sorted(slot.node.id for slot in slots)
+
+    assert take(1, barred=[first]) == [second]
+    assert take(1, last_resort=[second]) == [first]
+    assert take(1, barred=[first], last_resort=[second]) == [second]
+    before_the_last_resort()
+    assert take(2, last_resort=[second]) == sorted([first, second])
+    claim.want(1, 2)
+    claim.avoid(frozenset([first, second]), nobody)
+    assert claim.room() == 0 and claim.reserve(1, 2) == []
+    claim.close()
+
+
 class Process:
     def __init__(self, cluster, entry, log, slot=None):
         self.log, self._events = log, queue.Queue()

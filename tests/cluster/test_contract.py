@@ -1,17 +1,21 @@
 """What every cluster must do. Each test runs on the local cluster, and on real multi-node Ray."""
 
+import contextlib
+import functools
 import os
 import signal
 
 import pytest
 import torch
 
+from shoal import tune
+from shoal.cluster import default_cluster
 from shoal.cluster._runtime import Draining, Exited
 from shoal.errors import ClusterError, RowsLostError
 from shoal.queue import SampleQueue, connect
 from shoal.train import TorchTrainer, get_context, report
-from tests.cluster.processes import Process, reserve
-from tests.cluster.worlds import wait_for_late_slots
+from tests.cluster.processes import Process, check_avoiding, reserve
+from tests.cluster.worlds import LocalWorld, wait_for_late_slots
 from tests.support import events, fitting, is_alive, status, wait_for
 from tests.train import toy
 
@@ -89,6 +93,24 @@ def test_groups_that_cannot_both_fit_take_turns(world):
         winner.close()
         for slot in slots:
             runtime.stop(slot)
+
+
+def test_a_claim_keeps_off_barred_nodes_and_takes_the_last_resort_last(world, monkeypatch):
+    wait_for_room_elsewhere = functools.partial(monkeypatch.setattr, "shoal.cluster._ray.claim_rules._FALLBACK_S")
+    wait_for_room_elsewhere(120)  # Ray is slow to grant a slot on a busy machine.
+    check_avoiding(world.cluster.runtime, world.add(gpus=1), world.add(gpus=1), lambda: wait_for_room_elsewhere(0))
+
+
+def test_a_trials_claim_avoids_nodes_too(tmp_path):
+    def trial(config):
+        check_avoiding(default_cluster().runtime, *config["nodes"])
+        tune.report({"checked": True})
+
+    with contextlib.closing(LocalWorld()) as world:
+        space = {"nodes": [world.add(cpus=1, gpus=1), world.add(gpus=1)]}
+        run = tune.RunConfig("sweep", tmp_path)
+        (result,) = tune.Tuner(trial, param_space=space, run_config=run, cluster=world.cluster).fit()
+    assert result.error is None and result.metrics["checked"]
 
 
 def meet(config):

@@ -85,3 +85,27 @@ def test_a_group_whose_slots_start_far_apart_is_whole_in_the_end():
         ray.tick()
         if ray.now % 20 == 0:
             ray.grant(0)
+
+
+def test_a_slot_on_a_node_of_last_resort_is_kept_until_there_is_a_better_one():
+    ray = FakeRay(1, [demand := Demand(5)])
+    demand.want(1, 1)
+    ray.tick()
+    ray.grant(0)
+    (slot,) = demand.take(1, 1)
+    demand.freed(slot)
+    demand.want(1, 1)
+    demand.last_resort = frozenset([NODE.id])
+    assert not demand.offered()
+    ray.tick()
+    ((_, elsewhere),) = ray.asked
+    assert not demand.offered() and demand.arriving and not elsewhere.asked_as_fallback
+    for _ in range(100):
+        ray.tick()
+    assert demand.offered() == [slot] and ray.asked == [(demand, elsewhere)]
+    demand.granted(elsewhere, Node("other", 8, 0), ())
+    elsewhere.ready = True
+    assert demand.offered() == [elsewhere]
+    for _ in range(4):
+        ray.tick()
+    assert demand.reservations == [elsewhere]

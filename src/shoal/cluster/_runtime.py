@@ -65,6 +65,12 @@ class Claim(Protocol):
         `unit` at a time. A minimum of 0 means that the caller is about to free them all.
         """
 
+    def avoid(self, barred: frozenset[str], last_resort: frozenset[str]) -> None:
+        """Keep new slots off the nodes with these ids, until the next call. A call that changes nothing is free.
+
+        `room` and `reserve` leave out the barred nodes, and take one of the last resort only if no other has room.
+        """
+
     def room(self) -> int:
         """Return how many more slots could be reserved now."""
 

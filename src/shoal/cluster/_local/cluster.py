@@ -75,17 +75,21 @@ class _LocalClaim:
 
     def __init__(self, runtime: "_LocalRuntime", resources: Resources) -> None:
         self._runtime, self._resources = runtime, resources
+        self._barred = self._last_resort = frozenset[str]()
 
     def want(self, at_least: int, at_most: int, *, minimum: int = 0, unit: int = 1) -> None:
         pass
 
+    def avoid(self, barred: frozenset[str], last_resort: frozenset[str]) -> None:
+        self._barred, self._last_resort = barred, last_resort
+
     def room(self) -> int:
         with self._runtime.open_pool() as pool:
-            return pool.room(self._resources)
+            return pool.room(self._resources, self._barred)
 
     def reserve(self, at_least: int, at_most: int) -> list[Slot]:
         with self._runtime.open_pool() as pool:
-            return pool.reserve(self._resources, at_least, at_most)
+            return pool.reserve(self._resources, at_least, at_most, self._barred, self._last_resort)
 
     def arriving(self) -> bool:
         return False

@@ -1,6 +1,7 @@
 """Counts what is free on each node, and decides which reservations fit. It starts nothing and takes no locks."""
 
 import math
+from collections.abc import Container
 
 from shoal.cluster._resources import Node, Resources
 from shoal.cluster._runtime import Slot
@@ -76,16 +77,25 @@ class Pool:
         """Grant nothing more on a node."""
         self._accounts[node].open = False
 
-    def room(self, resources: Resources, *, overbook: bool = False) -> int:
-        return sum(account.room(resources, overbook=overbook) for account in self._accounts.values())
+    def room(self, resources: Resources, barred: Container[str] = (), *, overbook: bool = False) -> int:
+        return sum(one.room(resources, overbook=overbook) for node, one in self._accounts.items() if node not in barred)
 
-    def reserve(self, resources: Resources, at_least: int, at_most: int) -> list[Slot]:
+    def reserve(
+        self,
+        resources: Resources,
+        at_least: int,
+        at_most: int,
+        barred: Container[str] = (),
+        last_resort: Container[str] = (),
+    ) -> list[Slot]:
         """Reserve up to `at_most` slots, packed onto few nodes. Reserve none if fewer than `at_least` fit."""
-        if self.room(resources, overbook=True) < at_least:
+        if self.room(resources, barred, overbook=True) < at_least:
             return []
+        accounts = [account for node, account in self._accounts.items() if node not in barred]
+        accounts.sort(key=lambda account: account.node.id in last_resort)
         slots: list[Slot] = []
         for overbook, wanted in ((False, at_most), (True, at_least)):
-            for account in self._accounts.values():
+            for account in accounts:
                 count = min(wanted - len(slots), account.room(resources, overbook=overbook))
                 slots += [account.take(resources) for _ in range(count)]
         return self.admit(slots)

@@ -23,6 +23,7 @@ MAX_EARLY_DEATHS = 3
 """After this many actors have died before they were of any use, Shoal reports the error."""
 _FLUSH_S = 10.0
 _TEXT_LIMIT = 2000
+_NODE_LABEL = "ray.io/node-id"
 _log = logging.getLogger("shoal")
 
 
@@ -127,14 +128,24 @@ class RayCalls:
         self._jobs.put(None)
 
     def reserve(
-        self, resources: Resources, avoid: Collection[str], granted: Callable[[Node, list[str]], None], on_exit: OnExit
+        self,
+        resources: Resources,
+        only: Collection[str],
+        avoid: Collection[str],
+        granted: Callable[[Node, list[str]], None],
+        on_exit: OnExit,
     ) -> Actor:
-        """Ask for an actor that holds one slot. While it is pending, Ray's autoscaler sees it as demand."""
+        """Ask for an actor that holds one slot. While it is pending, Ray's autoscaler sees it as demand.
+
+        It goes to one of the nodes in `only`, or if that is empty, to any that is not in `avoid`.
+        """
         custom = {name: amount for name, amount in resources.items() if amount}
         options = {"num_cpus": custom.pop("CPU", 0), "num_gpus": custom.pop("GPU", 0), "resources": custom}
         if "memory" in custom:
             options["memory"] = custom.pop("memory")
-        if avoid:
+        if only:
+            options["label_selector"] = {_NODE_LABEL: f"in({','.join(sorted(only))})"}
+        elif avoid:
             options["label_selector"] = _selector_avoiding(avoid)
 
         def placed(where: tuple[str, list[str]]) -> None:
@@ -195,7 +206,7 @@ def _node(entry: dict[str, Any]) -> Node:
 
 
 def _selector_avoiding(nodes: Collection[str]) -> dict[str, str]:
-    return {"ray.io/node-id": f"!in({','.join(sorted(nodes))})"} if nodes else {}
+    return {_NODE_LABEL: f"!in({','.join(sorted(nodes))})"} if nodes else {}
 
 
 def _release(version: str | None) -> str | None:

@@ -25,7 +25,7 @@ class RayClaim:
         self._actors: dict[Reservation, Actor] = {}
         self._in_use: dict[Slot, Reservation] = {}
         self._group: Actor | None = None
-        self._avoided: frozenset[str] = frozenset()
+        self._wish = self._avoided = frozenset[str](), frozenset[str]()  # the caller's sets, and those that Ray has
         self._problem: str | None = None
         self._early_deaths: set[int] = set()  # when pending actors died, in whole seconds, so that a burst counts once
         self._begun = self.closed = False
@@ -35,6 +35,13 @@ class RayClaim:
             changed = (at_least, at_most) != (self._demand.at_least, self._demand.at_most)
             self._demand.want(at_least, at_most)
         if changed:
+            self._runtime.wake()
+
+    def avoid(self, barred: frozenset[str], last_resort: frozenset[str]) -> None:
+        if (barred, last_resort) != self._wish:
+            with self._runtime.changed:
+                self._wish = barred, last_resort
+                self._apply_wish(barred)
             self._runtime.wake()
 
     def room(self) -> int:
@@ -72,19 +79,24 @@ class RayClaim:
         """Bring the reservations up to date with the agents, and then carry out what the demand decides."""
         demand = self._demand
         demand.now = now
+        avoid |= demand.barred
+        self._apply_wish(avoid)
+        avoided = avoid, demand.last_resort
         for one in list(demand.reservations):
             if one.node is None:
-                if avoid != self._avoided:  # it may be stuck on a bad node, or barred from one that has recovered
+                if avoided != self._avoided:  # it may be stuck on a bad node, or barred from one that has recovered
                     self._give_back(one)
             elif self._runtime.why_excluded(one.node) is not None:
                 self.forget(one.node)
+            elif one.node.id in demand.barred:
+                self._give_back(one)
             # A slot that was used before already has its modules preloaded, and more would only delay its next process.
             elif self._runtime.keep_agent(one.node, preload=not one.used):
                 one.ready = self._runtime.is_ready(one.node)
             else:
                 self._give_back(one)
-        if avoid != self._avoided:
-            self._avoided = avoid
+        if avoided != self._avoided:
+            self._avoided = avoided
             self._forget_group()
         changes = demand.advance()
         for one in changes.give_back:
@@ -96,7 +108,8 @@ class RayClaim:
             self._group = self._calls.await_group(self._resources, *wanted, avoid, self._on_group)
         for one in changes.ask:
             granted, on_exit = functools.partial(self._on_grant, one), functools.partial(self._on_end, one)
-            self._actors[one] = self._calls.reserve(self._resources, avoid, granted, on_exit)
+            only = demand.last_resort if one.asked_as_fallback else ()
+            self._actors[one] = self._calls.reserve(self._resources, only, avoid | demand.last_resort, granted, on_exit)
 
     def forget(self, node: Node) -> None:
         """Give back the unused slots on a node whose agent has gone or could not start."""
@@ -104,6 +117,15 @@ class RayClaim:
             self._give_back(one)
             if (reason := self._runtime.why_excluded(node)) is not None:
                 self._fail(reason)
+
+    def _apply_wish(self, unusable: frozenset[str]) -> None:
+        """The nodes of last resort are like any other if no other node is large enough, so nothing waits for one."""
+        self._demand.barred, last_resort = self._wish
+        if last_resort:
+            nodes = (node for node in self.nodes if node.id not in unusable)
+            fitting = frozenset(node.id for node in nodes if why_no_node_fits(self._resources, [node]) is None)
+            last_resort = last_resort & fitting if fitting - last_resort else frozenset()
+        self._demand.last_resort = last_resort
 
     def _on_grant(self, reservation: Reservation, node: Node, devices: list[str]) -> None:
         with self._runtime.changed:
@@ -117,7 +139,7 @@ class RayClaim:
             for slot in [slot for slot, one in self._in_use.items() if one is reservation]:
                 # Ray may now give the slot's resources to another job, so its process must go.
                 self._runtime.stop(slot, out_of_memory=ended.cause == "out_of_memory")
-            if reservation.node is None:
+            if reservation.node is None and not reservation.asked_as_fallback:  # whose node may just have gone
                 self._early_deaths.add(int(self._demand.now))
             if ended.cause == "fatal" or len(self._early_deaths) >= MAX_EARLY_DEATHS:
                 self._fail(f"Ray cannot reserve {format_resources(self._resources)}: {ended.text}")

@@ -2,6 +2,9 @@
 
 Slots are requested one by one, so that each can be given back alone. That could leave two runs each holding half of
 what it needs. So a claim that stays below its minimum gives back what it has, and waits for a whole group instead.
+
+Ray cannot be told to prefer one node to another. So a claim asks for all its slots away from the nodes of last resort,
+and for as many *fallbacks* on those nodes. It offers a fallback only for a request that Ray has left unanswered.
 """
 
 import math
@@ -12,6 +15,7 @@ from shoal.cluster._resources import Node
 MAX_PENDING = 1024
 _SETTLE_S = 2.0  # Ray grants slots that are free at the same time within this long of each other
 _ANSWER_S = 10.0  # and grants the first of them within this long
+_FALLBACK_S = 5.0  # a request that Ray has not granted after this long is taken to have found no room
 _LINGER_S = 1.0  # an unwanted slot is kept this long, because a lost worker's replacement soon asks for it
 _RETRY_S = 1.0
 _MAX_DOUBLINGS = 4
@@ -23,6 +27,8 @@ class Reservation:
     devices: tuple[str, ...] = ()
     ready: bool = False  # whether its node's agent can start a process
     used: bool = False
+    asked_at: float = 0.0
+    asked_as_fallback: bool = False
 
 
 @dataclass
@@ -42,6 +48,7 @@ class Demand:
         """
         self.now = 0.0
         self.at_least = self.at_most = 0
+        self.barred = self.last_resort = frozenset[str]()
         self.reservations: list[Reservation] = []  # pending or granted, but not in use
         self._patience_s, self._doublings = patience_s, 0
         self._group: tuple[int, int] | None = None
@@ -69,7 +76,9 @@ class Demand:
 
     def offered(self) -> list[Reservation]:
         """Return the usable slots. New ones are held back while more may follow, so a run starts at its full size."""
-        ready = [one for one in self.reservations if one.ready]
+        preferred, fallbacks = self._by_choice()
+        unanswered = sum(not one.ready and not self._may_come(one) for one in preferred)
+        ready = [one for one in preferred if one.ready] + [one for one in fallbacks if one.ready][:unanswered]
         return [one for one in ready if one.used] if self._settling else ready
 
     def take(self, at_least: int, at_most: int) -> list[Reservation]:
@@ -87,7 +96,9 @@ class Demand:
         if self._asked_at is None:
             return True
         unanswered = self._granted_at < self._asked_at and self.now - self._asked_at < _ANSWER_S
-        return unanswered or self._settling
+        preferred, fallbacks = self._by_choice()
+        choosing = any(one.ready for one in fallbacks) and any(map(self._may_come, preferred))
+        return unanswered or choosing or self._settling
 
     def advance(self) -> Changes:
         changes, held = Changes(), [one for one in self.reservations if one.node is not None]
@@ -100,8 +111,11 @@ class Demand:
             if self._group is None:
                 self._group, changes.await_group = (self.at_least, self.at_most), True
         if self._group is None and self.now - self._failed_at >= _RETRY_S:
-            count = min(self.at_most, MAX_PENDING + len(held)) - len(self.reservations)
-            changes.ask = [Reservation() for _ in range(count)]
+            count, (preferred, fallbacks) = min(self.at_most, MAX_PENDING + len(held)), self._by_choice()
+            changes.ask = [Reservation(asked_at=self.now) for _ in range(count - len(preferred))]
+            if self.last_resort:
+                lacking = count - sum(one.node is not None for one in preferred) - len(fallbacks)
+                changes.ask += [Reservation(asked_as_fallback=True) for _ in range(lacking)]
             self.reservations += changes.ask
             if changes.ask and self._asked_at is None:
                 self._asked_at = self.now
@@ -109,14 +123,29 @@ class Demand:
         return changes
 
     def _give_back_surplus(self, changes: Changes) -> None:
-        if len(self.reservations) <= self.at_most:
+        preferred, fallbacks = self._by_choice()
+        lacking = max(self.at_most - sum(one.node is not None for one in preferred), 0)
+        if not (surplus := preferred[self.at_most :] + fallbacks[lacking:]):
             self._surplus_since = None
         elif self._surplus_since is None:
             self._surplus_since = self.now
         elif self.now - self._surplus_since >= _LINGER_S:
-            self.reservations.sort(key=lambda one: (not one.ready, one.node is None))
-            changes.give_back += self.reservations[self.at_most :]
-            del self.reservations[self.at_most :]
+            changes.give_back += surplus
+            self.reservations = [one for one in self.reservations if one not in surplus]
+
+    def _by_choice(self) -> tuple[list[Reservation], list[Reservation]]:
+        """Return the preferred reservations and the fallbacks, each with the most useful first. None is barred."""
+        preferred: list[Reservation] = []
+        fallbacks: list[Reservation] = []
+        for one in sorted(self.reservations, key=lambda one: (not one.ready, one.node is None)):
+            if one.node is None:
+                (fallbacks if one.asked_as_fallback else preferred).append(one)
+            elif one.node.id not in self.barred:
+                (fallbacks if one.node.id in self.last_resort else preferred).append(one)
+        return preferred, fallbacks
+
+    def _may_come(self, one: Reservation) -> bool:
+        return not one.ready and self.now - one.asked_at < (_FALLBACK_S if one.node is None else 3 * _ANSWER_S)
 
     @property
     def _settling(self) -> bool:

@@ -37,6 +37,9 @@ class Request:
     more: int = 0
     """How many further slots would be of use."""
     unit: int = 1
+    barred: frozenset[str] = frozenset()
+    last_resort: frozenset[str] = frozenset()
+    """The nodes that it wants to avoid, as in `Claim.avoid`."""
     staying: list[Hashable] = field(default_factory=list)
     leaving: dict[Hashable, float] = field(default_factory=dict)
     """The slots that have had notice, and when each is taken."""
@@ -188,6 +191,18 @@ class Admission:
                 self._actions.append(Evict(slot))
         actions, self._actions = self._actions, []
         return actions
+
+    def avoided(self, shape: Shape) -> tuple[frozenset[str], frozenset[str]]:
+        """The nodes to bar and those of last resort, for the claim that all requests of this shape share.
+
+        The first in the line is barred only from the nodes that it has barred itself, so that one trial that keeps
+        failing cannot hold up the others. A node that any trial avoids is the last resort of all.
+        """
+        everyone = (*self.requests, self.next_trial)
+        asking = [one for one in everyone if one.shape == shape and (one.short or one.more)]
+        first = min((one for one in asking if one.short), key=lambda one: one.position, default=None)
+        barred = first.barred if first else frozenset[str]().union(*(one.barred for one in asking))
+        return barred, frozenset[str]().union(*(one.barred | one.last_resort for one in everyone))
 
     def _plan_trials(self, startable: int, new: int) -> None:
         idle = new + len({request.trial for request in self.requests if request.short})

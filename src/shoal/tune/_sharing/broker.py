@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from shoal._supervision import Supervisor
-from shoal.cluster import Claim, Draining, Exited, Node, ProcessEvent, ProcessSpec, ShareableRuntime, Slot
+from shoal.cluster import Claim, Draining, Exited, Node, ProcessEvent, ProcessSpec, Resources, ShareableRuntime, Slot
 from shoal.errors import ClusterError
 from shoal.tune import _messages as m
 from shoal.tune._config import Trainable
@@ -56,11 +56,17 @@ class Broker:
             self._capacity.update(self._runtime.nodes(), autoscales=self._runtime.autoscales())
         while True:
             shapes = {request.shape for request in (*admission.requests, admission.next_trial)}
+            avoided = {shape: admission.avoided(shape) for shape in shapes}
+            for shape in shapes:
+                self._claim(shape).avoid(*avoided[shape])
             actions = admission.advance({shape: self._claim(shape).room() for shape in shapes}, self.startable)
             for action in actions:
                 self._act(action)
             if not any(isinstance(action, Lend) for action in actions):
                 break
+        for request in (*admission.requests, admission.next_trial):
+            if not request.barred <= avoided[request.shape][0]:  # the room may be on a node that it has barred
+                request.room = 0
         for shape, claim in self._claims.items():
             claim.want(*admission.wants.get(shape, (0, 0)))
         for allocation in self._allocations.values():
@@ -111,12 +117,11 @@ class Broker:
             case m.Call("cards_without_bfloat16"):
                 return self._runtime.cards_without_bfloat16()
             case m.Call("want", [claim, trainer, resources, minimum, more, unit]):
-                if claim not in allocation.requests:
-                    position = allocation.positions.setdefault(trainer, next(self._numbers))
-                    allocation.requests[claim] = Request(allocation.name, position, shape_of(resources))
-                    self.admission.opened(allocation.requests[claim])
-                    self._listed_at = -math.inf  # nobody is refused on an old list of nodes
-                self.admission.wanted(allocation.requests[claim], minimum, more, unit)
+                self.admission.wanted(self._request(allocation, claim, trainer, resources), minimum, more, unit)
+                self.advance()
+            case m.Call("avoid", [claim, trainer, resources, barred, last_resort]):
+                request = self._request(allocation, claim, trainer, resources)
+                request.barred, request.last_resort = frozenset(barred), frozenset(last_resort)
                 self.advance()
             case m.Call("reserve", [claim, at_least, at_most]):
                 self.advance()  # the offer may be out of date
@@ -162,6 +167,15 @@ class Broker:
         if shape not in self._claims:
             self._claims[shape] = self._runtime.claim(dict(shape))
         return self._claims[shape]
+
+    def _request(self, allocation: Allocation, claim: int, trainer: int, resources: Resources) -> Request:
+        """The request that stands for a trial's claim. The claim's first call opens it."""
+        if claim not in allocation.requests:
+            position = allocation.positions.setdefault(trainer, next(self._numbers))
+            allocation.requests[claim] = Request(allocation.name, position, shape_of(resources))
+            self.admission.opened(allocation.requests[claim])
+            self._listed_at = -math.inf  # nobody is refused on an old list of nodes
+        return allocation.requests[claim]
 
     def _act(self, action: Action) -> None:
         match action:

@@ -122,11 +122,17 @@ class _Claim:
         self._link, self._trainer, self._number = link, trainer, next(link.numbers)
         self._resources = {name: float(amount) for name, amount in resources.items()}
         self._wanted: tuple[int, int, int] | None = (0, 0, 1)
+        self._avoided = frozenset[str](), frozenset[str]()
 
     def want(self, at_least: int, at_most: int, *, minimum: int = 0, unit: int = 1) -> None:
         if self._wanted != (wanted := (minimum, at_most, unit)):
             self._wanted = wanted
             self._link.call("want", self._number, self._trainer, self._resources, *wanted)
+
+    def avoid(self, barred: frozenset[str], last_resort: frozenset[str]) -> None:
+        if self._avoided != (avoided := (barred, last_resort)):
+            self._avoided = avoided
+            self._link.call("avoid", self._number, self._trainer, self._resources, *avoided)
 
     def room(self) -> int:
         offer = self._link.offers.get(self._number, m.Offer(self._number, 0))
