@@ -96,9 +96,10 @@ def test_a_run_with_a_failure_and_samples_live_and_finished(grpo, shoal, page, a
     seen = page(run)
     assert "finished" in seen.text and "6 of 6" in seen.text
     assert [len(line) for line in seen.lines["reward"]] == [2, 6] and len(seen.lines["loss"][0]) == 6
-    ((_, step, what, pause, redone),) = seen.tables["failures"]
+    ((_, step, cause, what, pause, redone, *_),) = seen.tables["faults"]
     (lost,), (recovered, *_) = events(run, "worker_lost"), events(run, "recovered")
     assert (int(step), what, pause, redone) == (lost["step"], lost["message"], f"{recovered['total_s']:.2f} s", "0")
+    assert cause == "killed" and f"1 fault (1 killed): {pause} lost" in shoal("status", run).out
     shares = {name: float(share[:-1]) for name, _, share, _ in seen.tables["time"]}
     assert {"Training", "Sampling and scoring", "Recovering from failures"} <= shares.keys()
     assert sum(shares.values()) == pytest.approx(100, abs=0.5)
@@ -192,12 +193,41 @@ def test_time_between_drivers_does_not_count_and_a_replay_is_a_cost():
     ]
     line = timeline_of([{"time": time, "event": kind, **rest} for time, kind, rest in told], now=1010)
     assert (line.seconds, line.starting, line.recovering) == (35, 6, 4)
-    assert [(one.at, one.pause, one.redone) for one in line.failures] == [
-        (20, 5.5, 5),
-        (21, None, None),
-        (25, None, None),
-    ]
+    assert line.fault_times == [20, 21, 25]
+    assert [(one.cost.lost_s, one.cost.steps_replayed) for one in line.faults.all] == [(5.5, 5), *[(None, None)] * 2]
     assert line.workers[2::2] == [(2, 2), (5, 2), (20, 1), (23, 2), (25, 0), (26, 3), (35, 3)]
+
+
+def test_status_and_the_page_give_each_fault_its_cause_and_its_cost(shoal, tmp_path):
+    stack = f'  File "a.py", line 1, in outer\n    inner()\n  File "b.py", line 2, in inner\n    {HOSTILE}\n'
+    told = [
+        ("run_started", {}),
+        ("stage_lost", {}),  # as earlier releases wrote it
+        ("worker_lost", {"rank": 1, "out_of_memory": True}),
+        ("nan_recomputed", {"cause": "nan", "lost_s": 0.25}),
+        ("worker_corrupt", {"cause": "corrupt", "rank": 0}),
+        ("recovered", {"cause": "failure", "total_s": 4, "steps_replayed": 2, "micro_batches_kept": 21}),
+        ("recovered", {"cause": "resize", "total_s": 100}),
+        ("worker_evicted", {"cause": "hung", "rank": 0, "message": f"It hung. It was at:\n{stack}", "stack": stack}),
+        ("recovered", {"cause": "failure", "total_s": 95}),
+        ("of_a_later_release", {"cause": HOSTILE, "message": "\x1b[2J", "step": "?", "lost_s": [], "stack": 1}),
+    ]
+    rows = [{"time": time, "event": kind, "message": kind, "step": 7} | rest for time, (kind, rest) in enumerate(told)]
+    (tmp_path / "events.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    RunDirectory(tmp_path).write_status(Status(state="finished"))
+
+    found = json.loads(shoal("status", tmp_path, "--json").out)
+    assert found["cost_of_faults"] == {"lost_s": 99.25, "steps_replayed": 2, "micro_batches_kept": 21}
+    assert [one["cause"] for one in found["faults"]] == ["unknown", "out_of_memory", "nan", "corrupt", "hung", HOSTILE]
+    assert [one["cost"]["lost_s"] for one in found["faults"]] == [None, 4, 0.25, 4, 95, None]
+    text = shoal("status", tmp_path).out
+    assert "0:01:39 lost, 2 steps replayed, 21 micro-batches kept. The latest 5:" in text
+    assert 'step 7  hung  0:01:35 lost\n    It hung.\n    File "b.py", line 2, in inner\n' in text
+    assert "stage_lost" not in text and "\x1b" not in text
+    shoal("report", tmp_path)
+    table = Page((tmp_path / "report.html").read_text()).tables["faults"]
+    assert [row[2] for row in table] == [one["cause"] for one in found["faults"]]
+    assert table[3][4:] == ["4.00 s", "2", "21"] and table[4][3] == f"It hung.{stack.rstrip()}"
 
 
 @given(st.lists(st.tuples(*[(st.floats() | st.integers()).filter(is_number)] * 2), min_size=1))

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from shoal._runs.config_facts import facts_of_config, is_installed
     from shoal._runs.events import Callback, EventLog
     from shoal._runs.file_transfer import FileClient, FileServer, FileServerAddress, Inputs, remove_unheld
+    from shoal._runs.heartbeat import Heartbeat, silent_since
     from shoal._runs.metrics import ITERATION, flattened, last_value, never_reported, value_of
     from shoal._runs.remote_run import directory_at, open_for_reading
     from shoal._runs.result import Result, result_of

@@ -28,6 +28,7 @@ from shoal._base import (
 )
 from shoal._runs.checkpoint import Checkpoint
 from shoal._runs.checkpoint_manifest import MANIFEST
+from shoal._runs.heartbeat import Heartbeat, silent_since
 from shoal.errors import ConfigError, RunDirectoryError, ShoalError
 
 _FORMAT = 1
@@ -148,6 +149,7 @@ class RunDirectory:
                 raise RunDirectoryError(
                     f"Cannot write the run directory {self.path}: {error.strerror}. Choose another, or make room."
                 ) from error
+            self._heartbeat = Heartbeat(self.path)
             stack.pop_all()
         return self
 
@@ -165,6 +167,7 @@ class RunDirectory:
                 if str(problem) != str(error):  # what ended the run comes first
                     self.log_now("storage_failed", str(problem), True)
             finally:
+                self._heartbeat.stop()
                 release_lock(self.lock_file)
 
     def locate(self, path: Path) -> str:
@@ -221,6 +224,10 @@ class RunDirectory:
 
     def is_live(self) -> bool:
         return is_locked(self._lock_path)
+
+    def silent_since(self) -> float | None:
+        """When the driver last gave a sign of life, if it should have given one since. This may take a few seconds."""
+        return silent_since(self.path)
 
     def read_status(self) -> Status:
         was_live = self.is_live()

@@ -12,7 +12,17 @@ from typing import Any, Literal
 import msgspec
 
 from shoal._base import JsonLines, absolute, decode_json, decode_versioned, release_lock, take_lock, write_json
-from shoal._runs import Checkpoint, CheckpointConfig, Identity, Result, RunDirectory, Status, result_of, url_of
+from shoal._runs import (
+    Checkpoint,
+    CheckpointConfig,
+    Heartbeat,
+    Identity,
+    Result,
+    RunDirectory,
+    Status,
+    result_of,
+    url_of,
+)
 from shoal.errors import ConfigError, RunDirectoryError, TrainingFailedError
 from shoal.train import FailureConfig
 from shoal.tune._config import ASHAScheduler, OptunaSearch, Outcome
@@ -110,6 +120,7 @@ class SweepDirectory:
                 self.path.mkdir(parents=True, exist_ok=True)
                 take_lock(lock := stack.enter_context(self._lock.open("a")), "sweep", str(self.path))
             stack.callback(release_lock, lock)
+            stack.callback(Heartbeat(self.path).stop)
             yield
 
     def read_plan(self) -> Plan:

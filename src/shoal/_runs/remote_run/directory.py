@@ -48,7 +48,8 @@ class _ReadOnlyCopy(RunDirectory):
         self._bucket, here = open_bucket(url), _local_copy_of(url)
         lease = Lease(url, here / _TOKEN)
         try:
-            self._live = RunDirectory(here).is_live() if lease.was_taken_here() else lease.is_live()
+            self._drivers_copy = RunDirectory(here) if lease.was_taken_here() else None
+            self._live, self._renewed_at = (self._drivers_copy.is_live(), None) if self._drivers_copy else lease.look()
             entries = self._bucket.entries()
             mirror.pull(self._bucket, path, entries, read_manifests(self._bucket, complete_folders(entries)))
         except StorageError as error:
@@ -56,6 +57,11 @@ class _ReadOnlyCopy(RunDirectory):
 
     def is_live(self) -> bool:
         return self._live
+
+    def silent_since(self) -> float | None:
+        if self._drivers_copy is not None:
+            return self._drivers_copy.silent_since()
+        return self._renewed_at if self.read_status().state == "killed" else None
 
     def listing(self, folder: Path) -> list[Path]:
         return [self.path / name for name in sorted(self._bucket.entries(str(folder.relative_to(self.path))))]

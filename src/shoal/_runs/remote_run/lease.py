@@ -76,15 +76,18 @@ class Lease:
         record = self._read().record
         return None if record is None else self._was_here(record)
 
-    def is_live(self) -> bool:
-        """Whether a driver holds the lease. If the store does not tell the lease's age, this waits for a renewal."""
+    def look(self) -> tuple[bool, float | None]:
+        """Whether a driver holds the lease, and the time of its last renewal if it has let the lease expire.
+
+        If the store does not tell the lease's age, this waits for a renewal, and the time is by the driver's clock.
+        """
         found = self._read()
         if found.record is None or not found.record.live:
-            return False
+            return False, None
         if found.age_s is not None:
-            return found.age_s <= _EXPIRY_S
+            return (True, None) if found.age_s <= _EXPIRY_S else (False, time.time() - found.age_s)
         later = self._watch(found.record).record
-        return later is not None and later != found.record and later.live
+        return (False, later.time) if later == found.record else (later is not None and later.live, None)
 
     def take(self) -> bool:
         """Take it and keep it renewed. Returns whether the local copy is the last driver's.

@@ -8,11 +8,12 @@ from typing import Any
 
 import jinja2
 
-from shoal._base import OutputKind, duration, expand, visible
+from shoal._base import OutputKind, expand, visible
 from shoal._runs import open_bucket, open_for_reading, url_of
 from shoal.cli._output_file import explaining_failures
 from shoal.cli._report.run_page import describe_run
 from shoal.cli._report.sweep_page import describe_sweep
+from shoal.cli._times import date, seconds
 from shoal.cli._trial_table import shown
 
 _NAME, _ADVICE = "report.html", "Give --output another file."
@@ -45,6 +46,6 @@ def _render(kind: str, facts: Any) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"shown": shown, "duration": lambda s: f"{s:.2f} s" if s < 60 else duration(s)}
+    templates.filters |= {"shown": shown, "duration": seconds, "date": date}
     written = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime())
     return templates.get_template(f"{kind}.html").render(page=facts, written=written).encode(errors="backslashreplace")

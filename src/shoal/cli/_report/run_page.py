@@ -10,6 +10,7 @@ from shoal._base import JsonLines
 from shoal._runs import RunDirectory, flattened
 from shoal.cli._report.charts import Axis, Chart, Point, Series, curves, is_number
 from shoal.cli._report.timeline import Timeline, timeline_of
+from shoal.cli._times import describe_silence
 
 _LEADING = ("reward", "loss")
 _HELD_OUT = re.compile(r"^eval(\d*)[_-]")
@@ -20,10 +21,10 @@ _SAMPLED_FILES, _SAMPLES_EACH = 4, 24
 
 def describe_run(directory: RunDirectory) -> dict[str, Any]:
     """The `page` of `run.html`."""
-    status, rows = directory.read_status(), JsonLines(directory.metrics).rows
+    since, status, rows = directory.silent_since(), directory.read_status(), JsonLines(directory.metrics).rows
     timeline = timeline_of(JsonLines(directory.events).rows, time.time() if directory.is_live() else None)
     x_label, metrics = metric_points(rows)
-    marks = [(one.step, one.text) for one in timeline.failures[-_MOST_MARKS:] if one.step is not None]
+    marks = [(one.step, one.headline) for one in timeline.faults.all[-_MOST_MARKS:] if one.step is not None]
     charts = [curves(title, x_label, series, marks * (x_label == "step")) for title, series in _grouped(metrics)]
     count = max(sum(chart.title in _LEADING for chart in charts), min(len(charts), 2))
     settings = ""
@@ -33,6 +34,7 @@ def describe_run(directory: RunDirectory) -> dict[str, Any]:
         "name": directory.location.rpartition("/")[2],
         "location": directory.location,
         "status": status,
+        "silence": None if since is None else describe_silence(since, is_live=status.state != "killed"),
         "figures": _figures(rows),
         "leading": charts[:count],
         "others": charts[count:],
@@ -95,10 +97,10 @@ def _workers(timeline: Timeline) -> Chart:
     units = {3600: "hours", 60: "minutes", 1: "seconds"}
     unit = next(unit for unit in units if unit * 3 <= timeline.seconds + 3)
     points = [(at / unit, count) for at, count in timeline.workers]
-    marks = [(one.at / unit, one.text) for one in timeline.failures[-_MOST_MARKS:]]
+    marks = [(at / unit, one.headline) for at, one in zip(timeline.fault_times, timeline.faults.all, strict=True)]
     axes = Axis.over([0, max(timeline.seconds, 1) / unit]), Axis.over([1, *(count for _, count in points)], whole=True)
     series = [Series("workers", points)]
-    return Chart("workers", f"{units[unit]} of running", series, *axes, marks, width=1060, height=170)
+    return Chart("workers", f"{units[unit]} of running", series, *axes, marks[-_MOST_MARKS:], width=1060, height=170)
 
 
 def _time(timeline: Timeline, metrics: dict[str, list[Point]]) -> dict[str, float]:

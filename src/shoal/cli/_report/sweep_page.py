@@ -6,9 +6,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from shoal._runs import last_value
+from shoal._runs import last_value, silent_since
+from shoal.cli._faults import Faults
 from shoal.cli._report.charts import Axis, Chart, Series, curves, is_number
 from shoal.cli._report.run_page import metric_points
+from shoal.cli._times import describe_silence
 from shoal.cli._trial_table import shown
 from shoal.errors import ConfigError
 from shoal.tune import ResultGrid, TrialResult
@@ -26,8 +28,11 @@ def describe_sweep(path: str) -> dict[str, Any]:
     trials.sort(key=lambda row: (row[0].error is not None, sign * row[1] if is_number(row[1]) else math.inf))
     settings = list(dict.fromkeys(name for one in grid for name in one.searched))
     effects = filter(None, (_effect(name, metric or "", trials) for name in settings))
+    since = silent_since(folder := Path(grid.experiment_path))
     return {
-        "name": Path(grid.experiment_path).name,
+        "name": folder.name,
+        "silence": None if since is None else describe_silence(since, is_live=True),
+        "faults": Faults.of_sweep(folder),
         "location": grid.experiment_path,
         "metric": metric,
         "states": Counter(one.state for one in grid),
