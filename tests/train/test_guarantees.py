@@ -103,7 +103,7 @@ def test_a_kill_at_the_edges_of_a_run(tmp_path, calm, fault):
         Fault("giving", after=0),
         Fault("giving", after=0, signal=signal.SIGSTOP),
         Fault("taking", rank=2, after=0),
-        Fault("taking", rank=1, after=0),
+        Fault("taking", rank=2, after=0, signal=signal.SIGSTOP),
     ],
     ids=lambda fault: f"{fault.point}-{fault.rank}-{fault.signal.name}",
 )

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
+    from shoal._step.checksums import checksum_of, measure
     from shoal._step.device import HeapWatch, current_platform
     from shoal._step.loopback import environment_variable, gloo_on_loopback
     from shoal._step.lr_schedule import WarmupDecay, learning_rate, warm_up_again
@@ -32,7 +33,8 @@ if TYPE_CHECKING:
         StepwideLoss,
         checked_loss,
     )
-    from shoal._step.replicated import ReplicatedStepper, Scheduler
+    from shoal._step.replicated import ReplicatedStepper
+    from shoal._step.replicated_state import ReplicatedState, Scheduler
     from shoal._step.shard_blocks import WEIGHTS, Block, Region, Shard, by_name, flat_range
 else:
     __getattr__ = lazy_exports(__name__)

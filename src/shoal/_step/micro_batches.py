@@ -1,41 +1,31 @@
-"""Cutting a step into micro-batches, and deciding which worker computes each."""
+"""Cutting a step into micro-batches, and sharing them out evenly."""
 
 import heapq
-from collections import deque
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
 
 
-class Claim(NamedTuple):
-    micro_batch: int
-    is_last: bool
-    """Whether the rank will get no other, so that it may send its gradients during this backward pass."""
+def balance(
+    costs: Sequence[int],
+    paces: Sequence[float | None],
+    indices: Collection[int] | None = None,
+    late: Mapping[int, float] | None = None,
+) -> list[list[int]]:
+    """Deal indices into bins that will end at nearly the same time, the costliest first. By default it deals all.
 
-
-class MicroBatchLedger:
-    """Which of a step's micro-batches are still to be computed, and by which data-parallel rank. It does no I/O.
-
-    Each rank has a fixed part of nearly equal cost. So every worker can keep a ledger of its own, with no messages.
+    A bin takes its pace in time for each unit of cost, and gets nothing if that is None. Some bins may begin `late`.
     """
-
-    def __init__(self, costs: Sequence[int], ranks: int) -> None:
-        self._unclaimed = [deque(indices) for indices in balance(costs, ranks)]
-
-    def claim(self, rank: int) -> Claim | None:
-        """The rank's next micro-batch, or None once it has no more."""
-        unclaimed = self._unclaimed[rank]
-        return Claim(unclaimed.popleft(), is_last=not unclaimed) if unclaimed else None
-
-
-def balance(costs: Sequence[int], bins: int) -> list[list[int]]:
-    """Deal indices into bins of nearly equal cost, the costliest first. Bin 0 is never empty."""
-    dealt: list[list[int]] = [[] for _ in range(bins)]
-    loads = [(0, place) for place in range(bins)]
-    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        load, place = loads[0]
+    dealt: list[list[int]] = [[] for _ in paces]
+    ends: dict[float, list[tuple[float, int]]] = {}  # for each pace, a heap of its bins
+    for place, pace in enumerate(paces):
+        if pace is not None:
+            heapq.heappush(ends.setdefault(pace, []), (late.get(place, 0) if late else 0, place))
+    for index in sorted(range(len(costs)) if indices is None else indices, key=lambda index: -costs[index]):
+        end, place, pace = min(
+            (bins[0][0] + max(costs[index], 1) * pace, bins[0][1], pace) for pace, bins in ends.items()
+        )
         dealt[place].append(index)
-        heapq.heapreplace(loads, (load + max(costs[index], 1), place))
-    return [sorted(indices) for indices in dealt]
+        heapq.heapreplace(ends[pace], (end, place))
+    return [sorted(part) for part in dealt]
 
 
 def split_by_tokens(lengths: Sequence[int], budget: int) -> list[list[int]]:
@@ -46,7 +36,7 @@ def split_by_tokens(lengths: Sequence[int], budget: int) -> list[list[int]]:
     count = 1
     while count < len(lengths):
         if count * budget >= sum(min(length, budget) for length in lengths):
-            parts = balance(lengths, count)
+            parts = balance(lengths, [1] * count)
             if all(len(part) == 1 or sum(lengths[index] for index in part) <= budget for part in parts):
                 return parts
         count += min(count, 8)

@@ -1,7 +1,7 @@
 """The interface between the training loop and a stepper, which holds the parameters and computes gradients."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from shoal._step.micro_batches import Claim, MicroBatchLedger
+from shoal._step.micro_batches import balance
 from shoal.errors import UsageError
 
 
@@ -52,37 +52,57 @@ class DataParallelRanks(NamedTuple):
 
 @dataclass(frozen=True)
 class Assignment:
-    """A step's micro-batches, from which this worker claims its part.
+    """A step's micro-batches, of which this worker computes a part.
 
     Attributes:
         costs: The size of each micro-batch of the whole step, in samples or tokens.
         begin: Seeds the random draws of the micro-batch with this index.
         load: Loads the micro-batch with this index.
+        check: Raises if the run is stopping. A group that has only lost a worker can still use a micro-batch.
+        resumes: Whether this worker has had the very same micro-batches before, in a group that broke.
+        await_state: Returns once this worker has the loop's state. A newcomer's may still be on its way.
+        late_s: How long that may take.
     """
 
     costs: Sequence[int]
     place: DataParallelRanks
     begin: Callable[[int], None]
     load: Callable[[int], Any]
+    check: Callable[[], None] = lambda: None
+    resumes: bool = False
+    await_state: Callable[[], None] = lambda: None
+    late_s: float = 0.0
 
     @property
     def count(self) -> int:
         return len(self.costs)
 
-    def claims(self) -> Iterator[Claim]:
-        """Begin a pass over the step, and claim one micro-batch at a time."""
-        ledger = MicroBatchLedger(self.costs, self.place.data_size)
-        while claim := ledger.claim(self.place.data_rank):
-            yield claim
+    def even_share(self) -> list[int]:
+        """This worker's micro-batches, if every data-parallel rank gets as much."""
+        return balance(self.costs, [1] * self.place.data_size)[self.place.data_rank]
+
+    def claims(self) -> Iterator[tuple[int, None]]:
+        return ((index, None) for index in self.even_share())
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """The mean loss, the total weight and the gradient's norm of a whole step. They are the same on every worker."""
+    """The mean loss, the total weight and the gradient's norm of a whole step. They are the same on every worker.
+
+    Attributes:
+        kept: How many micro-batches had been finished in an earlier group.
+        computed_here: The micro-batches that this worker has contributed, unless they are its even share.
+        pace: How many times as long as the usual worker this one takes.
+        own_nan_s: If this worker computed a NaN where others then did not, how long they took for that.
+    """
 
     loss: float
     weight: float
     norm: float
+    kept: int = 0
+    computed_here: Collection[int] | None = None
+    pace: float = 1.0
+    own_nan_s: float | None = None
 
     @classmethod
     def of_sums(cls, loss: float, weight: float, norm: float) -> "Gradients":

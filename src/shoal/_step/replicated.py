@@ -1,177 +1,210 @@
-"""The `Stepper` in which every worker holds the whole model and optimizer."""
+"""The `Stepper` in which every worker holds the whole model and optimizer.
+
+A step is computed in *rounds*. In each, the micro-batches that are still missing are dealt, and the workers then add up
+all that they have. One round is enough, unless a worker has been lost, has fallen behind, or has computed a NaN.
+"""
 
 import contextlib
+import dataclasses
 import functools
 import math
+import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shoal._base import evaluation_mode
-from shoal._step.gradient_sender import GradientSender
-from shoal._step.gradient_sums import ExactGradientSums, GradientSums
+from shoal._step.dealer import Deal, Dealer
+from shoal._step.gradient_sums import ExactGradientSums
 from shoal._step.offload import OffloadBuffer, make_offload_buffer
 from shoal._step.protocol import Assignment, DataParallelRanks, Gradients, Group, StepwideLoss, checked_loss
-from shoal.errors import ConfigError
-
-
-class Scheduler(Protocol):
-    def step(self) -> None: ...
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any], /) -> None: ...
+from shoal._step.replicated_state import ReplicatedState
+from shoal._step.step_work import StepWork, Totals
 
 
 class ReplicatedStepper:
     def __init__(
         self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        scheduler: Scheduler | None,
+        state: ReplicatedState,
         loss: Callable[[nn.Module, Any], Any],
         *,
         max_grad_norm: float | None,
         exact: bool,
-        include_frozen: bool,
         stepwide: StepwideLoss | None = None,
     ) -> None:
-        if isinstance(model, nn.parallel.DistributedDataParallel):
-            raise ConfigError("ElasticLoop reduces gradients itself. Pass the model without prepare_model or DDP.")
-        if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-            raise ConfigError("ReduceLROnPlateau needs a metric, and ElasticLoop steps its scheduler with none.")
-        if isinstance(optimizer, torch.optim.SparseAdam | torch.optim.LBFGS):
-            raise ConfigError(
-                f"ElasticLoop steps with one dense gradient, which {type(optimizer).__name__} cannot use. Use AdamW."
-            )
-        self._model, self._optimizer, self._scheduler = model, optimizer, scheduler
-        self._loss, self._stepwide = loss, stepwide
-        self._max_grad_norm, self._exact, self._include_frozen = max_grad_norm, exact, include_frozen
-        in_model = list(model.parameters())
-        known = {id(parameter) for parameter in in_model}
-        # The optimizer may train what the model does not own, such as a loss's temperature.
-        self._extra = [p for group in optimizer.param_groups for p in group["params"] if id(p) not in known]
-        self._parameters: list[nn.Parameter] = in_model + self._extra
-        if not any(parameter.requires_grad for parameter in self._parameters):
-            raise ConfigError("There is nothing to train: no parameter has requires_grad=True.")
-        self._saved_names = model.state_dict().keys()
-        self._has_buffers = any(name in self._saved_names for name, _ in model.named_buffers())
-        self._trainable: list[bool] = []
-        self._sums: GradientSums | None = None
-        self._limits: list[int] | None = None  # the scales of the exact sums, as of the last commit
-        self._buffers_before: dict[str, Tensor] = {}
+        self.state, self._loss, self._stepwide = state, loss, stepwide
+        self._max_grad_norm, self._exact = max_grad_norm, exact
+        self._work: StepWork | None = None
+        self._work_version = 0  # of the weights that it was computed with
+        self._group: Group | None = None  # the one that the dealer knows
+        self._dealer, self._rank = Dealer([1.0], 0.0), 0
+        self._reduce_s = deque[float](maxlen=8)  # The shortest wait is the one that had least waiting for others in it.
 
     @property
     def device(self) -> torch.device:
-        return self._parameters[0].device
-
-    def named_parameters(self) -> dict[str, nn.Parameter]:
-        outside = {f"the optimizer's own parameter {index}": one for index, one in enumerate(self._extra)}
-        return dict(self._model.named_parameters()) | outside
+        return self.state.device
 
     def place(self, group: Group) -> DataParallelRanks:
         return DataParallelRanks(group.rank, group.size, group.size)
 
     def compute_gradients(self, assignment: Assignment, group: Group) -> Gradients:
-        sums = self._current_sums()
-        self._buffers_before = {name: buffer.clone() for name, buffer in self._buffers().items()}
+        state, started = self.state, time.perf_counter()
+        if not (assignment.resumes and self._work_is_current()):
+            self._work = None
         try:
+            missing, late_s = self._meet(assignment, group)
+            deal = self._dealer.deal(assignment.costs, missing, late_s)
+            assignment.await_state()
+            state.buffers.before_step = state.buffers.copies()
             if self._stepwide is not None:
                 self._stepwide.survey(functools.partial(self._measure_step, assignment, group))
-                self._restore_buffers()
-            while True:
-                losses, weights, used = self._sum_gradients(assignment, group, sums)
-                if sums.validate():
-                    break
-                self._restore_buffers()
-            self._broadcast_buffers(group)
+                started = time.perf_counter()
+            work = self._work = self._work or StepWork(state, self._forward, assignment.count, exact=self._exact)
+            totals = self._first_round(work, assignment, group, deal, time.perf_counter() - started)
+            totals, gradients = self._complete(work, assignment, group, totals)
+            if gradients.weight and not gradients.usable and group.size > 1:
+                totals, gradients = self._recompute_elsewhere(work, assignment, group, totals, gradients)
+            state.buffers.load(work.buffers if self._exact else {})
+            state.buffers.broadcast(group, totals.owners[0] if self._exact else min(totals.owners.values()))
         except BaseException:
-            self._sums = None  # an aborted collective may still write to these buckets
             self.discard_gradients()
             raise
-        # As in plain PyTorch, a parameter that no micro-batch used has no gradient, and is not decayed.
-        for index, parameter in enumerate(sums.parameters):
-            parameter.grad = sums.result(index) if used[index] else None
-        norm = float(nn.utils.get_total_norm(self._gradients()))
-        self._pending = Gradients.of_sums(sum(losses), sum(weights), norm)
+        kept, pace = assignment.count - len(missing), self._dealer.paces[group.rank]
+        self._pending = dataclasses.replace(gradients, kept=kept, computed_here=set(work.finished), pace=pace)
         return self._pending
 
     def apply_gradients(self) -> None:
+        assert self._work is not None
+        if isinstance(sums := self._work.sums, ExactGradientSums):
+            self.state.limits = self.state.trainable(), sums.next_limits
+        self._work.clear()  # before the optimizer needs memory
         self._pending.average_and_clip(self._gradients(), self._max_grad_norm)
-        self._optimizer.step()
-        if isinstance(self._sums, ExactGradientSums):
-            self._limits = self._sums.next_limits
-        if self._scheduler is not None:
-            self._scheduler.step()
-        self._buffers_before = {}  # the step's own buffers stay
+        self.state.optimizer.step()
+        if self.state.scheduler is not None:
+            self.state.scheduler.step()
+        self._work, self.state.buffers.before_step = None, {}  # the step's own buffers stay
         self.discard_gradients()
 
     def skip_gradients(self) -> None:
+        self._work = None
         self.discard_gradients()
-        if self._scheduler is not None:
+        if self.state.scheduler is not None:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-                self._scheduler.step()
+                self.state.scheduler.step()
 
     def discard_gradients(self) -> None:
-        self._restore_buffers()
-        self._buffers_before = {}
-        for parameter in self._parameters:
+        buffers = self.state.buffers
+        buffers.load(buffers.before_step)
+        buffers.before_step = {}
+        for parameter in self.state.parameters:
             parameter.grad = None
+        if self._work is not None:
+            self._work_version = self.state.version()
 
     def evaluate(self, assignment: Assignment, group: Group) -> float:
-        with evaluation_mode(self._model):
+        with evaluation_mode(self.state.model):
             total, weight = map(sum, self._measure_step(assignment, group).T.tolist())
         return total / weight if weight else math.nan
 
     @contextlib.contextmanager
     def offloaded(self) -> Iterator[None]:
-        values = (value for state in self._optimizer.state.values() for value in state.values())
-        moments = [value for value in values if isinstance(value, Tensor) and value.device == self.device]
-        self._offload_buffer.offload(moments, [] if self._sums is None else self._sums.buckets)
+        self._work = None
+        self._offload_buffer.offload([one for one in self.state.optimizer_tensors() if one.device == self.device], [])
         try:
             yield
         finally:
             self._offload_buffer.onload()
 
+    def forget_work(self) -> None:
+        """Call this when the worker is to take another's state."""
+        self._work = None
+
     @functools.cached_property
     def _offload_buffer(self) -> OffloadBuffer:
         return make_offload_buffer(self.device)
 
-    def state_dict(self) -> dict[str, Any]:
-        model = self._model.state_dict()
-        if not self._include_frozen:
-            for name in self._frozen_names():
-                model.pop(name, None)
-        trainable = [parameter.requires_grad for parameter in self._parameters]
-        return {
-            "model": model,
-            "optimizer": self._optimizer.state_dict(),
-            "scheduler": None if self._scheduler is None else self._scheduler.state_dict(),
-            "extra_parameters": [parameter.detach() for parameter in self._extra],
-            "trainable": trainable,
-            "gradient_limits": self._limits if trainable == self._trainable else None,
-        }
+    def _work_is_current(self) -> bool:
+        if self._work is None or self._work_version != self.state.version():
+            return False
+        # Only some of the workers may have learnt that the step outgrew its scales.
+        return not (isinstance(sums := self._work.sums, ExactGradientSums) and sums.rescaled)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._check_same_model(state)
-        self._model.load_state_dict(state["model"], strict=False)
-        with torch.no_grad():
-            for parameter, value in zip(self._extra, state["extra_parameters"], strict=True):
-                parameter.copy_(value)
-        for parameter, trainable in zip(self._parameters, state["trainable"], strict=True):
-            parameter.requires_grad_(trainable)
-        _load_optimizer(self._optimizer, state["optimizer"])
-        if self._scheduler is not None:
-            self._scheduler.load_state_dict(state["scheduler"])
-        self._sums, self._trainable, self._limits = None, state["trainable"], state["gradient_limits"]
+    def _meet(self, assignment: Assignment, group: Group) -> tuple[list[int], dict[int, float]]:
+        """The micro-batches that nobody has, and how long each newcomer may still wait for its state."""
+        if group is self._group:
+            self._work = None
+            return list(range(assignment.count)), {}
+        figures = torch.zeros(assignment.count + 3 * group.size, dtype=torch.float64)
+        holders, of_ranks = figures[: assignment.count], figures[assignment.count :].view(3, -1)
+        holders[list(self._work.finished) if self._work else []] = 1
+        own = self._dealer.paces[self._rank], self._dealer.unit_s, assignment.late_s
+        of_ranks[:, group.rank] = torch.tensor(own, dtype=torch.float64)
+        group.all_reduce(figures)
+        group.wait()
+        paces, units_s, late_s = of_ranks.tolist()
+        self._group, self._dealer, self._rank = group, Dealer(paces, max(units_s)), group.rank
+        missing = [index for index, count in enumerate(holders.tolist()) if not count]
+        return missing, {rank: seconds for rank, seconds in enumerate(late_s) if seconds}
+
+    def _first_round(self, work: StepWork, assignment: Assignment, group: Group, deal: Deal, waited_s: float) -> Totals:
+        def gives_up(done: int, computed_s: float) -> bool:
+            times_s = waited_s, computed_s, min(self._reduce_s, default=0.0)
+            return self._dealer.should_give_up(deal, assignment.costs, group.rank, done, times_s)
+
+        totals = work.run_round(assignment, group, deal[group.rank], gives_up)
+        self._dealer.observe(totals.seconds, totals.costs)
+        self._reduce_s.append(totals.reduce_s)
+        return totals
+
+    def _complete(
+        self,
+        work: StepWork,
+        assignment: Assignment,
+        group: Group,
+        totals: Totals,
+        without: frozenset[int] = frozenset(),
+    ) -> tuple[Totals, Gradients]:
+        """Run rounds until the step is whole, and give the parameters their gradients. Ranks in `without` get none."""
+        while len(totals.owners) < assignment.count or not work.sums.validate(totals.peaks):
+            if not (missing := [index for index in range(assignment.count) if index not in totals.owners]):
+                work.clear()
+                missing = list(range(assignment.count))
+            totals.gradients.clear()
+            mine = self._dealer.deal_again(assignment.costs, missing, without)[group.rank]
+            totals = work.run_round(assignment, group, mine, lambda *_: False)
+        # As in plain PyTorch, a parameter that no micro-batch used has no gradient, and is not decayed.
+        while totals.gradients:
+            index, total = totals.gradients.popitem()
+            work.sums.parameters[index].grad = work.sums.result(index, total)
+        return totals, Gradients.of_sums(totals.loss, totals.weight, float(nn.utils.get_total_norm(self._gradients())))
+
+    def _recompute_elsewhere(
+        self, work: StepWork, assignment: Assignment, group: Group, totals: Totals, gradients: Gradients
+    ) -> tuple[Totals, Gradients]:
+        """If only some workers have a NaN, it may be their fault and not the data's. The others then do their part."""
+        started, flags = time.perf_counter(), torch.zeros(group.size)
+        flags[group.rank] = not work.is_finite()
+        group.all_reduce(flags)
+        group.wait()
+        suspects = frozenset(flags.nonzero().flatten().tolist())
+        if not 0 < len(suspects) < group.size:
+            return totals, gradients
+        if group.rank in suspects:
+            work.clear()
+        totals.owners = {index: owner for index, owner in totals.owners.items() if owner not in suspects}
+        totals, gradients = self._complete(work, assignment, group, totals, suspects)
+        if gradients.usable and group.rank in suspects:
+            gradients = dataclasses.replace(gradients, own_nan_s=time.perf_counter() - started)
+        return totals, gradients
 
     def _forward(self, assignment: Assignment, index: int) -> tuple[Tensor, float]:
         assignment.begin(index)
-        return checked_loss(self._loss(self._model, assignment.load(index)))
+        return checked_loss(self._loss(self.state.model, assignment.load(index)))
 
     @torch.no_grad()
     def _measure_step(
@@ -179,7 +212,8 @@ class ReplicatedStepper:
     ) -> Tensor:
         """A row for each micro-batch of the step: its loss, its weight, and `size` numbers from `measure`."""
         table = torch.zeros(assignment.count, 2 + size, dtype=torch.float64)
-        for index, _ in assignment.claims():
+        dealer = self._dealer if group is self._group else Dealer([1.0] * group.size, 0.0)
+        for index in dealer.deal(assignment.costs, range(assignment.count))[group.rank]:
             group.check()
             loss, table[index, 1] = self._forward(assignment, index)
             table[index, 0] = float(loss)
@@ -189,118 +223,5 @@ class ReplicatedStepper:
         group.wait()
         return table
 
-    def _sum_gradients(self, assignment: Assignment, group: Group, sums: GradientSums) -> list[list[float]]:
-        """Compute the micro-batches that this worker claims, and sum the gradients over all workers.
-
-        Returns each micro-batch's loss, each one's weight, and for each parameter how many workers used it.
-        """
-        count, sender = assignment.count, GradientSender(sums, group)
-        # Each micro-batch has an entry of its own, so these sums are exact whoever computed what.
-        figures = torch.zeros(2 * count + len(sums.parameters), dtype=torch.float64)
-        losses = {}
-
-        def take_gradient(index: int, parameter: Tensor) -> None:
-            group.check()
-            if (gradient := parameter.grad) is not None:
-                parameter.grad = None
-                sums.add(index, gradient.detach().to_dense())
-                sender.on_gradient(index)
-
-        sums.reset(count)
-        with contextlib.ExitStack() as hooks:
-            for index, parameter in enumerate(sums.parameters):
-                parameter.grad = None
-                hook = parameter.register_post_accumulate_grad_hook(functools.partial(take_gradient, index))
-                hooks.callback(hook.remove)
-            for index, is_last in assignment.claims():
-                group.check()
-                with torch.enable_grad():
-                    loss, figures[count + index] = self._forward(assignment, index)
-                if is_last:
-                    sender.expect_last_backward()
-                if loss.requires_grad:
-                    loss.backward()
-                losses[index] = loss.detach()
-            sender.send_rest()
-            for index, loss in losses.items():
-                figures[index] = float(loss)  # late, because reading it waits for the GPU
-            figures[2 * count :] = torch.tensor(sums.used)
-            group.all_reduce(figures)
-        group.wait()
-        return [part.tolist() for part in figures.tensor_split([count, 2 * count])]
-
-    def _current_sums(self) -> GradientSums:
-        trainable = [parameter.requires_grad for parameter in self._parameters]
-        if trainable != self._trainable:  # the first step, or the loop's body has frozen or thawed something
-            self._sums, self._trainable, self._limits = None, trainable, None
-        if self._sums is None:
-            kind = ExactGradientSums if self._exact else GradientSums
-            self._sums = kind([parameter for parameter in self._parameters if parameter.requires_grad])
-        if isinstance(self._sums, ExactGradientSums):
-            self._sums.limits = self._limits = self._limits or self._sums.limits
-        return self._sums
-
     def _gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-
-    def _buffers(self) -> dict[str, Tensor]:
-        """The buffers that are state, such as BatchNorm's statistics, and not caches."""
-        if not self._has_buffers:
-            return {}
-        return {name: buffer for name, buffer in self._model.named_buffers() if name in self._saved_names}
-
-    @torch.no_grad()
-    def _restore_buffers(self) -> None:
-        for name, before in self._buffers_before.items():
-            self._model.get_buffer(name).copy_(before)
-
-    @torch.no_grad()
-    def _broadcast_buffers(self, group: Group) -> None:
-        """Give every worker the buffers of rank 0, which always has a micro-batch."""
-        if group.size == 1:
-            return
-        by_kind: dict[object, list[Tensor]] = {}
-        for buffer in self._buffers().values():
-            by_kind.setdefault((buffer.dtype, buffer.device), []).append(buffer)
-        for buffers in by_kind.values():
-            flat = torch.cat([buffer.reshape(-1) for buffer in buffers])
-            group.broadcast(flat.view(torch.uint8), 0)
-            group.wait()
-            for buffer, value in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
-                buffer.copy_(value.view(buffer.shape))
-
-    def _frozen_names(self) -> set[str]:
-        named = self._model.named_parameters(remove_duplicate=False)
-        return {name for name, parameter in named if not parameter.requires_grad}
-
-    def _check_same_model(self, state: dict[str, Any]) -> None:
-        saved, ours = state["model"], self._model.state_dict()
-        differences = [
-            *(f"{name} is not in the model" for name in saved if name not in ours),
-            *(f"{name} was not saved" for name in sorted(ours.keys() - saved.keys() - self._frozen_names())),
-            *(
-                f"{name} was {tuple(value.shape)} and is {tuple(ours[name].shape)}"
-                for name, value in saved.items()
-                if isinstance(value, Tensor) and name in ours and value.shape != ours[name].shape
-            ),
-        ]
-        if not differences and len(state["trainable"]) != len(self._parameters):
-            differences.append(f"it had {len(state['trainable'])} parameters and has {len(self._parameters)}")
-        if (state["scheduler"] is None) != (self._scheduler is None):
-            differences.append(f"it had {'no' if state['scheduler'] is None else 'a'} scheduler")
-        if differences:
-            raise ConfigError(
-                f"This run was started with another model: {'; '.join(differences[:5])}. "
-                "Build the same one, or start a run under another name."
-            )
-
-
-def _load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """torch casts each parameter's state to its dtype, which would round float32 master weights. Undo that."""
-    optimizer.load_state_dict(saved)
-    for ours, theirs in zip(optimizer.param_groups, saved.get("param_groups", ()), strict=False):
-        for parameter, key in zip(ours["params"], theirs["params"], strict=True):
-            for name, value in saved.get("state", {}).get(key, {}).items():
-                loaded = optimizer.state[parameter].get(name)
-                if isinstance(value, Tensor) and isinstance(loaded, Tensor) and loaded.dtype != value.dtype:
-                    optimizer.state[parameter][name] = value.to(loaded.device)
+        return [parameter.grad for parameter in self.state.parameters if parameter.grad is not None]

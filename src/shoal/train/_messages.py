@@ -30,6 +30,7 @@ class Schedule(msgspec.Struct):
     checkpoint_every: int | None
     checkpoint_minutes: float | None
     unit: int | None = None  # if the state is sharded, what the number of workers must be a multiple of
+    exact: bool = False  # whether every worker must have the very same bits
 
 
 class HeldShards(msgspec.Struct):
@@ -71,6 +72,7 @@ class Report(Message):
     step: int | None  # the loop step in whose body it was made
     files: StagedFiles | None
     name: str | None
+    resumed: bool = False  # Whether the function has taken the checkpoint that it was called with.
 
     @property
     def waits(self) -> bool:
@@ -93,10 +95,40 @@ class Joined(Message):
     shards: HeldShards = msgspec.field(default_factory=HeldShards)
 
 
+class Checksum(msgspec.Struct, omit_defaults=True):
+    """Of the state that a worker holds. Those who hold the same shard are replicas."""
+
+    value: int
+    shard: int = 0
+    # The rest is slower to compute, and is only sent after a `Measure`.
+    not_finite: int = 0  # how many values
+    sums: list[tuple[float, float]] | None = None  # each tensor's, and how far rounding alone could move it
+
+
 class Vote(Message):
     """The worker has this step's reduced gradients. A vote past the last step asks to end the loop."""
 
     step: int
+    checksum: Checksum | None = None  # of the weights that it has computed them with, if they have replicas
+    kept: int = 0  # how many of the step's micro-batches had been finished in an earlier group
+
+
+class Compare(Message):
+    """Before a save or an evaluation: the worker waits until its whole state is known to agree with its replicas'."""
+
+    checksum: Checksum
+
+
+class ComputedNaN(Message):
+    """Other workers have computed this one's micro-batches again, in that time, and have got finite gradients."""
+
+    lost_s: float
+
+
+class Slow(Message):
+    """For several steps, the worker has taken this many times as long as the usual one."""
+
+    pace: float
 
 
 class Left(Message):
@@ -205,6 +237,7 @@ class Plan(Message):
     placement: Placement
     donor: int | None = None  # the rank whose state is sent; None if every member has it
     receives: bool = False
+    receivers: list[int] | None = None  # The ranks that are sent live state, while the others already compute.
     threads: int = 1
     checkpoint: str | None = None
     """What the donor loads first, if nobody has live state. Of sharded state, every member loads its own shard."""
@@ -214,14 +247,19 @@ class Plan(Message):
 
 
 class Commit(Message):
-    """Every member has voted: apply the step."""
+    """Every member has voted: apply the step. It also answers a `Compare`."""
 
     save: bool = False
     regroup: bool = False
+    compare: bool = False  # Some member is to save, so all first send a `Compare`.
+
+
+class Measure(Message):
+    """The checksums differ. Send that `Vote` or `Compare` again, with the sums."""
 
 
 class Save(Message):
-    """To a worker that is `Ready`, or has `Ended` with its state: write these shards of a checkpoint now."""
+    """Write these shards of the last committed step now, even while computing the next, or after having `Ended`."""
 
     shards: list[int]
 
@@ -231,6 +269,7 @@ class Abort(Message):
 
     generation: int
     stopping: bool = False
+    differs: bool = False  # The replicas differ, so their state must not be saved.
 
 
 class Headcount(Message):
@@ -270,7 +309,7 @@ class StoreReply(Message):
 
 _SignsOfLife = Hello | Beat | Alive
 _FromAnyProcess = _SignsOfLife | Notice | Staging | Report | Retrying | Warn | Samples | Amend | Ended | StoreRequest
-_FromLoop = Ready | Joined | Vote | Left | Saved | Halt
+_FromLoop = Ready | Joined | Vote | Compare | ComputedNaN | Slow | Left | Saved | Halt
 ToController = _FromAnyProcess | _FromLoop | Scale
-_ToLoop = Plan | Commit | Save | Abort | EndLoop
+_ToLoop = Plan | Commit | Measure | Save | Abort | EndLoop
 ToWorker = Job | Enter | Headcount | Interrupt | Exit | Probe | Proceed | StoreReply | _ToLoop

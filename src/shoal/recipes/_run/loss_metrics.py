@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,8 +20,7 @@ _HELD_OUT_NAME = re.compile(r"(initial_)?eval\d*_")
 class MeteredLoss(LoopHook):
     """Wraps a loss. As a hook of the loop, it gathers the sums before a step commits, so no failure loses them.
 
-    Several workers may compute the same micro-batch, and a step may compute each twice. That affects sums and weights
-    alike, so their ratio stays the same.
+    A micro-batch may be computed more than once, and by several workers. Each counts once.
 
     Attributes:
         of_step: The metrics of the latest step.
@@ -30,30 +29,41 @@ class MeteredLoss(LoopHook):
 
     def __init__(self, loss: Loss) -> None:
         self._loss = loss
-        self._sums: list[_Sums] = []
+        self._of_micro_batches: dict[int, _Sums] = {}  # of the step
+        self._recording, self._index = self._of_micro_batches, 0
         self.of_step: dict[str, float] = {}
         self.of_evaluations: dict[int, dict[str, float]] = {}
 
     def __call__(self, logprobs: Sequence[Tensor], rows: Sequence[Row]) -> tuple[Tensor, float]:
         loss, weight, sums = _checked(self._loss(logprobs, rows))
-        self._sums.append((weight, sums))
+        self._recording[self._index] = weight, sums
         return loss, weight
 
     def before_step(self, boundary: StepBoundary) -> None:
-        self._sums, self.of_evaluations = [], {}
+        self._recording, self.of_evaluations = self._of_micro_batches, {}
+
+    def begin_micro_batch(self, index: int) -> None:
+        self._index = index
+        self._recording.pop(index, None)
+
+    def counted(self, micro_batches: Collection[int]) -> None:
+        for index in self._of_micro_batches.keys() - micro_batches:
+            del self._of_micro_batches[index]
 
     def computed(self, turn: Turn) -> None:
-        self.of_step = self._take_means(turn)
+        self.of_step = self._means(turn, self._of_micro_batches)
 
     def evaluating(self, turn: Turn) -> None:
-        self._sums = []
+        self._recording = {}
 
     def evaluated(self, turn: Turn) -> None:
-        self.of_evaluations[turn.index] = self._take_means(turn)
+        self.of_evaluations[turn.index] = self._means(turn, self._recording)
+        self._recording = self._of_micro_batches
 
-    def _take_means(self, turn: Turn) -> dict[str, float]:
-        mine, self._sums = self._sums, []
-        parts = [part for worker in turn.gather(mine, list[_Sums]) for part in worker]
+    def _means(self, turn: Turn, mine: dict[int, _Sums]) -> dict[str, float]:
+        parts = {
+            index: part for worker in turn.gather(mine, dict[int, _Sums]) for index, part in worker.items()
+        }.values()
         if not (weight := _total([weight for weight, _ in parts])):
             return {}
         names = sorted({name for _, sums in parts for name in sums})

@@ -60,6 +60,7 @@ class SwarmHook(LoopHook):
         return {**self._figures, "swarm_seconds": round(seconds, 6)}
 
     def before_step(self, boundary: StepBoundary) -> None:
+        boundary.await_state()
         boundary.next_index = self._follow_orders(boundary, to_train=True)
         self._learner.reschedule(boundary.next_index)
 

@@ -100,6 +100,7 @@ class Controller:
             self._directory.check()
             self._check_stop()
             self._reports.settle(self._reports.ledger.advance(self._group.now))
+            claim.avoid(*self._coordinator.failures.nodes_to_avoid())
             claim.want(*membership.wanted, minimum=membership.needed, unit=self._table.unit)
             actions = self._coordinator.advance(claim.room())
             for action in actions:
@@ -244,7 +245,7 @@ class Controller:
                 self._reports.reject_doubted()
             case rules.Log(event, text, warning, fields):
                 self._log(event, text, warning, step=self._status.step, **fields)
-                self._recovery.logged(event, fields.get("worker"))
+                self._recovery.logged(event, fields)
             case rules.End(state):
                 error = None if state == "failed" else self._reports.error
                 if error is None and state == "finished" and self._work.final_check:
@@ -280,6 +281,7 @@ class Controller:
             stored = self._store.latest_intact(of_loop=True)
             source = "the start" if stored is None else stored.path.name
             self._recorder.rewind(stored)
+            self._recovery.rewound(max(self._group.step - _step_of(stored), 0))
             self._coordinator.saves.restored(_step_of(stored))
         event, text = "regrouped", f"Training from {source}"
         if any(plan.hand_overs for plan in regroup.messages.values()):

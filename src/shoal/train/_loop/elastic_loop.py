@@ -1,10 +1,10 @@
 """`ElasticLoop`: training steps as transactions."""
 
 import contextlib
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -18,6 +18,7 @@ from shoal._step import (
     Group,
     GroupBroken,
     GroupOfOne,
+    ReplicatedState,
     ReplicatedStepper,
     Scheduler,
     Stepper,
@@ -25,6 +26,7 @@ from shoal._step import (
 )
 from shoal.engine import engine_collator
 from shoal.errors import ConfigError, NonFiniteLossError, ShoalError
+from shoal.train._loop.batch_digest import digest
 from shoal.train._loop.batch_source import BatchSource, Turn
 from shoal.train._loop.hooks import LoopHook, StepBoundary
 from shoal.train._loop.join_and_commit import LoopEnded, StandaloneWorker
@@ -45,7 +47,7 @@ _DEFAULT_MICRO_BATCHES = 8
 _Result = TypeVar("_Result")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Step:
     """A committed step. Apart from `seconds`, it is the same on every worker.
 
@@ -174,20 +176,18 @@ class ElasticLoop:
         self._position = 0
         self._non_finite = 0  # steps in a row
         self._ended = False
+        self._unfinished: tuple[int, int | None] | None = None  # a step whose group broke, and its batch's digest
         self._worker = StandaloneWorker()
         minutes, call = checkpoint_minutes and float(checkpoint_minutes), current_call()
-        schedule = Schedule(self._total, checkpoint_every and int(checkpoint_every), minutes)
+        schedule = Schedule(self._total, checkpoint_every and int(checkpoint_every), minutes, exact=bool(deterministic))
         self._stepper: Stepper
         if isinstance(model, nn.Module):
             assert loss_fn is not None
             self._stepper = replicated = ReplicatedStepper(
-                model,
-                optimizer,
-                scheduler,
+                ReplicatedState(model, optimizer, scheduler, include_frozen=include_frozen),
                 lambda model, batch: loss_fn(model, to_device(batch, self._stepper.device)),
                 max_grad_norm=max_grad_norm,
                 exact=deterministic,
-                include_frozen=include_frozen,
                 stepwide=loss_fn if isinstance(loss_fn, StepwideLoss) else None,
             )
             if call is not None:
@@ -237,25 +237,18 @@ class ElasticLoop:
 
     def _step(self, index: int, group: Group) -> Step:
         stepper, source, place = self._stepper, self._source, self._stepper.place(group)
-        initial_eval_loss = self._evaluate(group) if index == 0 else None
-        started, turn = time.perf_counter(), Turn(index, group, self._worker, stepper)
-        if source is None:
-            data, samples = self._data, self._order.samples(index)
-        else:
-            batch = self._call(source.batch, turn)
-            data, samples = self._batcher("batch", batch) if len(batch) else None, list(range(len(batch)))
+        with self._worker.at_rest(computing=False):
+            initial_eval_loss = self._evaluate(group) if index == 0 else None
+            started, turn = time.perf_counter(), Turn(index, group, self._worker, stepper)
+            batch: Sequence[Any] = ()
+            if source is None:
+                data, samples = self._data, self._order.samples(index)
+            else:
+                self._worker.await_state()
+                batch = self._call(source.batch, turn)
+                data, samples = self._batcher("batch", batch) if len(batch) else None, list(range(len(batch)))
         assignment = None if data is None else self._assignment(data, data.split(samples), index, group)
-        gradients = NO_GRADIENTS if assignment is None else stepper.compute_gradients(assignment, group)
-        try:
-            fault_point("reduced")
-            self._check_finite(gradients, index)
-            if source is not None:
-                self._call(source.computed, turn)
-            self._call_hooks("computed", turn)
-            self._worker.commit(index)
-        except BaseException:
-            stepper.discard_gradients()
-            raise
+        gradients = self._compute_and_commit(turn, group, assignment, batch)
 
         # The step is committed, so every worker does the rest, whatever becomes of the others.
         with self._worker.changing_state():
@@ -286,13 +279,52 @@ class ElasticLoop:
             initial_eval_loss=initial_eval_loss,
         )
 
-    def _assignment(self, data: MicroBatcher, parts: list[list[int]], seed_label: object, group: Group) -> Assignment:
-        def begin(index: int) -> None:
-            self._worker.mark_progress()
-            seed_everything(derive_seed(self._seed, seed_label, index), self._stepper.device)
+    def _compute_and_commit(
+        self, turn: Turn, group: Group, assignment: Assignment | None, batch: Sequence[Any]
+    ) -> Gradients:
+        """`batch` is the source's, if there is one. It may differ from the one in an earlier attempt at the step."""
+        unfinished, self._unfinished, gradients = self._unfinished, None, NO_GRADIENTS
+        try:
+            if assignment is not None:
+                resumes = (
+                    unfinished is not None and unfinished[1] is not None and unfinished == (turn.index, digest(batch))
+                )
+                with self._worker.at_rest(computing=True):
+                    gradients = self._stepper.compute_gradients(dataclasses.replace(assignment, resumes=resumes), group)
+            fault_point("reduced")
+            self._check_finite(gradients, turn.index)
+            if self._source is not None:
+                self._call(self._source.computed, turn)
+            mine = gradients.computed_here
+            for hook in self._hooks:
+                hook.counted(mine if mine is not None else assignment.even_share() if assignment else ())
+            self._call_hooks("computed", turn)
+            self._worker.commit(turn.index, gradients)
+        except BaseException as error:
+            self._stepper.discard_gradients()
+            if isinstance(error, GroupBroken) and assignment is not None:
+                self._unfinished = turn.index, digest(batch)
+            raise
+        return gradients
 
-        costs = [data.cost(part) for part in parts]
-        return Assignment(costs, self._stepper.place(group), begin, lambda index: data.load(parts[index]))
+    def _assignment(self, data: MicroBatcher, parts: list[list[int]], seed_label: object, group: Group) -> Assignment:
+        worker = self._worker
+
+        def begin(index: int) -> None:
+            worker.mark_progress()
+            seed_everything(derive_seed(self._seed, seed_label, index), self._stepper.device)
+            for hook in self._hooks:
+                hook.begin_micro_batch(index)
+
+        return Assignment(
+            costs=[data.cost(part) for part in parts],
+            place=self._stepper.place(group),
+            begin=begin,
+            load=lambda index: data.load(parts[index]),
+            check=lambda: worker.check(group_lost=True),
+            await_state=worker.await_state,
+            late_s=worker.late_s,
+        )
 
     def _boundary(self, group: Group) -> StepBoundary:
         return StepBoundary(self._position, group, self._worker, self._stepper, evaluate=lambda: self._evaluate(group))
@@ -310,6 +342,8 @@ class ElasticLoop:
 
     def _evaluate_committed(self, group: Group) -> float | None:
         """A committed step must be yielded even if the group breaks. A worker with the whole model then works alone."""
+        if (self._source is not None or self._eval_data is not None) and not self._worker.agrees_with_replicas():
+            return None
         with contextlib.suppress(GroupBroken):
             self._call_hooks("before_evaluation", self._boundary(group))
             with contextlib.suppress(GroupBroken):
@@ -318,6 +352,7 @@ class ElasticLoop:
         return None
 
     def _evaluate(self, group: Group, *, group_lost: bool = False) -> float | None:
+        self._worker.await_state()
         loss, turn = None, Turn(self._position, group, self._worker, self._stepper, group_lost=group_lost)
         self._call_hooks("evaluating", turn)
         if self._source is not None:

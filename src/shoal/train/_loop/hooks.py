@@ -1,6 +1,6 @@
 """How Shoal's recipes and its swarm add to `ElasticLoop`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from shoal.train._loop.batch_source import Turn
@@ -19,6 +19,10 @@ class StepBoundary(Turn):
         self.next_index, self.evaluate = self.index, evaluate
         self.group = self._group
 
+    def await_state(self) -> None:
+        """Call this before using the model or the optimizer, since a newcomer's may still be on their way."""
+        self._worker.await_state()
+
     def before_changing_weights(self) -> None:
         """Call this first, since a checkpoint that is being written may still be reading them."""
         self._worker.secure_snapshot()
@@ -32,6 +36,12 @@ class LoopHook:
 
     def before_step(self, boundary: StepBoundary) -> None:
         """Called before each attempt at a step, and before the loop ends."""
+
+    def begin_micro_batch(self, index: int) -> None:
+        """Called before this worker computes a micro-batch of a step or of an evaluation."""
+
+    def counted(self, micro_batches: Collection[int]) -> None:
+        """Called before `computed`, with this worker's part of the step. Some may be from an earlier attempt."""
 
     def computed(self, turn: Turn) -> None:
         """Called when the gradients are ready, before the step is committed."""

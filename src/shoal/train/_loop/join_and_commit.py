@@ -6,27 +6,34 @@ import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 from torch import Tensor
 
 from shoal._base import fault_point
-from shoal._step import Group, GroupBroken, GroupOfOne
+from shoal._step import Gradients, Group, GroupBroken, GroupOfOne, checksum_of, measure
 from shoal._supervision import Raised, describe_error
 from shoal.errors import CheckpointError, NonFiniteLossError, ShoalError, UsageError
 from shoal.train import _messages as m
 from shoal.train._loop.checkpoint_files import Snapshot
 from shoal.train._loop.randomness import fixed_threads
 from shoal.train._loop.state_transfer import State
+from shoal.train._loop.urgent_saver import UrgentSaver
 from shoal.train._worker import FunctionCall
 
 GetPosition = Callable[[], State]
 SetPosition = Callable[[State], None]
 
+_SLOW_PACE, _SLOW_STEPS = 1.5, 5
+
 
 class LoopEnded(Exception):
     """Another worker has broken out of the loop."""
+
+
+class _StepGivenUp(GroupBroken):
+    """The worker leaves its group of its own accord, since it has to save and cannot do so where it is."""
 
 
 class StandaloneWorker:
@@ -36,6 +43,11 @@ class StandaloneWorker:
     """
 
     group: Group = GroupOfOne()
+
+    @property
+    def late_s(self) -> float:
+        """How long `await_state` may take."""
+        return 0.0
 
     def looping(self) -> AbstractContextManager[None]:
         """The loop is iterated within this context."""
@@ -50,13 +62,24 @@ class StandaloneWorker:
         return contextlib.nullcontext()
 
     def between_steps(self) -> None:
-        """Do what the last commit asked for. After this, the worker is in a group and has its state."""
+        """Do what the last commit asked for. After this, the worker is in a group and knows the step."""
+
+    def await_state(self) -> None:
+        """Call this before using the model. A newcomer's state may still be on its way."""
+
+    def at_rest(self, *, computing: bool) -> AbstractContextManager[None]:
+        """In this block the state is that of the last commit, until `secure_snapshot`. So a thread may save it."""
+        return contextlib.nullcontext()
 
     def on_group_broken(self, error: GroupBroken) -> None:
         raise error
 
-    def commit(self, step: int) -> None:
+    def commit(self, step: int, gradients: Gradients) -> None:
         """Return if every worker may apply this step. Raises `GroupBroken` if none may."""
+
+    def agrees_with_replicas(self) -> bool:
+        """Every worker must call this. If their states differ, all get False, and the group is aborted."""
+        return True
 
     def finish(self, steps: int) -> None:
         """Save the final state, and agree that the loop is over."""
@@ -69,7 +92,7 @@ class StandaloneWorker:
         raise error
 
     def secure_snapshot(self) -> None:
-        """After this, a checkpoint that is being written no longer reads the live state."""
+        """After this, nothing that is being saved or sent reads the live state any more."""
 
     def mark_progress(self) -> None:
         pass
@@ -103,6 +126,8 @@ class TrainerWorker(StandaloneWorker):
         self._saved_at_break: m.Saved | None = None
         self._consistent_at_break = False
         self._loop_raised = False
+        self._saver = UrgentSaver(self._controller, lambda shards: self._save(shards, background=False))
+        self._slow_steps = 0  # in a row
 
     @contextlib.contextmanager
     def looping(self) -> Iterator[None]:
@@ -139,27 +164,50 @@ class TrainerWorker(StandaloneWorker):
     def between_steps(self) -> None:
         self._call.step, self._consistent_version = None, self._weights_version()
         commit, self._last_commit = self._last_commit, m.Commit()
-        if commit.save:
+        agrees = not commit.compare or self.agrees_with_replicas()
+        if commit.save and agrees:
             self._save(self._shards.held, background=True)
+        elif commit.save:
+            self._controller.send(m.Saved(self._steps_held or 0, None, "The workers' states differ.", self._shards))
         if commit.regroup:
             self._regroup()
         else:
             self.check(group_lost=False)
 
-    def on_group_broken(self, error: GroupBroken) -> None:
-        self._last_commit, self._group_error = m.Commit(regroup=True), str(error)
+    @contextlib.contextmanager
+    def at_rest(self, *, computing: bool) -> Iterator[None]:
+        self._controller.pulse.in_known_work = computing
+        if self._steps_held is not None:
+            self._saver.allow()
+        try:
+            yield
+        finally:
+            self._controller.pulse.in_known_work = False
+            self._saver.forbid()
 
-    def commit(self, step: int) -> None:
+    def on_group_broken(self, error: GroupBroken) -> None:
+        self._last_commit = m.Commit(regroup=True)
+        self._group_error = None if isinstance(error, _StepGivenUp) else str(error)
+
+    def commit(self, step: int, gradients: Gradients) -> None:
         self.secure_snapshot()
-        self._last_commit = self._vote(step)
+        if gradients.own_nan_s is not None:
+            self._controller.send(m.ComputedNaN(gradients.own_nan_s))
+        self._slow_steps = self._slow_steps + 1 if gradients.pace >= _SLOW_PACE else 0
+        if self._slow_steps == _SLOW_STEPS:
+            self._controller.send(m.Slow(gradients.pace))
+        self._last_commit = self._vote(lambda checksum: m.Vote(step, checksum, gradients.kept), whole=False)
         self._steps_held, self._call.step = step + 1, step
 
     def finish(self, steps: int) -> None:
+        self.await_state()
+        if self._has_replicas:
+            self._vote(m.Compare, whole=True)
         if self._writes_final_checkpoint() and self._saved_step != steps:
             if name := self._not_finite():  # the code after the loop must not export such weights
                 raise NonFiniteLossError(f"After the last step, {name} is not finite. Lower the learning rate.")
             self._save(self._shards.held, background=False)
-        self._vote(steps)
+        self._vote(lambda _: m.Vote(steps), whole=None)
         # Libraries that see a process group expect every rank to call them. But an engine needs it to export the model.
         if not self._call.job.process_group and self._schedule.unit is None:
             self._call.leave_group()
@@ -168,6 +216,8 @@ class TrainerWorker(StandaloneWorker):
         controller = self._controller
         if (controller.stopping or controller.interrupted) if group_lost else controller.aborted:
             raise GroupBroken("the group was aborted")
+        if not (group_lost or self._saver.is_allowed) and self._call.step is None and controller.has(m.Save):
+            raise _StepGivenUp  # as while the state is offloaded
 
     def halt(self, error: ShoalError) -> NoReturn:
         self._controller.send(m.Halt(describe_error(error)))
@@ -208,12 +258,31 @@ class TrainerWorker(StandaloneWorker):
         self._saved_at_break = None
         self._controller.send(msgspec.structs.replace(saved, troubled=True))
 
-    def _vote(self, step: int) -> m.Commit:
-        self._controller.send(m.Vote(step))
-        fault_point("voted")
-        if (commit := self._controller.expect(m.Commit, unless=lambda: self._controller.aborted)) is None:
-            raise GroupBroken("the group was aborted")
-        return commit
+    @property
+    def _has_replicas(self) -> bool:
+        return self.group.size > self._shards.of
+
+    def _vote(self, ballot: Callable[[Any], m.Vote | m.Compare], *, whole: bool | None) -> m.Commit:
+        """`ballot` makes the message from a checksum: of the `whole` state, of the weights, or with None of nothing."""
+        tensors = self._compared_tensors(whole=whole) if whole is not None and self._has_replicas else None
+        checksum = None if tensors is None else m.Checksum(checksum_of(tensors), self._shards.held[0])
+        while True:
+            self._controller.send(message := ballot(checksum))
+            fault_point("voted" if isinstance(message, m.Vote) else "comparing")
+            answer = self._controller.expect(m.Commit, m.Measure, unless=lambda: self._controller.aborted)
+            if isinstance(answer, m.Commit):
+                return answer
+            if answer is None or tensors is None or checksum is None:
+                raise GroupBroken("the group was aborted")
+            checksum.not_finite, checksum.sums = measure(tensors, exact=self._schedule.exact)
+
+    def agrees_with_replicas(self) -> bool:
+        try:
+            if self._has_replicas:
+                self._vote(m.Compare, whole=True)
+        except GroupBroken:  # If only a worker was lost, a save or an evaluation is worth more than the comparison.
+            return not self._controller.has_differed
+        return True
 
     def _regroup(self) -> None:
         controller = self._controller
@@ -228,8 +297,11 @@ class TrainerWorker(StandaloneWorker):
             with self.changing_state():
                 self._join(plan)
             if plan.hand_overs is None:
-                controller.send(m.Joined(self._shards))
+                self._announce_join(plan)
                 return
+
+    def _announce_join(self, plan: m.Plan) -> None:
+        self._controller.send(m.Joined(self._shards))
 
     def _join(self, plan: m.Plan) -> None:
         """Move to the plan's group, and get the state."""
@@ -246,6 +318,10 @@ class TrainerWorker(StandaloneWorker):
     def _not_finite(self) -> str | None:
         """The name of a weight that training has made NaN or infinite, if there is one."""
         raise NotImplementedError
+
+    def _compared_tensors(self, *, whole: bool) -> list[Tensor]:
+        """What must be the same on every replica: the weights, or with `whole` the optimizer's state too."""
+        return []
 
     def _take_snapshot(self, shards: list[int], *, training_goes_on: bool) -> Snapshot:
         raise NotImplementedError
@@ -306,6 +382,7 @@ class TrainerWorker(StandaloneWorker):
         self._saved_step, saved.files = saved.step, stage.staged
 
     def secure_snapshot(self) -> None:
+        self._saver.forbid()
         snapshot, self._snapshot = self._snapshot, None
         if snapshot is not None:
             snapshot.secure()

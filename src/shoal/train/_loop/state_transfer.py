@@ -16,6 +16,7 @@ from shoal.errors import ConfigError
 
 State = dict[str, Any]
 
+_BYTES_PER_S = 0.5e9
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
 
@@ -55,8 +56,8 @@ def _visit(value: Any, where: str, convert: Callable[[Tensor], Any]) -> Any:
     )
 
 
-def send_state(state: State, group: Group) -> None:
-    """Broadcast this worker's state. Every other worker calls `receive_state`.
+def start_sending(state: State, group: Group) -> None:
+    """Broadcast this worker's state to the `IncomingState` of the others. It must not change until `group.wait()`.
 
     First goes a header, in which each tensor is replaced by one that has no data. Then go the tensors, in order.
     """
@@ -69,29 +70,39 @@ def send_state(state: State, group: Group) -> None:
     skeleton, header = map_tensors(state, set_aside), io.BytesIO()
     torch.save((skeleton, [tensor.device.type != "cpu" for tensor in tensors]), header)
     _broadcast(torch.tensor([header.tell()]), group, group.rank)
-    _broadcast(torch.frombuffer(header.getbuffer(), dtype=torch.uint8), group, group.rank)
+    _broadcast(torch.frombuffer(bytearray(header.getbuffer()), dtype=torch.uint8), group, group.rank)
     for tensor in tensors:
         _broadcast(tensor, group, group.rank)
         fault_point("giving")
 
 
-def receive_state(group: Group, donor: int, device: torch.device, *, keep: bool) -> State:
-    """The donor's state, in new tensors, so that a broken transfer changes nothing. Without `keep`, only relay it."""
-    size = _broadcast(torch.zeros(1, dtype=torch.int64), group, donor)
-    header = _broadcast(torch.empty(int(size), dtype=torch.uint8), group, donor)
-    skeleton, on_device = torch.load(io.BytesIO(header.numpy().tobytes()), weights_only=True)
-    devices = (device if flag else "cpu" for flag in on_device)
+class IncomingState:
+    """The donor's state, in new tensors, so that a broken transfer changes nothing.
 
-    def receive(layout: Tensor) -> Tensor | None:
-        tensor = _broadcast(torch.empty_like(layout, device=next(devices)), group, donor)
-        fault_point("taking")
-        return tensor if keep else None
+    Attributes:
+        state: Its tensors have their values only once `group.wait()` has returned. The rest is there at once.
+        late_s: A cautious guess of how long the tensors take.
+    """
 
-    return map_tensors(skeleton, receive)
+    def __init__(self, group: Group, donor: int, device: torch.device) -> None:
+        size = _broadcast(torch.zeros(1, dtype=torch.int64), group, donor)
+        group.wait()
+        header = _broadcast(torch.empty(int(size), dtype=torch.uint8), group, donor)
+        group.wait()
+        skeleton, on_device = torch.load(io.BytesIO(header.numpy().tobytes()), weights_only=True)
+        devices = (device if flag else "cpu" for flag in on_device)
+        self.group, self.late_s = group, 0.0
+
+        def receive(layout: Tensor) -> Tensor:
+            tensor = _broadcast(torch.empty_like(layout, device=next(devices)), group, donor)
+            self.late_s += tensor.nbytes / _BYTES_PER_S
+            fault_point("taking")
+            return tensor
+
+        self.state = map_tensors(skeleton, receive)
 
 
 def _broadcast(tensor: Tensor, group: Group, source: int) -> Tensor:
     if tensor.numel():
         group.broadcast(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8), source)
-        group.wait()
     return tensor

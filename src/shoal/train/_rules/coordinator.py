@@ -1,6 +1,7 @@
 """Takes a run's events and returns the controller's actions. It decides when a step commits and when the run ends.
 
-`MembershipRules` decides who is in the group, `FailureRules` what has failed, and `SaveRules` what is stored.
+`MembershipRules` decides who is in the group, `FailureRules` what has failed, `CorruptionRules` whose state is wrong,
+and `SaveRules` what is stored.
 """
 
 import math
@@ -9,9 +10,11 @@ from shoal._supervision import Failure, ProgressTimer, Raised, Watchdog
 from shoal.train import _messages as m
 from shoal.train._config import FailureConfig
 from shoal.train._rules.actions import Action, End, Send
+from shoal.train._rules.corruption import CorruptionRules
 from shoal.train._rules.failures import FailureRules
 from shoal.train._rules.group_state import NOTICE_S, UNWIND_GRACE_S, GroupState, Phase
 from shoal.train._rules.membership import MembershipRules
+from shoal.train._rules.plain_position import PlainPosition
 from shoal.train._rules.saving import SaveRules
 from shoal.train._rules.shard_holders import shard_sources
 from shoal.train._rules.worker_table import State, Worker, WorkerTable
@@ -25,6 +28,8 @@ class Coordinator:
         self.group = GroupState(table, has_checkpoint=has_checkpoint)
         self.saves = SaveRules(self.group)
         self.failures = FailureRules(self.group, config)
+        self.corruption = CorruptionRules(self.group, self.failures)
+        self._position = PlainPosition()
         self.membership = MembershipRules(self.group, self.saves)
 
     def added(self, workers: list[tuple[str, str, Watchdog]]) -> None:
@@ -41,6 +46,7 @@ class Coordinator:
         worker = self.table.workers[name]
         if worker.leave_by is None and worker.state is not State.LEAVING:
             self.group.log("worker_draining", f"{worker} has notice to leave.", worker)
+        worker.noticed_at = min(worker.noticed_at, self.group.now)
         worker.leave_by = min(self.group.now + seconds, math.inf if worker.leave_by is None else worker.leave_by)
 
     def exited(self, name: str, failure: Failure | None) -> None:
@@ -54,14 +60,15 @@ class Coordinator:
         member = name in self.table.members
         match message:  # The messages of every step come first, for speed.
             case m.Vote() if member and group.phase is Phase.STEPPING:
-                group.votes.add(name)
+                group.votes[name] = message.checksum
                 if len(group.votes) == len(self.table.members):
-                    self._commit(message.step)
+                    checksums, group.votes = {name: one for name, one in group.votes.items() if one}, {}
+                    if self.corruption.accept(checksums, may_align=True):
+                        self._commit(message.step)
             case m.Report():
                 worker.retrying = False
                 if message.step is None and member and not group.aborted:
-                    self.failures.progressed(None)
-                    group.progress.steady |= group.schedule is None
+                    self._on_report(worker, message)
             case m.Hello():
                 worker.state = State.IDLE
             case m.Beat():
@@ -73,22 +80,35 @@ class Coordinator:
             case m.Ready() if worker.state is State.RUNNING:
                 self._on_ready(worker, message)
             case m.Joined(shards) if member:
-                worker.joined, worker.holds, worker.shards = True, group.step, shards
+                worker.joined, worker.holds, worker.shards, worker.outdated = True, group.step, shards, False
                 group.joining.discard(name)
                 group.progress = ProgressTimer(group.now, steady=not group.joining)
+            case m.Compare(checksum) if member and group.in_loop and not group.aborted:
+                group.comparisons[name] = checksum
+                if len(group.comparisons) == len(self.table.members):
+                    checksums, group.comparisons = group.comparisons, {}
+                    if self.corruption.accept(checksums, may_align=False):
+                        group.tell_members(m.Commit())
+            case m.ComputedNaN(lost_s):
+                self.corruption.computed_nan(worker, lost_s)
+            case m.Slow(pace) if not worker.is_known_slow:
+                worker.is_known_slow = True
+                text = f"{worker} takes {pace:g} times as long as the others, and is dealt less of each step."
+                group.log("worker_slow", text, worker, cause="slow", pace=pace)
             case m.Left() if member:
                 group.progress = ProgressTimer(group.now)
             case m.Saved() | m.Retrying():
                 self.saves.heard(worker, message)
             case m.Ended(error, holds, shards, spoiled):
                 self.saves.nothing_to_save |= spoiled
-                if holds is not None:
+                if holds is not None and not worker.outdated:
                     worker.raised_at, worker.holds, worker.shards = holds, holds, shards
                 self._on_ended(worker, error)
 
     def checkpointed(self, *, whole: bool = True) -> None:
         """A reported checkpoint has been published. The function is only interrupted at one that is `whole`."""
         self.group.has_checkpoint, self.saves.write_error = True, None
+        self._position.checkpointed()
         if whole and self.awaits_checkpoint:
             self.group.abort()
 
@@ -100,6 +120,7 @@ class Coordinator:
         """Save what can be saved, and end."""
         if not (group := self.group).stopping:
             savable = group.has_checkpoint or group.schedule is not None
+            group.stop_asked_at = group.now
             group.stop_by = group.now + (NOTICE_S if savable else UNWIND_GRACE_S)
             self.saves.nothing_to_save = not shard_sources(list(self.table.members.values()))
 
@@ -119,6 +140,7 @@ class Coordinator:
         group = self.group
         self.failures.check()
         self._check_notices()
+        self.saves.check_notices()
         self._check_stop()
         if not self.failures.undecided:
             if group.phase is Phase.PLAIN and all(worker.returned for worker in self.table.members.values()):
@@ -128,13 +150,24 @@ class Coordinator:
         actions, group.actions = group.actions, []
         return actions
 
+    def _on_report(self, worker: Worker, report: m.Report) -> None:
+        if self.group.schedule is not None:  # Only steps take a loop further.
+            self.failures.progressed(-1)
+            return
+        position, is_further = self._position.reported(worker, report, self.group.generation)
+        self.failures.progressed(position)
+        if is_further:
+            self.failures.progressed(None)
+        self.group.progress.steady = True
+
     def _on_ready(self, worker: Worker, ready: m.Ready) -> None:
         group = self.group
         worker.state, worker.watchdog.kill_at = State.READY, math.inf
-        worker.holds, worker.shards = ready.holds, ready.shards
+        worker.holds, worker.shards = None if worker.outdated else ready.holds, ready.shards
         is_first, group.schedule = group.schedule is None, ready.schedule
         if is_first:
             group.phase = Phase.REGROUPING
+            self.failures.loop_found()
             if refusal := self.table.require_multiples(ready.schedule.unit or 1):
                 group.fail(Failure("crashed", refusal))
             for member in self.table.members.values():
@@ -142,6 +175,8 @@ class Coordinator:
                     self._skipped_loop(member)
         elif ready.error is not None and group.in_loop:
             self.failures.suspect(Failure("crashed", f"A collective failed on {worker}: {ready.error}"))
+        elif group.phase is Phase.STEPPING and worker.name in self.table.members:  # It has left the step to save.
+            group.abort()
 
     def _on_ended(self, worker: Worker, error: Raised | None) -> None:
         was_interrupted = worker.state is State.UNWINDING
@@ -164,7 +199,6 @@ class Coordinator:
     def _commit(self, step: int) -> None:
         group = self.group
         assert group.schedule is not None
-        group.votes.clear()
         if step >= group.schedule.total_steps:
             group.tell_members(m.Commit())
             self._leave_loop()
@@ -173,10 +207,11 @@ class Coordinator:
         group.step = step + 1
         members = list(self.table.members.values())
         grows = len(self.table.in_state(State.READY)) >= self.table.unit
-        regroup = grows or group.stopping or any(worker.leave_by is not None for worker in members)
+        regroup = grows or group.stopping or any(one.leave_by is not None or one.outdated for one in members)
         if writers := shard_sources(members) if self.saves.is_due(group.schedule) else {}:
             self.saves.ordered(writers)
-        group.actions += [Send(worker.name, m.Commit(worker in writers, regroup)) for worker in members]
+        compare = bool(writers) and len(members) > members[0].shards.of
+        group.actions += [Send(worker.name, m.Commit(worker in writers, regroup, compare)) for worker in members]
         if regroup:
             group.phase = Phase.REGROUPING
 

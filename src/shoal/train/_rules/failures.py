@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter
 
-from shoal._supervision import Failure, FailureBudget, HangLimit, ProgressTimer, Pulse, Raised
+from shoal._supervision import Failure, FailureBudget, HangLimit, NodeHealth, ProgressTimer, Pulse, Raised
 from shoal.train import _messages as m
 from shoal.train._config import FailureConfig
 from shoal.train._rules.actions import Kill, Reject
@@ -11,6 +11,7 @@ from shoal.train._rules.group_state import UNWIND_GRACE_S, GroupState, Phase
 from shoal.train._rules.worker_table import State, Worker
 
 _REMINDER_S = 60.0
+_LONGEST_BACKOFF_S = 300.0
 
 
 @dataclasses.dataclass
@@ -29,6 +30,9 @@ class FailureRules:
         self._limit = HangLimit(config.step_timeout_s)
         self._suspicion: _Suspicion | None = None
         self._reminded_at = 0.0
+        self._nodes = NodeHealth()
+        self._working_generation = 0  # the last that has made progress
+        self._failed_newcomers = 0  # in a row
         self.doubts_checkpoint = False
         """The latest checkpoint may lack a lost rank's files. Until there is progress, a missing file is its fault."""
 
@@ -36,6 +40,16 @@ class FailureRules:
     def undecided(self) -> bool:
         """Whether it is still unknown if an error counts."""
         return self._suspicion is not None
+
+    def nodes_to_avoid(self) -> tuple[frozenset[str], frozenset[str]]:
+        """The arguments of `Claim.avoid`. A run below its minimum takes any node in the end."""
+        barred = self._nodes.barred(self._group.now)
+        is_short = barred and len(self._table.staying()) < self._table.minimum
+        return frozenset() if is_short else barred, self._nodes.last_resort()
+
+    def loop_found(self) -> None:
+        """A loop tells of each micro-batch, so a hang shows even in its first step."""
+        self._limit.got_further()
 
     def beat(self, worker: Worker, pulse: Pulse) -> None:
         if worker.watchdog.beat(pulse, self._limit):
@@ -53,6 +67,12 @@ class FailureRules:
             self._limit.got_further()
         self.doubts_checkpoint = False
         self._restart_timer()
+        if self._working_generation != self._group.generation:
+            self._working_generation = self._group.generation
+            for worker in self._table.members.values():
+                self._nodes.worked(worker.node, worker.started_at)
+                self._failed_newcomers *= worker.has_worked
+                worker.has_worked = True
 
     def _restart_timer(self) -> None:
         group = self._group
@@ -101,10 +121,29 @@ class FailureRules:
         group.log("worker_lost", failure.text, worker, warning=True, out_of_memory=failure.out_of_memory, cause=cause)
         if failure.out_of_memory or not member:
             self._table.delay_replacements()
-        if not member and group.phase is Phase.STEPPING and self._config.max_failures is None:
-            return  # The members are at work, however long their step takes.
+        may_be_its_node = self._may_be_its_node(worker)
+        self._hold_against(worker, failure)
+        members_work = not member and group.phase is Phase.STEPPING  # however long their step takes
+        if self._config.max_failures is None and (members_work or may_be_its_node):
+            return
         if not same_incident and not self._budget.belongs_to_last(failure, group.now, worker.started_at):
             self._charge(failure, None)
+
+    def _may_be_its_node(self, lost: Worker) -> bool:
+        """Whether it never got going, on a node that has not had its chance yet, while workers elsewhere are well."""
+        elsewhere = (one.has_worked and one.node != lost.node for one in self._table.members.values())
+        return not lost.has_worked and lost.node not in self._nodes.last_resort() and any(elsewhere)
+
+    def _hold_against(self, worker: Worker, failure: Failure) -> None:
+        """Keep new workers away from a node where they fail. If they fail anywhere, ask for them ever more rarely."""
+        group = self._group
+        if text := self._nodes.failed(worker.node, failure, group.now, worker.started_at):
+            group.log("node_avoided", text, warning=True, cause="bad_node", node=worker.node)
+        if not worker.has_worked and worker.started_at >= self._table.grow_after:
+            backoff_s = min(2.0 ** min(self._failed_newcomers - 1, 30), _LONGEST_BACKOFF_S) * bool(
+                self._failed_newcomers
+            )
+            self._failed_newcomers, self._table.grow_after = self._failed_newcomers + 1, group.now + backoff_s
 
     def check(self) -> None:
         """Act on the time that has passed."""
@@ -118,7 +157,7 @@ class FailureRules:
         group = self._group
         for worker in self._table.workers.values():
             if group.now >= worker.watchdog.frozen_at:
-                self._evict(worker, worker.watchdog.frozen_failure())
+                self.evict(worker, worker.watchdog.frozen_failure())
             elif group.now >= worker.watchdog.kill_at:
                 if worker.state is not State.LEAVING:
                     self._log_eviction(worker)
@@ -130,23 +169,24 @@ class FailureRules:
 
     def _log_eviction(self, worker: Worker) -> None:
         text, stack = f"{worker} did not stop when told, and was evicted.", worker.watchdog.stack
-        if worker.hung_s is None:
+        if worker.hung_since is None:
             self._group.log("worker_evicted", text, worker, stack=stack)
         else:
-            text = f"{worker} hung for {worker.hung_s:.0f} s, and was evicted. It was at:\n{stack}"
-            self._group.log("worker_evicted", text, worker, warning=True, stack=stack, cause="hung")
+            hung_s = round(self._group.now - worker.hung_since, 1)
+            text = f"{worker} hung for {hung_s:.0f} s, and was evicted. It was at:\n{stack}"
+            self._group.log("worker_evicted", text, worker, warning=True, stack=stack, cause="hung", hung_s=hung_s)
+            self._hold_against(worker, Failure("hung", text))
 
     def _check_progress(self) -> None:
         group, limit = self._group, self._limit
         for newcomer in self._table.non_members():
             if newcomer.state is State.RUNNING and limit.is_reached(newcomer.watchdog.progress, group.now):
                 text = f"was evicted for not reaching the loop in time. It was at:\n{newcomer.watchdog.stack.rstrip()}"
-                self._evict(newcomer, Failure("hung", text))
+                self.evict(newcomer, Failure("hung", text))
         if not limit.is_reached(group.progress, group.now):
             return
         running = [worker for worker in self._table.members.values() if worker.state is State.RUNNING]
-        # A disk may be silent for long, so a save gets as much time as a start.
-        timer = ProgressTimer(group.progress.at, group.progress.steady and not self._is_saving())
+        timer = ProgressTimer(group.progress.at, group.progress.steady and not self._may_take_long())
         if running and limit.is_reached(timer, group.now):
             # It is unknown who holds up whom. Workers that only wait for a peer answer the abort, and the others go.
             text = f"No progress was made for {limit.describe(timer)}."
@@ -155,13 +195,15 @@ class FailureRules:
             limit.evicted()
             self.suspect(Failure("hung", text + stacks))
             for worker in running:
-                worker.hung_s = group.now - timer.at
+                worker.hung_since = timer.at
                 worker.watchdog.kill_at = min(worker.watchdog.kill_at, group.now + UNWIND_GRACE_S)
 
-    def _is_saving(self) -> bool:
+    def _may_take_long(self) -> bool:
+        """Nothing has been learnt before the first step, and a disk may be silent for long in a save."""
         group = self._group
+        is_first = not self._working_generation and self._config.step_timeout_s is None
         at_end = group.schedule is not None and group.step >= group.schedule.total_steps
-        return at_end or any(worker.pending_saves for worker in self._table.members.values())
+        return is_first or at_end or any(worker.pending_saves for worker in self._table.members.values())
 
     def _warn_of_silence(self) -> None:
         """The limit may be far off, or unknown as yet."""
@@ -197,10 +239,11 @@ class FailureRules:
             group.fail(failure, reason)
         elif raiser is not None:
             group.log("worker_failed", failure.text, raiser, warning=True, cause=failure.kind)
+            self._hold_against(raiser, failure)
             if self._table.listens_to(raiser.name):
                 group.dismiss(raiser)  # The process itself may be what is wrong, so a fresh one replaces it.
 
-    def _evict(self, worker: Worker, failure: Failure) -> None:
+    def evict(self, worker: Worker, failure: Failure) -> None:
         self.lose(worker, failure)
         self._group.actions.append(Kill(worker.name))
 

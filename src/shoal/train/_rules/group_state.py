@@ -4,6 +4,7 @@ A *generation* is one group of workers with fixed ranks. Its workers are the *me
 """
 
 import enum
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -36,13 +37,15 @@ class GroupState:
         self.schedule: m.Schedule | None = None  # set once the function turns out to run an `ElasticLoop`
         self.starved = False  # The run is below its minimum, and the cluster has refused it more workers.
         self.stop_by: float | None = None  # set once the run is stopping
+        self.stop_asked_at = math.inf
         self.failure: End | None = None  # set if it is stopping because it has failed
         self.save_owed = False  # A worker was lost before it had written its checkpoint.
         # The rest describe the present generation.
         self.aborted = False
         self.lost: set[int] = set()  # ranks
         self.progress = ProgressTimer()
-        self.votes: set[str] = set()
+        self.votes: dict[str, m.Checksum | None] = {}
+        self.comparisons: dict[str, m.Checksum] = {}
         self.joining: set[str] = set()  # the members that do not have the state yet
         self._open = False
 
@@ -68,16 +71,17 @@ class GroupState:
         self.phase, self.progress = phase, ProgressTimer(self.now)
         self.generation += 1
         self._open, self.aborted, self.lost = True, False, set()
+        self.votes, self.comparisons = {}, {}
         for worker in self.table.members.values():
-            worker.state, worker.hung_s = State.RUNNING, None
+            worker.state, worker.hung_since = State.RUNNING, None
         return placements
 
-    def abort(self) -> None:
-        """Break off the present generation."""
+    def abort(self, *, differs: bool = False) -> None:
+        """Break off the present generation. `differs` is as in `Abort`."""
         if self.phase is Phase.PLAIN:
             self.interrupt_all()
         elif self.in_loop and not self.aborted:
-            self.tell_members(m.Abort(self.generation, self.stopping))
+            self.tell_members(m.Abort(self.generation, self.stopping, differs))
             self.phase = Phase.REGROUPING
         self.aborted = True
 
@@ -108,6 +112,7 @@ class GroupState:
         """The worker is about to call the function."""
         worker.state, worker.watchdog.progress.at = State.RUNNING, self.now
         worker.holds, worker.raised_at, worker.joined, worker.returned = None, None, False, False
+        worker.outdated, worker.reports = False, 0
 
     def mark_lost(self, member: Worker) -> None:
         assert member.rank is not None

@@ -94,6 +94,9 @@ class MembershipRules:
                 return  # Workers with notice stay for as long as they have the only copy.
         if group.sharded and not sources and any(worker.pending_saves for worker in ready):
             return  # The checkpoint that they are writing may yet be whole.
+        if not sources and any(worker.outdated for worker in ready):
+            group.interrupt_all()  # With no checkpoint, only the function can make the state that the run began with.
+            return
         if hands_over:
             self._hand_over(sources, next_group)
             return
@@ -122,10 +125,12 @@ class MembershipRules:
         members = [worker for worker in workers if worker.name in self._table.members]
         holders = set(() if layout is None else holders_of(layout, members))
         placements = group.begin(Phase.STEPPING, workers)
-        group.votes, group.joining = set(), set(placements)
+        group.joining = set(placements)
         donor = None if len(holders) == len(workers) else 0 if first is None else first.rank
-        plans = {}
-        for name, worker in self._table.members.items():
-            receives = worker not in holders and worker.rank != donor
-            plans[name] = m.Plan(group.generation, placements[name], donor, receives, layout=layout)
+        ranks = [rank for rank, one in enumerate(self._table.members.values()) if one not in holders and rank != donor]
+        receivers, receiving = ranks if sources and ranks and not group.sharded else None, set(ranks)
+        plans = {
+            name: m.Plan(group.generation, placement, donor, placement.rank in receiving, receivers, layout=layout)
+            for name, placement in placements.items()
+        }
         group.actions.append(Regroup(plans, restore=not sources))

@@ -1,7 +1,7 @@
 """Times each phase from a failure or a resize to the next progress, for the "recovered" event."""
 
-from collections.abc import Callable, Iterable
-from typing import Literal
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
 
 import msgspec
 
@@ -12,6 +12,8 @@ FAILURES = ("worker_lost", "worker_failed", "worker_evicted", "group_failed")
 
 class Recovery(msgspec.Struct):
     cause: Literal["failure", "resize"]
+    steps_replayed: int
+    micro_batches_kept: int
     detect_s: float
     regroup_s: float
     hand_over_s: float
@@ -31,24 +33,32 @@ class RecoveryTimer:
         self._heard: dict[str, float] = {}  # each member's last sign of life
         self._marks: list[float] = []  # the start, and the end of each phase so far
         self._failed = False
+        self._replayed = self._kept = 0
 
     def heard(self, worker: str, message: m.Message, all_joined: bool) -> None:
         if worker in self._heard:
             self._heard[worker] = self._clock()
         if isinstance(message, m.Joined) and all_joined and len(self._marks) == 3:
             self._marks.append(self._clock())
+        elif isinstance(message, m.Vote):
+            self._kept = message.kept
+
+    def rewound(self, steps: int) -> None:
+        """The run has gone back by this many steps."""
+        self._replayed += steps
 
     def sent(self, message: m.Message) -> None:
         """A resize starts with the message that ends the generation."""
         if message.regroup if isinstance(message, m.Commit) else isinstance(message, m.Abort | m.Interrupt):
             self._marks = self._marks[:2] or [self._clock()] * 2
 
-    def logged(self, event: str, worker: str | None) -> None:
-        if event in FAILURES and (worker is None or worker in self._heard):
+    def logged(self, event: str, fields: Mapping[str, Any]) -> None:
+        is_failure, worker = event in FAILURES or fields.get("cause") == "corrupt", fields.get("worker")
+        if is_failure and (worker is None or worker in self._heard):
             now = self._clock()
-            since = now if worker is None else self._heard.pop(worker)
+            since = min(now if worker is None else self._heard.pop(worker), now - fields.get("hung_s", 0))
             # A second failure on the way prolongs the regrouping.
-            self._marks = self._marks[:2] if self._failed else [min([since, *self._marks[:1]]), now]
+            self._marks = [min([since, *self._marks[:1]]), self._marks[1] if self._failed else now]
             self._failed = True
 
     def regrouped(self, members: Iterable[str]) -> None:
@@ -63,4 +73,5 @@ class RecoveryTimer:
         start, detected, regrouped, joined = [*self._marks, self._marks[-1]][:4]
         now, failed, self._marks, self._failed = self._clock(), self._failed, [], False
         spans = detected - start, regrouped - detected, joined - regrouped, now - joined, now - start
-        return Recovery("failure" if failed else "resize", *(round(seconds, 4) for seconds in spans))
+        replayed, self._replayed = self._replayed, 0
+        return Recovery("failure" if failed else "resize", replayed, self._kept, *(round(one, 4) for one in spans))

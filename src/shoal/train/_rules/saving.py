@@ -9,10 +9,11 @@ from shoal.errors import CheckpointError
 from shoal.train import _messages as m
 from shoal.train._rules.actions import End, Send
 from shoal.train._rules.group_state import GroupState
-from shoal.train._rules.shard_holders import ShardsByWorker
+from shoal.train._rules.shard_holders import ShardsByWorker, shard_sources
 from shoal.train._rules.worker_table import State, Worker
 
 _RETRY_S = 30.0  # between saves that fail while the run waits for workers
+_STEP_GRACE_S = 0.5  # After a notice, the step under way has this long to commit before the last one is saved.
 
 
 class SaveRules:
@@ -35,6 +36,7 @@ class SaveRules:
         self._ordered_at, self._retry_at = self._group.now, -math.inf
         self._failed: dict[int, str] = {}  # the steps that could not be saved, and why
         self._not_finite_at: int | None = None
+        self._urgent_step = step
 
     def published(self, step: int) -> None:
         """The loop's checkpoint of this step is stored."""
@@ -78,6 +80,23 @@ class SaveRules:
         self.ordered(writers)
         self._group.actions += [Send(worker.name, m.Save(shards)) for worker, shards in writers.items()]
         return True
+
+    def check_notices(self) -> None:
+        """If all who hold the state are about to go, they save it as they compute, since the step may outlast them."""
+        group, members = self._group, self._group.table.members.values()
+        if not group.in_loop or self.is_stored or self._urgent_step == group.step:
+            return
+        noticed = [one for one in members if one.leave_by is not None and one.leave_by < math.inf]
+        due = (one.noticed_at + min(_STEP_GRACE_S, ((one.leave_by or 0) - one.noticed_at) / 4) for one in noticed)
+        is_stop_due = group.now >= group.stop_asked_at + _STEP_GRACE_S
+        if not is_stop_due and group.now < min(due, default=math.inf):
+            return
+        if not is_stop_due and shard_sources([one for one in members if one.leave_by is None]):
+            return
+        writers = shard_sources(list(members))
+        if any(one.state is State.RUNNING for one in writers) and not any(one.pending_saves for one in members):
+            self._urgent_step = group.step
+            self.save_now(writers)
 
     def keep_trying(self, writers: ShardsByWorker) -> bool:
         """As `save_now`, for a run that cannot take a step. A save that fails is ordered again after a pause."""

@@ -29,15 +29,24 @@ class Worker:
     state: State = State.STARTING
     rank: int | None = None  # in the last generation that it was in
     leave_by: float | None = None  # set once it has notice to leave, or is above the maximum
-    hung_s: float | None = None  # set if it was in a group that has been aborted for making no progress
+    hung_since: float | None = None  # set if it was in a group that has been aborted for making no progress
+    faulty_at: tuple[int, int] | None = None  # the generation and the step in which it has computed wrongly
+    has_worked: bool = False  # It has been in a group that made progress.
+    is_known_slow: bool = False
+    noticed_at: float = math.inf
     # The rest describe its present call of the function.
     holds: int | None = None  # how many steps its state has had, if it has any
     shards: HeldShards = field(default_factory=HeldShards)
+    outdated: bool = False  # Its state differs from its replicas', and does not count until it has taken theirs.
     joined: bool = False
     returned: bool = False
+    reports: int = 0
     pending_saves: int = 0
     retrying: bool = False  # whether it is trying a failed write again
     raised_at: int | None = None  # it has raised, and still holds the state after this many steps
+
+    def disown_state(self) -> None:
+        self.outdated, self.holds = True, None
 
     def __str__(self) -> str:
         return self.name if self.rank is None else f"{self.name} (rank {self.rank})"
@@ -54,6 +63,8 @@ class WorkerTable:
         self._interval = resize_interval_s
         self._replace_up_to = 0  # Up to this size a new worker is a replacement, which does not wait for the interval.
         self._room_since: float | None = None
+        self.grow_after = -math.inf
+        """Until then the run asks for no more than its minimum."""
 
     def add(self, workers: Iterable[Worker]) -> None:
         self.workers.update((worker.name, worker) for worker in workers)
@@ -119,7 +130,7 @@ class WorkerTable:
             self._room_since = now
         if have < self.minimum:
             return self.minimum - have, (self.maximum if eager else max(self._replace_up_to, self.minimum)) - have
-        if self._room_since is None:
+        if self._room_since is None or now < self.grow_after:
             return None
         if eager or (may_grow and now - self._room_since >= self._interval):
             return 1, self.maximum - have

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         stage_size,
         write_folder_to_driver,
     )
+    from shoal.train._worker.controller_link import ControllerLink
     from shoal.train._worker.function_call import FunctionCall
     from shoal.train._worker.torch_helpers import get_device, prepare_data_loader, prepare_model, to_device
 else:

@@ -27,6 +27,7 @@ class ControllerLink(ChildLink):
         self.stage_size = 1  # for a process of a stage, how many processes the stage has
         self.generation: int | None = None  # of the group that this worker is in; None for a newcomer
         self.on_abort: Callable[[], None] = lambda: None  # called in the link's thread when `aborted` may be true
+        self.on_save: Callable[[], None] = lambda: None  # called in the link's thread when a `Save` has arrived
         self.interrupted = self._exiting = False  # The controller has told the training function to unwind.
         self.stopping = False  # The last abort was because the run is stopping.
         self.looping = False  # The function is iterating its `ElasticLoop`.
@@ -35,7 +36,7 @@ class ControllerLink(ChildLink):
         self._inbox: deque[m.Message] = deque()
         self._replies: dict[int, bytes] = {}
         self._requests = itertools.count()
-        self._aborted_through = 0
+        self._aborted_through = self._differed_in = 0
         self.send(m.Hello())
         self.listen(self._on_message, m.Beat)
         catch_sigterm(lambda *_: self.send_from_signal_handler(m.Notice()))
@@ -45,6 +46,11 @@ class ControllerLink(ChildLink):
         """Whether the present generation is over."""
         ended = self.loop_ended and self.looping  # a worker that has left the loop may still use the group
         return self.interrupted or ended or 0 < (self.generation or 0) <= self._aborted_through
+
+    @property
+    def has_differed(self) -> bool:
+        """Whether it is over because the replicas differ."""
+        return self._differed_in == self.generation
 
     def check_interrupted(self) -> None:
         if self.interrupted:
@@ -64,6 +70,15 @@ class ControllerLink(ChildLink):
         """Whether such a message is waiting."""
         with self._changed:
             return any(isinstance(message, kind) for message in self._inbox)
+
+    def take(self, kind: type[_Found]) -> _Found | None:
+        """Such a message, if one is waiting."""
+        with self._changed:
+            for message in self._inbox:
+                if isinstance(message, kind):
+                    self._inbox.remove(message)
+                    return message
+        return None
 
     def expect(self, *kinds: type[_Found], unless: Callable[[], bool] = lambda: False) -> _Found | None:
         """Wait for a message, or return None once `unless` is true."""
@@ -101,8 +116,9 @@ class ControllerLink(ChildLink):
             match message:
                 case m.Job():
                     self.job = message
-                case m.Abort(generation, stopping):
+                case m.Abort(generation, stopping, differs):
                     self._aborted_through, self.stopping = generation, stopping
+                    self._differed_in = generation if differs else self._differed_in
                 case m.Headcount(count):
                     self.stage_size = count
                 case m.Interrupt():
@@ -121,3 +137,5 @@ class ControllerLink(ChildLink):
             self._changed.notify_all()
         if isinstance(message, m.Abort | m.Interrupt | m.Exit | m.EndLoop):
             self.on_abort()
+        elif isinstance(message, m.Save):
+            self.on_save()

@@ -95,7 +95,7 @@ class FunctionCall:
             if checkpoint is not None:
                 self.controller.send(m.Staging())
             self.controller.check_interrupted()  # what follows an aborted NCCL collective may be garbage
-            report = m.Report(metrics, self.step, None, name)
+            report = m.Report(metrics, self.step, None, name, resumed="checkpoint" in vars(self))
             if checkpoint is not None:
                 with checkpoint.as_directory() as folder:
 

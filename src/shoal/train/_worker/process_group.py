@@ -27,6 +27,7 @@ from shoal.train._worker.controller_link import ControllerLink
 # that was given up in the middle of a message.
 _TIMEOUT = timedelta(hours=1)
 _EVERYONE = "everyone"  # the key that the last worker to arrive sets
+_Pending = list[tuple[dist.Work, bool]]  # collectives that have been started, and whether each goes over NCCL
 
 
 class _ControllerStore(Store):
@@ -70,7 +71,7 @@ class ProcessGroup(Group):
         self._controller, self._device, self._nccl = controller, device, nccl
         self._store = HashStore() if size == 1 else _ControllerStore(controller, controller.generation)
         self._lock = threading.Lock()
-        self._pending: list[tuple[dist.Work, bool]] = []
+        self._pending: _Pending = []
         self._subgroups: dict[tuple[int, ...], dist.ProcessGroup] = {}
         self._connected = self._aborted = False
         self._communicators: nccl_abort.Communicators | None = None
@@ -112,20 +113,34 @@ class ProcessGroup(Group):
         self.check()
         with self._errors_as_group_broken():
             operation = dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM
-            self._started(dist.all_reduce(tensor, operation, async_op=True), tensor)
+            self._pending.append((dist.all_reduce(tensor, operation, async_op=True), self._nccl and tensor.is_cuda))
         fault_point("reducing", tensor)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
+        self._pending += self.start_broadcast(tensor, source, None)
+
+    def among(self, ranks: Sequence[int]) -> Group:
+        """A group for broadcasts between these ranks, which go on beside the other collectives. All must call this."""
+        return _SideGroup(self, self.subgroup(ranks))
+
+    def start_broadcast(self, tensor: Tensor, source: int, group: dist.ProcessGroup | None) -> _Pending:
         self.check()
         fault_point("broadcasting", tensor, source)
-        if source == self.rank and tensor.is_cuda and not self._nccl:
+        staged = tensor.is_cuda and not self._nccl
+        if staged and source == self.rank:
             tensor = tensor.clone()  # gloo copies its host buffer back even here, and might do so after an abort
         with self._errors_as_group_broken():
-            self._started(dist.broadcast(tensor, source, async_op=True), tensor)
+            started = [(dist.broadcast(tensor, source, group, async_op=True), self._nccl and tensor.is_cuda)]
+        if staged:  # One at a time bounds those copies.
+            self.wait_for(started)
+        return started
 
     def wait(self) -> None:
         fault_point("waiting")
         pending, self._pending = self._pending, []
+        self.wait_for(pending)
+
+    def wait_for(self, pending: _Pending) -> None:
         with self._errors_as_group_broken():
             for work, over_nccl in pending:
                 if over_nccl:
@@ -210,9 +225,6 @@ class ProcessGroup(Group):
         self._connected = False
         self._until_closed.close()
 
-    def _started(self, work: dist.Work, tensor: Tensor) -> None:
-        self._pending.append((work, self._nccl and tensor.is_cuda))
-
     def _connect_nccl(self, group: dist.ProcessGroup | None) -> None:
         if self._communicators is not None and group is not None and self.size > 1:
             self._communicators.connect(group, self.check)
@@ -238,6 +250,22 @@ class ProcessGroup(Group):
                 raise
             self.abort()  # the other pending collectives may be waiting for a peer that has not noticed
             raise GroupBroken(str(error)) from error
+
+
+class _SideGroup(Group):
+    """It keeps the ranks of the whole group, and is aborted with it."""
+
+    def __init__(self, whole: ProcessGroup, subgroup: dist.ProcessGroup) -> None:
+        self.rank, self.size = whole.rank, whole.size
+        self._whole, self._subgroup = whole, subgroup
+        self._pending: _Pending = []
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        self._pending += self._whole.start_broadcast(tensor, source, self._subgroup)
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, []
+        self._whole.wait_for(pending)
 
 
 def _all_groups() -> list[dist.ProcessGroup]:
