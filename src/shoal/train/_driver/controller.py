@@ -244,7 +244,7 @@ class Controller:
             case rules.Reject():
                 self._reports.reject_doubted()
             case rules.Log(event, text, warning, fields):
-                self._log(event, text, warning, step=self._status.step, **fields)
+                self._log(event, text, warning, **{"step": self._status.step, **fields})
                 self._recovery.logged(event, fields)
             case rules.End(state):
                 error = None if state == "failed" else self._reports.error

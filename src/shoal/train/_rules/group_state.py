@@ -133,4 +133,5 @@ class GroupState:
 
     def log(self, event: str, text: str, worker: Worker | None = None, *, warning: bool = False, **fields: Any) -> None:
         about = {} if worker is None else {"worker": worker.name, "rank": worker.rank, "node": worker.node}
-        self.actions.append(Log(event, text, warning, {**about, **fields}))
+        step = {} if self.schedule is None else {"step": self.step}  # It may commit before the event is written.
+        self.actions.append(Log(event, text, warning, {**step, **about, **fields}))
