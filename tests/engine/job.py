@@ -1,9 +1,11 @@
 """A small sharded run under `ElasticLoop`, which can be sabotaged as `tests.train.toy` is."""
 
 from pathlib import Path
+from threading import current_thread, main_thread
 
 import psutil
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shoal.train import ElasticLoop, get_context, report
 from tests.engine import reference, support
@@ -38,6 +40,9 @@ def train(config):
     options = {"global_batch_size": 6, "micro_batch_size": 2, "steps": STEPS, "checkpoint_every": 4}
     options |= {"eval_dataset": dataset()[:4], **config.get("loop", {})}
     loop = ElasticLoop(engine, dataset(), loss_fn, **options)
+    register_optimizer_step_pre_hook(
+        lambda *_: saboteur.reach("updating" if current_thread() is main_thread() else "updating a copy")
+    )
     toy.note(folder, "looping")
     for step in loop:
         saboteur.step = step.index

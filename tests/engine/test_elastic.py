@@ -3,6 +3,7 @@
 import functools
 import signal
 
+import psutil
 import pytest
 import torch
 
@@ -35,6 +36,12 @@ def sources(folder):
 
 def assert_no_step_was_redone(folder):
     assert all(len(worlds) == worlds[0] for worlds in job.worlds(folder).values())
+
+
+def assert_nothing_was_replayed(folder):
+    assert set(sources(folder)[1:]) == {"Training from live state"}
+    steps = [(note["pid"], note["index"]) for note in toy.notes(folder, "step")]
+    assert len(steps) == len(set(steps))
 
 
 def test_a_calm_run_matches_plain_pytorch_and_runs_outside_a_trainer_too(calm, saved):
@@ -80,37 +87,77 @@ def test_resizing_hands_over_live_state_and_redoes_no_step(tmp_path, calm, saved
     Outcome.of(tmp_path).assert_matches(calm(dropout, **engine), exact=False)
 
 
+KILLS_AT_EVERY_POINT = [
+    Fault("sending_gradients", 1, 0),
+    Fault("forward", 1, 1, after=0),  # before the new group has committed a step
+    Fault("backward", 2, 2),
+    Fault("copying", rank=2, after=2),  # the replacement, while the new group makes its copies
+    Fault("comparing", rank=2, after=3),  # the next replacement, as the group agrees to drop its old shards
+    Fault("voted", 3, 0),
+    Fault("updating", 5, 1),
+    Fault("body", 6, 2),
+    Fault("saving", 8, 0),
+]
+
+
 @pytest.mark.parametrize(
-    ("allocation", "faults", "source"),
+    ("allocation", "workers", "faults"),
     [
-        ("fsdp:d2", [Fault("backward", 6, 0)], "step-00000004"),
-        ("fsdp:d2", [Fault("forward", 2, 1, signal.SIGSTOP)], "the start"),
-        ("fsdp:d2", [Fault("saving", rank=1), Fault("restoring", rank=0, after=0)], None),
-        ("fsdp:d2", [Fault("after", rank=0)], "step-00000009"),
-        ("megatron:p2", [Fault("forward", 6, 1)], "step-00000004"),
-        ("megatron:p2", [Fault("backward", 2, 1, signal.SIGSTOP)], "the start"),
-        ("megatron:d2", [Fault("voted", 6, 1)], "step-00000004"),
+        ("fsdp:d3", 3, KILLS_AT_EVERY_POINT),
+        ("fsdp:d2", 2, [Fault("forward", 2, 1, signal.SIGSTOP)]),
+        ("megatron:p2", 2, [Fault("backward", 2, 1, signal.SIGSTOP), Fault("forward", 6, 1)]),
+        ("megatron:d2", 2, [Fault("updating", 2, 0), Fault("voted", 6, 1)]),
     ],
-    ids=lambda value: "-".join(f"{f.point}-{f.signal.name}" for f in value) if isinstance(value, list) else None,
+    ids=lambda value: "-".join(f"{f.point}-{f.signal.name}" for f in value[:2]) if isinstance(value, list) else None,
 )
-def test_a_lost_shard_comes_from_a_checkpoint(tmp_path, calm, saved, allocation, faults, source):
-    if faults[0].point == "saving":  # the second save, so that there is something to restore
-        faults = [Fault("saving", 8, 1), faults[1]]
-    failure = {"heartbeat_timeout_s": 2} if faults[0].signal == signal.SIGSTOP else {}
-    job.trainer(tmp_path, 2, saved(), allocation, faults=faults, failure=failure).fit()
+def test_a_lost_shard_comes_from_its_copy(tmp_path, calm, saved, allocation, workers, faults):
+    failure = {"max_failures": -1} | ({"heartbeat_timeout_s": 2} if faults[0].signal == signal.SIGSTOP else {})
+    job.trainer(tmp_path, workers, saved(), allocation, faults=faults, failure=failure).fit()
     assert len(list(tmp_path.glob("fault-*"))) == len(faults)
-    assert source is None or sources(tmp_path)[-1] == f"Training from {source}"
-    if faults[0].point != "after":  # survivors stay in the function
-        assert len(toy.notes(tmp_path, "entered")) == 2 + len(faults)
+    assert_nothing_was_replayed(tmp_path)
+    assert len(toy.notes(tmp_path, "entered")) == workers + len(faults)  # survivors stay in the function
     assert not list((tmp_path / "run" / ".staging").glob("*"))
     Outcome.of(tmp_path).assert_matches(calm(), exact=False)
 
 
-@pytest.mark.parametrize(("allocation", "workers"), [("fsdp:d4r2", 4), ("fsdp:d2r2t2", (2, 4))])
-def test_a_lost_shard_comes_from_a_live_replica(tmp_path, calm, saved, allocation, workers):
+@pytest.mark.parametrize(
+    ("allocation", "faults", "source"),
+    [
+        ("fsdp:d2", [Fault("copying", rank=0), Fault("after", rank=0)], "step-00000009"),
+        ("megatron:p2", [Fault("saving", 8, 1), Fault("restoring", rank=0, after=0)], "step-00000004"),
+    ],
+    ids=["before and after the loop", "with no copies"],
+)
+def test_a_lost_shard_comes_from_a_checkpoint(tmp_path, calm, saved, allocation, faults, source):
+    engine = {"shard_copies": faults[0].point == "copying"}
+    job.trainer(tmp_path, 2, saved(), allocation, faults=faults, engine=engine).fit()
+    assert len(list(tmp_path.glob("fault-*"))) == len(faults)
+    assert sources(tmp_path)[-1] == f"Training from {source}"
+    assert not list((tmp_path / "run" / ".staging").glob("*"))
+    Outcome.of(tmp_path).assert_matches(calm(), exact=False)
+
+
+def test_a_machine_that_runs_short_of_memory_drops_its_copies_and_warns_once(tmp_path, calm, saved):
+    def train(config):
+        real = psutil.virtual_memory
+        psutil.virtual_memory = lambda: real()._replace(available=0) if toy.notes(tmp_path, "step") else real()
+        job.train(config)
+
+    toy.trainer(tmp_path, 2, function=train, model=saved(), allocation="fsdp", faults=[Fault("backward", 6, 0)]).fit()
+    (warning,) = events(tmp_path / "run", "shard_copies_dropped")
+    assert "has only 0.00 GB of memory left" in warning["message"]
+    assert sources(tmp_path)[-1] == "Training from step-00000004"
+    Outcome.of(tmp_path).assert_matches(calm(), exact=False)
+
+
+@pytest.mark.parametrize(
+    ("allocation", "workers", "each", "engine"),
+    [("fsdp:d4r2", 4, 1, {}), ("fsdp:d2r2t2", (2, 4), 1, {}), ("fsdp:t2", (2, 4), 2, {"lora_rank": 2})],
+)
+def test_a_lost_node_costs_no_replay(tmp_path, calm, saved, allocation, workers, each, engine):
     with LocalCluster(nodes=[]) as cluster:
-        nodes = [cluster.add_node(cpus=1) for _ in range(4)]
-        trainer = job.trainer(tmp_path, workers, saved(), allocation, cluster=cluster, gates={2: "gate"})
+        nodes = [cluster.add_node(cpus=each) for _ in range(4 // each)]
+        trainer = job.trainer(tmp_path, workers, saved(), allocation, cluster=cluster, gates={2: "gate"}, engine=engine)
         with fitting(trainer) as fit:
             wait_for(lambda: status(tmp_path / "run")["step"] == 3 or fit.done(), "the gate to be reached")
             cluster.remove_node(nodes[1])
@@ -118,26 +165,48 @@ def test_a_lost_shard_comes_from_a_live_replica(tmp_path, calm, saved, allocatio
                 cluster.add_node(cpus=1)
             (tmp_path / "gate").touch()
             fit.result(120)
-    assert set(sources(tmp_path)[1:]) == {"Training from live state"}
+    assert_nothing_was_replayed(tmp_path)
     assert job.worlds(tmp_path)[job.STEPS - 1][0] == (4 if workers == 4 else 2)  # of three, one is a spare
+    Outcome.of(tmp_path).assert_matches(calm(0.0, **engine), exact=False)
+
+
+def test_a_run_below_its_minimum_saves_from_the_copies(tmp_path, calm, saved):
+    run = tmp_path / "run"
+    with LocalCluster(nodes=[]) as cluster:
+        larger, _ = cluster.add_node(cpus=2), cluster.add_node(cpus=1)
+        trainer = job.trainer(tmp_path, 3, saved(), "fsdp", cluster=cluster, gates={2: "gate"})
+        with fitting(trainer) as fit:
+            wait_for(lambda: len(job.worlds(tmp_path).get(2, ())) == 3 or fit.done(), "the gate to be reached")
+            cluster.remove_node(larger)
+            (tmp_path / "gate").touch()
+            wait_for(lambda: events(run, "checkpoint") or fit.done(), "the save")
+            trainer.stop()
+            assert fit.result(60).checkpoint.path.endswith("step-00000003")
+    job.trainer(tmp_path, 1, saved(), "fsdp").fit()
+    assert_no_step_was_redone(tmp_path)
     Outcome.of(tmp_path).assert_matches(calm(), exact=False)
 
 
 @pytest.mark.parametrize(
-    ("workers", "faults"),
+    ("workers", "faults", "copies"),
     [
-        (2, [Fault("forward", 5, 0, signal.SIGTERM)]),
-        ((1, 2), [Fault("forward", 5, 0, signal.SIGTERM), Fault("resharding", after=0)]),
+        (2, [Fault("forward", 5, 0, signal.SIGTERM)], True),
+        (2, [Fault("forward", 5, 0, signal.SIGTERM)], False),
+        ((1, 2), [Fault("forward", 5, 0, signal.SIGTERM), Fault("resharding", after=0)], False),
     ],
-    ids=["notice", "and a kill in the hand-over"],
+    ids=["in a copy", "in a checkpoint", "and a kill in the hand-over"],
 )
-def test_a_worker_with_notice_leaves_its_shard_behind(tmp_path, calm, saved, workers, faults):
+def test_a_worker_with_notice_leaves_its_shard_behind(tmp_path, calm, saved, workers, faults, copies):
     with LocalCluster(nodes=[]) as cluster:
         cluster.add_node(cpus=2)
-        job.trainer(tmp_path, workers, saved(), "fsdp", faults=faults, cluster=cluster).fit()
+        engine = {"shard_copies": copies}
+        job.trainer(tmp_path, workers, saved(), "fsdp", faults=faults, cluster=cluster, engine=engine).fit()
     assert len(list(tmp_path.glob("fault-*"))) == len(faults)
+    assert bool(events(tmp_path / "run", "handing_over")) == (len(faults) == 2)
     if len(faults) == 1:
         assert_no_step_was_redone(tmp_path)
+    if copies:
+        assert_nothing_was_replayed(tmp_path)
     Outcome.of(tmp_path).assert_matches(calm(), exact=False)
 
 

@@ -10,6 +10,7 @@ from shoal.engine import ModelAllocation, current_platform
 from shoal.errors import OffloadError
 from tests.engine import job, reference, support
 from tests.engine.support import assert_close, build, on_workers
+from tests.engine.test_elastic import assert_nothing_was_replayed
 from tests.engine.test_numbers import BATCHES, LAYOUTS, compare, exercise
 from tests.support import events
 from tests.train import toy
@@ -90,6 +91,8 @@ def test_a_fault_changes_nothing(saved, tmp_path, allocation, sent):
         tmp_path / "rough", workers, saved(), allocation, scaling={"use_gpu": True}, faults=faults, **options
     ).fit()
     assert (tmp_path / "rough" / "fault-0").exists()
+    if workers > 1:
+        assert_nothing_was_replayed(tmp_path / "rough")
     Outcome.of(tmp_path / "rough").assert_matches(Outcome.of(tmp_path / "calm"), exact=False)
 
 

@@ -45,6 +45,8 @@ class TrainEngineConfig:
         dropout: False turns the model's dropout off, so that training scores tokens as a sampler does.
         reshard_after_forward: Whether FSDP frees a layer's gathered weights until its backward pass. False saves
             a third of the traffic, and holds every layer whole in between.
+        shard_copies: In an `ElasticLoop`, keep each shard's copy in another worker's host memory, so that a lost worker
+            costs no replay.
         offload_dir: Where `offload` writes on a CPU. By default under ~/.cache/shoal.
         memory_saver: Offload through torch-memory-saver, so that the state keeps its addresses on the GPU.
         megatron: The settings that only `MegatronEngine` reads.
@@ -67,6 +69,7 @@ class TrainEngineConfig:
     temperature: float = 1.0
     dropout: bool = True
     reshard_after_forward: bool = True
+    shard_copies: bool = True
     offload_dir: str | os.PathLike[str] | None = None
     memory_saver: bool = False
     megatron: MegatronEngineConfig = field(default_factory=MegatronEngineConfig)

@@ -1,7 +1,7 @@
 """An engine as `ElasticLoop` drives it. Between two groups of workers, its shards wait in host memory."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,11 @@ from shoal._step import (
     Group,
     GroupBroken,
     Region,
+    current_platform,
     gather,
 )
 from shoal.engine._engine import Engine
-from shoal.engine._state import Header, LossFn, exchange
+from shoal.engine._state import Header, LossFn, NoRoom, ShardCopies, exchange
 from shoal.errors import UsageError
 
 
@@ -44,6 +45,7 @@ class ShardedStepper:
         self._state.learning_rate()  # which refuses an engine that cannot train
         self.device, self.unit, self.shards = engine.device, self._state.layout.model_parallel_size, 0
         self._in_host_memory: dict[int, list[Block]] = {}
+        self._copies_refused = False  # The present group has no room for them.
 
     def place(self, group: Group) -> DataParallelRanks:
         mesh = self._state.placed().mesh
@@ -99,6 +101,32 @@ class ShardedStepper:
         local = self._state.local
         return self._in_host_memory if local is None else {local.mesh.state_shard: local.blocks(trained=True)}
 
+    def copies(self) -> dict[int, list[Block]]:
+        """Other workers' shards, as of the last committed step. After `release` they count as held."""
+        return {} if self._state.copies is None else self._state.copies.blocks()
+
+    def prepare_copies(self, node: int) -> str | None:
+        """Before a commit: give the copies what they need for this step. Returns why, if they have to be given up.
+
+        A group that began from files makes its copies only now. Until its first commit it has nothing to lose, and by
+        now it is known how much memory a step takes.
+        """
+        try:
+            self._make_copies(node)
+            if self._state.copies is not None:
+                self._state.copies.send_gradients()
+        except NoRoom as error:
+            why = str(error)
+        else:
+            return None
+        self.drop_copies()
+        self._copies_refused = True
+        return why
+
+    def drop_copies(self) -> None:
+        self._state.copies = None
+        current_platform.empty_cache("cpu")
+
     def version(self) -> object:
         """A value that changes when the engine is stepped, loaded or destroyed."""
         return id(self._state.local), self._state.header.step, self._state.header.updates
@@ -107,8 +135,8 @@ class ShardedStepper:
         return msgspec.structs.replace(self._state.header, loop=position)
 
     def release(self, *, keep: bool) -> None:
-        """Leave the group and free the device. With `keep`, this worker's shards move to host memory."""
-        held = self.held() if keep else {}
+        """Leave the group and free the device. With `keep`, this worker's shards and copies stay in host memory."""
+        held, self._copies_refused = self.held() | self.copies() if keep else {}, False
         self._in_host_memory = {
             shard: [Block(region, tensor.cpu()) for region, tensor in blocks] for shard, blocks in held.items()
         }
@@ -126,17 +154,26 @@ class ShardedStepper:
         self.shards = next(count for count, held in tables if held)
         return position
 
-    def reshard(self, link: EngineGroup, position: dict[str, Any]) -> dict[str, Any]:
-        """Place the state on a new group, from the shards that its workers have in host memory."""
+    def reshard(
+        self, link: EngineGroup, position: dict[str, Any], node: int, agree: Callable[[], None]
+    ) -> dict[str, Any]:
+        """Place the state on a new group, from the shards that its workers have in host memory.
+
+        Those are kept until `agree` returns, in case the group breaks first. It must return on every worker or on none.
+        """
         position, held = self._share_header(link, position), self._in_host_memory
-        self._state.place(link, lambda new: exchange(link, held, new.blocks(trained=True, duplicates=True)))
-        self._forget_old_shards(link)
+        with self._replacing_old_shards():
+            self._state.place(link, lambda new: exchange(link, held, new.blocks(trained=True, duplicates=True)))
+            with contextlib.suppress(NoRoom):  # The first step tries again, once the old shards have gone.
+                self._make_copies(node)
+            agree()
         return position
 
     def restore(self, link: EngineGroup, folder: Path | None) -> None:
         """Place the state on a new group, from a checkpoint or as the run began."""
-        self._state.place_from(link, folder or self._state.start_from)
-        self._forget_old_shards(link)
+        with self._replacing_old_shards():
+            self._state.place_from(link, folder or self._state.start_from)
+            gather(link, None, None)
         if folder is None:
             self._begin_schedule()
 
@@ -154,12 +191,18 @@ class ShardedStepper:
         assert header.loop is not None
         return header.loop
 
-    def _forget_old_shards(self, link: EngineGroup) -> None:
-        """They are kept until every worker has its new one, in case the group breaks first."""
-        local = self._state.placed()
+    def _make_copies(self, node: int) -> None:
+        state, config = self._state, self._engine.config
+        if config.shard_copies and state.copies is None and not self._copies_refused:
+            assert config.optimizer is not None
+            state.copies = ShardCopies(state.placed(), config.optimizer, state.header.updates, node)
+
+    @contextlib.contextmanager
+    def _replacing_old_shards(self) -> Iterator[None]:
+        """The block builds new shards. If it raises they are dropped, and otherwise the old ones are."""
         try:
-            gather(link, None, None)
+            yield
         except BaseException:
             self._state.drop_shards()
             raise
-        self._in_host_memory, self.shards = {}, local.mesh.state_shards
+        self._in_host_memory, self.shards = {}, self._state.placed().mesh.state_shards

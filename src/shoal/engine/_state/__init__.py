@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from shoal.engine._state.mesh import REPLICA, SHARD, TENSOR, Mesh
     from shoal.engine._state.passes import LossFn, Pass, idle_pass
     from shoal.engine._state.pretrained import Pretrained, replace_parameters
+    from shoal.engine._state.shard_copies import NoRoom, ShardCopies
     from shoal.engine._state.sharded_state import ShardedState
 else:
     __getattr__ = lazy_exports(__name__)

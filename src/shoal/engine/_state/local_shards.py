@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal._step import WEIGHTS, Block, Gradients, Shard, Transfer, adamw, current_platform, gather, make_offload_buffer
+from shoal._step import WEIGHTS, Block, Gradients, Shard, Transfer, current_platform, gather, make_offload_buffer
 from shoal.engine._config import TrainEngineConfig
 from shoal.engine._state.mesh import STAGE, Mesh
 from shoal.engine._state.passes import LossFn, Pass, Work, plan_passes
+from shoal.engine._state.shard_optimizer import ShardOptimizer
 from shoal.errors import UsageError
 
 _MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
@@ -48,15 +49,12 @@ class LocalShards:
         self._plan = functools.partial(plan_passes, mesh, model_config, budget)
         self._trained = [shard for shard in backend.shards if shard.trained]
         self._settings = config.optimizer
-        self._counts = torch.zeros(len(self._trained), device=mesh.device)
         # The blocks are made once, since no view can be made of an offloaded tensor.
         self._blocks = [(shard, list(shard.blocks(WEIGHTS, shard.master))) for shard in backend.shards]
-        self._moments: list[Tensor] = []
+        self._optimizer: ShardOptimizer | None = None
         if config.optimizer is not None:
-            matrices = [shard.master for shard in self._trained if shard.is_matrix]
-            others = [shard.master for shard in self._trained if not shard.is_matrix]
-            self._optimizer = adamw(matrices, others, config.optimizer)
-            self._make_optimizer_state()
+            self._optimizer = ShardOptimizer(self._trained, config.optimizer, mesh.device)
+            self._blocks += self._optimizer.blocks
         self.pending: Gradients | None = None
         """The figures of gradients that wait to be applied."""
         self.offload_buffer = make_offload_buffer(mesh.device, config.offload_dir, use_memory_saver=config.memory_saver)
@@ -73,7 +71,8 @@ class LocalShards:
         )
 
     def loaded(self, updates: int) -> None:
-        self._counts.fill_(updates)
+        if self._optimizer is not None:
+            self._optimizer.counts.fill_(updates)
         self.backend.loaded()
         current_platform.empty_cache(self.mesh.device)
 
@@ -94,12 +93,10 @@ class LocalShards:
         return self.pending
 
     def apply_gradients(self, lr: float) -> None:
-        assert self.pending is not None and self._settings is not None
+        assert self.pending is not None and self._settings is not None and self._optimizer is not None
         self.pending.average_and_clip(_gradients(self._trained), self._settings.max_grad_norm)
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
         try:
-            self.backend.step(self._optimizer)
+            self.backend.step(self._optimizer.at_rate(lr))
         finally:
             self.discard_gradients()
 
@@ -139,17 +136,8 @@ class LocalShards:
 
     def _tensors(self) -> tuple[list[Tensor], list[Tensor]]:
         kept, scratch = self.backend.tensors()
-        return [*(shard.master for shard in self.backend.shards), *kept, *self._moments, self._counts], scratch
-
-    def _make_optimizer_state(self) -> None:
-        """It is made now, so that the engine's size is known from the start and there is always some to load."""
-        sizes = [-(-shard.master.numel() // 64) * 64 for shard in self._trained]  # aligned, as vectorised kernels like
-        for kind in ("exp_avg", "exp_avg_sq"):
-            self._moments.append(torch.zeros(sum(sizes), device=self.mesh.device))
-            for shard, memory, count in zip(self._trained, self._moments[-1].split(sizes), self._counts, strict=True):
-                moment = memory[: shard.master.numel()].view(shard.master.shape)
-                self._optimizer.state[shard.master] |= {"step": count, kind: moment}
-                self._blocks.append((shard, list(shard.blocks(kind, moment))))
+        state = [] if self._optimizer is None else [*self._optimizer.moments, self._optimizer.counts]
+        return [*(shard.master for shard in self.backend.shards), *kept, *state], scratch
 
     def _sums(self, passes: Sequence[Pass], squares: float) -> list[float]:
         """The losses, their weights and `squares`, each summed over all workers. Every worker gets the same bits."""

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -31,6 +32,7 @@ from shoal.engine._state.checkpoints import Header, load_checkpoint, read_header
 from shoal.engine._state.local_shards import Backend, LocalShards
 from shoal.engine._state.mesh import Mesh
 from shoal.engine._state.pretrained import Pretrained, replace_parameters
+from shoal.engine._state.shard_copies import ShardCopies
 from shoal.errors import ConfigError, UsageError
 
 _log = logging.getLogger("shoal")
@@ -41,6 +43,8 @@ class ShardedState:
 
     Attributes:
         local: This worker's shards, while the state is placed.
+        copies: Those of other workers' shards, if a loop has made them. Whatever changes the shards must change
+            these alike, or drop them.
         header: What a checkpoint stores besides tensors, such as the schedule's step. Its `scope`, which says what
             is trained, may be set before `initialize`.
         own_link: The group of workers, outside a trainer.
@@ -55,6 +59,7 @@ class ShardedState:
         self._pretrained: Pretrained | None = None
         self.layout = ModelAllocation.from_str(config.backend).parallel
         self.local: LocalShards | None = None
+        self.copies: ShardCopies | None = None
         self.header = Header(
             lora_alpha=float(config.lora_alpha or 2 * config.lora_rank) or None,
             scope=Scope(tokens=tuple(sorted({int(token) for token in config.lora_tokens}))),
@@ -114,6 +119,10 @@ class ShardedState:
         self.is_trained = True
         self.header.step += 1
         self.header.updates += usable
+        if not self.owned_by_loop:  # Only a loop sends the gradients to the copies.
+            self.copies = None
+        elif usable and self.copies is not None:
+            self.copies.update(lr)
         with local.mesh.link.guarded():
             if usable:
                 local.apply_gradients(lr)
@@ -151,7 +160,8 @@ class ShardedState:
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Replace trained weights with these, which every worker gives. The optimizer's state stays."""
         local = self.placed()
-        blocks = by_name(local.blocks(trained=True, duplicates=True))
+        copied = () if self.copies is None else self.copies.blocks().values()
+        blocks = by_name(itertools.chain(local.blocks(trained=True, duplicates=True), *copied))
         for name, values in weights:
             for block in blocks.get(f"{WEIGHTS}.{name}", ()):
                 block.fill_from(values)
@@ -234,7 +244,7 @@ class ShardedState:
         if self.local is None and current_trainer() is not None:
             read_header(checkpoint)
         else:
-            local, before = self.onloaded(), self.pretrained
+            local, before, self.copies = self.onloaded(), self.pretrained, None
             try:
                 if self.adopt_rules(_stored_rules(local.mesh.link, checkpoint)):
                     self.place_from(local.mesh.link, checkpoint)
@@ -261,7 +271,7 @@ class ShardedState:
     def drop_shards(self) -> None:
         if self.local is not None:
             self.local.close()
-            self.local = None
+            self.local = self.copies = None
             gc.collect()  # both backends are full of reference cycles
             current_platform.empty_cache(self._device)
 

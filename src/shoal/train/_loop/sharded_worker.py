@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shoal._step import WEIGHTS
+import msgspec
+
+from shoal._step import WEIGHTS, Block, Gradients
+from shoal._supervision import Raised
 from shoal.train import _messages as m
 from shoal.train._loop.checkpoint_files import ShardedSnapshot, Snapshot, read_position
 from shoal.train._loop.join_and_commit import GetPosition, SetPosition, TrainerWorker, names_not_finite
@@ -25,14 +28,49 @@ class ShardedWorker(TrainerWorker):
         super().__init__(call, schedule, get, set_)
         stepper.take_over()
         self._stepper, self._start = stepper, get()
+        self._warned_of_memory = False
 
     @contextlib.contextmanager
     def looping(self) -> Iterator[None]:
         try:
             with super().looping():
                 yield
+            self._stepper.drop_copies()  # The last step is saved. After an error, the run may yet save from them.
         finally:
             self._stepper.hand_back()
+
+    def commit(self, step: int, gradients: Gradients) -> None:
+        if (why := self._stepper.prepare_copies(self._call.placement.node_rank)) and not self._warned_of_memory:
+            self._warned_of_memory = True
+            self.warn(
+                "shard_copies_dropped",
+                f"The workers keep no copies of each other's shards, since {why}. If a worker is lost, the run "
+                "replays the steps after its last checkpoint. Give it more host memory, or save more often.",
+            )
+        if self._list_copies():  # With copies, a notice to one worker calls for no urgent save.
+            self._controller.send(m.Joined(self._shards))
+        super().commit(step, gradients)
+
+    def conclude(self, error: Raised | None) -> m.Ended:
+        self._list_copies()
+        return super().conclude(error)
+
+    def _regroup(self) -> None:
+        self._list_copies()
+        super()._regroup()
+
+    def _list_copies(self) -> bool:
+        """Bring up to date what this worker tells the controller of its copies. Returns whether that has changed."""
+        before, copies = self._shards, sorted(self._held_and_copied().keys() - self._shards.held)
+        self._shards = msgspec.structs.replace(before, copies=copies)
+        return copies != before.copies
+
+    def _agree_on_new_shards(self) -> None:
+        """A collective that is cut short may end on some workers only. The controller answers all of them or none."""
+        self._vote(lambda _: m.Compare(m.Checksum(0)), whole=None)
+
+    def _held_and_copied(self) -> dict[int, list[Block]]:
+        return self._stepper.held() | self._stepper.copies()
 
     def _join(self, plan: m.Plan) -> None:
         stepper, live = self._stepper, plan.layout is not None
@@ -47,7 +85,8 @@ class ShardedWorker(TrainerWorker):
             assert plan.layout is not None
             self._hold(stepper.hand_over(link, plan.hand_overs, self._get_position()), plan.layout)
         elif live:
-            self._hold(stepper.reshard(link, self._get_position()), plan.generation)
+            position = stepper.reshard(link, self._get_position(), plan.placement.node_rank, self._agree_on_new_shards)
+            self._hold(position, plan.generation)
         else:
             folder = None if plan.checkpoint is None else self._call.fetch(Path(plan.checkpoint))
             position = self._start if folder is None else read_position(folder)
@@ -59,6 +98,7 @@ class ShardedWorker(TrainerWorker):
     def _hold(self, position: State, layout: int) -> None:
         self._set_position(position)
         self._shards = m.HeldShards(layout, sorted(self._stepper.held()), self._stepper.shards)
+        self._list_copies()
         self._steps_held = position["step"] if self._shards.held else None
 
     def _writes_final_checkpoint(self) -> bool:
@@ -68,11 +108,11 @@ class ShardedWorker(TrainerWorker):
         return self._stepper.version()
 
     def _not_finite(self) -> str | None:
-        blocks = (block for blocks in self._stepper.held().values() for block in blocks)
+        blocks = (block for blocks in self._held_and_copied().values() for block in blocks)
         weights = ((one.region.name, one.tensor) for one in blocks if one.region.name.startswith(f"{WEIGHTS}."))
         return next((name.removeprefix(f"{WEIGHTS}.") for name in names_not_finite(weights)), None)
 
     def _take_snapshot(self, shards: list[int], *, training_goes_on: bool) -> Snapshot:
-        held = self._stepper.held()
+        held = self._held_and_copied()
         header = self._stepper.header(self._get_position())
         return ShardedSnapshot(header, {shard: held[shard] for shard in shards}, training_goes_on=training_goes_on)

@@ -9,13 +9,18 @@ ShardsByWorker = dict[Worker, list[int]]
 
 
 def shard_sources(workers: Sequence[Worker]) -> ShardsByWorker:
-    """The shards to take from each worker to make one whole state. Empty if these workers do not hold one."""
+    """The shards to take from each worker to make one whole state. Empty if these workers do not hold one.
+
+    A copy is taken only if none of them holds the shard itself.
+    """
     for layout in dict.fromkeys(worker.shards.layout for worker in workers if worker.holds is not None):
+        holders = holders_of(layout, workers)
+        offers = [(one, one.shards.held) for one in holders] + [(one, one.shards.copies) for one in holders]
         sources: ShardsByWorker = {}
         covered: set[int] = set()
-        for worker in holders_of(layout, workers):
-            if fresh := sorted(set(worker.shards.held) - covered):
-                sources[worker] = fresh
+        for worker, shards in offers:
+            if fresh := set(shards) - covered:
+                sources[worker] = sorted([*sources.get(worker, ()), *fresh])
                 covered.update(fresh)
             if len(covered) == worker.shards.of:
                 return sources
@@ -27,12 +32,12 @@ def holders_of(layout: int, workers: Sequence[Worker]) -> list[Worker]:
 
 
 def assign_hand_overs(sources: ShardsByWorker, staying: Sequence[Worker]) -> ShardsByWorker:
-    """Share out the shards that no staying worker holds, each to the one that holds the fewest so far."""
+    """Share out the shards that no staying worker has, even as a copy, each to the one that has the fewest so far."""
     first = next(iter(sources)).shards
-    holders = set(holders_of(first.layout, staying))
-    loads = sorted((len(worker.shards.held) if worker in holders else 0, index) for index, worker in enumerate(staying))
+    held = {worker: worker.shards.held + worker.shards.copies for worker in holders_of(first.layout, staying)}
+    loads = sorted((len(held.get(worker, ())), index) for index, worker in enumerate(staying))
     assigned: ShardsByWorker = {}
-    for shard in sorted(set(range(first.of)).difference(*(worker.shards.held for worker in holders))):
+    for shard in sorted(set(range(first.of)).difference(*held.values())):
         load, index = loads[0]
         assigned.setdefault(staying[index], []).append(shard)
         heapq.heapreplace(loads, (load + 1, index))
