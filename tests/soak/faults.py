@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -51,6 +52,53 @@ def freeze_worker(world, chance):
 
 def drain_worker(world, chance):
     return send(signal.SIGTERM, _one(chance, _started(world, "worker")))
+
+
+def _order(world, chance, name, *kinds):
+    """`site/sitecustomize.py` has what a process then does."""
+    pids = _one(chance, [pid for kind in kinds for pid in _started(world, kind)])
+    for pid in pids:
+        (world.orders / f"{pid}.new").write_text(name)
+        (world.orders / f"{pid}.new").rename(world.orders / str(pid))
+    return send(signal.SIGUSR1, pids)
+
+
+def _wrong_among_replicas(world, chance, name):
+    """The run then gets a step further, since a NaN on every worker at once is rightly put down to the data."""
+    is_replicated = "engine" not in world.job.settings and any(len(status(run)["workers"]) > 1 for run in world.runs())
+    return is_replicated and _order(world, chance, name, "worker") and world.go_on(3)
+
+
+def hang_process(world, chance):
+    return _order(world, chance, "hang", "worker", "stage")
+
+
+def slow_worker(world, chance):
+    return _order(world, chance, "lag", "worker")
+
+
+def corrupt_worker(world, chance):
+    return _wrong_among_replicas(world, chance, "flip_a_bit")
+
+
+def nan_on_worker(world, chance):
+    return _wrong_among_replicas(world, chance, "compute_nan")
+
+
+def short_notice(world, chance):
+    pids = _started(world, "worker")
+    world.later(chance.uniform(0.1, 1), lambda: send(signal.SIGKILL, pids))
+    return send(signal.SIGTERM, pids)
+
+
+def bad_node(world, chance):
+    """A worker dies, and so does each that starts in the next second."""
+    before, until = set(_started(world, "worker")), time.monotonic() + 1
+    struck = kill_worker(world, chance)
+    while struck and time.monotonic() < until:
+        send(signal.SIGKILL, set(_started(world, "worker")) - before)
+        time.sleep(0.02)
+    return struck
 
 
 def resize(world, chance):
@@ -137,6 +185,7 @@ def damage_checkpoint(world, chance):
 # Those that cost a new start of Python are the rarest.
 _ALWAYS = {kill_worker: 24, drain_worker: 14, resize: 14, freeze_worker: 8, kill_all_workers: 6, damage_checkpoint: 5}
 _ALWAYS |= {fill_disk: 5, kill_driver: 1.5, stop_driver: 0.75, kill_fork_server: 0.75}
+_ALWAYS |= {hang_process: 5, slow_worker: 5, corrupt_worker: 10, nan_on_worker: 10, short_notice: 4, bad_node: 2}
 WEIGHTS = {
     "sft": _ALWAYS,
     "grpo": _ALWAYS | {kill_stage: 16, freeze_stage: 6, kill_queue: 1.5},

@@ -1,6 +1,7 @@
 """One job under faults, in namespaces that hold nothing else. So whatever is found there afterwards was left behind."""
 
 import collections
+import os
 import random
 import subprocess
 import sys
@@ -22,6 +23,8 @@ class World:
         self.landed = collections.Counter()
         self._words, self._log = words, log
         self._timers, self._excused = [], False
+        self.orders = log.with_suffix(".orders")
+        self.orders.mkdir(exist_ok=True)
 
     def runs(self):
         return self.job.runs(self.out)
@@ -36,6 +39,13 @@ class World:
     def excuse(self):
         """The driver may now end early. The same command must then resume."""
         self._excused = True
+
+    def go_on(self, steps):
+        """Wait for the run to take that many more steps, or for its driver to end."""
+        until = self._step() + steps
+        while self.driver.poll() is None and self._stalls_below(until):
+            time.sleep(0.01)
+        return True
 
     def run(self, plan=()):
         """Each entry of the plan is a step to wait for, a fault, and that fault's own seed."""
@@ -62,7 +72,9 @@ class World:
         with self._log.open("ab") as log:
             self._log_start, self._since = log.tell(), time.time()
             command = [sys.executable, "-m", "shoal", *map(str, self._words), "--out", str(self.out)]
-            self.driver = subprocess.Popen(command, stdout=log, stderr=log)
+            path = os.pathsep.join(filter(None, [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]))
+            ours = {"PYTHONPATH": path, "SOAK_ORDERS": str(self.orders)}
+            self.driver = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | ours)
 
     def _is_at_work(self):
         started = (event["time"] for run in self.runs() for event in events(run, "regrouped"))

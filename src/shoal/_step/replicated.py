@@ -129,7 +129,7 @@ class ReplicatedStepper:
         return make_offload_buffer(self.device)
 
     def _work_is_current(self) -> bool:
-        if self._work is None or self._work_version != self.state.version():
+        if self._work is None or self._work_version != self.state.version() or not self._work.is_finite():
             return False
         # Only some of the workers may have learnt that the step outgrew its scales.
         return not (isinstance(sums := self._work.sums, ExactGradientSums) and sums.rescaled)

@@ -228,6 +228,7 @@ class ElasticLoop:
                     with preserved_randomness(self._stepper.device):
                         step = self._step(boundary.next_index, group)
                 except GroupBroken as error:
+                    fault_point("broken")
                     self._worker.on_group_broken(error)
                 except LoopEnded:
                     self._ended = True
@@ -291,7 +292,7 @@ class ElasticLoop:
                 )
                 with self._worker.at_rest(computing=True):
                     gradients = self._stepper.compute_gradients(dataclasses.replace(assignment, resumes=resumes), group)
-            fault_point("reduced")
+            fault_point("reduced", self._stepper)
             self._check_finite(gradients, turn.index)
             if self._source is not None:
                 self._call(self._source.computed, turn)
@@ -312,6 +313,7 @@ class ElasticLoop:
 
         def begin(index: int) -> None:
             worker.mark_progress()
+            fault_point("micro_batch", self._stepper)
             seed_everything(derive_seed(self._seed, seed_label, index), self._stepper.device)
             for hook in self._hooks:
                 hook.begin_micro_batch(index)

@@ -183,6 +183,12 @@ class FailureRules:
             if newcomer.state is State.RUNNING and limit.is_reached(newcomer.watchdog.progress, group.now):
                 text = f"was evicted for not reaching the loop in time. It was at:\n{newcomer.watchdog.stack.rstrip()}"
                 self.evict(newcomer, Failure("hung", text))
+        for worker in self._table.workers.values():
+            is_only_saving = worker.pending_saves and worker.state in (State.READY, State.IDLE)
+            if is_only_saving and limit.is_reached(worker.watchdog.progress, group.now):
+                self.evict(
+                    worker, Failure("hung", f"was evicted in a save. It was at:\n{worker.watchdog.stack.rstrip()}")
+                )
         if not limit.is_reached(group.progress, group.now):
             return
         running = [worker for worker in self._table.members.values() if worker.state is State.RUNNING]

@@ -68,7 +68,7 @@ class SaveRules:
     def ordered(self, writers: ShardsByWorker) -> None:
         """These workers are being told to save."""
         for writer in writers:
-            writer.pending_saves += 1
+            writer.pending_saves, writer.watchdog.progress.at = writer.pending_saves + 1, self._group.now
         self._ordered_at, self._group.save_owed = self._group.now, False
 
     def save_now(self, writers: ShardsByWorker) -> bool:
