@@ -12,6 +12,7 @@ from pathlib import Path
 
 from benchmarks import (
     churn,
+    faults,
     fsdp,
     grpo,
     isolation,
@@ -33,6 +34,8 @@ EXPERIMENTS = {
     "recovery": recovery.experiment,
     "ray": ray_recovery.experiment,
     "churn": churn.experiment,
+    "churn-sft": churn.language_model,
+    "faults": faults.experiment,
     "scale": scale.experiment,
     "data": scale.data,
     "resume": resuming.experiment,
@@ -46,7 +49,7 @@ EXPERIMENTS = {
     "tune-scale": tuning.scale,
     "swarm": swarm.experiment,
 }
-ON_GSM8K = {"sft": sft.MODEL, "grpo": sft.MODEL, "churn": sft.MODEL, "swarm": swarm.MODEL, "data": swarm.MODEL}
+ON_GSM8K = {"sft": sft.MODEL, "grpo": sft.MODEL, "churn-sft": sft.MODEL, "swarm": swarm.MODEL, "data": swarm.MODEL}
 MODELS = ON_GSM8K | {"resume": sft.MODEL}
 
 

@@ -1,4 +1,7 @@
-"""Runs a trainer, and kills its older worker at fixed times: `killer COMMAND...`. The last only ends the window."""
+"""Runs a trainer, and kills its older worker at fixed times: `killer SECONDS KILLS COMMAND...`.
+
+One more kill ends the window.
+"""
 
 import json
 import subprocess
@@ -7,8 +10,6 @@ import time
 from pathlib import Path
 
 from benchmarks.journal import Journal
-
-KILLS, EVERY_S = 3, 15
 
 
 class Recipe:
@@ -26,7 +27,7 @@ class Recipe:
                 self._journal.step_done(row["step"], row["tokens"], row["workers"], worker["pid"])
 
 
-def main(command: list[str]) -> None:
+def main(every_s: float, kills: int, command: list[str]) -> None:
     journal = Journal(Path.cwd())
     trainer, recipe = subprocess.Popen(command), Recipe(journal)
 
@@ -40,8 +41,8 @@ def main(command: list[str]) -> None:
     while not journal.steps():
         wait(time.monotonic() + 0.1)
     due = time.monotonic()
-    for _ in range(KILLS + 1):
-        wait(due := due + EVERY_S)
+    for _ in range(kills + 1):
+        wait(due := due + every_s)
         while not (present := _present(journal)):  # no step since the last kill
             wait(due := time.monotonic() + 0.1)
         journal.kill_in(journal.steps()[-1].step + 1, min(present))
@@ -53,4 +54,4 @@ def _present(journal: Journal) -> set[int]:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(float(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

@@ -16,17 +16,18 @@ from typing import Any
 import torch
 from torch.distributed import TCPStore
 from torchft import Manager, ProcessGroupGloo
+from torchft.checkpointing.pg_transport import PGTransport
 from torchft.coordination import LighthouseServer
 
 from benchmarks.isolation import require_isolation
 from benchmarks.journal import Journal
-from benchmarks.sides.workload import WORKERS, WORKLOADS, Workload, summed_loss
+from benchmarks.sides.workload import WORKERS, WORKLOADS, Workload
 
 # The network namespace is ours alone, so the port is free.
 _LIGHTHOUSE = "127.0.0.1:29510"
 
 
-def train(workload: Workload, replica: int, heartbeat_ms: int, ready: Barrier | None) -> None:
+def train(workload: Any, replica: int, heartbeat_ms: int, over_gloo: bool, ready: Barrier | None) -> None:
     journal = Journal(Path.cwd())
     model, optimizer = workload.build()
 
@@ -38,7 +39,8 @@ def train(workload: Workload, replica: int, heartbeat_ms: int, ready: Barrier | 
     if ready:
         ready.wait()
     manager = Manager(
-        pg=ProcessGroupGloo(),
+        pg=(group := ProcessGroupGloo()),
+        checkpoint_transport=PGTransport(group, timedelta(minutes=1), torch.device("cpu")) if over_gloo else None,
         load_state_dict=load_state,
         state_dict=lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
         min_replica_size=1,
@@ -53,25 +55,28 @@ def train(workload: Workload, replica: int, heartbeat_ms: int, ready: Barrier | 
         init_sync=False,
     )
     sizes = [parameter.numel() for parameter in model.parameters()]
-    gradients = torch.zeros(sum(sizes))
+    buffer = torch.zeros(sum(sizes) + 1)
+    gradients = buffer[:-1]  # The last number is how much the step trains.
     for parameter, gradient in zip(model.parameters(), gradients.split(sizes), strict=True):
         parameter.grad = gradient.view_as(parameter)
-    batch = next(iter(workload.batches(replica)))
+    loss_of, workers = workload.stepper(replica), WORKERS
     if ready:
         ready.wait()
 
     while (step := manager.current_step()) < workload.steps:
         manager.start_quorum()
         gradients.zero_()
-        loss, weight = summed_loss(model, batch)
+        if not isinstance(workload, Workload):  # As in Shoal, a worker that is alone has both cores.
+            torch.set_num_threads(WORKERS // workers)
+        loss, buffer[-1] = loss_of(model, step)
         if replica == 1 and step == workload.kill_step:
             journal.die_once(step)
-        (loss / weight).backward()
-        manager.allreduce(gradients).wait()
+        loss.backward()
+        manager.allreduce(buffer).wait()
         if manager.should_commit():
             optimizer.step()
             workers = manager.num_participants()
-            journal.step_done(manager.current_step() - 1, workers / WORKERS, workers)
+            journal.step_done(manager.current_step() - 1, float(buffer[-1]) * workers, workers)
     manager.shutdown(wait=False)
 
 
@@ -79,8 +84,17 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--heartbeat-timeout-ms", type=int)
     parser.add_argument("--workload", default="recovery")
+    parser.add_argument("--model", help="train this on --data, in place of the workload")
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--over-gloo", action="store_true", help="send a newcomer its state over gloo, and not HTTP")
     arguments = parser.parse_args()
     timeout_ms, workload = arguments.heartbeat_timeout_ms, WORKLOADS[arguments.workload]
+    preload = ["benchmarks.sides.torchft_loop", "torch._dynamo"]
+    if arguments.model:
+        from benchmarks.sides.language_model import LanguageModel
+
+        workload = LanguageModel(arguments.model, arguments.data)
+        preload += [LanguageModel.__module__, "transformers.models.llama.modeling_llama"]
     require_isolation()
 
     heartbeat_ms, tuning = 100, {}
@@ -88,10 +102,12 @@ def main() -> None:
         heartbeat_ms = timeout_ms // 5
         tuning = {"heartbeat_timeout_ms": timeout_ms, "join_timeout_ms": timeout_ms, "quorum_tick_ms": 10}
     context = multiprocessing.get_context("fork" if workload.kill_step else "forkserver")
-    context.set_forkserver_preload(["benchmarks.sides.torchft_loop", "torch._dynamo"])
+    context.set_forkserver_preload(preload)
 
     def start(replica: int, ready: Barrier | None) -> Any:
-        (process := context.Process(target=train, args=(workload, replica, heartbeat_ms, ready))).start()
+        (
+            process := context.Process(target=train, args=(workload, replica, heartbeat_ms, arguments.over_gloo, ready))
+        ).start()
         return process
 
     ready = context.Barrier(WORKERS + 1)

@@ -1,5 +1,6 @@
 """The models and data that every trainer is given."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -40,6 +41,16 @@ class Workload:
         dataset = self.dataset()
         share = range(first_step * self.global_batch_size + rank, len(dataset), WORKERS)
         return DataLoader(Subset(dataset, share), batch_size=self.micro_batch_size)
+
+    def stepper(self, replica: int) -> Callable[[nn.Module, int], tuple[Tensor, float]]:
+        """Returns a function of the model and the step, which gives the mean loss and the share of a batch."""
+        batch = next(iter(self.batches(replica)))
+
+        def loss_of(model: nn.Module, step: int) -> tuple[Tensor, float]:
+            loss, weight = summed_loss(model, batch)
+            return loss / weight, 1 / WORKERS
+
+        return loss_of
 
 
 def summed_loss(model: nn.Module, batch: list[Tensor]) -> tuple[Tensor, int]:

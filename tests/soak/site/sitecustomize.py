@@ -14,7 +14,7 @@ from shoal._base.fault_points import fault_hooks
 from shoal._supervision import watchdog
 
 # The same rule as in a real run, on a shorter scale.
-watchdog._SHORTEST_LIMIT_S, watchdog._MARGIN, watchdog._START_UP_FACTOR = 3.0, 2, 4
+watchdog._SHORTEST_LIMIT_S, watchdog._MARGIN, watchdog._START_UP_FACTOR = 3.0, 2, 4  # noqa: SLF001
 
 
 def hang():
