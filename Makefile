@@ -5,7 +5,7 @@ PIP := -m pip install --disable-pip-version-check --quiet
 # Many tests wait for a process or a timeout, so one more worker than there are cores keeps them busy. Each takes 2 GB.
 JOBS ?= $(shell n=$$(env -u OMP_NUM_THREADS nproc); echo $$((n < 8 ? n + 1 : 8)))
 
-.PHONY: demo install test test-all test-gpu soak lint bytecode bench constraints
+.PHONY: demo install test test-all test-gpu soak simulation lint bytecode bench constraints
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -43,6 +43,9 @@ bytecode: .venv/.core
 
 soak: install bytecode
 	$(BIN)/python -m tests.soak $(ARGS)
+
+simulation: install
+	$(BIN)/python -m tests.simulation $(ARGS)
 
 bench: install bytecode .venv-bench/.peers
 	$(BIN)/python -m benchmarks $(ARGS)

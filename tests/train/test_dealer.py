@@ -77,6 +77,7 @@ def test_a_checksum_sees_any_bit_and_not_where_the_tensor_lies(dtype, size, offs
         ([2, 1, 1 + 2e-7], [0, 0, 0], {"corrupt": [0], "drifted": [2]}),
         ([1, 2], [0, 0], {"undecided": [0, 1]}),
         ([torch.nan, torch.nan, 1], [0, 0, 0], {"corrupt": [0, 1]}),
+        ([1, 2, 2, 1, 1], [0] * 5, {"undecided": [0, 3, 4, 1, 2]}),  # Rank 3 has just copied rank 0.
         ([1, 5, 1, 6], [0, 1, 0, 1], {"undecided": [1, 3]}),
     ],
 )
@@ -86,4 +87,4 @@ def test_who_is_wrong(values, shards, expected):
         rank: Checksum(checksum_of(state), shard, *measure(state, exact=False))
         for rank, (state, shard) in enumerate(zip(states, shards, strict=True))
     }
-    assert {kind: ranks for kind, ranks in vars(compare(checksums)).items() if ranks} == expected
+    assert {kind: ranks for kind, ranks in vars(compare(checksums, {3: 0})).items() if ranks} == expected

@@ -206,6 +206,8 @@ class Coordinator:
         self.failures.progressed(step)
         group.step = step + 1
         members = list(self.table.members.values())
+        for worker in members:
+            worker.copied_from = None
         grows = len(self.table.in_state(State.READY)) >= self.table.unit
         regroup = grows or group.stopping or any(one.leave_by is not None or one.outdated for one in members)
         if writers := shard_sources(members) if self.saves.is_due(group.schedule) else {}:

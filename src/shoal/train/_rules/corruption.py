@@ -33,7 +33,8 @@ class CorruptionRules:
         if any(one.sums is None for one in checksums.values()):
             group.tell_members(m.Measure())
             return False
-        found = compare({name: checksums[name] for name in members if name in checksums})
+        copied_from = {name: one.copied_from for name, one in members.items() if one.copied_from}
+        found = compare({name: checksums[name] for name in members if name in checksums}, copied_from)
         if not (found.corrupt or found.undecided):
             if may_align and group.step - self._aligned_at >= _STEPS_BETWEEN_ALIGNMENTS:
                 self._align([members[name] for name in found.drifted])

@@ -129,6 +129,10 @@ class MembershipRules:
         donor = None if len(holders) == len(workers) else 0 if first is None else first.rank
         ranks = [rank for rank, one in enumerate(self._table.members.values()) if one not in holders and rank != donor]
         receivers, receiving = ranks if sources and ranks and not group.sharded else None, set(ranks)
+        in_order = list(self._table.members.values())
+        origin = in_order[donor or 0].copied_from or in_order[donor or 0].name
+        for rank in receivers or ():
+            in_order[rank].copied_from = origin
         plans = {
             name: m.Plan(group.generation, placement, donor, placement.rank in receiving, receivers, layout=layout)
             for name, placement in placements.items()

@@ -25,8 +25,8 @@ def all_equal(checksums: Mapping[str, Checksum]) -> bool:
     return len({(one.shard, one.value) for one in checksums.values()}) == len({one.shard for one in checksums.values()})
 
 
-def compare(checksums: Mapping[str, Checksum]) -> Comparison:
-    """The checksums come in order of rank, and with their sums."""
+def compare(checksums: Mapping[str, Checksum], copied_from: Mapping[str, str]) -> Comparison:
+    """The checksums come in order of rank, and with their sums. A worker and its fresh copies count as one."""
     result = Comparison()
     by_shard: dict[int, dict[int, list[str]]] = {}
     for name, checksum in checksums.items():
@@ -38,7 +38,9 @@ def compare(checksums: Mapping[str, Checksum]) -> Comparison:
             if side is None:
                 sides.append(side := [])
             side += names
-        claims = [(-checksums[side[0]].not_finite, len(side)) for side in sides]
+        claims = [
+            (-checksums[side[0]].not_finite, len({copied_from.get(name, name) for name in side})) for side in sides
+        ]
         if claims.count(max(claims)) > 1:
             result.undecided += [name for side in sides for name in side]
             continue

@@ -38,6 +38,7 @@ class Worker:
     holds: int | None = None  # how many steps its state has had, if it has any
     shards: HeldShards = field(default_factory=HeldShards)
     outdated: bool = False  # Its state differs from its replicas', and does not count until it has taken theirs.
+    copied_from: str | None = None  # whose state it has taken, until the next commit
     joined: bool = False
     returned: bool = False
     reports: int = 0
