@@ -1,8 +1,8 @@
 """Drives the trainer's real decision code through random faults, among simulated workers.
 
-First, many short runs of up to five workers each get ten faults, close together. Each must finish, and none may commit a
-step early, count a micro-batch twice, commit on replicas that differ, or blame a sound worker. Then one long run at each
-size gives the share of a calm run's rate that is kept.
+First, many short runs of up to five workers each get ten faults, close together. Each must finish, and none may commit
+a step early, count a micro-batch twice, commit on replicas that differ, or blame a sound worker. Then one long run at
+each size gives the share of a calm run's rate that is kept.
 """
 
 import argparse

@@ -188,9 +188,9 @@ class Worker:
                 self.save(order.shards)
             yield from self.compute()
             self._at_rest = False
-            self.world.ballots[self.name] = self.steps, self.taint, self.shards.held[0]
+            self.world.ballots[self.name] = self.steps, (voted := self.taint), self.shards.held[0]
             commit = yield from self._vote(lambda checksum: m.Vote(self.steps, checksum))
-            self.steps, self.finished, self.is_dirty = self.steps + 1, set(), False
+            self.steps, self.finished, self.is_dirty = self.steps + 1, set(), self.taint != voted
             yield self.timing.update_s
             yield from self._save_if_due(commit)
             if commit.regroup:
