@@ -12,6 +12,7 @@ GUARANTEES = (ROOT / "docs/guarantees.md").read_text()
 SECTIONS = {
     "Guarantees": [
         "train/test_guarantees.py",
+        "train/test_lost_work.py",
         "train/test_coordinator.py",
         "train/test_trainer.py",
         "cli/test_runs.py",
@@ -26,6 +27,9 @@ SECTIONS = {
         "grpo/test_faults.py::test_a_worker_above_the_minimum_makes_room_for_the_only_sampler",
         "grpo/test_faults.py::test_a_lost_queue_ends_the_run_even_with_no_limit_on_failures",
     ],
+    "Slow workers": ["train/test_lost_work.py", "train/test_dealer.py"],
+    "Hung workers": ["train/test_bad_workers.py"],
+    "Corrupt workers": ["train/test_bad_workers.py", "train/test_dealer.py"],
     "Sharded engines": ["engine/test_elastic.py", "engine/test_checkpoints.py"],
     "The same bits": ["train/test_guarantees.py", "train/test_loop.py"],
     "Where they end": ["train/test_loop.py", "train/test_long_messages.py"],

@@ -28,7 +28,7 @@ _DISK = "48m"
 def main():
     parser = argparse.ArgumentParser(prog="make soak ARGS=", description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="of the first episode; the others count up from it")
-    parser.add_argument("--faults", type=int, default=1000, help="go on until this many have landed")
+    parser.add_argument("--faults", type=int, default=2000, help="go on until this many have landed")
     parser.add_argument("--episode", type=int, default=100, help="the faults of one episode")
     parser.add_argument("--job", choices=JOBS, action="append", help="default: each in turn")
     parser.add_argument("--keep", type=Path, default=Path("runs/soak"), help="where failed episodes are kept")

@@ -69,7 +69,8 @@ class FailureConfig:
         heartbeat_timeout_s: A worker that is silent for this long is evicted.
         health_check_interval_s: The time between a worker's heartbeats. It is at most a quarter of either timeout.
         step_timeout_s: A worker that sends heartbeats but holds up all progress for this long is evicted, and
-            its stack is logged. Start-up, recovery and the code after a loop get ten times as long.
+            its stack is logged. Start-up, recovery, saves and the code after a loop get ten times as long. None
+            learns the limit from the run: it is at least 90 s, and a long evaluation or compilation does not count.
     """
 
     max_failures: int | None = None

@@ -106,7 +106,8 @@ class _Recovery:
         float, about("evict a worker that is silent for this many seconds", "SECONDS", gt=0)
     ] = 10.0
     step_timeout: Annotated[
-        float | None, about("evict a worker that holds up progress for this many seconds", "SECONDS", gt=0)
+        float | None,
+        about("evict a worker that holds up progress for this long (default: learnt from the run)", "SECONDS", gt=0),
     ] = None
 
 
