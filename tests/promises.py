@@ -30,7 +30,7 @@ SECTIONS = {
     "Slow workers": ["train/test_lost_work.py", "train/test_dealer.py"],
     "Hung workers": ["train/test_bad_workers.py"],
     "Corrupt workers": ["train/test_bad_workers.py", "train/test_dealer.py"],
-    "Sharded engines": ["engine/test_elastic.py", "engine/test_checkpoints.py"],
+    "Sharded engines": ["engine/test_elastic.py", "engine/test_shard_copies.py", "engine/test_checkpoints.py"],
     "The same bits": ["train/test_guarantees.py", "train/test_loop.py"],
     "Where they end": ["train/test_loop.py", "train/test_long_messages.py"],
     "Bad steps and bad disks": [

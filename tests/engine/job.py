@@ -1,5 +1,6 @@
 """A small sharded run under `ElasticLoop`, which can be sabotaged as `tests.train.toy` is."""
 
+import math
 from pathlib import Path
 from threading import current_thread, main_thread
 
@@ -9,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shoal.train import ElasticLoop, get_context, report
 from tests.engine import reference, support
-from tests.support import read_lines, wait_for
+from tests.support import first_time, read_lines, wait_for
 from tests.train import toy
 
 STEPS = 9
@@ -28,6 +29,7 @@ def train(config):
     if "start_from" in config:
         engine.load(config["start_from"])
 
+    nan_steps = set()
     frozen = config.get("reference") and support.build(config["model"], config["allocation"], optimizer=None)
 
     def loss_fn(logprobs, rows):
@@ -35,7 +37,8 @@ def train(config):
         saboteur.reach("forward" if torch.is_grad_enabled() else "evaluating")
         if logprobs[0].requires_grad:
             logprobs[0].register_hook(lambda _: saboteur.reach("backward"))
-        return reference.cross_entropy(logprobs, rows)
+        loss, weight = reference.cross_entropy(logprobs, rows)
+        return loss * math.nan if loop.steps_done in nan_steps else loss, weight
 
     options = {"global_batch_size": 6, "micro_batch_size": 2, "steps": STEPS, "checkpoint_every": 4}
     options |= {"eval_dataset": dataset()[:4], **config.get("loop", {})}
@@ -50,6 +53,9 @@ def train(config):
         toy.note(folder, "step", index=step.index, world=step.world_size, files=process.num_fds())
         report({"index": step.index, "loss": step.loss, "ids": step.sample_ids, "eval": step.eval_loss})
         saboteur.reach("body")
+        harm = config.get("harm", {}).get((step.index, get_context().get_world_rank()))
+        if harm and first_time(folder / f"harm-{step.index}"):
+            harm(engine, nan_steps)
         if gate := config.get("gates", {}).get(step.index):
             wait_for((folder / gate).exists, f"the gate {gate}")
         if config.get("scoring"):

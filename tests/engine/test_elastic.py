@@ -137,6 +137,24 @@ def test_a_lost_shard_comes_from_a_checkpoint(tmp_path, calm, saved, allocation,
     Outcome.of(tmp_path).assert_matches(calm(), exact=False)
 
 
+def test_a_kill_during_an_engine_call_in_the_body_replays_no_step(tmp_path, calm, saved):
+    job.trainer(tmp_path, 2, saved(), "fsdp", faults=[Fault("body", 5, 1)], scoring=True).fit()
+    assert_no_step_was_redone(tmp_path)
+    Outcome.of(tmp_path).assert_matches(calm(), exact=False)
+
+
+def test_a_nan_and_a_corrupt_shard_never_reach_the_result(tmp_path, calm, saved):
+    def spoil(engine, nan_steps):
+        engine.state.local.blocks(trained=True)[0].tensor[0, 0] = torch.inf
+
+    harm = {(1, 1): lambda engine, nan_steps: nan_steps.update(range(2, 100)), (5, 0): spoil}
+    job.trainer(tmp_path, 2, saved(), "fsdp:d2r2", harm=harm).fit()
+    causes = [(one["event"], one["step"], one["rank"]) for one in events(tmp_path / "run") if "rank" in one]
+    assert causes[:2] == [("nan_recomputed", 2, 1), ("worker_lost", 2, 1)] and causes[-1][1:] == (6, 0)
+    assert_nothing_was_replayed(tmp_path)
+    Outcome.of(tmp_path).assert_matches(calm(), exact=False)
+
+
 def test_a_machine_that_runs_short_of_memory_drops_its_copies_and_warns_once(tmp_path, calm, saved):
     def train(config):
         real = psutil.virtual_memory

@@ -1,7 +1,7 @@
 """The interface between the training loop and a stepper, which holds the parameters and computes gradients."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -80,9 +80,6 @@ class Assignment:
     def even_share(self) -> list[int]:
         """This worker's micro-batches, if every data-parallel rank gets as much."""
         return balance(self.costs, [1] * self.place.data_size)[self.place.data_rank]
-
-    def claims(self) -> Iterator[tuple[int, None]]:
-        return ((index, None) for index in self.even_share())
 
 
 @dataclass(frozen=True)

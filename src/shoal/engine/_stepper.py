@@ -1,6 +1,8 @@
 """An engine as `ElasticLoop` drives it. Between two groups of workers, its shards wait in host memory."""
 
 import contextlib
+import dataclasses
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,7 +54,29 @@ class ShardedStepper:
         return DataParallelRanks(mesh.data_rank, mesh.layout.data_parallel_size, mesh.link.size)
 
     def compute_gradients(self, assignment: Assignment, group: Group) -> Gradients:
-        return self._state.onloaded().compute_gradients(assignment, self._loss_fn)
+        """A step that is not finite is computed once more, with each data-parallel rank on the next one's part.
+
+        Every worker has a hand in each gradient, so only the losses can tell who is at fault.
+        """
+        gradients, place = self._state.onloaded().compute_gradients(assignment, self._loss_fn), assignment.place
+        if gradients.usable or not gradients.weight or place.data_size == 1:
+            return gradients
+        started = time.perf_counter()
+        self.discard_gradients()
+        suspects = self._ranks_without_finite_loss()
+        shifted = dataclasses.replace(
+            assignment, place=place._replace(data_rank=(place.data_rank + 1) % place.data_size)
+        )
+        gradients = self._state.onloaded().compute_gradients(shifted, self._loss_fn)
+        stayed = self._ranks_without_finite_loss() == suspects and len(suspects) < place.data_size
+        is_faulty = place.data_rank in suspects and (gradients.usable or stayed)
+        own_nan_s = time.perf_counter() - started if is_faulty else None
+        return dataclasses.replace(gradients, computed_here=shifted.even_share(), own_nan_s=own_nan_s)
+
+    def _ranks_without_finite_loss(self) -> set[int]:
+        local = self._state.placed()
+        answers = gather(local.mesh.link, (local.mesh.data_rank, local.own_loss_is_finite), tuple[int, bool])
+        return {data_rank for data_rank, is_finite in answers if not is_finite}
 
     def apply_gradients(self) -> None:
         # What can break is Megatron's gathering of weights, after the shards have been stepped.

@@ -123,6 +123,7 @@ class ComputedNaN(Message):
     """Other workers have computed this one's micro-batches again, in that time, and have got finite gradients."""
 
     lost_s: float
+    lasts: bool = False  # It has then got a NaN from other micro-batches too, so the step cannot end with it.
 
 
 class Slow(Message):

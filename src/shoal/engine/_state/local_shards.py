@@ -57,6 +57,8 @@ class LocalShards:
             self._blocks += self._optimizer.blocks
         self.pending: Gradients | None = None
         """The figures of gradients that wait to be applied."""
+        self.own_loss_is_finite = True
+        """Whether this worker's part of their loss is."""
         self.offload_buffer = make_offload_buffer(mesh.device, config.offload_dir, use_memory_saver=config.memory_saver)
         kept, scratch = self._tensors()
         self.offload_buffer.adopt([*kept, *scratch])
@@ -90,6 +92,7 @@ class LocalShards:
                 self.discard_gradients()
                 raise
             self.pending = Gradients.of_sums(loss, weight, squares**0.5)
+            self.own_loss_is_finite = math.isfinite(loss) or all(math.isfinite(one.loss) for one in passes)
         return self.pending
 
     def apply_gradients(self, lr: float) -> None:

@@ -80,7 +80,7 @@ def plan_passes(
     summed, digest = loss_fn is None and not scoring, xxhash.xxh3_64()
     whole = bool(balancing_coefficient(config))  # a balancing loss also counts the tokens after the last target
     with failing_together(mesh.link, tuple[int, int, int]) as plans:
-        for micro_batch, _ in assignment.claims():  # all at once, since the workers must agree on a number of passes
+        for micro_batch in assignment.even_share():  # all at once, since the workers must agree on a number of passes
             assignment.begin(micro_batch)
             rows = checked_rows(batch := assignment.load(micro_batch), config, masked=not scoring)
             lengths = [len(row.ids) for row in rows]

@@ -99,6 +99,7 @@ class _Recovery:
     checkpoint_every: Annotated[int | None, about("also save after every N steps", ge=1)] = None
     checkpoint_minutes: Annotated[float, about("save after this many minutes", gt=0)] = 10.0
     keep_checkpoints: Annotated[int, about("how many checkpoints stay on disk", ge=1)] = 2
+    shard_copies: Annotated[bool, about("with an engine, keep a copy of each shard in another worker's memory")] = True
     max_failures: Annotated[
         int | None, about("failures to survive; -1 for any (default: any, while there is progress)", ge=-1)
     ] = None

@@ -110,6 +110,7 @@ class ShardedModel:
             seed=config.seed,
             temperature=temperature,
             dropout=dropout,
+            shard_copies=config.shard_copies,
         )
         self._engine = engine_class(config.engine)(settings)
         self._state = self._engine.state

@@ -20,7 +20,7 @@ _FILES = ("model", "data", "eval_data", "reward")
 OPERATIONAL = (
     *("workers", "device", "micro_batch_tokens", "activation_checkpointing", "deterministic", "may_change"),
     *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "report_to", "saved_prompts"),
-    *("max_failures", "heartbeat_timeout", "step_timeout"),
+    *("shard_copies", "max_failures", "heartbeat_timeout", "step_timeout"),
     *("sampler_rows", "offload", "reward_workers", "reward_timeout"),
 )
 """The settings that say how trials are spread, saved and watched. A sweep resumes with other values for them."""

@@ -192,7 +192,7 @@ class TrainerWorker(StandaloneWorker):
     def commit(self, step: int, gradients: Gradients) -> None:
         self.secure_snapshot()
         if gradients.own_nan_s is not None:
-            self._controller.send(m.ComputedNaN(gradients.own_nan_s))
+            self._controller.send(m.ComputedNaN(gradients.own_nan_s, lasts=not gradients.usable))
         self._slow_steps = self._slow_steps + 1 if gradients.pace >= _SLOW_PACE else 0
         if self._slow_steps == _SLOW_STEPS:
             self._controller.send(m.Slow(gradients.pace))
@@ -321,7 +321,7 @@ class TrainerWorker(StandaloneWorker):
 
     def _compared_tensors(self, *, whole: bool) -> list[Tensor]:
         """What must be the same on every replica: the weights, or with `whole` the optimizer's state too."""
-        return []
+        raise NotImplementedError
 
     def _take_snapshot(self, shards: list[int], *, training_goes_on: bool) -> Snapshot:
         raise NotImplementedError

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
+from torch import Tensor
 
 from shoal._step import WEIGHTS, Block, Gradients
 from shoal._supervision import Raised
@@ -74,7 +75,7 @@ class ShardedWorker(TrainerWorker):
 
     def _join(self, plan: m.Plan) -> None:
         stepper, live = self._stepper, plan.layout is not None
-        if not live or plan.layout != self._shards.layout:
+        if not live or plan.receives or plan.layout != self._shards.layout:
             self._steps_held = None
         self.secure_snapshot()
         stepper.release(keep=self._steps_held is not None)
@@ -111,6 +112,10 @@ class ShardedWorker(TrainerWorker):
         blocks = (block for blocks in self._held_and_copied().values() for block in blocks)
         weights = ((one.region.name, one.tensor) for one in blocks if one.region.name.startswith(f"{WEIGHTS}."))
         return next((name.removeprefix(f"{WEIGHTS}.") for name in names_not_finite(weights)), None)
+
+    def _compared_tensors(self, *, whole: bool) -> list[Tensor]:
+        blocks = (block for blocks in self._stepper.held().values() for block in blocks)
+        return [block.tensor for block in blocks if whole or block.region.name.startswith(f"{WEIGHTS}.")]
 
     def _take_snapshot(self, shards: list[int], *, training_goes_on: bool) -> Snapshot:
         held = self._held_and_copied()

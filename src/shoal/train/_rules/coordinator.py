@@ -89,8 +89,8 @@ class Coordinator:
                     checksums, group.comparisons = group.comparisons, {}
                     if self.corruption.accept(checksums, may_align=False):
                         group.tell_members(m.Commit())
-            case m.ComputedNaN(lost_s):
-                self.corruption.computed_nan(worker, lost_s)
+            case m.ComputedNaN():
+                self.corruption.computed_nan(worker, message)
             case m.Slow(pace) if not worker.is_known_slow:
                 worker.is_known_slow = True
                 text = f"{worker} takes {pace:g} times as long as the others, and is dealt less of each step."

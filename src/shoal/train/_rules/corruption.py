@@ -48,10 +48,10 @@ class CorruptionRules:
         self._repair([members[name] for name in found.corrupt], [members[name] for name in found.undecided])
         return False
 
-    def computed_nan(self, worker: Worker, lost_s: float) -> None:
+    def computed_nan(self, worker: Worker, nan: m.ComputedNaN) -> None:
         text = f"{worker} computed a NaN or an infinity, and other workers did not, from the same samples."
-        self._group.log("nan_recomputed", text, worker, warning=True, cause="nan", lost_s=round(lost_s, 4))
-        self._blame(worker)
+        self._group.log("nan_recomputed", text, worker, warning=True, cause="nan", lost_s=round(nan.lost_s, 4))
+        self._blame(worker, twice=nan.lasts)
 
     def _align(self, drifted: list[Worker]) -> None:
         if self._aligned_at < 0:
@@ -80,9 +80,9 @@ class CorruptionRules:
             group.log("worker_corrupt", text, worker, warning=True, cause="corrupt")
             self._blame(worker)
 
-    def _blame(self, worker: Worker) -> None:
+    def _blame(self, worker: Worker, *, twice: bool = False) -> None:
         """Once may be chance. Weights that are NaN show twice in one step, which counts as once."""
         fault = self._group.generation, self._group.step
-        if worker.faulty_at not in (None, fault):
+        if twice or worker.faulty_at not in (None, fault):
             self._failures.evict(worker, Failure("corrupt", "was evicted for computing wrongly a second time"))
         worker.faulty_at = fault

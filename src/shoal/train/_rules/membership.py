@@ -37,6 +37,8 @@ class MembershipRules:
         return self._group.schedule is not None or self._group.has_checkpoint
 
     def advance(self, room: int) -> None:
+        if self._saves_first():
+            return
         group, table = self._group, self._table
         for worker in table.non_members():
             if worker.leave_by is not None and not worker.pending_saves:
@@ -55,6 +57,17 @@ class MembershipRules:
                 worker.rank = None
                 group.mark_entering(worker)
                 group.actions.append(Launch({worker.name: m.Enter(None, placement)}, of_newcomer=True))
+
+    def _saves_first(self) -> bool:
+        """Workers that a loss made raise, as in an engine call in the loop's body, save before they start again."""
+        group, members = self._group, list(self._table.members.values())
+        if not (group.sharded and group.phase is Phase.REGROUPING):
+            return False
+        if not (raised := [one for one in self._table.in_state(State.IDLE) if one.raised_at == group.step]):
+            return False
+        if any(one.state is State.RUNNING for one in members):
+            return True
+        return not shard_sources(members) and self._saves.save_now(shard_sources([*members, *raised]))
 
     def _gather(self, *, launch: bool) -> None:
         """Once every worker is outside the function, have them all call it."""
@@ -114,8 +127,10 @@ class MembershipRules:
         assigned, layout = assign_hand_overs(sources, staying), next(iter(sources)).shards.layout
         plans = {}
         for name, placement in group.begin(Phase.REGROUPING, dict.fromkeys([*staying, *sources])).items():
-            shards = assigned.get(self._table.members[name], [])
-            plans[name] = m.Plan(group.generation, placement, layout=layout, hand_overs=shards)
+            shards = assigned.get(worker := self._table.members[name], [])
+            plans[name] = m.Plan(
+                group.generation, placement, receives=worker.outdated, layout=layout, hand_overs=shards
+            )
         group.actions.append(Regroup(plans, restore=False))
 
     def _start_stepping(self, workers: list[Worker], sources: ShardsByWorker) -> None:

@@ -8,7 +8,7 @@ from shoal._supervision import failure_from
 from shoal.errors import CheckpointError
 from shoal.train import _messages as m
 from shoal.train._rules.actions import End, Send
-from shoal.train._rules.group_state import GroupState
+from shoal.train._rules.group_state import GroupState, Phase
 from shoal.train._rules.shard_holders import ShardsByWorker, shard_sources
 from shoal.train._rules.worker_table import State, Worker
 
@@ -85,6 +85,8 @@ class SaveRules:
         """If all who hold the state are about to go, they save it as they compute, since the step may outlast them."""
         group, members = self._group, self._group.table.members.values()
         if not group.in_loop or self.is_stored or self._urgent_step == group.step:
+            return
+        if group.sharded and (group.joining or group.phase is not Phase.STEPPING):  # The shards may be on the move.
             return
         noticed = [one for one in members if one.leave_by is not None and one.leave_by < math.inf]
         due = (one.noticed_at + min(_STEP_GRACE_S, ((one.leave_by or 0) - one.noticed_at) / 4) for one in noticed)
