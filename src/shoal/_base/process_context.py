@@ -1,5 +1,6 @@
 """What this process is a part of. A worker or a trial sets it as it starts, and the packages below them read it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ class ProcessContext:
     """In a trainer's worker, the call of the training function that is under way."""
     trial: Any = None
     """In a trial's process, the trial."""
+    mark_progress: Callable[[], None] = lambda: None
+    """Tells the process's supervisor, if it has one, that the process is not hung. Any thread may call it."""
 
 
 this_process = ProcessContext()

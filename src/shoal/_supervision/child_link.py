@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from shoal._base import this_process
 from shoal._supervision.pulse import Pulse, PulseTaker
 from shoal.wire import Address, Connection
 
@@ -29,6 +30,7 @@ class ChildLink:
         self._connection: Connection[Any] = Connection(boot.address, incoming, boot.name)
         self._from_handlers: deque[msgspec.Struct] = deque()
         self.pulse = PulseTaker()
+        this_process.mark_progress = self.mark_progress
 
     def mark_progress(self) -> None:
         self.pulse.marks += 1
