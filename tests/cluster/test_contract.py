@@ -169,7 +169,7 @@ def test_shards_are_spread_or_pinned_and_replicas_outlive_a_node(world):
     with pytest.raises(ClusterError, match=r"no node '10\.9\.9\.9'"):
         SampleQueue.start(cluster=world.cluster, node="10.9.9.9")
     with (
-        SampleQueue.start(4, cluster=world.cluster, replicas=2) as spread,
+        SampleQueue.start(4, cluster=world.cluster) as spread,
         SampleQueue.start(2, cluster=world.cluster, replicas=2, node=nodes[1]) as pinned,
         connect(spread.address) as safe,
         connect(pinned.address) as unsafe,
@@ -179,7 +179,15 @@ def test_shards_are_spread_or_pinned_and_replicas_outlive_a_node(world):
         kept = [safe.put({"x": rows}, "p") for rows in (values[:1], values[1:3], values[3:4], values[4:])]
         lost = unsafe.put({"x": values}, "p")
         world.remove(nodes[1])
-        wait_for(lambda: sum(shard.alive for client in (safe, unsafe) for shard in client.stats().shards) == 2, "loss")
+        wait_for(lambda: safe.stats().shards_lost_total == unsafe.stats().shards_lost_total == 2, "the loss", 60)
         assert torch.equal(torch.cat([safe.get_data(meta)["x"] for meta in kept]), values)
         with pytest.raises(RowsLostError):
             unsafe.get_data(lost)
+        world.add(cpus=1)
+        wait_for(lambda: not safe.stats().values_lacking_copies, "the copies to be rebuilt", 60)
+        for shard in safe.stats().shards:
+            if shard.node == nodes[0]:
+                os.killpg(os.getpgid(shard.pid), signal.SIGKILL)
+        assert torch.equal(torch.cat([safe.get_data(meta)["x"] for meta in kept]), values)
+        wait_for(lambda: safe.stats().shards_lost_total >= 4, "the second loss", 60)
+        assert safe.stats().rows_lost_total == 0

@@ -212,7 +212,7 @@ def test_the_queue_maps_local_shards_and_encrypts_what_leaves_the_host(machines,
     values = torch.frombuffer(bytearray(b"a secret" * (1 << 20)), dtype=torch.uint8).view(64, -1)
     with (
         RayCluster(interface="10.8.0.0/24", encrypt_bulk=encrypt_bulk) as cluster,
-        SampleQueue.start(2, cluster=cluster) as queue,
+        SampleQueue.start(2, cluster=cluster, replicas=1) as queue,
         connect(queue.address) as client,
     ):
         with tapping("fast") as packets:

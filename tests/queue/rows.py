@@ -1,7 +1,13 @@
 """Rows whose bytes follow from their numbers."""
 
+import os
+import signal
+
+import psutil
 import pytest
 import torch
+
+from tests.support import wait_for
 
 MB = 1 << 20
 WIDE = MB // 8
@@ -28,6 +34,14 @@ def take(client, count, task="t", timeout=30, **options):
 
 def read(client, meta):
     return numbers_in(client.get_data(meta))
+
+
+def lose_shard(client, number, how=signal.SIGKILL):
+    """Signals the shard's keeper as well as its process, so that its memory is lost too."""
+    before = client.stats()
+    os.killpg(psutil.Process(before.shards[number].pid).ppid(), how)
+    if how == signal.SIGKILL:
+        wait_for(lambda: client.stats().shards_lost_total > before.shards_lost_total, "the loss to be noticed", 30)
 
 
 def room_in_use(client):

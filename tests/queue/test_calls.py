@@ -10,9 +10,9 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
-from torch.utils.data import DataLoader
 
 from shoal.errors import ConfigError, DataError, UsageError
 from shoal.queue import (
@@ -413,19 +413,6 @@ def test_a_dataset_offers_again_the_batch_that_its_loop_broke_off(queue, client)
     assert client.stats().rows == 0
 
 
-def test_a_loaders_workers_share_a_task(queue, client):
-    text = torch.nested.nested_tensor([torch.full([n], n) for n in range(21)], layout=torch.jagged)
-    client.put({**rows(range(21), WIDE // 2), "text": text, "name": [*map(str, range(21))]}, "p")
-    client.seal("p")
-    dataset = QueueDataset(queue.address, ["n", "x", "text", "name"], 4, "p", timeout=30, clear=True)
-    seen = []
-    for batch in DataLoader(dataset, batch_size=None, num_workers=2, timeout=60):
-        seen += (numbers := numbers_in(batch))
-        assert [row.tolist() for row in batch["text"].unbind()] == [[n] * n for n in numbers]
-        assert batch["name"] == [*map(str, numbers)]
-    assert sorted(seen) == list(range(21))
-
-
 def test_rows_are_put_read_listed_and_deleted_by_key(client):
     client.kv_put(["a", "b"], rows([0, 1]), "p", tags=[{"kind": "x", "step": 1}, {"kind": "y"}])
     client.kv_put(["c", "a"], rows([2, 3]), "p", tags={"step": 2.5})
@@ -450,6 +437,21 @@ def test_a_full_queue_makes_producers_wait_in_turn_but_takes_new_columns(start, 
         client.put({"score": torch.zeros(9, dtype=torch.int64)}, metadata=meta, timeout=0)
         client.clear_samples(meta)
         assert read(client, large.result(30) + small.result(30)) == list(range(9, 15))
+
+
+def test_the_controllers_memory_counts_against_the_capacity(start):
+    with connect(start(capacity_bytes=8 * MB).address) as client:
+        controller, data = psutil.Process(client.stats().controller_pid), {"x": torch.zeros(10_000, dtype=torch.int8)}
+        before = controller.memory_info().rss
+        with pytest.raises(TimeoutError, match="controller's record of the rows"):
+            for _ in range(100):
+                client.put(data, "p", timeout=0)
+        stats, grown = client.stats(), controller.memory_info().rss - before
+        assert stats.rows > 200_000 and 6 * MB < stats.bytes <= 8 * MB
+        assert 0.7 < grown / stats.table_bytes < 1.3
+        client.clear_partition("p")
+        assert (client.stats().bytes, client.stats().table_bytes) == (0, 0)
+        client.put(data, "p", timeout=0)
 
 
 def test_what_does_not_fit_is_spilled_and_read_back(start, transport, tmp_path):

@@ -15,19 +15,21 @@ import pytest
 import torch
 
 from shoal._base.fault_points import fault_hooks
+from shoal.cluster import LocalCluster
 from shoal.errors import CheckpointError
 from shoal.queue import EndOfPartition, QueueClosedError, RowsLostError, StaleMetaError, connect
 from shoal.wire import Stream
-from tests.queue.rows import MB, WIDE, forks, numbers_in, read, room_in_use, rows, take
+from tests.queue.rows import MB, WIDE, forks, lose_shard, numbers_in, read, room_in_use, rows, take
 from tests.support import is_alive, run_with_own_mounts, wait_for
 
 pytestmark = forks
 
 
-def lose_shard(client, index, how=signal.SIGKILL):
-    os.kill(client.stats().shards[index].pid, how)
-    if how == signal.SIGKILL:
-        wait_for(lambda: not client.stats().shards[index].alive, "the loss to be noticed")
+def until_rebuilt(client, replaced):
+    def is_whole():
+        return (stats := client.stats()).shards_replaced_total == replaced and not stats.values_lacking_copies
+
+    wait_for(is_whole, "the shard to be replaced and the copies to be rebuilt", 30)
 
 
 def test_each_row_is_acknowledged_once_per_task_while_processes_are_killed(start, spawn, tmp_path):
@@ -68,8 +70,12 @@ def test_each_row_is_acknowledged_once_per_task_while_processes_are_killed(start
     roles = [(produce, "auto", 0), (produce, "tcp", 1)]
     roles += [(consume, *pair) for pair in itertools.product(["auto", "tcp"], ["score", "train"])]
     processes, chance = [spawn(*role) for role in roles], random.Random(0)
-    for mark in sorted(chance.sample(range(1, 3 * total), kills)):
+    shards_killed = set()
+    for turn, mark in enumerate(sorted(chance.sample(range(1, 3 * total), kills))):
         wait_for(lambda mark=mark: progress() >= mark, "progress", 60)
+        if turn % 4 == 0 and (shard := chance.choice(client.stats().shards).pid) not in shards_killed:
+            os.kill(shard, signal.SIGKILL)
+            shards_killed.add(shard)
         victim = chance.randrange(len(roles))
         processes[victim].kill()
         processes[victim].join()
@@ -86,6 +92,7 @@ def test_each_row_is_acknowledged_once_per_task_while_processes_are_killed(start
         assert len(set(acked)) == len(acked) >= total - 5 * kills  # a consumer may die between its ack and its log
         assert client.task_status("p", task).acked == total
     assert (client.stats().rows_put_total, client.stats().rows_acked_total) == (total, 2 * total)
+    wait_for(lambda: client.stats().shard_restarts_total == len(shards_killed), "each restart to be counted", 30)
     client.clear_partition("p")
     wait_for(lambda: not room_in_use(client), "all the room to be free")
 
@@ -159,6 +166,31 @@ def test_a_producer_killed_in_the_middle_of_a_put_leaves_nothing(queue, client, 
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_shards_process_is_replaced_with_all_its_rows(start, tmp_path, caplog, how):
+    queue = start(shards=1, capacity_bytes=5 * MB, spill_dir=tmp_path, heartbeat_timeout_s=3)
+    with connect(queue.address, "tcp") as remote, connect(queue.address) as local:
+        meta = remote.put(rows(range(4), WIDE), "p") + local.put(rows(range(4, 8), WIDE), "p")
+        before, mapped = local.stats(), local.get_data(meta[:2])
+        assert before.spilled_bytes
+        os.kill(before.shards[0].pid, how)
+        meta += remote.put(rows([8], WIDE), "p")
+        with connect(queue.address) as new:
+            assert read(remote, meta) == read(local, meta) == read(new, meta) == list(range(9))
+        assert numbers_in(mapped) == [0, 1]
+        wait_for(lambda: "shard 0 died or froze" in caplog.text, "the warning", 30)
+        after = local.stats()
+        assert (after.shard_restarts_total, after.shards_lost_total, after.rows_lost_total) == (1, 0, 0)
+        assert is_alive(after.shards[0].pid) and not is_alive(before.shards[0].pid) and queue.failure is None
+    queue.close()
+    wait_for(lambda: not is_alive(after.shards[0].pid), "the new process to end with the queue", 30)
+
+
+LOSSES = pytest.mark.parametrize(
+    ("transport", "how"), [("auto", signal.SIGKILL), ("tcp", signal.SIGKILL), ("tcp", signal.SIGSTOP)]
+)
+
+
+@LOSSES
 def test_with_replicas_losing_a_shard_loses_nothing(start, transport, how):
     queue = start(shards=3, replicas=2, heartbeat_timeout_s=2)
     with connect(queue.address, transport) as client, connect(queue.address, transport) as new:
@@ -168,25 +200,76 @@ def test_with_replicas_losing_a_shard_loses_nothing(start, transport, how):
             reading = pool.submit(read, new, meta)
             more = client.put(rows(range(9, 18), WIDE), "p")
             assert reading.result(15) == list(range(9))
-        assert not client.stats().shards[0].alive
+        until_rebuilt(client, 1)
         assert read(client, meta + more) == list(range(18))
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_copies_are_rebuilt_after_each_loss_in_memory_and_on_disk(start, tmp_path):
+    with connect(start(replicas=2, capacity_bytes=9 * MB, spill_dir=tmp_path).address) as client:
+        meta = client.put(rows(range(8), WIDE), "p") + client.put(rows(range(8, 16), WIDE), "p")
+        client.clear_samples(meta[[0, 2, 9, 15]])
+        kept, before = [n for n in range(16) if n not in (0, 2, 9, 15)], client.stats()
+        for losses, number in enumerate([0, 1, 0], 1):
+            lose_shard(client, number)
+            until_rebuilt(client, losses)
+            assert read(client, meta[kept]) == kept
+        stats = client.stats()
+        assert (stats.shards_lost_total, stats.rows_lost_total, stats.bytes) == (3, 0, before.bytes)
+        assert stats.bytes_rebuilt_total == 3 * (stats.bytes + stats.spilled_bytes) > 3 * stats.bytes
+        client.clear_partition("p")
+        wait_for(lambda: not room_in_use(client), "all the room to be free", 30)
+
+
+def test_on_several_nodes_a_row_has_two_copies_and_outlives_three_nodes(start, caplog):
+    with LocalCluster(nodes=[{"cpus": 0}, *[{"cpus": 1}] * 3]) as cluster:
+        data = rows(range(8), WIDE)
+        size = sum(column.nbytes for column in data.values())
+        with connect(start(cluster=cluster, capacity_bytes=size).address) as client:
+            meta = client.put(data, "p", timeout=0)
+            for losses in (1, 2, 3):
+                first, second = client.stats().shards
+                assert first.node != second.node and first.bytes == second.bytes == client.stats().bytes == size
+                cluster.remove_node((first, second)[losses % 2].node)
+                if losses > 1:
+                    wait_for(lambda: "It needs a node" in caplog.text, "the owner to ask for a node", 30)
+                    caplog.clear()
+                    assert client.stats().values_lacking_copies == 16 and read(client, meta) == list(range(8))
+                    cluster.add_node()
+                until_rebuilt(client, losses)
+            assert read(client, meta) == list(range(8))
+        assert "replicas=1" not in caplog.text
+        start(cluster=cluster, capacity_bytes=1 << 40)
+        assert "pass replicas=1" in caplog.text
+        with connect(start(cluster=cluster, replicas=1).address) as client:
+            client.put(data, "p")
+            assert sum(shard.bytes for shard in client.stats().shards) == size
+
+
+@LOSSES
 def test_without_replicas_the_lost_rows_are_named_and_the_rest_go_on(start, transport, how):
     queue = start(heartbeat_timeout_s=2)
     with connect(queue.address, transport) as client, connect(queue.address, transport) as reader:
         meta = client.put(rows(range(8), WIDE), "p")
         lose_shard(client, 1, how)
-        with pytest.raises(RowsLostError, match="rows 4, 5, 6, 7, with shard 1") as caught:
+        with pytest.raises(RowsLostError, match="lost rows 4, 5, 6, 7,") as caught:
             reader.get_data(meta)
-        assert caught.value.row_ids == meta.row_ids[4:]
+        assert caught.value.row_ids == meta.row_ids[4:] and client.stats().rows_lost_total == 4
         assert read(reader, meta[:4]) == [0, 1, 2, 3]
         client.put(rows(range(4, 8), WIDE), metadata=meta[4:])
         assert read(reader, meta) == list(range(8))
-        lose_shard(client, 0)
-        with pytest.raises(QueueClosedError, match="Every shard"):
-            client.put(rows([0]), "p")
+        wait_for(lambda: "shard 1 ended" in (queue.failure or ""), "the owner to name the shard", 30)
+
+
+def test_a_put_waits_for_a_shard_unless_none_can_come(start):
+    with LocalCluster(nodes=[{"cpus": 0}, {"cpus": 1}]) as cluster:
+        node = cluster.nodes[1]
+        with connect(start(shards=1, cluster=cluster, node=node).address) as client:
+            lose_shard(client, 0)
+            assert read(client, client.put(rows([0]), "p", timeout=30)) == [0]
+            cluster.remove_node(node)
+            wait_for(lambda: not client.stats().shards[0].alive, "the loss to be noticed", 30)
+            with pytest.raises(QueueClosedError, match="Every shard"):
+                client.put(rows([1]), "p", timeout=30)
 
 
 def test_when_the_controller_dies_every_call_fails_and_the_snapshot_restores(start, queue, client, tmp_path):

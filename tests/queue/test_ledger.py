@@ -1,16 +1,26 @@
 """The queue's rules, with no process and no clock."""
 
 import itertools
+import tracemalloc
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+import msgspec
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from benchmarks.sides import many_clients
-from shoal.errors import DataError, EndOfPartition, QueueTimeoutError, RowsLostError, StaleMetaError, UsageError
+from shoal.errors import (
+    DataError,
+    EndOfPartition,
+    QueueClosedError,
+    QueueTimeoutError,
+    RowsLostError,
+    StaleMetaError,
+    UsageError,
+)
 from shoal.queue import _protocol as p
 from shoal.queue._server.callers import WaitList
 from shoal.queue._server.ledger import Ledger
@@ -23,8 +33,8 @@ picks, partitions, tasks = st.integers(0, 999), st.sampled_from("ppq"), st.sampl
 sizes = st.sampled_from([0, 1, 100, 5000, 1 << 20, 3 << 19])
 
 
-def new_ledger(replicas=1):
-    return Ledger(p.Settings(SHARDS, CAPACITY, replicas, None, 30, 30, 1 << 30), "queue")
+def new_ledger(replicas=1, nodes="aaa", capacity=CAPACITY):
+    return Ledger(p.Settings(SHARDS, capacity, replicas, None, 30, 30, 1 << 30, list(nodes)), "queue")
 
 
 def column(name, size):
@@ -39,7 +49,7 @@ def bytes_of(put):
     return put.rows * put.columns[0].kind.shape[0]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Value:
     size: int
     places: frozenset
@@ -59,9 +69,11 @@ class Row:
 
 
 class LedgerAgainstAModel(RuleBasedStateMachine):
-    @initialize(replicas=st.integers(1, 2))
-    def begin(self, replicas):
-        self.ledger, self.numbers = new_ledger(replicas), itertools.count(1)
+    @initialize(replicas=st.sampled_from([1, 2, 2, 3]), nodes=st.sampled_from(["aaa", "aab", "abc"]))
+    def begin(self, replicas, nodes):
+        self.ledger, self.numbers = new_ledger(replicas, nodes), itertools.count(1)
+        self.replicas, self.nodes, self.apart = replicas, dict(enumerate(nodes)), len(set(nodes)) >= replicas
+        self.coming, self.copying, self.rows_lost, self.holders = [], {}, 0, {}
         self.clients = [self.ledger.connect() for _ in range(3)]
         self.rows, self.positions, self.sealed, self.lost = {}, Counter(), set(), set()
         self.waiting, self.reservations, self.pins, self.taken = {}, {}, {}, []
@@ -92,8 +104,8 @@ class LedgerAgainstAModel(RuleBasedStateMachine):
         self.trims += self.ledger.storage.take_trimmable().items()
 
     def on_lease(self, client, number, take, meta):
-        query = take.query
-        assert not client.frozen
+        query, holder = take.query, self.holders.get(client, client)
+        assert not (client.frozen or holder.frozen or holder.closed)
         assert set(meta.ids) <= set(self.ready(query))
         assert len(set(meta.ids)) == len(meta.ids) == min(take.count, len(self.ready(query)))
         assert len(meta.ids) == take.count or query.partition in self.sealed
@@ -103,7 +115,7 @@ class LedgerAgainstAModel(RuleBasedStateMachine):
             groups = [self.rows[row].position // 2 for row in meta.ids]
             assert groups[::2] == groups[1::2]
         for row in meta.ids:
-            self.rows[row].leases[query.task] = client, number, meta.leases[0]
+            self.rows[row].leases[query.task] = holder, number if holder is client else None, meta.leases[0]
         self.taken.append(meta)
 
     def on_end(self, client, query):
@@ -111,7 +123,7 @@ class LedgerAgainstAModel(RuleBasedStateMachine):
         holders = {row.leases[query.task][0] for row in rows if query.task in row.leases}
         assert query.partition in self.sealed
         assert not self.ready(query)
-        assert not holders or client in holders
+        assert not holders or self.holders.get(client, client) in holders
         for row in rows if not holders else ():
             if row.is_free(query.task) and row.values.keys() >= set(query.fields):
                 assert query.group_size > 1
@@ -261,7 +273,7 @@ class LedgerAgainstAModel(RuleBasedStateMachine):
 
     @rule(at=picks)
     def cancel(self, at):
-        holders = {lease[1]: lease for row in self.rows.values() for lease in row.leases.values()}
+        holders = {lease[1]: lease for row in self.rows.values() for lease in row.leases.values() if lease[1]}
         holders |= self.waiting | self.reservations | self.pins
         if holders and (client := holders[number := pick(holders, at)][0]) not in self.unfenced:
             self.reservations.pop(number, None)
@@ -288,6 +300,18 @@ class LedgerAgainstAModel(RuleBasedStateMachine):
             self.unfenced.append(client)
         (self.ledger.disconnect if dies else self.ledger.freeze)(client)
         self.listen()
+        for helper in self.clients if dies else ():
+            if self.holders.get(helper) is client:
+                assert helper.closed and not helper.calls
+                self.freeze_or_die(self.clients.index(helper), dies=True)
+
+    @rule(who=picks, holder=picks)
+    def start_a_helper(self, who, holder):
+        self.freeze_or_die(who, dies=True)
+        client, holder = pick(self.clients, who), pick(self.clients, holder)
+        if holder is not client and holder not in self.holders:
+            self.holders[client] = holder
+            self.send(client, p.LeaseFor(holder.id))
 
     @rule(who=picks, rival=picks, task=tasks, dies=st.booleans(), late_ack=st.booleans())
     def lose_a_lease_that_another_waits_for(self, who, rival, task, dies, late_ack):
@@ -317,18 +341,100 @@ class LedgerAgainstAModel(RuleBasedStateMachine):
             self.ledger.trimmed(*where, extents)
             self.listen()
 
-    @precondition(lambda self: len(self.lost) < SHARDS - 1 and self.rows)
-    @rule(shard=st.integers(0, SHARDS - 1))
-    def lose_a_shard(self, shard):
+    @precondition(lambda self: self.nodes and self.rows)
+    @rule(at=picks)
+    def lose_a_shard(self, at):
+        def lost_rows():
+            return sum(any(map(self.is_lost, row.values.values())) for row in self.rows.values())
+
+        before, shard = lost_rows(), pick(self.nodes, at)
+        del self.nodes[shard]
         self.lost.add(shard)
+        self.coming.append(shard + SHARDS)
+        self.rows_lost += lost_rows() - before
         self.ledger.lose_shard(shard)
         self.listen()
 
+    @precondition(lambda self: self.coming)
+    @rule(node=st.sampled_from("abcd"))
+    def replace_a_shard(self, node):
+        self.nodes[shard := self.coming.pop()] = node
+        self.ledger.replace_shard(shard, node)
+        self.listen()
+
+    @precondition(lambda self: self.lost and not self.copying)
+    @rule()
+    def begin_copies(self):
+        """Finds each value's new place from the extents alone, as a shard would move its bytes."""
+        live = self.live()
+        for copy in self.ledger.begin_copies():
+            pairs = list(zip(copy.from_extents, copy.to_extents, strict=True))
+            moved = self.copying[copy] = {
+                value: to + at - start
+                for value in live
+                for (start, size), (to, _) in pairs
+                for shard, at in value.places
+                if value.size and shard == copy.source and start <= at < start + size
+            }
+            assert sum(value.size for value in moved) == sum(size for _, size in copy.to_extents)
+
+    @precondition(lambda self: self.copying)
+    @rule(at=picks, succeeded=st.booleans())
+    def end_a_copy(self, at, succeeded):
+        copy = pick(self.copying, at)
+        succeeded = succeeded and copy.source not in self.lost
+        for value, offset in self.copying.pop(copy).items():
+            if succeeded:
+                value.places |= {(copy.target, offset)}
+        if succeeded:  # an empty value has no bytes by which to follow it
+            for value, (block, index) in self.cells():
+                for copied, base, _ in copy.blocks:
+                    if copied is block and not value.size:
+                        value.places |= {(copy.target, base + block.starts[index])}
+        self.ledger.end_copy(copy, succeeded)
+        self.listen()
+
+    @precondition(lambda self: self.lost)
+    @rule()
+    def rebuild(self):
+        """Once the copying is over, every value that is not lost has as many copies as the shards allow."""
+        while self.copying:
+            self.end_a_copy(0, succeeded=True)
+        for _ in range(SHARDS):
+            self.begin_copies()
+            while self.copying:
+                self.end_a_copy(0, succeeded=True)
+        possible = min(self.replicas, len(set(self.nodes.values())) if self.apart else len(self.nodes))
+        copies = [len(self.homes(value)) for row in self.rows.values() for value in row.values.values()]
+        assert set(copies) <= {0, possible}
+        stats = ask(self.ledger, self.ledger.connect(), p.GetStats())
+        assert stats.values_lacking_copies == sum(0 < count < self.replicas for count in copies)
+        assert (stats.rows_lost_total, stats.shards_lost_total) == (self.rows_lost, len(self.lost))
+
+    def cells(self):
+        for id, row in self.rows.items():
+            places = self.ledger._partitions[row.partition].table.rows[id].cells.places  # noqa: SLF001
+            yield from ((value, (places[name][0], id - places[name][1])) for name, value in row.values.items())
+
+    def homes(self, value):
+        return [shard for shard, _ in value.places if shard not in self.lost]
+
+    def live(self):
+        pinned = [value for _, some in self.pins.values() for value in some]
+        return {*self.held(), *pinned, *(value for moved in self.copying.values() for value in moved)}
+
+    @invariant()
+    def copies_are_apart(self):
+        for homes in map(self.homes, self.held()):
+            assert len({self.nodes[shard] if self.apart else shard for shard in homes}) == len(homes) <= self.replicas
+
     @invariant()
     def live_extents_are_apart_and_counted(self):
-        live = {id(value): value for value in self.held() + [one for _, some in self.pins.values() for one in some]}
-        for shard in set(range(SHARDS)) - self.lost:
-            extents = [(at, value.size) for value in live.values() for home, at in value.places if home == shard]
+        live = self.live()
+        for shard in self.nodes:
+            extents = [(at, value.size) for value in live for home, at in value.places if home == shard]
+            for moved in (moved for copy, moved in self.copying.items() if copy.target == shard):
+                extents += [(at, value.size) for value, at in moved.items()]
             extents += [extent for where, some in self.trims if where[0] == shard for extent in some]
             assert_apart(extents)
             assert self.ledger.storage.memory[shard].used == sum(size for _, size in extents)
@@ -337,17 +443,18 @@ class LedgerAgainstAModel(RuleBasedStateMachine):
     @invariant()
     def nobody_waits_who_could_be_served(self):
         puts = [body for _, body in self.waiting.values() if isinstance(body, p.Reserve)]
-        for put in puts:
+        for put in puts if self.nodes else ():
             if put.target or put is puts[0]:
                 assert self.ledger.storage.held + bytes_of(put) > CAPACITY * (1.25 if put.target else 1)
         for client, take in self.waiting.values():
-            if isinstance(take, p.Take) and not client.frozen:
+            if isinstance(take, p.Take) and not (client.frozen or self.holders.get(client, client).frozen):
                 query, rows = take.query, self.of(take.query.partition).values()
                 assert len(self.ready(query)) < take.count
                 complete = all(row.values.keys() >= set(query.fields) for row in rows if row.is_free(query.task))
                 if query.partition in self.sealed and complete:
                     assert not self.ready(query)
-                    assert any(query.task in row.leases for row in rows)
+                    holders = {row.leases[query.task][0] for row in rows if query.task in row.leases}
+                    assert holders and self.holders.get(client, client) not in holders
 
     def teardown(self):
         """A new consumer gets exactly the rows that are unfinished, and then nothing is left."""
@@ -356,6 +463,9 @@ class LedgerAgainstAModel(RuleBasedStateMachine):
         for who in range(3):
             self.freeze_or_die(who, dies=True)
         self.hear_from_the_shards()
+        while self.coming:
+            self.replace_a_shard("d")
+        self.rebuild()
         for partition, task in itertools.product("pq", ["first", "second"]):
             query = p.Query(partition, task, QUERIES[task][0])
             for _ in self.ready(query):
@@ -368,8 +478,9 @@ class LedgerAgainstAModel(RuleBasedStateMachine):
             self.reset_seal_or_drop(0, partition, None, "drop")
         stats = ask(self.ledger, self.clients[0], p.GetStats())
         assert (stats.rows, stats.bytes, stats.lent_bytes, stats.waiting_puts, stats.waiting_gets) == (0, 0, 0, 0, 0)
+        assert (stats.table_bytes, stats.values_lacking_copies) == (0, 0)
         self.hear_from_the_shards()
-        assert not any(space.used for n, space in enumerate(self.ledger.storage.memory) if n not in self.lost)
+        assert not any(space.used for space in self.ledger.storage.memory.values())
 
 
 def pick(things, at):
@@ -411,6 +522,65 @@ def test_rows_that_get_a_field_out_of_order_are_all_found(filled):
         ask(ledger, client, p.Reserve("p", 2, [column(B, 8)], target=rows_of("p", given_b)), 1)
         ask(ledger, client, p.Commit(1))
         assert ask(ledger, client, p.Take(p.Query("p", "t", [A, B]), 2, None), number).rows.ids == expected
+
+
+def put_rows(ledger, client, put):
+    """Returns False if the put would have to wait. It arrives decoded, with objects of its own, as it would by wire."""
+    put = msgspec.msgpack.decode(msgspec.msgpack.encode(put), type=p.Reserve)
+    if call := ledger.request(client, 1, put):
+        ledger.expire(call)
+    ledger.answers.clear()
+    return call is None and isinstance(ask(ledger, client, p.Commit(1)), p.Batch)
+
+
+@pytest.mark.parametrize("shape", ["plain", "one row a put", "ragged", "tags", "keys", "scored out of order"])
+def test_the_estimate_of_the_controllers_memory_is_close(shape):
+    ledger, count = new_ledger(), 1 if shape == "one row a put" else 100
+    client = ledger.connect()
+    tracemalloc.start()
+    for step in range(1000 if count == 1 else 50):
+        put = p.Reserve("p", count, [column(A, 8)])
+        if shape == "ragged":
+            put.columns = [p.Column(A, p.Kind("object", "uint8", 1, 1), [(300 + n,) for n in range(count)])]
+        put.tags = [{"version": step, "group": f"group {n}"} for n in range(count)] if shape == "tags" else None
+        put.keys = [f"{step}/{n}" for n in range(count)] if shape == "keys" else None
+        assert put_rows(ledger, client, put)
+        if shape == "scored out of order":
+            meta = ask(ledger, client, p.Take(p.Query("p", "t", [A]), count, None), 2).rows
+            meta.ids.reverse()
+            assert put_rows(ledger, client, p.Reserve("p", count, [column(B, 8)], target=meta))
+            ask(ledger, client, p.Ack(meta))
+    taken = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert 0.85 < ask(ledger, client, p.GetStats()).table_bytes / taken < 1.6
+    assert shape != "plain" or taken / 5000 < 200
+    ask(ledger, client, p.ClearPartition("p"))
+    assert ask(ledger, client, p.GetStats()).table_bytes == 0
+
+
+def test_a_full_table_holds_up_only_new_rows_and_reservations_count_too():
+    ledger = new_ledger(capacity=1 << 20)
+    client, tags = ledger.connect(), [{"text": "x" * 1000}] * 30_000
+    one, many = p.Reserve("p", 1, [column(A, 1)]), p.Reserve("p", len(tags), [column(A, 1)], tags=tags)
+    assert isinstance(ask(ledger, client, many, 5), list)  # nothing could make more room than an empty queue has
+    assert not put_rows(ledger, client, one)
+    ask(ledger, client, p.Commit(5))
+    assert not put_rows(ledger, client, one)
+    assert put_rows(ledger, client, p.Reserve("p", 1, [column(B, 1)], target=rows_of("p", [0])))
+    assert put_rows(ledger, client, p.Reserve("q", 1, [column(A, 1)], saved=[p.SavedRow(1 << 20, 0, {})]))
+    waiting = ledger.request(client, 6, one)
+    ledger.request(client, 7, p.Clear(rows_of("p", range(10_000))))
+    assert waiting in [call for call, answer in ledger.answers if isinstance(answer, list)]
+
+
+def test_a_helper_needs_an_open_holder_that_is_no_helper(filled):
+    ledger, holder = filled
+    helper, other = ledger.connect(), ledger.connect()
+    assert ask(ledger, helper, p.LeaseFor(holder.id)) is None
+    for client, wanted in ((other, helper), (other, other), (holder, other), (helper, other)):
+        assert isinstance(ask(ledger, client, p.LeaseFor(wanted.id)), UsageError)
+    ledger.disconnect(holder)
+    assert isinstance(ask(ledger, other, p.LeaseFor(holder.id)), QueueClosedError)
 
 
 def test_requests_that_no_client_would_make_change_nothing(filled):

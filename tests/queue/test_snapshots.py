@@ -1,14 +1,10 @@
-import os
-import signal
-
 import pytest
 import torch
 
 from shoal._base.fault_points import fault_hooks
 from shoal.errors import CheckpointError, ConfigError
 from shoal.queue import EndOfPartition, RowsLostError, StaleMetaError, WholeGroups, connect
-from tests.queue.rows import MB, WIDE, numbers_in, read, room_in_use, rows, take
-from tests.support import wait_for
+from tests.queue.rows import MB, WIDE, lose_shard, numbers_in, read, room_in_use, rows, take
 
 
 @pytest.fixture
@@ -69,17 +65,13 @@ def test_a_snapshot_is_of_one_moment(start, client, path, midway):
 
 
 def test_a_snapshot_that_fails_leaves_the_last_one_whole(client, path, midway):
-    def lose_a_shard():
-        os.kill(client.stats().shards[0].pid, signal.SIGKILL)
-        wait_for(lambda: not client.stats().shards[0].alive, "the loss to be noticed", 20)
-
     client.put(rows([0]), "first")
     client.put(rows(range(8), WIDE), "p")
     client.snapshot(path)
     before = path.read_bytes()
     with pytest.raises(CheckpointError, match="Cannot write"):
         client.snapshot(path / "under a file")
-    midway(lose_a_shard)
+    midway(lambda: lose_shard(client, 0))
     with pytest.raises(RowsLostError):
         client.snapshot(path)
     assert path.read_bytes() == before

@@ -1,5 +1,6 @@
 """`QueueDataset`, which reads a task's batches as a PyTorch dataset."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -8,7 +9,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shoal.errors import EndOfPartition
 from shoal.queue._checks import key_list
-from shoal.queue._client import Key, Sampler, connect
+from shoal.queue._client import Key, LoaderClient, Sampler
+from shoal.queue._loader import Source, receipts_here, wrap_data_loaders
+
+_log = logging.getLogger("shoal")
 
 
 class QueueDataset(IterableDataset[dict[str, Any]]):
@@ -16,8 +20,8 @@ class QueueDataset(IterableDataset[dict[str, Any]]):
 
     A batch is a plain dict, because a loader cannot convert a TensorDict. Its values are tensors, or lists of objects.
 
-    A batch is acknowledged when the next is asked for, so if the loop's body fails, that batch is offered again. In a
-    `DataLoader`'s worker processes, which read ahead of the loop, a batch is acknowledged as soon as it is read.
+    A batch is acknowledged when the loop asks for the next, so if the loop's body fails, that batch is offered again.
+    That holds under a `DataLoader` too, and the batches that its workers have read ahead are also offered again.
 
     Args:
         clear: Also remove each batch from the queue. Use it in the last task that needs the rows. The other arguments
@@ -37,28 +41,39 @@ class QueueDataset(IterableDataset[dict[str, Any]]):
         clear: bool = False,
         transport: Literal["auto", "tcp"] = "auto",
     ) -> None:
-        self._address, self._transport, self._sampler, self._clear = address, transport, sampler, clear
-        self._request = key_list(data_fields), batch_size, partition_id, task_name, timeout
+        request = key_list(data_fields), batch_size, partition_id, task_name, timeout
+        self._source = Source(address, transport, request, sampler, clear)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        reads_ahead = get_worker_info() is not None
-        with connect(self._address, self._transport) as client:
+        source, receipts = self._source, receipts_here(self._source)
+        if is_unknown_worker := receipts is None and get_worker_info() is not None:
+            _log.warning(
+                "This QueueDataset is hidden from its loader, so it acknowledges each batch as it reads it, and those "
+                "read ahead are lost if the loop ends early. Use torch's DataLoader, and give it the QueueDataset or a "
+                "dataset that has it as an attribute."
+            )
+        with LoaderClient(source.address, source.transport) as client:
+            if receipts is not None:
+                client.lease_for(receipts.holders[source.address])
             while True:
                 try:
-                    meta = client.get_meta(*self._request, sampler=self._sampler)
+                    meta = source.take(client)
                 except EndOfPartition:
                     return
                 batch = _plain(client.get_data(meta))
-                if not reads_ahead:
-                    yield batch
-                client.ack(meta)
-                if self._clear:
-                    client.clear_samples(meta)
-                if reads_ahead:
-                    yield batch
+                if receipts is not None:
+                    receipts.add(source, meta)
+                elif is_unknown_worker:
+                    client.finish(meta, clear=source.clear)
+                yield batch
+                if receipts is None and not is_unknown_worker:
+                    client.finish(meta, clear=source.clear)
 
 
 def _plain(value: Any) -> Any:
     if is_non_tensor(value):
         return value.tolist()
     return {name: _plain(inner) for name, inner in value.items()} if isinstance(value, TensorDict) else value
+
+
+wrap_data_loaders(QueueDataset)

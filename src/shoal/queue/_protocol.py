@@ -4,6 +4,7 @@ Snapshot files hold `Reserve` and `Seal` messages. So the names of those two cla
 them and in all that they contain, are a stored format.
 """
 
+import array
 import itertools
 import math
 import os
@@ -21,6 +22,7 @@ DISK = 1 << 60  # offsets from here on are in a shard's spill file
 MAPPED_BYTES = 1 << 20  # fewer bytes than this are quicker to copy than to map
 MAX_ROWS = 1 << 20  # in one call
 MAX_DIMS = 63  # of one row: with the dimension for rows, that is the most that torch can work on
+REBUILDER = -1  # the client number under which lost copies are rebuilt
 SET_ASIDE = "set aside"  # how the text of an `EndOfPartition` mentions such rows
 
 Field = tuple[str, ...]  # a column's name, which has several parts in a nested TensorDict
@@ -29,7 +31,7 @@ Size = Annotated[int, Meta(ge=0)]
 Count = Annotated[int, Meta(ge=1, le=1 << 62)]
 Seconds = Annotated[float, Meta(ge=0)]
 Shape = tuple[Size, ...]
-Location = tuple[int, int]  # a shard, and an offset in it
+Location = tuple[int, int]  # a shard's id, and an offset in it
 Extent = tuple[Size, Size]  # an offset and a size
 
 
@@ -53,7 +55,7 @@ class Settings(Record):
     lease_timeout_s: float
     heartbeat_timeout_s: float
     max_attempts: int
-    nodes: list[str] = []  # the node of each shard
+    nodes: list[str] = []  # the node on which each shard starts
     encrypt_bulk: bool = True
 
     @property
@@ -61,12 +63,25 @@ class Settings(Record):
         """The size of a shard's address space. Only the pages in use take memory."""
         return (4 * self.capacity + (1 << 30)) // PAGE * PAGE
 
+    @property
+    def copies_apart(self) -> bool:
+        """Whether a value's copies must all be on different nodes, as they can be when the queue starts."""
+        return len(set(self.nodes)) >= self.replicas
+
+    def number_of(self, shard: int) -> int:
+        """Return the shard's place in `QueueStats.shards`. Its replacement has the same number and a new id."""
+        return shard % self.shards
+
+    def replacement_of(self, shard: int) -> int:
+        return shard + self.shards
+
 
 class ShardAddress(Record):
     host: str
     port: int
     local: str  # the name of the Unix socket over which it hands out its memory
-    pid: int
+    node: str
+    node_bytes: int  # all the memory that its machine has
 
 
 class Boot(Record):
@@ -75,6 +90,7 @@ class Boot(Record):
     owner: Address
     name: str
     host: str
+    node: str
     secret: str
     settings: Settings
     shards: list[ShardAddress] = []
@@ -82,7 +98,8 @@ class Boot(Record):
     def announce(self, port: int, local: str = "") -> None:
         """Tell the process that started the queue where this one listens."""
         with Connection[ShardAddress](self.owner, ShardAddress, self.name) as connection:
-            connection.send(ShardAddress(self.host, port, local, os.getpid()))
+            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            connection.send(ShardAddress(self.host, port, local, self.node, memory))
             while not connection.receive(1):  # wait for the owner's echo, because closing could drop the message
                 pass
 
@@ -107,7 +124,7 @@ class Column(Record):
         """Return the offset of each row in the column's bytes, followed by the end of the last."""
         itemsize = self.kind.itemsize
         if self.shapes is not None:
-            return [0, *itertools.accumulate(math.prod(shape) * itemsize for shape in self.shapes)]
+            return array.array("q", [0, *itertools.accumulate(math.prod(shape) * itemsize for shape in self.shapes)])
         size = math.prod(self.kind.shape or ()) * itemsize
         return range(0, size * rows + 1, size) if size else [0] * (rows + 1)
 
@@ -274,6 +291,16 @@ class NextChunk(Message):
     snapshot: int
 
 
+class LeaseFor(Message):
+    """Become another client's helper: the rows that this one takes are leased to that one, and it closes with it."""
+
+    holder: int
+
+
+class ReleaseAll(Message):
+    """End all of this client's leases without counting a failure. The answer is how many there were."""
+
+
 class Goodbye(Message):
     failed: bool
 
@@ -286,18 +313,18 @@ class Cancel(Message):
 
 
 class Heartbeat(Message):
-    pass
+    helpers_wait: bool = False  # to a client: one of its helpers is waiting for rows
 
 
 Body = (
     Reserve | Commit | Take | Peek | TakeChosen | FindKeys | DeleteKeys | ListKeys | Locate | Ack | Release | Clear
     | ClearDropped | ClearPartition | Seal | Reset | ListPartitions | GetStatus | GetStats | BeginSnapshot | NextChunk
-    | Goodbye | Cancel | Heartbeat
+    | LeaseFor | ReleaseAll | Goodbye | Cancel | Heartbeat
 )  # fmt: skip
 
 
 class Request(Record):
-    number: int
+    number: Size
     body: Body
 
 
@@ -352,8 +379,7 @@ class SnapshotChunk(Record):
 class Welcome(Message):
     client: int
     settings: Settings
-    shards: list[ShardAddress]
-    lost: list[int]
+    shards: dict[int, ShardAddress]  # those that are not lost, by id
 
 
 class Reply(Message):
@@ -372,7 +398,21 @@ class ShardLost(Message):
     shard: int
 
 
-ToClient = Welcome | Reply | ErrorReply | ShardLost | Heartbeat
+class ShardReplaced(Message):
+    """The queue's owner tells the controller of a new, empty shard, and the controller tells the clients."""
+
+    shard: int
+    address: ShardAddress | None  # None if the owner has given up on starting it
+
+
+class Notice(Message):
+    """Something for the queue's owner to log."""
+
+    text: str
+
+
+ToClient = Welcome | Reply | ErrorReply | ShardLost | ShardReplaced | Heartbeat
+ToOwner = ShardLost | Notice | Heartbeat
 
 
 # Requests to a shard, which answers each with `Done`.
@@ -392,6 +432,14 @@ class Read(Message):
     extents: list[Extent]  # their bytes follow the answer
 
 
+class Pull(Message):
+    """Copy values from another shard."""
+
+    source: ShardAddress
+    theirs: list[Extent]
+    ours: list[Extent]
+
+
 class Fence(Message):
     """Close a client's connections, and answer once nothing more that it sent can be written."""
 
@@ -407,6 +455,7 @@ class Trim(Message):
 class Done(Record):
     error: str | None = None
     resident: int = 0  # the bytes of memory that the shard holds
+    pid: int = 0
 
 
-ToShard = Hello | Write | Read | Fence | Trim | Heartbeat
+ToShard = Hello | Write | Read | Pull | Fence | Trim | Heartbeat

@@ -42,7 +42,7 @@ class ShardStats:
 
     Attributes:
         pid: Its process id, on its own node.
-        alive: False once it has been lost.
+        alive: False from its loss until it is replaced.
         bytes: The memory that holds values, including replicas and values that only a reader still uses.
         resident_bytes: All its memory, including what is kept for reuse. This figure may be a second old.
         node: The id of its node.
@@ -72,8 +72,10 @@ class QueueStats:
     rows: int = _metric("Rows held.")
     bytes: int = _metric("Bytes that count against the capacity.")
     capacity_bytes: int = _metric("The capacity.")
+    table_bytes: int = _metric("An estimate of the controller's memory for the rows. `bytes` has what counts of it.")
     spilled_bytes: int = _metric("Bytes held on disk.")
     lent_bytes: int = _metric("Bytes that readers' tensors have mapped.")
+    values_lacking_copies: int = _metric("Values, each one field of one row, with a copy that is not rebuilt yet.")
     clients: int = _metric("Clients connected.")
     waiting_puts: int = _metric("Puts that wait for room.")
     waiting_gets: int = _metric("Calls that wait for rows.")
@@ -87,6 +89,11 @@ class QueueStats:
     put_wait_seconds_total: float = _metric("The time that puts have waited.")
     get_waits_total: int = _metric("Calls that had to wait for rows.")
     get_wait_seconds_total: float = _metric("The time that calls have waited for rows.")
+    shard_restarts_total: int = _metric("Shard processes that died or froze, and were replaced with no value lost.")
+    shards_lost_total: int = _metric("Shards that were lost with their memory.")
+    shards_replaced_total: int = _metric("Empty shards that took the place of lost ones.")
+    rows_lost_total: int = _metric("Rows that lost every copy of a value.")
+    bytes_rebuilt_total: int = _metric("Bytes that were copied to make up for lost copies.")
     controller_pid: int = 0
     shards: list[ShardStats] = field(default_factory=list)
     tasks: list[TaskStatus] = field(default_factory=list)
@@ -114,7 +121,7 @@ class QueueStats:
         return "\n".join(lines) + "\n"
 
 
-_SHARD_METRICS = {"alive": "1 until it is lost.", "bytes": "Its memory in use.", "resident_bytes": "All of its memory."}
+_SHARD_METRICS = {"alive": "0 while it is lost.", "bytes": "Its memory in use.", "resident_bytes": "All of its memory."}
 
 
 def _labels(labels: dict[str, object]) -> str:

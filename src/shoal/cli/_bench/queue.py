@@ -52,7 +52,7 @@ def run(
     elif ip or interface:
         raise ConfigError("--ip and --interface are for Ray's nodes. Add --cluster ray.")
     with RayCluster(interface=interface, encrypt_bulk=encrypt_bulk) if on_ray else LocalCluster() as nodes:
-        start = functools.partial(SampleQueue.start, shards, cluster=nodes, node=ip)
+        start = functools.partial(SampleQueue.start, shards, cluster=nodes, node=ip, replicas=1)
         print(f"{scenario}: Gbit/s over {counted(rounds, 'round')}. Each get reads every byte.")
         print(_COLUMNS.format("size", "payload", "", "first", "mean", "max", "min", "p99"), flush=True)
         records = []

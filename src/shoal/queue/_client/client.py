@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -44,6 +45,9 @@ class QueueClient:
     Any thread may use it, and every method has an `async_` version. In a forked child, or after it is unpickled, it is
     a new client of the same queue.
     """
+
+    # A generator may close a client while Python exits. No answer could come then, and this module may be empty.
+    _is_exiting = staticmethod(sys.is_finalizing)
 
     def __init__(self, address: str, transport: Literal["auto", "tcp"] = "auto") -> None:
         if transport not in ("auto", "tcp"):
@@ -236,7 +240,7 @@ class QueueClient:
         self._goodbye.atexit = False
 
     def _close(self, *, failed: bool) -> None:
-        if self._goodbye.detach() and self._current.pid == os.getpid():
+        if not self._is_exiting() and self._goodbye.detach() and self._current.pid == os.getpid():
             with contextlib.suppress(QueueClosedError):
                 self._current.link.call(p.Goodbye(failed))
 

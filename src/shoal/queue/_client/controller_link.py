@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from shoal import errors
+from shoal._base import this_process
 from shoal.queue import _protocol as p
 from shoal.queue._client import memory_mapping
 from shoal.queue._client.async_calls import on_cancel
@@ -22,7 +23,8 @@ from shoal.wire import Stream, frame
 
 _MESSAGES: msgspec.msgpack.Decoder[p.ToClient] = msgspec.msgpack.Decoder(p.ToClient)
 _HEARTBEAT = frame(p.Request(0, p.Heartbeat()))
-_REMINDER_S = 60.0
+_MARK_S = 0.25
+_MARKS_PER_MINUTE = round(60 / _MARK_S)
 _SHORT_BYTES = 4096
 _decoder: Callable[[Any], msgspec.msgpack.Decoder[Any]] = functools.cache(msgspec.msgpack.Decoder)
 _log = logging.getLogger("shoal")
@@ -59,9 +61,10 @@ class ControllerLink:
             ) from None
         assert isinstance(welcome, p.Welcome)
         self.client, self.settings, self.shards = welcome.client, welcome.settings, welcome.shards
-        self.lost = set(welcome.lost)
-        # This is called in the listening thread: with the number of a lost shard, or with None when the link ends.
+        self.lost: set[int] = set()
+        # This is called in the listening thread: with the id of a lost shard, or with None when the link ends.
         self.on_loss: Callable[[int | None], None] = lambda shard: None
+        self.awaits_helpers = False  # while this is set, its helpers' waits for rows are this process's waits
         self._ended: str | None = None
         self._changed = threading.Condition()
         self._numbers = itertools.count(1)
@@ -99,7 +102,7 @@ class ControllerLink:
                 self._outbox.send(message)
             if isinstance(body, (p.Take, p.TakeChosen)):  # its caller may be cancelled just after it has returned
                 on_cancel(lambda: self.post(p.Cancel(number)))
-            answer = _await(inbox, waiting_for)
+            answer = _await(inbox, waiting_for, may_wait=isinstance(body, (p.Reserve, p.WaitForRows)))
             if isinstance(answer, p.ErrorReply):  # if the real answer was too long, its lease or pins must be undone
                 error = getattr(errors, answer.error)
                 raise error(answer.text, answer.row_ids) if answer.row_ids else error(answer.text)
@@ -121,7 +124,8 @@ class ControllerLink:
         self.check()
         if shard not in self.lost:
             where = f"{self.shards[shard].host}:{self.shards[shard].port}"
-            raise errors.QueueClosedError(f"Shard {shard} is alive, but cannot be used at {where}: {error}") from error
+            number = self.settings.number_of(shard)
+            raise errors.QueueClosedError(f"Shard {number} is alive, but cannot be used at {where}: {error}") from error
 
     def _listen(self) -> None:
         timeout, silent_s = self.settings.heartbeat_timeout_s, 0
@@ -148,20 +152,29 @@ class ControllerLink:
         if isinstance(message, (p.Reply, p.ErrorReply)):
             if (inbox := self._waiting.get(message.number)) is not None:
                 inbox.put(message)
+        elif isinstance(message, p.Heartbeat):
+            if message.helpers_wait and self.awaits_helpers:
+                this_process.mark_progress()
         elif isinstance(message, p.ShardLost):
             with self._changed:
                 self.lost.add(message.shard)
                 self._changed.notify_all()
             self.on_loss(message.shard)
+        elif isinstance(message, p.ShardReplaced) and message.address is not None:
+            self.shards[message.shard] = message.address
 
 
-def _await(inbox: queue.SimpleQueue[_Answer], waiting_for: str) -> p.Reply | p.ErrorReply:
-    for minutes in itertools.count(1):
+def _await(inbox: queue.SimpleQueue[_Answer], waiting_for: str, *, may_wait: bool) -> p.Reply | p.ErrorReply:
+    """A process that waits for rows or room is not hung, whether it makes one long call or many short ones."""
+    for turn in itertools.count(1):
+        if may_wait:
+            this_process.mark_progress()
         try:
-            answer = inbox.get(timeout=_REMINDER_S)
+            answer = inbox.get(timeout=_MARK_S)
             break
         except queue.Empty:
-            _log.warning("Still waiting for %s, after %d min.", waiting_for, minutes)
+            if turn % _MARKS_PER_MINUTE == 0:
+                _log.warning("Still waiting for %s, after %d min.", waiting_for, turn // _MARKS_PER_MINUTE)
     if isinstance(answer, BaseException):
         raise answer
     return answer

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import mmap
 import os
 import socket
@@ -28,6 +29,7 @@ _COPY_THREADS = 8  # more threads get no more memory bandwidth
 _COPY_BYTES = 8 << 20  # how much one thread copies at a time
 _IDLE_PIN_BYTES = 2 << 20  # a smaller read is unpinned with the next message, which saves a tenth of its time
 _ALIGNMENT = 16
+_ATTEMPTS = 5  # at one transfer, since a shard's process may be replaced in the middle of it
 
 Job = Callable[[], None]
 
@@ -62,7 +64,7 @@ class Transport:
         self._arenas: dict[int, _Arena | None] = {}
         self._idle: defaultdict[int, list[Stream]] = defaultdict(list)
         self._busy: dict[Stream, int] = {}
-        self._threads = ThreadPoolExecutor(4 * (len(self.link.shards) + _COPY_THREADS), "shoal-queue-transfer")
+        self._threads = ThreadPoolExecutor(4 * (self.link.settings.shards + _COPY_THREADS), "shoal-queue-transfer")
         self.link.on_loss = self._on_loss
 
     def put(self, request: p.Reserve, buffers: list[Bytes]) -> p.Batch:
@@ -188,14 +190,19 @@ class Transport:
     def _exchange(self, shard: int, transfers: list[Transfer], writing: bool) -> None:
         transfers = sorted(transfers, key=lambda one: one.offset >= p.DISK)
         extents, buffers = [(one.offset, len(one.buffer)) for one in transfers], [one.buffer for one in transfers]
-        try:
-            with self._stream(shard) as stream:
-                stream.send(*((p.Write(extents), buffers) if writing else (p.Read(extents), ())))
-                done = stream.receive(_DONE)
-                stream.receive_bytes(() if writing else buffers)
-        except OSError as error:
-            self.link.confirm_loss(shard, error)
-            raise ShardGone from None
+        for attempt in itertools.count(1):
+            try:
+                with self._stream(shard) as stream:
+                    stream.send(*((p.Write(extents), buffers) if writing else (p.Read(extents), ())))
+                    done = stream.receive(_DONE)
+                    stream.receive_bytes(() if writing else buffers)
+                break
+            except OSError as error:
+                if attempt == _ATTEMPTS or shard in self.link.lost or not isinstance(error, ConnectionError):
+                    self.link.confirm_loss(shard, error)
+                    raise ShardGone from None
+                with self._lock:
+                    self._close_idle(shard)
         if done.error is not None:
             raise CheckpointError(done.error)
 
@@ -252,14 +259,17 @@ class Transport:
             stream.receive(_DONE)
         return stream
 
+    def _close_idle(self, shard: int) -> None:
+        while self._idle[shard]:
+            self._idle[shard].pop().close()
+
     def _on_loss(self, lost: int | None) -> None:
         if lost is None:
             self.link.on_loss = lambda shard: None  # breaks a reference cycle
         with self._lock:
-            for shard in range(len(self.link.shards)) if lost is None else [lost]:
+            for shard in self.link.shards if lost is None else [lost]:
                 self._arenas[shard] = None
-                while self._idle[shard]:
-                    self._idle[shard].pop().close()
+                self._close_idle(shard)
             for stream, shard in self._busy.items():
                 if lost in (None, shard):
                     stream.interrupt()

@@ -5,16 +5,23 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 
 from shoal.errors import QueueTimeoutError
 from shoal.queue import _protocol as p
 from shoal.queue._server.partition import Partition
-from shoal.queue._server.placement import Block, Span
+from shoal.queue._server.placement import Block, Span, Storage
 from shoal.queue._server.table_snapshot import TableSnapshot
 from shoal.queue._server.tasks import Lease
 from shoal.queue._stats import QueueStats
+
+
+class Reservation(NamedTuple):
+    put: p.Reserve
+    placed: list[list[Block]]
+    table_bytes: int  # what its new rows will take in the controller
 
 
 @dataclass(eq=False)
@@ -25,10 +32,20 @@ class Client:
     frozen: bool = False  # it has been silent for longer than the lease timeout
     closed: bool = False
     calls: dict[int, "Call"] = field(default_factory=dict)  # those that are waiting
-    reservations: dict[int, tuple[p.Reserve, list[list[Block]]]] = field(default_factory=dict)
+    reservations: dict[int, Reservation] = field(default_factory=dict)
     leases: dict[int, Lease] = field(default_factory=dict)
     pins: dict[int, dict[int, tuple[list[Span], int]]] = field(default_factory=dict)  # by column, with the bytes lent
     snapshots: dict[int, TableSnapshot] = field(default_factory=dict)
+    helps: "Client | None" = None  # the client to which the rows that this one takes are leased
+    helpers: list["Client"] = field(default_factory=list)
+
+    @property
+    def holder(self) -> "Client":
+        return self.helps or self
+
+    def calls_for_it(self) -> list["Call"]:
+        """Return its waiting calls, and those of its helpers."""
+        return [call for client in (self, *self.helpers) for call in client.calls.values()]
 
     @property
     def finished(self) -> bool:
@@ -46,6 +63,7 @@ class Call:
     body: p.Body
     since: float
     starts: list[Sequence[int]] | None = None  # for a put that has been checked, each column's `row_starts`
+    table_bytes: int = 0  # for a put of new rows that has been tried, what they will take in the controller
 
 
 class WaitList:
@@ -135,12 +153,19 @@ class WaitLists:
             self._stats.put_wait_seconds_total += now - call.since
 
 
-def timeout_error(call: Call, partitions: Mapping[str, Partition], held: int, capacity: int) -> QueueTimeoutError:
+def timeout_error(
+    call: Call, partitions: Mapping[str, Partition], storage: Storage, table: int, capacity: int
+) -> QueueTimeoutError:
+    """`table` is how much of the controller's memory counts against the capacity."""
     if not isinstance(call.body, p.WaitForRows):
+        if not storage.nodes:
+            return QueueTimeoutError("Every shard has been lost, and none has been replaced yet. Add a node for them.")
         size = sum(starts[-1] for starts in call.starts or ())
+        share = f", of which {table:,} are the controller's record of the rows" if table else ""
         return QueueTimeoutError(
-            f"No room came for a put of {size:,} bytes: the queue holds {held:,} of {capacity:,}. Rows take room "
-            "until they are cleared, even once acknowledged. Clear them, raise capacity_bytes, or give a spill_dir."
+            f"No room came for a put of {size:,} bytes: the queue holds {storage.held + table:,} of {capacity:,}"
+            f"{share}. Rows take room until they are cleared, even once acknowledged. Clear them, raise "
+            "capacity_bytes, or give a spill_dir."
         )
     query = call.body.query
     state = f"There is no such partition, only {list(partitions)[:20]}."

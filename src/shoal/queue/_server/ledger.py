@@ -6,9 +6,11 @@ import itertools
 from shoal.errors import DataError, EndOfPartition, QueueClosedError, ShoalError, StaleMetaError, UsageError
 from shoal.queue import _protocol as p
 from shoal.queue._checks import check_put
-from shoal.queue._server.callers import Call, Client, WaitList, WaitLists, timeout_error
+from shoal.queue._server import table_size
+from shoal.queue._server.callers import Call, Client, Reservation, WaitList, WaitLists, timeout_error
 from shoal.queue._server.partition import Partition
 from shoal.queue._server.placement import Storage, all_spans, size_of
+from shoal.queue._server.rebuilder import Copy, Rebuilder
 from shoal.queue._server.table import Row, expand_fields, locate
 from shoal.queue._server.table_snapshot import TableSnapshot
 from shoal.queue._server.tasks import Lease
@@ -24,6 +26,7 @@ class Ledger:
     def __init__(self, settings: p.Settings, queue_id: str) -> None:
         self.now = 0.0
         self.storage = Storage(settings)
+        self._rebuilder = Rebuilder(self.storage, settings.replicas)
         self.answers: list[tuple[Call, object]] = []  # values and errors, which the controller sends and removes
         self._settings, self._queue_id = settings, queue_id
         self._clients: dict[int, Client] = {}
@@ -31,6 +34,8 @@ class Ledger:
         self._changed: set[str] = set()
         self._numbers = itertools.count(1)  # of clients, leases and versions
         self._next_row = 0
+        self._row_bytes = 0  # what the partitions' rows, and those that are reserved, take in the controller
+        self._allowance = table_size.allowance(settings.capacity)
         self._stats = QueueStats(capacity_bytes=settings.capacity)
         self._waiting = WaitLists(self._stats)
 
@@ -52,21 +57,23 @@ class Ledger:
         elif not self._attempt(call):
             self._waiting.add(call)
             if isinstance(body, p.WaitForRows):
-                self._ungroup_if_holding(self._partition(body.query.partition), client)
+                self._ungroup_if_holding(self._partition(body.query.partition), client.holder)
+                if client.holder.frozen:
+                    self._waiting.ungroup([call])
         self._serve_waiting()
         return call if client.calls.get(number) is call else None
 
     def expire(self, call: Call) -> None:
         if call.client.calls.get(call.number) is call:
             self._waiting.remove(call, self.now)
-            error = timeout_error(call, self._partitions, self.storage.held, self._settings.capacity)
+            error = timeout_error(call, self._partitions, self.storage, self._charge(), self._settings.capacity)
             self.answers.append((call, error))
             self._serve_waiting()
 
     def freeze(self, client: Client) -> None:
         """End a silent client's leases. It keeps its pins and reservations, since it may wake and go on using them."""
         client.frozen = True
-        self._waiting.ungroup(client.calls.values())
+        self._waiting.ungroup(client.calls_for_it())
         self._end_leases(client, f"its client was silent for {self._settings.lease_timeout_s:g} s")
         self._serve_waiting()
 
@@ -76,6 +83,8 @@ class Ledger:
         for number in [*client.pins, *client.snapshots]:
             self._cancel(client, number)
         del self._clients[client.id]
+        if client.helps is not None:
+            client.helps.helpers.remove(client)
         self._serve_waiting()
 
     def fenced(self, client: Client) -> None:
@@ -85,11 +94,40 @@ class Ledger:
 
     def trimmed(self, shard: int, on_disk: bool, extents: list[p.Extent]) -> None:
         for offset, size in extents:
-            self.storage.allocator(shard, on_disk).free(offset, size, trimmed=True)
+            self.storage.free(shard, on_disk, offset, size, trimmed=True)
         self._serve_waiting()
 
+    def shard_restarted(self) -> None:
+        """A shard has a new process, and all its values."""
+        self._stats.shard_restarts_total += 1
+
     def lose_shard(self, shard: int) -> None:
-        self.storage.lost.add(shard)
+        storage = self.storage
+        cells = dict.fromkeys(row.cells for one in self._partitions.values() for row in one.table.rows.values())
+        whole = [one for one in cells if not any(storage.is_lost(block) for block, _ in one.places.values())]
+        storage.lose_shard(shard)
+        lost = (one for one in whole if any(storage.is_lost(block) for block, _ in one.places.values()))
+        self._stats.rows_lost_total += sum(one.rows for one in lost)
+        self._stats.shards_lost_total += 1
+        self._rebuilder.check(block for one in cells for block, _ in one.places.values())
+        self._serve_waiting()
+
+    def replace_shard(self, shard: int, node: str | None) -> None:
+        """Add the empty shard that takes a lost one's place. With no node, stop expecting it."""
+        self.storage.coming.remove(shard)
+        if node is not None:
+            self.storage.add_shard(shard, node)
+            self._stats.shards_replaced_total += 1
+            self._rebuilder.check(list(self.storage.lacking))
+        self._serve_waiting()
+
+    def begin_copies(self) -> list[Copy]:
+        """Return what the shards should copy next. Once they have all ended, this may be called again."""
+        return self._rebuilder.begin()
+
+    def end_copy(self, copy: Copy, succeeded: bool) -> None:
+        """Call this only when the copy's target can write no more of it."""
+        self._stats.bytes_rebuilt_total += self._rebuilder.end(copy, succeeded)
         self._serve_waiting()
 
     # Requests.
@@ -152,6 +190,12 @@ class Ledger:
                 if snapshot not in client.snapshots:
                     raise UsageError("There is no such snapshot.")
                 return client.snapshots[snapshot].next()
+            case p.LeaseFor(holder):
+                self._help(client, self._clients.get(holder))
+            case p.ReleaseAll():
+                count = len(client.leases)
+                self._end_leases(client, None)
+                return count
             case p.Goodbye(failed):
                 self._close(client, "its client closed with an error" if failed else None)
         return None
@@ -169,23 +213,28 @@ class Ledger:
             )
         if put.saved and any(row.id in self._partition(put.partition).table.rows for row in put.saved):
             raise DataError("This put restores a row that is already here.")
-        if None in self._partition_for(put).targets(put) and not put.saved:
+        partition, table_bytes = self._partition_for(put), 0
+        if None in partition.targets(put) and not put.saved:
             is_first = next(iter(self._waiting.puts.calls), call) is call
-            fits = is_first and self.storage.held + size <= capacity
+            call.table_bytes = table_bytes = call.table_bytes or table_size.of_new_rows(put, len(partition.tasks))
+            # An empty queue takes any put whose values fit, since waiting would make no more room for it.
+            charge = self._charge(table_bytes) if self._row_bytes else 0
+            fits = is_first and self.storage.held + size + charge <= capacity
         else:
             fits = self.storage.held + size <= capacity * (1 if spills else _OVERFILL)
             fits = fits or (not spills and self._is_awaited(put))
         placed = self.storage.place(put.columns, call.starts, put.rows, on_disk=not fits) if fits or spills else None
         if placed is None:
             return _WAIT
-        call.client.reservations[call.number] = put, placed
+        call.client.reservations[call.number] = Reservation(put, placed, table_bytes)
+        self._row_bytes += table_bytes
         return self.storage.destinations(placed)
 
     def _commit(self, client: Client, reservation: int) -> p.Batch | None:
         """Return None if a shard was lost meanwhile. Unless this succeeds, the client must cancel the reservation."""
         if reservation not in client.reservations:
             raise UsageError("There is no such reservation.")
-        put, placed = client.reservations[reservation]
+        put, placed, table_bytes = client.reservations[reservation]
         spans = all_spans(placed)
         if any(self.storage.is_lost(block) for block, _, _ in spans):
             return None
@@ -193,16 +242,23 @@ class Ledger:
         before = len(partition.table.rows)
         rows, replaced = partition.write(put, placed, self._next_row)
         del client.reservations[reservation]
+        self._row_bytes -= table_bytes
         self._partitions[partition.name] = self._mark_changed(partition)
         self._next_row = max(self._next_row, max((row.id + 1 for row in rows), default=0))
         self.storage.discard(replaced)
+        if self.storage.lost:
+            self._rebuilder.check(block for block, _, _ in spans)
         self._stats.rows_put_total += len(partition.table.rows) - before
         self._stats.bytes_put_total += size_of(spans)
         batch = self._batch(partition.name, None, rows, [])
         return batch if put.target is None else p.Batch(put.target, batch.tags, [])
 
     def _take(self, take: p.Take, call: Call) -> object:
-        if (partition := self._partitions.get(take.query.partition)) is None or call.client.frozen:
+        if (
+            (partition := self._partitions.get(take.query.partition)) is None
+            or call.client.frozen
+            or call.client.holder.frozen
+        ):
             return _WAIT
         query = take.query
         if query.least_version is None:
@@ -215,7 +271,8 @@ class Ledger:
         return self._lease(partition, query, rows, call) if len(rows) == take.count or (rows and final) else _WAIT
 
     def _peek(self, peek: p.Peek, call: Call) -> object:
-        if (partition := self._partitions.get(peek.query.partition)) is None or partition.version == peek.seen:
+        partition = self._partitions.get(peek.query.partition)
+        if partition is None or partition.version == peek.seen or call.client.holder.frozen:
             return _WAIT
         rows, final = self._next_rows(partition, peek, call)
         batch = self._batch(partition.name, None, rows, peek.query.fields)
@@ -223,7 +280,7 @@ class Ledger:
 
     def _take_chosen(self, take: p.TakeChosen, call: Call) -> p.Batch | None:
         partition = self._partitions.get(take.query.partition)
-        if partition is None or not take.ids:
+        if partition is None or not take.ids or call.client.holder.frozen:
             return None
         if not partition.task(take.query.task).ready(take.query).offered.keys() >= set(take.ids):
             return None
@@ -264,7 +321,7 @@ class Ledger:
         partition = self._partitions[seal.partition] = self._mark_changed(self._partition(seal.partition))
         partition.sealed = seal.sealed
         for waiting in list(self._waiting.for_partition(seal.partition).calls):
-            self._ungroup_if_holding(partition, waiting.client)
+            self._ungroup_if_holding(partition, waiting.client.holder)
         partition.table.positions = max(partition.table.positions, seal.positions)
         for task, names in seal.writes.items():
             partition.task(task).writes.update(names)
@@ -275,12 +332,15 @@ class Ledger:
         return dataclasses.replace(
             self._stats,
             rows=sum(len(partition.table.rows) for partition in partitions),
-            bytes=self.storage.held,
+            bytes=self.storage.held + self._charge(),
+            table_bytes=self._row_bytes + self.storage.table_bytes,
+            values_lacking_copies=sum(block.kept for block in self.storage.lacking),
             spilled_bytes=self.storage.spilled,
             clients=sum(not client.closed for client in clients),
             waiting_puts=len(self._waiting.puts.calls),
             waiting_gets=sum(len(waiting.calls) for waiting in self._waiting.gets.values()),
             oldest_lease_seconds=max(ages, default=0.0),
+            shards=[],
             tasks=[partition.status(task) for partition in partitions for task in partition.tasks],
         )
 
@@ -299,7 +359,11 @@ class Ledger:
     def _serve_waiting(self) -> None:
         """Retry the calls whose wait may be over, in the order in which they came."""
         while self._changed:
-            self._retry(self._waiting.for_partition(self._changed.pop()))
+            self._retry(self._waiting.for_partition(name := self._changed.pop()))
+            if partition := self._partitions.get(name):
+                self._row_bytes -= partition.counted_bytes
+                partition.counted_bytes = partition.table_bytes()
+                self._row_bytes += partition.counted_bytes
         self._retry(self._waiting.puts)
 
     def _retry(self, waiting: WaitList) -> None:
@@ -310,7 +374,7 @@ class Ledger:
     def _ungroup_if_holding(self, partition: Partition, client: Client) -> None:
         """A client that holds rows of a sealed partition gets its end sooner than others, so try its calls apart."""
         if partition.sealed and client.leases:
-            self._waiting.ungroup(client.calls.values())
+            self._waiting.ungroup(client.calls_for_it())
 
     def _is_awaited(self, put: p.Reserve) -> bool:
         """Return whether a consumer waits for this put. If so, it must get in even when the queue is overfull."""
@@ -319,6 +383,10 @@ class Ledger:
         return any(partition.adds_scarcest_field(put, query) for query in queries)
 
     # Helpers.
+
+    def _charge(self, more: int = 0) -> int:
+        """Return how much of the controller's memory counts against the capacity, once it takes `more` bytes."""
+        return max(self._row_bytes + self.storage.table_bytes + more - self._allowance, 0)
 
     def _partition(self, name: str) -> Partition:
         """Return the partition. If there is none of that name, return an empty one without keeping it."""
@@ -343,7 +411,7 @@ class Ledger:
         task = partition.task(request.query.task)
         free = task.free
         try:
-            return partition.next_rows(request.query, request.count, call.client.id)
+            return partition.next_rows(request.query, request.count, call.client.holder.id)
         except EndOfPartition:  # after a restore, this call is the first to say which fields the task needs
             self._changed.add(partition.name)
             raise
@@ -352,9 +420,10 @@ class Ledger:
                 self._mark_changed(partition)
 
     def _lease(self, partition: Partition, query: p.Query, rows: list[Row], call: Call) -> p.Batch:
-        task, client = self._mark_changed(partition).task(query.task), call.client
-        by_id = {row.id: row for row in rows}
-        task.lease(lease := Lease(next(self._numbers), client.id, task, self.now, by_id, call.number, client.leases))
+        task, client = self._mark_changed(partition).task(query.task), call.client.holder
+        by_id, lease_id = {row.id: row for row in rows}, next(self._numbers)
+        request = call.number if client is call.client else -lease_id
+        task.lease(lease := Lease(lease_id, client.id, task, self.now, by_id, request, client.leases))
         self._ungroup_if_holding(partition, client)
         batch = self._batch(partition.name, lease, rows, query.fields)
         batch.warnings, task.warnings = task.warnings, []
@@ -362,12 +431,25 @@ class Ledger:
 
     def _batch(self, partition: str, lease: Lease | None, rows: list[Row], fields: list[p.Field]) -> p.Batch:
         task, lease_id = (None, 0) if lease is None else (lease.task.name, lease.id)
-        lengths = [[cell[0].length(cell[1]) if (cell := row.cells.get(name)) else 0 for row in rows] for name in fields]
+        lengths = [
+            [at[0].length(row.id - at[1]) if (at := row.cells.places.get(name)) else 0 for row in rows]
+            for name in fields
+        ]
         meta = p.Rows(self._queue_id, partition, task, [row.id for row in rows], [lease_id] * len(rows))
         return p.Batch(meta, [row.tags for row in rows], lengths)
 
+    def _help(self, client: Client, holder: Client | None) -> None:
+        if holder is None or holder.closed:
+            raise QueueClosedError("The loop that this worker reads for has ended.")
+        if holder is client or holder.helps or client.helps or client.helpers or client.calls:
+            raise UsageError("Only a new client can take rows for another, which must not be a helper itself.")
+        client.helps = holder
+        holder.helpers.append(client)
+
     def _close(self, client: Client, failure: str | None) -> None:
         client.closed = True
+        for helper in client.helpers:
+            self._close(helper, failure)
         for call in list(client.calls.values()):
             self._waiting.remove(call, self.now)
             self.answers.append((call, QueueClosedError("This client was closed while the call waited.")))
@@ -394,7 +476,9 @@ class Ledger:
             self._waiting.remove(call := client.calls[number], self.now)
             self.answers.append((call, UsageError("This call was cancelled.")))
         elif number in client.reservations:
-            self.storage.discard(all_spans(client.reservations.pop(number)[1]))
+            _, placed, table_bytes = client.reservations.pop(number)
+            self.storage.discard(all_spans(placed))
+            self._row_bytes -= table_bytes
         elif number in client.leases:
             self._end_lease(client.leases[number], None)
         elif number in client.snapshots:

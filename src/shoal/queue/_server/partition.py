@@ -4,8 +4,9 @@ import itertools
 
 from shoal.errors import DataError, EndOfPartition, StaleMetaError, UsageError
 from shoal.queue._protocol import SET_ASIDE, Query, Reserve, Rows, format_field
-from shoal.queue._server.placement import Block, Span, spans_of
-from shoal.queue._server.table import Row, Table, format_rows, names_of
+from shoal.queue._server import table_size
+from shoal.queue._server.placement import Block, Span
+from shoal.queue._server.table import Row, Table, format_rows, names_of, runs_of, spans_of
 from shoal.queue._server.tasks import ReadyRows, Task
 from shoal.queue._stats import TaskStatus
 
@@ -17,6 +18,10 @@ class Partition:
         self.tasks: dict[str, Task] = {}
         self.sealed = False
         self.version = 0  # rises with every change
+        self.counted_bytes = 0  # its `table_bytes` when the ledger last counted them
+
+    def table_bytes(self) -> int:
+        return self.table.bytes + table_size.TASK_ROW * len(self.table.rows) * len(self.tasks)
 
     def task(self, name: str) -> Task:
         if name not in self.tasks:
@@ -64,25 +69,26 @@ class Partition:
 
     def write(self, put: Reserve, placed: list[list[Block]], next_id: int) -> tuple[list[Row], list[Span]]:
         """Apply a put, and return its rows and the values that it replaced. New rows are numbered from `next_id`."""
-        table, rows, existing, ids = self.table, [], [], itertools.count(next_id)
-        for index, row in enumerate(self.targets(put)):
-            if row is None:
-                row = Row(next(ids), table.positions, put.keys[index] if put.keys else None)
-                if put.saved:
-                    row.id, row.position = put.saved[index].id, put.saved[index].position
-                table.add(row)
-            else:
-                existing.append(row)
-            if put.tags and put.tags[index]:
-                row.tags = {**(row.tags or {}), **put.tags[index]}
-            rows.append(row)
+        table, targets = self.table, self.targets(put)
+        existing = [row for row in targets if row is not None]
+        new = [index for index, row in enumerate(targets) if row is None]
+        keys: list[str | None] = [put.keys[index] for index in new] if put.keys else [None] * len(new)
+        if put.saved:
+            origins = [put.saved[index] for index in new]
+            rows = table.add([one.id for one in origins], [one.id - one.position for one in origins], keys)
+        else:
+            rows = table.add(itertools.count(next_id), itertools.repeat(next_id - table.positions), keys)
         replaced = []
-        for column, blocks in zip(put.columns, placed, strict=True):
-            name = column.field
-            replaced += spans_of(row.cells[name] for row in existing if name in row.cells)
-            cells = ((block, index) for block in blocks for index in range(len(block.refcounts)))
-            for row, cell in zip(rows, cells, strict=True):
-                row.cells[name] = cell
+        if existing:
+            added, runs = iter(rows), runs_of(existing)
+            rows = [row or next(added) for row in targets]
+            replaced = [span for column in put.columns for span in spans_of(runs, column.field)]
+        if put.tags:
+            table.tag(rows, put.tags)
+        fields, first = [column.field for column in put.columns], 0
+        for blocks in zip(*placed, strict=True):  # the blocks of one shard, which all have the same rows
+            table.set_cells(rows[first : first + blocks[0].kept], dict(zip(fields, blocks, strict=True)))
+            first += blocks[0].kept
         table.index_fields(rows, put.columns)
         if put.target is not None and put.target.task is not None:
             self.task(put.target.task).writes |= names_of(put.columns)
@@ -96,9 +102,7 @@ class Partition:
     def remove(self, rows: list[Row]) -> list[Span]:
         for task in self.tasks.values():
             task.forget(rows)
-        self.table.remove(rows)
-        names = {name for row in {row.names: row for row in rows}.values() for name in row.cells}
-        return [span for name in names for span in spans_of(row.cells[name] for row in rows if name in row.cells)]
+        return self.table.remove(rows)
 
     def reset(self, name: str, only_set_aside: bool) -> None:
         task = self.task(name)

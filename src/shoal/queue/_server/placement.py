@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from shoal.errors import QueueClosedError
 from shoal.queue import _protocol as p
+from shoal.queue._server import table_size
 from shoal.queue._server.allocator import Allocator
 
 _SPREAD_BYTES = 2 << 20  # a put is spread over several shards only in shares of at least this size
@@ -23,26 +24,14 @@ class Block:
     copies: list[p.Location]  # where byte 0 of the put's column would be, on each replica
     refcounts: list[int]  # for each row: 1 while the table has it, plus 1 for each pin
     on_disk: bool
+    kept: int  # how many of its rows the table, or a reservation, still has
 
     def length(self, index: int) -> int:
         shape = self.kind.shape if self.shapes is None else self.shapes[index]
         return shape[0] if shape else 1
 
 
-Cell = tuple[Block, int]  # one row's value: a block, and the row's index in it
 Span = tuple[Block, int, int]  # a block's rows from one index up to another
-
-
-def spans_of(cells: Iterable[Cell]) -> list[Span]:
-    spans: list[Span] = []
-    last, start, stop = None, 0, 0
-    for block, index in cells:
-        if block is not last or index != stop:
-            if last is not None:
-                spans.append((last, start, stop))
-            last, start = block, index
-        stop = index + 1
-    return spans if last is None else [*spans, (last, start, stop)]
 
 
 def size_of(spans: Iterable[Span]) -> int:
@@ -54,27 +43,46 @@ class Storage:
 
     def __init__(self, settings: p.Settings) -> None:
         self._settings = settings
-        self.memory = [Allocator(0, settings.arena_bytes) for _ in range(settings.shards)]
-        self.disk = [Allocator(p.DISK, p.DISK) for _ in range(settings.shards)]
+        # These have the shards that are not lost, by id.
+        self.nodes: dict[int, str] = {}
+        self.memory: dict[int, Allocator] = {}
+        self.disk: dict[int, Allocator] = {}
         self.lost: set[int] = set()
+        self.coming: set[int] = set()  # the ids of the replacements that are expected
+        self.lacking: dict[Block, None] = {}  # the table's blocks that have a copy, but fewer than `replicas`
         self.held = self.spilled = 0  # the bytes of rows and reservations in memory and on disk, without replicas
+        self.table_bytes = 0  # what the blocks take in the controller
         self._grown: set[int] = set()  # the shards that have touched new memory since the last trim
+        for shard in range(settings.shards):
+            self.add_shard(shard, settings.nodes[shard] if settings.nodes else "")
+
+    def add_shard(self, shard: int, node: str) -> None:
+        self.nodes[shard] = node
+        self.memory[shard], self.disk[shard] = Allocator(0, self._settings.arena_bytes), Allocator(p.DISK, p.DISK)
+
+    def lose_shard(self, shard: int) -> None:
+        del self.nodes[shard], self.memory[shard], self.disk[shard]
+        self.lost.add(shard)
+        self.coming.add(self._settings.replacement_of(shard))
+        self._grown.discard(shard)
 
     def place(
         self, columns: list[p.Column], starts: list[Sequence[int]], rows: int, *, on_disk: bool
     ) -> list[list[Block]] | None:
         """Allocate room for a put, and return each column's blocks. Return None if a shard has no room."""
-        allocators = self.disk if on_disk else self.memory
-        shards = sorted(set(range(len(allocators))) - self.lost, key=lambda shard: allocators[shard].used)
-        if not shards:
+        if not (shards := self.emptiest_first(on_disk)):
+            if self.coming:
+                return None
             raise QueueClosedError("Every shard of the queue has been lost. Start a new one, from a snapshot if any.")
         cuts = _split_rows(starts, rows, len(shards))
         placed: list[list[Block]] = [[] for _ in columns]
         for turn, (first, stop) in enumerate(itertools.pairwise(cuts)):
-            replica_shards = self._replica_shards(shards[turn:] + shards[:turn])
+            replica_shards = self.replica_shards(shards[turn:] + shards[:turn])
             for column, offsets, blocks in zip(columns, starts, placed, strict=True):
                 shapes = None if column.shapes is None else column.shapes[first:stop]
-                block = Block(column.kind, shapes, offsets[first : stop + 1], [], [1] * (stop - first), on_disk)
+                count = stop - first
+                block = Block(column.kind, shapes, offsets[first : stop + 1], [], [1] * count, on_disk, count)
+                self.table_bytes += table_size.of_block(count, column.kind)
                 blocks.append(block)
                 # Each block starts at the same point of a page as in the column, so a reader can map them end to end.
                 phase = offsets[first] % p.PAGE if offsets[-1] >= p.MAPPED_BYTES else None
@@ -85,7 +93,7 @@ class Storage:
 
     def destinations(self, placed: list[list[Block]]) -> list[p.Destination]:
         return [
-            p.Destination(column, block.starts[0], block.starts[-1] - block.starts[0], self._locations(block, 0))
+            p.Destination(column, block.starts[0], block.starts[-1] - block.starts[0], self.locations(block, 0))
             for column, blocks in enumerate(placed)
             for block in blocks
         ]
@@ -94,7 +102,7 @@ class Storage:
         block, start, stop = span
         shapes = None if block.shapes is None else block.shapes[start:stop]
         size = block.starts[stop] - block.starts[start]
-        return p.Segment(block.kind, stop - start, shapes, size, self._locations(block, start))
+        return p.Segment(block.kind, stop - start, shapes, size, self.locations(block, start))
 
     def is_lost(self, block: Block) -> bool:
         return all(shard in self.lost for shard, _ in block.copies)
@@ -111,13 +119,17 @@ class Storage:
                 if not in_use:
                     size = block.starts[stop] - block.starts[start]
                     for shard, base in block.copies:
-                        self.allocator(shard, block.on_disk).free(base + block.starts[start], size)
+                        self.free(shard, block.on_disk, base + block.starts[start], size)
                 start = stop
 
     def discard(self, spans: list[Span]) -> None:
         """Drop the table's, or a reservation's, reference to these values."""
-        for span in spans:
-            self._count(span[0], -size_of([span]))
+        for block, start, stop in spans:
+            self._count(block, block.starts[start] - block.starts[stop])
+            block.kept -= stop - start
+            if not block.kept:
+                self.table_bytes -= table_size.of_block(len(block.refcounts), block.kind)
+                self.lacking.pop(block, None)
         self.unpin(spans)
 
     def take_trimmable(self) -> dict[tuple[int, bool], list[tuple[int, int]]]:
@@ -125,31 +137,48 @@ class Storage:
         trimmable = {(n, False): self.memory[n].take_trimmable(self.memory[n].used // 8) for n in self._grown}
         self._grown.clear()
         if self._settings.spill_dir is not None:
-            for shard, allocator in enumerate(self.disk):
+            for shard, allocator in self.disk.items():
                 trimmable[shard, True] = allocator.take_trimmable(min(allocator.used, _IDLE_DISK_BYTES))
-        return {where: extents for where, extents in trimmable.items() if extents and where[0] not in self.lost}
+        return {where: extents for where, extents in trimmable.items() if extents}
 
-    def allocator(self, shard: int, on_disk: bool) -> Allocator:
-        return (self.disk if on_disk else self.memory)[shard]
+    def emptiest_first(self, on_disk: bool) -> list[int]:
+        allocators = self.disk if on_disk else self.memory
+        return sorted(allocators, key=lambda shard: allocators[shard].used)
 
-    def _replica_shards(self, shards: list[int]) -> list[int]:
-        """Choose the first of these shards for the replicas, preferring shards on different nodes."""
-        if self._settings.replicas > 1 and (nodes := self._settings.nodes):
-            turns = {node: itertools.count() for node in nodes}
-            shards = sorted(shards, key=lambda shard: next(turns[nodes[shard]]))
-        return shards[: self._settings.replicas]
+    def replica_shards(self, shards: list[int]) -> list[int]:
+        """Choose the first of these shards for a value's copies, on different nodes if possible.
+
+        A queue that began on enough nodes never keeps two copies on one, which might not have the memory for them.
+        """
+        if self._settings.replicas == 1:
+            return shards[:1]
+        turns = {node: itertools.count() for node in self.nodes.values()}
+        turn = {shard: next(turns[self.nodes[shard]]) for shard in shards}
+        allowed = [shard for shard in shards if not turn[shard]] if self._settings.copies_apart else shards
+        return sorted(allowed, key=turn.__getitem__)[: self._settings.replicas]
+
+    def allocate(self, shard: int, on_disk: bool, size: int, phase: int | None) -> int | None:
+        allocator = (self.disk if on_disk else self.memory)[shard]
+        before = allocator.touched
+        offset = allocator.allocate(size, phase)
+        if allocator.touched > before and not on_disk:
+            self._grown.add(shard)
+        return offset
+
+    def free(self, shard: int, on_disk: bool, offset: int, size: int, *, trimmed: bool = False) -> None:
+        if shard not in self.lost:
+            (self.disk if on_disk else self.memory)[shard].free(offset, size, trimmed=trimmed)
+
+    def locations(self, block: Block, index: int) -> list[p.Location]:
+        return [(shard, base + block.starts[index]) for shard, base in block.copies if shard not in self.lost]
 
     def _allocate(self, block: Block, replica_shards: list[int], phase: int | None) -> bool:
         size = block.starts[-1] - block.starts[0]
         self._count(block, size)
         for shard in replica_shards:
-            allocator = self.allocator(shard, block.on_disk)
-            before = allocator.touched
-            if (offset := allocator.allocate(size, phase)) is None:
+            if (offset := self.allocate(shard, block.on_disk, size, phase)) is None:
                 return False
             block.copies.append((shard, offset - block.starts[0]))
-            if allocator.touched > before and not block.on_disk:
-                self._grown.add(shard)
         return True
 
     def _count(self, block: Block, size: int) -> None:
@@ -157,9 +186,6 @@ class Storage:
             self.spilled += size
         else:
             self.held += size
-
-    def _locations(self, block: Block, index: int) -> list[p.Location]:
-        return [(shard, base + block.starts[index]) for shard, base in block.copies if shard not in self.lost]
 
 
 def all_spans(placed: list[list[Block]]) -> list[Span]:

@@ -1,4 +1,4 @@
-"""A shard's process. It owns memory and a spill file, and reads and writes at the offsets that it is given.
+"""A shard's process. It reads and writes at the offsets that it is given, in memory and in a spill file.
 
 The memory is an anonymous file, which clients on this host map. It is in no file system, so the size of
 /dev/shm does not limit it, and it is freed when the last process that uses it ends.
@@ -22,22 +22,35 @@ import msgspec
 from shoal._base import allow_many_open
 from shoal.errors import ConfigError
 from shoal.queue import _protocol as p
+from shoal.queue._server.keeper import keep_running
 from shoal.wire import Stream
 
 _MESSAGES: msgspec.msgpack.Decoder[p.ToShard] = msgspec.msgpack.Decoder(p.ToShard)
+_DONE = msgspec.msgpack.Decoder(p.Done)
 _DISK_CHUNK = 1 << 20
+_LONGEST_FREEZE_S, _PULL_SILENCE_S = 10.0, 20.0
 _PUNCH_HOLE_KEEP_SIZE = 3
 
 
 def main(payload: bytes) -> None:
+    """Open the memory, the spill file and the listeners in the keeper, so that they outlive the shard's process."""
     boot = msgspec.msgpack.decode(payload, type=p.Boot)
     allow_many_open()
-    shard, name = _Shard(boot), f"\0shoal-{uuid.uuid4().hex}"
+    memory, name = os.memfd_create("shoal-queue"), f"\0shoal-{uuid.uuid4().hex}"
+    os.ftruncate(memory, boot.settings.arena_bytes)
+    spill = None if boot.settings.spill_dir is None else open_spill_file(boot.settings.spill_dir)
     remote = socket.create_server((boot.host, 0), backlog=1024)
-    for listener in (remote, socket.create_server(name, family=socket.AF_UNIX, backlog=1024)):
-        threading.Thread(target=shard.accept, args=[listener], daemon=True).start()
+    local = socket.create_server(name, family=socket.AF_UNIX, backlog=1024)
     boot.announce(remote.getsockname()[1], name)
-    shard.controller_gone.wait()
+
+    def serve() -> threading.Event:
+        shard = _Shard(boot, memory, -1 if spill is None else spill.fileno())
+        for listener in (remote, local):
+            threading.Thread(target=shard.accept, args=[listener], daemon=True).start()
+        return shard.controller_gone
+
+    # A frozen process must be replaced before the controller, or a client's handshake, gives up on the shard.
+    keep_running(serve, min(boot.settings.heartbeat_timeout_s / 2, _LONGEST_FREEZE_S))
 
 
 def open_spill_file(folder: str) -> BinaryIO:
@@ -49,14 +62,11 @@ def open_spill_file(folder: str) -> BinaryIO:
 
 
 class _Shard:
-    def __init__(self, boot: p.Boot) -> None:
+    def __init__(self, boot: p.Boot, memory: int, spill: int) -> None:
         self.controller_gone = threading.Event()
-        self._secret, self._spill_dir = boot.secret, boot.settings.spill_dir
-        self._file = os.memfd_create("shoal-queue")
-        os.ftruncate(self._file, boot.settings.arena_bytes)
-        self._memory = memoryview(mmap.mmap(self._file, 0))
-        self._spill = None if self._spill_dir is None else open_spill_file(self._spill_dir)
-        self._spill_descriptor = -1 if self._spill is None else self._spill.fileno()
+        self._secret, self._settings = boot.secret, boot.settings
+        self._file, self._spill_descriptor = memory, spill
+        self._memory = memoryview(mmap.mmap(memory, 0))
         self._serving: dict[threading.Thread, tuple[int | None, Stream]] = {}
 
     def accept(self, listener: socket.socket) -> None:
@@ -73,7 +83,7 @@ class _Shard:
                 return
             self._serving[threading.current_thread()] = hello.client, stream
             try:
-                stream.send(p.Done())
+                stream.send(p.Done(pid=os.getpid()))
                 if connection.family == socket.AF_UNIX:
                     socket.send_fds(connection, [b"\0"], [self._file])
                 while True:
@@ -91,6 +101,8 @@ class _Shard:
                 return
             case p.Write(extents):
                 error = self._write(stream, extents)
+            case p.Pull():
+                error = self._pull(message)
             case p.Fence(client):
                 for thread, (owner, theirs) in self._serving.copy().items():
                     if owner == client:
@@ -117,8 +129,22 @@ class _Shard:
                 while rest and error is None:
                     rest = rest[os.pwrite(self._spill_descriptor, rest, offset + size - len(rest)) :]
             except OSError as problem:
-                error = f"The queue cannot spill to {self._spill_dir}: {problem.strerror}. Make room, or clear rows."
+                folder = self._settings.spill_dir
+                error = f"The queue cannot spill to {folder}: {problem.strerror}. Make room, or clear rows."
         return error
+
+    def _pull(self, pull: p.Pull) -> str | None:
+        endpoint, settings = (pull.source.host, pull.source.port), self._settings
+        try:
+            source = Stream.connect(endpoint, self._secret, encrypt_bulk=settings.encrypt_bulk)
+            with contextlib.closing(source):
+                source.socket.settimeout(min(settings.heartbeat_timeout_s, _PULL_SILENCE_S))
+                for request in (p.Hello(p.REBUILDER), p.Read(pull.theirs)):
+                    source.send(request)
+                    source.receive(_DONE)
+                return self._write(source, pull.ours)
+        except OSError as error:
+            return f"The shard at {endpoint[0]}:{endpoint[1]} could not be read: {error}."
 
     def _trim(self, offset: int, size: int) -> None:
         file, offset = (self._file, offset) if offset < p.DISK else (self._spill_descriptor, offset - p.DISK)

@@ -3,24 +3,68 @@
 import bisect
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 
 from shoal.errors import DataError, RowsLostError, StaleMetaError
 from shoal.queue._protocol import Column, Field, Kind, Tags, format_field
-from shoal.queue._server.placement import Cell, Span, Storage, spans_of
+from shoal.queue._server import table_size
+from shoal.queue._server.placement import Block, Span, Storage
 
 _BUCKET = 64  # the index counts rows in buckets of this many consecutive ids
 
 
 @dataclass(eq=False, slots=True)
+class Cells:
+    """Where rows' values are. Rows that have consecutive ids, and were always put together, share one of these."""
+
+    places: dict[Field, tuple[Block, int]]  # for each field: a block, and a row's id minus its index in that block
+    rows: int  # how many rows share it
+
+
+@dataclass(eq=False, slots=True)
 class Row:
     id: int  # never used again, in any partition
-    position: int  # how many rows its partition had had before it
-    key: str | None = None
+    skipped: int  # its id minus its position, which is the same number for all the rows of a put
+    key: str | None
+    cells: Cells
     tags: Tags | None = None
-    cells: dict[Field, Cell] = field(default_factory=dict)
     names: frozenset[Field] = frozenset()  # its fields, and the TensorDicts that contain them; () is the outermost
+
+    @property
+    def position(self) -> int:
+        """How many rows its partition had had before it."""
+        return self.id - self.skipped
+
+
+Run = tuple[Cells, int, int]  # the rows from one id up to another, which share their cells
+
+
+def runs_of(rows: Iterable[Row]) -> list[Run]:
+    runs: list[Run] = []
+    last, start, stop = None, 0, 0
+    for row in rows:
+        if row.cells is not last or row.id != stop:
+            if last is not None:
+                runs.append((last, start, stop))
+            last, start = row.cells, row.id
+        stop = row.id + 1
+    return runs if last is None else [*runs, (last, start, stop)]
+
+
+def spans_of(runs: list[Run], name: Field) -> list[Span]:
+    """Return where one field's values are, leaving out the rows that lack it."""
+    spans: list[Span] = []
+    last, first, end = None, 0, 0
+    for cells, start, stop in runs:
+        if (place := cells.places.get(name)) is not None:
+            block, shift = place
+            if block is not last or start - shift != end:
+                if last is not None:
+                    spans.append((last, first, end))
+                last, first = block, start - shift
+            end = stop - shift
+    return spans if last is None else [*spans, (last, first, end)]
 
 
 class _Index:
@@ -44,6 +88,7 @@ class Table:
         self.rows: dict[int, Row] = {}
         self.keys: dict[str, Row] = {}
         self.positions = 0  # how many rows it has ever had
+        self.bytes = 0  # what its rows, with their keys, tags and cells, take in the controller
         self.counts: Counter[Field] = Counter()  # how many rows have each name
         self._kinds: dict[Field, Kind] = {}
         self._indexes: defaultdict[Field, _Index] = defaultdict(_Index)
@@ -82,6 +127,8 @@ class Table:
         """Refuse columns that could not be read in one batch with the rows that are already here."""
         for column in columns:
             name, kind = column.field, column.kind
+            if self._kinds.get(name) == kind:
+                continue
             nested = self.counts[name] and name not in self._kinds
             if nested or any(name[:end] in self._kinds for end in range(1, len(name))):
                 raise DataError(
@@ -93,11 +140,42 @@ class Table:
                     "Convert it, or give it another name."
                 )
 
-    def add(self, row: Row) -> None:
-        self.rows[row.id] = row
-        self.positions = row.position + 1
-        if row.key is not None:
-            self.keys[row.key] = row
+    def add(self, ids: Iterable[int], skipped: Iterable[int], keys: list[str | None]) -> list[Row]:
+        """Add a row for each key, with no fields yet."""
+        cells = Cells({}, len(keys))
+        rows = [Row(id_, skip, key, cells) for id_, skip, key in zip(ids, skipped, keys, strict=False)]
+        for row in rows:
+            self.rows[row.id] = row
+            if row.key is not None:
+                self.keys[row.key] = row
+        if rows:
+            self.positions = rows[-1].position + 1
+            self.bytes += table_size.of_rows(len(rows), keys) + table_size.of_cells(0)
+        return rows
+
+    def tag(self, rows: list[Row], tags: list[Tags]) -> None:
+        self.bytes -= table_size.of_tags([row.tags for row in rows])
+        for row, added in zip(rows, tags, strict=True):
+            if added:
+                row.tags = {**row.tags, **added} if row.tags else added
+        self.bytes += table_size.of_tags([row.tags for row in rows])
+
+    def set_cells(self, rows: list[Row], blocks: dict[Field, Block]) -> None:
+        """Point the rows at their values, which are in these blocks in the same order."""
+        index = 0
+        for cells, start, stop in runs_of(rows):
+            count = stop - start
+            if count < cells.rows:
+                cells.rows -= count
+                cells = Cells(cells.places.copy(), count)
+                for row in rows[index : index + count]:
+                    row.cells = cells
+            else:
+                self.bytes -= table_size.of_cells(len(cells.places))
+            for name, block in blocks.items():
+                cells.places[name] = block, start - index
+            self.bytes += table_size.of_cells(len(cells.places))
+            index += count
 
     def index_fields(self, rows: list[Row], columns: list[Column]) -> None:
         self._kinds.update((column.field, column.kind) for column in columns if rows)
@@ -108,7 +186,8 @@ class Table:
         for row in rows:
             row.names = _union(row.names, added)
 
-    def remove(self, rows: list[Row]) -> None:
+    def remove(self, rows: list[Row]) -> list[Span]:
+        """Return the values that the rows had."""
         for row in rows:
             del self.rows[row.id]
             if row.key is not None:
@@ -116,6 +195,15 @@ class Table:
         for (names, bucket), count in _count_by_bucket(rows).items():
             for name in names:
                 self._count(name, bucket, -count)
+        self.bytes -= table_size.of_rows(len(rows), [row.key for row in rows])
+        self.bytes -= table_size.of_tags([row.tags for row in rows])
+        runs = runs_of(rows)
+        for cells, start, stop in runs:
+            cells.rows -= stop - start
+            if not cells.rows:
+                self.bytes -= table_size.of_cells(len(cells.places))
+        fields = {name for row in {row.names: row for row in rows}.values() for name in row.cells.places}
+        return [span for name in fields for span in spans_of(runs, name)]
 
     def _count(self, name: Field, bucket: int, change: int) -> None:
         self._indexes[name].count(bucket, change)
@@ -132,25 +220,26 @@ def names_of(columns: list[Column]) -> frozenset[Field]:
 def expand_fields(rows: list[Row], wanted: list[Field] | None) -> list[Field]:
     """Return the fields that have these names or are nested under them. None gives those that all the rows have."""
     samples = list({row.names: row for row in rows}.values())
-    present = dict.fromkeys(name for row in samples for name in row.cells)
+    present = dict.fromkeys(name for row in samples for name in row.cells.places)
     if wanted is None:
-        return [name for name in present if all(name in row.cells for row in samples)]
+        return [name for name in present if all(name in row.cells.places for row in samples)]
     found = [leaf for name in wanted for leaf in [one for one in present if one[: len(name)] == name] or [name]]
     for name in found:
-        if any(name not in row.cells for row in samples):
-            lacking = format_rows([row.id for row in rows if name not in row.cells])
+        if any(name not in row.cells.places for row in samples):
+            lacking = format_rows([row.id for row in rows if name not in row.cells.places])
             raise DataError(f"The field {format_field(name)} has not been put for {lacking}.")
     return list(dict.fromkeys(found))
 
 
 def locate(storage: Storage, rows: list[Row], fields: list[Field]) -> list[list[Span]]:
     """Return each field's spans, or raise if any was lost with its shard."""
-    spans = [spans_of(row.cells[name] for row in rows) for name in fields]
+    runs = runs_of(rows)
+    spans = [spans_of(runs, name) for name in fields]
     if storage.lost and any(storage.is_lost(block) for column in spans for block, _, _ in column):
-        lost = [row.id for row in rows if any(storage.is_lost(row.cells[name][0]) for name in fields)]
+        lost = [row.id for row in rows if any(storage.is_lost(row.cells.places[name][0]) for name in fields)]
         raise RowsLostError(
-            f"The queue has lost {format_rows(lost)}, with shard {', '.join(map(str, sorted(storage.lost)))}. "
-            "Clear them or put them again, or restore a snapshot. A queue with replicas=2 survives this.",
+            f"The queue has lost {format_rows(lost)}, with every shard that had a copy. Clear them or put them again, "
+            "or restore a snapshot. More replicas, on more nodes, make this rarer.",
             lost,
         )
     return spans

@@ -35,7 +35,7 @@ class TableSnapshot:
         self._storage.unpin(self._pinned)
 
     def _chunk(self, partition: Partition, rows: list[Row]) -> tuple[Reserve, list[list[Span]]]:
-        fields = list(rows[0].cells)
+        fields = list(rows[0].cells.places)
         spans = locate(self._storage, rows, fields)
         columns = []
         for name, column in zip(fields, spans, strict=True):
@@ -52,7 +52,7 @@ class TableSnapshot:
 
 def _split_into_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
     """Yield neighbouring rows that have the same fields of the same kinds, in chunks of bounded size."""
-    for _, group in itertools.groupby(rows, lambda row: {name: cell[0].kind for name, cell in row.cells.items()}):
+    for _, group in itertools.groupby(rows, lambda row: {name: at[0].kind for name, at in row.cells.places.items()}):
         chunk: list[Row] = []
         size = 0
         for row in group:
@@ -60,5 +60,6 @@ def _split_into_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
                 yield chunk
                 chunk, size = [], 0
             chunk.append(row)
-            size += sum(block.starts[index + 1] - block.starts[index] for block, index in row.cells.values())
+            for block, shift in row.cells.places.values():
+                size += block.starts[row.id - shift + 1] - block.starts[row.id - shift]
         yield chunk

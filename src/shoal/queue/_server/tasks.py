@@ -21,7 +21,7 @@ class Lease:
     task: "Task"
     since: float
     rows: dict[int, Row]
-    request: int
+    request: int  # or minus its id, if a helper took it
     client_leases: dict[int, "Lease"]  # its client's leases by request, from which it is removed with its last row
 
 
