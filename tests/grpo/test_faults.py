@@ -1,6 +1,7 @@
 """Real signals to every kind of process in a run."""
 
 import contextlib
+import functools
 import json
 import os
 import random
@@ -8,15 +9,21 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
 import pytest
 
+from shoal._supervision import watchdog
 from shoal.cluster import LocalCluster
+from shoal.recipes import GRPOSetup
+from shoal.recipes._run import launching
+from shoal.rollouts._model_sampler import ModelSampler
+from shoal.train import FailureConfig
 from tests.cli.conftest import metrics
 from tests.cluster.worlds import RayWorld, ray_head
 from tests.grpo.conftest import assert_same_weights, samples
-from tests.support import events, is_alive, send, status, wait_for, worker_processes
+from tests.support import events, first_time, is_alive, send, status, wait_for, worker_processes
 
 STEPS = 10
 GATED = """
@@ -88,6 +95,31 @@ def beside(action):
         done.result()
 
 
+class SpinsOnce(ModelSampler):
+    """It hangs in step 8, after it has delivered the first of its groups."""
+
+    def __init__(self, marker, settings, get_model):
+        config, self._marker = settings.config, marker
+        super().__init__(get_model(), settings.dtype, settings.stop_ids, config.sampler_rows, config.micro_batch_tokens)
+
+    def sample(self, requests, deliver, check):
+        def deliver_and_spin(index, episodes):
+            deliver(index, episodes)
+            if requests[index].step == 8 and first_time(self._marker):
+                while True:
+                    pass
+
+        super().sample(requests, deliver_and_spin, check)
+
+
+def hang_a_sampler(patch, marker):
+    settings, sampler = GRPOSetup.rollout_settings, functools.partial(SpinsOnce, marker)
+    patch.setattr(GRPOSetup, "rollout_settings", lambda *given: replace(settings(*given), make_sampler=sampler))
+    patch.setattr(launching, "FailureConfig", functools.partial(FailureConfig, health_check_interval_s=0.1))
+    patch.setattr(watchdog, "_SHORTEST_LIMIT_S", 4)
+    patch.setattr(watchdog, "_MARGIN", 4)
+
+
 def test_killing_a_sampler_a_reward_worker_a_worker_and_the_driver_changes_no_bit(grpo, flags, gates, tmp_path):
     run, common = tmp_path / "run", [*gates.flags, "--deterministic", "--checkpoint-every", 4]
     gates.shut(1, 2, 3, 7)
@@ -111,7 +143,12 @@ def test_killing_a_sampler_a_reward_worker_a_worker_and_the_driver_changes_no_bi
             driver.kill()
     assert len(events(run, "stage_lost")) == 4 and len(events(run, "worker_lost")) == 1
 
-    grpo(*common, "--samplers", 1)
+    with pytest.MonkeyPatch.context() as patch:
+        hang_a_sampler(patch, tmp_path / "hung")
+        grpo(*common, "--samplers", 1)
+    (hung,) = events(run, "stage_lost")[4:]  # Neither the idle reward workers nor the worker that waited are evicted.
+    assert (hung["cause"], hung["step"]) == ("hung", 8) and "in deliver_and_spin" in hung["stack"]
+    assert hung["lost_s"] >= 4 and not events(run, "group_failed")
     assert events(run, "regrouped")[-1]["step"] == 4
     grpo(*common, "--out", tmp_path / "calm")
     assert_each_prompt_once(run)

@@ -5,6 +5,8 @@ import math
 import time
 from collections.abc import Callable
 
+from shoal._base import this_process
+
 PATIENCE_S = 60.0
 _PAUSE_S = 1.0
 _REMINDER_S = 20.0
@@ -52,6 +54,7 @@ class WriteRetrier:
                     self._warn(f"{str(error).rstrip('.')}. Trying again for {deadline - now:.0f} s.")
             if not agree(again):
                 break
+            this_process.mark_progress()
             self._on_wait()
             time.sleep(min(_PAUSE_S, self.patience_s / 4))
         if error is not None:

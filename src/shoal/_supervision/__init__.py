@@ -6,6 +6,6 @@ from shoal._supervision.failure_budget import Failure, FailureBudget, failure_fr
 from shoal._supervision.node_health import NodeHealth
 from shoal._supervision.process_log import next_number
 from shoal._supervision.pulse import Pulse
-from shoal._supervision.supervisor import KILL_WAIT_S, TICK_S, Process, Supervisor
+from shoal._supervision.supervisor import KILL_WAIT_S, TICK_S, Process, Supervisor, as_sentence
 from shoal._supervision.user_function import Pickler, pickled, reseed, takes_config, unpickled, warm_modules
-from shoal._supervision.watchdog import HangLimit, ProgressTimer, Watchdog
+from shoal._supervision.watchdog import HangLimit, LoneWatchdog, ProgressTimer, Watchdog

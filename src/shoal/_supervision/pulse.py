@@ -22,6 +22,7 @@ class Pulse(msgspec.Struct, omit_defaults=True):
     """Whether it has shown other signs of work since the last heartbeat."""
     stack: str = ""
     """Where its main thread is, if it has been without a mark for a while, and has moved since it last said."""
+    in_known_work: bool = False
 
 
 class PulseTaker:
@@ -39,45 +40,67 @@ class PulseTaker:
         self._marks_sent = self._beats_since_mark = 0
         self._places: set[int] = set()
         self._place = self._place_sent = 0
+        self._was_new = False
         self._process = psutil.Process()
-        self._usage: tuple[float, float, float, int] | None = None
+        self._usage: tuple[float, float, int] | None = None
+        self._children_s = 0.0
 
     def take(self) -> Pulse:
         """Call this for each heartbeat, in another thread than the main one."""
         if self.marks != self._marks_sent:
             self._marks_sent, self._beats_since_mark, self._place_sent, self._usage = self.marks, 0, 0, None
             self._places.clear()
-            return Pulse(self._marks_sent)
+            return Pulse(self._marks_sent, in_known_work=self.in_known_work)
         self._beats_since_mark += 1
         frame = sys._current_frames().get(threading.main_thread().ident or 0)  # noqa: SLF001
         place, last_place = _place_of(frame), self._place
         computes, is_busy_otherwise = self._activity()
-        # A loop that polls is now and then caught between two of its waits. That is no move.
-        has_moved_on = (computes or place == last_place) and place not in self._places
+        # An endless loop is now and then caught at a rare line, so one new place alone is no move.
+        is_new = place not in self._places
+        has_moved_on = self._was_new and (place == last_place or (computes and is_new))
         may_spin = self.in_known_work or (place == last_place and _uses_gpu())  # A wait for the GPU spins.
         pulse = Pulse(self._marks_sent, is_busy_otherwise or has_moved_on or (computes and not may_spin))
-        self._place = place
-        if has_moved_on:
-            self._places.add(place)
+        self._place, self._was_new, pulse.in_known_work = place, is_new, self.in_known_work
+        self._places.add(place)
         if self._beats_since_mark >= _STACK_AFTER_BEATS and place != self._place_sent:
-            self._place_sent, pulse.stack = place, "".join(traceback.format_stack(frame))
+            self._place_sent, pulse.stack = place, _stack_of(frame)
         return pulse
 
     def _activity(self) -> tuple[bool, bool]:
         """Since the last call: whether the process has computed, and whether its children have or bytes have moved."""
-        own, io = self._process.cpu_times(), self._process.io_counters()
+        usage = time.monotonic(), *self._own_usage()
+        seconds, own_s, moved = (now - then for now, then in zip(usage, self._usage or usage, strict=True))
+        computes, children_before = own_s > _BUSY_SHARE * seconds, self._children_s
+        # Finding the children reads a file for each process of the machine. Beside a thread that computes, each read
+        # would wait for the GIL, and the heartbeat would be seconds late.
+        if seconds and not computes:
+            self._children_s = self._cpu_of_children()
+        self._usage = usage[0], *self._own_usage()  # Nor must that search count as work.
+        children_compute = self._children_s - children_before > _BUSY_SHARE * seconds
+        return computes, children_compute or moved > _BUSY_BYTES_PER_S * seconds
+
+    def _own_usage(self) -> tuple[float, int]:
+        io = self._process.io_counters()
+        return time.process_time(), io.read_chars + io.write_chars
+
+    def _cpu_of_children(self) -> float:
+        own = self._process.cpu_times()
         of_children = own.children_user + own.children_system
         for child in self._process.children(recursive=True):
             with contextlib.suppress(psutil.Error):  # It has just ended.
                 of_children += sum(child.cpu_times()[:4])
-        usage = time.monotonic(), own.user + own.system, of_children, io.read_chars + io.write_chars
-        before, self._usage = self._usage or usage, usage
-        seconds, own_s, children_s, moved = (now - then for now, then in zip(usage, before, strict=True))
-        return own_s > _BUSY_SHARE * seconds, children_s > _BUSY_SHARE * seconds or moved > _BUSY_BYTES_PER_S * seconds
+        return float(of_children)
 
 
 def _place_of(frame: FrameType | None) -> int:
     return hash(tuple((one.f_code.co_filename, line) for one, line in traceback.walk_stack(frame))) if frame else 0
+
+
+def _stack_of(frame: FrameType | None) -> str:
+    """Without the frames of the fork server, which every supervised process has."""
+    entries = traceback.format_stack(frame)
+    first = max((index + 1 for index, entry in enumerate(entries) if "/cluster/_fork_server/" in entry), default=0)
+    return "".join(entries[first:])
 
 
 def _uses_gpu() -> bool:

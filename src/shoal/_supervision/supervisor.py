@@ -10,6 +10,7 @@ import msgspec
 
 from shoal._base import SilenceClock
 from shoal._supervision.child_link import Boot
+from shoal._supervision.failure_budget import Failure
 from shoal._supervision.process_log import Log
 from shoal._supervision.watchdog import Watchdog
 from shoal.cluster import Exited, ProcessEvent, ProcessSpec, Runtime, Slot, Started
@@ -23,6 +24,12 @@ KILL_WAIT_S = 30.0
 _Incoming = TypeVar("_Incoming")
 
 
+def as_sentence(text: str, then: str = "") -> str:
+    """End a failure's text with a full stop and `then`. If it ends with a stack, they go before that."""
+    first, found, stack = text.partition(" It was at:\n")
+    return f"{first.rstrip('.')}.{then and ' '}{then}{found}{stack}"
+
+
 @dataclass
 class Process:
     name: str
@@ -32,6 +39,12 @@ class Process:
     started_at: float
     pid: int = 0
     """0 until the cluster says that it runs."""
+
+    def fault_fields(self, failure: Failure, lost_s: float) -> dict[str, Any]:
+        """The fields of the event that records its failure."""
+        cause = "out_of_memory" if failure.out_of_memory else failure.kind
+        stack = {"stack": self.watchdog.stack} if failure.kind == "hung" else {}
+        return {"cause": cause, "node": self.slot.node.id, "lost_s": round(lost_s, 3), **stack}
 
 
 class Supervisor(Generic[_Incoming]):

@@ -8,10 +8,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from shoal._base import this_process
 from shoal._lm import Precision, TargetLoss, pack
 from shoal._step import make_offload_buffer
 from shoal.queue import connect
 from shoal.rollouts._episodes import Episode, Request, Sampler, Weights
+from shoal.rollouts._known_work import known_work
 from shoal.rollouts._model_sampler import ModelSampler
 from shoal.rollouts._rows import split_group, with_prompt
 from shoal.rollouts._settings import RolloutSettings
@@ -31,7 +33,8 @@ def serve(settings: RolloutSettings) -> None:
         stage, weights = _SamplingStage(settings, RolloutStore(client), settings.load_model), WeightStore(client)
         while True:
             if lease := stage.take(stage_size, _WAIT_S):
-                stage.work(lease, weights.update(stage.sampler), lambda: None)
+                with known_work():
+                    stage.work(lease, weights.update(stage.sampler), this_process.mark_progress)
                 report({})
 
 
@@ -114,6 +117,7 @@ class _SamplingStage:
                 for episode, reference in zip(episodes, references, strict=True):
                     episode.version, episode.reference = version, reference
                 lease.write("episodes", [episodes], rows[index])
+                this_process.mark_progress()
 
             if rows:
                 self.sampler.sample([requests[row] for row in rows], deliver, check)

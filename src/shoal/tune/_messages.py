@@ -51,6 +51,8 @@ class Report(Message):
     name: str | None
     forwarded: dict[str, int] = {}
     """With files: how many reports of each trainer's came before."""
+    is_repeat: bool = False
+    """Whether it comes from the history of a trainer that resumes, and so stands for no new work."""
 
 
 class Ended(Message):

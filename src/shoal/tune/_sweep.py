@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shoal._runs import ITERATION, EventLog, WriteRetrier, last_value, never_reported
-from shoal._supervision import KILL_WAIT_S, TICK_S, Pickler, Supervisor, pickled, takes_config, warm_modules
+from shoal._supervision import KILL_WAIT_S, TICK_S, HangLimit, Pickler, Supervisor, pickled, takes_config, warm_modules
 from shoal.cluster import Cluster, ShareableRuntime, Slot, default_cluster, usable_cpus
 from shoal.errors import ClusterError, ConfigError
 from shoal.train import RunConfig
@@ -77,8 +77,10 @@ class Sweep:
         self._retrying = functools.partial(retrier.run, unless=lambda: self._stop_requests > 1)
         self._error: Exception | None = None
         self._shown_at = self._unblocked_at = 0.0
+        self._limit = HangLimit(failures.step_timeout_s)
+        beat_interval_s = min(failures.health_check_interval_s, (failures.step_timeout_s or math.inf) / 4)
         self._supervisor: Supervisor[m.ToSweep] = Supervisor(
-            runtime, m.ToSweep, failures.heartbeat_timeout_s, failures.health_check_interval_s, echo=plan.echo_logs
+            runtime, m.ToSweep, failures.heartbeat_timeout_s, beat_interval_s, echo=plan.echo_logs
         )
         self._broker = Broker(runtime, trainable, self._supervisor)
         self._processes = TrialProcesses(self._supervisor, self._broker, preload, self._warn)
@@ -132,7 +134,7 @@ class Sweep:
             messages = self._supervisor.receive(wait)
             self._broker.admission.now = self._supervisor.now
             for name, message in messages:
-                if (attempt := self._attempts.get(name)) and not (attempt.exited or attempt.frozen):
+                if (attempt := self._attempts.get(name)) and not (attempt.exited or attempt.evicted_for):
                     self._on_message(attempt, message)
             for trial in self._processes.advance():
                 self._restarts.append(trial) if trial.outcome is None else self._close(trial)
@@ -174,7 +176,7 @@ class Sweep:
             number, self._not_begun = next(self._numbers), self._not_begun - 1
             draws = self._study.propose(number) if self._study else self._space.draw(self._plan.seed, number)
             record = TrialRecord(number=number, id=f"{self._plan.id}_{number:05d}", draws=draws)
-        trial = Trial(record, self._directory, self._spec.config, self._runtime, self._warn)
+        trial = Trial(record, self._directory, self._spec.config, self._runtime, self._limit.sibling(), self._warn)
         config = {name: plain(value) for name, value in self._space.searched(record.draws).items()}
         self._events.log("trial_started", f"Trial {record.id} has started.", trial_id=record.id, config=config)
         return trial
@@ -186,7 +188,7 @@ class Sweep:
         if self._study and trial.outcome not in (None, "stopped"):
             self._study.ended(record.number, trial.outcome, rows)
         text = f"Trial {record.id}: {record.state}." if trial.error is None else trial.error.text.partition("\n\n")[0]
-        self._events.log(f"trial_{record.state}", text, trial.error is not None, trial_id=record.id)
+        self._events.log(f"trial_{record.state}", text, trial.error is not None, trial_id=record.id, **trial.fault)
         self._events.tell(lambda callback: callback.on_end(result))
         if record.state == "finished" and (name := min(self._unreported, default=None)):
             self._finished_without_metric += 1
@@ -206,6 +208,7 @@ class Sweep:
     def _handle(self, attempt: Attempt, message: m.ToSweep) -> object:
         """Returns the answer, if the message is a question."""
         trial = attempt.trial
+        self._processes.heard(attempt, message)
         match message:
             case m.Report():
                 self._on_report(attempt, message)
@@ -222,6 +225,10 @@ class Sweep:
                 return self._run_owners[run]
             case m.Call("trainer_checkpoint", [path]):
                 trial.record.checkpoint = path
+            case m.Call("trainer_saved"):
+                self._processes.saved(attempt)
+            case m.Call("resumed"):
+                trial.position = max(trial.position, trial.saved_position)
             case m.Call("warn", [event, text]):
                 self._warn(event, text, trial_id=trial.record.id)
             case m.Call():
@@ -250,8 +257,10 @@ class Sweep:
         if (trial := attempt.trial).outcome in ("pruned", "finished"):  # An earlier report was its last.
             return
         checkpoint, rows, record = trial.add(report, self._retrying), trial.history.rows, trial.record
-        for budget in (trial.budget, trial.interruptions):
-            budget.progress(self._supervisor.now, len(rows))
+        if not report.is_repeat:
+            self._processes.reported(attempt)
+        if checkpoint is not None:
+            self._processes.saved(attempt)
         self._broker.admission.trial_reported(attempt.process.name)
         self._note_metrics(rows[-1:])
         tagged = report.metrics | {"trial_id": record.id}

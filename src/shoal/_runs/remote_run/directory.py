@@ -12,7 +12,7 @@ from typing import Self
 
 import xxhash
 
-from shoal._base import cache_folder, files_in, is_as_written, move_into_place, read_record
+from shoal._base import cache_folder, files_in, is_as_written, move_into_place, read_record, this_process
 from shoal._runs.buckets import open_bucket, url_of
 from shoal._runs.checkpoint_manifest import MANIFEST, PLACEHOLDER
 from shoal._runs.checkpoint_store import find_checkpoints
@@ -193,6 +193,7 @@ class RemoteRunDirectory(RunDirectory):
                     self.log_now("waiting", f"{text} Trying again for {uploader.PATIENCE_S:g} s.", True)
                 if self.uploader.given_up or time.monotonic() - started > uploader.PATIENCE_S:
                     raise StorageError(f"{text} Run again when it is back.") from error
+                this_process.mark_progress()
                 time.sleep(1)
 
     def _check_folder_is_free(self) -> None:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from shoal._base import this_process
 from shoal._runs.remote_run.lease import Lease
 from shoal._runs.remote_run.mirror import Mirror
 from shoal.errors import RunDirectoryError
@@ -69,6 +70,7 @@ class Uploader:
                     self._tell("waiting", text, True)
                 elif (now if self._is_silent else self._failed_at) - self._waiting_since >= PATIENCE_S:
                     return problem  # never in the middle of an attempt that is getting somewhere
+                this_process.mark_progress()  # A trial that waits for its trainer's upload is not hung.
                 self._changed.wait(0.1)
         if self._fatal_error is not None:
             raise self._fatal_error

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from shoal._base import this_process
 from shoal.errors import ConfigError
 from shoal.rollouts._episodes import Score
 from shoal.rollouts._scoring.calls import Call, CallFailed, RewardContext, RewardValue, load_rewards
@@ -67,10 +68,11 @@ class RewardProcess:
         self._pipe.close()
 
     def _call(self, reward: int, call: Call) -> list[RewardValue]:
+        this_process.mark_progress()
         with contextlib.suppress(OSError):  # If the child has died, `_receive` finds that out.
             self._pipe.send((reward, call))
         try:
-            answer = self._receive(self._timeout)
+            answer = self._receive(self._timeout, this_process.mark_progress)  # The timeout is the call's only limit.
         except (TimeoutError, EOFError) as error:
             self.close()
             answer = CallFailed(f"ended its process ({self._exit_reason()})")
@@ -102,9 +104,10 @@ class RewardProcess:
         if refusal is not None:
             raise refusal
 
-    def _receive(self, timeout: float) -> Any:
+    def _receive(self, timeout: float, on_wait: Callable[[], None] = lambda: None) -> Any:
         # It polls, since a process that the reward has forked may keep the pipe open after the child has died.
         while not wait([self._pipe], min(timeout, _POLL_S)):
+            on_wait()
             if not self._child.is_alive() and not self._pipe.poll():
                 raise EOFError
             if (timeout := timeout - _POLL_S) <= 0:

@@ -8,7 +8,7 @@ import msgspec
 
 from shoal._base import allow_many_open, counted, write_atomically
 from shoal._runs import FileServer, PublishedCheckpoint, Result, RunDirectory, result_of
-from shoal._supervision import KILL_WAIT_S, TICK_S, Failure, FailureBudget, Supervisor, failure_from, failure_of
+from shoal._supervision import KILL_WAIT_S, TICK_S, Failure, Supervisor, failure_from, failure_of
 from shoal.cluster import Draining, Exited, Resources, Runtime, Started
 from shoal.errors import ClusterError
 from shoal.train import _messages as m
@@ -53,8 +53,7 @@ class Controller:
         self._stages: dict[str, Stage] = {}
         for one in work.stages:
             pool = ProcessPool(self._supervisor, one.role, one.resources, work.preload, directory.logs)
-            job, budget = self._job(one.function, one.resources), FailureBudget(failures.max_failures)
-            self._stages[one.role] = Stage(one, pool, job, budget, self._recorder)
+            self._stages[one.role] = Stage(one, pool, self._job(one.function, one.resources), failures, self._recorder)
         self._reports = Reports(self._recorder, self._coordinator, self._send)
         self._status = StatusFile(self._group, self._workers, self._stages.values(), self._recorder)
         self._rendezvous, self._recovery = Rendezvous(0), rules.RecoveryTimer(time.monotonic)

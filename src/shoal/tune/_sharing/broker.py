@@ -90,6 +90,12 @@ class Broker:
             return None
         return f"A trial needs {line[0].short} x {describe(line[0].shape)}, which others on the cluster are using"
 
+    def avoid(self, barred: frozenset[str], last_resort: frozenset[str]) -> None:
+        """Keep trials' own processes off these nodes. None is barred if the sweep has no other."""
+        wanted = self.admission.next_trial
+        has_other = not barred or self._capacity.fits_outside(wanted.shape, barred)
+        wanted.barred, wanted.last_resort = barred if has_other else frozenset(), last_resort
+
     def reserve_trial(self) -> Slot | None:
         """A slot for the next trial's own process, if one may start now. Follow it with `admit`."""
         wanted = self.admission.next_trial

@@ -51,6 +51,9 @@ class Capacity:
             self.count.cache_clear()
             self.fit.cache_clear()
 
+    def fits_outside(self, shape: Shape, nodes: frozenset[str]) -> bool:
+        return _count([node for node in self._nodes if node.id not in nodes], shape) > 0
+
     def shortage(self, shape: Shape, count: int) -> str:
         """Completes "It needs ...", for a request that does not fit now."""
         need = describe(shape) if count == 1 else f"{count} workers with {describe(shape)} each"

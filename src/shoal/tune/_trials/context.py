@@ -38,13 +38,20 @@ class TuneReportCallback(Callback):
     A report that came with a checkpoint gains that checkpoint's path, under `CHECKPOINT_PATH_KEY`. No file is copied.
     """
 
+    _repeats = False
+
     def on_report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
         """Add the report to the trial's history."""
         if (trial := _trial()) is not None:
             if checkpoint is not None:
                 trial.link.tell("trainer_checkpoint", checkpoint.path)
             row = metrics if checkpoint is None else metrics | {CHECKPOINT_PATH_KEY: checkpoint.path}
-            self._forwarded.append(Forwarded(trial.report(row, None, None), metrics))
+            self._forwarded.append(Forwarded(trial.report(row, None, None, is_repeat=self._repeats), metrics))
+
+    def on_event(self, event: dict[str, Any]) -> None:
+        """Tell the sweep how far the trial would be if it had to start again."""
+        if (trial := _trial()) is not None and event["event"] == "checkpoint":
+            trial.link.tell("trainer_saved")
 
     def on_end(self, result: Result) -> None:
         """Make the run's last checkpoint the trial's."""
@@ -64,8 +71,14 @@ class TuneReportCallback(Callback):
         checkpoints, newest_first = {}, reversed(range(same, len(rows)))
         for checkpoint, metrics in reversed(kept):
             checkpoints[next((index for index in newest_first if rows[index] == metrics), None)] = checkpoint
-        for index in range(same, len(rows)):
-            self.on_report(rows[index], checkpoints.get(index))
+        if rows:
+            trial.link.tell("resumed")
+        self._repeats = True
+        try:
+            for index in range(same, len(rows)):
+                self.on_report(rows[index], checkpoints.get(index))
+        finally:
+            self._repeats = False
 
 
 def _trial() -> RunningTrial | None:

@@ -46,7 +46,7 @@ class RunningTrial:
         link = self.link = SweepLink(boot, self._on_stop)
         job: m.Job = link.call("job", returns=m.Job)
         self.job, self.cluster = job, TrialCluster(link, job)
-        self._file_client = FileClient(job.file_server, RunDirectory(job.folder).staging, "trial", lambda: None)
+        self._file_client = FileClient(job.file_server, RunDirectory(job.folder).staging, "trial", link.mark_progress)
         self._retrier = WriteRetrier(lambda text: link.tell("warn", "checkpoint_failed", text))
         self.forwarded: dict[str, list[Forwarded | None]] = {
             run: [None] * count for run, count in job.forwarded.items()
@@ -78,14 +78,19 @@ class RunningTrial:
 
     @functools.cached_property
     def checkpoint(self) -> Checkpoint | None:
-        folder = self.job.checkpoint
-        return None if folder is None else Checkpoint(str(self._file_client.fetch(Path(folder), lambda: None)))
+        if (folder := self.job.checkpoint) is None:
+            return None
+        self.link.tell("resumed")
+        return Checkpoint(str(self._file_client.fetch(Path(folder), lambda: None)))
 
-    def report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None, name: str | None) -> int:
+    def report(
+        self, metrics: dict[str, Any], checkpoint: Checkpoint | None, name: str | None, *, is_repeat: bool = False
+    ) -> int:
         """Returns the number by which the report can be taken back."""
         if os.getpid() != self._pid:
             raise UsageError("A trial's child process cannot report. Return the values, and report them in the trial.")
-        report = m.Report(next(self._serials), metrics, None, name)
+        report = m.Report(next(self._serials), metrics, None, name, is_repeat=is_repeat)
+        self.link.mark_progress()
         if checkpoint is not None:
             with checkpoint.as_directory() as folder:
 

@@ -1,11 +1,25 @@
 """Starts and stops trials' processes, and decides what the end of one means for its trial."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
 
+import psutil
+
 from shoal._runs import ErrorStatus
-from shoal._supervision import Failure, FailureBudget, Process, Supervisor, failure_of, next_number
+from shoal._supervision import (
+    Failure,
+    FailureBudget,
+    LoneWatchdog,
+    NodeHealth,
+    Process,
+    Pulse,
+    Supervisor,
+    as_sentence,
+    failure_of,
+    next_number,
+)
 from shoal.cluster import Draining, Exited, Slot
 from shoal.tune import _messages as m
 from shoal.tune._config import Outcome
@@ -24,11 +38,12 @@ class Attempt:
     trial: Trial
     process: Process
     allocation: Allocation
+    saved_at: float  # What it has done since then is lost if it fails.
+    watchdog: LoneWatchdog | None = None  # from its first message
     leaving: bool = False  # Its node has notice.
-    frozen: bool = False
+    evicted_for: Failure | None = None
     ended: m.Ended | None = None  # what it said when its function ended
     exited: bool = False
-    reminded_at: float = 0.0  # when the user was last told of its silence
 
 
 class TrialProcesses:
@@ -36,6 +51,7 @@ class TrialProcesses:
         self, supervisor: Supervisor[m.ToSweep], broker: Broker, preload: tuple[str, ...], warn: Callable[..., None]
     ) -> None:
         self._supervisor, self._broker, self._warn = supervisor, broker, warn
+        self._health = NodeHealth()
         self.preload = dict.fromkeys(preload)
         self.attempts: dict[str, Attempt] = {}
         """By the name of the process. One stays until that process and all its workers have gone."""
@@ -45,7 +61,7 @@ class TrialProcesses:
         log = logs / f"driver-{next_number(logs, 'driver')}.log"  # The process is the driver of the trial's trainers.
         name = f"{trial.record.id}/{log.stem}/{self._supervisor.now}"
         process = self._supervisor.start(name, slot, TRIAL_MODULE, tuple(self.preload), log, trial.record.id)
-        self.attempts[name] = Attempt(trial, process, allocation := Allocation(name, slot, logs))
+        self.attempts[name] = Attempt(trial, process, allocation := Allocation(name, slot, logs), process.started_at)
         self._broker.admit(allocation)
 
     def stop(self, attempt: Attempt, outcome: Outcome | None) -> None:
@@ -58,6 +74,29 @@ class TrialProcesses:
             self._supervisor.kill(attempt.process.name)
         else:
             self._supervisor.send(attempt.process.name, m.Stop(save=outcome != "pruned"))
+
+    def heard(self, attempt: Attempt, message: m.ToSweep) -> None:
+        now = self._supervisor.now
+        if attempt.watchdog is None:
+            attempt.watchdog = LoneWatchdog(attempt.process.watchdog, attempt.trial.limit, now)
+        if isinstance(message, m.Beat):
+            attempt.watchdog.beat(message.pulse, now)
+        elif isinstance(message, m.Report):
+            attempt.watchdog.progressed(now)
+            attempt.watchdog.timer.steady = True
+        if attempt.allocation.positions:  # What comes before and after a trainer may take as long as a start-up.
+            attempt.watchdog.timer.steady = False
+
+    def reported(self, attempt: Attempt) -> None:
+        trial, now = attempt.trial, self._supervisor.now
+        trial.interruptions.progress(now, trial.position)
+        if trial.budget.progress(now, trial.position):
+            trial.limit.got_further()
+        trial.position += 1
+        self._health.worked(attempt.process.slot.node.id, attempt.process.started_at)
+
+    def saved(self, attempt: Attempt) -> None:
+        attempt.trial.saved_position, attempt.saved_at = attempt.trial.position, self._supervisor.now
 
     def advance(self) -> list[Trial]:
         """Returns the trials that now have no process, and hold nothing of the cluster."""
@@ -72,6 +111,7 @@ class TrialProcesses:
                 self._broker.release(attempt.allocation)
                 self._on_exit(attempt, event)
         self._broker.pass_on_events()
+        self._broker.avoid(self._health.barred(self._supervisor.now), self._health.last_resort())
         done = []
         for name, attempt in list(self.attempts.items()):
             if not attempt.exited:
@@ -81,41 +121,65 @@ class TrialProcesses:
         return done
 
     def _check_deadlines(self, attempt: Attempt) -> None:
-        """A silent trial is killed only if it has a trainer. Otherwise it may be in a long call that holds the GIL."""
         now, watchdog, training = self._supervisor.now, attempt.process.watchdog, bool(attempt.allocation.requests)
         if training and watchdog.kill_at < math.inf:  # A trainer that is stopping has its own deadlines.
             watchdog.kill_at = now + _GRACE_S
-        if training and now >= watchdog.frozen_at and not attempt.frozen:
-            attempt.frozen = True
+        if attempt.evicted_for is None and (failure := self._freeze_or_hang(attempt)):
+            attempt.evicted_for = failure
             self._supervisor.kill(attempt.process.name)
-        elif watchdog.heard_at is not None and now - max(watchdog.heard_at, attempt.reminded_at) >= _REMINDER_S:
-            attempt.reminded_at, trial_id = now, attempt.trial.record.id
-            self._warn("waiting", f"Trial {trial_id} has been silent for {_REMINDER_S:g} s. Waiting for it.")
         if now >= watchdog.kill_at:
             watchdog.kill_at = now + _GRACE_S
             self._supervisor.kill(attempt.process.name)
+
+    def _freeze_or_hang(self, attempt: Attempt) -> Failure | None:
+        now, process, watchdog = self._supervisor.now, attempt.process, attempt.watchdog
+        if (attempt.allocation.requests or watchdog is None) and now >= process.watchdog.frozen_at:
+            return process.watchdog.frozen_failure()
+        if watchdog is None:
+            return None
+        if text := watchdog.reminder(now, _REMINDER_S):
+            self._warn("waiting", f"Trial {attempt.trial.record.id} {text}")
+        # Without a trainer, it may send no heartbeat because it is in a long call that holds the GIL.
+        if now >= process.watchdog.frozen_at and attempt.trial.limit.counts(Pulse(working=True)):
+            if self._supervisor.runtime.spans_machines:
+                return None  # Nothing shows whether it computes.
+            with contextlib.suppress(psutil.Error):  # It has just ended.
+                if psutil.Process(process.pid).status() == psutil.STATUS_RUNNING:
+                    watchdog.progressed(now)
+        return watchdog.hang(now)
 
     def _on_exit(self, attempt: Attempt, exited: Exited) -> None:
         trial, ended = attempt.trial, attempt.ended
         if ended is not None and ended.error is None and not ended.interrupted:
             trial.outcome = "pruned" if trial.outcome == "pruned" else "finished"
+            trial.limit.got_further()
+            self._health.worked(attempt.process.slot.node.id, attempt.process.started_at)
         elif ended is not None and ended.error is not None and trial.outcome in (None, "stopped"):
-            self._charge(trial, Failure("raised", f"raised {ended.error}", ended.error), trial.budget)
+            self._charge(attempt, Failure("raised", f"raised {ended.error}", ended.error), trial.budget)
         elif trial.outcome is None and not attempt.leaving:
-            if attempt.frozen:
-                self._charge(trial, attempt.process.watchdog.frozen_failure(), trial.budget)
+            if attempt.evicted_for is not None:
+                self._charge(attempt, attempt.evicted_for, trial.budget)
             elif ended is None and (failure := failure_of(exited, "Lower max_concurrent_trials.")):
-                self._charge(trial, failure, trial.budget)
+                self._charge(attempt, failure, trial.budget)
             else:
-                self._charge(trial, Failure("killed", "was stopped by SIGTERM"), trial.interruptions)
+                self._charge(attempt, Failure("killed", "was stopped by SIGTERM"), trial.interruptions)
 
-    def _charge(self, trial: Trial, failure: Failure, budget: FailureBudget) -> None:
+    def _charge(self, attempt: Attempt, failure: Failure, budget: FailureBudget) -> None:
         """The trial starts again, unless that spends the budget."""
+        trial, process, now = attempt.trial, attempt.process, self._supervisor.now
         failure = dataclasses.replace(failure, text=f"Trial {trial.record.id} {failure.text}")
-        if (reason := budget.charge(failure, self._supervisor.now)) is None:
-            self._warn("trial_lost", f"{failure.text.rstrip('.')}. It will start again.", trial_id=trial.record.id)
+        fields = {"step": trial.position, **process.fault_fields(failure, now - attempt.saved_at)}
+        if (reason := budget.charge(failure, now)) is None:
+            text = as_sentence(failure.text, "It will start again.")
+            self._warn("trial_lost", text, trial_id=trial.record.id, **fields)
+        # An exception is more likely the fault of the trial's config than of its node.
+        if failure.raised is None and (
+            verdict := self._health.failed(fields["node"], failure, now, process.started_at)
+        ):
+            self._warn("node_avoided", verdict, cause="bad_node", node=fields["node"], lost_s=0)
+        if reason is None:
             return
-        trial.outcome = "failed"
+        trial.outcome, trial.fault = "failed", fields
         if (raised := failure.raised) is None:
             trial.error = ErrorStatus(f"{reason} {failure.text}", None, failure.text)
         else:

@@ -2,10 +2,11 @@
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 from shoal._base import JsonLines
 from shoal._runs import Checkpoint, CheckpointStore, ErrorStatus, FileServer, RunDirectory, Status
-from shoal._supervision import FailureBudget
+from shoal._supervision import FailureBudget, HangLimit
 from shoal.cluster import Runtime
 from shoal.errors import RunDirectoryError
 from shoal.train import RunConfig
@@ -16,7 +17,13 @@ from shoal.tune._directory import SweepDirectory, TrialRecord
 
 class Trial:
     def __init__(
-        self, record: TrialRecord, sweep: SweepDirectory, config: RunConfig, runtime: Runtime, warn: Callable[..., None]
+        self,
+        record: TrialRecord,
+        sweep: SweepDirectory,
+        config: RunConfig,
+        runtime: Runtime,
+        limit: HangLimit,
+        warn: Callable[..., None],
     ) -> None:
         self.record, self._sweep, self._warn = record, sweep, warn
         self.outcome: Outcome | None = None
@@ -25,6 +32,11 @@ class Trial:
         self.budget = FailureBudget(config.failure_config.max_failures)
         self.interruptions = FailureBudget(None)
         """A SIGTERM is no failure, unless the trial never gets further."""
+        self.limit = limit
+        self.fault: dict[str, Any] = {}
+        """The cause and the cost of the failure that has ended it, for its event."""
+        self.position = self.saved_position = 0
+        """How many reports into its work it is, and was at its last checkpoint. Unlike the history, this goes back."""
         self._serials: list[int] = []  # the number that the trial gave each row of the history
         self._kept: int | None = None  # the rows that a restarted trial keeps, until its first report
         self._unsaved: str | None = None  # why its latest checkpoint was not saved, if it was not
@@ -46,6 +58,7 @@ class Trial:
         stored = self._store.in_use = self._store.latest_intact(of_loop=False)
         # The rest stays until the function has something in its place, since it may be stopped before that.
         self._kept = min(stored.manifest.history_rows if stored else 0, len(self.history.rows))
+        self.position = 0  # until the function, or its trainer, takes up a checkpoint
         self._write_status(Status(state="running", step=self._kept))
         return None if stored is None else str(stored.path), self._kept
 

@@ -135,6 +135,7 @@ class _Claim:
             self._link.call("avoid", self._number, self._trainer, self._resources, *avoided)
 
     def room(self) -> int:
+        self._link.mark_progress()  # A trainer asks at every turn of its loop, and watches its workers itself.
         offer = self._link.offers.get(self._number, m.Offer(self._number, 0))
         if offer.refusal is not None:
             raise ClusterError(offer.refusal)
