@@ -21,6 +21,7 @@ SECTIONS = {
         "cluster/test_machines.py::test_a_cut_link_evicts_its_node_whose_old_worker_changes_nothing_and_the_node_rejoins",
         "cluster/test_machines.py::test_sigterm_to_ray_start_is_a_notice_that_costs_no_step",
         "queue/test_faults.py",
+        "queue/test_loader.py",
         "grpo/test_faults.py::test_killing_a_sampler_a_reward_worker_a_worker_and_the_driver_changes_no_bit",
         "grpo/test_faults.py::test_after_a_replay_no_sample_is_from_weights_that_are_gone_or_too_old",
         "grpo/test_faults.py::test_stages_are_resized_and_a_frozen_one_is_replaced",

@@ -117,10 +117,20 @@ def freeze_stage(world, chance):
 
 
 def kill_queue(world, chance):
-    """Its shard or its controller, which are the first processes of a run."""
+    """Its shard's keeper or its controller, which are the first processes of a run."""
     first = sorted(child.pid for server in _servers(world) for child in server.children())[:2]
     world.excuse()
     return send(signal.SIGKILL, _one(chance, first))
+
+
+def kill_queue_shard(world, chance):
+    """The keeper starts another, so the run must go on."""
+    with contextlib.suppress(psutil.Error):
+        first = sorted((child for server in _servers(world) for child in server.children()), key=lambda one: one.pid)[
+            :2
+        ]
+        return send(signal.SIGKILL, [shard.pid for one in first for shard in one.children()])
+    return False
 
 
 def kill_trial_driver(world, chance):
@@ -188,6 +198,6 @@ _ALWAYS |= {fill_disk: 5, kill_driver: 1.5, stop_driver: 0.75, kill_fork_server:
 _ALWAYS |= {hang_process: 5, slow_worker: 5, corrupt_worker: 10, nan_on_worker: 10, short_notice: 4, bad_node: 2}
 WEIGHTS = {
     "sft": _ALWAYS,
-    "grpo": _ALWAYS | {kill_stage: 16, freeze_stage: 6, kill_queue: 1.5},
+    "grpo": _ALWAYS | {kill_stage: 16, freeze_stage: 6, kill_queue: 1.5, kill_queue_shard: 5},
     "tune": _ALWAYS | {kill_trial_driver: 8},
 }
