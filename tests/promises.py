@@ -29,7 +29,7 @@ SECTIONS = {
         "grpo/test_faults.py::test_a_lost_queue_ends_the_run_even_with_no_limit_on_failures",
     ],
     "Slow workers": ["train/test_lost_work.py", "train/test_dealer.py"],
-    "Hung workers": ["train/test_bad_workers.py"],
+    "Hung workers": ["train/test_bad_workers.py", "test_supervision.py"],
     "Corrupt workers": ["train/test_bad_workers.py", "train/test_dealer.py"],
     "Sharded engines": ["engine/test_elastic.py", "engine/test_shard_copies.py", "engine/test_checkpoints.py"],
     "The same bits": ["train/test_guarantees.py", "train/test_loop.py"],

@@ -175,7 +175,7 @@ class Worker:
             self.send(ballot(checksum))
             if isinstance(answer := (yield from self.expect(m.Commit, m.Measure, abortable=True)), m.Commit):
                 return answer
-            checksum = m.Checksum(checksum.value, checksum.shard, 0, [(checksum.value, 0.0)])
+            checksum = m.Checksum(checksum.value, checksum.shard, sums=[(checksum.value, 0.0)])
 
     def _steps(self):
         """Returns whether it has reached the end."""

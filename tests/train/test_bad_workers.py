@@ -1,6 +1,7 @@
 """Workers that hang or compute wrongly, with real processes, against one calm worker."""
 
 import math
+import os
 import time
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from shoal._supervision import watchdog
+from shoal.errors import TrainingFailedError
 from shoal.train import ElasticLoop, get_context, report
 from tests.support import events, first_time
 from tests.train import toy
@@ -98,10 +100,31 @@ def test_rounding_is_no_corruption(tmp_path, calm):
     assert [one["steps_replayed"] for one in events(tmp_path / "run", "recovered")] == [0]
 
 
-def test_a_body_that_changes_one_workers_weights_is_named_and_the_run_goes_on(tmp_path):
-    harm = {(step, 0): flip_a_bit for step in range(toy.STEPS)}
-    result = toy.trainer(tmp_path, 2, function=train, harm=harm, always=True).fit()
-    assert "compared no more. The loop's body" in events(result.path, "replicas_differ")[-1]["message"]
+def test_two_workers_of_which_one_stays_wrong_are_replaced(tmp_path, calm):
+    def flip_if_faulty(model, optimizer):
+        if first_time(tmp_path / "faulty"):
+            (tmp_path / str(os.getpid())).touch()
+        if (tmp_path / str(os.getpid())).exists():
+            flip_a_bit(model, optimizer)
+
+    faults = run(tmp_path, calm, 2, {(5, 0): flip_if_faulty}, always=True)
+    assert [event for event, *_ in faults] == ["replicas_differ"] * 2 + ["worker_lost"] * 2
+
+
+def test_a_body_that_changes_one_workers_weights_fails_with_the_cause(tmp_path):
+    with pytest.raises(TrainingFailedError, match=r"differ again after each repair\. The loop's body"):
+        toy.trainer(tmp_path, 2, function=train, harm={(0, 0): flip_a_bit}, always=True).fit()
+
+
+def test_a_forward_pass_that_writes_to_its_weights_is_named_and_no_worker_is_blamed(tmp_path):
+    def function():
+        model = torch.nn.Embedding(8, 4, max_norm=0.1)
+        optimizer = torch.optim.SGD(model.parameters())
+        list(ElasticLoop(model, optimizer, range(8), lambda m, x: (m(x).sum(), 1), global_batch_size=4))
+
+    result = toy.trainer(tmp_path, 2, function=function).fit()
+    (event,) = filter(is_fault, events(result.path))
+    assert "forward pass writes to its weights" in event["message"]
 
 
 @pytest.mark.parametrize("passes", [1, 1000])

@@ -84,7 +84,7 @@ def test_a_checksum_sees_any_bit_and_not_where_the_tensor_lies(dtype, size, offs
 def test_who_is_wrong(values, shards, expected):
     states = [[torch.tensor([float(value)])] for value in values]
     checksums = {
-        rank: Checksum(checksum_of(state), shard, *measure(state, exact=False))
+        rank: Checksum(checksum_of(state), shard, False, *measure(state, exact=False))
         for rank, (state, shard) in enumerate(zip(states, shards, strict=True))
     }
     assert {kind: ranks for kind, ranks in vars(compare(checksums, {3: 0})).items() if ranks} == expected

@@ -119,6 +119,30 @@ def test_a_loss_that_stays_non_finite_ends_the_run():
     torch.testing.assert_close(model.state_dict(), toy.build()[0].state_dict(), rtol=0, atol=0)
 
 
+def test_parameters_whose_gradients_share_memory_each_get_their_own(exact):
+    model = nn.ParameterList([torch.zeros(4), torch.zeros(4)])
+
+    def loss_fn(model, batch):
+        return ((model[0][None] + model[1][None]) * batch).sum(), 1
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    list(ElasticLoop(model, optimizer, torch.full((8, 4), 3.0), loss_fn, global_batch_size=8, deterministic=exact))
+    assert [one.tolist() for one in model] == [[-3.0] * 4] * 2
+
+
+def test_a_buffer_may_get_its_shape_in_the_first_forward_pass(exact):
+    model = nn.Linear(4, 1)
+    model.register_buffer("seen", torch.zeros(0))
+
+    def loss_fn(model, batch):
+        model.seen = model.seen if len(model.seen) else torch.ones(4)
+        return model(batch * model.seen).sum(), 1
+
+    optimizer = torch.optim.SGD(model.parameters())
+    list(ElasticLoop(model, optimizer, torch.ones(8, 4), loss_fn, global_batch_size=4, deterministic=exact))
+    assert model.seen.tolist() == [1] * 4
+
+
 def awkward(config):
     """Unseeded, with BatchNorm, a frozen layer, a strided weight, a sparse gradient and an outside parameter."""
     convolution = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)

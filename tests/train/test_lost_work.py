@@ -27,6 +27,7 @@ def counted(config):
     folder, begun = Path(config["folder"]), Counter()
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.2), nn.Linear(4, 1))
+    model[3].add_module("second_name", model[1])
     dataset, optimizer = torch.randn(config["size"], 3, 4), torch.optim.AdamW(model.parameters(), lr=0.05)
 
     def loss_fn(model, batch):
@@ -145,13 +146,16 @@ def test_a_notice_that_is_shorter_than_a_micro_batch_replays_no_step(tmp_path):
 
 def changing(config):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Dropout(0.1), nn.Dropout(0.5), nn.Linear(8, 1))
+    model = nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Dropout(0), nn.Dropout(0.5), nn.Linear(8, 1))
     optimizer = torch.optim.AdamW(model[3].parameters(), 1e-2)
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.8**step)
+    scheduler = torch.optim.lr_scheduler.ChainedScheduler([decay])
     options = {"global_batch_size": 8, "steps": 9, "checkpoint_every": 5, "deterministic": True, "scheduler": scheduler}
     for step in ElasticLoop(model, optimizer, torch.randn(32, 8), lambda m, x: (m(x).square().sum(), 1), **options):
         if step.index == 2:
             optimizer.add_param_group({"params": list(model[0].requires_grad_(True).parameters()), "lr": 1e-3})
+            decay.base_lrs.append(1e-3)
+            decay.lr_lambdas.append(config.get("function", decay.lr_lambdas[0]))
             model[1].p = 0.4
             model[2].eval()
         if rank() in config["kills"].get(step.index, ()) and first_time(f"{config['folder']}/{step.index}-{rank()}"):
@@ -164,6 +168,14 @@ def test_what_the_body_changes_reaches_a_newcomer_and_a_resume(tmp_path):
     rough = toy.trainer(tmp_path / "rough", 2, function=changing, kills={3: [1], 7: [0, 1]}).fit()
     assert rough.metrics == calm.metrics and not events(rough.path, "replicas_differ")
     assert "step-00000005" in events(rough.path, "regrouped")[-1]["message"]
+
+
+def test_a_schedule_function_that_a_newcomer_could_not_know_is_refused(tmp_path):
+    def function(config):
+        changing(config | {"function": lambda step: 1})
+
+    with pytest.raises(TrainingFailedError, match="a schedule function of its own"):
+        toy.trainer(tmp_path, 2, function=function, kills={3: [1]}).fit()
 
 
 def test_a_parameter_that_a_newcomer_could_not_have_is_refused(tmp_path):
@@ -225,25 +237,26 @@ def test_a_newcomer_that_keeps_failing_is_tried_ever_more_rarely(tmp_path):
     assert started[3] - lost[1] >= 0.9 and started[4] - lost[2] >= 1.9
 
 
-@pytest.mark.parametrize("resumes", ["never", "from its checkpoint", "from its own file"])
+@pytest.mark.parametrize("resumes", ["never", "and does its epoch again", "from its checkpoint", "from its own file"])
 def test_a_plain_function_is_restarted_only_while_it_gets_further(tmp_path, resumes):
     def function():
         toy.note(tmp_path, "entered")
         done = len(toy.notes(tmp_path, "entered")) - 1
-        if resumes == "from its checkpoint":
+        if resumes != "never":
             get_checkpoint()
         if resumes == "from its own file":
             report({"step": done})
         else:
-            report({"loss": time.time()}, checkpoint=Checkpoint.from_directory(tmp_path / "state"))
+            epoch = {"epoch": 3} if "again" in resumes else {}
+            report({"loss": time.time(), **epoch}, checkpoint=Checkpoint.from_directory(tmp_path / "state"))
         if done < 11:
             os.kill(os.getpid(), signal.SIGKILL)
 
     (tmp_path / "state").mkdir()
     (tmp_path / "state" / "file").touch()
-    if resumes == "never":
-        with pytest.raises(TrainingFailedError, match=r"(?s)10 times without getting past step 1.*SIGKILL"):
-            toy.trainer(tmp_path, 1, function=function).fit()
-    else:
+    if resumes.startswith("from"):
         toy.trainer(tmp_path, 1, function=function).fit()
-    assert len(toy.notes(tmp_path, "entered")) == (10 if resumes == "never" else 12)
+    else:
+        with pytest.raises(TrainingFailedError, match=r"(?s)10 times without getting past step [12].*SIGKILL"):
+            toy.trainer(tmp_path, 1, function=function).fit()
+    assert len(toy.notes(tmp_path, "entered")) == {"never": 10, "and does its epoch again": 11}.get(resumes, 12)

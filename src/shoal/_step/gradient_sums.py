@@ -24,19 +24,22 @@ class GradientSums:
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
         self.parameters = parameters
         self.by_parameter: dict[int, Tensor] = {}
+        self._addresses: set[int] = set()  # of their memory
 
     def dtype_of(self, index: int) -> torch.dtype:
         return self.parameters[index].dtype
 
     def clear(self) -> None:
-        self.by_parameter = {}
+        self.by_parameter, self._addresses = {}, set()
 
     def add(self, index: int, gradient: Tensor) -> None:
-        """The first gradient's memory becomes the sum's."""
+        """The first gradient's memory becomes the sum's, unless autograd has given that to another parameter too."""
         if index in self.by_parameter:
             self.by_parameter[index].add_(gradient)
         else:
-            self.by_parameter[index] = gradient
+            address = gradient.untyped_storage().data_ptr()
+            self.by_parameter[index] = gradient.clone() if address in self._addresses else gradient
+            self._addresses.add(address)
 
     def is_finite(self) -> bool:
         return all(one.isfinite().all() for one in self.by_parameter.values())

@@ -22,14 +22,23 @@ class ModelBuffers:
         return {name: buffer.clone() for name, buffer in self._live().items()}
 
     def committed(self) -> dict[str, Tensor]:
-        """Copies of their values as of the last commit. Another thread may call this during a step."""
-        copies = self.copies()  # first, since a forward pass begins only once `before_step` is set
-        return copies | self.before_step
+        """Copies of their values as of the last commit, under all their names. Another thread may call this."""
+        # A step may begin or end while they are copied. Its forward passes run only while `before_step` is set.
+        before, copies = self.before_step, self.copies()
+        values = copies | before | self.before_step
+        named = self._model.named_buffers(remove_duplicate=False) if values else ()
+        first_names: dict[int, str] = {}
+        return {
+            name: values[first] for name, one in named if (first := first_names.setdefault(id(one), name)) in values
+        }
 
     @torch.no_grad()
     def load(self, values: dict[str, Tensor]) -> None:
         for name, value in values.items():
-            self._model.get_buffer(name).copy_(value)
+            if (buffer := self._model.get_buffer(name)).shape == value.shape:
+                buffer.copy_(value)
+            else:  # A forward pass has sized it.
+                buffer.data = value.clone()
 
     @torch.no_grad()
     def broadcast(self, group: Group, source: int) -> None:

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import statistics
 import time
 import warnings
 from collections import deque
@@ -65,6 +66,7 @@ class ReplicatedStepper:
                 started = time.perf_counter()
             work = self._work = self._work or StepWork(state, self._forward, assignment.count, exact=self._exact)
             totals = self._first_round(work, assignment, group, deal, time.perf_counter() - started)
+            behind_s = max(totals.seconds[group.rank] - statistics.median_low(totals.seconds), 0)
             totals, gradients = self._complete(work, assignment, group, totals)
             if gradients.weight and not gradients.usable and group.size > 1:
                 totals, gradients = self._recompute_elsewhere(work, assignment, group, totals, gradients)
@@ -74,7 +76,9 @@ class ReplicatedStepper:
             self.discard_gradients()
             raise
         kept, pace = assignment.count - len(missing), self._dealer.paces[group.rank]
-        self._pending = dataclasses.replace(gradients, kept=kept, computed_here=set(work.finished), pace=pace)
+        self._pending = dataclasses.replace(
+            gradients, kept=kept, computed_here=set(work.finished), pace=pace, behind_s=behind_s
+        )
         return self._pending
 
     def apply_gradients(self) -> None:

@@ -47,12 +47,11 @@ class ReplicatedState:
             raise ConfigError("There is nothing to train: no parameter has requires_grad=True.")
         self.buffers = ModelBuffers(model)
         self.limits: tuple[list[bool], list[int] | None] = [], None
-        # Whole numbers and other flags are left out, since they often describe a cache that is not sent along.
         self._settings = {
             f"{path}.{name}": (vars(module), name, value)
             for path, module in model.named_modules()
             for name, value in vars(module).items()
-            if name == "training" or (type(value) is float and not name.startswith("_"))
+            if name == "training" or (type(value) in (int, float) and not name.startswith("_"))
         }
         self._changed_settings: dict[str, Any] = {}
 
@@ -83,10 +82,12 @@ class ReplicatedState:
     def note_changes(self) -> None:
         """Call this after the loop's body has run to its end. One that is left early may be amid an evaluation."""
         self._groups()
+        # Whole numbers and other flags are left out, since they often describe a cache that is not sent along.
         self._changed_settings = {
             key: value
             for key, (attributes, name, first) in self._settings.items()
             if (value := attributes.get(name)) is not first and isinstance(value, int | float)
+            if name == "training" or isinstance(value, float) or isinstance(first, float)
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -103,6 +104,9 @@ class ReplicatedState:
             "trainable": self.trainable(),
             "gradient_limits": self.current_limits(),
             "parameter_groups": self._groups(),
+            "schedule_functions": [
+                list(map(functions.index, functions)) for functions in _functions_of(self.scheduler)
+            ],
             "module_settings": self._changed_settings,
         }
 
@@ -115,14 +119,16 @@ class ReplicatedState:
         for parameter, trainable in zip(self.parameters, state["trainable"], strict=True):
             parameter.requires_grad_(trainable)
         if (groups := state.get("parameter_groups", self._groups())) != self._groups():
-            self._regroup_optimizer(groups)
+            self._regroup_optimizer(groups, state["schedule_functions"])
         _load_optimizer(self.optimizer, state["optimizer"])
         if self.scheduler is not None:
             self.scheduler.load_state_dict(state["scheduler"])
         self.limits = state["trainable"], state["gradient_limits"]
-        self._changed_settings = state.get("module_settings", {})
-        for key, (attributes, name, first) in self._settings.items():
-            attributes[name] = self._changed_settings.get(key, first)
+        changed = state.get("module_settings", {})
+        for key in (changed.keys() | self._changed_settings.keys()) & self._settings.keys():
+            attributes, name, first = self._settings[key]
+            attributes[name] = changed.get(key, first)
+        self._changed_settings = changed
 
     def _groups(self) -> list[list[int]]:
         """For each of the optimizer's groups, the indices of its parameters."""
@@ -135,20 +141,23 @@ class ReplicatedState:
                 "requires_grad=False, and thaw it when its time comes."
             ) from None
 
-    def _regroup_optimizer(self, groups: list[list[int]]) -> None:
-        """Loading the optimizer's state then gives each group its settings."""
+    def _regroup_optimizer(self, groups: list[list[int]], schedule_functions: list[list[int]]) -> None:
+        """Loading the optimizer's state then gives each group its settings.
+
+        A schedule's functions are code, so its state lacks them. `schedule_functions` says which groups share one.
+        """
         self.optimizer.param_groups.clear()
         self.optimizer.state.clear()
         for group in groups:
             self.optimizer.add_param_group({"params": [self.parameters[index] for index in group]})
-        # A schedule's functions are code, so they are not in its state.
-        if (functions := getattr(self.scheduler, "lr_lambdas", None)) and len(functions) < len(groups):
-            if len(set(map(id, functions))) > 1:
+        for functions, firsts in zip(_functions_of(self.scheduler), schedule_functions, strict=True):
+            if max(firsts) >= len(functions):
                 raise UsageError(
-                    "The loop has added a parameter group, and the scheduler has a function for each group, so a "
-                    "worker that joins cannot know the new one's. Give the optimizer all its groups before the loop."
+                    "The loop has added a parameter group with a schedule function of its own, which a worker that "
+                    "joins or resumes cannot know. Give the optimizer all its groups before the loop, or let the new "
+                    "group use another group's function."
                 )
-            functions += functions[:1] * (len(groups) - len(functions))
+            functions += [functions[first] for first in firsts[len(functions) :]]
 
     def _frozen_names(self) -> set[str]:
         named = self.model.named_parameters(remove_duplicate=False)
@@ -174,6 +183,14 @@ class ReplicatedState:
                 f"This run was started with another model: {'; '.join(differences[:5])}. "
                 "Build the same one, or start a run under another name."
             )
+
+
+def _functions_of(scheduler: object) -> Iterator[list[Any]]:
+    """The lists in which torch's schedulers, and those nested in them, keep a function for each parameter group."""
+    if functions := getattr(scheduler, "lr_lambdas", None):
+        yield functions
+    for inner in getattr(scheduler, "_schedulers", ()):
+        yield from _functions_of(inner)
 
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:

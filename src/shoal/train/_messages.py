@@ -100,6 +100,7 @@ class Checksum(msgspec.Struct, omit_defaults=True):
 
     value: int
     shard: int = 0
+    self_written: bool = False  # The model's own forward pass has written to its weights.
     # The rest is slower to compute, and is only sent after a `Measure`.
     not_finite: int = 0  # how many values
     sums: list[tuple[float, float]] | None = None  # each tensor's, and how far rounding alone could move it
@@ -130,6 +131,7 @@ class Slow(Message):
     """For several steps, the worker has taken this many times as long as the usual one."""
 
     pace: float
+    lost_s: float  # for how long the others have waited for it in those steps
 
 
 class Left(Message):

@@ -127,7 +127,8 @@ class TrainerWorker(StandaloneWorker):
         self._consistent_at_break = False
         self._loop_raised = False
         self._saver = UrgentSaver(self._controller, lambda shards: self._save(shards, background=False))
-        self._slow_steps = 0  # in a row
+        self._behind_s: list[float] = []  # for each of the first steps in a row in which it has been slow
+        self._is_self_written = False  # as `Checksum.self_written`
 
     @contextlib.contextmanager
     def looping(self) -> Iterator[None]:
@@ -177,10 +178,12 @@ class TrainerWorker(StandaloneWorker):
     @contextlib.contextmanager
     def at_rest(self, *, computing: bool) -> Iterator[None]:
         self._controller.pulse.in_known_work = computing
-        if self._steps_held is not None:
+        if has_state := self._steps_held is not None:
             self._saver.allow()
+        version = self._weights_version()
         try:
             yield
+            self._is_self_written |= computing and has_state and self._weights_version() != version
         finally:
             self._controller.pulse.in_known_work = False
             self._saver.forbid()
@@ -193,9 +196,9 @@ class TrainerWorker(StandaloneWorker):
         self.secure_snapshot()
         if gradients.own_nan_s is not None:
             self._controller.send(m.ComputedNaN(gradients.own_nan_s, lasts=not gradients.usable))
-        self._slow_steps = self._slow_steps + 1 if gradients.pace >= _SLOW_PACE else 0
-        if self._slow_steps == _SLOW_STEPS:
-            self._controller.send(m.Slow(gradients.pace))
+        self._behind_s = [*self._behind_s[:_SLOW_STEPS], gradients.behind_s] if gradients.pace >= _SLOW_PACE else []
+        if len(self._behind_s) == _SLOW_STEPS:
+            self._controller.send(m.Slow(gradients.pace, sum(self._behind_s)))
         self._last_commit = self._vote(lambda checksum: m.Vote(step, checksum, gradients.kept), whole=False)
         self._steps_held, self._call.step = step + 1, step
 
@@ -265,7 +268,9 @@ class TrainerWorker(StandaloneWorker):
     def _vote(self, ballot: Callable[[Any], m.Vote | m.Compare], *, whole: bool | None) -> m.Commit:
         """`ballot` makes the message from a checksum: of the `whole` state, of the weights, or with None of nothing."""
         tensors = self._compared_tensors(whole=whole) if whole is not None and self._has_replicas else None
-        checksum = None if tensors is None else m.Checksum(checksum_of(tensors), self._shards.held[0])
+        checksum = (
+            None if tensors is None else m.Checksum(checksum_of(tensors), self._shards.held[0], self._is_self_written)
+        )
         while True:
             self._controller.send(message := ballot(checksum))
             fault_point("voted" if isinstance(message, m.Vote) else "comparing")

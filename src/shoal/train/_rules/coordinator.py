@@ -91,10 +91,10 @@ class Coordinator:
                         group.tell_members(m.Commit())
             case m.ComputedNaN():
                 self.corruption.computed_nan(worker, message)
-            case m.Slow(pace) if not worker.is_known_slow:
+            case m.Slow(pace, lost_s) if not worker.is_known_slow:
                 worker.is_known_slow = True
                 text = f"{worker} takes {pace:g} times as long as the others, and is dealt less of each step."
-                group.log("worker_slow", text, worker, cause="slow", pace=pace)
+                group.log("worker_slow", text, worker, cause="slow", pace=pace, lost_s=round(lost_s, 3))
             case m.Left() if member:
                 group.progress = ProgressTimer(group.now)
             case m.Saved() | m.Retrying():

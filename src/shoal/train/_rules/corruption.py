@@ -11,7 +11,6 @@ from shoal.train._rules.replicas import all_equal, compare
 from shoal.train._rules.worker_table import Worker
 
 _STEPS_BETWEEN_ALIGNMENTS = 500
-# Hardware does not fail on one worker after another. Differences that keep coming back are the program's own doing.
 _REPAIRS_IN_A_ROW, _CALM_STEPS = 4, 5
 _SAME_ON_ALL = "The loop's body and the model's forward pass must change the weights in the same way on every worker."
 
@@ -21,6 +20,7 @@ class CorruptionRules:
         self._group, self._table, self._failures = group, group.table, failures
         self._aligned_at = self._repaired_at = -math.inf  # steps
         self._repairs = 0  # in a row
+        self._is_comparing = True
 
     def accept(self, checksums: Mapping[str, m.Checksum], *, may_align: bool) -> bool:
         """Whether the members may go on from their states. If not, they are asked for more, or the group is aborted.
@@ -28,7 +28,15 @@ class CorruptionRules:
         With `may_align`, workers that have drifted may be marked as `outdated`, for the caller to regroup.
         """
         group, members = self._group, self._table.members
-        if self._repairs > _REPAIRS_IN_A_ROW or all_equal(checksums):
+        if not self._is_comparing or all_equal(checksums):
+            return True
+        if any(one.self_written for one in checksums.values()):
+            text = (
+                "The model's forward pass writes to its weights, as Embedding(max_norm=...) does. So they differ "
+                "between workers, and are compared no more. To keep them equal, do that in the loop's body instead."
+            )
+            group.log("replicas_differ", text, warning=True, cause="drift", lost_s=0)
+            self._is_comparing = False
             return True
         if any(one.sums is None for one in checksums.values()):
             group.tell_members(m.Measure())
@@ -41,11 +49,10 @@ class CorruptionRules:
             return True
         self._repairs = 1 + self._repairs * (group.step - self._repaired_at <= _CALM_STEPS)
         self._repaired_at = group.step
-        if self._repairs > _REPAIRS_IN_A_ROW:
-            text = f"The workers' weights differ again after each repair, so they are compared no more. {_SAME_ON_ALL}"
-            group.log("replicas_differ", text, warning=True, cause="drift")
-            return True
         self._repair([members[name] for name in found.corrupt], [members[name] for name in found.undecided])
+        if self._repairs > _REPAIRS_IN_A_ROW:
+            text = f"The workers' weights differ again after each repair. {_SAME_ON_ALL} If they do, a node is faulty."
+            group.fail(Failure("corrupt", text))
         return False
 
     def computed_nan(self, worker: Worker, nan: m.ComputedNaN) -> None:
@@ -75,6 +82,8 @@ class CorruptionRules:
                 f"run goes back to its last checkpoint. {_SAME_ON_ALL}"
             )
             group.log("replicas_differ", text, warning=True, cause="corrupt")
+        for worker in undecided if self._repairs > 1 else ():  # One of them may be lastingly wrong.
+            self._failures.evict(worker, Failure("corrupt", "was evicted, since it or its replica computes wrongly"))
         for worker in corrupt:
             text = f"The weights of {worker} differ from its replicas'. It takes theirs, and its work is redone."
             group.log("worker_corrupt", text, worker, warning=True, cause="corrupt")

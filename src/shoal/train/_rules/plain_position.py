@@ -11,10 +11,16 @@ class PlainPosition:
 
     def __init__(self) -> None:
         self._latest = self._at_checkpoint = self._at_entry = self._generation = 0
+        self._whole_numbers: dict[str, int] = {}  # the latest report's metrics that are
+        self._resumed_with: dict[str, int] = {}  # those of the checkpoint, until this call has made its first
+        self._of_checkpoint: dict[str, int] = {}
         self._highest: dict[str, float] = {}
 
     def checkpointed(self) -> None:
-        self._at_checkpoint = self._latest
+        """A function may begin by doing its checkpoint's epoch again, and saving that takes it no further."""
+        if not self._whole_numbers or self._whole_numbers != self._resumed_with:
+            self._at_checkpoint = self._latest
+        self._of_checkpoint, self._resumed_with = self._whole_numbers, {}
 
     def reported(self, worker: Worker, report: Report, generation: int) -> tuple[int, bool]:
         """The report's position, from 0, and whether its metrics show that it is further than any before.
@@ -24,6 +30,8 @@ class PlainPosition:
         worker.reports += 1
         if generation != self._generation:
             self._generation, self._at_entry = generation, self._at_checkpoint
+            self._resumed_with = self._of_checkpoint
+        self._whole_numbers = {name: value for name, value in report.metrics.items() if isinstance(value, int)}
         self._latest = worker.reports + (self._at_entry if report.resumed else 0)
         counters = {name: value for name in _COUNTERS if isinstance(value := report.metrics.get(name), int | float)}
         risen = {name: value for name, value in counters.items() if value > self._highest.get(name, -1)}
