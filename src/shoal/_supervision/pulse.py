@@ -80,7 +80,10 @@ class PulseTaker:
         return computes, children_compute or moved > _BUSY_BYTES_PER_S * seconds
 
     def _own_usage(self) -> tuple[float, int]:
-        io = self._process.io_counters()
+        try:
+            io = self._process.io_counters()
+        except (AttributeError, ValueError, RuntimeError, OSError, psutil.Error):  # Some sandboxes keep no such counts.
+            return time.process_time(), 0
         return time.process_time(), io.read_chars + io.write_chars
 
     def _cpu_of_children(self) -> float:
