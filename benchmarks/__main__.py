@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from benchmarks import (
+    calm_cost,
     churn,
     faults,
     fsdp,
@@ -36,6 +37,7 @@ EXPERIMENTS = {
     "churn": churn.experiment,
     "churn-sft": churn.language_model,
     "faults": faults.experiment,
+    "calm-cost": calm_cost.experiment,
     "scale": scale.experiment,
     "data": scale.data,
     "resume": resuming.experiment,
