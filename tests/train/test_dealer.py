@@ -54,6 +54,8 @@ def test_a_worker_gives_up_its_rest_only_if_the_step_gains():
     assert dealer.should_give_up(deal, COSTS, 0, 0, (20, 0, 0.5))  # Its state came late.
     assert not dealer.should_give_up(deal, COSTS, 0, 1, (0, 1.3, 0.5))
     assert not dealer.should_give_up(deal, COSTS, 0, 1, (0, 5, 40))
+    dealer.observe([40, 8, 8, 8], [8] * 4)  # One slow step leaves the deal even.
+    assert dealer.should_give_up(deal, COSTS, 0, 1, (0, 5, 0.5))
 
 
 def test_a_newcomer_is_dealt_only_what_it_can_finish_in_time():

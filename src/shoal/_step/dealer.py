@@ -76,7 +76,7 @@ class Dealer:
         """
         waited_s, computed_s, reduce_s = times_s
         finished, left = (sum(costs[index] for index in part) for part in (deal[rank][:done], deal[rank][done:]))
-        usual_s = self.unit_s * self._latest[rank]
+        usual_s = self.unit_s * min(self._latest[rank], self._before[rank])
         own_unit_s = computed_s / finished if finished else usual_s
         if len(deal) == 1 or not self.unit_s or waited_s + computed_s < finished * usual_s * 2 + _WORTH_GIVING_UP_S / 4:
             return False

@@ -1,9 +1,11 @@
 """How a worker with the whole state gets it when it joins a group, and what it saves."""
 
 import contextlib
+import mmap
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from shoal._step import Group, GroupBroken, GroupOfOne, ReplicatedStepper
@@ -30,6 +32,8 @@ class ReplicatedWorker(TrainerWorker):
         self._not_finite_at_start = set(names_not_finite(self._trained()))  # such as scores with a mask in them
         self._incoming: IncomingState | None = None
         self._sending: Group | None = None
+        if call.controller.generation is None and self._state.device.type == "cpu":
+            self._warm_up_memory()
 
     @property
     def late_s(self) -> float:
@@ -59,6 +63,15 @@ class ReplicatedWorker(TrainerWorker):
         if self._incoming is not None:
             self._set_position(self._start)
         self._incoming = self._sending = None
+
+    def _warm_up_memory(self) -> None:
+        """Touching fresh pages takes longer than receiving the state, so a newcomer does it before anyone waits for it.
+
+        A worker's heap keeps what is freed. This is the room for the gradients, their buckets and Adam's moments.
+        """
+        copies = 4 if "betas" in getattr(self._state.optimizer, "defaults", ()) else 2
+        size = copies * sum(weight.nbytes for _, weight in self._trained())
+        torch.empty(size, dtype=torch.uint8)[:: mmap.PAGESIZE].zero_()
 
     def _join(self, plan: m.Plan) -> None:
         self._call.move(plan)
