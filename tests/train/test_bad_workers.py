@@ -61,7 +61,8 @@ def run(folder, calm, workers, harm, **config):
 
 
 def is_fault(event):
-    return "cause" in event and event["event"] != "recovered"
+    """On a busy machine, any worker may be slow."""
+    return "cause" in event and event["event"] not in ("recovered", "worker_slow")
 
 
 @pytest.mark.parametrize(

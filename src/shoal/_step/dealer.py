@@ -35,6 +35,10 @@ class Dealer:
         """The better of each worker's last two, since one slow step may be a stall that is over."""
         return list(map(min, self._latest, self._before))
 
+    @property
+    def is_by_speed(self) -> bool:
+        return self._wasted_s >= _PATIENCE_S
+
     def observe(self, seconds: Sequence[float], costs: Sequence[float]) -> None:
         """Each rank has taken these seconds for micro-batches of this total cost."""
         rates = {rank: seconds[rank] / cost for rank, cost in enumerate(costs) if cost and seconds[rank] > 0}
@@ -59,7 +63,7 @@ class Dealer:
             self._wasted_s /= 2
             return even
         self._wasted_s = min(self._wasted_s + saved * self.unit_s, 4 * _PATIENCE_S)
-        return self._with_probe(by_speed, costs) if self._wasted_s >= _PATIENCE_S else even
+        return self._with_probe(by_speed, costs) if self.is_by_speed else even
 
     def deal_again(self, costs: Sequence[int], indices: Collection[int], without: Collection[int] = ()) -> Deal:
         """Deal what a step still lacks, by the paces of that very step."""

@@ -90,6 +90,7 @@ class Gradients:
         kept: How many micro-batches had been finished in an earlier group.
         computed_here: The micro-batches that this worker has contributed, unless they are its even share.
         pace: How many times as long as the usual worker this one takes.
+        by_speed: Whether the deal now goes by the paces.
         behind_s: How much longer than the usual worker this one has computed.
         own_nan_s: If this worker computed a NaN where others then did not, how long they took for that.
     """
@@ -100,6 +101,7 @@ class Gradients:
     kept: int = 0
     computed_here: Collection[int] | None = None
     pace: float = 1.0
+    by_speed: bool = False
     behind_s: float = 0.0
     own_nan_s: float | None = None
 

@@ -77,7 +77,12 @@ class ReplicatedStepper:
             raise
         kept, pace = assignment.count - len(missing), self._dealer.paces[group.rank]
         self._pending = dataclasses.replace(
-            gradients, kept=kept, computed_here=set(work.finished), pace=pace, behind_s=behind_s
+            gradients,
+            kept=kept,
+            computed_here=set(work.finished),
+            pace=pace,
+            by_speed=self._dealer.is_by_speed,
+            behind_s=behind_s,
         )
         return self._pending
 

@@ -127,7 +127,7 @@ class TrainerWorker(StandaloneWorker):
         self._consistent_at_break = False
         self._loop_raised = False
         self._saver = UrgentSaver(self._controller, lambda shards: self._save(shards, background=False))
-        self._behind_s: list[float] = []  # for each of the first steps in a row in which it has been slow
+        self._slow_spell = 0, 0.0  # the steps in a row in which it has been slow, and how long others have waited
         self._is_self_written = False  # as `Checksum.self_written`
 
     @contextlib.contextmanager
@@ -196,9 +196,10 @@ class TrainerWorker(StandaloneWorker):
         self.secure_snapshot()
         if gradients.own_nan_s is not None:
             self._controller.send(m.ComputedNaN(gradients.own_nan_s, lasts=not gradients.usable))
-        self._behind_s = [*self._behind_s[:_SLOW_STEPS], gradients.behind_s] if gradients.pace >= _SLOW_PACE else []
-        if len(self._behind_s) == _SLOW_STEPS:
-            self._controller.send(m.Slow(gradients.pace, sum(self._behind_s)))
+        steps, lost_s = self._slow_spell
+        self._slow_spell = (steps + 1, lost_s + gradients.behind_s) if gradients.pace >= _SLOW_PACE else (0, 0.0)
+        if self._slow_spell[0] >= _SLOW_STEPS and gradients.by_speed:
+            self._controller.send(m.Slow(gradients.pace, self._slow_spell[1]))
         self._last_commit = self._vote(lambda checksum: m.Vote(step, checksum, gradients.kept), whole=False)
         self._steps_held, self._call.step = step + 1, step
 
