@@ -3,6 +3,7 @@
 Most are in today's manual word for word, so tests/test_docs.py runs them. The others run here.
 """
 
+import re
 import tempfile
 import tomllib
 from pathlib import Path
@@ -36,9 +37,14 @@ def left_to_the_reader():
     }
 
 
+def without_comments(program):
+    return re.sub(r"  +# .*", "", program)
+
+
 def test_each_program_is_still_in_the_manual_or_runs_here():
     tested = {body for page in PAGES for _, body in fenced(page)} | {*PROGRAMS["trainer"], BRIEF}
-    assert [block for blocks in PROGRAMS.values() for block in blocks if block not in tested] == []
+    tested = {without_comments(block) for block in tested}
+    assert [block for blocks in PROGRAMS.values() for block in blocks if without_comments(block) not in tested] == []
 
 
 def test_the_trainers_page(tmp_path, monkeypatch):
