@@ -92,7 +92,7 @@ KILLS_AT_EVERY_POINT = [
     Fault("forward", 1, 1, after=0),  # before the new group has committed a step
     Fault("backward", 2, 2),
     Fault("copying", rank=2, after=2),  # the replacement, while the new group makes its copies
-    Fault("comparing", rank=2, after=3),  # the next replacement, as the group agrees to drop its old shards
+    Fault("resharded", rank=2, after=3),  # the next replacement, as the group agrees to drop its old shards
     Fault("voted", 3, 0),
     Fault("updating", 5, 1),
     Fault("body", 6, 2),

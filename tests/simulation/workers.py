@@ -253,8 +253,8 @@ class ReplicatedWorker(Worker):
             began, cost, has_nan = self.world.now, 0, False
             for done, index in enumerate(deal[self.rank]):
                 self.check()
-                times_s = waited_s, self.world.now - began, self.timing.reduce_s
-                if is_first and self._dealer.should_give_up(deal, costs, self.rank, done, times_s):
+                times = {"waited_s": waited_s, "computed_s": self.world.now - began, "reduce_s": self.timing.reduce_s}
+                if is_first and self._dealer.should_give_up(deal, costs, self.rank, done, **times):
                     break
                 self.marks += 1
                 yield costs[index] * self.timing.micro_batch_s * self.slowness * self.world.random.uniform(0.98, 1.02)

@@ -50,12 +50,12 @@ def test_a_slow_worker_costs_little_more_than_the_best_deal_and_is_used_again_wh
 def test_a_worker_gives_up_its_rest_only_if_the_step_gains():
     dealer = Dealer([1.0] * 4, 1.0)
     deal = dealer.deal(COSTS, range(32))
-    assert dealer.should_give_up(deal, COSTS, 0, 1, (0, 5, 0.5))
-    assert dealer.should_give_up(deal, COSTS, 0, 0, (20, 0, 0.5))  # Its state came late.
-    assert not dealer.should_give_up(deal, COSTS, 0, 1, (0, 1.3, 0.5))
-    assert not dealer.should_give_up(deal, COSTS, 0, 1, (0, 5, 40))
+    assert dealer.should_give_up(deal, COSTS, 0, 1, waited_s=0, computed_s=5, reduce_s=0.5)
+    assert dealer.should_give_up(deal, COSTS, 0, 0, waited_s=20, computed_s=0, reduce_s=0.5)  # Its state came late.
+    assert not dealer.should_give_up(deal, COSTS, 0, 1, waited_s=0, computed_s=1.3, reduce_s=0.5)
+    assert not dealer.should_give_up(deal, COSTS, 0, 1, waited_s=0, computed_s=5, reduce_s=40)
     dealer.observe([40, 8, 8, 8], [8] * 4)  # One slow step leaves the deal even.
-    assert dealer.should_give_up(deal, COSTS, 0, 1, (0, 5, 0.5))
+    assert dealer.should_give_up(deal, COSTS, 0, 1, waited_s=0, computed_s=5, reduce_s=0.5)
 
 
 def test_a_newcomer_is_dealt_only_what_it_can_finish_in_time():

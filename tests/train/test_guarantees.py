@@ -16,7 +16,8 @@ from tests.support import ROOT, events, fitting, is_alive, status, wait_for
 from tests.train import toy
 from tests.train.toy import Fault, Outcome
 
-STEP_POINTS = ["forward", "backward", "reducing", "reduced", "voted", "updating", "body", "reported", "evaluating"]
+STEP_POINTS = ["forward", "backward", "reducing", "reduced", "voted", "updating"]
+STEP_POINTS += ["comparing", "evaluating", "body", "reported"]
 
 
 def run(folder, calm, exact, workers, faults, **options):

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from shoal._step.protocol import (
         NO_GRADIENTS,
         Assignment,
+        Contribution,
         DataParallelRanks,
         Gradients,
         Group,

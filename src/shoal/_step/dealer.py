@@ -71,14 +71,21 @@ class Dealer:
         return balance(costs, paces, indices)
 
     def should_give_up(
-        self, deal: Deal, costs: Sequence[int], rank: int, done: int, times_s: tuple[float, float, float]
+        self,
+        deal: Deal,
+        costs: Sequence[int],
+        rank: int,
+        done: int,
+        *,
+        waited_s: float,
+        computed_s: float,
+        reduce_s: float,
     ) -> bool:
         """Whether the step would end sooner if this rank left the rest of its part to a second deal.
 
-        `done` is how many micro-batches it has finished. `times_s` are how long it waited before it could begin, how
-        long it has computed since, and what another all-reduce takes.
+        It has waited for `waited_s` before it could begin, and then finished `done` micro-batches in `computed_s`.
+        Another all-reduce takes `reduce_s`.
         """
-        waited_s, computed_s, reduce_s = times_s
         finished, left = (sum(costs[index] for index in part) for part in (deal[rank][:done], deal[rank][done:]))
         usual_s = self.unit_s * min(self._latest[rank], self._before[rank])
         own_unit_s = computed_s / finished if finished else usual_s

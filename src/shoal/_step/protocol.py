@@ -84,26 +84,11 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Gradients:
-    """The mean loss, the total weight and the gradient's norm of a whole step. They are the same on every worker.
-
-    Attributes:
-        kept: How many micro-batches had been finished in an earlier group.
-        computed_here: The micro-batches that this worker has contributed, unless they are its even share.
-        pace: How many times as long as the usual worker this one takes.
-        by_speed: Whether the deal now goes by the paces.
-        behind_s: How much longer than the usual worker this one has computed.
-        own_nan_s: If this worker computed a NaN where others then did not, how long they took for that.
-    """
+    """The mean loss, the total weight and the gradient's norm of a whole step. They are the same on every worker."""
 
     loss: float
     weight: float
     norm: float
-    kept: int = 0
-    computed_here: Collection[int] | None = None
-    pace: float = 1.0
-    by_speed: bool = False
-    behind_s: float = 0.0
-    own_nan_s: float | None = None
 
     @classmethod
     def of_sums(cls, loss: float, weight: float, norm: float) -> "Gradients":
@@ -125,6 +110,27 @@ NO_GRADIENTS = Gradients(math.nan, 0.0, 0.0)
 """The result of a step whose weight is 0."""
 
 
+@dataclass(frozen=True)
+class Contribution:
+    """One worker's part in a step.
+
+    Attributes:
+        micro_batches: Those whose gradients it has contributed.
+        kept: How many of the step's micro-batches the workers had finished in an earlier group.
+        pace: How many times as long as the usual worker this one takes.
+        by_speed: Whether the deal now goes by the paces.
+        behind_s: How much longer than the usual worker this one has computed.
+        nan_s: If this worker computed a NaN where others then did not, how long they took for that.
+    """
+
+    micro_batches: Collection[int] = ()
+    kept: int = 0
+    pace: float = 1.0
+    by_speed: bool = False
+    behind_s: float = 0.0
+    nan_s: float | None = None
+
+
 class Stepper(Protocol):
     """Computes a step's gradients, and applies them in a separate call, so that the step can be committed between."""
 
@@ -133,7 +139,7 @@ class Stepper(Protocol):
 
     def place(self, group: Group) -> DataParallelRanks: ...
 
-    def compute_gradients(self, assignment: Assignment, group: Group) -> Gradients:
+    def compute_gradients(self, assignment: Assignment, group: Group) -> tuple[Gradients, Contribution]:
         """Leave the gradient of the step's mean loss ready to apply. If this raises, nothing has changed."""
 
     def apply_gradients(self) -> None:

@@ -5,7 +5,6 @@ all that they have. One round is enough, unless a worker has been lost, has fall
 """
 
 import contextlib
-import dataclasses
 import functools
 import math
 import statistics
@@ -22,7 +21,15 @@ from shoal._base import evaluation_mode
 from shoal._step.dealer import Deal, Dealer
 from shoal._step.gradient_sums import ExactGradientSums
 from shoal._step.offload import OffloadBuffer, make_offload_buffer
-from shoal._step.protocol import Assignment, DataParallelRanks, Gradients, Group, StepwideLoss, checked_loss
+from shoal._step.protocol import (
+    Assignment,
+    Contribution,
+    DataParallelRanks,
+    Gradients,
+    Group,
+    StepwideLoss,
+    checked_loss,
+)
 from shoal._step.replicated_state import ReplicatedState
 from shoal._step.step_work import StepWork, Totals
 
@@ -52,7 +59,7 @@ class ReplicatedStepper:
     def place(self, group: Group) -> DataParallelRanks:
         return DataParallelRanks(group.rank, group.size, group.size)
 
-    def compute_gradients(self, assignment: Assignment, group: Group) -> Gradients:
+    def compute_gradients(self, assignment: Assignment, group: Group) -> tuple[Gradients, Contribution]:
         state, started = self.state, time.perf_counter()
         if not (assignment.resumes and self._work_is_current()):
             self._work = None
@@ -68,23 +75,26 @@ class ReplicatedStepper:
             totals = self._first_round(work, assignment, group, deal, time.perf_counter() - started)
             behind_s = max(totals.seconds[group.rank] - statistics.median_low(totals.seconds), 0)
             totals, gradients = self._complete(work, assignment, group, totals)
-            if gradients.weight and not gradients.usable and group.size > 1:
-                totals, gradients = self._recompute_elsewhere(work, assignment, group, totals, gradients)
+            nan_s = None
+            if gradients.weight and not gradients.usable and (suspects := _ranks_with_nan(work, group)):
+                started = time.perf_counter()
+                totals, gradients = self._recompute_without(suspects, work, assignment, group, totals)
+                if gradients.usable and group.rank in suspects:
+                    nan_s = time.perf_counter() - started
             state.buffers.load(work.buffers if self._exact else {})
             state.buffers.broadcast(group, totals.owners[0] if self._exact else min(totals.owners.values()))
         except BaseException:
             self.discard_gradients()
             raise
-        kept, pace = assignment.count - len(missing), self._dealer.paces[group.rank]
-        self._pending = dataclasses.replace(
-            gradients,
-            kept=kept,
-            computed_here=set(work.finished),
-            pace=pace,
+        self._pending = gradients
+        return gradients, Contribution(
+            micro_batches=set(work.finished),
+            kept=assignment.count - len(missing),
+            pace=self._dealer.paces[group.rank],
             by_speed=self._dealer.is_by_speed,
             behind_s=behind_s,
+            nan_s=nan_s,
         )
-        return self._pending
 
     def apply_gradients(self) -> None:
         assert self._work is not None
@@ -162,8 +172,10 @@ class ReplicatedStepper:
 
     def _first_round(self, work: StepWork, assignment: Assignment, group: Group, deal: Deal, waited_s: float) -> Totals:
         def gives_up(done: int, computed_s: float) -> bool:
-            times_s = waited_s, computed_s, min(self._reduce_s, default=0.0)
-            return self._dealer.should_give_up(deal, assignment.costs, group.rank, done, times_s)
+            reduce_s = min(self._reduce_s, default=0.0)
+            return self._dealer.should_give_up(
+                deal, assignment.costs, group.rank, done, waited_s=waited_s, computed_s=computed_s, reduce_s=reduce_s
+            )
 
         totals = work.run_round(assignment, group, deal[group.rank], gives_up)
         self._dealer.observe(totals.seconds, totals.costs)
@@ -192,24 +204,13 @@ class ReplicatedStepper:
             work.sums.parameters[index].grad = work.sums.result(index, total)
         return totals, Gradients.of_sums(totals.loss, totals.weight, float(nn.utils.get_total_norm(self._gradients())))
 
-    def _recompute_elsewhere(
-        self, work: StepWork, assignment: Assignment, group: Group, totals: Totals, gradients: Gradients
+    def _recompute_without(
+        self, suspects: frozenset[int], work: StepWork, assignment: Assignment, group: Group, totals: Totals
     ) -> tuple[Totals, Gradients]:
-        """If only some workers have a NaN, it may be their fault and not the data's. The others then do their part."""
-        started, flags = time.perf_counter(), torch.zeros(group.size)
-        flags[group.rank] = not work.is_finite()
-        group.all_reduce(flags)
-        group.wait()
-        suspects = frozenset(flags.nonzero().flatten().tolist())
-        if not 0 < len(suspects) < group.size:
-            return totals, gradients
         if group.rank in suspects:
             work.clear()
         totals.owners = {index: owner for index, owner in totals.owners.items() if owner not in suspects}
-        totals, gradients = self._complete(work, assignment, group, totals, suspects)
-        if gradients.usable and group.rank in suspects:
-            gradients = dataclasses.replace(gradients, own_nan_s=time.perf_counter() - started)
-        return totals, gradients
+        return self._complete(work, assignment, group, totals, suspects)
 
     def _forward(self, assignment: Assignment, index: int) -> tuple[Tensor, float]:
         assignment.begin(index)
@@ -234,3 +235,12 @@ class ReplicatedStepper:
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.state.parameters if parameter.grad is not None]
+
+
+def _ranks_with_nan(work: StepWork, group: Group) -> frozenset[int]:
+    """If only some workers have a NaN, it may be their fault. If all have, it is the data's, and this is empty."""
+    flags = torch.zeros(group.size)
+    flags[group.rank] = not work.is_finite()
+    group.all_reduce(flags)
+    group.wait()
+    return frozenset() if flags.all() else frozenset(flags.nonzero().flatten().tolist())

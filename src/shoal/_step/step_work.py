@@ -5,7 +5,6 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -120,7 +119,7 @@ class StepWork:
         # Each micro-batch and each rank has entries of its own, so these sums are exact whoever computed what.
         sizes = [count, count, count, group.size, group.size, len(self.sums.parameters)]
         figures = torch.zeros(sum(sizes), dtype=torch.float64)
-        losses, weights, owners, seconds, costs, used = columns = [part.numpy() for part in figures.split(sizes)]
+        losses, weights, owners, seconds, costs, used = [part.numpy() for part in figures.split(sizes)]
         for index, (loss, weight) in self.finished.items():
             losses[index], weights[index], owners[index] = float(loss), weight, group.rank + 1
         computed = time.perf_counter()  # only now, since reading a loss waits for the GPU
@@ -128,14 +127,13 @@ class StepWork:
         used[list(self.sums.by_parameter)] = 1
         group.all_reduce(figures)
         group.wait()
-        lists: list[Any] = [column.tolist() for column in columns]
         return Totals(
-            loss=sum(lists[0]),
-            weight=sum(lists[1]),
-            owners={index: int(owner) - 1 for index, owner in enumerate(lists[2]) if owner},
-            gradients={index: sender.totals[index] for index, users in enumerate(lists[5]) if users},
+            loss=sum(losses.tolist()),
+            weight=sum(weights.tolist()),
+            owners={index: int(owner) - 1 for index, owner in enumerate(owners.tolist()) if owner},
+            gradients={index: sender.totals[index] for index in used.nonzero()[0].tolist()},
             peaks=sender.peaks,
-            seconds=lists[3],
-            costs=lists[4],
+            seconds=seconds.tolist(),
+            costs=costs.tolist(),
             reduce_s=time.perf_counter() - computed,
         )

@@ -13,6 +13,7 @@ from shoal._step import (
     NO_GRADIENTS,
     Assignment,
     Block,
+    Contribution,
     DataParallelRanks,
     EngineGroup,
     Gradients,
@@ -53,14 +54,14 @@ class ShardedStepper:
         mesh = self._state.placed().mesh
         return DataParallelRanks(mesh.data_rank, mesh.layout.data_parallel_size, mesh.link.size)
 
-    def compute_gradients(self, assignment: Assignment, group: Group) -> Gradients:
+    def compute_gradients(self, assignment: Assignment, group: Group) -> tuple[Gradients, Contribution]:
         """A step that is not finite is computed once more, with each data-parallel rank on the next one's part.
 
         Every worker has a hand in each gradient, so only the losses can tell who is at fault.
         """
         gradients, place = self._state.onloaded().compute_gradients(assignment, self._loss_fn), assignment.place
         if gradients.usable or not gradients.weight or place.data_size == 1:
-            return gradients
+            return gradients, Contribution(assignment.even_share())
         started = time.perf_counter()
         self.discard_gradients()
         suspects = self._ranks_without_finite_loss()
@@ -70,8 +71,8 @@ class ShardedStepper:
         gradients = self._state.onloaded().compute_gradients(shifted, self._loss_fn)
         stayed = self._ranks_without_finite_loss() == suspects and len(suspects) < place.data_size
         is_faulty = place.data_rank in suspects and (gradients.usable or stayed)
-        own_nan_s = time.perf_counter() - started if is_faulty else None
-        return dataclasses.replace(gradients, computed_here=shifted.even_share(), own_nan_s=own_nan_s)
+        nan_s = time.perf_counter() - started if is_faulty else None
+        return gradients, Contribution(shifted.even_share(), nan_s=nan_s)
 
     def _ranks_without_finite_loss(self) -> set[int]:
         local = self._state.placed()

@@ -95,6 +95,16 @@ class Joined(Message):
     shards: HeldShards = msgspec.field(default_factory=HeldShards)
 
 
+class Resharded(Message):
+    """The worker has its new shards. It keeps its old ones until it gets `DropOldShards`."""
+
+
+class Copies(Message):
+    """The worker's `HeldShards.copies` have changed to these."""
+
+    shards: list[int]
+
+
 class Checksum(msgspec.Struct, omit_defaults=True):
     """Of the state that a worker holds. Those who hold the same shard are replicas."""
 
@@ -257,6 +267,10 @@ class Commit(Message):
     compare: bool = False  # Some member is to save, so all first send a `Compare`.
 
 
+class DropOldShards(Message):
+    """Every member has said `Resharded`."""
+
+
 class Measure(Message):
     """The checksums differ. Send that `Vote` or `Compare` again, with the sums."""
 
@@ -312,7 +326,7 @@ class StoreReply(Message):
 
 _SignsOfLife = Hello | Beat | Alive
 _FromAnyProcess = _SignsOfLife | Notice | Staging | Report | Retrying | Warn | Samples | Amend | Ended | StoreRequest
-_FromLoop = Ready | Joined | Vote | Compare | ComputedNaN | Slow | Left | Saved | Halt
+_FromLoop = Ready | Joined | Resharded | Copies | Vote | Compare | ComputedNaN | Slow | Left | Saved | Halt
 ToController = _FromAnyProcess | _FromLoop | Scale
-_ToLoop = Plan | Commit | Measure | Save | Abort | EndLoop
+_ToLoop = Plan | DropOldShards | Commit | Measure | Save | Abort | EndLoop
 ToWorker = Job | Enter | Headcount | Interrupt | Exit | Probe | Proceed | StoreReply | _ToLoop

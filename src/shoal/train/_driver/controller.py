@@ -226,7 +226,7 @@ class Controller:
         match action:
             case rules.Send(name, message):
                 self._send(name, message)
-                if isinstance(message, m.Commit) and not self._group.joining:
+                if isinstance(message, m.Commit):
                     self._log_recovery()
                 self._recovery.sent(message)
             case rules.Kill(name):

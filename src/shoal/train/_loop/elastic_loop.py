@@ -14,6 +14,7 @@ from shoal._base import check_count, check_positive, fault_point
 from shoal._step import (
     NO_GRADIENTS,
     Assignment,
+    Contribution,
     Gradients,
     Group,
     GroupBroken,
@@ -284,23 +285,24 @@ class ElasticLoop:
         self, turn: Turn, group: Group, assignment: Assignment | None, batch: Sequence[Any]
     ) -> Gradients:
         """`batch` is the source's, if there is one. It may differ from the one in an earlier attempt at the step."""
-        unfinished, self._unfinished, gradients = self._unfinished, None, NO_GRADIENTS
+        unfinished, self._unfinished = self._unfinished, None
+        gradients, contribution = NO_GRADIENTS, Contribution()
         try:
             if assignment is not None:
                 resumes = (
                     unfinished is not None and unfinished[1] is not None and unfinished == (turn.index, digest(batch))
                 )
+                assignment = dataclasses.replace(assignment, resumes=resumes)
                 with self._worker.at_rest(computing=True):
-                    gradients = self._stepper.compute_gradients(dataclasses.replace(assignment, resumes=resumes), group)
+                    gradients, contribution = self._stepper.compute_gradients(assignment, group)
             fault_point("reduced", self._stepper)
             self._check_finite(gradients, turn.index)
             if self._source is not None:
                 self._call(self._source.computed, turn)
-            mine = gradients.computed_here
             for hook in self._hooks:
-                hook.counted(mine if mine is not None else assignment.even_share() if assignment else ())
+                hook.counted(contribution.micro_batches)
             self._call_hooks("computed", turn)
-            self._worker.commit(turn.index, gradients)
+            self._worker.commit(turn.index, gradients, contribution)
         except BaseException as error:
             self._stepper.discard_gradients()
             if isinstance(error, GroupBroken) and assignment is not None:

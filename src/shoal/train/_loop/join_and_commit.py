@@ -12,7 +12,7 @@ import msgspec
 from torch import Tensor
 
 from shoal._base import fault_point
-from shoal._step import Gradients, Group, GroupBroken, GroupOfOne, checksum_of, measure
+from shoal._step import Contribution, Gradients, Group, GroupBroken, GroupOfOne, checksum_of, measure
 from shoal._supervision import Raised, describe_error
 from shoal.errors import CheckpointError, NonFiniteLossError, ShoalError, UsageError
 from shoal.train import _messages as m
@@ -74,7 +74,7 @@ class StandaloneWorker:
     def on_group_broken(self, error: GroupBroken) -> None:
         raise error
 
-    def commit(self, step: int, gradients: Gradients) -> None:
+    def commit(self, step: int, gradients: Gradients, contribution: Contribution) -> None:
         """Return if every worker may apply this step. Raises `GroupBroken` if none may."""
 
     def agrees_with_replicas(self) -> bool:
@@ -128,6 +128,7 @@ class TrainerWorker(StandaloneWorker):
         self._loop_raised = False
         self._saver = UrgentSaver(self._controller, lambda shards: self._save(shards, background=False))
         self._slow_spell = 0, 0.0  # the steps in a row in which it has been slow, and how long others have waited
+        self._is_known_slow = False
         self._is_self_written = False  # as `Checksum.self_written`
 
     @contextlib.contextmanager
@@ -192,26 +193,23 @@ class TrainerWorker(StandaloneWorker):
         self._last_commit = m.Commit(regroup=True)
         self._group_error = None if isinstance(error, _StepGivenUp) else str(error)
 
-    def commit(self, step: int, gradients: Gradients) -> None:
+    def commit(self, step: int, gradients: Gradients, contribution: Contribution) -> None:
         self.secure_snapshot()
-        if gradients.own_nan_s is not None:
-            self._controller.send(m.ComputedNaN(gradients.own_nan_s, lasts=not gradients.usable))
-        steps, lost_s = self._slow_spell
-        self._slow_spell = (steps + 1, lost_s + gradients.behind_s) if gradients.pace >= _SLOW_PACE else (0, 0.0)
-        if self._slow_spell[0] >= _SLOW_STEPS and gradients.by_speed:
-            self._controller.send(m.Slow(gradients.pace, self._slow_spell[1]))
-        self._last_commit = self._vote(lambda checksum: m.Vote(step, checksum, gradients.kept), whole=False)
+        if contribution.nan_s is not None:
+            self._controller.send(m.ComputedNaN(contribution.nan_s, lasts=not gradients.usable))
+        self._report_if_slow(contribution)
+        weights = self._compared_tensors(whole=False) if self._has_replicas else None
+        self._last_commit = self._vote(lambda checksum: m.Vote(step, checksum, contribution.kept), weights)
         self._steps_held, self._call.step = step + 1, step
 
     def finish(self, steps: int) -> None:
         self.await_state()
-        if self._has_replicas:
-            self._vote(m.Compare, whole=True)
+        self._compare_whole_state()
         if self._writes_final_checkpoint() and self._saved_step != steps:
             if name := self._not_finite():  # the code after the loop must not export such weights
                 raise NonFiniteLossError(f"After the last step, {name} is not finite. Lower the learning rate.")
             self._save(self._shards.held, background=False)
-        self._vote(lambda _: m.Vote(steps), whole=None)
+        self._vote(lambda _: m.Vote(steps))
         # Libraries that see a process group expect every rank to call them. But an engine needs it to export the model.
         if not self._call.job.process_group and self._schedule.unit is None:
             self._call.leave_group()
@@ -266,9 +264,20 @@ class TrainerWorker(StandaloneWorker):
     def _has_replicas(self) -> bool:
         return self.group.size > self._shards.of
 
-    def _vote(self, ballot: Callable[[Any], m.Vote | m.Compare], *, whole: bool | None) -> m.Commit:
-        """`ballot` makes the message from a checksum: of the `whole` state, of the weights, or with None of nothing."""
-        tensors = self._compared_tensors(whole=whole) if whole is not None and self._has_replicas else None
+    def _report_if_slow(self, contribution: Contribution) -> None:
+        steps, lost_s = self._slow_spell
+        is_slow = contribution.pace >= _SLOW_PACE
+        steps, lost_s = self._slow_spell = (steps + 1, lost_s + contribution.behind_s) if is_slow else (0, 0.0)
+        if steps >= _SLOW_STEPS and contribution.by_speed and not self._is_known_slow:
+            self._is_known_slow = True
+            self._controller.send(m.Slow(contribution.pace, lost_s))
+
+    def _compare_whole_state(self) -> None:
+        if self._has_replicas:
+            self._vote(m.Compare, self._compared_tensors(whole=True))
+
+    def _vote(self, ballot: Callable[[Any], m.Vote | m.Compare], tensors: list[Tensor] | None = None) -> m.Commit:
+        """`ballot` makes the message from the checksum of the `tensors`, or from None if there are none to compare."""
         checksum = (
             None if tensors is None else m.Checksum(checksum_of(tensors), self._shards.held[0], self._is_self_written)
         )
@@ -284,8 +293,7 @@ class TrainerWorker(StandaloneWorker):
 
     def agrees_with_replicas(self) -> bool:
         try:
-            if self._has_replicas:
-                self._vote(m.Compare, whole=True)
+            self._compare_whole_state()
         except GroupBroken:  # If only a worker was lost, a save or an evaluation is worth more than the comparison.
             return not self._controller.has_differed
         return True

@@ -90,7 +90,7 @@ class ReplicatedWorker(TrainerWorker):
                 self._sending = among
         elif plan.donor is not None and plan.receives:
             self._steps_held = None
-            self._stepper.forget_work()
+            self._stepper.forget_work()  # now, since the workers say what they have kept before the state arrives
             self._incoming = IncomingState(among, plan.donor, self._state.device)
             self._set_position(self._incoming.state)
         if plan.receivers is None:  # Nobody has been computing, so all start together.

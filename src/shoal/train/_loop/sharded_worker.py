@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import msgspec
 from torch import Tensor
 
-from shoal._step import WEIGHTS, Block, Gradients
+from shoal._base import fault_point
+from shoal._step import WEIGHTS, Block, Contribution, Gradients, GroupBroken
 from shoal._supervision import Raised
 from shoal.train import _messages as m
 from shoal.train._loop.checkpoint_files import ShardedSnapshot, Snapshot, read_position
@@ -40,7 +41,7 @@ class ShardedWorker(TrainerWorker):
         finally:
             self._stepper.hand_back()
 
-    def commit(self, step: int, gradients: Gradients) -> None:
+    def commit(self, step: int, gradients: Gradients, contribution: Contribution) -> None:
         if (why := self._stepper.prepare_copies(self._call.placement.node_rank)) and not self._warned_of_memory:
             self._warned_of_memory = True
             self.warn(
@@ -49,8 +50,8 @@ class ShardedWorker(TrainerWorker):
                 "replays the steps after its last checkpoint. Give it more host memory, or save more often.",
             )
         if self._list_copies():  # With copies, a notice to one worker calls for no urgent save.
-            self._controller.send(m.Joined(self._shards))
-        super().commit(step, gradients)
+            self._controller.send(m.Copies(self._shards.copies))
+        super().commit(step, gradients, contribution)
 
     def conclude(self, error: Raised | None) -> m.Ended:
         self._list_copies()
@@ -68,7 +69,10 @@ class ShardedWorker(TrainerWorker):
 
     def _agree_on_new_shards(self) -> None:
         """A collective that is cut short may end on some workers only. The controller answers all of them or none."""
-        self._vote(lambda _: m.Compare(m.Checksum(0)), whole=None)
+        self._controller.send(m.Resharded())
+        fault_point("resharded")
+        if self._controller.expect(m.DropOldShards, unless=lambda: self._controller.aborted) is None:
+            raise GroupBroken("the group was aborted")
 
     def _held_and_copied(self) -> dict[int, list[Block]]:
         return self._stepper.held() | self._stepper.copies()

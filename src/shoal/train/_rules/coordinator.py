@@ -6,6 +6,8 @@ and `SaveRules` what is stored.
 
 import math
 
+import msgspec
+
 from shoal._supervision import Failure, ProgressTimer, Raised, Watchdog
 from shoal.train import _messages as m
 from shoal.train._config import FailureConfig
@@ -83,6 +85,13 @@ class Coordinator:
                 worker.joined, worker.holds, worker.shards, worker.outdated = True, group.step, shards, False
                 group.joining.discard(name)
                 group.progress = ProgressTimer(group.now, steady=not group.joining)
+            case m.Resharded() if member and group.in_loop and not group.aborted:
+                group.resharded.add(name)
+                if len(group.resharded) == len(self.table.members):
+                    group.resharded.clear()
+                    group.tell_members(m.DropOldShards())
+            case m.Copies(shards):
+                worker.shards = msgspec.structs.replace(worker.shards, copies=shards)
             case m.Compare(checksum) if member and group.in_loop and not group.aborted:
                 group.comparisons[name] = checksum
                 if len(group.comparisons) == len(self.table.members):
@@ -91,8 +100,7 @@ class Coordinator:
                         group.tell_members(m.Commit())
             case m.ComputedNaN():
                 self.corruption.computed_nan(worker, message)
-            case m.Slow(pace, lost_s) if not worker.is_known_slow:
-                worker.is_known_slow = True
+            case m.Slow(pace, lost_s):
                 text = f"{worker} takes {pace:g} times as long as the others, and is dealt less of each step."
                 group.log("worker_slow", text, worker, cause="slow", pace=pace, lost_s=round(lost_s, 3))
             case m.Left() if member:

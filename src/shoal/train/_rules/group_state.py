@@ -46,6 +46,7 @@ class GroupState:
         self.progress = ProgressTimer()
         self.votes: dict[str, m.Checksum | None] = {}
         self.comparisons: dict[str, m.Checksum] = {}
+        self.resharded: set[str] = set()
         self.joining: set[str] = set()  # the members that do not have the state yet
         self._open = False
 
@@ -71,7 +72,7 @@ class GroupState:
         self.phase, self.progress = phase, ProgressTimer(self.now)
         self.generation += 1
         self._open, self.aborted, self.lost = True, False, set()
-        self.votes, self.comparisons = {}, {}
+        self.votes, self.comparisons, self.resharded = {}, {}, set()
         for worker in self.table.members.values():
             worker.state, worker.hung_since = State.RUNNING, None
         return placements

@@ -32,7 +32,6 @@ class Worker:
     hung_since: float | None = None  # set if it was in a group that has been aborted for making no progress
     faulty_at: tuple[int, int] | None = None  # the generation and the step in which it has computed wrongly
     has_worked: bool = False  # It has been in a group that made progress.
-    is_known_slow: bool = False
     noticed_at: float = math.inf
     # The rest describe its present call of the function.
     holds: int | None = None  # how many steps its state has had, if it has any
