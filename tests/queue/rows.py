@@ -37,7 +37,7 @@ def read(client, meta):
 
 
 def lose_shard(client, number, how=signal.SIGKILL):
-    """Signals the shard's keeper as well as its process, so that its memory is lost too."""
+    """Signals the shard's parent as well as its own process, so that its memory is lost too."""
     before = client.stats()
     os.killpg(psutil.Process(before.shards[number].pid).ppid(), how)
     if how == signal.SIGKILL:

@@ -117,14 +117,14 @@ def freeze_stage(world, chance):
 
 
 def kill_queue(world, chance):
-    """Its shard's keeper or its controller, which are the first processes of a run."""
+    """Its shard's parent process or its controller, which are the first processes of a run."""
     first = sorted(child.pid for server in _servers(world) for child in server.children())[:2]
     world.excuse()
     return send(signal.SIGKILL, _one(chance, first))
 
 
 def kill_queue_shard(world, chance):
-    """The keeper starts another, so the run must go on."""
+    """The shard's parent process starts another, so the run must go on."""
     with contextlib.suppress(psutil.Error):
         first = sorted((child for server in _servers(world) for child in server.children()), key=lambda one: one.pid)[
             :2

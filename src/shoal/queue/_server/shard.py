@@ -22,7 +22,7 @@ import msgspec
 from shoal._base import allow_many_open
 from shoal.errors import ConfigError
 from shoal.queue import _protocol as p
-from shoal.queue._server.keeper import keep_running
+from shoal.queue._server.shard_parent import keep_running
 from shoal.wire import Stream
 
 _MESSAGES: msgspec.msgpack.Decoder[p.ToShard] = msgspec.msgpack.Decoder(p.ToShard)
@@ -33,7 +33,7 @@ _PUNCH_HOLE_KEEP_SIZE = 3
 
 
 def main(payload: bytes) -> None:
-    """Open the memory, the spill file and the listeners in the keeper, so that they outlive the shard's process."""
+    """Open the memory, the spill file and the listeners in the parent, so that they outlive the shard's process."""
     boot = msgspec.msgpack.decode(payload, type=p.Boot)
     allow_many_open()
     memory, name = os.memfd_create("shoal-queue"), f"\0shoal-{uuid.uuid4().hex}"

@@ -37,7 +37,7 @@ class ShardLink:
                             self._on_restart()
                     self.resident, self.silent_s = (await _exchange(self._stream, message)).resident, 0
                     return
-                except ConnectionRefusedError:  # its keeper would be listening, so that has gone too
+                except ConnectionRefusedError:  # its parent process would be listening, so that has gone too
                     self.lose()
                 except OSError:
                     if self._stream is not None:

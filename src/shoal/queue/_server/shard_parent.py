@@ -1,6 +1,6 @@
-"""A shard's keeper: the parent of its process, which starts another if that one is killed or freezes.
+"""A shard's parent process, which starts the shard's process again if that is killed or freezes.
 
-The keeper holds the shard's files open and touches none of its memory, so the kernel has no reason to kill it.
+The parent holds the shard's files open and touches none of its memory, so the kernel has no reason to kill it.
 """
 
 import os
@@ -34,7 +34,7 @@ def _run_child(serve: Callable[[], threading.Event], beat: int) -> NoReturn:
     try:
         finished = serve()
         while not finished.wait(_BEAT_S):
-            os.write(beat, b".")  # this fails once the keeper has gone
+            os.write(beat, b".")  # this fails once the parent has gone
         os._exit(0)
     except BaseException:
         traceback.print_exc()
@@ -46,7 +46,7 @@ def _wait_for_silence(beats: int, freeze_s: float) -> None:
     poll, silent_s = select.poll(), 0.0
     poll.register(beats, select.POLLIN)
     while silent_s < freeze_s:
-        silent_s += _BEAT_S  # count waits and not time, or a freeze of the keeper would look like silence
+        silent_s += _BEAT_S  # count waits and not time, or a freeze of the parent would look like silence
         if poll.poll(1000 * _BEAT_S):
             if not os.read(beats, 4096):
                 return
