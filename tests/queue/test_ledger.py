@@ -352,14 +352,14 @@ class LedgerAgainstAModel(RuleBasedStateMachine):
         self.lost.add(shard)
         self.coming.append(shard + SHARDS)
         self.rows_lost += lost_rows() - before
-        self.ledger.lose_shard(shard)
+        self.ledger.rebuilder.lose_shard(shard)
         self.listen()
 
     @precondition(lambda self: self.coming)
     @rule(node=st.sampled_from("abcd"))
     def replace_a_shard(self, node):
         self.nodes[shard := self.coming.pop()] = node
-        self.ledger.replace_shard(shard, node)
+        self.ledger.rebuilder.replace_shard(shard, node)
         self.listen()
 
     @precondition(lambda self: self.lost and not self.copying)
@@ -367,7 +367,7 @@ class LedgerAgainstAModel(RuleBasedStateMachine):
     def begin_copies(self):
         """Finds each value's new place from the extents alone, as a shard would move its bytes."""
         live = self.live()
-        for copy in self.ledger.begin_copies():
+        for copy in self.ledger.rebuilder.begin_copies():
             pairs = list(zip(copy.from_extents, copy.to_extents, strict=True))
             moved = self.copying[copy] = {
                 value: to + at - start
@@ -391,7 +391,7 @@ class LedgerAgainstAModel(RuleBasedStateMachine):
                 for copied, base, _ in copy.blocks:
                     if copied is block and not value.size:
                         value.places |= {(copy.target, base + block.starts[index])}
-        self.ledger.end_copy(copy, succeeded)
+        self.ledger.rebuilder.end_copy(copy, succeeded)
         self.listen()
 
     @precondition(lambda self: self.lost)

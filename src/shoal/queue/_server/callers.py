@@ -154,13 +154,13 @@ class WaitLists:
 
 
 def timeout_error(
-    call: Call, partitions: Mapping[str, Partition], storage: Storage, table: int, capacity: int
+    call: Call, partitions: Mapping[str, Partition], storage: Storage, table: int, settings: p.Settings
 ) -> QueueTimeoutError:
     """`table` is how much of the controller's memory counts against the capacity."""
     if not isinstance(call.body, p.WaitForRows):
         if not storage.nodes:
             return QueueTimeoutError("Every shard has been lost, and none has been replaced yet. Add a node for them.")
-        size = sum(starts[-1] for starts in call.starts or ())
+        size, capacity = sum(starts[-1] for starts in call.starts or ()), settings.capacity
         share = f", of which {table:,} are the controller's record of the rows" if table else ""
         return QueueTimeoutError(
             f"No room came for a put of {size:,} bytes: the queue holds {storage.held + table:,} of {capacity:,}"

@@ -49,6 +49,7 @@ class _Controller:
         self._clients: dict[Client, _Peer] = {}
         self._owner: AsyncStream | None = None
         self._shards: dict[int, ShardLink] = {}  # by id; a lost one stays until it is replaced
+        self._shard_restarts = 0
         self._timers: dict[Call, asyncio.TimerHandle] = {}
         # An error in any task ends the process, because the ledger may be half updated and must serve nobody.
         self._tasks = asyncio.TaskGroup()
@@ -107,7 +108,7 @@ class _Controller:
                     self._shards = {old: link for old, link in self._shards.items() if number(old) != number(new.shard)}
                     self._add_shard(new.shard, new.address)
                     self._tell_clients(new)
-                self._apply(self._ledger.replace_shard, new.shard, new.address and new.address.node)
+                self._apply(self._ledger.rebuilder.replace_shard, new.shard, new.address and new.address.node)
 
     def _apply(self, event: Callable[..., Any], *arguments: object) -> Any:
         """Call one of the ledger's events. Then send its answers, and have the shards trim what it no longer needs."""
@@ -131,7 +132,8 @@ class _Controller:
         if isinstance(answer, ShoalError):
             return p.ErrorReply(number, type(answer).__name__, str(answer), getattr(answer, "row_ids", []))
         if isinstance(answer, QueueStats):
-            answer.controller_pid, memory = os.getpid(), self._ledger.storage.memory
+            answer.controller_pid, answer.shard_restarts_total = os.getpid(), self._shard_restarts
+            memory = self._ledger.storage.memory
             for shard in sorted(self._shards, key=self._settings.number_of):
                 link = self._shards[shard]
                 used, resident = (0, 0) if link.lost else (memory[shard].used, link.resident)
@@ -152,14 +154,14 @@ class _Controller:
 
     def _add_shard(self, shard: int, address: p.ShardAddress) -> ShardLink:
         def on_restart() -> None:
-            self._ledger.shard_restarted()
+            self._shard_restarts += 1
             name = f"shard {self._settings.number_of(shard)}"
             self._tell_owner(p.Notice(f"The process of the queue's {name} died or froze. A new one has all its rows."))
 
         def on_loss() -> None:
             self._tell_clients(p.ShardLost(shard))
             self._tell_owner(p.ShardLost(shard))
-            self._apply(self._ledger.lose_shard, shard)
+            self._apply(self._ledger.rebuilder.lose_shard, shard)
 
         link = self._shards[shard] = ShardLink(address, self._boot.secret, on_restart, on_loss)
         self._tasks.create_task(self._watch(link))
@@ -178,10 +180,10 @@ class _Controller:
         """Have lost copies made again, one transfer at a time."""
         last_error = None
         while True:
-            copies, error = self._ledger.begin_copies(), None
+            copies, error = self._ledger.rebuilder.begin_copies(), None
             for copy in copies:
                 problem = await self._copy(copy)
-                self._apply(self._ledger.end_copy, copy, problem is None)
+                self._apply(self._ledger.rebuilder.end_copy, copy, problem is None)
                 error = problem or error
             if error and error != last_error:
                 self._tell_owner(p.Notice(f"The queue could not rebuild a lost copy, and will try again. {error}"))

@@ -10,8 +10,9 @@ from shoal.queue._server import table_size
 from shoal.queue._server.callers import Call, Client, Reservation, WaitList, WaitLists, timeout_error
 from shoal.queue._server.partition import Partition
 from shoal.queue._server.placement import Storage, all_spans, size_of
-from shoal.queue._server.rebuilder import Copy, Rebuilder
+from shoal.queue._server.rebuilder import Rebuilder
 from shoal.queue._server.table import Row, expand_fields, locate
+from shoal.queue._server.table_memory import TableMemory
 from shoal.queue._server.table_snapshot import TableSnapshot
 from shoal.queue._server.tasks import Lease
 from shoal.queue._stats import QueueStats
@@ -26,7 +27,6 @@ class Ledger:
     def __init__(self, settings: p.Settings, queue_id: str) -> None:
         self.now = 0.0
         self.storage = Storage(settings)
-        self._rebuilder = Rebuilder(self.storage, settings.replicas)
         self.answers: list[tuple[Call, object]] = []  # values and errors, which the controller sends and removes
         self._settings, self._queue_id = settings, queue_id
         self._clients: dict[int, Client] = {}
@@ -34,10 +34,10 @@ class Ledger:
         self._changed: set[str] = set()
         self._numbers = itertools.count(1)  # of clients, leases and versions
         self._next_row = 0
-        self._row_bytes = 0  # what the partitions' rows, and those that are reserved, take in the controller
-        self._allowance = table_size.allowance(settings.capacity)
+        self._table_memory = TableMemory(self.storage, settings.capacity)
         self._stats = QueueStats(capacity_bytes=settings.capacity)
         self._waiting = WaitLists(self._stats)
+        self.rebuilder = Rebuilder(self.storage, settings.replicas, self._partitions, self._stats, self._serve_waiting)
 
     # Events.
 
@@ -66,7 +66,7 @@ class Ledger:
     def expire(self, call: Call) -> None:
         if call.client.calls.get(call.number) is call:
             self._waiting.remove(call, self.now)
-            error = timeout_error(call, self._partitions, self.storage, self._charge(), self._settings.capacity)
+            error = timeout_error(call, self._partitions, self.storage, self._table_memory.charge, self._settings)
             self.answers.append((call, error))
             self._serve_waiting()
 
@@ -95,39 +95,6 @@ class Ledger:
     def trimmed(self, shard: int, on_disk: bool, extents: list[p.Extent]) -> None:
         for offset, size in extents:
             self.storage.free(shard, on_disk, offset, size, trimmed=True)
-        self._serve_waiting()
-
-    def shard_restarted(self) -> None:
-        """A shard has a new process, and all its values."""
-        self._stats.shard_restarts_total += 1
-
-    def lose_shard(self, shard: int) -> None:
-        storage = self.storage
-        cells = dict.fromkeys(row.cells for one in self._partitions.values() for row in one.table.rows.values())
-        whole = [one for one in cells if not any(storage.is_lost(block) for block, _ in one.places.values())]
-        storage.lose_shard(shard)
-        lost = (one for one in whole if any(storage.is_lost(block) for block, _ in one.places.values()))
-        self._stats.rows_lost_total += sum(one.rows for one in lost)
-        self._stats.shards_lost_total += 1
-        self._rebuilder.check(block for one in cells for block, _ in one.places.values())
-        self._serve_waiting()
-
-    def replace_shard(self, shard: int, node: str | None) -> None:
-        """Add the empty shard that takes a lost one's place. With no node, stop expecting it."""
-        self.storage.coming.remove(shard)
-        if node is not None:
-            self.storage.add_shard(shard, node)
-            self._stats.shards_replaced_total += 1
-            self._rebuilder.check(list(self.storage.lacking))
-        self._serve_waiting()
-
-    def begin_copies(self) -> list[Copy]:
-        """Return what the shards should copy next. Once they have all ended, this may be called again."""
-        return self._rebuilder.begin()
-
-    def end_copy(self, copy: Copy, succeeded: bool) -> None:
-        """Call this only when the copy's target can write no more of it."""
-        self._stats.bytes_rebuilt_total += self._rebuilder.end(copy, succeeded)
         self._serve_waiting()
 
     # Requests.
@@ -217,8 +184,7 @@ class Ledger:
         if None in partition.targets(put) and not put.saved:
             is_first = next(iter(self._waiting.puts.calls), call) is call
             call.table_bytes = table_bytes = call.table_bytes or table_size.of_new_rows(put, len(partition.tasks))
-            # An empty queue takes any put whose values fit, since waiting would make no more room for it.
-            charge = self._charge(table_bytes) if self._row_bytes else 0
+            charge = self._table_memory.charge_with(table_bytes)
             fits = is_first and self.storage.held + size + charge <= capacity
         else:
             fits = self.storage.held + size <= capacity * (1 if spills else _OVERFILL)
@@ -227,7 +193,7 @@ class Ledger:
         if placed is None:
             return _WAIT
         call.client.reservations[call.number] = Reservation(put, placed, table_bytes)
-        self._row_bytes += table_bytes
+        self._table_memory.reserve(table_bytes)
         return self.storage.destinations(placed)
 
     def _commit(self, client: Client, reservation: int) -> p.Batch | None:
@@ -242,12 +208,12 @@ class Ledger:
         before = len(partition.table.rows)
         rows, replaced = partition.write(put, placed, self._next_row)
         del client.reservations[reservation]
-        self._row_bytes -= table_bytes
+        self._table_memory.release(table_bytes)
         self._partitions[partition.name] = self._mark_changed(partition)
         self._next_row = max(self._next_row, max((row.id + 1 for row in rows), default=0))
         self.storage.discard(replaced)
         if self.storage.lost:
-            self._rebuilder.check(block for block, _, _ in spans)
+            self.rebuilder.check(block for block, _, _ in spans)
         self._stats.rows_put_total += len(partition.table.rows) - before
         self._stats.bytes_put_total += size_of(spans)
         batch = self._batch(partition.name, None, rows, [])
@@ -332,8 +298,8 @@ class Ledger:
         return dataclasses.replace(
             self._stats,
             rows=sum(len(partition.table.rows) for partition in partitions),
-            bytes=self.storage.held + self._charge(),
-            table_bytes=self._row_bytes + self.storage.table_bytes,
+            bytes=self.storage.held + self._table_memory.charge,
+            table_bytes=self._table_memory.total,
             values_lacking_copies=sum(block.kept for block in self.storage.lacking),
             spilled_bytes=self.storage.spilled,
             clients=sum(not client.closed for client in clients),
@@ -361,9 +327,7 @@ class Ledger:
         while self._changed:
             self._retry(self._waiting.for_partition(name := self._changed.pop()))
             if partition := self._partitions.get(name):
-                self._row_bytes -= partition.counted_bytes
-                partition.counted_bytes = partition.table_bytes()
-                self._row_bytes += partition.counted_bytes
+                self._table_memory.recount(partition)
         self._retry(self._waiting.puts)
 
     def _retry(self, waiting: WaitList) -> None:
@@ -383,10 +347,6 @@ class Ledger:
         return any(partition.adds_scarcest_field(put, query) for query in queries)
 
     # Helpers.
-
-    def _charge(self, more: int = 0) -> int:
-        """Return how much of the controller's memory counts against the capacity, once it takes `more` bytes."""
-        return max(self._row_bytes + self.storage.table_bytes + more - self._allowance, 0)
 
     def _partition(self, name: str) -> Partition:
         """Return the partition. If there is none of that name, return an empty one without keeping it."""
@@ -478,7 +438,7 @@ class Ledger:
         elif number in client.reservations:
             _, placed, table_bytes = client.reservations.pop(number)
             self.storage.discard(all_spans(placed))
-            self._row_bytes -= table_bytes
+            self._table_memory.release(table_bytes)
         elif number in client.leases:
             self._end_lease(client.leases[number], None)
         elif number in client.snapshots:

@@ -4,7 +4,6 @@ import itertools
 
 from shoal.errors import DataError, EndOfPartition, StaleMetaError, UsageError
 from shoal.queue._protocol import SET_ASIDE, Query, Reserve, Rows, format_field
-from shoal.queue._server import table_size
 from shoal.queue._server.placement import Block, Span
 from shoal.queue._server.table import Row, Table, format_rows, names_of, runs_of, spans_of
 from shoal.queue._server.tasks import ReadyRows, Task
@@ -18,10 +17,6 @@ class Partition:
         self.tasks: dict[str, Task] = {}
         self.sealed = False
         self.version = 0  # rises with every change
-        self.counted_bytes = 0  # its `table_bytes` when the ledger last counted them
-
-    def table_bytes(self) -> int:
-        return self.table.bytes + table_size.TASK_ROW * len(self.table.rows) * len(self.tasks)
 
     def task(self, name: str) -> Task:
         if name not in self.tasks:

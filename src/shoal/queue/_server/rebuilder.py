@@ -1,12 +1,14 @@
-"""Decides which values get a new copy after a shard is lost, and where. It touches no bytes itself."""
+"""Records the loss and replacement of shards, and decides which values get a new copy where. It touches no bytes."""
 
 import itertools
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from shoal.queue import _protocol as p
+from shoal.queue._server.partition import Partition
 from shoal.queue._server.placement import Block, Span, Storage, size_of
+from shoal.queue._stats import QueueStats
 
 _ROUND_BYTES, _ROUND_BLOCKS = 256 << 20, 4096
 
@@ -23,10 +25,38 @@ class Copy:
 
 
 class Rebuilder:
-    def __init__(self, storage: Storage, replicas: int) -> None:
-        self._storage, self._replicas = storage, replicas
+    def __init__(
+        self,
+        storage: Storage,
+        replicas: int,
+        partitions: Mapping[str, Partition],
+        stats: QueueStats,
+        on_room_changed: Callable[[], None],
+    ) -> None:
+        self._storage, self._replicas, self._partitions = storage, replicas, partitions
+        self._stats, self._on_room_changed = stats, on_room_changed
         self._to_try: deque[Block] = deque()
         self._queued: set[Block] = set()
+
+    def lose_shard(self, shard: int) -> None:
+        storage = self._storage
+        cells = dict.fromkeys(row.cells for one in self._partitions.values() for row in one.table.rows.values())
+        whole = [one for one in cells if not any(storage.is_lost(block) for block, _ in one.places.values())]
+        storage.lose_shard(shard)
+        lost = (one for one in whole if any(storage.is_lost(block) for block, _ in one.places.values()))
+        self._stats.rows_lost_total += sum(one.rows for one in lost)
+        self._stats.shards_lost_total += 1
+        self.check(block for one in cells for block, _ in one.places.values())
+        self._on_room_changed()
+
+    def replace_shard(self, shard: int, node: str | None) -> None:
+        """Add the empty shard that takes a lost one's place. With no node, stop expecting it."""
+        self._storage.coming.remove(shard)
+        if node is not None:
+            self._storage.add_shard(shard, node)
+            self._stats.shards_replaced_total += 1
+            self.check(list(self._storage.lacking))
+        self._on_room_changed()
 
     def check(self, blocks: Iterable[Block]) -> None:
         """Note which of these blocks of the table lack a copy that could be made."""
@@ -40,8 +70,11 @@ class Rebuilder:
             else:
                 storage.lacking.pop(block, None)
 
-    def begin(self) -> list[Copy]:
-        """Allocate room for the next copies. A block with no shard to go to waits until it is checked again."""
+    def begin_copies(self) -> list[Copy]:
+        """Allocate room for the next copies, and return them. Once they have all ended, this may be called again.
+
+        A block with no shard to go to waits until it is checked again.
+        """
         storage, size = self._storage, 0
         copies: dict[tuple[int, int], Copy] = {}
         for _ in range(min(len(self._to_try), _ROUND_BLOCKS)):
@@ -57,8 +90,8 @@ class Rebuilder:
                     break
         return [copy for copy in copies.values() if copy.blocks]
 
-    def end(self, copy: Copy, succeeded: bool) -> int:
-        """Return how many bytes have a new copy."""
+    def end_copy(self, copy: Copy, succeeded: bool) -> None:
+        """Call this only when the copy's target can write no more of it."""
         storage, succeeded = self._storage, succeeded and copy.target not in self._storage.lost
         for block, base, spans in copy.blocks:
             if succeeded:
@@ -68,7 +101,9 @@ class Rebuilder:
                     storage.free(copy.target, block.on_disk, *_extent(span, base))
             storage.unpin(spans)
         self.check(block for block, _, _ in copy.blocks)
-        return sum(size for _, size in copy.to_extents) if succeeded else 0
+        if succeeded:
+            self._stats.bytes_rebuilt_total += sum(size for _, size in copy.to_extents)
+        self._on_room_changed()
 
     def _add(self, copy: Copy, block: Block) -> int:
         """Add the block's rows that are in use to a copy, at the same distances from each other. Return their size."""

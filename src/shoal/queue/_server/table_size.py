@@ -10,13 +10,7 @@ TASK_ROW = 64  # a task's record of one row
 _ROW, _KEY, _TAGS, _TAG = 170, 110, 190, 50
 _CELLS, _CELL = 280, 110
 _BLOCK, _VALUE, _SHAPE, _DIMENSION = 640, 8, 64, 32
-_LEAST_ALLOWANCE = 32 << 20
 _encode = msgspec.msgpack.Encoder().encode
-
-
-def allowance(capacity: int) -> int:
-    """Return how much of this memory does not count, so that values can fill a queue unless its rows are tiny."""
-    return max(_LEAST_ALLOWANCE, capacity // 8)
 
 
 def of_rows(count: int, keys: Iterable[str | None]) -> int:
