@@ -33,8 +33,8 @@ picks, partitions, tasks = st.integers(0, 999), st.sampled_from("ppq"), st.sampl
 sizes = st.sampled_from([0, 1, 100, 5000, 1 << 20, 3 << 19])
 
 
-def new_ledger(replicas=1, nodes="aaa", capacity=CAPACITY):
-    return Ledger(p.Settings(SHARDS, capacity, replicas, None, 30, 30, 1 << 30, list(nodes)), "queue")
+def new_ledger(replicas=1, nodes="aaa", capacity=CAPACITY, spill_dir=None):
+    return Ledger(p.Settings(SHARDS, capacity, replicas, spill_dir, 30, 30, 1 << 30, list(nodes)), "queue")
 
 
 def column(name, size):
@@ -558,8 +558,9 @@ def test_the_estimate_of_the_controllers_memory_is_close(shape):
     assert ask(ledger, client, p.GetStats()).table_bytes == 0
 
 
-def test_a_full_table_holds_up_only_new_rows_and_reservations_count_too():
-    ledger = new_ledger(capacity=1 << 20)
+@pytest.mark.parametrize("spill_dir", [None, "spill"])
+def test_a_full_table_holds_up_only_new_rows_and_reservations_count_too(spill_dir):
+    ledger = new_ledger(capacity=1 << 20, spill_dir=spill_dir)
     client, tags = ledger.connect(), [{"text": "x" * 1000}] * 30_000
     one, many = p.Reserve("p", 1, [column(A, 1)]), p.Reserve("p", len(tags), [column(A, 1)], tags=tags)
     assert isinstance(ask(ledger, client, many, 5), list)  # nothing could make more room than an empty queue has
@@ -571,6 +572,16 @@ def test_a_full_table_holds_up_only_new_rows_and_reservations_count_too():
     waiting = ledger.request(client, 6, one)
     ledger.request(client, 7, p.Clear(rows_of("p", range(10_000))))
     assert waiting in [call for call, answer in ledger.answers if isinstance(answer, list)]
+
+
+def test_values_spill_until_the_table_alone_fills_the_capacity():
+    ledger = new_ledger(capacity=8 << 20, spill_dir="spill")
+    client, put = ledger.connect(), p.Reserve("p", 1000, [column(A, 4096)], tags=[{"text": "x" * 1000}] * 1000)
+    assert not all(put_rows(ledger, client, put) for _ in range(40))
+    stats = ask(ledger, client, p.GetStats())
+    assert 38 << 20 < stats.table_bytes < 41 << 20 and stats.spilled_bytes > 10 * stats.capacity_bytes
+    ledger.expire(ledger.request(client, 1, put))
+    assert "cannot be spilled" in str(ledger.answers[0][1])
 
 
 def test_a_helper_needs_an_open_holder_that_is_no_helper(filled):

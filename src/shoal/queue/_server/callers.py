@@ -161,6 +161,12 @@ def timeout_error(
         if not storage.nodes:
             return QueueTimeoutError("Every shard has been lost, and none has been replaced yet. Add a node for them.")
         size, capacity = sum(starts[-1] for starts in call.starts or ()), settings.capacity
+        if settings.spill_dir is not None:
+            return QueueTimeoutError(
+                f"No room came for a put's rows. The controller's record of the rows cannot be spilled, and with them "
+                f"it would pass the capacity of {capacity:,} bytes. Rows take room until they are cleared, even once "
+                "acknowledged. Clear them, or raise capacity_bytes."
+            )
         share = f", of which {table:,} are the controller's record of the rows" if table else ""
         return QueueTimeoutError(
             f"No room came for a put of {size:,} bytes: the queue holds {storage.held + table:,} of {capacity:,}"

@@ -185,7 +185,9 @@ class Ledger:
             is_first = next(iter(self._waiting.puts.calls), call) is call
             call.table_bytes = table_bytes = call.table_bytes or table_size.of_new_rows(put, len(partition.tasks))
             charge = self._table_memory.charge_with(table_bytes)
-            fits = is_first and self.storage.held + size + charge <= capacity
+            if not is_first or charge > capacity:  # only values can be spilled, and not the record of their rows
+                return _WAIT
+            fits = self.storage.held + size + charge <= capacity
         else:
             fits = self.storage.held + size <= capacity * (1 if spills else _OVERFILL)
             fits = fits or (not spills and self._is_awaited(put))
