@@ -1,7 +1,11 @@
 """`QueueDataset` under a `DataLoader`."""
 
 import contextlib
+import gc
+import inspect
 import os
+import pickle
+import runpy
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +15,10 @@ import pytest
 import torch
 from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_worker_info
 
-from shoal.queue import QueueDataset
+from shoal.queue import QueueDataset, QueueTimeoutError, connect
+from shoal.queue._loader import wrap_data_loaders
 from tests.queue.rows import WIDE, forks, numbers_in, rows, take
-from tests.support import wait_for
+from tests.support import is_alive, wait_for
 
 pytestmark = forks
 ALL = list(range(40))
@@ -159,6 +164,71 @@ def test_a_break_does_not_wait_for_workers_that_wait_for_rows(queue, client):
     assert time.monotonic() - started < 5  # after which torch would kill the first worker
     assert len(workers) == 2 and not any(worker.is_running() for worker in workers)
     assert len(take(client, 4)) == 4
+
+
+@pytest.mark.parametrize(
+    ("timeout", "options", "error"),
+    [(0, {"num_workers": 0}, QueueTimeoutError), (0, {}, QueueTimeoutError), (None, {"timeout": 0.1}, RuntimeError)],
+)
+def test_a_timeout_counts_against_no_row_and_leaves_no_worker(start, timeout, options, error):
+    queue = start(max_attempts=1)
+    with connect(queue.address) as client:
+        client.put(rows(range(4)), "p")
+        with pytest.raises(error, match=r"No batch|timed out"):
+            list(loader_of(QueueDataset(queue.address, ["n"], 4, "p", "t", timeout), batch_size=2, **options))
+        assert counts(client) == (4, 0, 0)
+    assert not [child for child in psutil.Process().children() if child.name() == "pt_data_worker"]
+
+
+@pytest.mark.parametrize("is_in_a_cycle", [False, True])
+def test_persistent_workers_end_with_their_loader(dataset, is_in_a_cycle, monkeypatch):
+    class Owner:
+        def collate(self, batch):
+            return os.getpid()
+
+    owner = Owner()
+    loader = loader_of(dataset, num_workers=1, persistent_workers=True, collate_fn=owner.collate)
+    (worker,) = set(loader)
+    owner.loader = loader if is_in_a_cycle else None
+    del owner, loader
+    if is_in_a_cycle:
+        monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)  # torch then kills the worker
+        gc.collect()
+    wait_for(lambda: not is_alive(worker), "the worker to end", 30)
+
+
+def test_loaders_are_wrapped_once_and_only_when_a_dataset_is_made_or_unpickled(monkeypatch):
+    pickled = pickle.dumps(QueueDataset("", ["n"], 1, "p"))
+    monkeypatch.setattr(DataLoader, "__iter__", original := DataLoader.__iter__.__wrapped__)
+    wrap_data_loaders.cache_clear()
+    runpy.run_path(inspect.getfile(QueueDataset))  # as an import would
+    is_untouched = DataLoader.__iter__ is original
+    pickle.loads(pickled)
+    assert is_untouched and DataLoader.__iter__.__wrapped__ is original
+    QueueDataset("", ["n"], 1, "p")
+    assert DataLoader.__iter__.__wrapped__ is original
+
+
+def test_other_datasets_get_torchs_iterator_even_if_they_refer_to_each_other():
+    QueueDataset("", ["n"], 1, "p")
+    parent = ChainDataset([])
+    parent.children = [ChainDataset([parent]) for _ in range(1000)]
+    for other in (parent, [1, 2]):
+        assert type(iter(DataLoader(other))).__module__ == DataLoader.__module__
+
+
+def test_only_a_dataset_that_splits_batches_warns(dataset, client, caplog):
+    class Splitting(IterableDataset):
+        def __init__(self):
+            self.inner = dataset
+
+        def __iter__(self):
+            return (number for batch in self.inner for number in batch["n"])
+
+    for size, warnings in ((4, 0), (2, 1)):
+        assert torch.cat(list(DataLoader(Splitting(), size))).tolist() == ALL
+        assert caplog.text.count("seems to split") == warnings
+        client.reset_task("p", "t")
 
 
 def test_a_dataset_inside_another_loses_no_row_and_a_hidden_one_warns(dataset, client, caplog):

@@ -43,6 +43,11 @@ class QueueDataset(IterableDataset[dict[str, Any]]):
     ) -> None:
         request = key_list(data_fields), batch_size, partition_id, task_name, timeout
         self._source = Source(address, transport, request, sampler, clear)
+        wrap_data_loaders(QueueDataset)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        wrap_data_loaders(QueueDataset)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         source, receipts = self._source, receipts_here(self._source)
@@ -62,11 +67,13 @@ class QueueDataset(IterableDataset[dict[str, Any]]):
                     return
                 batch = _plain(client.get_data(meta))
                 if receipts is not None:
-                    receipts.add(source, meta)
+                    with receipts.lending(source, meta):
+                        yield batch
                 elif is_unknown_worker:
                     client.finish(meta, clear=source.clear)
-                yield batch
-                if receipts is None and not is_unknown_worker:
+                    yield batch
+                else:
+                    yield batch
                     client.finish(meta, clear=source.clear)
 
 
@@ -74,6 +81,3 @@ def _plain(value: Any) -> Any:
     if is_non_tensor(value):
         return value.tolist()
     return {name: _plain(inner) for name, inner in value.items()} if isinstance(value, TensorDict) else value
-
-
-wrap_data_loaders(QueueDataset)

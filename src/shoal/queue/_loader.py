@@ -1,8 +1,8 @@
 """Has a `DataLoader` acknowledge a `QueueDataset`'s batches in the process that runs the loop.
 
-A worker cannot tell when the loop is done with a batch, and torch has no hook for that. So `DataLoader.__iter__` is
-wrapped, which changes nothing for other datasets. The loop's process holds the leases of the rows that the workers
-take, and each collated batch comes to it with the receipts for its rows.
+A worker cannot tell when the loop is done with a batch, and torch has no hook for that. So a process's first
+`QueueDataset` wraps `DataLoader.__iter__`, which changes nothing for other datasets. The loop's process holds the
+leases of the rows that the workers take, and each collated batch comes to it with the receipts for its rows.
 """
 
 import contextlib
@@ -10,18 +10,22 @@ import contextvars
 import copy
 import functools
 import itertools
-import weakref
-from collections.abc import Iterator, Sequence
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from shoal.errors import EndOfPartition, UsageError
+from shoal.errors import EndOfPartition, QueueTimeoutError, UsageError
 from shoal.queue._client import BatchMeta, Key, LoaderClient, Sampler
 
-_DEPTH, _ITEMS = 8, 1024  # how far into datasets, and into their lists, a `QueueDataset` is looked for
-_torch_iter = DataLoader.__iter__
+_ITEMS = 1024  # how far into a dataset's lists a `QueueDataset` is looked for
+_READER = "_shoal_reader"  # the attribute in which a loader with persistent workers keeps its `_Reader`
+_log = logging.getLogger("shoal")
+
+_Iterate = Callable[[DataLoader[Any]], Iterator[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +56,18 @@ class Receipts:
         self.holders = holders  # by address, the client that is to hold the leases
         self._collate, self._init_worker = loader.collate_fn, loader.worker_init_fn
         self._pending: list[_Receipt] = []
+        self._lent = 0  # how many batches the dataset has been given without asking for the next
+        self._has_warned = False
 
-    def add(self, source: Source, meta: BatchMeta) -> None:
+    @contextlib.contextmanager
+    def lending(self, source: Source, meta: BatchMeta) -> Iterator[None]:
+        """Add a batch's receipt. The block lasts until the next batch is asked for."""
         self._pending.append(_Receipt(source.address, meta, source.clear))
+        self._lent += 1
+        try:
+            yield
+        finally:
+            self._lent -= 1
 
     def init_worker(self, worker: int) -> None:
         _receipts.set(self)
@@ -63,6 +76,13 @@ class Receipts:
 
     def collate(self, data: Any) -> tuple[Any, list[_Receipt]]:
         receipts, self._pending = self._pending, []
+        if self._lent and not receipts and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "This loader's dataset seems to split a QueueDataset's batches. A batch is acknowledged with its first "
+                "part, so the other parts are lost if the loop ends early. Give the QueueDataset a smaller batch_size, "
+                "or split its batches in the loop."
+            )
         return self._collate(data), receipts
 
 
@@ -78,8 +98,9 @@ def receipts_here(source: Source) -> Receipts | None:
 class _Reader:
     """In the loop's process: the clients that hold the leases, and a copy of the loader whose workers help them."""
 
-    def __init__(self, loader: DataLoader[Any], sources: list[Source]) -> None:
+    def __init__(self, torch_iter: _Iterate, sources: list[Source]) -> None:
         self.is_reusable = False
+        self._torch_iter, self._pid = torch_iter, os.getpid()
         self._clients = {address: LoaderClient(address) for address in {source.address for source in sources}}
         self._in_hand: list[_Receipt] = []
         self._copy: tuple[DataLoader[Any], Receipts] | None = None
@@ -96,10 +117,6 @@ class _Reader:
             # Workers that still have receipts, such as those of `drop_last`, must not send them in the next epoch.
             left = sum(client.release_all() for client in self._clients.values())
             self.is_reusable = loader.persistent_workers and not left
-        except Exception:  # it is not known which rows a worker failed on
-            for client in self._clients.values():
-                client.fail()
-            raise
         finally:
             if not self.is_reusable:
                 self.close()
@@ -110,8 +127,12 @@ class _Reader:
             self._clients[receipt.address].give_back(receipt.meta)
         for client in self._clients.values():
             client.close()
-        # Dropping torch's iterator waits for the workers, whose waits for rows have only just been ended.
-        self._in_hand, self._copy, self._batches = [], None, iter(())
+        batches, self._batches = self._batches, iter(())
+        self._in_hand, self._copy = [], None
+        # The workers can stop now that their waits for rows have ended. Dropping torch's iterator is not enough after
+        # an error, whose traceback keeps it until a garbage collection, which then stalls for 5 s for each worker.
+        if self._pid == os.getpid() and (stop_workers := getattr(batches, "_shutdown_workers", None)):
+            stop_workers()
 
     def _read_once(self, loader: DataLoader[Any]) -> Iterator[Any]:
         if self._copy is None:
@@ -119,16 +140,10 @@ class _Reader:
             self._copy = copy.copy(loader), receipts
             # In order, the loop could wait for one worker while another's batches took all the queue's room.
             changes = {"collate_fn": receipts.collate, "worker_init_fn": receipts.init_worker, "in_order": False}
-            vars(self._copy[0]).update(changes)
+            vars(self._copy[0]).update(changes | {_READER: None})
         own, receipts = self._copy
-        self._batches = _torch_iter(own)
-        while True:
-            with contextlib.ExitStack() as stack:
-                stack.callback(_receipts.reset, _receipts.set(receipts))  # for a loader with no workers
-                for client in self._clients.values():
-                    stack.enter_context(client.awaiting_helpers())
-                if (collated := next(self._batches, None)) is None:
-                    return
+        self._batches = self._torch_iter(own)
+        while (collated := self._next(receipts)) is not None:
             batch, self._in_hand = collated
             yield batch
             if self._copy is None:
@@ -136,6 +151,20 @@ class _Reader:
             done, self._in_hand = self._in_hand, []
             for receipt in done:
                 self._clients[receipt.address].finish(receipt.meta, clear=receipt.clear)
+
+    def _next(self, receipts: Receipts) -> tuple[Any, list[_Receipt]] | None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(_receipts.reset, _receipts.set(receipts))  # for a loader with no workers
+            for client in self._clients.values():
+                stack.enter_context(client.awaiting_helpers())
+            try:
+                return next(self._batches, None)
+            except Exception as error:
+                # It is not known which rows a worker failed on. But a wait that timed out is the fault of none.
+                if not isinstance(error, QueueTimeoutError) and not str(error).startswith("DataLoader timed out"):
+                    for client in self._clients.values():
+                        client.fail()
+                raise
 
     def _rows_came_back(self, source: Source) -> bool:
         """Wait for the rows that other consumers hold. The workers could not, since this process held rows itself."""
@@ -148,38 +177,42 @@ class _Reader:
         return False
 
 
-_persistent: weakref.WeakKeyDictionary[DataLoader[Any], _Reader] = weakref.WeakKeyDictionary()
-
-
+@functools.cache  # so that it is done only once
 def wrap_data_loaders(queue_dataset: type[IterableDataset[Any]]) -> None:
+    torch_iter = DataLoader.__iter__
+
     def read(loader: DataLoader[Any], sources: list[Source]) -> Iterator[Any]:
-        if (reader := _persistent.get(loader)) is None or not reader.is_reusable:
+        if (reader := vars(loader).get(_READER)) is None or not reader.is_reusable:
             if reader is not None:  # as in torch, a new epoch of persistent workers ends the last
                 reader.close()
-            reader = _Reader(loader, sources)
+            reader = _Reader(torch_iter, sources)
         if loader.persistent_workers:
-            _persistent[loader] = reader
+            vars(loader)[_READER] = reader
         # A dataset of the user's may yield other things too, which must not come twice.
         is_plain = getattr(type(loader.dataset), "__iter__", None) is queue_dataset.__iter__
         yield from reader.read(loader, sources[0] if is_plain else None)
 
-    @functools.wraps(_torch_iter)
+    @functools.wraps(torch_iter)
     def iterate(loader: DataLoader[Any]) -> Iterator[Any]:
         reads_ahead = loader.num_workers > 0 or loader.batch_size is not None
-        sources = list(_sources_in(loader.dataset, _DEPTH)) if reads_ahead else []
-        return read(loader, sources) if sources else _torch_iter(loader)
+        sources = _sources_in(loader.dataset) if reads_ahead else []
+        return read(loader, sources) if sources else torch_iter(loader)
 
     DataLoader.__iter__ = iterate  # type: ignore[method-assign, assignment]
 
 
-def _sources_in(value: object, depth: int) -> Iterator[Source]:
-    if isinstance(value, Source):
-        yield value
-    elif isinstance(value, IterableDataset) and depth:
-        for inner in getattr(value, "__dict__", {}).values():
-            yield from _sources_in(inner, depth - 1)
-    elif isinstance(value, list | tuple | dict) and depth:
-        items = value.values() if isinstance(value, dict) else value
-        for inner in itertools.islice(items, _ITEMS):
-            if isinstance(inner, IterableDataset):
-                yield from _sources_in(inner, depth - 1)
+def _sources_in(dataset: object) -> list[Source]:
+    """Search an iterable dataset's attributes, and those of the datasets that it has. Each is searched only once."""
+    sources, seen, left = list[Source](), set[int](), [dataset]
+    while left:
+        if not isinstance(one := left.pop(), IterableDataset) or id(one) in seen:
+            continue
+        seen.add(id(one))
+        for value in list(getattr(one, "__dict__", {}).values()):
+            if isinstance(value, Source):
+                sources.append(value)
+            elif isinstance(value, list | tuple | dict):
+                left += itertools.islice(value.values() if isinstance(value, dict) else value, _ITEMS)
+            else:
+                left.append(value)
+    return sources
