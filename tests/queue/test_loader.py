@@ -217,18 +217,48 @@ def test_other_datasets_get_torchs_iterator_even_if_they_refer_to_each_other():
         assert type(iter(DataLoader(other))).__module__ == DataLoader.__module__
 
 
-def test_only_a_dataset_that_splits_batches_warns(dataset, client, caplog):
-    class Splitting(IterableDataset):
-        def __init__(self):
-            self.inner = dataset
+class Splitting(IterableDataset):
+    def __init__(self, inner):
+        self.inner = inner
 
-        def __iter__(self):
-            return (number for batch in self.inner for number in batch["n"])
+    def __iter__(self):
+        return ({"n": number} for batch in self.inner for number in batch["n"])
 
-    for size, warnings in ((4, 0), (2, 1)):
-        assert torch.cat(list(DataLoader(Splitting(), size))).tolist() == ALL
-        assert caplog.text.count("seems to split") == warnings
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"batch_size": 3}, {"batch_size": 2, "num_workers": 0}, {"batch_size": 2, "persistent_workers": True}],
+    ids=str,
+)
+def test_a_dataset_that_splits_batches_loses_no_part(dataset, client, options):
+    loader = loader_of(Splitting(dataset), **options)
+    for items in (1, 5, 12):
+        batches = iter(loader)
+        done = numbers(next(batches) for _ in range(items))
+        next(batches)
+        del batches
+        _, leased, acked = counts(client)
+        rest = numbers(loader)
+        assert sorted({*done, *rest}) == ALL and (leased, len(rest)) == (0, 40 - acked)
+        assert acked >= len(done) - 16  # Each worker may be in one batch, and just past another.
+        assert counts(client) == (0, 0, 40)
         client.reset_task("p", "t")
+
+
+def test_a_split_batch_is_acknowledged_while_the_loop_waits_for_the_next(queue, client):
+    def put_one_by_one():
+        for first in range(0, 12, 4):
+            client.put(rows(range(first, first + 4)), "p")
+            wait_for(lambda: client.stats().rows == 0, "the batch to be cleared", 30)
+        client.seal("p")
+
+    with ThreadPoolExecutor() as pool:
+        batches = iter(loader_of(Splitting(QueueDataset(queue.address, ["n"], 4, "p", "t", 30, clear=True))))
+        client.put(rows([12, 13, 14, 15]), "p")
+        first = next(batches)  # The workers are forked before there is another thread.
+        putting = pool.submit(put_one_by_one)
+        assert numbers([first, *batches]) == list(range(16))
+        putting.result()
 
 
 def test_a_dataset_inside_another_loses_no_row_and_a_hidden_one_warns(dataset, client, caplog):

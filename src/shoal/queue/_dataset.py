@@ -11,6 +11,7 @@ from shoal.errors import EndOfPartition
 from shoal.queue._checks import key_list
 from shoal.queue._client import Key, LoaderClient, Sampler
 from shoal.queue._loader import Source, receipts_here, wrap_data_loaders
+from shoal.queue._receipts import Receipt
 
 _log = logging.getLogger("shoal")
 
@@ -67,7 +68,7 @@ class QueueDataset(IterableDataset[dict[str, Any]]):
                     return
                 batch = _plain(client.get_data(meta))
                 if receipts is not None:
-                    with receipts.lending(source, meta):
+                    with receipts.lending(Receipt(source.address, meta, source.clear)):
                         yield batch
                 elif is_unknown_worker:
                     client.finish(meta, clear=source.clear)

@@ -6,24 +6,23 @@ leases of the rows that the workers take, and each collated batch comes to it wi
 """
 
 import contextlib
-import contextvars
 import copy
 import functools
 import itertools
-import logging
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from shoal.errors import EndOfPartition, QueueTimeoutError, UsageError
+from shoal.errors import EndOfPartition, QueueTimeoutError, ShoalError, UsageError
 from shoal.queue._client import BatchMeta, Key, LoaderClient, Sampler
+from shoal.queue._receipts import Receipt, Receipts, SplitBatches, current_receipts
 
 _ITEMS = 1024  # how far into a dataset's lists a `QueueDataset` is looked for
 _READER = "_shoal_reader"  # the attribute in which a loader with persistent workers keeps its `_Reader`
-_log = logging.getLogger("shoal")
 
 _Iterate = Callable[[DataLoader[Any]], Iterator[Any]]
 
@@ -42,67 +41,22 @@ class Source:
         return client.get_meta(*self.request, sampler=self.sampler)
 
 
-@dataclass(frozen=True)
-class _Receipt:
-    address: str
-    meta: BatchMeta
-    clear: bool
-
-
-class Receipts:
-    """In a worker, collects the receipts for the next collated batch. It stands in for the loader's two functions."""
-
-    def __init__(self, loader: DataLoader[Any], holders: dict[str, int]) -> None:
-        self.holders = holders  # by address, the client that is to hold the leases
-        self._collate, self._init_worker = loader.collate_fn, loader.worker_init_fn
-        self._pending: list[_Receipt] = []
-        self._lent = 0  # how many batches the dataset has been given without asking for the next
-        self._has_warned = False
-
-    @contextlib.contextmanager
-    def lending(self, source: Source, meta: BatchMeta) -> Iterator[None]:
-        """Add a batch's receipt. The block lasts until the next batch is asked for."""
-        self._pending.append(_Receipt(source.address, meta, source.clear))
-        self._lent += 1
-        try:
-            yield
-        finally:
-            self._lent -= 1
-
-    def init_worker(self, worker: int) -> None:
-        _receipts.set(self)
-        if self._init_worker is not None:
-            self._init_worker(worker)
-
-    def collate(self, data: Any) -> tuple[Any, list[_Receipt]]:
-        receipts, self._pending = self._pending, []
-        if self._lent and not receipts and not self._has_warned:
-            self._has_warned = True
-            _log.warning(
-                "This loader's dataset seems to split a QueueDataset's batches. A batch is acknowledged with its first "
-                "part, so the other parts are lost if the loop ends early. Give the QueueDataset a smaller batch_size, "
-                "or split its batches in the loop."
-            )
-        return self._collate(data), receipts
-
-
-_receipts: contextvars.ContextVar[Receipts | None] = contextvars.ContextVar("receipts", default=None)
-
-
 def receipts_here(source: Source) -> Receipts | None:
     """Return where to leave the receipts for this source's batches, if it is read for a `DataLoader`'s loop."""
-    receipts = _receipts.get()
+    receipts = current_receipts.get()
     return receipts if receipts is not None and source.address in receipts.holders else None
 
 
 class _Reader:
     """In the loop's process: the clients that hold the leases, and a copy of the loader whose workers help them."""
 
-    def __init__(self, torch_iter: _Iterate, sources: list[Source]) -> None:
+    def __init__(self, torch_iter: _Iterate, sources: list[Source], *, may_split: bool) -> None:
         self.is_reusable = False
         self._torch_iter, self._pid = torch_iter, os.getpid()
         self._clients = {address: LoaderClient(address) for address in {source.address for source in sources}}
-        self._in_hand: list[_Receipt] = []
+        self._finish = functools.partial(_finish, self._clients)
+        self._split = SplitBatches(self._finish) if may_split else None
+        self._in_hand: list[Receipt] = []
         self._copy: tuple[DataLoader[Any], Receipts] | None = None
         self._batches: Iterator[Any] = iter(())
 
@@ -110,12 +64,14 @@ class _Reader:
         """Yield the loader's batches. Go through it again if other consumers give back rows of `repeated`."""
         self.is_reusable = False
         try:
-            yield from self._read_once(loader)
+            with self._split.listening() if self._split else contextlib.nullcontext():
+                yield from self._read_once(loader)
             while repeated is not None and self._rows_came_back(repeated):
                 self._copy = None
                 yield from self._read_once(loader)
             # Workers that still have receipts, such as those of `drop_last`, must not send them in the next epoch.
-            left = sum(client.release_all() for client in self._clients.values())
+            left = self._split.finish_rest() if self._split else 0
+            left += sum(client.release_all() for client in self._clients.values())
             self.is_reusable = loader.persistent_workers and not left
         finally:
             if not self.is_reusable:
@@ -123,6 +79,7 @@ class _Reader:
 
     def close(self) -> None:
         """Offer all the rows again. Only those of the batch that the loop had in hand count a failure."""
+        self._count_split_batches()
         for receipt in self._in_hand:
             self._clients[receipt.address].give_back(receipt.meta)
         for client in self._clients.values():
@@ -136,7 +93,8 @@ class _Reader:
 
     def _read_once(self, loader: DataLoader[Any]) -> Iterator[Any]:
         if self._copy is None:
-            receipts = Receipts(loader, {address: client.id for address, client in self._clients.items()})
+            holders = {address: client.id for address, client in self._clients.items()}
+            receipts = Receipts(loader, holders, self._split.pipe if self._split else None)
             self._copy = copy.copy(loader), receipts
             # In order, the loop could wait for one worker while another's batches took all the queue's room.
             changes = {"collate_fn": receipts.collate, "worker_init_fn": receipts.init_worker, "in_order": False}
@@ -149,17 +107,27 @@ class _Reader:
             if self._copy is None:
                 raise UsageError("This iterator has ended, because its loader's workers have begun another epoch.")
             done, self._in_hand = self._in_hand, []
-            for receipt in done:
-                self._clients[receipt.address].finish(receipt.meta, clear=receipt.clear)
+            if self._split is not None:
+                self._split.count(done)
+            else:
+                for receipt in done:
+                    self._finish(receipt)
 
-    def _next(self, receipts: Receipts) -> tuple[Any, list[_Receipt]] | None:
+    def _count_split_batches(self) -> None:
+        """Before the leases end, acknowledge what the loop is done with."""
+        if self._split is not None and self._pid == os.getpid() and not sys.is_finalizing():
+            with contextlib.suppress(ShoalError):
+                self._split.count([])
+
+    def _next(self, receipts: Receipts) -> tuple[Any, list[Receipt]] | None:
         with contextlib.ExitStack() as stack:
-            stack.callback(_receipts.reset, _receipts.set(receipts))  # for a loader with no workers
+            stack.callback(current_receipts.reset, current_receipts.set(receipts))  # for a loader with no workers
             for client in self._clients.values():
                 stack.enter_context(client.awaiting_helpers())
             try:
                 return next(self._batches, None)
             except Exception as error:
+                self._count_split_batches()
                 # It is not known which rows a worker failed on. But a wait that timed out is the fault of none.
                 if not isinstance(error, QueueTimeoutError) and not str(error).startswith("DataLoader timed out"):
                     for client in self._clients.values():
@@ -177,19 +145,23 @@ class _Reader:
         return False
 
 
+def _finish(clients: dict[str, LoaderClient], receipt: Receipt) -> None:
+    clients[receipt.address].finish(receipt.meta, clear=receipt.clear)
+
+
 @functools.cache  # so that it is done only once
 def wrap_data_loaders(queue_dataset: type[IterableDataset[Any]]) -> None:
     torch_iter = DataLoader.__iter__
 
     def read(loader: DataLoader[Any], sources: list[Source]) -> Iterator[Any]:
+        is_plain = getattr(type(loader.dataset), "__iter__", None) is queue_dataset.__iter__
         if (reader := vars(loader).get(_READER)) is None or not reader.is_reusable:
             if reader is not None:  # as in torch, a new epoch of persistent workers ends the last
                 reader.close()
-            reader = _Reader(torch_iter, sources)
+            reader = _Reader(torch_iter, sources, may_split=not is_plain)
         if loader.persistent_workers:
             vars(loader)[_READER] = reader
         # A dataset of the user's may yield other things too, which must not come twice.
-        is_plain = getattr(type(loader.dataset), "__iter__", None) is queue_dataset.__iter__
         yield from reader.read(loader, sources[0] if is_plain else None)
 
     @functools.wraps(torch_iter)
