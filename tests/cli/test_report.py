@@ -208,7 +208,8 @@ def test_status_and_the_page_give_each_fault_its_cause_and_its_cost(shoal, tmp_p
         ("worker_corrupt", {"cause": "corrupt", "rank": 0}),
         ("recovered", {"cause": "failure", "total_s": 4, "steps_replayed": 2, "micro_batches_kept": 21}),
         ("recovered", {"cause": "resize", "total_s": 100}),
-        ("worker_evicted", {"cause": "hung", "rank": 0, "message": f"It hung. It was at:\n{stack}", "stack": stack}),
+        ("group_failed", {"cause": "hung", "message": "No progress."}),
+        ("worker_evicted", {"cause": "hung", "rank": 0, "message": "It hung.", "stack": stack}),
         ("recovered", {"cause": "failure", "total_s": 95}),
         ("of_a_later_release", {"cause": HOSTILE, "message": "\x1b[2J", "step": "?", "lost_s": [], "stack": 1}),
     ]
@@ -227,7 +228,18 @@ def test_status_and_the_page_give_each_fault_its_cause_and_its_cost(shoal, tmp_p
     shoal("report", tmp_path)
     table = Page((tmp_path / "report.html").read_text()).tables["faults"]
     assert [row[2] for row in table] == [one["cause"] for one in found["faults"]]
-    assert table[3][4:] == ["4.00 s", "2", "21"] and table[4][3] == f"It hung.{stack.rstrip()}"
+    assert table[3][4:] == ["4.00 s", "2", "21"] and table[4][3] == f"It hung.No progress.\n{stack.rstrip()}"
+
+
+@pytest.mark.parametrize("cause", [{"cause": "hung"}, {}])  # Earlier releases recorded none.
+@pytest.mark.parametrize("evicted", [[], [0], [0, 1]])
+@pytest.mark.parametrize("group_at", [0, 2])
+def test_a_hang_is_one_fault_for_each_worker_that_is_evicted(cause, evicted, group_at):
+    told = [{"event": "worker_evicted", "rank": rank, **cause} for rank in evicted]
+    told.insert(group_at, {"event": "group_failed", **cause})
+    line = timeline_of([{"time": 1} | one for one in [*told, {"event": "recovered", "total_s": 95}] * 2], now=None)
+    assert [(one.rank, one.cost.lost_s) for one in line.faults.all] == [(rank, 95) for rank in evicted or [None]] * 2
+    assert line.faults.total.lost_s == 190 and len(line.fault_times) == len(line.faults.all)
 
 
 @given(st.lists(st.tuples(*[(st.floats() | st.integers()).filter(is_number)] * 2), min_size=1))

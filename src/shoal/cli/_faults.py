@@ -51,7 +51,7 @@ class Fault(msgspec.Struct, kw_only=True):
 
     @property
     def headline(self) -> str:
-        return self.message.partition("\n")[0].removesuffix(" It was at:")
+        return self.message.partition("\n")[0]
 
     @property
     def details(self) -> str:
@@ -145,10 +145,26 @@ class Faults:
             cost=_cost(event, "lost_s"),
             **texts,
         )
+        if self._merge_hang(fault):
+            return
         self.all.append(fault)
         is_in_no_group = kind in _OF_OTHERS or (kind in _OF_WORKERS and fault.rank is None)
         if fault.cost.lost_s is None and not is_in_no_group:  # A recovery is always the group's.
             self._unrecovered.append(fault)
+
+    def _merge_hang(self, fault: Fault) -> bool:
+        """A hang aborts the group, and then whoever does not answer is evicted. The eviction stands for both.
+
+        Returns whether the fault is part of one that is already listed.
+        """
+        for index, earlier in enumerate(self._unrecovered):
+            if {earlier.event, fault.event} == {"group_failed", "worker_evicted"} and earlier.cause == fault.cause:
+                group, evicted = (earlier, fault) if fault.event == "worker_evicted" else (fault, earlier)
+                evicted.message = f"{evicted.message.rstrip()}\n{group.message}"
+                place = next(place for place in reversed(range(len(self.all))) if self.all[place] is earlier)
+                self.all[place] = self._unrecovered[index] = evicted
+                return True
+        return False
 
 
 def _cost(event: dict[str, Any], seconds_key: str) -> Cost:
