@@ -12,9 +12,10 @@ import tempfile
 import threading
 import time
 
+import msgspec
 import pytest
 
-from shoal._supervision import Failure, HangLimit, NodeHealth, ProgressTimer, Pulse
+from shoal._supervision import Failure, HangLimit, NodeHealth, Position, ProgressTimer, Pulse
 from shoal._supervision.pulse import PulseTaker
 
 BEAT_S, QUIET_BEATS, BEATS = 0.03, 8, 20
@@ -40,14 +41,14 @@ def compute(taker):
 
 
 def spin_in_known_work(taker):
-    taker.in_known_work = True
-    compute(taker)
+    with taker.known_work():
+        compute(taker)
 
 
 def compile_in_known_work(taker):
-    taker.in_known_work = True
-    for number in itertools.count():  # A compiler keeps reaching new code.
-        exec(compile("sum(range(10**5))", f"pass-{number}", "exec"))
+    with taker.known_work():
+        for number in itertools.count():  # A compiler keeps reaching new code.
+            exec(compile("sum(range(10**5))", f"pass-{number}", "exec"))
 
 
 def wait_for_a_busy_child(taker):
@@ -55,8 +56,8 @@ def wait_for_a_busy_child(taker):
 
 
 def write_a_file(taker):
-    taker.in_known_work = True  # so that the processor's time does not count
-    with tempfile.TemporaryFile(buffering=0) as file:
+    # In known work, the processor's time does not count.
+    with taker.known_work(), tempfile.TemporaryFile(buffering=0) as file:
         while True:
             file.write(bytes(1 << 14))
             time.sleep(0.01)
@@ -101,6 +102,11 @@ def test_a_hung_process_shows_no_work_and_says_where_it_is(activity):
     assert f"in {activity.__name__}\n" in [pulse.stack for pulse in pulses if pulse.stack][-1]
 
 
+def test_a_heartbeat_can_carry_a_stack_whose_file_name_is_not_unicode():
+    pulses = pulses_of(lambda _: exec(compile("time.sleep(600)", "caf\udce9.py", "exec")), 10 * BEATS)
+    assert b"caf\\udce9.py" in msgspec.msgpack.encode(pulses)
+
+
 @pytest.mark.parametrize("activity", [compute, compile_in_known_work, wait_for_a_busy_child, write_a_file])
 def test_a_busy_process_shows_work(activity):
     pulses = pulses_of(activity, BEATS)
@@ -133,9 +139,22 @@ def test_siblings_learn_together_but_double_alone():
 def test_a_users_timeout_holds_whatever_the_process_does():
     limit, timer = HangLimit(5), ProgressTimer(steady=True)
     limit.restart(timer, 4)
-    limit.evicted()
+    for _ in range(2000):  # as under max_failures=-1
+        limit.evicted()
     assert limit.seconds(timer) == 5
     assert not limit.counts(Pulse(working=True)) and HangLimit(None).counts(Pulse(working=True))
+
+
+@pytest.mark.parametrize(("name", "values", "reached"), [("epoch", [0, 1], 3), ("batch_size", [8, 8], 6)])
+def test_a_first_checkpoint_with_the_last_ones_numbers_is_no_progress_unless_they_never_change(name, values, reached):
+    position = Position()
+    for call, reports in enumerate([values, *[values[-1:]] * 4], 1):
+        position.call_began(call)
+        position.resumed()
+        for value in reports:
+            position.reported({name: value})
+            position.checkpointed()
+    assert position.reports == reached
 
 
 def test_a_node_is_barred_for_ever_longer_once_a_replacement_fails_too():

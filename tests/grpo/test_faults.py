@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import random
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -18,7 +20,9 @@ from shoal._supervision import watchdog
 from shoal.cluster import LocalCluster
 from shoal.recipes import GRPOSetup
 from shoal.recipes._run import launching
+from shoal.rollouts import _reward_stage
 from shoal.rollouts._model_sampler import ModelSampler
+from shoal.rollouts._scoring import RewardProcess
 from shoal.train import FailureConfig
 from tests.cli.conftest import metrics
 from tests.cluster.worlds import RayWorld, ray_head
@@ -112,12 +116,40 @@ class SpinsOnce(ModelSampler):
         super().sample(requests, deliver_and_spin, check)
 
 
-def hang_a_sampler(patch, marker):
-    settings, sampler = GRPOSetup.rollout_settings, functools.partial(SpinsOnce, marker)
-    patch.setattr(GRPOSetup, "rollout_settings", lambda *given: replace(settings(*given), make_sampler=sampler))
+def shorten_the_hang_limit(patch):
     patch.setattr(launching, "FailureConfig", functools.partial(FailureConfig, health_check_interval_s=0.1))
     patch.setattr(watchdog, "_SHORTEST_LIMIT_S", 4)
     patch.setattr(watchdog, "_MARGIN", 4)
+
+
+def hang_a_sampler(patch, marker):
+    settings, sampler = GRPOSetup.rollout_settings, functools.partial(SpinsOnce, marker)
+    patch.setattr(GRPOSetup, "rollout_settings", lambda *given: replace(settings(*given), make_sampler=sampler))
+    shorten_the_hang_limit(patch)
+
+
+def serve_and_hang_once(marker, *arguments):
+    """A reward process that hangs outside the reward's own call, once it has scored a group."""
+    score, calls = RewardProcess.score, itertools.count()
+
+    def sleep_and_score(self, call):
+        if next(calls) == 1 and first_time(marker):
+            time.sleep(600)
+        return score(self, call)
+
+    RewardProcess.score = sleep_and_score
+    _reward_stage.serve(*arguments)
+
+
+def test_a_hung_reward_process_is_replaced(grpo, gates, tmp_path, monkeypatch):
+    shorten_the_hang_limit(monkeypatch)
+    monkeypatch.setattr(watchdog, "_MARGIN", 0)
+    monkeypatch.setattr(_reward_stage, "serve", functools.partial(serve_and_hang_once, tmp_path / "hung"))
+    grpo(*gates.flags, "--steps", 2, "--reward-workers", 1)
+    (hung,) = events(tmp_path / "run", "stage_lost")
+    assert (hung["worker"], hung["cause"]) == ("reward-0", "hung") and hung["lost_s"] >= 4
+    assert "in sleep_and_score" in hung["stack"] and not events(tmp_path / "run", "group_failed")
+    assert [row["row"] for step in samples(tmp_path / "run") for row in step[::4]] == list(range(8))
 
 
 def test_killing_a_sampler_a_reward_worker_a_worker_and_the_driver_changes_no_bit(grpo, flags, gates, tmp_path):

@@ -142,6 +142,7 @@ def test_a_notice_that_is_shorter_than_a_micro_batch_replays_no_step(tmp_path):
     rough = run(tmp_path, 2, size=4, steps=4, before=before, failure={"max_failures": 0})
     assert rough.metrics == calm.metrics
     assert Counter(note["index"] for note in toy.notes(tmp_path / "2", "step")) == dict.fromkeys(range(4), 2)
+    assert [event["cause"] for event in events(rough.path, "worker_left")] == ["notice"] * 2
 
 
 def changing(config):
@@ -212,7 +213,8 @@ def test_a_run_moves_away_from_nodes_that_kill_its_workers(tmp_path, calm):
         nodes = BadNodes(cluster)
         toy.trainer(tmp_path, 3, cluster=cluster, loop={"deterministic": True}, run={"callbacks": [nodes]}).fit()
     toy.Outcome.of(tmp_path).assert_matches(calm(True), exact=True)
-    assert {event["node"] for event in events(tmp_path / "run", "node_avoided")} == nodes.bad
+    avoided = events(tmp_path / "run", "node_avoided")
+    assert {event["node"] for event in avoided} == nodes.bad and all(event["lost_s"] == 0 for event in avoided)
     assert len(nodes.started) == 3 + 1 + 2 + 1
 
 

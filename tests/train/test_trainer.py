@@ -283,7 +283,8 @@ def test_a_function_that_does_not_unwind_is_forked_anew(tmp_path):
         report({"done": True})
 
     assert toy.trainer(tmp_path, 2, function=function, failure={"max_failures": 1}).fit().metrics == {"done": True}
-    assert [event["worker"] for event in events(tmp_path / "run", "worker_evicted")] == ["worker-0"]
+    (evicted,) = events(tmp_path / "run", "worker_evicted")
+    assert (evicted["worker"], evicted["cause"]) == ("worker-0", "unresponsive")
 
 
 def test_callbacks_see_everything_in_order_and_can_stop_the_run(tmp_path):

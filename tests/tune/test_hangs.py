@@ -3,6 +3,8 @@
 import ctypes
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -11,6 +13,7 @@ from shoal import tune
 from shoal._supervision import watchdog
 from shoal.cluster import default_cluster
 from shoal.train import FailureConfig
+from shoal.train._worker.context import current_trial
 from tests.support import events, first_time, wait_for
 from tests.tune.trials import column, save, saved, train
 
@@ -58,7 +61,7 @@ def test_a_timeout_evicts_a_trial_that_spins_or_holds_the_gil_and_the_budget_end
     assert [event["cause"] for event in events(tmp_path / "sweep", "trial_failed")] == ["hung"] * 2
 
 
-@pytest.mark.parametrize("kind", ["ignores its checkpoints", "has a trainer"])
+@pytest.mark.parametrize("kind", ["ignores its checkpoints", "has a trainer", "does its epoch again"])
 def test_a_trial_that_is_always_killed_at_the_same_place_ends(tuner, cluster, tmp_path, monkeypatch, kind):
     monkeypatch.setattr("shoal._supervision.failure_budget._WITHOUT_NEW_STEP", 2)
 
@@ -66,11 +69,29 @@ def test_a_trial_that_is_always_killed_at_the_same_place_ends(tuner, cluster, tm
         if kind == "has a trainer":
             train(lambda: tune.report({"step": 0}))
         else:
+            if kind == "does its epoch again":
+                tune.get_checkpoint()
             save({"step": 0}, 0)
         os.kill(os.getpid(), signal.SIGKILL)
 
     (error,) = tuner(trial, cluster=cluster(cpus=1)).fit().errors
-    assert "2 times without getting past step 1" in str(error) and "killed by SIGKILL" in str(error)
+    assert "2 times without getting past step" in str(error) and "killed by SIGKILL" in str(error)
+
+
+@pytest.mark.parametrize("resumes", ["from its own file", "in its trainer"])
+def test_a_trial_that_gets_one_report_further_each_time_goes_on(tuner, cluster, tmp_path, monkeypatch, resumes):
+    monkeypatch.setattr("shoal._supervision.failure_budget._WITHOUT_NEW_STEP", 2)
+
+    def trial():
+        call = next(number for number in range(9) if first_time(tmp_path / f"call-{number}"))
+        if resumes == "from its own file":
+            save({"epoch": call}, 0)
+        else:
+            train(lambda: save({"loss": time.time()}, 0))
+        if call < 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    assert not tuner(trial, cluster=cluster(cpus=1)).fit().errors
 
 
 def test_a_node_on_which_trials_keep_failing_is_avoided(tuner, cluster, tmp_path):
@@ -84,3 +105,39 @@ def test_a_node_on_which_trials_keep_failing_is_avoided(tuner, cluster, tmp_path
     assert not tuner(trial, cluster=pool).fit().errors
     assert [event["node"] for event in events(tmp_path / "sweep", "trial_lost")] == [bad.id] * 2
     assert [event["node"] for event in events(tmp_path / "sweep", "node_avoided")] == [bad.id]
+
+
+def test_a_bad_node_fails_no_trial_that_only_waits_for_room_on_a_good_one(tuner, cluster, tmp_path):
+    pool = cluster(cpus=1)
+    bad = pool.add_node(cpus=1)
+
+    def trial():
+        if default_cluster().nodes[0].id == bad.id:
+            os.kill(os.getpid(), signal.SIGKILL)
+        wait_for(lambda: len(events(tmp_path / "sweep", "node_avoided")) >= 2, "three failures")
+
+    assert not tuner(trial, cluster=pool, num_samples=2).fit().errors
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_trial_that_holds_the_gil_while_it_works_is_not_evicted(tuner, cluster, tmp_path, monkeypatch, is_remote):
+    """Its main thread only waits, as in native code that has threads or processes of its own."""
+    monkeypatch.setattr(watchdog, "_SHORTEST_LIMIT_S", 1.5)
+    monkeypatch.setattr(watchdog, "_MARGIN", 0)
+    pool = cluster(cpus=1)
+    monkeypatch.setattr(pool.runtime, "spans_machines", is_remote)
+
+    def trial():
+        helper = subprocess.Popen([sys.executable, "-Sc", "while True: pass"])
+        try:
+            tune.report({"step": 0})
+            pulse = current_trial().link.pulse
+            while pulse._marks_sent != pulse.marks:  # noqa: SLF001 (so that no later heartbeat has a mark)
+                pass
+            ctypes.PyDLL(None).sleep(3)
+        finally:
+            helper.kill()
+        time.sleep(0.3)  # The sweep's next look at its deadlines must find it still there.
+
+    run = {"failure_config": FailureConfig(0, heartbeat_timeout_s=1, health_check_interval_s=0.1)}
+    assert not tuner(trial, cluster=pool, run=run).fit().errors

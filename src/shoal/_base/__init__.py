@@ -58,6 +58,7 @@ if TYPE_CHECKING:
         never_fail_to_print,
         reader_has_gone,
         visible,
+        with_stack,
     )
     from shoal._base.process_context import this_process
     from shoal._base.process_limits import allow_many_open, available_memory

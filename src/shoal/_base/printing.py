@@ -20,6 +20,11 @@ def visible(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def with_stack(text: str, stack: str) -> str:
+    """A message, followed by where its process was, if that is known."""
+    return f"{text}\nStack (most recent call last):\n{stack.rstrip()}" if stack else text
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

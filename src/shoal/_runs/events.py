@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from shoal._base import JsonLines
+from shoal._base import JsonLines, with_stack
 from shoal._runs.checkpoint import Checkpoint
 from shoal._runs.result import Result
 
@@ -54,7 +54,8 @@ class EventLog:
     def log(self, event: str, text: str, warning: bool = False, **fields: Any) -> None:
         row = {"time": round(time.time(), 3), "event": event, "message": text, **fields}
         self._events.append(row)
-        _log.log(logging.WARNING if warning else logging.INFO, "%s", text, extra={"event": event})
+        level = logging.WARNING if warning else logging.INFO
+        _log.log(level, "%s", with_stack(text, fields.get("stack", "")), extra={"event": event})
         self.tell(lambda callback: callback.on_event(dict(row)))
 
     def flush(self) -> None:

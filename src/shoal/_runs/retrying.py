@@ -17,13 +17,11 @@ class WriteRetrier:
     """Tries a write again for up to `patience_s`, which is `PATIENCE_S` by default.
 
     Writes that follow each other share one wait: just after it has given up on one, the next gets a single attempt.
-    `warn` gets the text of a warning that it is waiting, and `on_wait` is called before each pause.
+    `warn` gets the text of a warning that it is waiting. A process that waits here does not count as hung.
     """
 
-    def __init__(
-        self, warn: Callable[[str], None], on_wait: Callable[[], None] = lambda: None, patience_s: float | None = None
-    ) -> None:
-        self._warn, self._on_wait = warn, on_wait
+    def __init__(self, warn: Callable[[str], None], patience_s: float | None = None) -> None:
+        self._warn = warn
         self.patience_s = PATIENCE_S if patience_s is None else patience_s
         self._gave_up_at = -math.inf
 
@@ -55,7 +53,6 @@ class WriteRetrier:
             if not agree(again):
                 break
             this_process.mark_progress()
-            self._on_wait()
             time.sleep(min(_PAUSE_S, self.patience_s / 4))
         if error is not None:
             raise error

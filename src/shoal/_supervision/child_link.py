@@ -30,7 +30,7 @@ class ChildLink:
         self._connection: Connection[Any] = Connection(boot.address, incoming, boot.name)
         self._from_handlers: deque[msgspec.Struct] = deque()
         self.pulse = PulseTaker()
-        this_process.mark_progress = self.mark_progress
+        this_process.mark_progress, this_process.known_work = self.mark_progress, self.pulse.known_work
 
     def mark_progress(self) -> None:
         self.pulse.marks += 1

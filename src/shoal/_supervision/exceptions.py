@@ -22,12 +22,12 @@ class Raised(msgspec.Struct):
 
 
 def describe_error(error: BaseException) -> Raised:
-    message = _clipped(str(error))
+    message = clipped(str(error))
     of_torch = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)  # a trial may do without torch
     out_of_memory = isinstance(error, (MemoryError, of_torch)) or any(
         words in message for words in ("can't allocate memory", "Cannot allocate memory", "CUDA error: out of memory")
     )
-    trace = _clipped("".join(traceback.format_exception(error)))
+    trace = clipped("".join(traceback.format_exception(error)))
     return Raised(type(error).__name__, message, trace, out_of_memory, _first_missing(error))
 
 
@@ -36,10 +36,11 @@ def _first_missing(error: BaseException) -> str | None:
     if not (isinstance(error, FileNotFoundError) and isinstance(error.filename, str | Path)):
         return None
     path = Path(error.filename)
-    return next((_clipped(str(part)) for part in (*reversed(path.parents), path) if not os.path.lexists(part)), None)
+    return next((clipped(str(part)) for part in (*reversed(path.parents), path) if not os.path.lexists(part)), None)
 
 
-def _clipped(text: str) -> str:
+def clipped(text: str) -> str:
+    """The text in a form that a message can carry: valid Unicode, and not too long."""
     text = text.encode(errors="backslashreplace").decode()
     half = _TEXT_LIMIT // 2
     return text if len(text) <= _TEXT_LIMIT else f"{text[:half]}\n[...]\n{text[-half:]}"

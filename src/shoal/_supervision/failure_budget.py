@@ -3,7 +3,7 @@
 import math
 import signal
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from shoal._supervision.exceptions import Raised
 from shoal.cluster import Exited
@@ -25,6 +25,17 @@ class Failure:
     out_of_memory: bool = False
     worker: str = ""
     """The name of the process that raised."""
+    stack: str = ""
+    """Where a process that hung was, if it could say."""
+
+    @property
+    def cause(self) -> str:
+        return "out_of_memory" if self.out_of_memory else self.kind
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """Those of the event that records it."""
+        return {"cause": self.cause, "stack": self.stack} if self.stack else {"cause": self.cause}
 
 
 def failure_from(error: Exception) -> Failure:

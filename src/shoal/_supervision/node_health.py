@@ -2,10 +2,23 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from shoal._supervision.failure_budget import Failure
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 300.0
+
+
+def pause_after(failures_in_a_row: int) -> float:
+    """How long to wait before the next attempt: not at all after the first failure, and then ever longer."""
+    if failures_in_a_row < 2:
+        return 0.0
+    return min(_FIRST_PAUSE_S * 2.0 ** min(failures_in_a_row - 2, 30), _LONGEST_PAUSE_S)
+
+
+def bad_node_fields(node: str) -> dict[str, Any]:
+    """The fields of a `node_avoided` event. It costs nothing beyond the failures that have led to it."""
+    return {"cause": "bad_node", "node": node, "lost_s": 0}
 
 
 @dataclass
@@ -26,17 +39,20 @@ class NodeHealth:
         """Note the loss of a process that was started at that time. If the node is now barred, this says so."""
         record = self._records.setdefault(node, _Record())
         record.is_sick |= failure.kind in ("hung", "corrupt")
-        if started_at < record.failed_at or failure.kind == "node_lost":  # A node's processes may all go at once.
+        if self.has_failed_since(node, started_at) or failure.kind == "node_lost":
             return None
         record.in_a_row, record.failed_at = record.in_a_row + 1, now
-        if record.in_a_row == 1:
+        if not (pause_s := pause_after(record.in_a_row)):
             return None
-        pause_s = min(_FIRST_PAUSE_S * 2.0 ** min(record.in_a_row - 2, 30), _LONGEST_PAUSE_S)
         record.barred_until = now + pause_s
         return (
             f"{record.in_a_row} processes in a row have failed on node {node}. It gets no new one for {pause_s:g} s, "
             "unless the run cannot go on without, and then only if no other node has room."
         )
+
+    def has_failed_since(self, node: str, started_at: float) -> bool:
+        """A node's processes may all go at once, so those that were running at its last failure add nothing to it."""
+        return node in self._records and started_at < self._records[node].failed_at
 
     def worked(self, node: str, started_at: float) -> None:
         """A process that was started at that time has got something done."""

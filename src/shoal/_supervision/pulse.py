@@ -5,14 +5,18 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from types import FrameType
 
 import msgspec
 import psutil
 
+from shoal._supervision.exceptions import clipped
+
 _BUSY_SHARE = 0.05  # of one core
 _BUSY_BYTES_PER_S = 1 << 16
 _STACK_AFTER_BEATS = 2
+_LOOK_S = 1.0
 
 
 class Pulse(msgspec.Struct, omit_defaults=True):
@@ -30,9 +34,6 @@ class PulseTaker:
 
     A process works if it reads or writes, if its children compute, or if it moves on to code that it has not been in
     since its last mark. Using a processor counts too, except where a wait or an endless loop would look the same.
-
-    Attributes:
-        in_known_work: Set this during work whose length the supervisor has learnt, such as a micro-batch.
     """
 
     def __init__(self) -> None:
@@ -44,6 +45,15 @@ class PulseTaker:
         self._process = psutil.Process()
         self._usage: tuple[float, float, int] | None = None
         self._children_s = 0.0
+
+    @contextlib.contextmanager
+    def known_work(self) -> Iterator[None]:
+        """For work whose length the supervisor has learnt, such as a micro-batch. An endless loop in it is a hang."""
+        self.marks, self.in_known_work = self.marks + 1, True
+        try:
+            yield
+        finally:
+            self.marks, self.in_known_work = self.marks + 1, False
 
     def take(self) -> Pulse:
         """Call this for each heartbeat, in another thread than the main one."""
@@ -74,7 +84,7 @@ class PulseTaker:
         # Finding the children reads a file for each process of the machine. Beside a thread that computes, each read
         # would wait for the GIL, and the heartbeat would be seconds late.
         if seconds and not computes:
-            self._children_s = self._cpu_of_children()
+            self._children_s = _cpu_of_children(self._process)
         self._usage = usage[0], *self._own_usage()  # Nor must that search count as work.
         children_compute = self._children_s - children_before > _BUSY_SHARE * seconds
         return computes, children_compute or moved > _BUSY_BYTES_PER_S * seconds
@@ -86,13 +96,34 @@ class PulseTaker:
             return time.process_time(), 0
         return time.process_time(), io.read_chars + io.write_chars
 
-    def _cpu_of_children(self) -> float:
-        own = self._process.cpu_times()
-        of_children = own.children_user + own.children_system
-        for child in self._process.children(recursive=True):
-            with contextlib.suppress(psutil.Error):  # It has just ended.
-                of_children += sum(child.cpu_times()[:4])
-        return float(of_children)
+
+class ProcessorWatch:
+    """Tells from outside whether a process of this machine computes, in any of its threads or children."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._last: tuple[float, float] | None = None
+
+    def has_computed(self, now: float) -> bool:
+        """Whether it has since the last look. That reads many files, so a call soon after one does not look."""
+        if self._last is not None and now - self._last[0] < _LOOK_S:
+            return False
+        try:
+            process = psutil.Process(self._pid)
+            used_s = sum(process.cpu_times()[:2]) + _cpu_of_children(process)
+        except psutil.Error:  # It has just ended.
+            return False
+        last, self._last = self._last, (now, used_s)
+        return last is None or used_s - last[1] > _BUSY_SHARE * (now - last[0])
+
+
+def _cpu_of_children(process: psutil.Process) -> float:
+    own = process.cpu_times()
+    of_children = own.children_user + own.children_system
+    for child in process.children(recursive=True):
+        with contextlib.suppress(psutil.Error):  # It has just ended.
+            of_children += sum(child.cpu_times()[:4])
+    return float(of_children)
 
 
 def _place_of(frame: FrameType | None) -> int:
@@ -103,7 +134,7 @@ def _stack_of(frame: FrameType | None) -> str:
     """Without the frames of the fork server, which every supervised process has."""
     entries = traceback.format_stack(frame)
     first = max((index + 1 for index, entry in enumerate(entries) if "/cluster/_fork_server/" in entry), default=0)
-    return "".join(entries[first:])
+    return clipped("".join(entries[first:]))
 
 
 def _uses_gpu() -> bool:

@@ -25,9 +25,8 @@ _Incoming = TypeVar("_Incoming")
 
 
 def as_sentence(text: str, then: str = "") -> str:
-    """End a failure's text with a full stop and `then`. If it ends with a stack, they go before that."""
-    first, found, stack = text.partition(" It was at:\n")
-    return f"{first.rstrip('.')}.{then and ' '}{then}{found}{stack}"
+    """End a failure's text with a full stop and `then`."""
+    return f"{text.rstrip('.')}. {then}".rstrip()
 
 
 @dataclass
@@ -42,9 +41,7 @@ class Process:
 
     def fault_fields(self, failure: Failure, lost_s: float) -> dict[str, Any]:
         """The fields of the event that records its failure."""
-        cause = "out_of_memory" if failure.out_of_memory else failure.kind
-        stack = {"stack": self.watchdog.stack} if failure.kind == "hung" else {}
-        return {"cause": cause, "node": self.slot.node.id, "lost_s": round(lost_s, 3), **stack}
+        return {**failure.fields, "node": self.slot.node.id, "lost_s": round(lost_s, 3)}
 
 
 class Supervisor(Generic[_Incoming]):

@@ -11,6 +11,7 @@ _FIRST_BEAT_S = 30.0  # A new process has at least this long to send its first m
 _START_UP_FACTOR = 10
 _SHORTEST_LIMIT_S = 90.0
 _MARGIN = 10
+_MOST_DOUBLINGS = 30
 
 
 @dataclass
@@ -69,7 +70,7 @@ class HangLimit:
 
     def evicted(self) -> None:
         """It may only have been waiting, so the limit doubles until the job gets further."""
-        self._hangs += 1
+        self._hangs = min(self._hangs + 1, _MOST_DOUBLINGS)
 
 
 class Watchdog:
@@ -128,16 +129,13 @@ class LoneWatchdog:
         """The failure, if the process has hung. Its owner must then kill it."""
         if not self._limit.is_reached(self.timer, now):
             return None
-        text = f"made no progress for {self._limit.describe(self.timer)}, and was evicted.{self._place('was')}"
+        text = f"made no progress for {self._limit.describe(self.timer)}, and was evicted"
         self._limit.evicted()
-        return Failure("hung", text)
+        return Failure("hung", text, stack=self._watchdog.stack)
 
     def reminder(self, now: float, every_s: float) -> str | None:
         """A warning of a long silence, to follow the process's name. The limit may be far off, or unknown as yet."""
         if now - max(self.timer.at, self._reminded_at) < every_s:
             return None
         self._reminded_at = now
-        return f"has done nothing for {now - self.timer.at:.0f} s. Waiting for it.{self._place('is')}"
-
-    def _place(self, verb: str) -> str:
-        return f" It {verb} at:\n{stack}" if (stack := self._watchdog.stack.rstrip()) else ""
+        return f"has done nothing for {now - self.timer.at:.0f} s. Waiting for it."

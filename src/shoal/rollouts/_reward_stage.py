@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from shoal._base import this_process
 from shoal._data import PromptRow
 from shoal.errors import DataError
 from shoal.queue import connect
 from shoal.rollouts._episodes import Score
-from shoal.rollouts._known_work import known_work
 from shoal.rollouts._scoring import Call, ReplyDecoder, RewardContext, RewardProcess, pin_sources
 from shoal.rollouts._settings import RolloutSettings
 from shoal.rollouts._store import RolloutStore, most_urgent
@@ -39,7 +39,7 @@ def serve(settings: RolloutSettings, tokenizer: Any, sources: dict[Path, bytes])
         while True:
             if (lease := store.lease("score", "episodes", most_urgent(lambda _: 1), _WAIT_S, most=1)) is None:
                 continue
-            with known_work(), lease.working():
+            with this_process.known_work(), lease.working():
                 if not lease.has(0, "scores"):
                     (request,), (episodes,) = lease.read("request"), lease.read("episodes")
                     replies = [decoder.reply(request.prompt, episode) for episode in episodes]

@@ -13,7 +13,6 @@ from shoal._lm import Precision, TargetLoss, pack
 from shoal._step import make_offload_buffer
 from shoal.queue import connect
 from shoal.rollouts._episodes import Episode, Request, Sampler, Weights
-from shoal.rollouts._known_work import known_work
 from shoal.rollouts._model_sampler import ModelSampler
 from shoal.rollouts._rows import split_group, with_prompt
 from shoal.rollouts._settings import RolloutSettings
@@ -33,7 +32,7 @@ def serve(settings: RolloutSettings) -> None:
         stage, weights = _SamplingStage(settings, RolloutStore(client), settings.load_model), WeightStore(client)
         while True:
             if lease := stage.take(stage_size, _WAIT_S):
-                with known_work():
+                with this_process.known_work():
                     stage.work(lease, weights.update(stage.sampler), this_process.mark_progress)
                 report({})
 

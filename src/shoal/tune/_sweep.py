@@ -187,8 +187,8 @@ class Sweep:
         result = self._results[record.number] = trial_result(self._directory, record, self._space, rows)
         if self._study and trial.outcome not in (None, "stopped"):
             self._study.ended(record.number, trial.outcome, rows)
-        text = f"Trial {record.id}: {record.state}." if trial.error is None else trial.error.text.partition("\n\n")[0]
-        self._events.log(f"trial_{record.state}", text, trial.error is not None, trial_id=record.id, **trial.fault)
+        ending = trial.fault or {"text": f"Trial {record.id}: {record.state}."}
+        self._events.log(f"trial_{record.state}", warning=trial.error is not None, trial_id=record.id, **ending)
         self._events.tell(lambda callback: callback.on_end(result))
         if record.state == "finished" and (name := min(self._unreported, default=None)):
             self._finished_without_metric += 1
@@ -228,7 +228,7 @@ class Sweep:
             case m.Call("trainer_saved"):
                 self._processes.saved(attempt)
             case m.Call("resumed"):
-                trial.position = max(trial.position, trial.saved_position)
+                trial.position.resumed()
             case m.Call("warn", [event, text]):
                 self._warn(event, text, trial_id=trial.record.id)
             case m.Call():
@@ -258,7 +258,7 @@ class Sweep:
             return
         checkpoint, rows, record = trial.add(report, self._retrying), trial.history.rows, trial.record
         if not report.is_repeat:
-            self._processes.reported(attempt)
+            self._processes.reported(attempt, report.metrics)
         if checkpoint is not None:
             self._processes.saved(attempt)
         self._broker.admission.trial_reported(attempt.process.name)

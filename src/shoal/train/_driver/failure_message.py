@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 
+from shoal._base import with_stack
 from shoal._runs import ErrorStatus
 from shoal.cluster import Node
 from shoal.train._rules import End
@@ -14,9 +15,10 @@ def describe(end: End, memory_advice: str, nodes: Mapping[str, Node]) -> ErrorSt
         return None
     if end.failure is None:
         return ErrorStatus(end.reason, None, end.reason)
-    text, raised = f"{end.reason} {end.failure.text}\n{end.saved}".rstrip(), end.failure.raised
+    message, raised = with_stack(end.failure.text, end.failure.stack), end.failure.raised
+    text = f"{end.reason} {message}\n{end.saved}".rstrip()
     if raised is None:
-        return ErrorStatus(text, None, end.failure.text)
+        return ErrorStatus(text, None, message)
     if raised.out_of_memory:
         text += f"\nThe worker ran out of memory. {memory_advice}"
     if (node := nodes.get(end.failure.worker)) is not None:

@@ -6,7 +6,16 @@ Each is a worker process that never gets a rank. It holds no state, so a lost on
 import dataclasses
 import math
 
-from shoal._supervision import Failure, FailureBudget, HangLimit, LoneWatchdog, NodeHealth, Process, as_sentence
+from shoal._supervision import (
+    Failure,
+    FailureBudget,
+    HangLimit,
+    LoneWatchdog,
+    NodeHealth,
+    Process,
+    as_sentence,
+    bad_node_fields,
+)
 from shoal.cluster import format_resources
 from shoal.errors import BAD_INPUT_NAMES
 from shoal.train import _messages as m
@@ -33,7 +42,8 @@ class Stage:
         """Set while it has no process, and none is on its way."""
         self._supervisor, self._job, self._log, self._history = pool.supervisor, job, recorder.log, recorder.history
         self._budget, self._limit = FailureBudget(config.max_failures), HangLimit(config.step_timeout_s)
-        self._health = NodeHealth()
+        self._health, self._counts_every_loss = NodeHealth(), config.max_failures is not None
+        self._have_worked: set[str] = set()
         self._watchdogs: dict[str, LoneWatchdog] = {}  # of those that have said hello
         self._idle_at: dict[str, float] = {}  # when each was last known to hold no rows
         self._remind_at = -math.inf
@@ -53,6 +63,7 @@ class Stage:
             case m.Report():
                 self._watchdogs[name].progressed(now)
                 self._watchdogs[name].timer.steady, self._idle_at[name] = True, now
+                self._have_worked.add(name)
                 self._limit.got_further()
                 self._budget.progress(now)
                 self._health.worked(process.slot.node.id, process.started_at)
@@ -75,7 +86,7 @@ class Stage:
                 self._idle_at[name] = min(self._idle_at.get(name, now), watchdog.timer.at)
                 self.remove(name, failure)
             elif text := watchdog.reminder(now, _SILENCE_REMINDER_S):
-                self._log("waiting", f"{name} {text}", True)
+                self._log("waiting", f"{name} {text}", True, stack=self.working[name].watchdog.stack)
         for name in list(self.working)[self.count :]:
             self.remove(name)
         wanted = self.count - len(self.working) if may_start else 0
@@ -103,6 +114,8 @@ class Stage:
         if (process := self.working.pop(name, None)) is None:
             return
         self._watchdogs.pop(name, None)
+        has_worked = name in self._have_worked
+        self._have_worked.discard(name)
         now, idle_at = self._supervisor.now, self._idle_at.pop(name, process.started_at)
         self._supervisor.kill(name)
         self._send_count()
@@ -110,9 +123,10 @@ class Stage:
             self._log("stage_left", f"{name} has left.", worker=name)
             return
         failure, reason = dataclasses.replace(failure, text=f"{name} {as_sentence(failure.text)}"), None
+        is_same_incident = self._budget.belongs_to_last(failure, now, process.started_at)
         if failure.raised is not None and failure.raised.type in BAD_INPUT_NAMES:
             reason = "Training failed."  # Another process would meet the same input.
-        elif not self._budget.belongs_to_last(failure, now, process.started_at):
+        elif (has_worked or not self._may_be_its_node(process, failure)) and not is_same_incident:
             reason = self._budget.charge(failure, now)
         node, step = process.slot.node.id, len(self._history.rows)
         text = failure.text if reason else as_sentence(failure.text, "Another takes its place.")
@@ -121,11 +135,20 @@ class Stage:
         if reason is not None:
             self.failure = self.failure or (failure, reason)  # The run's error tells the user.
         elif verdict := self._health.failed(node, failure, now, process.started_at):
-            self._log("node_avoided", verdict, True, cause="bad_node", node=node, step=step, lost_s=0)
+            self._log("node_avoided", verdict, True, step=step, **bad_node_fields(node))
+
+    def _may_be_its_node(self, newcomer: Process, failure: Failure) -> bool:
+        """Whether the stage works elsewhere, or the newcomer has failed together with another on its node."""
+        if self._counts_every_loss or failure.raised is not None:
+            return False
+        node = newcomer.slot.node.id
+        works_elsewhere = any(self.working[name].slot.node.id != node for name in self._have_worked)
+        return works_elsewhere or self._health.has_failed_since(node, newcomer.started_at)
 
     def close(self) -> None:
         self.pool.claim.want(0, 0)
         self._watchdogs.clear()
+        self._have_worked.clear()
         while self.working:
             self._supervisor.kill(self.working.popitem()[0])
 

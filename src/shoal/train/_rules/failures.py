@@ -3,7 +3,17 @@
 import dataclasses
 from collections import Counter
 
-from shoal._supervision import Failure, FailureBudget, HangLimit, NodeHealth, ProgressTimer, Pulse, Raised
+from shoal._supervision import (
+    Failure,
+    FailureBudget,
+    HangLimit,
+    NodeHealth,
+    ProgressTimer,
+    Pulse,
+    Raised,
+    bad_node_fields,
+    pause_after,
+)
 from shoal.train import _messages as m
 from shoal.train._config import FailureConfig
 from shoal.train._rules.actions import Kill, Reject
@@ -11,7 +21,6 @@ from shoal.train._rules.group_state import UNWIND_GRACE_S, GroupState, Phase
 from shoal.train._rules.worker_table import State, Worker
 
 _REMINDER_S = 60.0
-_LONGEST_BACKOFF_S = 300.0
 
 
 @dataclasses.dataclass
@@ -114,11 +123,14 @@ class FailureRules:
             group.mark_lost(worker)
             group.abort()
         if failure is None or worker.leave_by is not None or group.ended:
-            group.log("worker_left", f"{worker} has left.", worker)
+            if member and not (group.ended or group.stopping):
+                group.log("worker_left", f"{worker} has left before it could hand over.", worker, cause="notice")
+            else:
+                group.log("worker_left", f"{worker} has left.", worker)
             return
         failure = dataclasses.replace(failure, text=f"{worker} {failure.text}.")
-        cause = "out_of_memory" if failure.out_of_memory else failure.kind
-        group.log("worker_lost", failure.text, worker, warning=True, out_of_memory=failure.out_of_memory, cause=cause)
+        fields = {"out_of_memory": failure.out_of_memory, **failure.fields}
+        group.log("worker_lost", failure.text, worker, warning=True, **fields)
         if failure.out_of_memory or not member:
             self._table.delay_replacements()
         may_be_its_node = self._may_be_its_node(worker)
@@ -138,12 +150,10 @@ class FailureRules:
         """Keep new workers away from a node where they fail. If they fail anywhere, ask for them ever more rarely."""
         group = self._group
         if text := self._nodes.failed(worker.node, failure, group.now, worker.started_at):
-            group.log("node_avoided", text, warning=True, cause="bad_node", node=worker.node)
+            group.log("node_avoided", text, warning=True, **bad_node_fields(worker.node))
         if not worker.has_worked and worker.started_at >= self._table.grow_after:
-            backoff_s = min(2.0 ** min(self._failed_newcomers - 1, 30), _LONGEST_BACKOFF_S) * bool(
-                self._failed_newcomers
-            )
-            self._failed_newcomers, self._table.grow_after = self._failed_newcomers + 1, group.now + backoff_s
+            self._failed_newcomers += 1
+            self._table.grow_after = group.now + pause_after(self._failed_newcomers)
 
     def check(self) -> None:
         """Act on the time that has passed."""
@@ -168,27 +178,26 @@ class FailureRules:
                 group.actions.append(Kill(worker.name))
 
     def _log_eviction(self, worker: Worker) -> None:
-        text, stack = f"{worker} did not stop when told, and was evicted.", worker.watchdog.stack
+        group, stack = self._group, worker.watchdog.stack
         if worker.hung_since is None:
-            self._group.log("worker_evicted", text, worker, stack=stack)
+            text = f"{worker} did not stop when told, and was evicted."
+            group.log("worker_evicted", text, worker, cause="unresponsive", stack=stack)
         else:
-            hung_s = round(self._group.now - worker.hung_since, 1)
-            text = f"{worker} hung for {hung_s:.0f} s, and was evicted. It was at:\n{stack}"
-            self._group.log("worker_evicted", text, worker, warning=True, stack=stack, cause="hung", hung_s=hung_s)
-            self._hold_against(worker, Failure("hung", text))
+            hung_s = round(group.now - worker.hung_since, 1)
+            failure = Failure("hung", f"{worker} hung for {hung_s:.0f} s, and was evicted.", stack=stack)
+            group.log("worker_evicted", failure.text, worker, warning=True, hung_s=hung_s, **failure.fields)
+            self._hold_against(worker, failure)
 
     def _check_progress(self) -> None:
         group, limit = self._group, self._limit
         for newcomer in self._table.non_members():
             if newcomer.state is State.RUNNING and limit.is_reached(newcomer.watchdog.progress, group.now):
-                text = f"was evicted for not reaching the loop in time. It was at:\n{newcomer.watchdog.stack.rstrip()}"
-                self.evict(newcomer, Failure("hung", text))
+                text = "was evicted for not reaching the loop in time"
+                self.evict(newcomer, Failure("hung", text, stack=newcomer.watchdog.stack))
         for worker in self._table.workers.values():
             is_only_saving = worker.pending_saves and worker.state in (State.READY, State.IDLE)
             if is_only_saving and limit.is_reached(worker.watchdog.progress, group.now):
-                self.evict(
-                    worker, Failure("hung", f"was evicted in a save. It was at:\n{worker.watchdog.stack.rstrip()}")
-                )
+                self.evict(worker, Failure("hung", "was evicted in a save", stack=worker.watchdog.stack))
         if not limit.is_reached(group.progress, group.now):
             return
         running = [worker for worker in self._table.members.values() if worker.state is State.RUNNING]
@@ -196,10 +205,10 @@ class FailureRules:
         if running and limit.is_reached(timer, group.now):
             # It is unknown who holds up whom. Workers that only wait for a peer answer the abort, and the others go.
             text = f"No progress was made for {limit.describe(timer)}."
-            stacks = "".join(f"\n{one} was at:\n{one.watchdog.stack}" for one in running if one.watchdog.stack)
+            stacks = "".join(f"{one}:\n{one.watchdog.stack}" for one in _odd_one_last(running) if one.watchdog.stack)
             group.progress.at, group.aborted = group.now, self.undecided
             limit.evicted()
-            self.suspect(Failure("hung", text + stacks))
+            self.suspect(Failure("hung", text, stack=stacks))
             for worker in running:
                 worker.hung_since = timer.at
                 worker.watchdog.kill_at = min(worker.watchdog.kill_at, group.now + UNWIND_GRACE_S)
@@ -218,11 +227,9 @@ class FailureRules:
             return
         self._reminded_at = group.now
         if silent := [worker for worker in self._table.members.values() if worker.state is State.RUNNING]:
-            # Most of them wait for a peer, in one place. The one that holds them up is elsewhere.
-            places = Counter(worker.watchdog.stack for worker in silent)
-            odd = min(silent, key=lambda worker: places[worker.watchdog.stack])
-            text = f"No worker has done anything for {group.now - group.progress.at:.0f} s. {odd} is at:"
-            group.log("waiting", f"{text}\n{odd.watchdog.stack}", warning=True)
+            odd = _odd_one_last(silent)[-1]
+            text = f"No worker has done anything for {group.now - group.progress.at:.0f} s. Waiting for {odd}."
+            group.log("waiting", text, warning=True, stack=odd.watchdog.stack)
 
     def _confirm_suspicion(self) -> None:
         """Once every member has answered, no death explains the error, and so it counts."""
@@ -232,7 +239,7 @@ class FailureRules:
         self._suspicion, failure = None, suspicion.failure
         self._charge(failure, suspicion.raiser)
         if failure.raised is None and self._group.failure is None:
-            self._group.log("group_failed", failure.text, warning=True, cause=failure.kind)
+            self._group.log("group_failed", failure.text, warning=True, **failure.fields)
 
     def _charge(self, failure: Failure, raiser: Worker | None) -> None:
         group = self._group
@@ -244,7 +251,7 @@ class FailureRules:
         elif reason := self._budget.charge(failure, group.now):
             group.fail(failure, reason)
         elif raiser is not None:
-            group.log("worker_failed", failure.text, raiser, warning=True, cause=failure.kind)
+            group.log("worker_failed", failure.text, raiser, warning=True, **failure.fields)
             self._hold_against(raiser, failure)
             if self._table.listens_to(raiser.name):
                 group.dismiss(raiser)  # The process itself may be what is wrong, so a fresh one replaces it.
@@ -257,3 +264,9 @@ class FailureRules:
         self._group.save_owed |= worker.pending_saves > 0
         worker.state, worker.pending_saves = State.LEAVING, 0
         worker.watchdog.retire()
+
+
+def _odd_one_last(silent: list[Worker]) -> list[Worker]:
+    """Most of them wait for a peer, in one place. The one that holds them up is elsewhere."""
+    places = Counter(worker.watchdog.stack for worker in silent)
+    return sorted(silent, key=lambda worker: -places[worker.watchdog.stack])

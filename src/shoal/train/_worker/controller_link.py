@@ -71,11 +71,11 @@ class ControllerLink(ChildLink):
         with self._changed:
             return any(isinstance(message, kind) for message in self._inbox)
 
-    def take(self, kind: type[_Found]) -> _Found | None:
+    def take(self, *kinds: type[_Found]) -> _Found | None:
         """Such a message, if one is waiting."""
         with self._changed:
             for message in self._inbox:
-                if isinstance(message, kind):
+                if isinstance(message, kinds):
                     self._inbox.remove(message)
                     return message
         return None
@@ -84,10 +84,9 @@ class ControllerLink(ChildLink):
         """Wait for a message, or return None once `unless` is true."""
         with self._changed:
             while not self.interrupted:
-                for message in self._inbox:  # A commit that was sent before an abort stands: others have applied it.
-                    if isinstance(message, kinds):
-                        self._inbox.remove(message)
-                        return message
+                # A commit that was sent before an abort stands, since others have applied it.
+                if (message := self.take(*kinds)) is not None:
+                    return message
                 if unless():
                     return None
                 self._changed.wait()

@@ -35,9 +35,7 @@ class FunctionCall:
         self._checkpoint = enter.checkpoint
         self.loop_worker: LoopWorker | None = None  # set once the function has made an `ElasticLoop`
         self.step: int | None = None  # the loop step whose body is running
-        self._retrier = WriteRetrier(
-            lambda text: controller.send(m.Retrying(text)), controller.mark_progress, patience_s=job.patience_s
-        )
+        self._retrier = WriteRetrier(lambda text: controller.send(m.Retrying(text)), job.patience_s)
         self._group: ProcessGroup | None = None
         self._reporting = threading.Lock()
         self._threads = torch.get_num_threads()

@@ -47,10 +47,13 @@ class TuneReportCallback(Callback):
                 trial.link.tell("trainer_checkpoint", checkpoint.path)
             row = metrics if checkpoint is None else metrics | {CHECKPOINT_PATH_KEY: checkpoint.path}
             self._forwarded.append(Forwarded(trial.report(row, None, None, is_repeat=self._repeats), metrics))
+            if checkpoint is not None and not self._repeats:
+                trial.link.tell("trainer_saved")
 
     def on_event(self, event: dict[str, Any]) -> None:
         """Tell the sweep how far the trial would be if it had to start again."""
-        if (trial := _trial()) is not None and event["event"] == "checkpoint":
+        # Only a loop's checkpoint has a step. One that was reported is published before its report is announced.
+        if (trial := _trial()) is not None and event["event"] == "checkpoint" and "step" in event:
             trial.link.tell("trainer_saved")
 
     def on_end(self, result: Result) -> None:

@@ -1,12 +1,10 @@
 """Starts and stops trials' processes, and decides what the end of one means for its trial."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-import psutil
-
+from shoal._base import with_stack
 from shoal._runs import ErrorStatus
 from shoal._supervision import (
     Failure,
@@ -14,9 +12,11 @@ from shoal._supervision import (
     LoneWatchdog,
     NodeHealth,
     Process,
+    ProcessorWatch,
     Pulse,
     Supervisor,
     as_sentence,
+    bad_node_fields,
     failure_of,
     next_number,
 )
@@ -40,6 +40,9 @@ class Attempt:
     allocation: Allocation
     saved_at: float  # What it has done since then is lost if it fails.
     watchdog: LoneWatchdog | None = None  # from its first message
+    processor: ProcessorWatch | None = None  # while it sends no heartbeats
+    is_unseen: bool = False  # It sends no heartbeats, and nothing else shows whether it computes.
+    has_reported: bool = False
     leaving: bool = False  # Its node has notice.
     evicted_for: Failure | None = None
     ended: m.Ended | None = None  # what it said when its function ended
@@ -79,6 +82,9 @@ class TrialProcesses:
         now = self._supervisor.now
         if attempt.watchdog is None:
             attempt.watchdog = LoneWatchdog(attempt.process.watchdog, attempt.trial.limit, now)
+        if attempt.is_unseen:
+            attempt.watchdog.progressed(now)
+        attempt.processor, attempt.is_unseen = None, False
         if isinstance(message, m.Beat):
             attempt.watchdog.beat(message.pulse, now)
         elif isinstance(message, m.Report):
@@ -87,16 +93,17 @@ class TrialProcesses:
         if attempt.allocation.positions:  # What comes before and after a trainer may take as long as a start-up.
             attempt.watchdog.timer.steady = False
 
-    def reported(self, attempt: Attempt) -> None:
-        trial, now = attempt.trial, self._supervisor.now
-        trial.interruptions.progress(now, trial.position)
-        if trial.budget.progress(now, trial.position):
-            trial.limit.got_further()
-        trial.position += 1
+    def reported(self, attempt: Attempt, metrics: Mapping[str, object]) -> None:
+        trial, now, attempt.has_reported = attempt.trial, self._supervisor.now, True
+        for step in trial.position.reported(metrics):
+            trial.interruptions.progress(now, step)
+            if trial.budget.progress(now, step):
+                trial.limit.got_further()
         self._health.worked(attempt.process.slot.node.id, attempt.process.started_at)
 
     def saved(self, attempt: Attempt) -> None:
-        attempt.trial.saved_position, attempt.saved_at = attempt.trial.position, self._supervisor.now
+        attempt.trial.position.checkpointed()
+        attempt.saved_at = self._supervisor.now
 
     def advance(self) -> list[Trial]:
         """Returns the trials that now have no process, and hold nothing of the cluster."""
@@ -138,14 +145,15 @@ class TrialProcesses:
         if watchdog is None:
             return None
         if text := watchdog.reminder(now, _REMINDER_S):
-            self._warn("waiting", f"Trial {attempt.trial.record.id} {text}")
+            self._warn("waiting", f"Trial {attempt.trial.record.id} {text}", stack=process.watchdog.stack)
         # Without a trainer, it may send no heartbeat because it is in a long call that holds the GIL.
         if now >= process.watchdog.frozen_at and attempt.trial.limit.counts(Pulse(working=True)):
             if self._supervisor.runtime.spans_machines:
-                return None  # Nothing shows whether it computes.
-            with contextlib.suppress(psutil.Error):  # It has just ended.
-                if psutil.Process(process.pid).status() == psutil.STATUS_RUNNING:
-                    watchdog.progressed(now)
+                attempt.is_unseen = True
+                return None
+            attempt.processor = attempt.processor or ProcessorWatch(process.pid)
+            if attempt.processor.has_computed(now):
+                watchdog.progressed(now)
         return watchdog.hang(now)
 
     def _on_exit(self, attempt: Attempt, exited: Exited) -> None:
@@ -168,19 +176,28 @@ class TrialProcesses:
         """The trial starts again, unless that spends the budget."""
         trial, process, now = attempt.trial, attempt.process, self._supervisor.now
         failure = dataclasses.replace(failure, text=f"Trial {trial.record.id} {failure.text}")
-        fields = {"step": trial.position, **process.fault_fields(failure, now - attempt.saved_at)}
-        if (reason := budget.charge(failure, now)) is None:
+        fields = {"step": trial.position.reports, **process.fault_fields(failure, now - attempt.saved_at)}
+        if (reason := None if self._is_its_node(attempt, failure) else budget.charge(failure, now)) is None:
             text = as_sentence(failure.text, "It will start again.")
             self._warn("trial_lost", text, trial_id=trial.record.id, **fields)
         # An exception is more likely the fault of the trial's config than of its node.
         if failure.raised is None and (
             verdict := self._health.failed(fields["node"], failure, now, process.started_at)
         ):
-            self._warn("node_avoided", verdict, cause="bad_node", node=fields["node"], lost_s=0)
+            self._warn("node_avoided", verdict, **bad_node_fields(fields["node"]))
         if reason is None:
             return
-        trial.outcome, trial.fault = "failed", fields
+        text = failure.text if failure.raised else f"{reason} {failure.text}"
+        trial.outcome, trial.fault = "failed", {"text": text, **fields}
         if (raised := failure.raised) is None:
-            trial.error = ErrorStatus(f"{reason} {failure.text}", None, failure.text)
+            trial.error = ErrorStatus(with_stack(text, failure.stack), None, with_stack(failure.text, failure.stack))
         else:
-            trial.error = ErrorStatus(f"{failure.text}\n\n{raised.traceback}", raised.type, raised.message)
+            trial.error = ErrorStatus(f"{text}\n\n{raised.traceback}", raised.type, raised.message)
+
+    def _is_its_node(self, attempt: Attempt, failure: Failure) -> bool:
+        """Whether it never got going, on a bad node that it was given only because other trials fill the good ones."""
+        if not attempt.trial.excuses_bad_nodes or attempt.has_reported or failure.raised is not None:
+            return False
+        bad = self._health.last_resort()
+        in_use = {other.process.slot.node.id for other in self.attempts.values() if not other.exited}
+        return attempt.process.slot.node.id in bad and bool(in_use - bad)

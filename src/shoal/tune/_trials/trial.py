@@ -6,7 +6,7 @@ from typing import Any
 
 from shoal._base import JsonLines
 from shoal._runs import Checkpoint, CheckpointStore, ErrorStatus, FileServer, RunDirectory, Status
-from shoal._supervision import FailureBudget, HangLimit
+from shoal._supervision import FailureBudget, HangLimit, Position
 from shoal.cluster import Runtime
 from shoal.errors import RunDirectoryError
 from shoal.train import RunConfig
@@ -34,9 +34,9 @@ class Trial:
         """A SIGTERM is no failure, unless the trial never gets further."""
         self.limit = limit
         self.fault: dict[str, Any] = {}
-        """The cause and the cost of the failure that has ended it, for its event."""
-        self.position = self.saved_position = 0
-        """How many reports into its work it is, and was at its last checkpoint. Unlike the history, this goes back."""
+        """The text, the cause and the cost of the failure that has ended it, for its event."""
+        self.position = Position()
+        self.excuses_bad_nodes = config.failure_config.max_failures is None
         self._serials: list[int] = []  # the number that the trial gave each row of the history
         self._kept: int | None = None  # the rows that a restarted trial keeps, until its first report
         self._unsaved: str | None = None  # why its latest checkpoint was not saved, if it was not
@@ -58,7 +58,7 @@ class Trial:
         stored = self._store.in_use = self._store.latest_intact(of_loop=False)
         # The rest stays until the function has something in its place, since it may be stopped before that.
         self._kept = min(stored.manifest.history_rows if stored else 0, len(self.history.rows))
-        self.position = 0  # until the function, or its trainer, takes up a checkpoint
+        self.position.call_began(self.position.call + 1)
         self._write_status(Status(state="running", step=self._kept))
         return None if stored is None else str(stored.path), self._kept
 
@@ -111,6 +111,7 @@ class Trial:
             if self.outcome == "finished" and self._unsaved is not None:
                 text = f"The last checkpoint of trial {self.record.id} was not saved: {self._unsaved}"
                 self.outcome, self.error = "failed", ErrorStatus(text, "CheckpointError", text)
+                self.fault = {"text": text, "cause": "raised"}
             outcome = self.record.state = self.outcome or "stopped"
             names = [stored.path.name for stored in self._store.ranked()]
             state = "stopped" if outcome == "pruned" else outcome
