@@ -37,7 +37,7 @@ class PulseTaker:
     """
 
     def __init__(self) -> None:
-        self.marks, self.in_known_work = 0, False
+        self.marks, self._in_known_work = 0, False
         self._marks_sent = self._beats_since_mark = 0
         self._places: set[int] = set()
         self._place = self._place_sent = 0
@@ -49,18 +49,18 @@ class PulseTaker:
     @contextlib.contextmanager
     def known_work(self) -> Iterator[None]:
         """For work whose length the supervisor has learnt, such as a micro-batch. An endless loop in it is a hang."""
-        self.marks, self.in_known_work = self.marks + 1, True
+        self.marks, self._in_known_work = self.marks + 1, True
         try:
             yield
         finally:
-            self.marks, self.in_known_work = self.marks + 1, False
+            self.marks, self._in_known_work = self.marks + 1, False
 
     def take(self) -> Pulse:
         """Call this for each heartbeat, in another thread than the main one."""
         if self.marks != self._marks_sent:
             self._marks_sent, self._beats_since_mark, self._place_sent, self._usage = self.marks, 0, 0, None
             self._places.clear()
-            return Pulse(self._marks_sent, in_known_work=self.in_known_work)
+            return Pulse(self._marks_sent, in_known_work=self._in_known_work)
         self._beats_since_mark += 1
         frame = sys._current_frames().get(threading.main_thread().ident or 0)  # noqa: SLF001
         place, last_place = _place_of(frame), self._place
@@ -68,9 +68,9 @@ class PulseTaker:
         # An endless loop is now and then caught at a rare line, so one new place alone is no move.
         is_new = place not in self._places
         has_moved_on = self._was_new and (place == last_place or (computes and is_new))
-        may_spin = self.in_known_work or (place == last_place and _uses_gpu())  # A wait for the GPU spins.
+        may_spin = self._in_known_work or (place == last_place and _uses_gpu())  # A wait for the GPU spins.
         pulse = Pulse(self._marks_sent, is_busy_otherwise or has_moved_on or (computes and not may_spin))
-        self._place, self._was_new, pulse.in_known_work = place, is_new, self.in_known_work
+        self._place, self._was_new, pulse.in_known_work = place, is_new, self._in_known_work
         self._places.add(place)
         if self._beats_since_mark >= _STACK_AFTER_BEATS and place != self._place_sent:
             self._place_sent, pulse.stack = place, _stack_of(frame)

@@ -1,10 +1,11 @@
 """Starts processes, exchanges messages with them, and watches them: a run's workers and stages, or a sweep's trials."""
 
+import math
 import queue
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
@@ -29,6 +30,19 @@ def as_sentence(text: str, then: str = "") -> str:
     return f"{text.rstrip('.')}. {then}".rstrip()
 
 
+class Timeouts(Protocol):
+    """The part of a `FailureConfig` that says how often processes send heartbeats, and when one has frozen."""
+
+    @property
+    def heartbeat_timeout_s(self) -> float: ...
+
+    @property
+    def health_check_interval_s(self) -> float: ...
+
+    @property
+    def step_timeout_s(self) -> float | None: ...
+
+
 @dataclass
 class Process:
     name: str
@@ -47,12 +61,11 @@ class Process:
 class Supervisor(Generic[_Incoming]):
     """It does the I/O and keeps each process's `Watchdog` up to date. Its owner decides what to do about them."""
 
-    def __init__(
-        self, runtime: Runtime, incoming: Any, heartbeat_timeout_s: float, beat_interval_s: float, *, echo: bool
-    ) -> None:
+    def __init__(self, runtime: Runtime, incoming: Any, timeouts: Timeouts, *, echo: bool) -> None:
         """`incoming` is the type of the processes' messages. With `echo`, their logs are copied to standard error."""
-        self.runtime, self._timeout, self._echo = runtime, heartbeat_timeout_s, echo
-        self._beat_interval = min(beat_interval_s, heartbeat_timeout_s / 4)
+        self.runtime, self._timeout, self._echo = runtime, timeouts.heartbeat_timeout_s, echo
+        shortest_s = min(self._timeout, timeouts.step_timeout_s or math.inf)
+        self._beat_interval = min(timeouts.health_check_interval_s, shortest_s / 4)
         self.listener: Listener[_Incoming] = Listener(incoming, runtime.host)
         self.send, self.wake = self.listener.send, self.listener.wake
         self.processes: dict[str, Process] = {}

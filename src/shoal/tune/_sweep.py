@@ -78,10 +78,7 @@ class Sweep:
         self._error: Exception | None = None
         self._shown_at = self._unblocked_at = 0.0
         self._limit = HangLimit(failures.step_timeout_s)
-        beat_interval_s = min(failures.health_check_interval_s, (failures.step_timeout_s or math.inf) / 4)
-        self._supervisor: Supervisor[m.ToSweep] = Supervisor(
-            runtime, m.ToSweep, failures.heartbeat_timeout_s, beat_interval_s, echo=plan.echo_logs
-        )
+        self._supervisor: Supervisor[m.ToSweep] = Supervisor(runtime, m.ToSweep, failures, echo=plan.echo_logs)
         self._broker = Broker(runtime, trainable, self._supervisor)
         self._processes = TrialProcesses(self._supervisor, self._broker, preload, self._warn)
         self._attempts = self._processes.attempts

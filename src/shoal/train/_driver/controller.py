@@ -1,6 +1,5 @@
 """The driver's event loop. It passes events to the coordinator, and carries out the actions that it returns."""
 
-import math
 import time
 from collections.abc import Mapping
 
@@ -41,9 +40,8 @@ class Controller:
         self._coordinator.saves.restored(_step_of(self._store.latest(of_loop=True)))
         self._group = self._coordinator.group
         allow_many_open()
-        beat_interval_s = min(failures.health_check_interval_s, (failures.step_timeout_s or math.inf) / 4)
         self._supervisor: Supervisor[m.ToController] = Supervisor(
-            runtime, m.ToController, failures.heartbeat_timeout_s, beat_interval_s, echo=config.echo_logs
+            runtime, m.ToController, failures, echo=config.echo_logs
         )
         self._send = self._supervisor.send
         self._workers = ProcessPool(self._supervisor, "worker", resources_of(scaling), work.preload, directory.logs)

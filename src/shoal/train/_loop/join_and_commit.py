@@ -178,15 +178,14 @@ class TrainerWorker(StandaloneWorker):
 
     @contextlib.contextmanager
     def at_rest(self, *, computing: bool) -> Iterator[None]:
-        self._controller.pulse.in_known_work = computing
         if has_state := self._steps_held is not None:
             self._saver.allow()
         version = self._weights_version()
         try:
-            yield
+            with self._controller.pulse.known_work() if computing else contextlib.nullcontext():
+                yield
             self._is_self_written |= computing and has_state and self._weights_version() != version
         finally:
-            self._controller.pulse.in_known_work = False
             self._saver.forbid()
 
     def on_group_broken(self, error: GroupBroken) -> None:

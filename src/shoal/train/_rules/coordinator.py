@@ -8,7 +8,7 @@ import math
 
 import msgspec
 
-from shoal._supervision import Failure, ProgressTimer, Raised, Watchdog
+from shoal._supervision import Failure, Position, ProgressTimer, Raised, Watchdog
 from shoal.train import _messages as m
 from shoal.train._config import FailureConfig
 from shoal.train._rules.actions import Action, End, Send
@@ -16,7 +16,6 @@ from shoal.train._rules.corruption import CorruptionRules
 from shoal.train._rules.failures import FailureRules
 from shoal.train._rules.group_state import NOTICE_S, UNWIND_GRACE_S, GroupState, Phase
 from shoal.train._rules.membership import MembershipRules
-from shoal.train._rules.plain_position import PlainPosition
 from shoal.train._rules.saving import SaveRules
 from shoal.train._rules.shard_holders import shard_sources
 from shoal.train._rules.worker_table import State, Worker, WorkerTable
@@ -31,7 +30,7 @@ class Coordinator:
         self.saves = SaveRules(self.group)
         self.failures = FailureRules(self.group, config)
         self.corruption = CorruptionRules(self.group, self.failures)
-        self._position = PlainPosition()
+        self._position = Position()
         self.membership = MembershipRules(self.group, self.saves)
 
     def added(self, workers: list[tuple[str, str, Watchdog]]) -> None:
@@ -162,10 +161,11 @@ class Coordinator:
         if self.group.schedule is not None:  # Only steps take a loop further.
             self.failures.progressed(-1)
             return
-        position, is_further = self._position.reported(worker, report, self.group.generation)
-        self.failures.progressed(position)
-        if is_further:
-            self.failures.progressed(None)
+        self._position.call_began(self.group.generation)
+        if report.resumed:
+            self._position.resumed(worker.name)
+        for step in self._position.reported(report.metrics, worker.name):
+            self.failures.progressed(step)
         self.group.progress.steady = True
 
     def _on_ready(self, worker: Worker, ready: m.Ready) -> None:

@@ -113,7 +113,7 @@ class GroupState:
         """The worker is about to call the function."""
         worker.state, worker.watchdog.progress.at = State.RUNNING, self.now
         worker.holds, worker.raised_at, worker.joined, worker.returned = None, None, False, False
-        worker.outdated, worker.reports = False, 0
+        worker.outdated = False
 
     def mark_lost(self, member: Worker) -> None:
         assert member.rank is not None

@@ -40,7 +40,6 @@ class Worker:
     copied_from: str | None = None  # whose state it has taken, until the next commit
     joined: bool = False
     returned: bool = False
-    reports: int = 0
     pending_saves: int = 0
     retrying: bool = False  # whether it is trying a failed write again
     raised_at: int | None = None  # it has raised, and still holds the state after this many steps
