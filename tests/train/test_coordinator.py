@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal._supervision import Failure, FailureBudget, Watchdog
+from shoal.train._rules import RecoveryTimer
 from shoal.train._rules.worker_table import State
 from tests.simulation.__main__ import rate_kept, short_run
 from tests.simulation.world import KILLED, Timing, World
@@ -115,6 +116,16 @@ def test_a_stop_saves_shards_that_only_newcomers_hold():
             world.turn()
         if world.play([(0, "stop")]).state == "stopped":
             assert world.saved == min(len(world.commits), STEPS)
+
+
+def test_the_only_worker_that_goes_during_its_notice_is_a_failure_with_a_cost():
+    timer = RecoveryTimer(lambda: 0.0)
+    timer.regrouped(["w1"])
+    timer.logged("worker_left", {"worker": "w1", "cause": "notice"})
+    timer.rewound(3)
+    timer.regrouped(["w2"])
+    recovery = timer.progressed()
+    assert (recovery.cause, recovery.steps_replayed) == ("failure", 3)
 
 
 def test_three_failures_in_a_row_end_a_run_and_progress_forgives():

@@ -143,7 +143,7 @@ def test_a_notice_that_is_shorter_than_a_micro_batch_replays_no_step(tmp_path):
     assert rough.metrics == calm.metrics
     assert Counter(note["index"] for note in toy.notes(tmp_path / "2", "step")) == dict.fromkeys(range(4), 2)
     assert [event["cause"] for event in events(rough.path, "worker_left")] == ["notice"] * 2
-    assert [event["steps_replayed"] for event in events(rough.path, "recovered")] == [0]
+    assert [(event["cause"], event["steps_replayed"]) for event in events(rough.path, "recovered")] == [("failure", 0)]
 
 
 def changing(config):

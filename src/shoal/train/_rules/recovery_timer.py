@@ -53,7 +53,7 @@ class RecoveryTimer:
             self._marks = self._marks[:2] or [self._clock()] * 2
 
     def logged(self, event: str, fields: Mapping[str, Any]) -> None:
-        is_failure, worker = event in FAILURES or fields.get("cause") == "corrupt", fields.get("worker")
+        is_failure, worker = event in FAILURES or fields.get("cause") in ("corrupt", "notice"), fields.get("worker")
         if is_failure and (worker is None or worker in self._heard):
             now = self._clock()
             since = min(now if worker is None else self._heard.pop(worker), now - fields.get("hung_s", 0))
