@@ -56,8 +56,8 @@ def language_model(setup: Setup) -> Experiment:
     sides = [
         Side("`shoal sft`, a kill every 15 s", partial(_measure, setup, 15, 4, {}, *sft)),
         Side("`shoal sft`, every 30 s", partial(_measure, setup, 30, 3, {}, *sft)),
-        Side("torchft, every 30 s, state over gloo", partial(_measure, setup, *torchft, "--over-gloo")),
-        Side("torchft, every 30 s, state over HTTP", partial(_measure, setup, *torchft), once=True),
+        Side("torchft, every 30 s, state over HTTP", partial(_measure, setup, *torchft)),
+        Side("torchft, every 30 s, state over gloo", partial(_measure, setup, *torchft, "--over-gloo"), once=True),
     ]
     names = [one.name for one in sides]
     targets = {names[0]: Target(65, at_least=True), names[1]: Target(80, at_least=True)}
