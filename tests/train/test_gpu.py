@@ -54,7 +54,7 @@ def calm_on_a_gpu(tmp_path_factory):
 
 
 @pytest.mark.gpu(3)
-@pytest.mark.parametrize("point", ["connecting_nccl", "forward"])
+@pytest.mark.parametrize("point", ["connecting_nccl", "reducing"])
 def test_a_second_worker_dies_while_the_rest_connect(tmp_path, calm_on_a_gpu, point):
     faults = [Fault("forward", 6, 2), Fault(point, rank=1, generation=3, delay=1)]
     toy.trainer(tmp_path, (1, 3), scaling=WHOLE, faults=faults).fit()
