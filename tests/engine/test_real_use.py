@@ -71,7 +71,7 @@ def test_no_worker_holds_the_whole_model_while_it_loads(tmp_path, allocation, fa
     def measure():
         return [growth / whole for growth in on_workers(allocation, load)]
 
-    # On a busy machine, one worker's heap can grow further by chance. Loading the whole model would show every time.
+    # Rarely, one worker grows further, for an unknown reason. Loading the whole model would show every time.
     if max(shares := measure()) >= 0.85:
         shares = measure()
     assert 0.2 < min(shares) <= max(shares) < 0.85  # a quarter, and the layers on their way

@@ -2,7 +2,7 @@
 
 Each *item* that the loader collates comes with the receipts of the batches in it. A dataset of the user's may split a
 batch over several items. Its worker then says how many there were, once the dataset asks for the next batch. That
-word goes through a pipe, since the next item may not come until the batch has been acknowledged.
+count goes through a pipe, since the next item may not come until the batch has been acknowledged.
 """
 
 import collections
