@@ -7,6 +7,8 @@
     chat_templates     conversation -> prompts and replies, as text
     segment_tokenizer  text -> token ids and targets
     token_cache        token ids and targets -> memory-mapped files
+
+`dialogues` goes on from a stored prompt, through the turns of an episode.
 """
 
 from typing import TYPE_CHECKING
@@ -14,8 +16,9 @@ from typing import TYPE_CHECKING
 from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
+    from shoal._data.dialogues import ChatFormat, Dialogue, Reply
     from shoal._data.options import DataOptions
-    from shoal._data.parsing import ANSWER_COLUMNS
+    from shoal._data.parsing import ANSWER_COLUMNS, ToolCall
     from shoal._data.prompt_rows import PromptRow, Prompts, inspect_prompts, prepare_prompts
     from shoal._data.readers import column_key
     from shoal._data.token_cache import StoredRows, TokenizedRows, stored_entries

@@ -1,11 +1,12 @@
 """Checks, tokenizes and stores a file of prompts. The answer and the columns that rewards read are stored with each."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import msgspec
 import numpy as np
@@ -15,8 +16,19 @@ from numpy.typing import NDArray
 from shoal._base import decode_value, encode_value
 from shoal._data.cell_values import RowError, RowLeftOut, as_text
 from shoal._data.chat_templates import ChatRenderer
+from shoal._data.dialogues import check_tools
 from shoal._data.options import DataOptions
-from shoal._data.parsing import BREAK, RowSchema, Turn, open_rows, parse_prompt, prompt_schemas
+from shoal._data.parsing import (
+    BREAK,
+    NO_PROMPT,
+    Conversation,
+    RowSchema,
+    Turn,
+    for_dialogue,
+    open_rows,
+    parse_prompt,
+    prompt_schemas,
+)
 from shoal._data.readers import Place, RawRow
 from shoal._data.segment_tokenizer import Segment, SegmentTokenizer
 from shoal._data.summary import Summary
@@ -26,6 +38,8 @@ from shoal.errors import DataError
 
 _BATCH_ROWS = 64
 _Scanned = Iterator[tuple[list[int], "PromptRow", Place]]
+DialogueKind = Literal["text", "tools"]
+"""How an environment answers the model in episodes of several turns: as the user, or with the results of tools."""
 
 
 @dataclass
@@ -43,6 +57,8 @@ class PromptSummary(Summary):
             "long": "Dropped {} whose prompt is too long: --max-length less --max-new-tokens leaves "
             f"{self.max_length or 0:,} tokens, and the longest has {self.longest:,}.",
             "empty": "Dropped {} whose prompt is empty.",
+            "no_prompt": "Found no prompt in {}, so the environment's `reset` must give all of it. If one of the "
+            "file's columns is the prompt, name it with --prompt-column or --messages-column.",
         }
         return self._describe(sentences)
 
@@ -54,6 +70,7 @@ class PromptRow:
     prompt: Any
     answer: str | None
     columns: dict[str, Any]
+    dialogue: bytes = b""  # What `ChatFormat` renders the prompt from, in the rows of a dialogue.
 
     @classmethod
     def decode(cls, data: bytes) -> "PromptRow":
@@ -104,41 +121,51 @@ def prepare_prompts(
     on_progress: Callable[[int], None],
     resuming: bool = False,
     columns: Set[str] | None = None,
+    dialogue: DialogueKind | None = None,
 ) -> Prompts:
     """As `prepare`, for prompts. One that is too long is never cut, since that would change the question.
 
-    Beside each prompt and its answer it stores these `columns`, or with None, all.
+    Beside each prompt and its answer it stores these `columns`, or with None, all. For a `dialogue`, a row also
+    keeps its conversation, and its prompt may be empty or missing, since an environment can supply it.
     """
     summary = PromptSummary(options.limit, uses_fallback(tokenizer))
-    rows = _as_stored(_scan(path, tokenizer, options, summary, on_progress), summary, columns)
-    inputs = ["prompts", fingerprint(tokenizer)]
+    rows = _as_stored(_scan(path, tokenizer, options, summary, on_progress, dialogue), summary, columns)
+    inputs = ["prompts", fingerprint(tokenizer), *([dialogue] if dialogue else [])]
     return load_or_write(Prompts, path, inputs, options, cache_dir, rows, summary, resuming, columns)
 
 
 def inspect_prompts(
-    path: Path, tokenizer: Any, options: DataOptions, limit: int
+    path: Path, tokenizer: Any, options: DataOptions, limit: int, dialogue: DialogueKind | None = None
 ) -> tuple[PromptSummary, list[tuple[list[int], PromptRow]]]:
     """Check a whole file as `prepare_prompts` does, store nothing, and give its first `limit` kept rows."""
     summary = PromptSummary(options.limit, uses_fallback(tokenizer))
-    rows = enumerate(_as_stored(_scan(path, tokenizer, options, summary, lambda _: None), summary, None))
+    rows = enumerate(_as_stored(_scan(path, tokenizer, options, summary, lambda _: None, dialogue), summary, None))
     return summary, [(ids, PromptRow.decode(data.tobytes())) for index, (ids, _, data, *_) in rows if index < limit]
 
 
 def _scan(
-    path: Path, tokenizer: Any, options: DataOptions, summary: PromptSummary, on_progress: Callable[[int], None]
+    path: Path,
+    tokenizer: Any,
+    options: DataOptions,
+    summary: PromptSummary,
+    on_progress: Callable[[int], None],
+    dialogue: DialogueKind | None,
 ) -> _Scanned:
-    schema, summary.line_unit, raw_rows = open_rows(path, options, prompt_schemas(options))
+    schema, summary.line_unit, raw_rows = open_rows(path, options, prompt_schemas(options), needs_prompt=not dialogue)
     chat, segments = ChatRenderer(tokenizer, options), SegmentTokenizer(tokenizer)
     summary.stop_ids = [chat.template.id_of(chat.template.stop)]
+    if dialogue == "tools":
+        check_tools(tokenizer, chat)
+        summary.stop_ids = list(dict.fromkeys([*summary.stop_ids, chat.template.id_of(chat.template.call_stop)]))
     columns, count = {schema.columns[0]: None}, 0
     while batch := list(itertools.islice(raw_rows, _BATCH_ROWS)):
         rendered = []
         for raw in batch:
             with summary.reading(raw.place):
-                text, row = _render(raw, schema, chat, options, summary)
-                rendered.append((raw, segments.chunks([Segment(text, False)]), row))
-        segments.prefetch(chunks for _, chunks, _ in rendered)
-        for raw, chunks, row in rendered:
+                text, row, conversation = _render(raw, schema, chat, options, summary, bool(dialogue))
+                rendered.append((raw, segments.chunks([Segment(text, False)]), row, conversation))
+        segments.prefetch(chunks for _, chunks, *_ in rendered)
+        for raw, chunks, row, conversation in rendered:
             ids, _, length, _ = segments.tokenize(chunks, options.limit)
             summary.longest = max(summary.longest, length)
             if length > len(ids):
@@ -153,6 +180,10 @@ def _scan(
             summary.unanswered += row.answer is None
             summary.spellings |= raw.spellings
             columns |= dict.fromkeys(row.columns)
+            if dialogue:
+                # A template that writes today's date would give other tokens when the prompt is rendered again.
+                fixed = ids if chat.template.knows("strftime_now") else None
+                row = dataclasses.replace(row, dialogue=_encode([conversation, fixed], raw.place))
             yield ids, row, raw.place
         on_progress(count := count + len(batch))
     summary.columns = list(columns)
@@ -162,13 +193,18 @@ def _scan(
 
 
 def _render(
-    raw: RawRow, schema: RowSchema, chat: ChatRenderer, options: DataOptions, summary: PromptSummary
-) -> tuple[str, PromptRow]:
-    """The text of a row's prompt, and what rewards get."""
-    prompt = parse_prompt(raw.without(options.ignore_column), schema, options)
+    raw: RawRow, schema: RowSchema, chat: ChatRenderer, options: DataOptions, summary: PromptSummary, is_dialogue: bool
+) -> tuple[str, PromptRow, Conversation]:
+    """The text of a row's prompt, what rewards get, and the conversation that the text was rendered from."""
+    used = raw.without(options.ignore_column)
+    prompt = parse_prompt(for_dialogue(used, schema, options) if is_dialogue else used, schema, options)
     conversation = chat.without_dropped(prompt.conversation)
-    if all(turn.is_empty for turn in conversation.turns if turn.role in ("user", "tool")):
+    if is_dialogue and all(turn.role == "assistant" for turn in conversation.turns):
+        conversation = conversation.with_turns([Turn("user"), *conversation.turns])
+    if not is_dialogue and all(turn.is_empty for turn in conversation.turns if turn.role in ("user", "tool")):
         raise RowLeftOut("empty")
+    if schema.format == NO_PROMPT:
+        summary.note("no_prompt", raw.place)
     text = chat.prompt(conversation)
     if conversation.tools and (stop_id := chat.template.id_of(chat.template.call_stop)) not in summary.stop_ids:
         summary.stop_ids.append(stop_id)
@@ -179,7 +215,7 @@ def _render(
     except RowError:  # It is not text, but perhaps a list of tests. A reward can still read its column.
         answer = None
     given = [*map(Turn.as_message, prompt.conversation.turns)] if prompt.text is None else prompt.text
-    return text, PromptRow(given, answer, {name: value for name, value in raw.fields.items() if name})
+    return text, PromptRow(given, answer, {name: value for name, value in raw.fields.items() if name}), conversation
 
 
 def _as_stored(rows: _Scanned, summary: PromptSummary, kept: Set[str] | None) -> Iterator[tuple[Any, ...]]:
@@ -191,20 +227,22 @@ def _as_stored(rows: _Scanned, summary: PromptSummary, kept: Set[str] | None) ->
             sums[name].update(np.asarray(value, dtype).tobytes())
         if kept is not None:
             stored = {name: value for name, value in row.columns.items() if name in kept}
-            values = _values(ids, PromptRow(row.prompt, row.answer, stored), place)
+            values = _values(ids, dataclasses.replace(row, columns=stored), place)
         yield values
     summary.digest = digest_of({name: one.hexdigest() for name, one in sums.items()})
 
 
 def _values(ids: list[int], row: PromptRow, place: Place) -> tuple[Any, ...]:
     """Returns a row's values for each of `Prompts.files`."""
+    data = _encode([row.prompt, row.answer, row.columns, *([row.dialogue] if row.dialogue else [])], place)
+    return ids, len(ids), np.frombuffer(data, np.uint8), len(data), place.line
 
+
+def _encode(values: list[Any], place: Place) -> bytes:
     def convert(value: Any) -> Any:
         return float(value) if isinstance(value, float) else str(value)
 
     try:
-        plain = msgspec.to_builtins([row.prompt, row.answer, row.columns], builtin_types=[bytes], enc_hook=convert)
-        data = encode_value(plain)
+        return encode_value(msgspec.to_builtins(values, builtin_types=[bytes], enc_hook=convert))
     except (DataError, TypeError, RecursionError) as error:
         raise place.error(f"a column cannot be given to rewards: {error}") from None
-    return ids, len(ids), np.frombuffer(data, np.uint8), len(data), place.line

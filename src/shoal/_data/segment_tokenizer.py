@@ -51,8 +51,9 @@ class SegmentTokenizer:
         self._neutral = "" if tokenizer.decode(first + second) == "ab" else "\n"
         self._context = functools.lru_cache(1024)(self._find_context)
 
-    def chunks(self, segments: Iterable[Segment]) -> list[Chunk]:
-        chunks, after = [], ""
+    def chunks(self, segments: Iterable[Segment], after: str = "") -> list[Chunk]:
+        """`after` is the end of the text that the segments follow, if they do not start the sequence."""
+        chunks = []
         for text, trained in segments:
             try:
                 text.encode()

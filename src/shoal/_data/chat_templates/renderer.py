@@ -43,8 +43,10 @@ class ChatRenderer:
                 "Check its spelling in --template-variable, or leave it out."
             )
         self._own_end = re.compile(rf"(?:{any_of({template.stop, tokenizer.eos_token} - {None}).pattern})\s*\Z")
+        self.as_text = _escaper(template.control_tokens)
+        """Keeps a text from becoming control tokens, whatever --parse-special-tokens says of the data file."""
         # The assistant may write tokens of its own, such as <think>, but none that opens or ends a turn.
-        self._escape = _escaper(() if options.parse_special_tokens else template.control_tokens)
+        self._escape = _escaper(()) if options.parse_special_tokens else self.as_text
         self._escape_reply = _escaper(() if options.parse_special_tokens else template.turn_tokens)
         self._escape_tags = _escaper([template.tags.opening, template.tags.closing])
 
@@ -58,6 +60,10 @@ class ChatRenderer:
     def prompt(self, conversation: Conversation) -> str:
         """The text from which the model writes. If the last turn is the assistant's, the model goes on from its end."""
         return self._render_or_explain(conversation, self._prompt)
+
+    def fit_prompt(self, conversation: Conversation) -> tuple[Conversation, str]:
+        """The conversation, escaped and converted as the template needs it, and the text that `prompt` gives."""
+        return self._render_or_explain(conversation, lambda fitted: (fitted, self._prompt(fitted)))
 
     def _render_or_explain(self, conversation: Conversation, render: Callable[[Conversation], _Result]) -> _Result:
         try:

@@ -36,6 +36,14 @@ def find_reply(template: ChatTemplate, before: Conversation, prompt: str, turn: 
     return tags.around(split.reasoning) + answer if split.reasoning else answer
 
 
+def trial_reply(template: ChatTemplate, turn: Turn) -> str:
+    """The text of `turn` as the reply to a question, without its stop token."""
+    before = Conversation((Turn("user", "Q"),), variables=template.thinking_on if turn.reasoning else {})
+    reply = find_reply(template, before, template.render(before, prompt=True), turn)
+    text, stop = template.close(reply, bool(turn.calls))
+    return text.removesuffix(stop)
+
+
 def _check(template: ChatTemplate, before: Conversation, turn: Turn, reply: str) -> None:
     if turn.calls or turn.reasoning or turn.extra:
         check_reply(template, before.with_turns([*before.turns, turn]))

@@ -37,6 +37,7 @@ class ChatTemplate:
     Attributes:
         own_tags: The reasoning tags that the template knows, if any.
         takes_reasoning: Whether it has a place for reasoning. If not, that is written into the content.
+        writes_calls: Whether it has a place for tool calls.
         thinking_on: The variables that make the model reason before it answers.
         stop: The token that ends a reply.
         call_stop: The token that ends a reply which calls a tool.
@@ -128,6 +129,7 @@ class ChatTemplate:
         thinkers = (turn.replace(reasoning=_SECOND) for turn in (_ANSWER, _CALL))
         self.takes_reasoning = any(_SECOND in self._try(_QUESTION, turn, thinking=True) for turn in thinkers)
         self._takes_json_text = not _writes_as_data(self._try(_QUESTION, _CALL), _FIRST)
+        self.writes_calls = _FIRST in self._try(_QUESTION, _CALL)
         self._takes_objects = True
         result = _RESULT.replace(content=as_json({"x": _SECOND}), is_json=True)
         self._takes_objects = _writes_as_data(self._try(_QUESTION, _CALL, result, prompt=True), _SECOND)
@@ -138,15 +140,15 @@ class ChatTemplate:
         last = self._try(_QUESTION, _ANSWER).partition(_FIRST)[2]
         earlier = self._try(_QUESTION, _ANSWER, Turn("user", _SECOND)).partition(_FIRST)[2].partition(_SECOND)[0]
         in_both = commonprefix([last, earlier])  # noqa: RUF071
-        shared = self._tokens_in(in_both)
+        shared = self.tokens_in(in_both)
         always_prompts = self._try(_QUESTION, _ANSWER, prompt=True).endswith(_FIRST + last)
-        is_unclosed = not self._tokens_in(last)
+        is_unclosed = not self.tokens_in(last)
         if eos and eos in in_both:
             stop = eos
         elif shared:  # Some templates close a reply with two tokens. Others write the next header unasked.
             stop = shared[0 if always_prompts else -1]
         elif not is_unclosed:
-            stop = self._tokens_in(last)[0]
+            stop = self.tokens_in(last)[0]
         else:  # GLM's models stop by writing the next turn's role.
             stop = self._token_opening(earlier.removeprefix(last)) or eos
         if not stop:
@@ -160,7 +162,7 @@ class ChatTemplate:
         call = self._try(_QUESTION, _CALL).rpartition(_FIRST)[2]
         answered = self._try(_QUESTION, _CALL, _RESULT).rpartition(_FIRST)[2]
         two_calls = self._try(_QUESTION, _CALL.replace(calls=_CALL.calls * 2))
-        own = next((token for token in self._tokens_in(call)[-1:] if call.rstrip().endswith(token)), None)
+        own = next((token for token in self.tokens_in(call)[-1:] if call.rstrip().endswith(token)), None)
         if is_unclosed:
             self.call_stop: str = self._token_opening(answered.removeprefix(call)) or stop
         elif own and stop not in call and two_calls.count(own) <= 1:  # and not a tag that closes each call
@@ -168,11 +170,12 @@ class ChatTemplate:
         else:
             self.call_stop = stop
 
-    def _tokens_in(self, text: str) -> list[str]:
+    def tokens_in(self, text: str) -> list[str]:
+        """The special tokens and tags that the text spells, in order."""
         return any_of(token for token in self._added if token in text).findall(text)
 
     def _token_opening(self, text: str) -> str | None:
-        return next((token for token in self._tokens_in(text)[:1] if text.lstrip().startswith(token)), None)
+        return next((token for token in self.tokens_in(text)[:1] if text.lstrip().startswith(token)), None)
 
 
 def any_of(strings: Iterable[str]) -> re.Pattern[str]:

@@ -61,6 +61,12 @@ class Conversation:
     tools: tuple[dict[str, Any], ...] = ()  # The definitions of the functions that the assistant may call.
     variables: Mapping[str, Any] = field(default_factory=dict)  # For the template, such as `enable_thinking`.
 
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`."""
+        turns = (Turn(**one | {"calls": tuple(ToolCall(**call) for call in one["calls"])}) for one in fields["turns"])
+        return cls(tuple(turns), tuple(fields["tools"]), fields["variables"])
+
     def with_turns(self, turns: Iterable[Turn]) -> "Conversation":
         return Conversation(tuple(turns), self.tools, self.variables)
 

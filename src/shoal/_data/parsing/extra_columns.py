@@ -13,16 +13,16 @@ from shoal._data.parsing.row_formats import RowSchema
 from shoal._data.parsing.untrained_marks import read_marks
 from shoal._data.readers import RawRow, column_key
 
-_SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "instructions")
-_HISTORY = ("history", "chat_history", "conversation_history")
-_CONTEXT = ("instruction", "input", "context", "contexts", "passage", "passages", "document", "documents")
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction", "instructions")
+HISTORY_COLUMNS = ("history", "chat_history", "conversation_history")
+CONTEXT_COLUMNS = ("instruction", "input", "context", "contexts", "passage", "passages", "document", "documents")
 _LISTS = ("contexts", "passages", "documents")
 _QUESTIONS = ("prompt", "question", "problem", "query")
 _REASONING = ("reasoning", "reasoning_content", "thinking", "thought", "chain_of_thought", "cot", "complex_cot")
 _REASONING_LEVELS = ("on", "off", "true", "false", "none", "low", "medium", "high")
 _VARIABLES = ("enable_thinking", "reasoning_effort")
-_CHOICES = ("choices", "options")
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+CHOICE_COLUMNS = ("choices", "options")
+MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 _TOKEN_MASKS = ("labels", "completion_mask", "assistant_masks", "loss_mask")
 _PROSE_WORDS = 8
 _COPY_CHARACTERS = 30
@@ -91,7 +91,7 @@ class Columns:
 
     def conversation(self, turns: Sequence[Turn]) -> Conversation:
         """The turns of the main columns, with all that the other columns add."""
-        for name, _ in self.take(*_MEDIA):
+        for name, _ in self.take(*MEDIA_COLUMNS):
             raise RowError(
                 f"{name!r} holds media, and Shoal trains on text alone. "
                 f"Give --ignore-column {name} to train on the row without it."
@@ -131,7 +131,7 @@ class Columns:
         questions = _QUESTIONS if first in ("input", "instruction") and not self._options.prompt_column else ()
         passages: list[str] = []
         earlier: list[Turn] = []
-        for name, value in self.take(*named, *questions, *_CONTEXT, as_written=self.is_bare):
+        for name, value in self.take(*named, *questions, *CONTEXT_COLUMNS, as_written=self.is_bare):
             if name not in named and looks_like_messages(decode_cell(value)):
                 earlier += self.turns(value, name)
                 continue
@@ -150,7 +150,7 @@ class Columns:
         return turns, earlier
 
     def _refuse_unlisted_choices(self, turns: list[Turn]) -> None:
-        for name, value in self.take(*_CHOICES):
+        for name, value in self.take(*CHOICE_COLUMNS):
             choices = decode_cell(value)
             texts = _strings(choices) if isinstance(choices, list | dict) else []
             patterns = (rf"(?<!\w){re.escape(text.strip())}(?!\w)" for text in texts)
@@ -163,10 +163,10 @@ class Columns:
 
     def _with_history(self, turns: list[Turn], earlier: list[Turn]) -> list[Turn]:
         history = [turn.replace(trained=bool(turn.trained)) for turn in earlier]
-        for name, value in self.take(*_HISTORY):
+        for name, value in self.take(*HISTORY_COLUMNS):
             if looks_like_messages(value := decode_cell(value)):
                 history += self.turns(value, name)
-            elif isinstance(value, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in value):
+            elif is_pairs(value):
                 for question, answer in value:
                     history += [Turn("user", as_text(question, repr(name))), Turn("assistant", as_text(answer, name))]
             else:
@@ -182,7 +182,7 @@ class Columns:
 
     def _with_system(self, turns: list[Turn]) -> list[Turn]:
         own = [turn for turn in turns if turn.role in ("system", "developer")]
-        texts = dict.fromkeys(read_text(value, repr(name)) for name, value in self.take(*_SYSTEM))
+        texts = dict.fromkeys(read_text(value, repr(name)) for name, value in self.take(*SYSTEM_COLUMNS))
         if not (system := paragraphs(*(text for text in texts if not _repeats(text, [turn.content for turn in own])))):
             return turns
         if turns and turns[0].role == "system":
@@ -207,6 +207,10 @@ class Columns:
                 raise RowError(f'{name!r} must be an object such as {{"enable_thinking": false}}. Fix or remove it.')
             variables |= {str(key): item for key, item in given.items() if not is_blank(item)}
         return variables
+
+
+def is_pairs(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in value)
 
 
 def _repeats(text: str, others: Sequence[str]) -> bool:

@@ -3,11 +3,11 @@
 import difflib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from shoal._base import join_first
-from shoal._data.cell_values import RowError
+from shoal._data.cell_values import RowError, decode_cell
 from shoal._data.options import DataOptions
 from shoal._data.parsing.messages import looks_like_messages
 from shoal._data.readers import RawRow, column_key, read_raw_rows
@@ -55,10 +55,14 @@ _SCHEMAS = (
     RowSchema("text", ("text",)),
     RowSchema("text", ("segments",)),
 )
+NO_PROMPT = "no-prompt"
+"""The format of rows that hold only what an environment reads. Each counts as having an empty 'prompt'."""
 _COLUMN_FLAGS = "--prompt-column and --completion-column, --messages-column or --text-column"
 
 
-def open_rows(path: Path, options: DataOptions, schemas: list[RowSchema]) -> tuple[RowSchema, str, Iterator[RawRow]]:
+def open_rows(
+    path: Path, options: DataOptions, schemas: list[RowSchema], needs_prompt: bool = True
+) -> tuple[RowSchema, str, Iterator[RawRow]]:
     """Returns the first of `schemas` that fits a file's first row, the unit of its line numbers, and its rows.
 
     All rows must have that schema, so that a broken one is not read as another.
@@ -68,6 +72,14 @@ def open_rows(path: Path, options: DataOptions, schemas: list[RowSchema]) -> tup
     if (first := next(raw_rows, None)) is None:
         raise DataError(f"{path} has no rows. Give a file with at least one.")
     used = first.without(options.ignore_column)
+    lacks_prompt = not needs_prompt and _lacks_prompt(used, options, schemas)
+    # A JSON object that only wraps the array of rows reads as a file of one row, and is refused below.
+    if lacks_prompt and ((second := list(islice(raw_rows, 1))) or not _may_wrap_rows(first)):
+        answers = (column_key(options.completion_column),) if options.completion_column else ()
+        schema = RowSchema(NO_PROMPT, ("prompt", *answers))
+        if all(map(used.has, answers)):
+            rest = (_without_prompt(raw, options, schemas) for raw in chain(second, raw_rows))
+            return schema, first.place.unit, chain([first], rest)
     for schema in schemas:
         if all(map(used.has, schema.columns)):
             return schema, first.place.unit, chain([first], raw_rows)
@@ -96,6 +108,33 @@ def row_schemas(options: DataOptions) -> list[RowSchema]:
         if schema.format in allowed and len(set(columns)) == len(columns):
             schemas.append(RowSchema(schema.format, columns))
     return schemas
+
+
+def _lacks_prompt(raw: RawRow, options: DataOptions, schemas: list[RowSchema]) -> bool:
+    """Whether no column of the row is a prompt, and no flag says that one should be."""
+    if options.format != "auto" or options.prompt_column or options.messages_column or options.text_column:
+        return False
+    present = {schema.columns[0] for schema in schemas if raw.has(schema.columns[0])}
+    # These two are prompts only in layouts for supervised training, and an environment may mean anything by them.
+    return all(
+        name in ("chosen", "segments") and not looks_like_messages(decode_cell(raw.get(name))) for name in present
+    )
+
+
+def _without_prompt(raw: RawRow, options: DataOptions, schemas: list[RowSchema]) -> RawRow:
+    if not _lacks_prompt(raw.without(options.ignore_column), options, schemas):
+        raise raw.place.error(
+            f"the row has a prompt among {_listed(raw)}, and the first row has none. "
+            "Give every row that column, which may be empty."
+        )
+    return raw
+
+
+def _may_wrap_rows(raw: RawRow) -> bool:
+    match list(raw.fields.values()):
+        case [[dict(), *_]]:
+            return True
+    return False
 
 
 def _no_schema_error(first: RawRow, candidates: list[RowSchema]) -> DataError:
