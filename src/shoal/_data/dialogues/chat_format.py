@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from shoal._base import decode_value
 from shoal._data.cell_values import RowError, RowLeftOut
@@ -16,12 +16,16 @@ from shoal._data.parsing import BREAK, Conversation, ToolCall, Turn, call_id, un
 from shoal._data.segment_tokenizer import Segment, SegmentTokenizer
 from shoal.errors import ConfigError, DataError
 
-if TYPE_CHECKING:
-    from shoal._data.prompt_rows import PromptRow
-
 _PROMPTS_KEPT = 64
 _CALL_ID = re.compile("[A-Za-z0-9]{9}")  # See `call_id`.
 _UNPARSED = "error"  # Some templates name the tool in a result, also where the call gave no name.
+
+
+class _Row(Protocol):
+    """A `PromptRow` that was stored for a dialogue."""
+
+    @property
+    def dialogue(self) -> bytes: ...
 
 
 class _Start(NamedTuple):
@@ -46,7 +50,7 @@ class ChatFormat:
             self.reader = ReplyReader(tokenizer, self.renderer.template, reads_calls=False)
         self._start = functools.lru_cache(_PROMPTS_KEPT)(self._find_start)
 
-    def begin(self, row: "PromptRow", addition: str) -> "Dialogue":
+    def begin(self, row: _Row, addition: str) -> "Dialogue":
         """Starts an episode. `addition` is appended to the prompt's last message that is not the assistant's."""
         return Dialogue(self, self._start(row.dialogue, addition))
 
