@@ -1,4 +1,5 @@
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -53,3 +54,31 @@ def samples(run):
 def assert_same_weights(run, other, atol):
     ours, theirs = (load_file(Path(one, "model/model.safetensors")) for one in (run, other))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=atol)
+
+
+class FixedRequests:
+    """A sampler's work, in which nothing follows a completion."""
+
+    def __init__(self, asked, one_at_a_time=False):
+        self._waiting, self._most = list(asked), 1 if one_at_a_time else len(asked)
+        self.completions = {request: [None] * len(request.seeds) for request in asked}
+        self.unfinished = sum(len(request.seeds) for request in asked)
+
+    def take(self, timeout):
+        taken, self._waiting = self._waiting[: self._most], self._waiting[self._most :]
+        time.sleep(0 if taken else timeout)
+        return taken
+
+    def deliver(self, request, number, completion):
+        assert self.completions[request][number] is None
+        self.completions[request][number], self.unfinished = completion, self.unfinished - 1
+
+    def check(self):
+        pass
+
+
+def sample(sampler, asked, one_at_a_time=False):
+    """The completions of each request."""
+    sampler.sample(requests := FixedRequests(asked, one_at_a_time))
+    assert requests.unfinished == 0
+    return list(requests.completions.values())

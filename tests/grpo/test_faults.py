@@ -104,16 +104,20 @@ class SpinsOnce(ModelSampler):
 
     def __init__(self, marker, settings, get_model):
         config, self._marker = settings.config, marker
-        super().__init__(get_model(), settings.dtype, settings.stop_ids, config.sampler_rows, config.micro_batch_tokens)
+        super().__init__(get_model(), settings.dtype, config.sampler_rows, config.micro_batch_tokens)
 
-    def sample(self, requests, deliver, check):
-        def deliver_and_spin(index, episodes):
-            deliver(index, episodes)
-            if requests[index].step == 8 and first_time(self._marker):
+    def sample(self, requests):
+        deliver, left = requests.deliver, {}
+
+        def deliver_and_spin(request, number, completion):
+            deliver(request, number, completion)
+            left[request] = left.get(request, len(request.seeds)) - 1
+            if request.seeds[0][3] == 8 and not left[request] and first_time(self._marker):
                 while True:
                     pass
 
-        super().sample(requests, deliver_and_spin, check)
+        requests.deliver = deliver_and_spin
+        super().sample(requests)
 
 
 def shorten_the_hang_limit(patch):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from shoal._lm import TargetLoss, pack
 from shoal.recipes._grpo.algorithm import group_advantages, grpo_loss
-from shoal.rollouts import Episode, Request, parse_rewards
-from shoal.rollouts._episodes import Group, Score
+from shoal.rollouts import Episode, parse_rewards
+from shoal.rollouts._episodes import Group, GroupRequest, Score
 from shoal.rollouts._rows import make_examples
 from shoal.rollouts._scoring import total_rewards
 from tests.engine.models import VOCABULARY, tiny_model
@@ -29,13 +29,13 @@ def sampled(model, seed, drift, later_step):
             tokens = chance.randint(3, size=chance.randint(1, 7)).tolist()  # so that some begin alike, or are equal
             own = reference.logprobs(model, prompt, tokens, TEMPERATURE).numpy()
             behaviour, first, anchor = ((own + drift * chance.randn(len(own))).tolist() for _ in range(3))
-            completions.append(Episode(tokens, [True] * len(tokens), behaviour, reference=first))
+            completions.append(Episode(prompt, tokens, [True] * len(tokens), behaviour, reference=first))
             proximal |= {number: anchor} if later_step else {}
             rows.append(
                 {"prompt": prompt, "tokens": tokens, "advantage": advantage}
                 | {"behaviour": behaviour, "reference": first, "proximal": proximal.get(number)}
             )
-        groups.append(Group(Request(place, b"", prompt, 4, [], TEMPERATURE, 7), completions, [], proximal))
+        groups.append(Group(GroupRequest(place, b"", prompt, 4, []), completions, [], proximal))
     return groups, rows
 
 

@@ -24,7 +24,7 @@ def reported(groups, weights=(1,)):
         failed = [n for n, part in enumerate(parts) if part == FAILS]
         return Score("", [None if part == FAILS else part for part in parts], "raised" if failed else None, failed)
 
-    specs = [RewardSpec(f"r{n}", "f", weight) for n, weight in enumerate(weights)]
+    specs = [RewardSpec(name=f"r{n}", function="f", weight=weight) for n, weight in enumerate(weights)]
     return reported_rewards([[score(one if isinstance(one, list) else [one]) for one in g] for g in groups], specs)
 
 

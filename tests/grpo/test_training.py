@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from benchmarks.sides.variety import variety
-from shoal.recipes._grpo.setup import stop_ids
+from shoal.recipes._rollouts.setup import stop_ids
 from shoal.rollouts._model_sampler import draw
 from tests.cli.conftest import metrics, write_sums
 from tests.cli.reference import load

@@ -22,7 +22,7 @@ PACKAGES = ("cluster", "engine", "errors", "queue", "recipes", "rewards", "rollo
 _PROTOCOLS = ("__enter__", "__aenter__", "__iter__", "__len__", "__getitem__", "__add__")
 # Users get these, and never construct them.
 _GIVEN = re.compile(
-    r"\.(BatchMeta|Node|Run|Learner|Job|\w*Result\w*|SampleQueue|\w+Stats|Step|TaskStatus|Transfer|Turn)$"
+    r"\.(BatchMeta|Node|Run|Learner|Job|RolloutSettings|\w*Result\w*|SampleQueue|\w+Stats|Step|TaskStatus|Transfer|Turn)$"
 )
 
 

@@ -62,6 +62,7 @@ if TYPE_CHECKING:
     )
     from shoal._base.process_context import this_process
     from shoal._base.process_limits import allow_many_open, available_memory
+    from shoal._base.process_tree import kill_tree
     from shoal._base.reasoning_tags import REASONING_TAGS, THINK, ReasoningTags
     from shoal._base.silence_clock import SilenceClock
     from shoal._base.stopping import StopSwitch, catch_sigterm, deferred_signals

@@ -36,6 +36,9 @@ class Decoder(Protocol):
     def room(self) -> int:
         """How many more rows it takes now."""
 
+    def grow(self, length: int) -> bool:
+        """Make room for rows of this many tokens. False if that needs another kind of decoder."""
+
     def start(self, prompts: Sequence[Prompt]) -> Tensor:
         """Add rows after those that it has. Returns the logits of the new ones."""
 
@@ -52,29 +55,37 @@ class Decoders:
     def __init__(self, model: nn.Module) -> None:
         self._model, limit = model, find_shortcuts(model).pack_limit
         with evaluating(model):
-            self._preallocated_up_to = limit if limit and _agrees(model, PreallocatedDecoder(model, 3, 8)) else 0
+            self._preallocated_up_to = limit if limit and _agrees(model, PreallocatedDecoder(model, 3, 8, 8)) else 0
             self._cached = _agrees(model, FallbackDecoder(model, 3, cached=True))
 
     def make(self, rows: int, length: int, copies: int) -> Decoder:
         """One for up to `rows` at once, of up to `length` tokens each, and at most `copies` to a prompt."""
         if length <= self._preallocated_up_to:
-            return PreallocatedDecoder(self._model, rows, length)
+            return PreallocatedDecoder(self._model, rows, length, self._preallocated_up_to)
         return FallbackDecoder(self._model, copies, cached=self._cached)
 
 
 class PreallocatedDecoder:
-    """Each layer's cache of keys and values is made once, with a slot for each row. The first slots are in use."""
+    """Each layer's cache of keys and values has a slot for each row. The first slots are in use."""
 
     packs: ClassVar[bool] = True
 
-    def __init__(self, model: nn.Module, rows: int, length: int) -> None:
-        self._model, self._rows, self._length = model, rows, length
+    def __init__(self, model: nn.Module, rows: int, length: int, most_length: int) -> None:
+        self._model, self._rows, self._length, self._most_length = model, rows, length, most_length
         self._device = next(model.parameters()).device
         self._caches: list[list[Tensor]] = []  # each layer's keys and values, as (rows, heads, length, width)
         self._lengths: list[int] = []
 
     def room(self) -> int:
         return self._rows - len(self._lengths)
+
+    def grow(self, length: int) -> bool:
+        if self._length < length <= self._most_length:
+            more = min(length + length // 4, self._most_length) - self._length  # so that it seldom grows again
+            for pair in self._caches:
+                pair[:] = (nn.functional.pad(cache, (0, 0, 0, more)) for cache in pair)
+            self._length += more
+        return length <= self._length
 
     def start(self, prompts: Sequence[Prompt]) -> Tensor:
         batch = _ending_at_last_tokens([tokens for tokens, _ in prompts]).to(self._device)
@@ -146,6 +157,9 @@ class FallbackDecoder:
 
     def room(self) -> int:
         return 0 if len(self._tokens) else self._copies
+
+    def grow(self, length: int) -> bool:
+        return True
 
     def start(self, prompts: Sequence[Prompt]) -> Tensor:
         ((tokens, copies),) = prompts

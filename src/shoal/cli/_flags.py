@@ -12,6 +12,7 @@ from shoal.cli._bench import SIZES
 from shoal.recipes import ALIASES, RECIPES, PromptConfig, flag, nearest, settings_of
 
 _RUN_OR_SWEEP = "the run's or the sweep's directory, or a run's URL"
+_ALSO_NEEDS = {"grpo": "--reward REWARD ", "distill": "--teacher NAME_OR_DIR "}
 
 
 def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -22,14 +23,13 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     command = functools.partial(_add_command, commands)
 
     for name, recipe in RECIPES.items():
-        reward = "--reward REWARD " * hasattr(recipe.config, "reward")
-        usage = f"shoal {name} --model NAME_OR_DIR --data FILE {reward}--out DIR ..."
+        usage = f"shoal {name} --model NAME_OR_DIR --data FILE {_ALSO_NEEDS.get(name, '')}--out DIR ..."
         summary = (getattr(recipes, name).__doc__ or "").partition(", and export")[0] + "."
         train = command(name, "_train", summary, usage)
         train.set_defaults(recipe=recipe)
         _add_settings(train, recipe.config)
 
-    tune = command("tune", "_tune", "Sweep the settings of sft or grpo, and find the best model.")
+    tune = command("tune", "_tune", "Sweep the settings of sft, grpo or distill, and find the best model.")
     tune.add_argument("file", type=Path, metavar="SWEEP.toml", help="a --config file whose values may be searches")
     tune.add_argument("--out", metavar="DIR", help="the sweep's directory, in place of the file's")
     tune.add_argument("--retry-failed", action="store_true", help="also resume the trials that failed")
@@ -54,8 +54,8 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     scale = command("scale", "_scale", "Resize a live run.")
     scale.add_argument("directory", metavar="DIR", help="the run directory, or its URL")
     scale.add_argument("workers", nargs="?", metavar="N|MIN:MAX", help="how many workers it should have")
-    scale.add_argument("--samplers", type=int, metavar="N", help="for shoal grpo with samplers, how many")
-    scale.add_argument("--reward-workers", type=int, metavar="N", help="for shoal grpo, how many")
+    scale.add_argument("--samplers", type=int, metavar="N", help="for a run with samplers, how many")
+    scale.add_argument("--reward-workers", type=int, metavar="N", help="for a run that samples, how many")
 
     bench = command("bench", "_bench", "Measure a part of Shoal on this machine.")
     _add_benchmarks(bench.add_subparsers(required=True, metavar="BENCHMARK"))

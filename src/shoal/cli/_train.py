@@ -1,4 +1,4 @@
-"""`shoal sft` and `shoal grpo`."""
+"""`shoal sft`, `shoal grpo` and `shoal distill`."""
 
 from typing import Any
 

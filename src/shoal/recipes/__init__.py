@@ -1,10 +1,11 @@
-"""Fine-tune a language model with `sft`, train it on rewards with `grpo`, or run a `Recipe` of your own."""
+"""Train a language model with `sft`, `grpo` or `distill`, or with a `Recipe` of your own."""
 
 from typing import TYPE_CHECKING
 
 from shoal._base import lazy_exports
-from shoal.recipes._api import RECIPES, Run, grpo, run_on_screen, run_recipe, sft
-from shoal.recipes._grpo import GRPO, MAX_PROCESSES, GRPOConfig, GRPOSetup, PromptConfig, prompt_options
+from shoal.recipes._api import RECIPES, Run, distill, grpo, run_on_screen, run_recipe, sft
+from shoal.recipes._grpo import GRPO, GRPOConfig, GRPOSetup
+from shoal.recipes._rollouts import MAX_PROCESSES, PromptConfig, prompt_options
 from shoal.recipes._run import DataConfig, Extras, Job, Recipe, Row, Setup, TrainConfig, cross_entropy
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ __all__ = [
     "Setup",
     "TrainConfig",
     "cross_entropy",
+    "distill",
     "grpo",
     "run_recipe",
     "sft",

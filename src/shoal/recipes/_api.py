@@ -1,4 +1,4 @@
-"""`sft`, `grpo` and `run_recipe`: their keywords, and the one path by which both they and the command start a run."""
+"""The recipes as functions: their keywords, and the one path by which both they and the command start a run."""
 
 import contextlib
 import functools
@@ -17,19 +17,22 @@ from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar, cast, get_
 from shoal._base import Screen
 from shoal._runs import Callback, Result
 from shoal.errors import ConfigError, DataError, ShoalError
-from shoal.recipes._grpo import GRPO, GRPOConfig, GRPOSettings, PromptConfig
+from shoal.recipes._distill import DISTILL, DistillConfig, DistillSettings
+from shoal.recipes._grpo import GRPO, GRPOConfig, GRPOSettings
 from shoal.recipes._parse_settings import Setting, about, nearest, settings_of
+from shoal.recipes._rollouts import PromptConfig, SamplingSettings
 from shoal.recipes._rows_in_memory import FOLDER_PREFIX, SUFFIX, save_rows
 from shoal.recipes._run import ALIASES, Recipe, TrainConfig, load_config
 from shoal.recipes._sft import SFT
-from shoal.rollouts import parse_rewards
+from shoal.rollouts import ENV, TOOL, parse_code, parse_rewards
 
-RECIPES = {recipe.name: recipe for recipe in (SFT, GRPO)}
+RECIPES = {recipe.name: recipe for recipe in (SFT, GRPO, DISTILL)}
 """The recipes that the command and a sweep's file can name."""
 
 _Path = str | os.PathLike[str]
 _Rows = _Path | Iterable[Any] | None
-_Reward = str | Callable[..., Any] | tuple[str | Callable[..., Any], float]
+_Code = str | Callable[..., Any]
+_Reward = _Code | tuple[_Code, float]
 _Keywords = ParamSpec("_Keywords")
 _Result = TypeVar("_Result")
 
@@ -56,12 +59,28 @@ class RewardKeyword:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EpisodeKeywords:
+    env: Annotated[_Code | None, about("an environment's class, a function that makes one, or FILE.py:CLASS")] = None
+    tool: Annotated[_Code | Sequence[_Code], about("a function that the model may call, or a list of them")] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeacherKeyword:
+    teacher: Annotated[_Path | None, about("the model to learn from, by name or folder")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class SFTKeywords(PythonKeywords, TrainConfig):
     pass
 
 
 @dataclass(frozen=True, kw_only=True)
-class GRPOKeywords(RewardKeyword, PythonKeywords, GRPOConfig):
+class GRPOKeywords(RewardKeyword, EpisodeKeywords, PythonKeywords, GRPOConfig):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillKeywords(TeacherKeyword, EpisodeKeywords, PythonKeywords, DistillConfig):
     pass
 
 
@@ -141,8 +160,21 @@ def grpo(**keywords: Any) -> Run:
     """
     if TYPE_CHECKING:
         _ = PythonKeywords(**keywords), RewardKeyword(**keywords), GRPOSettings(**keywords)
-        _ = PromptConfig(**keywords), TrainConfig(**keywords)
+        _ = EpisodeKeywords(**keywords), SamplingSettings(**keywords), PromptConfig(**keywords), TrainConfig(**keywords)
     return run_recipe(GRPO, **keywords)
+
+
+@_takes(DistillKeywords)
+def distill(**keywords: Any) -> Run:
+    """Teach a causal language model to write as a teacher would, and export it. It resumes and raises as `sft` does.
+
+    The keywords are the flags of `shoal distill`, with underscores. Give `model`, `teacher`, `data` and `out`, here or
+    in `config`. The data are prompts: the model writes its own completions, and the teacher scores each token of them.
+    """
+    if TYPE_CHECKING:
+        _ = PythonKeywords(**keywords), TeacherKeyword(**keywords), DistillSettings(**keywords)
+        _ = EpisodeKeywords(**keywords), SamplingSettings(**keywords), PromptConfig(**keywords), TrainConfig(**keywords)
+    return run_recipe(DISTILL, **keywords)
 
 
 def run_recipe(recipe: Recipe, /, **keywords: Any) -> Run:
@@ -152,7 +184,7 @@ def run_recipe(recipe: Recipe, /, **keywords: Any) -> Run:
     settings = settings_of(recipe.config)
     reword = functools.partial(_in_keywords, settings)
     try:
-        given = _checked_keywords(recipe.name, settings, keywords)
+        given = _checked_keywords(recipe, settings, keywords)
         screen = Screen(reword, quiet=not given.pop("progress", True))
         # A program that has set up logging gets the warnings there.
         with contextlib.nullcontext() if logging.getLogger("shoal").hasHandlers() else screen:
@@ -186,10 +218,10 @@ def run_on_screen(recipe: Recipe, screen: Screen, /, config: Any = None, callbac
     return Run(**{field.name: getattr(result, field.name) for field in fields(Result)}, model=model)
 
 
-def _checked_keywords(recipe: str, settings: Mapping[str, Setting], keywords: Mapping[str, Any]) -> dict[str, Any]:
+def _checked_keywords(recipe: Recipe, settings: Mapping[str, Setting], keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Check and convert what only Python can give. The settings are checked afterwards, as the command's are."""
     for name in keywords.keys() - (known := {*settings, *PythonKeywords.__dataclass_fields__}):
-        raise ConfigError(f"{recipe} has no keyword {name!r}. The nearest is {nearest(name, known, ALIASES)!r}.")
+        raise ConfigError(f"{recipe.name} has no keyword {name!r}. The nearest is {nearest(name, known, ALIASES)!r}.")
     given = {name: value for name, value in keywords.items() if value is not None}
     # None counts as not given, unless the setting has another default: the caller may then mean "off" by it.
     for name, one in settings.items():
@@ -208,4 +240,10 @@ def _checked_keywords(recipe: str, settings: Mapping[str, Setting], keywords: Ma
     if (rewards := given.get("reward")) is not None:
         is_one = not isinstance(rewards, list | tuple) or (len(rewards) == 2 and isinstance(rewards[1], numbers.Real))
         given["reward"] = [spec.setting for spec in parse_rewards([rewards] if is_one else rewards)]
+    if issubclass(recipe.config, SamplingSettings):
+        if ENV in given:
+            given[ENV] = parse_code(ENV, given[ENV]).setting
+        if (tools := given.get(TOOL)) is not None:
+            tools = tools if isinstance(tools, list | tuple) else [tools]
+            given[TOOL] = [parse_code(TOOL, one).setting for one in tools]
     return given

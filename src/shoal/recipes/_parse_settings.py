@@ -21,7 +21,7 @@ import tomli_w
 
 from shoal._base import check_format, expand
 from shoal.errors import ConfigError
-from shoal.rollouts import RewardSpec
+from shoal.rollouts import CodeSpec
 
 _FORMAT = 1
 _MAX_FILE_BYTES = 1 << 20
@@ -62,7 +62,7 @@ class Setting:
         return self._check_one(value, where)
 
     def _check_one(self, value: Any, where: str) -> Any:
-        if self.name == "reward" and isinstance(value, RewardSpec):  # a function, which only Python can give
+        if isinstance(value, CodeSpec) and value.kind == self.name:  # an object, which only Python can give
             return value
         if isinstance(value, numbers.Real) and not isinstance(value, bool):  # which may be one of NumPy's
             value = int(value) if isinstance(value, numbers.Integral) else float(value)

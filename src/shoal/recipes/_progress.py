@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress
 
 from shoal._base import Screen, counted, duration, kept_exports
 from shoal._runs import Callback, Checkpoint, Result
-from shoal.recipes._grpo import GRPOConfig
+from shoal.recipes._rollouts import RolloutConfig
 from shoal.recipes._run import Job, Publisher
 
 _SHOWN_EVENTS = {"regrouped", "checkpoint", "checkpoint_stored", "storage_back", "rescaled", "worker_draining"}
@@ -81,9 +81,11 @@ class Display(Callback):
         self._recent.append(metrics)
         step, total = metrics["step"], self.job.steps
         seconds = max(sum(row["seconds"] for row in self._recent), 1e-9)
-        if isinstance(self.job.config, GRPOConfig):
-            left_out = "".join(f"  {metrics[name]:,} {name}" for name in _LEFT_OUT if metrics[name])
-            figures = f"reward {metrics['reward']:.3f}{left_out}  length {metrics['length']:.0f}"
+        if isinstance(self.job.config, RolloutConfig):
+            left_out = "".join(f"  {metrics[name]:,} {name}" for name in _LEFT_OUT if metrics.get(name))
+            aim = "reward" if "reward" in vars(self.job.config) else "loss"
+            turns = f"  turns {metrics['turns']:.1f}" if "turns" in metrics else ""
+            figures = f"{aim} {metrics[aim]:.3f}{left_out}  length {metrics['length']:.0f}{turns}"
         else:
             figures = f"loss {metrics['loss']:.4f}"
         tokens = sum(row.get("tokens", 0) for row in self._recent)  # a recipe with its own batches may not count them
@@ -98,11 +100,11 @@ class Display(Callback):
             self._screen.say_status(line)
 
     def _show_held_out(self, metrics: dict[str, Any], prefix: str, when: str) -> None:
-        if not isinstance(config := self.job.config, GRPOConfig):
-            if (loss := metrics.get(f"{prefix}loss")) is not None:
-                self.say(f"Held-out loss {when}: {loss:.4f}")
-        elif (reward := metrics.get(f"{prefix}reward")) is not None:
-            parts = [f"{spec.name} {metrics[f'{prefix}reward/{spec.name}']:.3f}" for spec in config.rewards]
+        if (loss := metrics.get(f"{prefix}loss")) is not None:
+            self.say(f"Held-out loss {when}: {loss:.4f}")
+        if isinstance(self.job.config, RolloutConfig) and (reward := metrics.get(f"{prefix}reward")) is not None:
+            start = f"{prefix}reward/"
+            parts = [f"{key.removeprefix(start)} {one:.3f}" for key, one in metrics.items() if key.startswith(start)]
             text = f"{reward:.3f}" + (f" ({', '.join(parts)})" if len(parts) > 1 else "")
             for name in _LEFT_OUT:
                 if count := metrics[prefix + name]:
@@ -118,9 +120,10 @@ class Display(Callback):
 def _plan(job: Job) -> str:
     config, summary, steps = job.config, job.rows.summary, counted(job.steps, "step")
     batch = min(config.batch_size, summary.rows)
-    if not isinstance(config, GRPOConfig):
+    if not isinstance(config, RolloutConfig):
         tokens = f"{summary.target_tokens:,} of {summary.tokens:,} tokens trained"
         return f"{counted(summary.rows, 'row')} ({tokens}): {steps} of {counted(batch, 'row')}"
     samplers = f", with {counted(config.samplers, 'sampler')}" if config.samplers else ""
-    completions = f"{batch} x {config.group_size} completions of up to {counted(config.max_new_tokens or 0, 'token')}"
+    kind = f"episodes of up to {counted(config.max_turns, 'turn')}, each" if config.max_turns else "completions"
+    completions = f"{batch} x {config.group_size} {kind} of up to {counted(config.max_new_tokens or 0, 'token')}"
     return f"{counted(summary.rows, 'prompt')}: {steps} of {completions}{samplers}"

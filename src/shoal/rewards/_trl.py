@@ -11,8 +11,8 @@ from shoal.errors import ConfigError
 def from_trl(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make a Shoal reward of one that was written for TRL. If that is `async`, so is the result.
 
-    Where the prompt is a list of messages, `function` gets each completion as a list of one assistant's message.
-    It also gets `prompts`, `completion_ids`, `trainer_state`, `log_metric`, `log_extra` and the row's columns.
+    Where the prompt is a list of messages, `function` gets each completion as a list of messages. It also gets
+    `prompts`, `completion_ids`, `trainer_state`, `log_metric`, `log_extra`, any `environments`, and the row's columns.
     """
     if not callable(function) or inspect.isclass(function) or hasattr(function, "forward"):
         what = getattr(function, "__name__", type(function).__name__)
@@ -36,15 +36,15 @@ class TRLReward:
         completions: Sequence[Any],
         prompts: Sequence[Any] | None = None,
         *,
-        completion_messages: Sequence[dict[str, Any] | None] | None = None,
+        transcripts: Sequence[list[dict[str, Any]]] | None = None,
         **columns: Any,
     ) -> Any:
-        """`completion_messages` are the completions as the tokenizer parses them, if it can."""
+        """`transcripts` are the completions as messages, with any reasoning, tool calls and replies to them."""
         unknown = [None] * len(completions)
         prompts, given = unknown if prompts is None else prompts, []
-        for prompt, text, message in zip(prompts, completions, completion_messages or unknown, strict=True):
+        for prompt, text, messages in zip(prompts, completions, transcripts or unknown, strict=True):
             is_chat = isinstance(prompt, list | tuple) and isinstance(text, str)
-            given.append([message or {"role": "assistant", "content": text}] if is_chat else text)
+            given.append((messages or [{"role": "assistant", "content": text}]) if is_chat else text)
         arguments = {
             # A run replaces these four. They let a test call the reward with texts alone.
             "completion_ids": unknown,

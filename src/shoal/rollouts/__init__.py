@@ -8,20 +8,34 @@ from typing import TYPE_CHECKING
 from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
-    from shoal.rollouts._episodes import Episode, Request, Sampler
+    from shoal.rollouts._episodes import Episode, Turns
     from shoal.rollouts._rows import EpisodeRow
+    from shoal.rollouts._sampler import Completion, Request, Requests, Sampler, SamplerLost, StopRule
     from shoal.rollouts._scoring import (
         REWARD_KINDS,
         RewardSpec,
         check_answers,
         columns_in_use,
         parse_rewards,
-        read_code,
+        reads_environments,
     )
     from shoal.rollouts._settings import PRELOAD, REWARD, SAMPLER, SAMPLER_ADVICE, RolloutSettings
     from shoal.rollouts._stages import start_stages
     from shoal.rollouts._training import train_on_rollouts
+    from shoal.rollouts._user_code import ENV, TOOL, CodeSpec, UserCode, parse_code, read_code
 else:
     __getattr__ = lazy_exports(__name__)
 
-__all__ = ["Episode", "EpisodeRow", "Request", "RolloutSettings", "Sampler", "train_on_rollouts"]
+__all__ = [
+    "Completion",
+    "Episode",
+    "EpisodeRow",
+    "Request",
+    "Requests",
+    "RolloutSettings",
+    "Sampler",
+    "SamplerLost",
+    "StopRule",
+    "Turns",
+    "train_on_rollouts",
+]

@@ -9,7 +9,7 @@ from typing import Any
 
 from shoal._data import Prompts
 from shoal.queue import QueueClient
-from shoal.rollouts._episodes import Group, Request
+from shoal.rollouts._episodes import Group, GroupRequest
 from shoal.rollouts._sampling_stage import ColocatedSampler
 from shoal.rollouts._settings import RolloutSettings
 from shoal.rollouts._store import Batch, Lease, RolloutStore, decode_groups
@@ -30,7 +30,12 @@ class Collector:
         self._held_out = settings.held_out and settings.held_out.at(fetch_input_folder(settings.held_out.folder))
         self._order = SampleOrder(len(self._prompts), config.batch_size, settings.seed, shuffle=config.shuffle)
         self._lease: Lease | None = None
+        self.publish_seconds = 0.0  # how long it took to hand this step's weights to separate samplers
         self._evaluation_task = f"evaluate-{uuid.uuid4().hex}"  # After a failure, each survivor may evaluate alone.
+
+    def close(self) -> None:
+        if self._own_sampler is not None:
+            self._own_sampler.close()
 
     def collect(self, turn: Turn) -> list[Group]:
         """The groups of this step. One that is staler than the limit is sampled again."""
@@ -56,9 +61,10 @@ class Collector:
         return groups
 
     def staleness(self, turn: Turn, group: Group) -> int:
-        """By how many batches the weights that sampled the group are behind."""
+        """By how many batches the oldest weights that drew a token of the group are behind."""
         iterations: int = self._config.iterations
-        return turn.index // iterations - group.episodes[0].version // iterations
+        oldest = min((min(one.versions) for one in group.episodes if one.versions), default=turn.index)
+        return turn.index // iterations - oldest // iterations
 
     def keep_proximal(self, logprobs: dict[tuple[int, int], list[float]]) -> None:
         """Stores the log-probabilities of a batch's first step with its groups. Later calls change nothing."""
@@ -77,14 +83,12 @@ class Collector:
     def _batch(self, step: int, held_out: Prompts | None = None) -> Batch:
         """The batch whose training begins after this many steps, or else the `held_out` prompts at that point."""
         config, prompts, is_held_out = self._config, held_out or self._prompts, held_out is not None
-        count, temperature = (1, config.eval_temperature) if held_out else (config.group_size, config.temperature)
-        number = 0 if held_out else step // config.iterations
+        count, number = (1, 0) if held_out else (config.group_size, step // config.iterations)
         indices = range(len(held_out)) if held_out else self._order.samples(number)
 
-        def make_request(position: int) -> Request:
+        def make_request(position: int) -> GroupRequest:
             index, seed = indices[position], [*divmod(self._settings.seed, 1 << 32), int(is_held_out), number, position]
-            row, tokens = prompts.row(index), prompts.tokens(index)
-            return Request(index, row, tokens, count, seed, temperature, config.max_new_tokens, step, is_held_out)
+            return GroupRequest(index, prompts.row(index), prompts.tokens(index), count, seed, step, is_held_out)
 
         name = f"eval-{step:08d}" if held_out else f"step-{number:08d}"
         return Batch(name, len(indices), count, step if held_out else step + config.iterations - 1, make_request)
@@ -118,12 +122,13 @@ class Collector:
     def _publish_weights(self, turn: Turn, restart_count: int) -> None:
         if turn.gather(turn.rank == 0 and self._weights.has(restart_count, turn.index))[0]:
             return
-        weights = self._learner.weights(everywhere=False)
+        started, weights = time.perf_counter(), self._learner.weights(everywhere=False)
         if turn.rank == 0:
             dtype = "float32" if self._config.lora else self._settings.dtype
             self._weights.publish(restart_count, turn.index, weights, dtype)
         for _ in weights:  # The other ranks take part in gathering them.
             pass
+        self.publish_seconds = time.perf_counter() - started
 
     def _warn_of_wait(self, turn: Turn, batch: Batch, seconds: float) -> None:
         unsampled, unscored = (self._store.count_missing(batch, column) for column in ("episodes", "scores"))

@@ -8,15 +8,25 @@ from typing import Any
 
 from msgspec import Struct
 
+from shoal._base import counted
 from shoal._data import PromptRow
 from shoal.errors import DataError
-from shoal.rollouts._episodes import Group
-from shoal.rollouts._scoring import mean, reported_rewards, total_rewards
+from shoal.rollouts._episodes import Episode, Group, Score
+from shoal.rollouts._scoring import mean, reported_rewards, total_rewards, with_observation
 from shoal.rollouts._settings import RolloutSettings
 from shoal.train import Samples, Step, Turn, send_to_controller
 
 _RECENT_STEPS, _ENOUGH_GROUPS = 5, 8
 _MOST_WARNINGS = 5
+_LEFT_OUT = (
+    "Such samples are left out of training, and counted as `failed`. "
+    "In reported rewards they count as 0, or as the reward's worst value if that is worse."
+)
+_WARNINGS = {
+    "reward_failed": "The reward {}. " + _LEFT_OUT,
+    "episode_failed": "An episode failed: {}. " + _LEFT_OUT,
+    "tool_raised": "The tool {}. The model is told of such errors, which are counted as `tool_errors`.",
+}
 # JSON allows these in a string, but many readers would break the line there.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
@@ -43,29 +53,34 @@ class RolloutMetrics:
         self._idle_steps = 0
 
     def sampled(
-        self, turn: Turn, groups: list[Group], rewards: Values, advantages: Values, staleness: list[int], seconds: float
+        self, turn: Turn, groups: list[Group], rewards: Values, advantages: Values, staleness: list[int]
     ) -> None:
         episodes = [one for group in groups for one in group.episodes]
-        drawn = sum(len(one.logprobs) for one in episodes)
+        drawn = sum(len(one.logprobs) for one in episodes) or math.nan
         self._figures = {
             **self._outcomes(groups, rewards),
             "entropy": sum(one.entropy for one in episodes) / drawn,
             "staleness": mean(staleness),
             "idle_groups": mean(not any(group) for group in advantages),
-            "tokens": sum(len(one.tokens) for one in episodes) + sum(len(group.request.prompt) for group in groups),
-            "sample_seconds": round(seconds, 6),
+            "tokens": sum(len(one.tokens) for one in episodes) + sum(len(one.episodes[0].prompt) for one in groups),
         }
-        if turn.index % self._settings.config.iterations == 0 or any(one.version == turn.index for one in episodes):
+        if turn.index % self._settings.config.iterations == 0 or any(turn.index in one.versions for one in episodes):
             self._save(turn, f"step-{turn.index + 1:08d}", groups, rewards, advantages)
         self._check_failures(turn, groups)
         steps = self._idle_steps + 1 if self._figures["idle_groups"] == 1 else 0
         if steps and (steps == min(_RECENT_STEPS, self._settings.steps) or steps % 100 == 0):
-            turn.warn(
-                "nothing_learnt",
-                f"Nothing is being learnt: for {steps} step{'s' * (steps > 1)}, all the completions of each prompt "
-                "have had equal rewards, or none. Read them in samples/. An easier task, partial credit, or a higher "
-                "--group-size, --temperature or --max-new-tokens may make them differ.",
+            cause = (
+                "all the completions of each prompt have had equal rewards, or none. Read them in samples/. An easier "
+                "task, partial credit, or a higher --group-size, --temperature or --max-new-tokens may make them "
+                "differ."
             )
+            if self._settings.config.drop_truncated and self._figures["truncated"] == 1:
+                cause = "--drop-truncated has left out every completion. Raise --max-new-tokens."
+            turn.warn("nothing_learnt", f"Nothing is being learnt: for {counted(steps, 'step')}, {cause}")
+
+    def timed(self, groups: list[Group], waited: float, publishing: float) -> None:
+        loading = max(one.weights_seconds for group in groups for one in group.episodes)
+        self._figures |= {"sample_seconds": round(waited, 6), "weights_seconds": round(publishing + loading, 6)}
 
     def computed(self, rows: list[ComputedRow]) -> None:
         tokens = sum(row.tokens for row in rows) or math.nan
@@ -76,7 +91,11 @@ class RolloutMetrics:
     def evaluated(self, turn: Turn, groups: list[Group]) -> None:
         rewards = [total_rewards(group.scores, self._settings.rewards) for group in groups]
         prefix, initial = self._settings.eval_prefix, "" if turn.index else "initial_"
-        figures = {initial + prefix + name: value for name, value in self._outcomes(groups, rewards).items()}
+        outcomes = self._outcomes(groups, rewards)
+        if self._settings.load_teacher is not None:
+            pairs = (zip(one.logprobs, one.reference, strict=True) for group in groups for one in group.episodes)
+            outcomes["loss"] = mean(own - teachers for tokens in pairs for own, teachers in tokens)
+        figures = {initial + prefix + name: value for name, value in outcomes.items()}
         self._evaluations.setdefault(max(turn.index - 1, 0), {}).update(figures)
         self._save(turn, f"{prefix.removesuffix('_')}-{turn.index:08d}", groups, rewards, [[None]] * len(groups))
         self._warn_of_failures(turn, groups)
@@ -95,12 +114,23 @@ class RolloutMetrics:
         episodes = [one for group in groups for one in group.episodes]
         failed = sum(score.error is not None for score in scores)
         logged = sorted({name for score in scores for name in score.logged})
-        return {
-            **reported_rewards([group.scores for group in groups], self._settings.rewards),
-            **{f"logged/{name}": mean(score.logged.get(name) for score in scores) for name in logged},
+        outcomes = {
             "length": mean(len(one.logprobs) for one in episodes),
             "truncated": mean(one.truncated for one in episodes),
             "failed": failed,
+        }
+        if turns := [one.turns for one in episodes if one.turns is not None]:
+            outcomes |= {
+                "turns": mean(one.count for one in turns),
+                "tool_calls": mean(one.tool_calls for one in turns),
+                "tool_errors": sum(one.tool_errors for one in turns),
+            }
+        if not self._settings.rewards:
+            return outcomes
+        return {
+            **reported_rewards([group.scores for group in groups], self._settings.rewards),
+            **{f"logged/{name}": mean(score.logged.get(name) for score in scores) for name in logged},
+            **outcomes,
             "unscored": sum(reward is None for group in rewards for reward in group) - failed,
         }
 
@@ -115,7 +145,7 @@ class RolloutMetrics:
             ):
                 line = {
                     "row": group.request.index,
-                    "prompt": row.prompt,
+                    "prompt": with_observation(row.prompt, episode.turns.observation) if episode.turns else row.prompt,
                     "completion": score.text,
                     "answer": row.answer,
                     "reward": reward,
@@ -123,9 +153,11 @@ class RolloutMetrics:
                     "advantage": advantage,
                     "tokens": len(episode.tokens),
                     "truncated": episode.truncated,
-                    "version": episode.version,
+                    "version": min(episode.versions, default=None),
                     "error": score.error,
                 }
+                if episode.turns is not None:
+                    line["transcript"] = episode.turns.messages
                 if score.extra:
                     line["extra"] = {column: json.loads(value) for column, value in score.extra.items()}
                 lines.append(json.dumps(line, ensure_ascii=False, default=str).translate(_LINE_BREAKS) + "\n")
@@ -133,29 +165,35 @@ class RolloutMetrics:
             send_to_controller(Samples(f"{name}.jsonl", "".join(lines).encode(errors="backslashreplace")))
 
     def _check_failures(self, turn: Turn, groups: list[Group]) -> None:
+        failures = _failures(groups)
         self._recent = {step: one for step, one in self._recent.items() if 0 < turn.index - step < _RECENT_STEPS}
-        self._recent[turn.index] = self._figures["failed"], sum(len(group.scores) for group in groups)
+        self._recent[turn.index] = failures.total(), sum(len(group.scores) for group in groups)
         failed, total = map(sum, zip(*self._recent.values(), strict=True))
         # A new process has seen few samples, and one bad row among them must not stop the run.
-        has_many_samples = total >= _ENOUGH_GROUPS * self._settings.config.group_size
+        has_many_samples = total >= _ENOUGH_GROUPS * max(self._settings.config.group_size, 2)
         has_many_steps = len(self._recent) >= min(_RECENT_STEPS, self._settings.steps)
-        if (has_many_samples or has_many_steps) and 2 * failed > total and (errors := _errors(groups)):
+        if (has_many_samples or has_many_steps) and 2 * failed > total and failures:
+            (kind, error), _ = failures.most_common(1)[0]
+            hint = " To tell the model of its mistake, a tool can return a text." * (kind == "tool_raised")
             raise DataError(
-                f"Rewards failed on most samples: {failed:,} of the last {total:,}. Most often, "
-                f"{errors.most_common(1)[0][0]}. Mend that, and the same command resumes the run."
+                f"{'Rewards' if kind == 'reward_failed' else 'Episodes'} failed on most samples: {failed:,} of the "
+                f"last {total:,}. Most often, {error}.{hint} Mend that, and the same command resumes the run."
             )
         self._warn_of_failures(turn, groups)
 
     def _warn_of_failures(self, turn: Turn, groups: list[Group]) -> None:
-        for error in _errors(groups):
+        for kind, error in _failures(groups):
             if error not in self._warned_of and len(self._warned_of) < _MOST_WARNINGS:
                 self._warned_of.add(error)
-                turn.warn(
-                    "reward_failed",
-                    f"The reward {error}. Such samples are left out of training, and counted as `failed`. "
-                    "In reported rewards they count as 0, or as the reward's worst value if that is worse.",
-                )
+                turn.warn(kind, _WARNINGS[kind].format(error))
 
 
-def _errors(groups: list[Group]) -> collections.Counter[str]:
-    return collections.Counter(score.error for group in groups for score in group.scores if score.error)
+def _failures(groups: list[Group]) -> collections.Counter[tuple[str, str]]:
+    """By the name of its warning and its cause."""
+
+    def failure(episode: Episode, score: Score) -> tuple[str, str] | None:
+        if score.error is not None:
+            return "reward_failed" if episode.error is None else "episode_failed", score.error
+        return ("tool_raised", episode.turns.rejection) if episode.turns and episode.turns.rejection else None
+
+    return collections.Counter(one for group in groups for one in map(failure, group.episodes, group.scores) if one)

@@ -1,8 +1,9 @@
 """The built-in sampler, which runs a transformers model in the calling process."""
 
 import collections
+import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,30 +11,36 @@ import torch
 from torch import Tensor, nn
 
 from shoal._lm import Decoder, Decoders, Precision, named_parameters, streaming_weights, unwrap
-from shoal.rollouts._episodes import Episode, Request, Weights
+from shoal.rollouts._sampler import Completion, Request, Requests, Sampler, Weights
+
+_WAIT_S = 0.1
+_FIRST_CANDIDATES = 256
 
 
 @dataclass
 class _Row:
-    index: int
     request: Request
-    episode: Episode
+    number: int
+    completion: Completion
     stream: np.random.RandomState
 
+    @property
+    def has_ended(self) -> bool:
+        tokens = self.completion.tokens
+        return len(tokens) == self.request.max_new_tokens or self.request.stop.is_met(tokens)
 
-class ModelSampler:
-    """Draws from the plain tempered distribution, whatever the model's own generation defaults say.
+
+class ModelSampler(Sampler):
+    """Draws as each request says, whatever the model's own generation defaults are.
 
     Args:
-        rows: How many episodes it works on at once. When a group's worth have ended, another group starts.
+        rows: How many completions it works on at once. When a request's worth have ended, another request starts.
         prompt_tokens: How many tokens of prompts it computes at once.
     """
 
-    def __init__(
-        self, model: nn.Module, dtype: Precision, stop_ids: Collection[int], rows: int, prompt_tokens: int
-    ) -> None:
+    def __init__(self, model: nn.Module, dtype: Precision, rows: int, prompt_tokens: int) -> None:
         self._model = unwrap(model)
-        self._dtype, self._stop_ids, self._rows, self._prompt_tokens = dtype, frozenset(stop_ids), rows, prompt_tokens
+        self._dtype, self._rows, self._prompt_tokens = dtype, rows, prompt_tokens
         self._device = next(model.parameters()).device
         self._decoders = Decoders(self._model)
 
@@ -46,70 +53,78 @@ class ModelSampler:
                     parameters[name].copy_(values.view(parameters[name].shape))
 
     @torch.no_grad()
-    def sample(
-        self, requests: Sequence[Request], deliver: Callable[[int, list[Episode]], None], check: Callable[[], None]
-    ) -> None:
-        copies = max(request.count for request in requests)
-        decoder = self._decoders.make(
-            rows=min(max(self._rows, copies), sum(request.count for request in requests)),
-            length=max(len(request.prompt) + request.max_new_tokens for request in requests),
-            copies=copies,
-        )
-        episodes = [[Episode() for _ in range(request.count)] for request in requests]
-        unfinished = [request.count for request in requests]
-        waiting, rows = collections.deque(enumerate(requests)), list[_Row]()
+    def sample(self, requests: Requests) -> None:
+        waiting, rows = collections.deque[Request](), list[_Row]()
+        decoder: Decoder | None = None
         # Within one block, autocast converts each weight only once.
         autocast = torch.autocast(self._device.type, torch.bfloat16, enabled=self._dtype == "bfloat16")
         with autocast, streaming_weights(self._model):
-            while rows or waiting:
-                check()
-                logits = [decoder.advance([row.episode.tokens[-1] for row in rows])] if rows else []
+            while requests.unfinished:
+                waiting += requests.take(0 if rows or waiting else _WAIT_S)
+                if not rows and not waiting:
+                    continue
+                if decoder is None or (not rows and not _fits(waiting[0], decoder, decoder.room())):
+                    decoder = None  # which frees its cache
+                    copies = max(len(request.seeds) for request in waiting)
+                    most = min(max(self._rows, copies), requests.unfinished)
+                    decoder = self._decoders.make(most, max(request.length for request in waiting), copies)
+                logits = [decoder.advance([row.completion.tokens[-1] for row in rows])] if rows else []
                 while admitted := self._admit(waiting, decoder):
-                    check()
-                    logits.append(decoder.start([(request.prompt, request.count) for _, request in admitted]))
+                    requests.check()
+                    logits.append(decoder.start([(request.prompt, len(request.seeds)) for request in admitted]))
                     rows += [
-                        _Row(index, request, episode, np.random.RandomState([*request.seed, number]))
-                        for index, request in admitted
-                        for number, episode in enumerate(episodes[index])
+                        _Row(request, number, Completion(), np.random.RandomState(seed))
+                        for request in admitted
+                        for number, seed in enumerate(request.seeds)
                     ]
                 _extend(rows, torch.cat(logits) if len(logits) > 1 else logits[0])
-                ended = [self._has_ended(row) for row in rows]
-                for row in (row for row, has_ended in zip(rows, ended, strict=True) if has_ended):
-                    unfinished[row.index] -= 1
-                    if not unfinished[row.index]:
-                        deliver(row.index, episodes[row.index])
+                ended = [row.has_ended for row in rows]
+                for row in itertools.compress(rows, ended):
+                    requests.deliver(row.request, row.number, row.completion)
                 decoder.keep(kept := _compacted(ended))
                 rows = [rows[index] for index in kept]
 
-    def _admit(self, waiting: collections.deque[tuple[int, Request]], decoder: Decoder) -> list[tuple[int, Request]]:
-        admitted: list[tuple[int, Request]] = []
+    def _admit(self, waiting: collections.deque[Request], decoder: Decoder) -> list[Request]:
+        admitted: list[Request] = []
         room, tokens = decoder.room(), self._prompt_tokens if decoder.packs else 0
-        while waiting and (request := waiting[0][1]).count <= room and (len(request.prompt) <= tokens or not admitted):
-            admitted.append(waiting.popleft())
-            room, tokens = room - request.count, tokens - len(request.prompt)
+        while waiting and (len(waiting[0].prompt) <= tokens or not admitted) and _fits(waiting[0], decoder, room):
+            admitted.append(request := waiting.popleft())
+            room, tokens = room - len(request.seeds), tokens - len(request.prompt)
         return admitted
 
-    def _has_ended(self, row: _Row) -> bool:
-        episode = row.episode
-        stopped = episode.tokens[-1] in self._stop_ids
-        episode.truncated = not stopped and len(episode.tokens) == row.request.max_new_tokens
-        return stopped or episode.truncated
+
+def _fits(request: Request, decoder: Decoder, room: int) -> bool:
+    return len(request.seeds) <= room and decoder.grow(request.length)
 
 
 def _extend(rows: list[_Row], logits: Tensor) -> None:
     """Draws the next token of each row."""
     temperatures = logits.new_tensor([[row.request.temperature] for row in rows], dtype=torch.float32)
     logprobs = (logits.float() / temperatures.where(temperatures > 0, 1)).log_softmax(1)
+    if any(row.request.top_p < 1 for row in rows):
+        logprobs = keep_top_p(logprobs, temperatures.new_tensor([[row.request.top_p] for row in rows]))
     probabilities = logprobs.exp()
     tokens = draw(probabilities, [row.stream for row in rows])
     if not all(row.request.temperature for row in rows):
         tokens = tokens.where(temperatures > 0, logprobs.argmax(1, keepdim=True))
     figures = torch.cat([logprobs.gather(1, tokens), probabilities.mul_(logprobs).nansum(1, keepdim=True)], 1)
     for row, (token,), (logprob, negentropy) in zip(rows, tokens.tolist(), figures.tolist(), strict=True):
-        row.episode.tokens.append(token)
-        row.episode.loss_mask.append(True)
-        row.episode.logprobs.append(logprob)
-        row.episode.entropy -= negentropy
+        row.completion.tokens.append(token)
+        row.completion.logprobs.append(logprob)
+        row.completion.entropy -= negentropy
+
+
+def keep_top_p(logprobs: Tensor, top_p: Tensor) -> Tensor:
+    """Renormalises each row over its likeliest tokens: the fewest whose probabilities add up to its `top_p`."""
+    count = _FIRST_CANDIDATES
+    while True:  # Sorting the whole vocabulary would take as long as a small model's forward pass.
+        likeliest = logprobs.topk(min(count, logprobs.shape[1])).values
+        is_short = likeliest.exp().cumsum(1) < top_p
+        if count >= logprobs.shape[1] or not is_short[:, -1].any():
+            break
+        count *= 8
+    least = likeliest.gather(1, is_short[:, :-1].sum(1, keepdim=True))
+    return logprobs.where(logprobs >= least, -torch.inf).log_softmax(1)
 
 
 def draw(probabilities: Tensor, streams: Sequence[np.random.RandomState]) -> Tensor:

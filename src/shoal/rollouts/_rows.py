@@ -1,5 +1,6 @@
 """Turns scored groups into the rows that a loss gets."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -54,21 +55,31 @@ def make_examples(
 
     def row(g: int, n: int) -> EpisodeRow:
         group, weight = groups[g], targets[g][n] * total / computed
-        ids, mask = with_prompt(group.request.prompt, group.episodes[n])
+        ids, mask = with_prompt(group.episodes[n])
         return EpisodeRow(ids, mask, group.episodes[n], advantages[g][n] or 0.0, weight, group.proximal.get(n), (g, n))
 
     return Examples(
         [row(g, numbers[index]) for index in part]
         for g, numbers in enumerate(trained)
-        for part in split_group(groups[g].request.prompt, [groups[g].episodes[n] for n in numbers], budget)
+        for part in split_group([groups[g].episodes[n] for n in numbers], budget)
     )
 
 
-def split_group(prompt: Sequence[int], episodes: Sequence[Episode], budget: int) -> list[list[int]]:
-    """The episodes' indices, in parts of about `budget` tokens with the prompt. Episodes get at least half of that."""
-    return split_by_tokens([len(episode.tokens) for episode in episodes], max(budget - len(prompt), budget // 2, 1))
+def split_group(episodes: Sequence[Episode], budget: int) -> list[list[int]]:
+    """The episodes' indices, in parts that have one prompt, and with it about `budget` tokens.
+
+    The episodes get at least half of the budget. Their prompts differ if an environment has added to them.
+    """
+    parts = []
+    by_prompt = sorted(range(len(episodes)), key=lambda index: episodes[index].prompt)
+    for prompt, run in itertools.groupby(by_prompt, lambda index: episodes[index].prompt):
+        indices, room = list(run), max(budget - len(prompt), budget // 2, 1)
+        cuts = split_by_tokens([len(episodes[index].tokens) for index in indices], room)
+        parts += [[indices[place] for place in places] for places in cuts]
+    return parts
 
 
-def with_prompt(prompt: Sequence[int], episode: Episode) -> tuple[np.ndarray, np.ndarray]:
+def with_prompt(episode: Episode) -> tuple[np.ndarray, np.ndarray]:
     """The token ids and the loss mask of the whole sequence."""
-    return np.array([*prompt, *episode.tokens], np.int64), np.array([False] * len(prompt) + episode.loss_mask)
+    ids = np.array([*episode.prompt, *episode.tokens], np.int64)
+    return ids, np.array([False] * len(episode.prompt) + episode.loss_mask)

@@ -3,22 +3,34 @@
 import contextlib
 import functools
 import math
+import time
 from collections.abc import Callable
 
-import torch
 from torch import Tensor, nn
 
 from shoal._base import this_process
-from shoal._lm import Precision, TargetLoss, pack
 from shoal._step import make_offload_buffer
+from shoal.errors import UsageError
 from shoal.queue import connect
-from shoal.rollouts._episodes import Episode, Request, Sampler, Weights
+from shoal.rollouts._episodes import Episode, GroupRequest
+from shoal.rollouts._frozen_model import FrozenModel
 from shoal.rollouts._model_sampler import ModelSampler
-from shoal.rollouts._rows import split_group, with_prompt
+from shoal.rollouts._player import EpisodePlayer
+from shoal.rollouts._running_episodes import RunningEpisodes
+from shoal.rollouts._sampler import Sampler, SamplerLost, Weights
 from shoal.rollouts._settings import RolloutSettings
 from shoal.rollouts._store import Batch, Lease, RolloutStore, Tags, most_urgent
 from shoal.rollouts._weight_store import WeightStore
-from shoal.train import Turn, deterministic_kernels, fixed_threads, get_device, report, stage_size
+from shoal.train import (
+    Turn,
+    Warn,
+    deterministic_kernels,
+    fixed_threads,
+    get_device,
+    report,
+    send_to_controller,
+    stage_size,
+)
 
 _WAIT_S, _WORKER_WAIT_S = 10.0, 0.02
 
@@ -29,11 +41,13 @@ def serve(settings: RolloutSettings) -> None:
         if settings.config.deterministic:
             stack.enter_context(fixed_threads(1))
             stack.enter_context(deterministic_kernels(get_device()))
-        stage, weights = _SamplingStage(settings, RolloutStore(client), settings.load_model), WeightStore(client)
+        stage, weights = _SamplingStage(settings, RolloutStore(client)), WeightStore(client)
+        stack.callback(stage.close)
         while True:
+            stage.sampler.prepare(this_process.mark_progress)
             if lease := stage.take(stage_size, _WAIT_S):
                 with this_process.known_work():
-                    stage.work(lease, weights.update(stage.sampler), this_process.mark_progress)
+                    stage.work(lease, weights.update(stage.load), this_process.mark_progress)
                 report({})
 
 
@@ -44,14 +58,11 @@ class ColocatedSampler:
         self._store, self._offloads = store, settings.config.offload
         self._copies: list[Tensor] = []  # the parameters that only sampling needs
 
-        def load(adapted: bool) -> nn.Module:
-            if adapted and whole is not None:
-                return whole
-            copy = settings.load_model(adapted)
-            self._copies += copy.parameters()
-            return copy
+        def own_copy(model: nn.Module) -> nn.Module:
+            self._copies += model.parameters()
+            return model
 
-        self._stage = _SamplingStage(settings, store, load)
+        self._stage = _SamplingStage(settings, store, whole, own_copy)
         self._offload_buffer = make_offload_buffer(get_device())
         self._offload_copies()
 
@@ -63,15 +74,20 @@ class ColocatedSampler:
             if self._offload_buffer.offloaded:
                 self._offload_buffer.onload()
             try:
-                self._stage.sampler.load(get_weights())
+                self._stage.load(get_weights())
                 while self._store.count_missing(batch, "episodes"):
                     turn.check()
+                    self._stage.sampler.prepare(turn.check)
                     if lease := self._stage.take(lambda: turn.world_size, _WORKER_WAIT_S, batch):
                         self._stage.work(lease, turn.index, turn.check)
                     else:
                         batch.pause(turn.check)
             finally:
+                self._stage.sampler.sleep()
                 self._offload_copies()
+
+    def close(self) -> None:
+        self._stage.close()
 
     def _offload_copies(self) -> None:
         if self._offloads and self._copies:
@@ -79,18 +95,38 @@ class ColocatedSampler:
 
 
 class _SamplingStage:
-    def __init__(self, settings: RolloutSettings, store: RolloutStore, load: Callable[[bool], nn.Module]) -> None:
-        """`load` is like `RolloutSettings.load_model`."""
-        self._config, self._store = settings.config, store
-        policy, dtype, budget = functools.cache(lambda: load(True)), settings.dtype, self._config.micro_batch_tokens
-        if settings.make_sampler is None:
-            self.sampler: Sampler = ModelSampler(policy(), dtype, settings.stop_ids, self._config.sampler_rows, budget)
-        else:
-            self.sampler = settings.make_sampler(settings, policy)
+    def __init__(
+        self,
+        settings: RolloutSettings,
+        store: RolloutStore,
+        in_training: nn.Module | None = None,
+        on_load: Callable[[nn.Module], nn.Module] = lambda model: model,
+    ) -> None:
+        """Any model but the one `in_training` is loaded when it is first needed, and passed through `on_load`."""
+        self._config, self._store, self._has_teacher = settings.config, store, settings.load_teacher is not None
+        self._player = EpisodePlayer(settings)
+        self._load_seconds = 0.0
+
+        @functools.cache
+        def policy() -> nn.Module:
+            return on_load(settings.load_model(True)) if in_training is None else in_training
+
         self._reference = None
         if settings.reference:
-            model = policy() if self._config.lora else load(False)
-            self._reference = FrozenModel(model, dtype, self._config.temperature, budget)
+            load = settings.load_teacher or functools.partial(settings.load_model, False)
+            model = policy() if self._config.lora and not self._has_teacher else on_load(load())
+            budget = self._config.micro_batch_tokens
+            self._reference = FrozenModel(model, settings.dtype, self._config.temperature, budget)
+        self.sampler = (settings.make_sampler or _named_sampler)(settings, policy)
+
+    def close(self) -> None:
+        with contextlib.closing(self._player):
+            self.sampler.close()
+
+    def load(self, weights: Weights) -> None:
+        started = time.perf_counter()
+        self.sampler.load(weights)
+        self._load_seconds = time.perf_counter() - started
 
     def take(self, processes: Callable[[], int], timeout: float, within: Batch | None = None) -> Lease | None:
         """Leases an even share of a batch. A deterministic run takes fixed parts, whatever the number of processes."""
@@ -105,37 +141,33 @@ class _SamplingStage:
 
     def work(self, lease: Lease, version: int, check: Callable[[], None]) -> None:
         """Samples the leased requests, with weights that have had `version` steps."""
-        with lease.working():
-            requests: list[Request] = lease.read("request")
-            rows = [n for n in range(len(requests)) if self._config.deterministic or not lease.has(n, "episodes")]
+        try:
+            with lease.working():
+                self._sample(lease, version, check)
+        except SamplerLost as error:
+            send_to_controller(Warn("sampler_lost", f"{error} The prompts that it had not finished are sampled again."))
 
-            def deliver(index: int, episodes: list[Episode]) -> None:
-                request = requests[rows[index]]
-                scorer = None if request.held_out else self._reference
-                references = scorer.logprobs(request.prompt, episodes) if scorer else [[] for _ in episodes]
-                for episode, reference in zip(episodes, references, strict=True):
-                    episode.version, episode.reference = version, reference
-                lease.write("episodes", [episodes], rows[index])
-                this_process.mark_progress()
+    def _sample(self, lease: Lease, version: int, check: Callable[[], None]) -> None:
+        groups: list[GroupRequest] = lease.read("request")
+        rows = [n for n in range(len(groups)) if self._config.deterministic or not lease.has(n, "episodes")]
 
-            if rows:
-                self.sampler.sample([requests[row] for row in rows], deliver, check)
+        def deliver(index: int, episodes: list[Episode]) -> None:
+            if self._reference is not None and (self._has_teacher or not groups[rows[index]].held_out):
+                for episode, reference in zip(episodes, self._reference.logprobs(episodes), strict=True):
+                    episode.reference = reference
+            for episode in episodes:
+                episode.versions, episode.weights_seconds = [version] * len(episode.logprobs), self._load_seconds
+            lease.write("episodes", [episodes], rows[index])
+            this_process.mark_progress()
+
+        with contextlib.closing(
+            RunningEpisodes(self._player, [groups[row] for row in rows], deliver, check)
+        ) as running:
+            self.sampler.sample(running)
+            if running.unfinished:
+                raise UsageError("A sampler's `sample` must go on until `requests.unfinished` is 0.")
 
 
-class FrozenModel:
-    """Scores episodes under a model that is not trained. Any LoRA adapters are off meanwhile, so it can be shared."""
-
-    def __init__(self, model: nn.Module, dtype: Precision, temperature: float, micro_batch_tokens: int) -> None:
-        self._model, self._budget = model, micro_batch_tokens
-        self._loss = TargetLoss(model, dtype, temperature=temperature)
-
-    @torch.no_grad()
-    def logprobs(self, prompt: list[int], episodes: list[Episode]) -> list[list[float]]:
-        """For each episode, the log-probabilities of the tokens in its loss mask."""
-        found: dict[int, list[float]] = {}
-        with getattr(self._model, "disable_adapter", contextlib.nullcontext)():
-            for indices in split_group(prompt, episodes, self._budget):
-                batch = pack([with_prompt(prompt, episodes[index]) for index in indices]).to(get_device())
-                rows = self._loss.score(self._model, batch, summed=False).split(batch.counts)
-                found |= {index: row.tolist() for index, row in zip(indices, rows, strict=True)}
-        return [found[index] for index in range(len(episodes))]
+def _named_sampler(settings: RolloutSettings, get_model: Callable[[], nn.Module]) -> Sampler:
+    config = settings.config
+    return ModelSampler(get_model(), settings.dtype, config.sampler_rows, config.micro_batch_tokens)

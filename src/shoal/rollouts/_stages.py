@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shoal._supervision import pickled
 from shoal.cluster import Cluster
@@ -12,6 +11,7 @@ from shoal.errors import QueueClosedError, RowsLostError, TrainingFailedError
 from shoal.queue import SampleQueue
 from shoal.rollouts import _reward_stage
 from shoal.rollouts._settings import REWARD, SAMPLER, SAMPLER_ADVICE, RolloutSettings
+from shoal.rollouts._user_code import folders_of
 from shoal.train import StageWork
 
 _ROOM_FOR_SAMPLES, _MOST_BYTES = 16 << 30, 1 << 40  # The queue takes memory only as it is needed.
@@ -28,9 +28,7 @@ class Stages(NamedTuple):
 
 
 @contextlib.contextmanager
-def start_stages(
-    settings: RolloutSettings, cluster: Cluster, tokenizer: Any, reward_sources: dict[Path, bytes], model_bytes: int
-) -> Iterator[Stages]:
+def start_stages(settings: RolloutSettings, cluster: Cluster, model_bytes: int) -> Iterator[Stages]:
     """The queue runs until the block ends."""
     # Two versions of the weights are there at a time, in float32 even if the model's files have half that precision.
     capacity = min(_ROOM_FOR_SAMPLES + 4 * model_bytes, _MOST_BYTES)
@@ -40,13 +38,13 @@ def start_stages(
     # Leases need no timeout, since the trainer notices a frozen process and kills it.
     with SampleQueue.start(1, capacity, cluster, node=slot.node, lease_timeout_s=None, max_attempts=None) as queue:
         settings = dataclasses.replace(settings, queue=queue.address)
-        scoring = pickled("reward stage", (_reward_stage.serve, (settings, tokenizer, reward_sources)))
+        scoring = pickled("reward stage", (_reward_stage.serve, (settings,)))
         work = [StageWork(REWARD, scoring, settings.config.reward_workers, {}, "Lower --reward-workers.")]
         if settings.config.samplers:
             sampling = pickled("sampling stage", (_serve_samples, (settings,)))
-            device = "GPU" if settings.config.device == "cuda" else "CPU"
-            work.insert(0, StageWork(SAMPLER, sampling, settings.config.samplers, {device: 1}, SAMPLER_ADVICE))
-        folders = _reward_stage.reward_folders(settings)
+            needs = {"GPU" if settings.config.device == "cuda" else "CPU": 1.0} if settings.samplers_compute else {}
+            work.insert(0, StageWork(SAMPLER, sampling, settings.config.samplers, needs, SAMPLER_ADVICE))
+        folders = folders_of([*settings.rewards, *settings.episode_code])
         code = {str(one): [path.name for path in sorted(one.glob("*.py")) if path.is_file()] for one in folders}
         try:
             yield Stages(settings, tuple(work), code, lambda: QueueClosedError(_QUEUE_LOST) if queue.failure else None)

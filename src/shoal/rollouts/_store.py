@@ -13,7 +13,7 @@ import msgspec
 
 from shoal.errors import QueueTimeoutError, StaleMetaError
 from shoal.queue import BatchMeta, QueueClient
-from shoal.rollouts._episodes import Group, Request
+from shoal.rollouts._episodes import Group, GroupRequest
 
 _GROUPS, _PROGRESS = "groups", "progress"
 _COLUMN_TYPES = {field.name: field.type for field in msgspec.structs.fields(Group)}
@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     size: int
     group_size: int
     last_step: int
-    make_request: Callable[[int], Request]
+    make_request: Callable[[int], GroupRequest]
 
     def key(self, position: int) -> str:
         return f"{self.name}/{position}"

@@ -1,5 +1,6 @@
 """The loop of an RL recipe: sample, score, compute advantages, and train."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from shoal.queue import connect
 from shoal.rollouts._collector import Collector
+from shoal.rollouts._episodes import Episode, Group
 from shoal.rollouts._metrics import ComputedRow, RolloutMetrics
 from shoal.rollouts._rows import EpisodeRow, Examples, make_examples
 from shoal.rollouts._scoring import total_rewards
@@ -19,7 +21,7 @@ from shoal.train import BatchSource, Step, Turn
 def train_on_rollouts(
     settings: RolloutSettings,
     learner: Any,
-    advantages: Callable[[list[float | None]], Sequence[float | None]],
+    advantages: Callable[[list[float | None]], Sequence[float | None]] | None,
     loss: Callable[[list[Tensor], list[EpisodeRow]], Any],
 ) -> Iterator[tuple[Step, dict[str, Any]]]:
     """Trains on sampled episodes, and yields each step with its metrics once all the workers have committed it.
@@ -28,19 +30,30 @@ def train_on_rollouts(
         settings: What the recipe's `train` function was given.
         learner: The worker's `shoal.recipes.Learner`.
         advantages: Takes the rewards of one group's episodes, and returns a number for each. A reward is None if it
-            failed or did not apply. An episode whose advantage is None is left out.
+            failed or did not apply. An episode whose advantage is None is left out. Without this function, as
+            when there are no rewards, every advantage is 1.
         loss: Takes the log-probabilities of each row's trained tokens, and the rows, as any recipe's loss does.
     """
     metrics, computed = RolloutMetrics(settings), dict[tuple[int, int], ComputedRow]()
+
+    def is_trainable(episode: Episode) -> bool:
+        is_dropped = episode.truncated and settings.config.drop_truncated
+        return episode.error is None and bool(episode.logprobs) and not is_dropped
+
+    def advantages_of(group: Group, rewards: list[float | None]) -> list[float | None]:
+        """A truncated episode counts in its siblings' advantages, even if it is left out of the loss."""
+        values = [1.0] * len(rewards) if advantages is None else advantages(rewards)
+        return [value if is_trainable(one) else None for one, value in zip(group.episodes, values, strict=True)]
 
     class Source(BatchSource):
         def batch(self, turn: Turn) -> Examples:
             computed.clear()
             started, groups = time.perf_counter(), collector.collect(turn)
             rewards = [total_rewards(group.scores, settings.rewards) for group in groups]
-            by_group = [advantages(group) for group in rewards]
+            by_group = [*map(advantages_of, groups, rewards)]
             staleness = [collector.staleness(turn, group) for group in groups]
-            metrics.sampled(turn, groups, rewards, by_group, staleness, time.perf_counter() - started)
+            metrics.sampled(turn, groups, rewards, by_group, staleness)
+            metrics.timed(groups, time.perf_counter() - started, collector.publish_seconds)
             return make_examples(groups, by_group, settings.config.micro_batch_tokens, keep_zeros=settings.reference)
 
         def computed(self, turn: Turn) -> None:
@@ -65,8 +78,7 @@ def train_on_rollouts(
             computed[row.key] = ComputedRow(len(values), sums, float(gaps.max()), to_keep)
         return result
 
-    with connect(settings.queue) as client:
-        collector = Collector(settings, client, learner)
+    with connect(settings.queue) as client, contextlib.closing(Collector(settings, client, learner)) as collector:
         learner.held_out_metrics = lambda step, _: metrics.take_evaluation(step - 1)
         for step in learner.steps(Source(), observed_loss):
             yield step, {"epoch": step.index // settings.steps_per_epoch + 1, **metrics.committed(step)}

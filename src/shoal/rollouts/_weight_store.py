@@ -1,10 +1,12 @@
 """Weights on their way to samplers. They go through the queue: shared memory on its host, and TCP elsewhere."""
 
+from collections.abc import Callable
+
 import torch
 
 from shoal.errors import StaleMetaError
 from shoal.queue import QueueClient
-from shoal.rollouts._episodes import Sampler, Weights
+from shoal.rollouts._sampler import Weights
 
 _INDEX, _LATEST, _PREFIX = "weights", "latest", "weights-"
 
@@ -29,14 +31,14 @@ class WeightStore:
             if partition.startswith(_PREFIX) and partition != name:
                 client.clear_partition(partition)
 
-    def update(self, sampler: Sampler) -> int:
-        """Loads the latest version into the sampler, unless it has that one. Returns the version."""
+    def update(self, load: Callable[[Weights], None]) -> int:
+        """Calls `load` with the latest version, unless it has had that one. Returns the version."""
         while True:
             latest = self._client.kv_list(_INDEX)[_LATEST]
             try:
                 if latest["name"] != self._loaded:
                     self._loaded = None
-                    sampler.load(self._client.kv_get(str(index), latest["name"]) for index in range(latest["chunks"]))
+                    load(self._client.kv_get(str(index), latest["name"]) for index in range(latest["chunks"]))
             except StaleMetaError:  # a newer one has replaced it
                 continue
             self._loaded = latest["name"]

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from shoal.recipes._run.loss import Row, cross_entropy
     from shoal.recipes._run.publish import Publisher
     from shoal.recipes._run.recipe import Recipe
-    from shoal.recipes._run.same_run import REWARD_CODE, STOP_IDS, data_warnings, export_with
+    from shoal.recipes._run.same_run import CODE, STOP_IDS, data_warnings, export_with
     from shoal.recipes._run.setup import Extras, Setup, data_options
 else:
     __getattr__ = lazy_exports(__name__)

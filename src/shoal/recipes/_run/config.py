@@ -10,7 +10,7 @@ from shoal.errors import ConfigError
 from shoal.recipes._parse_settings import about, check_table, flag, parse_toml, parse_workers, settings_of
 from shoal.recipes._rows_in_memory import as_recorded
 
-Changeable = Literal["reward", "dtype", "warmup-steps"]
+Changeable = Literal["reward", "env", "tool", "dtype", "warmup-steps"]
 """What a checkpoint does not depend on, so that a resume can change it if it is told to."""
 _Droppable = Literal["context-reasoning", "reasoning", "call-text", "tools", "weights", "rows"]
 _ROW_FORMATS = "messages, sharegpt, prompt-completion, question-answer, alpaca or text"
@@ -223,6 +223,13 @@ ALIASES = {
     "epsilon": "clip_low",
     "epsilon_high": "clip_high",
     "num_iterations": "iterations",
+    "environment_factory": "env",
+    "tools": "tool",
+    "max_tool_calling_iterations": "max_turns",
+    "mask_truncated_completions": "drop_truncated",
+    "use_vllm": "sampler",
+    "vllm_server_base_url": "sampler_url",
+    "teacher_model_name_or_path": "teacher",
 }
 
 _Config = TypeVar("_Config", bound=DataConfig)

@@ -20,7 +20,7 @@ def untrained_error(job: Job, history: Sequence[Line]) -> DataError | None:
     if any(map(_had_gradient, history)) or not {row.get("step") for row in history}.issuperset(needed):
         return None
     return DataError(
-        f"No step had a gradient, so nothing was trained and no model was exported. {_cause(history)} "
+        f"No step had a gradient, so nothing was trained and no model was exported. {_cause(job, history)} "
         "Then train again, with a new --out."
     )
 
@@ -31,7 +31,7 @@ def _had_gradient(row: Line) -> bool:
     return own or bool(row.get("swarm_tokens"))
 
 
-def _cause(history: Sequence[Line]) -> str:
+def _cause(job: Job, history: Sequence[Line]) -> str:
     if any(row.get("skipped") and row.get("target_tokens", row.get("weight")) for row in history):
         return (
             "The loss or its gradient was not finite. Check the weights of --model for NaN and infinities, "
@@ -39,12 +39,15 @@ def _cause(history: Sequence[Line]) -> str:
         )
     if not all(row.get("idle_groups") == 1 for row in history):
         return "No trained parameter had any effect on the loss. Check --model, and what `shoal data` shows as trained."
+    if job.config.drop_truncated and all(row["truncated"] == 1 for row in history):
+        return "--drop-truncated left out every completion. Raise --max-new-tokens, or leave that flag out."
     if failed := sum(row["failed"] for row in history):
         return (
-            f"Rewards failed on {failed:,} of the completions, and the others of each prompt had equal rewards or "
-            "none. Fix the reward: its errors are in samples/ and logs/."
+            f"{'Episodes or rewards' if job.config.env or job.config.tool else 'Rewards'} failed on {failed:,} of the "
+            "completions, and the others of each prompt had equal rewards or none. Fix the errors, which are in "
+            "samples/ and logs/."
         )
-    if all(row["reward"] is None or math.isnan(row["reward"]) for row in history):  # A stored NaN is read as None.
+    if all(row.get("reward") is None or math.isnan(row["reward"]) for row in history):  # A stored NaN is read as None.
         return (
             "Every reward gave None for every completion. Make a --reward return a number for the rows that it can "
             "score, and check the columns that it reads."

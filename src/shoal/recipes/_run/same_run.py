@@ -35,8 +35,12 @@ from shoal.recipes._run.publish import holds_step
 from shoal.recipes._run.recipe import Recipe, settings_of_loss
 from shoal.recipes._run.setup import Setup
 
-REWARD_CODE, STOP_IDS = "reward_code", "stop_ids"
-_LABELS = {REWARD_CODE: "the code of --reward", STOP_IDS: "the list of tokens that end a completion of --model"}
+STOP_IDS = "stop_ids"
+CODE = "_code"
+"""Ends the name of the fact about the user's code that a setting names."""
+_LABELS = {STOP_IDS: "the list of tokens that end a completion of --model"}
+# What a run that recorded none of these settings had for them.
+_UNRECORDED = {"top_p": 1.0, "stop": [], "drop_truncated": False, "env": None, "tool": []}
 _EVERY_BYTE = "all:"  # starts a model's fact, unless an earlier version took it from samples of the weights
 _OWN = "own/"  # starts the names of the facts that a user's recipe adds
 _AFRESH = "To start afresh, choose a new --out."
@@ -153,8 +157,8 @@ def check_same_run(
     allowed = {name for name in changes if _changeable_as(name) in given.may_change}
     if stored.auto_dtype and given.dtype == "auto":
         allowed.add("dtype")
-    if (error := directory.before.error) is not None and setup.fixes_error(stored.facts, error):
-        allowed.add(REWARD_CODE)
+    if (error := directory.before.error) is not None:
+        allowed |= setup.mended_facts(stored.facts, error)
     refused = {name: change for name, change in changes.items() if name not in allowed}
     if done > job.steps:
         refused["steps"] = f"it has done {done:,} steps, and is now to do {job.steps:,}"
@@ -200,7 +204,9 @@ def data_warnings(directory: RunDirectory) -> list[str]:
 
 
 def _migrate(stored: RunIdentity, directory: RunDirectory, job: Job, facts: Facts) -> None:
-    """Bring what an earlier version recorded to today's form. What it did not record is not compared."""
+    """Bring what an earlier version recorded to today's form. What cannot be known of it is not compared."""
+    for name in _UNRECORDED.keys() & facts.keys():
+        stored.facts.setdefault(name, Fact(_UNRECORDED[name], str(_UNRECORDED[name])))
     if not stored.weights.startswith(_EVERY_BYTE):
         samples = [sampled_fingerprint(job.model_folder)]
         # The first release sampled model.safetensors even if the config named another file. Without an engine it
@@ -240,12 +246,14 @@ def _advice(directory: RunDirectory) -> list[str]:
 def _label(name: str) -> str:
     if name.startswith(_OWN):
         return f"the recipe's {name.removeprefix(_OWN)}"
+    if name.endswith(CODE):
+        return f"the code of {flag(name.removesuffix(CODE))}"
     return _LABELS.get(name) or flag(name)
 
 
 def _changeable_as(name: str) -> str:
     """What `--may-change` calls a fact."""
-    return "reward" if name == REWARD_CODE else name.replace("_", "-")
+    return name.removesuffix(CODE).replace("_", "-")
 
 
 def _read(directory: RunDirectory) -> RunIdentity:

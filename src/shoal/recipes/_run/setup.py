@@ -107,9 +107,9 @@ class Setup:
         """What else a resume may not change, such as the user's code that the recipe calls."""
         return {}
 
-    def fixes_error(self, before: Facts, error: ErrorStatus) -> bool:
-        """Whether that code differs from the stored facts only where the error that stopped the run asked for it."""
-        return False
+    def mended_facts(self, before: Facts, error: ErrorStatus) -> set[str]:
+        """Which of those differ from the stored facts only where the error that stopped the run asked for it."""
+        return set()
 
     def beside(self, job: Job) -> contextlib.AbstractContextManager[Extras]:
         """Start what must run beside the workers, and stop it when the block ends."""

@@ -18,7 +18,7 @@ _ALIASES = {"samples": "num_samples", "trials": "num_samples", "search": "search
 
 @dataclass(frozen=True, kw_only=True)
 class TuneTable:
-    recipe: Annotated[str | None, about("by default, grpo if there is a reward and otherwise sft")] = None
+    recipe: Annotated[str | None, about("by default, the one that the other settings imply")] = None
     metric: Annotated[str | None, about("a key of metrics.jsonl")] = None
     mode: Annotated[Literal["min", "max"] | None, about("which end is best")] = None
     num_samples: Annotated[int, about("trials for each point of the grid", ge=-1)] = 1
@@ -52,8 +52,9 @@ def read_sweep(path: Path, out: str | None) -> SweepFile:
     for key in table.keys() & settings_of(TuneTable).keys() - of_runs:
         raise ConfigError(f"{path}: {key} is a setting of the sweep. Move it below a line [tune], at the end.")
     options = TuneTable(**check_table(f"{path}, [tune]", own, TuneTable, _ALIASES))
-    has_reward = "reward" in map(str.lower, table)
-    if (recipe := RECIPES.get(options.recipe or ("grpo" if has_reward else "sft"))) is None:
+    keys = set(map(str.lower, table))
+    implied = "distill" if "teacher" in keys else "grpo" if keys & {"reward", "env"} else "sft"
+    if (recipe := RECIPES.get(options.recipe or implied)) is None:
         raise ConfigError(f"{path}, [tune]: recipe must be one of {', '.join(RECIPES)}, not {options.recipe!r}.")
     space = check_table(str(path), table, recipe.config, ALIASES, _domain) | ({"out": out} if out else {})
     if missing := [name for name in ("model", "data", "out") if name not in space]:
@@ -88,7 +89,8 @@ def _domain(setting: Setting, table: dict[str, Any], where: str) -> Any:
 
 
 def _tuning(path: Path, options: TuneTable, space: dict[str, Any]) -> tune.TuneConfig:
-    metric = options.metric or ("eval_" if "eval_data" in space else "") + ("reward" if "reward" in space else "loss")
+    aim = "reward" if space.keys() & {"reward", "env"} and "teacher" not in space else "loss"
+    metric = options.metric or ("eval_" if "eval_data" in space else "") + aim
     usual: Any = {"loss": "min", "reward": "max"}.get(metric.removeprefix("eval_").partition("/")[0])
     if (mode := options.mode or usual) is None:
         raise ConfigError(f'{path}: is a lower or a higher {metric} better? Add mode = "min" or "max" to [tune].')

@@ -13,15 +13,15 @@ from shoal._lm import fingerprint, latest_revision
 from shoal._runs import Fact
 from shoal.errors import ConfigError
 from shoal.recipes._run import export_with
-from shoal.rollouts import parse_rewards, read_code
+from shoal.rollouts import parse_code, parse_rewards, read_code
 from shoal.tune import Options, ResultGrid, ResumeCheck
 
-_FILES = ("model", "data", "eval_data", "reward")
+_FILES = ("model", "data", "eval_data", "reward", "env", "tool", "teacher")
 OPERATIONAL = (
     *("workers", "device", "micro_batch_tokens", "activation_checkpointing", "deterministic", "may_change"),
     *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "report_to", "saved_prompts"),
     *("shard_copies", "max_failures", "heartbeat_timeout", "step_timeout"),
-    *("sampler_rows", "offload", "reward_workers", "reward_timeout"),
+    *("sampler_rows", "offload", "reward_workers", "reward_timeout", "env_timeout"),
 )
 """The settings that say how trials are spread, saved and watched. A sweep resumes with other values for them."""
 
@@ -62,9 +62,15 @@ class Inputs:
         try:
             if setting == "model":
                 return self._model_fact(value)
-            if setting == "reward":
-                code = read_code(specs := [spec.located() for spec in parse_rewards(value)]).fact
-                return Fact([*(spec.portable for spec in specs), *code.value], f"{' '.join(value)}: {code.shown}")
+            if setting == "teacher":
+                folder = model_folder(value, "--teacher")
+                weights = latest_revision(value) if folder is None else fingerprint(folder)
+                return Fact(weights, f"{value} ({'commit' if folder is None else 'weights'} {weights[:8]})")
+            if setting in ("reward", "env", "tool"):
+                texts = [value] if setting == "env" else value
+                given = parse_rewards(texts) if setting == "reward" else [parse_code(setting, one) for one in texts]
+                code = read_code(specs := [spec.located() for spec in given]).fact
+                return Fact([*(spec.portable for spec in specs), *code.value], f"{' '.join(texts)}: {code.shown}")
             content = sum_file(expand(value))
             return Fact(content.xxh3, f"{value} ({content.size:,} bytes, content {content.xxh3[:8]})")
         except (ConfigError, OSError, ValueError):  # A trial that needs it fails, and says why.

@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING
 from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
-    from shoal.rollouts._scoring.calls import Call, RewardContext, pin_sources
-    from shoal.rollouts._scoring.code import read_code
-    from shoal.rollouts._scoring.columns import check_answers, columns_in_use
+    from shoal.rollouts._scoring.calls import Call, RewardContext
+    from shoal.rollouts._scoring.columns import check_answers, columns_in_use, reads_environments
     from shoal.rollouts._scoring.process import RewardProcess
     from shoal.rollouts._scoring.specs import REWARD_KINDS, RewardSpec, parse_rewards
-    from shoal.rollouts._scoring.texts import ReplyDecoder
+    from shoal.rollouts._scoring.texts import ReplyDecoder, with_observation
     from shoal.rollouts._scoring.totals import mean, reported_rewards, total_rewards
 else:
     __getattr__ = lazy_exports(__name__)

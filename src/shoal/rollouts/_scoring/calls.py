@@ -1,31 +1,25 @@
 """Loads a reward, calls it, and checks what it returns."""
 
 import asyncio
-import importlib.machinery
-import importlib.util
 import inspect
 import json
 import math
 import numbers
+import pickle
 import reprlib
-import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from pathlib import Path
-from types import CodeType, ModuleType
 from typing import Any
 
 from shoal import rewards
 from shoal._data import PromptRow, column_key
-from shoal._supervision import unpickled
 from shoal.errors import ConfigError, UsageError
-from shoal.rollouts._scoring.pickled import unwrap
 from shoal.rollouts._scoring.specs import RewardSpec
-from shoal.rollouts._scoring.texts import Reply
+from shoal.rollouts._scoring.texts import Reply, with_observation
+from shoal.rollouts._user_code import ENV, describe_error, load_code, raised_at, unwrap
 
-_RUN_ARGUMENTS = ("completion_ids", "trainer_state", "log_metric", "log_extra")
+_RUN_ARGUMENTS = ("completion_ids", "transcripts", "trainer_state", "log_metric", "log_extra")
 """Arguments that are not columns. A TRL reward is given all of them, and any other reward those that it names."""
 
 
@@ -36,6 +30,7 @@ class RewardContext:
     columns: Sequence[str]  # The names of the data's columns. The first is the prompt's.
     spellings: Mapping[str, str]  # The file's own names for those that it does not spell in lower case.
     trainer_state: Callable[[int], Any]  # Makes transformers' `TrainerState` for a step.
+    has_environment: bool = False  # If so, `environments` is one more argument that the run fills.
 
 
 @dataclass(frozen=True)
@@ -64,25 +59,20 @@ class CallFailed(Exception):
     """The call gave no value for any sample. The message says why."""
 
 
-def pin_sources(sources: Mapping[Path, bytes]) -> None:
-    """From now on, this process and its forks import these files as given, whatever has been saved over them."""
-    loader: Any = importlib.machinery.SourceFileLoader
-    from_disk = loader.get_code
-
-    def get_code(self: importlib.machinery.SourceFileLoader, name: str) -> CodeType:
-        source = sources.get(Path(self.path).absolute())
-        return from_disk(self, name) if source is None else compile(source, self.path, "exec", dont_inherit=True)
-
-    loader.get_code = get_code
-
-
 def load_rewards(specs: Sequence[RewardSpec], context: RewardContext) -> list[Reward]:
-    modules = {file: _import(Path(file)) for file in dict.fromkeys(spec.file for spec in specs) if file}
     runner = asyncio.Runner()  # One event loop serves every call, since a user's client is bound to its loop.
-    return [
-        _built_in(spec) if spec.is_built_in else _UsersReward(_find(spec, modules), spec, context, runner)
-        for spec in specs
-    ]
+
+    def load(spec: RewardSpec) -> Reward:
+        if spec.kind == ENV:
+            if not spec.is_built_in:
+                load_code(spec)  # so that the copies of its instances can be unpickled
+            return lambda call: [RewardValue(reply.environment_reward) for reply in call.replies]
+        if spec.is_built_in:
+            return _built_in(spec)
+        function = load_code(spec)
+        return _UsersReward(rewards.from_trl(function) if spec.for_trl else function, spec, context, runner)
+
+    return [*map(load, specs)]
 
 
 def _built_in(spec: RewardSpec) -> Reward:
@@ -100,38 +90,6 @@ def _built_in(spec: RewardSpec) -> Reward:
     return reward
 
 
-def _import(file: Path) -> ModuleType:
-    """Like a script, the file can import the modules beside it."""
-    sys.path.insert(0, str(file.parent))
-    known = sys.modules.get(name := file.stem)
-    if known is not None and getattr(known, "__file__", None) == str(file):
-        return known
-    spec = importlib.util.spec_from_file_location(name if known is None else f"{name}_{len(sys.modules)}", file)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise ConfigError(f"{_where(error, str(file))}: the reward does not import: {_described(error)}") from error
-    return module
-
-
-def _find(spec: RewardSpec, modules: Mapping[str, ModuleType]) -> Any:
-    if spec.pickled is not None:
-        try:
-            return unpickled(spec.pickled.data)[0]
-        except (Exception, SystemExit) as error:
-            raise ConfigError(
-                f"The reward {spec.name} does not load in a reward worker: {_described(error)}. "
-                "Every node must be able to import the modules that it uses."
-            ) from error
-    module = modules[spec.file or ""]
-    if not callable(function := getattr(module, spec.function, None)):
-        own = [key for key, one in vars(module).items() if getattr(one, "__module__", None) == module.__name__]
-        raise ConfigError(f"{module.__file__} has no function {spec.function}. It defines: {', '.join(own) or 'none'}.")
-    return rewards.from_trl(function) if spec.for_trl else function
-
-
 class _UsersReward:
     def __init__(self, function: Any, spec: RewardSpec, context: RewardContext, runner: asyncio.Runner) -> None:
         self._function, self._name, self._context, self._runner = function, spec.function, context, runner
@@ -145,20 +103,25 @@ class _UsersReward:
 
     def __call__(self, call: Call) -> list[RewardValue]:
         completions, log = [reply.text for reply in call.replies], _Log()
-        values = {"answer": call.row.answer, **call.row.columns, "prompts": call.row.prompt}
+        values = {"answer": call.row.answer, **call.row.columns}
+        of_replies = {
+            "completions": completions,
+            "prompts": [with_observation(call.row.prompt, reply.observation) for reply in call.replies],
+        }
         arguments: dict[str, Any] = {
-            name: list(completions) if key == "completions" else [deepcopy(values.get(key)) for _ in completions]
+            name: [*map(deepcopy, of_replies.get(key) or [values.get(key)] * len(completions))]
             for name, key in self._columns.items()
         }
         makers: dict[str, Callable[[], Any]] = {
             "completion_ids": lambda: [reply.tokens for reply in call.replies],
-            "completion_messages": lambda: [reply.message for reply in call.replies],
+            "transcripts": lambda: [deepcopy(reply.transcript) for reply in call.replies],
+            "environments": lambda: [_rebuilt(reply.environment_state) for reply in call.replies],
             "trainer_state": lambda: self._context.trainer_state(call.step),
             "log_metric": lambda: log.metric,
             "log_extra": lambda: log.extra,
         }
-        arguments |= {name: makers[name]() for name in self._run_arguments}
         try:
+            arguments |= {name: makers[name]() for name in self._run_arguments}
             result = self._function(**arguments)
             if inspect.isawaitable(result):
                 result = self._runner.run(asyncio.wait_for(result, None))  # `run` takes only coroutines
@@ -166,8 +129,8 @@ class _UsersReward:
                 result = [result]
             result = list(result) if isinstance(result, Iterator) else _plain(result)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            where = _where(error, self._file) + self._hint(error, call.row)
-            raise CallFailed(f"raised {_described(error)} ({where})") from error
+            where = raised_at(error, self._file) + self._hint(error, call.row)
+            raise CallFailed(f"raised {describe_error(error)} ({where})") from error
         if not isinstance(result, list | tuple) or len(result) != len(completions):
             found = f"{len(result)} values" if isinstance(result, list | tuple) else reprlib.repr(result)
             raise self._bad_result(f"returned {found} for {len(completions)} completions")
@@ -189,30 +152,33 @@ class _UsersReward:
         """The column for each argument, and the arguments that the run fills. Without `**`, only named ones count."""
         parameters, (prompt, *columns) = inspect.signature(self._function).parameters.values(), self._context.columns
         offered, arguments, run_arguments = ["completions", "prompts", *columns], {}, []
+        of_run = [*_RUN_ARGUMENTS, *(["environments"] if self._context.has_environment else [])]
         for one in parameters:
             key, by_name = column_key(one.name), one.kind != one.POSITIONAL_ONLY
             if one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD):
                 continue
             if by_name and key in (*offered, prompt, "answer"):
                 arguments[one.name] = key
-            elif by_name and one.name in _RUN_ARGUMENTS:
+            elif by_name and one.name in of_run:
                 run_arguments.append(one.name)
             elif one.default is one.empty:
                 raise ConfigError(
                     f"{self._location}: {self._name} needs {one.name!r}, and can be given only these, by name: "
-                    f"{', '.join([*offered, prompt, *_RUN_ARGUMENTS])}."
+                    f"{', '.join([*offered, prompt, *of_run])}."
                 )
         if isinstance(self._function, rewards.TRLReward):  # it passes on only what its function takes
             others = [key for key in self._context.columns if key not in ("prompt", *arguments.values())]
             arguments |= {self._context.spellings.get(key, key): key for key in others}
             arguments |= {"completions": "completions", "prompts": "prompts"}
-            return arguments, [*_RUN_ARGUMENTS, "completion_messages"]
+            return arguments, [name for name in of_run if name not in arguments]
         if any(one.kind is one.VAR_KEYWORD for one in parameters):
             arguments |= {key: key for key in offered if key not in arguments.values()}
         return arguments, run_arguments
 
     def _hint(self, error: BaseException, row: PromptRow) -> str:
-        """Advice for a function that mistakes a text for a list of messages."""
+        """Advice for a function that mistakes a text for a list of messages, or a copy for the environment itself."""
+        if isinstance(error, AttributeError) and "environments" in self._run_arguments:
+            return "; `environments` are copies, without attributes that cannot be pickled or are over 1 MiB"
         if not isinstance(error, TypeError) or "string indices" not in str(error):
             return ""
         if not isinstance(self._function, rewards.TRLReward):
@@ -252,11 +218,12 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _described(error: BaseException) -> str:
-    traceback.print_exception(error)  # whole, in the log
-    return f"{type(error).__name__}: {error}"[:300].encode(errors="backslashreplace").decode()
-
-
-def _where(error: BaseException, file: str) -> str:
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-    return f"{file}, line {lines[-1]}" if lines else file
+def _rebuilt(state: bytes) -> Any:
+    """A copy of an episode's environment. The run takes none if the rewards' code shows that they read none."""
+    if not state:
+        return None
+    kind, attributes = pickle.loads(state)
+    copy = object.__new__(kind)
+    for name, value in attributes.items():
+        object.__setattr__(copy, name, pickle.loads(value))
+    return copy

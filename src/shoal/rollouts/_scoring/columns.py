@@ -10,8 +10,8 @@ from shoal import rewards
 from shoal._base import counted
 from shoal._data import ANSWER_COLUMNS, PromptRow, Prompts, column_key
 from shoal.errors import DataError
-from shoal.rollouts._scoring.pickled import SEE_EVERY_VARIABLE
 from shoal.rollouts._scoring.specs import RewardSpec
+from shoal.rollouts._user_code import ENV, SEE_EVERY_VARIABLE
 
 _log = logging.getLogger("shoal")
 
@@ -64,6 +64,12 @@ def columns_in_use(specs: Sequence[RewardSpec]) -> frozenset[str] | None:
                 return None
             names |= read
     return frozenset(map(column_key, names))
+
+
+def reads_environments(specs: Sequence[RewardSpec]) -> bool:
+    """Whether any of the rewards may read the argument `environments`."""
+    names = columns_in_use([spec for spec in specs if spec.kind != ENV])
+    return names is None or "environments" in names
 
 
 def _definition(module: ast.Module, name: str) -> ast.FunctionDef | ast.AsyncFunctionDef | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from shoal._base import this_process
+from shoal._base import kill_tree, this_process
 from shoal.errors import ConfigError
 from shoal.rollouts._episodes import Score
 from shoal.rollouts._scoring.calls import Call, CallFailed, RewardContext, RewardValue, load_rewards
@@ -59,11 +59,8 @@ class RewardProcess:
         return [self._call_with_retries(reward, replace(call, replies=[one]), attempts=1)[0] for one in call.replies]
 
     def close(self) -> None:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for process in psutil.Process(self._child.pid).children(recursive=True) if self._child.is_alive() else ():
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-        self._child.kill()
+        if self._child.is_alive():
+            kill_tree(psutil.Process(self._child.pid))
         self._child.join()
         self._pipe.close()
 

@@ -7,72 +7,38 @@ import numbers
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from shoal import rewards
-from shoal._base import absolute, require
+from shoal._base import require
 from shoal.errors import ConfigError
-from shoal.rollouts._scoring.pickled import PickledReward, name_of, pickle_reward
+from shoal.rollouts._user_code import OBJECT, CodeSpec, name_of, pickle_code, refuse_object_text
 
 REWARD_KINDS = "exact, number, math, regex:PATTERN, FILE.py:FUNCTION or trl:FILE.py:FUNCTION"
 _WITH_ANSWERS = ("exact", "number", "math")
 _OTHER_NAMES = {"exact_match": "exact", "accuracy": "number", "gsm8k": "number", "final_number": "number"}
 _OTHER_NAMES |= {"math_verify": "math"}
-_MAX_FILE_BYTES = 16 << 20
-_OBJECT = "python:"
 
 
-@dataclass(frozen=True)
-class RewardSpec:
-    """One reward of a run."""
+@dataclass(frozen=True, kw_only=True)
+class RewardSpec(CodeSpec):
+    """One reward of a run. Its name is unique within the run. If its `kind` is `ENV`, it is the environment's own."""
 
-    name: str  # What metrics call it. It is unique within the run.
-    function: str  # The name of a built-in reward, of a function in `file`, or of the object in `pickled`.
-    weight: float
-    file: str | None = None
+    kind: str = "reward"
+    weight: float = 1.0
     pattern: str | None = None
     for_trl: bool = False  # Whether the function in `file` was written for TRL.
-    pickled: PickledReward | None = None
 
     def __str__(self) -> str:
         parts = (self.file, self.function, self.pattern)
-        prefix = _OBJECT if self.pickled else "trl:" if self.for_trl else ""
+        prefix = OBJECT if self.pickled else "trl:" if self.for_trl else ""
         text = prefix + ":".join(part for part in parts if part is not None)
         return text if self.weight == 1 and "@" not in text else f"{text}@{self.weight!r}"
 
-    @property
-    def setting(self) -> "str | RewardSpec":
-        """What a config holds for it: its text, unless it is an object, which no text can stand for."""
-        return self if self.pickled else str(self)
-
-    @property
-    def portable(self) -> str:
-        """Its text without its file, which may move. `read_code` covers what is in the file."""
-        return str(replace(self, file=None))
-
-    @property
-    def is_built_in(self) -> bool:
-        return self.file is None and self.pickled is None
-
-    def located(self) -> "RewardSpec":
-        """A copy with its file's absolute path. The file is checked by compiling it, and is not run."""
-        if self.file is None:
-            if self.is_built_in and self.function == "math":
-                require("math_verify", "math")
-            return self
-        try:
-            with Path(path := absolute(self.file)).open("rb") as file:
-                source = file.read(_MAX_FILE_BYTES + 1)
-            if len(source) > _MAX_FILE_BYTES:
-                raise ConfigError(f"--reward {self.file} is over the limit of 16 MiB. Keep its data in another file.")
-            compile(source, path, "exec", dont_inherit=True)
-        except OSError as error:
-            raise ConfigError(f"Cannot read --reward {self.file}: {error.strerror}.") from None
-        except (SyntaxError, ValueError) as error:
-            line, why = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
-            raise ConfigError(f"{path}, line {line}: the reward is not Python in UTF-8: {why}.") from None
-        return replace(self, file=path)
+    def located(self) -> Self:
+        if self.is_built_in and self.function == "math":
+            require("math_verify", "math")
+        return super().located()
 
 
 def parse_rewards(entries: Sequence[Any]) -> list[RewardSpec]:
@@ -100,7 +66,7 @@ def _parse(entry: Any) -> RewardSpec:
         )
     name = name_of(entry)
     is_built_in = name in _WITH_ANSWERS and entry is getattr(rewards, name)
-    return RewardSpec(name, name, 1.0, pickled=None if is_built_in else pickle_reward(entry))
+    return RewardSpec(name=name, function=name, pickled=None if is_built_in else pickle_code("reward", entry))
 
 
 def _parse_text(text: str) -> RewardSpec:
@@ -109,22 +75,17 @@ def _parse_text(text: str) -> RewardSpec:
     if not math.isfinite(weight):
         raise ConfigError(f"--reward {text}: the weight must be a finite number.")
     if body in _WITH_ANSWERS:
-        return RewardSpec(body, body, weight)
+        return RewardSpec(name=body, function=body, weight=weight)
     if body.startswith("regex:") and (pattern := body.removeprefix("regex:")):
         try:
             re.compile(pattern)
         except (re.error, OverflowError, RecursionError) as error:
             raise ConfigError(f"--reward {text}: the regular expression is not valid: {error}.") from None
-        return RewardSpec("regex", "regex", weight, pattern=pattern)
+        return RewardSpec(name="regex", function="regex", weight=weight, pattern=pattern)
     file, _, function = body.removeprefix("trl:").rpartition(":")
     if file.endswith(".py") and function.isidentifier():
-        return RewardSpec(function, function, weight, file, for_trl=body.startswith("trl:"))
-    if body.startswith(_OBJECT):
-        raise ConfigError(
-            f"--reward {text} stands for an object that was given from Python, and the run does not store it. "
-            "To resume the run, repeat that call. Or save the function in a file, and give every reward again, as in "
-            "`--reward FILE.py:FUNCTION --may-change reward`."
-        )
+        return RewardSpec(name=function, function=function, weight=weight, file=file, for_trl=body.startswith("trl:"))
+    refuse_object_text("reward", text)
     if ".py" in body or body.startswith("trl:"):
         example = "trl:" * body.startswith("trl:") + "rewards.py:correct"
         raise ConfigError(f"--reward {text} must name a function and its file, as in {example} or {example}@0.5.")

@@ -1,4 +1,4 @@
-"""A reward that is given as an object: pickles it, and hashes its code and captured values for a resume to compare."""
+"""Code that is given as an object: pickles it, and hashes its code and captured values for a resume to compare."""
 
 import dis
 import functools
@@ -21,7 +21,7 @@ _CACHED = type(functools.cache(len))
 
 
 @dataclass(frozen=True)
-class PickledReward:
+class PickledCode:
     """Two are equal if their code and captured values are, although the bytes of their pickles may differ."""
 
     data: bytes = field(repr=False, compare=False)
@@ -31,7 +31,7 @@ class PickledReward:
     columns: frozenset[str] | None  # The names of the arguments that it can read, or None if it may read any.
 
 
-def pickle_reward(reward: Any) -> PickledReward:
+def pickle_code(kind: str, code: Any) -> PickledCode:
     functions: dict[str, list[Any]] = {}  # those whose code is in the pickle, each with the globals that it uses
     modules: set[str] = set()
 
@@ -52,18 +52,18 @@ def pickle_reward(reward: Any) -> PickledReward:
                 functions.setdefault(value.__name__, []).append([value, used])
             return reduced
 
-    data = pickled(f"reward {name_of(reward)}", (reward, None), Recorder)
-    facts = facts_of_config({"reward": reward, "functions": functions})
+    data = pickled(f"{kind} {name_of(code)}", (code, None), Recorder)
+    facts = facts_of_config({kind: code, "functions": functions})
     digest = xxhash.xxh3_128_hexdigest(repr([(key, fact.value) for key, fact in facts.items()]).encode())
     python = max(fact.python for fact in facts.values())
-    return PickledReward(data, digest, python, tuple(sorted(modules)), _columns(reward))
+    return PickledCode(data, digest, python, tuple(sorted(modules)), _columns(code) if kind == "reward" else None)
 
 
-def name_of(reward: Any) -> str:
+def name_of(code: Any) -> str:
     """The name of its function, or else of its class. `<lambda>` becomes `lambda`."""
-    while isinstance(reward, functools.partial) and not hasattr(reward, "__name__"):
-        reward = reward.func
-    return re.sub(r"\W", "", str(getattr(reward, "__name__", ""))) or type(reward).__name__
+    while isinstance(code, functools.partial) and not hasattr(code, "__name__"):
+        code = code.func
+    return re.sub(r"\W", "", str(getattr(code, "__name__", ""))) or type(code).__name__
 
 
 def unwrap(reward: Any) -> tuple[CodeType | None, set[str]]:

@@ -1,4 +1,4 @@
-"""Reads the code of the rewards without running it, and tells whether it has changed."""
+"""Reads the user's code without running it, and tells whether it has changed."""
 
 import ast
 import itertools
@@ -14,34 +14,34 @@ import xxhash
 
 from shoal._runs import ErrorStatus, Fact, is_installed
 from shoal.errors import ConfigError
-from shoal.rollouts._scoring.specs import RewardSpec
+from shoal.rollouts._user_code.spec import CodeSpec
 
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 @dataclass(frozen=True)
-class RewardCode:
-    """The code of the user's rewards, and of the user's own modules that they import."""
+class UserCode:
+    """The code that one setting names, and that of the user's own modules which it imports."""
 
-    specs: list[RewardSpec]  # The rewards that are not built in.
+    specs: list[CodeSpec]  # Without the built-in rewards.
     fact: Fact  # For each of them, the hashes of its modules by name. Its own file, or object, has the empty name.
     sources: dict[Path, bytes]  # The files as they were read. Every process of the run imports these.
 
     def fixes_error(self, before: Fact, error: ErrorStatus) -> bool:
-        """Whether the error blames a reward, and all that has changed since is in that reward's code."""
+        """Whether the error blames one of them, and all that has changed since is in that one's code."""
         if len(before.value) != len(self.specs):
             return False
         changed, of_blamed = set[tuple[str, str]](), set[tuple[str, str]]()
         for spec, old, new in zip(self.specs, before.value, self.fact.value, strict=True):
             changed |= old.items() ^ new.items()
             name = Path(spec.file).name if spec.file else spec.name
-            is_the_same_reward = f", {name} (" in f", {before.shown}"
-            if is_the_same_reward and _blames(error, spec, name):
+            is_the_same_one = f", {name} (" in f", {before.shown}"
+            if is_the_same_one and _blames(error, spec, name):
                 of_blamed |= old.items() | new.items()
         return changed <= of_blamed
 
 
-def read_code(specs: Sequence[RewardSpec]) -> RewardCode:
+def read_code(specs: Sequence[CodeSpec]) -> UserCode:
     own = [spec for spec in specs if not spec.is_built_in]
     folders = [Path(folder).absolute() for folder in sys.path if not _has_libraries(folder)] if own else []
     hashes, shown, sources, python = [], dict[object, str](), dict[Path, bytes](), ""
@@ -49,26 +49,29 @@ def read_code(specs: Sequence[RewardSpec]) -> RewardCode:
         digests = {}
         if (pickled := spec.pickled) is None:
             file = Path(spec.file or "")
-            modules = _modules([("", file)], [file.parent, *folders], sources)
+            modules = _modules([("", file)], [file.parent, *folders], sources, spec.kind)
         else:
-            modules = _modules([one for name in pickled.modules for one in _sources(name, folders)], folders, sources)
+            roots = [one for name in pickled.modules for one in _sources(name, folders)]
+            modules = _modules(roots, folders, sources, spec.kind)
             digests[""], python = pickled.digest, pickled.python or python
             shown[spec.name] = f"{spec.name} (code and captured values {pickled.digest[:8]})"
         hashes.append(digests | {name: digest for name, (_, digest) in modules.items()})
         shown |= {path: f"{path.name} (code {digest[:8]})" for path, digest in modules.values()}
-    return RewardCode(own, Fact(hashes, ", ".join(shown.values()) or "built in", python), sources)
+    return UserCode(own, Fact(hashes, ", ".join(shown.values()) or "built in", python), sources)
 
 
-def _blames(error: ErrorStatus, spec: RewardSpec, file_name: str) -> bool:
-    """Whether the error told the user to mend this reward, and to give the same command."""
+def _blames(error: ErrorStatus, spec: CodeSpec, file_name: str) -> bool:
+    """Whether the error told the user to mend this code, and to give the same command."""
     if error.type == "ConfigError":  # It does not import, or takes or returns the wrong things.
-        mentions = rf"/{re.escape(file_name)}\b|line \d+: {spec.function} |The reward {spec.name} does not load"
+        mentions = rf"/{re.escape(file_name)}\b|line \d+: {spec.function} |The {spec.noun} {spec.name}\b"
         return bool(re.search(mentions, error.message))
+    if spec.kind != "reward":
+        return error.message.startswith("Episodes failed")
     return bool(re.match(rf"Rewards failed .*?(Most often,|--eval-data:) {spec.name} ", error.message))
 
 
 def _modules(
-    roots: list[tuple[str, Path]], folders: list[Path], sources: dict[Path, bytes]
+    roots: list[tuple[str, Path]], folders: list[Path], sources: dict[Path, bytes], kind: str
 ) -> dict[str, tuple[Path, str]]:
     """By name, the path and hash of these modules and of all that they import from `folders`. It adds to `sources`."""
     found: dict[str, tuple[Path, str]] = {}
@@ -80,10 +83,11 @@ def _modules(
         try:
             source = sources.setdefault(path, path.read_bytes())
             tree = ast.parse(source)
-            # A docstring is no code, unless the program reads it, as it may for a prompt.
-            code = repr(_as_lists(tree, keep_docstrings=b"__doc__" in source or b"getdoc" in source))
+            # A docstring is no code, unless the program reads it, as it may for a prompt. The model reads a tool's.
+            is_read = kind != "reward" or b"__doc__" in source or b"getdoc" in source
+            code = repr(_as_lists(tree, keep_docstrings=is_read))
         except OSError as error:
-            raise ConfigError(f"Cannot read {path}, which --reward needs: {error.strerror}.") from None
+            raise ConfigError(f"Cannot read {path}, which --{kind} needs: {error.strerror}.") from None
         except (SyntaxError, ValueError, RecursionError):  # Importing it tells of that, if it is ever imported.
             tree, code = ast.Module([], []), repr(source)
         found[name] = path, xxhash.xxh3_128_hexdigest(code.encode())
