@@ -2,9 +2,10 @@ import json
 
 import pytest
 
+from shoal._base import encode_value
 from shoal._data.options import DataOptions
 from shoal._data.prompt_rows import PromptRow, inspect_prompts, prepare_prompts
-from shoal.errors import DataError
+from shoal.errors import ConfigError, DataError
 from tests.data.tokenizers import family_tokenizer, real_tokenizer
 
 USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "4"}
@@ -12,12 +13,17 @@ USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content
 
 @pytest.fixture
 def read(tmp_path):
-    def read(*rows, family="chatml", **options):
+    def read(*rows, family="chatml", dialogue=None, **options):
         (path := tmp_path / "data").write_text(
             "\n".join(row if isinstance(row, str) else json.dumps(row) for row in rows)
         )
         return prepare_prompts(
-            path, family_tokenizer(family), DataOptions(**options), tmp_path / "cache", lambda _: None
+            path,
+            family_tokenizer(family),
+            DataOptions(**options),
+            tmp_path / "cache",
+            lambda _: None,
+            dialogue=dialogue,
         )
 
     return read
@@ -88,3 +94,68 @@ def test_with_tools_sampling_also_stops_after_a_call(tmp_path):
     (path := tmp_path / "data").write_text(json.dumps({"prompt": [USER], "tools": [{"name": "f"}]}))
     summary, _ = inspect_prompts(path, tokenizer := real_tokenizer("gptoss"), DataOptions(), 0)
     assert tokenizer.convert_ids_to_tokens(summary.stop_ids) == ["<|return|>", "<|call|>"]
+
+
+def test_a_dialogue_with_tools_stops_after_a_call_and_needs_a_template_that_has_them(tmp_path, read):
+    (path := tmp_path / "data").write_text(json.dumps({"prompt": "Hi"}))
+    summary, _ = inspect_prompts(path, tokenizer := real_tokenizer("gptoss"), DataOptions(), 0, "tools")
+    assert tokenizer.convert_ids_to_tokens(summary.stop_ids) == ["<|return|>", "<|call|>"]
+    assert len(read({"prompt": "Hi"}, family="headers", dialogue="text")) == 1
+    with pytest.raises(ConfigError, match="cannot be given tools"):
+        read({"prompt": "Hi"}, family="headers", dialogue="tools")
+
+
+def test_only_the_rows_of_a_dialogue_store_their_conversation(read):
+    plain, kept = read({"prompt": "Hi"}), read({"prompt": "Hi"}, dialogue="text")
+    assert plain.row(0) == encode_value(["Hi", None, {"prompt": "Hi"}])
+    assert PromptRow.decode(kept.row(0)).dialogue and plain.tokens(0) == kept.tokens(0)
+
+
+def _rendered(text):
+    return family_tokenizer("chatml").apply_chat_template(
+        [{"role": "user", "content": text}], add_generation_prompt=True, return_dict=False
+    )
+
+
+@pytest.mark.parametrize("row", [{"prompt": ""}, {"prompt": None}, {"prompt": []}, {"messages": []}])
+def test_a_dialogue_keeps_a_row_whose_prompt_is_empty(read, row):
+    prompts = read(row, dialogue="text")
+    assert prompts.tokens(0) == _rendered("") and not prompts.summary.warnings()
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "answer"),
+    [
+        ([{}], {}, None),
+        ([{"promt": "Hi", "answer": 4}], {}, "4"),
+        (["seed,target", "1,4"], {}, "4"),
+        (["seed", "1"], {}, None),
+        ([{"segments": 3, "chosen": "a", "context": "secret", "weight": 0, "history": [["a", "b"]]}], {}, None),
+        ([{"input": "secret", "gold": 4}], {"ignore_column": ("input",), "completion_column": "gold"}, "4"),
+    ],
+)
+def test_a_dialogue_needs_no_prompt_column_and_warns_that_there_is_none(read, rows, options, answer):
+    prompts = read(*rows, dialogue="text", **options)
+    [warning], row = prompts.summary.warnings(), PromptRow.decode(prompts.row(0))
+    assert (prompts.tokens(0), row.prompt, row.answer) == (_rendered(""), "", answer)
+    assert "Found no prompt in 1 row" in warning and "--prompt-column" in warning and "prompt" not in row.columns
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        ([{"seed": 1}], {"prompt_column": "ask"}, "needs 'ask'"),
+        ([{"seed": 1}, {"prompt": "Hi"}], {}, "line 2: the row has a prompt"),
+        ([{"data": [{"prompt": "Hi"}]}], {}, "save that array alone"),
+    ],
+)
+def test_a_file_that_has_prompts_is_not_taken_for_one_without(read, rows, options, message):
+    with pytest.raises(DataError, match=message):
+        read(*rows, dialogue="text", **options)
+
+
+def test_a_dialogue_leaves_the_environments_columns_alone(read):
+    row = {"prompt": "Hi", "image": "python:3", "options": ["x"], "history": [[0, 1]], "system": {"a": 1}, "tools": "{"}
+    prompts = read(row, dialogue="text")
+    assert prompts.tokens(0) == _rendered("Hi") and not prompts.summary.warnings()
+    assert PromptRow.decode(prompts.row(0)).columns == row

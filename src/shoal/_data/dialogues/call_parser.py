@@ -55,6 +55,8 @@ class CallParser:
         if not opening:  # With nothing to mark it, a call must open the reply, and must not be just any JSON.
             self.beginning = r'\A\s*+(?:<\|\w+\|>\s*+)?(?=\{(?s:.*?)"(?:parameters|arguments)"\s*+:)'
             closing, separator = r"(?![\s;,]*+\{)", "[;,]?"
+        elif not re.search(r"\w", opening):  # Nor is a bracket enough to mark one, as in [add(a=1)].
+            self.beginning = rf"\A\s*+{self.beginning}(?=\s*+{NAME.pattern}[({{])"
         self._opening = re.compile(_loose(opening[len(self._first_tag) :]))
         self._closing, self._separator = re.compile(closing), re.compile(separator)
         self._opening_text, self._closing_text = " ".join(opening.split()), " ".join(text[end:].split())

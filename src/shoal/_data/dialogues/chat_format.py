@@ -17,6 +17,8 @@ from shoal._data.segment_tokenizer import Segment, SegmentTokenizer
 from shoal.errors import ConfigError, DataError
 
 _PROMPTS_KEPT = 64
+# What follows a reply can depend on earlier turns, but some templates take most of a second for hundreds of them.
+_MESSAGES_RENDERED = 64
 _CALL_ID = re.compile("[A-Za-z0-9]{9}")  # See `call_id`.
 _UNPARSED = "error"  # Some templates name the tool in a result, also where the call gave no name.
 
@@ -147,7 +149,9 @@ class Dialogue:
             following = continuation(template, self._history, calls, turns)
         except CannotRenderError as error:
             raise DataError(f"The episode cannot go on, since the model's chat template {error}.") from None
-        self._history, self._rendered = following.history, following.whole
+        self._rendered = following.whole
+        if len(self.messages) <= _MESSAGES_RENDERED:
+            self._history = following.history
         written, last = (chat.reader.decode(self._last_tokens[start:]) for start in (0, -1))
         text = following.after(written, last.strip(), (template.stop, template.call_stop))
         return chat.tokenize(text, last or " ", limit)

@@ -12,6 +12,7 @@ from shoal._data.dialogues.call_values import Cursor, MalformedCallError
 from shoal._data.parsing import Conversation, ToolCall, Turn, call_id, paragraphs, tracer
 
 _MOST_CALLS = 128
+_LONG_SPACE = re.compile(r"(?<!\s)\s{256}")
 _ANSWER, _THOUGHT = tracer(1000), tracer(1001)
 _TRIAL_TYPES = {"a": "string", "b": "string", "c": "integer", "d": "boolean", "e": "array"}
 TRIAL_TOOL = {
@@ -66,7 +67,8 @@ class ReplyReader:
         opening = self._opening if prompt.rstrip().endswith(self._opening) else ""
         body = written.removesuffix(self._template.stop).removesuffix(self._template.call_stop)
         reply = self._split(opening + begun + body, _parameters(tools))
-        if self._uses_response_template:
+        # Response templates make up arguments for a call that is cut short, and some are slow on long whitespace.
+        if self._uses_response_template and not reply.malformed and not (self._parser and _LONG_SPACE.search(body)):
             reply = self._by_response_template(begun + written, prompt, tools, reply)
         if len(reply.calls) > _MOST_CALLS:
             reply = Reply(text, malformed=f"A turn may make at most {_MOST_CALLS} tool calls.")
@@ -133,13 +135,13 @@ class ReplyReader:
         return Reply(content, paragraphs(*thoughts), calls, malformed)
 
     def _by_response_template(self, text: str, prompt: str, tools: Sequence[dict[str, Any]], learnt: Reply) -> Reply:
-        """A response template may pass over a broken call. The `learnt` reading of the reply tells of those."""
+        """Where the response template fails or finds no call, the `learnt` reading of the reply stands."""
         try:
             message = self._tokenizer.parse_response(text, prefix=prompt, tools=list(tools))
             functions = [(call.get("function", call), call.get("id")) for call in message.get("tool_calls") or ()]
             calls = [checked_call(one.get("name"), one.get("arguments"), id_) for one, id_ in functions]
         except Exception as error:  # A response template is a program, and can raise anything.
-            if self._parser and not learnt.calls:
+            if self._parser:
                 return learnt
             problem = error if isinstance(error, MalformedCallError) else "it does not have the format of a call"
             return Reply(learnt.content, learnt.reasoning, malformed=_sentence(problem))
