@@ -11,8 +11,10 @@ import time
 from pathlib import Path
 
 from benchmarks import (
+    agent,
     calm_cost,
     churn,
+    distill,
     faults,
     fsdp,
     grpo,
@@ -44,6 +46,8 @@ EXPERIMENTS = {
     "throughput": throughput.experiment,
     "sft": sft.experiment,
     "grpo": grpo.experiment,
+    "agent": agent.experiment,
+    "distill": distill.experiment,
     "queue": queue.experiment,
     "fsdp": fsdp.experiment,
     "tune": tuning.against_ray,
@@ -52,13 +56,14 @@ EXPERIMENTS = {
     "swarm": swarm.experiment,
 }
 ON_GSM8K = {"sft": sft.MODEL, "grpo": sft.MODEL, "churn-sft": sft.MODEL, "swarm": swarm.MODEL, "data": swarm.MODEL}
-MODELS = ON_GSM8K | {"resume": sft.MODEL}
+ON_GSM8K |= {"distill": sft.MODEL}
+MODELS = [*ON_GSM8K.items(), ("resume", sft.MODEL), ("agent", sft.MODEL), ("distill", distill.TEACHER)]
 
 
 def main() -> int:
     arguments = _parse_arguments()
     if not isolation.is_isolated():
-        for model in {MODELS[name] for name in arguments.names if name in MODELS}:
+        for model in {model for name, model in MODELS if name in arguments.names}:
             sft.download_model(model)
         isolation.restart_isolated()
     # Unwinding kills the trial in progress.

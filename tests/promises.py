@@ -23,6 +23,7 @@ SECTIONS = {
         "queue/test_faults.py",
         "queue/test_loader.py",
         "grpo/test_faults.py::test_killing_a_sampler_a_reward_worker_a_worker_and_the_driver_changes_no_bit",
+        "grpo/test_agents.py::test_killing_environments_a_sampler_and_a_worker_changes_no_bit",
         "grpo/test_faults.py::test_after_a_replay_no_sample_is_from_weights_that_are_gone_or_too_old",
         "grpo/test_faults.py::test_stages_are_resized_and_a_frozen_one_is_replaced",
         "grpo/test_faults.py::test_a_worker_above_the_minimum_makes_room_for_the_only_sampler",

@@ -28,6 +28,9 @@ PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("doc
 # What is run by a test in another file. All else but `text`, which is a picture or a synopsis, is run here.
 ELSEWHERE = {
     ("README", "python"): (2, "train/test_trainer.py"),  # the first is run here
+    ("agents", "python"): (2, "grpo/test_agents.py"),
+    ("agents", "sh"): (2, "grpo/test_agents.py"),
+    ("distillation", "sh"): (1, "grpo/test_distill.py"),
     ("command", "toml"): (1, "cli/test_settings.py"),
     ("engines", "python"): (3, "engine/test_real_use.py"),
     ("migrating", "python"): (3, "cluster/test_ray.py"),
@@ -48,7 +51,7 @@ HERE = {
     **{("elastic-loop", "python"): 2, ("guarantees", "python"): 1, ("own-recipe", "python"): 2, ("gpus", "sh"): 1},
     **{("command", "sh"): 1, ("run-directory", "python"): 1},
 }
-EXAMPLES = {"demo.py", "digits.py", "gsm8k.toml", "noisy_labels.py", "sweep.toml", "three_stages.py"}
+EXAMPLES = {"calculator.py", "demo.py", "digits.py", "gsm8k.toml", "noisy_labels.py", "sweep.toml", "three_stages.py"}
 
 
 def fenced(page):

@@ -16,7 +16,7 @@ import torch
 from transformers import AutoTokenizer
 
 from shoal import recipes
-from shoal.errors import ConfigError, DataError
+from shoal.errors import ConfigError, TrainingFailedError
 from shoal.recipes import GRPOSetup
 from tests.cli.conftest import metrics
 from tests.cli.reference import load
@@ -150,6 +150,25 @@ def test_an_environment_a_tool_and_a_reward_written_for_trl_run_unchanged(
     assert [key for key in [*line, *rows[0]] if f"`{key.partition('/')[0]}`" not in manuals] == []
 
 
+def test_the_manuals_agents_run(shoal, tool_user, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/agents.md").read_text()
+    for code in re.findall("```python\n(.*?)```", page, re.S):
+        (tmp_path / re.match(r"# (\w+\.py)", code)[1]).write_text(code)
+    (tmp_path / "games.jsonl").write_text(re.search(r"`(\{.*secret.*\})`", page)[1])
+    (tmp_path / "sums.jsonl").write_text(json.dumps({"prompt": "6 * 7?", "answer": 42}))
+    scripts = [
+        [["5", "Eight", "8", "7"], ["1"] * 4],
+        [[call("multiply", a=6, b=7), call("note", text="42"), "42"], ["4"]],
+    ]
+    for command, script in zip(re.findall("```sh\nshoal (.*)\n```", page), scripts, strict=True):
+        with monkeypatch.context() as patch:
+            follow_script(patch, *script)
+            shoal(*command.split(), "--model", tool_user, "--group-size", 2, "--device", "cpu", "--reward-workers", 1)
+    assert [row["reward"] for run in ("guess", "tools") for row in samples(f"runs/{run}")[0]] == [0.9, 0, 1.1, 0]
+    assert samples("runs/guess")[0][0]["prompt"] == "Guess my number.\n\nIt is between 1 and 9."
+
+
 def test_failed_episodes_are_counted_and_if_most_fail_the_run_stops_until_the_code_is_mended(agent, tmp_path):
     def write(condition, remark=""):
         (tmp_path / "e.py").write_text(
@@ -159,7 +178,7 @@ def test_failed_episodes_are_counted_and_if_most_fail_the_run_stops_until_the_co
 
     run, words = tmp_path / "run", ["--env", f"{tmp_path}/e.py:E", "--steps", 3, "--group-size", 8]
     write("random.random() < 0.1")
-    error = agent(*words, "--batch-size", 8, expect=1).err
+    error = agent(*words, "--batch-size", 8, expect=2).err
     assert re.search(r"Episodes failed on most samples.*E.step raised AssertionError: No luck. \(.*e.py, line 5", error)
     write("random.random() < 0.8")
     assert "An episode failed: E.step raised" in agent(*words, "--batch-size", 8).err
@@ -173,7 +192,9 @@ def test_a_tool_that_rejects_most_episodes_calls_stops_the_run(tool_user, data, 
     follow_script(monkeypatch, *[[call("broken", a=1), word] for word in "ab"])
     tool = in_a_notebook("broken", 'def broken(a: int):\n  """Fails.\n\n  Args:\n    a: Any.\n  """\n  int("x")')
     given = {"reward": "regex:a", "steps": 1, "group_size": 2, "reward_workers": 1, "device": "cpu"}
-    with pytest.raises(DataError, match=r"Most often, broken raised ValueError: invalid literal.*can return a text"):
+    with pytest.raises(
+        TrainingFailedError, match=r"Most often, broken raised ValueError: invalid literal.*can return a text"
+    ):
         recipes.grpo(model=tool_user, data=data, out=tmp_path / "run", tool=tool, **given)
 
 

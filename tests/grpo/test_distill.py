@@ -1,6 +1,7 @@
 """`shoal distill`: its loss, whole runs, and the teachers that it refuses."""
 
 import copy
+import re
 import signal
 
 import numpy as np
@@ -9,7 +10,10 @@ import torch
 from transformers import AutoTokenizer
 
 from shoal import recipes
+from shoal.recipes import GRPOConfig
+from shoal.recipes._distill import DistillConfig
 from shoal.recipes._distill.recipe import distill_loss
+from shoal.recipes._parse_settings import settings_of
 from shoal.rollouts import Episode, EpisodeRow
 from tests.cli.conftest import metrics, tiny_folder, write_sums
 from tests.cli.reference import load
@@ -20,7 +24,7 @@ from tests.grpo.conftest import STOPS, samples
 from tests.grpo.scripted import GAMES
 from tests.grpo.test_faults import pids
 from tests.grpo.test_training import complete
-from tests.support import events, read_lines, send
+from tests.support import ROOT, events, read_lines, send
 
 
 @pytest.fixture(scope="module")
@@ -113,6 +117,19 @@ def test_a_teacher_with_another_vocabulary_is_refused(distill, tmp_path, change,
     tokenizer.save_pretrained(tmp_path / "other")
     message = message.replace("302", str(size)).replace("301", str(size - 1))
     assert message in distill("--teacher", tmp_path / "other", expect=2).err and not metrics(tmp_path / "run", "step")
+
+
+def test_the_manuals_command(shoal, policy, teacher, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("train", "test"):
+        write_sums(tmp_path / f"{name}.jsonl", 4)
+    page = (ROOT / "docs/distillation.md").read_text()
+    words = re.search("```sh\nshoal (.*?)```", page, re.S)[1].replace("\\", "").split()
+    done = shoal(*words, "--model", policy, "--teacher", teacher, "--max-new-tokens", 4, "--device", "cpu")
+    assert "Held-out loss after step 1" in done.out and (tmp_path / "runs/student/model/config.json").exists()
+    ours, grpos = settings_of(DistillConfig), settings_of(GRPOConfig)
+    differing = [one.flag for name, one in (ours | grpos).items() if ours.get(name) != grpos.get(name)]
+    assert differing and [flag for flag in differing if f"`{flag}" not in page] == []
 
 
 def test_a_missing_teacher_a_short_one_and_a_reward_are_refused(distill, shoal, flags, tmp_path):

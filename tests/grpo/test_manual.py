@@ -21,7 +21,8 @@ REWARDS = (ROOT / "docs" / "rewards.md").read_text()
 def test_the_manual_names_every_flag_that_sft_lacks_or_has_otherwise():
     shared = settings_of(TrainConfig)
     own = [setting.flag for name, setting in settings_of(GRPOConfig).items() if shared.get(name) != setting]
-    assert own and [flag for flag in own if f"`{flag}" not in MANUAL] == []
+    pages = "".join((ROOT / "docs" / name).read_text() for name in ("grpo.md", "agents.md", "vllm.md"))
+    assert own and [flag for flag in own if f"`{flag}" not in pages] == []
 
 
 def test_the_manuals_rewards_run_and_the_manual_names_what_is_recorded(grpo, data, tmp_path, monkeypatch):

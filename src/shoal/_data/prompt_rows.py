@@ -156,6 +156,7 @@ def _scan(
     summary.stop_ids = [chat.template.id_of(chat.template.stop)]
     if dialogue == "tools":
         check_tools(tokenizer, chat)
+    if dialogue:  # An environment may turn out to have tools.
         summary.stop_ids = list(dict.fromkeys([*summary.stop_ids, chat.template.id_of(chat.template.call_stop)]))
     columns, count = {schema.columns[0]: None}, 0
     while batch := list(itertools.islice(raw_rows, _BATCH_ROWS)):
