@@ -36,7 +36,7 @@ class Calculator:
 
 
 HELD_OUT, TRAINED = 32, 200
-SETTINGS = "--steps 12 --batch-size 4 --group-size 8 --max-turns 2 --max-new-tokens 14 --lr 2e-5 --schedule linear"
+SETTINGS = "--steps 10 --batch-size 4 --group-size 8 --max-turns 2 --max-new-tokens 14 --lr 2e-5 --schedule linear"
 WORKED_EXAMPLE = [
     ("system", "Use the calculator."),
     ("user", "What is 12 plus 34?"),

@@ -7,13 +7,14 @@ import re
 import psutil
 import pytest
 
-from shoal._data import ChatFormat, DataOptions
 from shoal._data.chat_templates.template import ChatTemplate
+from shoal._data.parsing import ToolCall, Turn, call_id
 from shoal.errors import ConfigError
 from shoal.rollouts import TOOL, _player, parse_code
 from shoal.rollouts._environments import EnvironmentPool
 from shoal.rollouts._environments.host import EpisodeHost
 from shoal.rollouts._rows import with_prompt
+from tests.data.episodes import WITH_TOOLS, reply_text, sampled
 from tests.data.tokenizers import REAL_TEMPLATES, family_tokenizer, real_tokenizer
 from tests.grpo.scripted import FOR_TRL, GAMES, call, playing, spelled
 from tests.support import is_alive, wait_for
@@ -103,31 +104,16 @@ def test_an_episodes_tokens_and_mask_are_those_that_were_sampled(name, tmp_path,
             assert sum(run.count(template.id_of(token)) for run in runs(episode)[1::2]) == plain.count(token)
 
 
-def test_tool_calls_are_trained_as_sampled_under_each_template_that_has_tools(tmp_path, shared_pools):
-    tools, played = EpisodeHost([parse_code(TOOL, MULTIPLY)]).describe().tools, 0
-    for name in REAL_TEMPLATES[::3]:
-        tokenizer = real_tokenizer(name)
-        try:
-            renderer = ChatFormat(tokenizer, DataOptions(), tools).renderer
-        except ConfigError:
-            continue
-        turns = [written_call(renderer, tools, a, 7) for a in (6, 9)] + ["Done." + renderer.template.stop]
-        with playing(tmp_path, tokenizer, QUESTION, 20_000, tool=[MULTIPLY]) as play:
-            ((episode,),), sampler = play(lambda *key: tokenizer.encode(turns[key[2]], add_special_tokens=False))  # noqa: B023
-        assert_as_sampled(episode, [sampler.turns[0, 0, turn] for turn in range(3)])
-        assert contents(episode, "tool") == ["42", "63"] and not episode.truncated, name
-        assert "42" in tokenizer.decode(runs(episode)[1]) and "63" in tokenizer.decode(runs(episode)[3])
-        played += 1
-    assert played > 20
-
-
-def written_call(renderer, tools, a, b):
-    """What `shoal sft` would train the model to write."""
-    from shoal._data.parsing import Conversation, ToolCall, Turn, call_id, unmarked
-
-    turn = Turn("assistant", calls=(ToolCall("multiply", {"a": a, "b": b}, call_id(a)),))
-    (sequence,), _ = renderer.render(Conversation((Turn("user", "Begin."), turn), tuple(tools)))
-    return unmarked(sequence[-1].text)
+@pytest.mark.parametrize("name", WITH_TOOLS[::2])
+def test_so_are_those_of_an_episode_with_tool_calls(name, tmp_path, shared_pools):
+    tokenizer = real_tokenizer(name)
+    calls = [Turn("assistant", calls=(ToolCall("multiply", {"a": a, "b": 7}, call_id(a)),)) for a in (6, 9)]
+    turns = [sampled(tokenizer, reply_text(name, turn)) for turn in (*calls, Turn("assistant", "Done."))]
+    with playing(tmp_path, tokenizer, QUESTION, 20_000, tool=[MULTIPLY]) as play:
+        ((episode,),), sampler = play(lambda *key: turns[key[2]])
+    assert_as_sampled(episode, [sampler.turns[0, 0, turn] for turn in range(3)])
+    assert contents(episode, "tool") == ["42", "63"] and not episode.truncated
+    assert "42" in tokenizer.decode(runs(episode)[1]) and "63" in tokenizer.decode(runs(episode)[3])
 
 
 def test_an_environment_that_raises_hangs_or_crashes_costs_only_its_episode(tmp_path):
