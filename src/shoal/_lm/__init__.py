@@ -8,10 +8,12 @@ if TYPE_CHECKING:
     from shoal._lm._forward import Head, LogitTransform, RowLayout, VocabularySlice
     from shoal._lm._model import (
         Precision,
+        StoredForm,
         adapt_model,
         empty_model,
         explain_write_errors,
         export_model,
+        layer_of,
         load_model,
         named_parameters,
         no_progress_bars,

@@ -1,11 +1,9 @@
 """Writes a trained model as a copy of its source, in which only the trained tensors are replaced."""
 
 import contextlib
-import functools
 import json
 import math
 import operator
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,12 +12,11 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
 
 from shoal._base import fault_point
-from shoal._lm._model.architecture import empty_model, named_parameters, plain_name, unwrap
+from shoal._lm._model.architecture import named_parameters, unwrap
 from shoal._lm._model.loading import no_progress_bars
-from shoal._lm._model.stored_tensors import StoredTensors
+from shoal._lm._model.stored_form import StoredForm, layer_of
 from shoal._lm.scrub_local_paths import write_config
 from shoal.errors import CheckpointError
 
@@ -72,8 +69,6 @@ class _Exporter:
     def __init__(self, model: nn.Module, folder: Path) -> None:
         self._wrapped: Any = model
         self._model, self._source, self._folder = unwrap(model), Path(unwrap(model).name_or_path), folder
-        self._parameters = named_parameters(model)
-        self._names = {one: name for name, one in self._parameters.items()}
         self._pending: dict[str, Tensor] = {}
         self._files: list[list[str]] = []
         self._size = self._pending_size = 0
@@ -82,49 +77,23 @@ class _Exporter:
     def begin(self) -> None:
         if not (self._source / "config.json").is_file():
             raise CheckpointError(f"An export copies from the model in {self._source}, which is gone. Put it back.")
-        self._stored = StoredTensors(self._source)
+        self._form = StoredForm(self._model)
+        self._stored = self._form.stored
         self._unwritten = dict.fromkeys(self._stored.names)
-        # A tied parameter has several names, and may be stored under any of them.
-        aliases = {plain_name(name): one for name, one in self._model.named_parameters(remove_duplicate=False)}
-        # transformers looks parameters up by name as it converts them, which peft's wrappers would defeat.
-        self._plain = empty_model(self._model.config, type(self._model))
-        self._plain._weight_conversions = self._model._weight_conversions  # noqa: SLF001
-        self._stored_as: dict[str, list[str]] = {}
-        for stored_name, name in self._stored.renamed(self._model, aliases).items():
-            self._stored_as.setdefault(self._names[aliases[name]], []).append(stored_name)
         self._folder.mkdir(parents=True, exist_ok=True)
 
     @torch.no_grad()
     def write_weights(self, weights: Mapping[str, Tensor]) -> None:
-        whole = {name: weight.detach().cpu().view(self._parameters[name].shape) for name, weight in weights.items()}
-        for name, weight in self._as_stored(whole):
+        for name, weight in self._form.convert(weights):
             self._add(name, weight)
 
     @torch.no_grad()
     def write_adapter(self) -> None:
-        """The updates are added to the source's own tensors, in float32, since the model's may have been rounded."""
         with no_progress_bars():
             # Left to decide for itself, peft would ask the Hub whether the vocabulary has changed.
             self._wrapped.save_pretrained(self._folder / "adapter", save_embedding_layers=False)
-        updates: dict[str, list[Callable[[], Tensor]]] = {}
-        for layer in self._model.modules():
-            if hasattr(layer, "get_delta_weight"):
-                weight = layer.get_param() if hasattr(layer, "get_param") else layer.get_base_layer().weight
-                updates.setdefault(self._names[weight], []).append(functools.partial(_update_of, layer))
-            elif hasattr(layer, "trainable_tokens_delta") and not layer.tied_adapter:
-                tokens, rows = torch.tensor(layer.token_indices["default"]), layer.trainable_tokens_delta["default"]
-                for name in self._stored_as[self._names[layer.get_base_layer().weight]]:
-                    self._add(name, self._stored[name].float().index_copy(0, tokens, rows.cpu()))
-        # A stored tensor may hold several parameters of a layer, of which only some have an adapter.
-        joined = [name for one, name in self._names.items() if name not in self._stored_as and not one.requires_grad]
-        for layer in dict.fromkeys(map(_layer_of, updates)):
-            changes = {
-                name: sum((update() for update in updates.get(name, ())), torch.zeros(self._parameters[name].shape))
-                for name in dict.fromkeys([*updates, *joined])
-                if _layer_of(name) == layer
-            }
-            for name, change in self._as_stored(changes):
-                self._add(name, self._stored[name].float() + change)
+        for name, weight in self._form.merged():
+            self._add(name, weight)
 
     def finish(self, stop_ids: Sequence[int]) -> None:
         for name in list(self._unwritten):
@@ -143,21 +112,6 @@ class _Exporter:
         config.pop("transformers_weights", None)  # which names the source's file
         would_round = self._has_widened or (self._has_changed and _names_16_bits(config))
         write_config(self._folder / "config.json", _in_float32(config) if would_round else config)
-
-    def _as_stored(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """From the names and shapes of parameters to those of the source's files."""
-        for name, tensor in tensors.items():
-            yield from ((stored_name, tensor) for stored_name in self._stored_as.get(name, ()))
-        converted = {name: tensor for name, tensor in tensors.items() if name not in self._stored_as}
-        prefix = f"{self._model.base_model_prefix}."
-        for name, tensor in revert_weight_conversion(self._plain, converted).items():
-            choices = (one for one in (name, name.removeprefix(prefix), prefix + name) if one in self._unwritten)
-            if (stored_name := next(choices, None)) is None:
-                raise CheckpointError(
-                    f"transformers would save a trained weight as {name}, and {self._source} has no such tensor. "
-                    "The checkpoints are whole. Save the source again with `save_pretrained`, or upgrade transformers."
-                )
-            yield stored_name, tensor
 
     def _add(self, name: str, trained: Tensor | None) -> None:
         """A tensor whose values have not changed keeps its dtype too."""
@@ -191,19 +145,6 @@ class _Exporter:
         return generation
 
 
-def _update_of(layer: Any) -> Tensor:
-    """peft gives the update the dtype and the device of the weight, which may be bfloat16 and the meta device."""
-    holder = layer.get_base_layer()
-    name = getattr(layer, "parameter_name", "weight")
-    weight = getattr(holder, name)
-    setattr(holder, name, nn.Parameter(torch.zeros(()).expand(weight.shape)))
-    try:
-        update: Tensor = layer.get_delta_weight("default")
-    finally:
-        setattr(holder, name, weight)
-    return update.cpu()
-
-
 def _names_16_bits(config: dict[str, Any]) -> bool:
     own = any(str(config.get(key)).endswith("16") for key in ("dtype", "torch_dtype"))
     return own or any(_names_16_bits(part) for part in config.values() if isinstance(part, dict))
@@ -218,18 +159,14 @@ def _in_float32(config: dict[str, Any], *, is_needed: bool = True) -> dict[str, 
     return config | parts | dict.fromkeys(keys, "float32")
 
 
-def _layer_of(name: str) -> str:
-    return found[0] if (found := re.match(r".*?\.\d+\.", name)) else name
-
-
 def _divide(shapes: Mapping[str, torch.Size]) -> Iterator[list[str]]:
     """A layer stays in one group, since several of its weights may be stored as one."""
     names: list[str] = []
     filled, last = 0, ""
     for name, shape in shapes.items():
-        if filled >= _FILE_BYTES // 4 and _layer_of(name) != last:
+        if filled >= _FILE_BYTES // 4 and layer_of(name) != last:
             yield names
             names, filled = [], 0
         names.append(name)
-        filled, last = filled + 4 * math.prod(shape), _layer_of(name)
+        filled, last = filled + 4 * math.prod(shape), layer_of(name)
     yield names
