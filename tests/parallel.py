@@ -16,6 +16,8 @@ LONGEST = [
     "engine/test_elastic.py",
     "grpo/test_faults.py",
     "grpo/test_training.py",
+    "grpo/test_vllm.py",
+    "grpo/test_vllm_urls.py",
     "soak/test_soak.py",
     "test_own_recipe.py",
     "test_docs.py",

@@ -66,6 +66,7 @@ SECTIONS = {
         "test_wire.py",
         "test_streams.py",
         "grpo/test_privacy.py",
+        "grpo/test_vllm.py::test_a_private_server_sleeps_in_turn_and_is_replaced_if_it_dies_between_two_turns",
         "swarm/test_strategy.py::test_a_founder_beyond_loopback_makes_a_secret_and_keeps_it",
         "swarm/test_strategy.py::test_a_codec_that_cannot_carry_the_values_is_refused",
         "train/test_file_transfer.py",

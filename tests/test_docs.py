@@ -43,6 +43,7 @@ ELSEWHERE = {
     ("rollouts", "python"): (2, "grpo/test_from_python.py"),
     ("swarm", "python"): (1, "swarm/test_strategy.py"),
     ("tuning", "python"): (1, "tune/test_trainers.py"),
+    ("vllm", "sh"): (1, "grpo/test_vllm.py"),
 }
 HERE = {
     **{("README", "sh"): 3, ("benchmarks", "sh"): 1, ("data", "sh"): 1, ("grpo", "sh"): 1, ("migrating", "diff"): 2},

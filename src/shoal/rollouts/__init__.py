@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from shoal.rollouts._stages import start_stages
     from shoal.rollouts._training import train_on_rollouts
     from shoal.rollouts._user_code import ENV, TOOL, CodeSpec, UserCode, parse_code, read_code
+    from shoal.rollouts._vllm import parse_server_url, parse_vllm_command
 else:
     __getattr__ = lazy_exports(__name__)
 

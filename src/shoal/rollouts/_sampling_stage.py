@@ -12,6 +12,7 @@ from shoal._base import this_process
 from shoal._step import make_offload_buffer
 from shoal.errors import UsageError
 from shoal.queue import connect
+from shoal.rollouts import _vllm
 from shoal.rollouts._episodes import Episode, GroupRequest
 from shoal.rollouts._frozen_model import FrozenModel
 from shoal.rollouts._model_sampler import ModelSampler
@@ -170,4 +171,6 @@ class _SamplingStage:
 
 def _named_sampler(settings: RolloutSettings, get_model: Callable[[], nn.Module]) -> Sampler:
     config = settings.config
+    if config.sampler == "vllm":
+        return _vllm.VllmSampler(settings)
     return ModelSampler(get_model(), settings.dtype, config.sampler_rows, config.micro_batch_tokens)

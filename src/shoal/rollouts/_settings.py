@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from shoal._data import DataOptions, Prompts
+    from shoal._lm import Scope
     from shoal.rollouts._sampler import Sampler
     from shoal.rollouts._scoring import RewardSpec
     from shoal.rollouts._user_code import CodeSpec
@@ -35,6 +36,7 @@ class RolloutSettings:
         seed: Fixes the order of the prompts, and the random stream of each episode.
         stop_ids: The tokens that end a turn of the model's.
         context: The most tokens that an episode may have, with its prompt. None is no limit.
+        longest_prompt: How many tokens the longest prompt has, held out or not, before an environment adds any.
         eval_temperature: The temperature for held-out prompts.
         dtype: The precision of compute.
         reference: Whether episodes get their log-probabilities under a frozen model: the teacher if there is one, and
@@ -45,6 +47,7 @@ class RolloutSettings:
         sources: The files of the user's code, as the driver read them.
         data_options: How the prompts were read, and so how further turns are rendered.
         model_folder: Where the driver has the model that the run began with.
+        scope: Which of that model's weights are trained.
         load_model: Loads that model onto the process's device. With `True`, it adds the run's adapters.
         load_teacher: Loads the teacher there, if the run has one.
         load_tokenizer: Returns the model's tokenizer.
@@ -63,6 +66,7 @@ class RolloutSettings:
     seed: int
     stop_ids: list[int]
     context: int | None
+    longest_prompt: int
     eval_temperature: float
     dtype: Literal["float32", "bfloat16"]
     reference: bool = False
@@ -72,6 +76,7 @@ class RolloutSettings:
     sources: Mapping[Path, bytes] = field(repr=False)
     data_options: "DataOptions"
     model_folder: Path
+    scope: "Scope"
     load_model: Callable[[bool], "nn.Module"]
     load_teacher: Callable[[], "nn.Module"] | None = None
     load_tokenizer: Callable[[], Any] = field(repr=False)

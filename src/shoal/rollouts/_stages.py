@@ -9,7 +9,7 @@ from shoal._supervision import pickled
 from shoal.cluster import Cluster
 from shoal.errors import QueueClosedError, RowsLostError, TrainingFailedError
 from shoal.queue import SampleQueue
-from shoal.rollouts import _reward_stage
+from shoal.rollouts import _reward_stage, _vllm
 from shoal.rollouts._settings import REWARD, SAMPLER, SAMPLER_ADVICE, RolloutSettings
 from shoal.rollouts._user_code import folders_of
 from shoal.train import StageWork
@@ -30,6 +30,8 @@ class Stages(NamedTuple):
 @contextlib.contextmanager
 def start_stages(settings: RolloutSettings, cluster: Cluster, model_bytes: int) -> Iterator[Stages]:
     """The queue runs until the block ends."""
+    if settings.config.sampler_url:
+        _vllm.check_given_servers(settings)
     # Two versions of the weights are there at a time, in float32 even if the model's files have half that precision.
     capacity = min(_ROOM_FOR_SAMPLES + 4 * model_bytes, _MOST_BYTES)
     # The queue goes on the driver's node, whose loss ends the run anyway.
@@ -38,6 +40,8 @@ def start_stages(settings: RolloutSettings, cluster: Cluster, model_bytes: int) 
     # Leases need no timeout, since the trainer notices a frozen process and kills it.
     with SampleQueue.start(1, capacity, cluster, node=slot.node, lease_timeout_s=None, max_attempts=None) as queue:
         settings = dataclasses.replace(settings, queue=queue.address)
+        if settings.config.sampler_url:
+            _vllm.offer_given_servers(settings)
         scoring = pickled("reward stage", (_reward_stage.serve, (settings,)))
         work = [StageWork(REWARD, scoring, settings.config.reward_workers, {}, "Lower --reward-workers.")]
         if settings.config.samplers:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from shoal.errors import ConfigError
 from shoal.recipes._parse_settings import about
 from shoal.recipes._run import DataConfig, TrainConfig
-from shoal.rollouts import ENV, TOOL, CodeSpec, RewardSpec, parse_code
+from shoal.rollouts import ENV, TOOL, CodeSpec, RewardSpec, parse_code, parse_server_url
 
 MAX_PROCESSES = 4096
 _FIXED = (
@@ -60,10 +60,15 @@ class SamplingSettings:
     sampler: Annotated[
         Literal["builtin", "vllm"] | None, about("what samples (default: builtin, unless a flag for vLLM is given)")
     ] = None
-    vllm_command: Annotated[str | None, about("the program that starts a vLLM server (default: vllm)", "PATH")] = None
+    vllm_command: Annotated[
+        str | None, about("the vllm program, and any further arguments for its server (default: vllm)", "COMMAND")
+    ] = None
     sampler_url: Annotated[
         Sequence[str], about("a vLLM server that already runs, in place of Shoal's own; may be repeated", "URL")
     ] = ()
+    sampler_folder: Annotated[
+        str | None, about("a folder that the servers of --sampler-url can read too, for the weights", "DIR")
+    ] = None
     samplers: Annotated[
         int | None, about("processes that only sample (default: none; the workers do it)", ge=0, lt=MAX_PROCESSES)
     ] = None
@@ -91,6 +96,32 @@ class RolloutConfig(SamplingSettings, PromptConfig, TrainConfig):
             raise ConfigError("--max-staleness needs --samplers: workers that sample for themselves cannot run ahead.")
         if self.max_staleness and self.deterministic:
             raise ConfigError("--deterministic needs --max-staleness 0, or timing would decide which weights sample.")
+        self._check_vllm()
+
+    def _check_vllm(self) -> None:
+        urls = [parse_server_url(url) for url in self.sampler_url]
+        if self.sampler_folder is not None and not urls:
+            raise ConfigError("--sampler-folder needs --sampler-url: Shoal's own servers are beside their samplers.")
+        if self.sampler == "builtin" and (urls or self.vllm_command is not None):
+            raise ConfigError(
+                f"{'--sampler-url' if urls else '--vllm-command'} is not for --sampler builtin. Drop one."
+            )
+        if self.uses_vllm and self.deterministic:
+            raise ConfigError("With vLLM, timing decides which rows are computed together. Leave out --deterministic.")
+        if urls and self.vllm_command is not None:
+            raise ConfigError("--vllm-command starts servers, and --sampler-url uses those that run. Give only one.")
+        if len(set(urls)) < len(urls):
+            raise ConfigError(f"--sampler-url {max(urls, key=urls.count)} is given twice. Give each server once.")
+        if urls and self.samplers is not None and not 1 <= self.samplers <= len(urls):
+            raise ConfigError(
+                f"Each server of --sampler-url has a sampler to itself, so --samplers must be from 1 to {len(urls)}, "
+                f"not {self.samplers}. Leave it out to use every server."
+            )
+
+    @property
+    def uses_vllm(self) -> bool:
+        """Whether `sampler` names vLLM, or another setting implies it."""
+        return self.sampler == "vllm" or self.vllm_command is not None or bool(self.sampler_url)
 
     @property
     def environment(self) -> CodeSpec | None:

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 # `shoal --help` imports this module, so the heavy exports of these packages are only looked up when they are used.
 from shoal import _data, _lm, rollouts
+from shoal._base import absolute
 from shoal._runs import ErrorStatus, Fact, Facts
 from shoal.errors import ConfigError, DataError
 from shoal.recipes import _run
@@ -34,13 +35,16 @@ class RolloutSetup(Setup):
     def locate(config: Any) -> Any:
         env = config.environment and config.environment.located().setting
         tools = tuple(spec.located().setting for spec in config.tools)
-        return dataclasses.replace(Setup.locate(config), env=env, tool=tools)
+        return dataclasses.replace(Setup.locate(config), env=env, tool=tools, **_located_for_vllm(config))
 
     def resolve(self, config: Any) -> Any:
-        samplers = int(bool(config.max_staleness)) if config.samplers is None else config.samplers
+        samplers = config.samplers
+        if samplers is None:
+            samplers = len(config.sampler_url) or int(bool(config.max_staleness))
         staleness = int(bool(samplers) and not config.deterministic)
         on_gpus, workers = config.device == "cuda", config.workers
-        if on_gpus and samplers:
+        has_frozen_model = getattr(config, "kl", 0) or self.other_models()
+        if on_gpus and samplers and (has_frozen_model or not config.sampler_url):
             workers = workers or f"1:{max(self.gpus - samplers, 1)}"
             needed = samplers + parse_workers(workers, "--workers")[0]
             if config.cluster == "local" and 0 < self.gpus < needed:
@@ -53,6 +57,7 @@ class RolloutSetup(Setup):
             max_new_tokens=_new_tokens(config, self.source),
             max_turns=(config.max_turns or _TURNS) if config.env or config.tool else None,
             workers=workers,
+            sampler="vllm" if config.uses_vllm else "builtin",
             samplers=samplers,
             max_staleness=staleness if config.max_staleness is None else config.max_staleness,
             offload=on_gpus if config.offload is None else config.offload,
@@ -101,6 +106,7 @@ class RolloutSetup(Setup):
             prompts=job.rows,
             stop_ids=self._stop_ids(job),
             context=config.max_length or self.source.context,
+            longest_prompt=max(int(rows.lengths.max()) for rows in (job.rows, job.held_out) if rows),
             eval_temperature=config.temperature,
             rewards=[*config.rewards, *_environments_reward(config)],
             environment=config.environment,
@@ -108,6 +114,7 @@ class RolloutSetup(Setup):
             sources={path: source for code in self._code.values() for path, source in code.sources.items()},
             data_options=prompt_options(config, self.source),
             model_folder=job.model_folder,
+            scope=job.scope,
             load_model=functools.partial(_load_copy, job),
             # Most workers never need it, and a large one takes a while to unpickle.
             load_tokenizer=functools.partial(pickle.loads, pickle.dumps(self.tokenizer)),
@@ -136,6 +143,20 @@ def stop_ids(model_folder: Path, *more: int | None) -> list[int]:
         declared.append(GenerationConfig.from_pretrained(model_folder).eos_token_id)
     lists = (ids if isinstance(ids, list) else [ids] for ids in declared)
     return sorted({one for ids in lists for one in ids if isinstance(one, int)})
+
+
+def _located_for_vllm(config: RolloutConfig) -> dict[str, Any]:
+    if config.sampler_url:
+        folder = config.sampler_folder and absolute(config.sampler_folder)
+        if folder and config.cluster == "local" and not Path(folder).is_dir():
+            raise ConfigError(f"--sampler-folder {folder} is not a folder. Give one that the servers can read too.")
+        return {"sampler_url": tuple(map(rollouts.parse_server_url, config.sampler_url)), "sampler_folder": folder}
+    if not config.uses_vllm:
+        return {}
+    command = rollouts.parse_vllm_command(config.vllm_command)
+    if config.cluster == "local":  # On Ray, only the nodes that sample need the program.
+        command.check_exists()
+    return {"vllm_command": config.vllm_command and str(command)}
 
 
 def _environments_reward(config: RolloutConfig) -> list[RewardSpec]:

@@ -22,6 +22,7 @@ OPERATIONAL = (
     *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "report_to", "saved_prompts"),
     *("shard_copies", "max_failures", "heartbeat_timeout", "step_timeout"),
     *("sampler_rows", "offload", "reward_workers", "reward_timeout", "env_timeout"),
+    *("sampler", "vllm_command", "sampler_url", "sampler_folder"),
 )
 """The settings that say how trials are spread, saved and watched. A sweep resumes with other values for them."""
 
