@@ -29,6 +29,7 @@ from benchmarks import (
     table,
     throughput,
     tuning,
+    vllm,
 )
 from benchmarks.experiment import Experiment, Figures, Setup
 from benchmarks.processes import ROOT, TrialError
@@ -48,6 +49,7 @@ EXPERIMENTS = {
     "grpo": grpo.experiment,
     "agent": agent.experiment,
     "distill": distill.experiment,
+    "vllm": vllm.experiment,
     "queue": queue.experiment,
     "fsdp": fsdp.experiment,
     "tune": tuning.against_ray,
@@ -56,7 +58,7 @@ EXPERIMENTS = {
     "swarm": swarm.experiment,
 }
 ON_GSM8K = {"sft": sft.MODEL, "grpo": sft.MODEL, "churn-sft": sft.MODEL, "swarm": swarm.MODEL, "data": swarm.MODEL}
-ON_GSM8K |= {"distill": sft.MODEL}
+ON_GSM8K |= {"distill": sft.MODEL, "vllm": sft.MODEL}
 MODELS = [*ON_GSM8K.items(), ("resume", sft.MODEL), ("agent", sft.MODEL), ("distill", distill.TEACHER)]
 
 
@@ -70,7 +72,7 @@ def main() -> int:
     for number in signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, signal.default_int_handler)
 
-    setup = Setup(Path(sys.executable), arguments.peer_python.absolute(), arguments.gsm8k.absolute())
+    setup = Setup(Path(sys.executable), arguments.peer_python.absolute(), arguments.gsm8k.absolute(), arguments.vllm)
     machine = table.describe_machine(setup)
     lines, failures = [table.HEADER], 0
     for name in arguments.names:
@@ -115,9 +117,15 @@ def _parse_arguments() -> argparse.Namespace:
         "--gsm8k", type=Path, default=ROOT.parent / "shared/data/gsm8k", help="the folder with train.jsonl"
     )
     parser.add_argument("--peer-python", type=Path, default=ROOT / ".venv-bench/bin/python")
+    parser.add_argument("--vllm", type=Path, help="the vllm program (default: $SHOAL_TEST_VLLM, or the one on PATH)")
     arguments = parser.parse_args()
 
-    arguments.names = arguments.names or list(EXPERIMENTS)
+    arguments.vllm = vllm.find_program(arguments.vllm)
+    if arguments.vllm is None and "vllm" in arguments.names:
+        parser.error("there is no vLLM. Give --vllm the path of its program.")
+    if arguments.vllm is None and not arguments.names:
+        print("There is no vLLM, so the experiment vllm is left out.", file=sys.stderr)
+    arguments.names = arguments.names or [name for name in EXPERIMENTS if name != "vllm" or arguments.vllm]
     if unknown := [name for name in arguments.names if name not in EXPERIMENTS]:
         parser.error(f"no experiment is named {unknown[0]}. Choose from {', '.join(EXPERIMENTS)}.")
     if arguments.repeats is not None and arguments.repeats < 1:

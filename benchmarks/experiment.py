@@ -13,6 +13,7 @@ class Setup:
     shoal_python: Path
     peer_python: Path
     gsm8k: Path
+    vllm: Path | None
 
 
 @dataclass(frozen=True)
