@@ -51,6 +51,7 @@ def test_sft_fails_if_no_step_was_finite(shoal, data, tmp_path):
         ({1: IDLE | {"reward": None}, 2: IDLE | {"reward": math.nan}}, None, "gave None"),
         ({1: IDLE | {"failed": 3}, 2: IDLE}, None, "failed on 3"),
         ({1: TRAINED | {"grad_norm": 0.0}, 2: TRAINED | {"grad_norm": 0.0}}, None, "any effect on the loss"),
+        ({1: IDLE | {"truncated": 1}, 2: IDLE | {"truncated": 1}}, None, "--drop-truncated left out every"),
         ({1: TRAINED, 2: IDLE}, None, None),
         ({2: IDLE}, None, None),
         ({2: IDLE | {"swarm_tokens": 0}}, "address", "equal rewards"),
@@ -59,5 +60,6 @@ def test_sft_fails_if_no_step_was_finite(shoal, data, tmp_path):
     ],
 )
 def test_only_a_whole_history_without_a_gradient_is_an_error(rows, peer, cause):
-    error = untrained_error(SimpleNamespace(steps=2, peer=peer), [{"step": step, **row} for step, row in rows.items()])
+    job = SimpleNamespace(steps=2, peer=peer, config=SimpleNamespace(drop_truncated=True))
+    error = untrained_error(job, [{"step": step, **row} for step, row in rows.items()])
     assert error is None if cause is None else cause in str(error)

@@ -39,13 +39,12 @@ def _cause(job: Job, history: Sequence[Line]) -> str:
         )
     if not all(row.get("idle_groups") == 1 for row in history):
         return "No trained parameter had any effect on the loss. Check --model, and what `shoal data` shows as trained."
-    if job.config.drop_truncated and all(row["truncated"] == 1 for row in history):
+    if job.config.drop_truncated and all(row.get("truncated") == 1 for row in history):
         return "--drop-truncated left out every completion. Raise --max-new-tokens, or leave that flag out."
     if failed := sum(row["failed"] for row in history):
         return (
-            f"{'Episodes or rewards' if job.config.env or job.config.tool else 'Rewards'} failed on {failed:,} of the "
-            "completions, and the others of each prompt had equal rewards or none. Fix the errors, which are in "
-            "samples/ and logs/."
+            f"A reward, an environment or a tool failed on {failed:,} of the completions, and the others of each "
+            "prompt had equal rewards or none. Fix the errors, which are in samples/ and logs/."
         )
     if all(row.get("reward") is None or math.isnan(row["reward"]) for row in history):  # A stored NaN is read as None.
         return (
