@@ -1,5 +1,6 @@
 """The servers that Shoal starts, with a real vLLM."""
 
+import contextlib
 import json
 import os
 import re
@@ -10,12 +11,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 from shoal._lm import Scope
 from shoal.recipes._run import launching
 from tests.cli.conftest import metrics, write_sums
+from tests.cluster.worlds import RayWorld, ray_head
 from tests.grpo.conftest import VARIETY, samples
 from tests.grpo.test_faults import STEPS, Gates, assert_each_prompt_once, beside, pids
 from tests.grpo.vllm_support import (
@@ -27,8 +28,9 @@ from tests.grpo.vllm_support import (
     own_servers,
     private_folders,
     wait_until_gone,
+    with_a_vision_tower,
 )
-from tests.support import ROOT, events, send, wait_for
+from tests.support import ROOT, events, send, status, wait_for
 
 pytestmark = NEEDS_VLLM
 OWN = ["--vllm-command", VLLM, *LARGE_STEPS]
@@ -153,6 +155,27 @@ def test_sharded_workers_go_on_when_a_server_and_then_a_worker_is_killed(grpo, g
 
 
 @pytest.mark.slow
+def test_on_ray_a_lost_node_takes_its_server_with_it(grpo, gates, tmp_path):
+    run = tmp_path / "run"
+    with ray_head() as head, contextlib.closing(RayWorld(head)) as world:
+        world.add(cpus=2), world.add(cpus=2)
+
+        def lose_the_samplers_node():
+            with gates.at(3):
+                (sampler,) = (one for one in status(run)["stages"] if one["role"] == "sampler")
+                (server,) = own_servers(sampler["pid"])
+                world.remove(sampler["node"])
+                wait_until_gone(server)
+
+        gates.shut(3)
+        with beside(lose_the_samplers_node):
+            layout = ["--cluster", "ray", "--workers", 1, "--samplers", 1, "--max-staleness", 0]
+            grpo(*gates.flags, *OWN, *layout, "--checkpoint-every", 2)
+    assert_on_policy(run, STEPS)
+    assert_each_prompt_once(run)
+
+
+@pytest.mark.slow
 def test_the_manuals_command(shoal, policy, tmp_path, monkeypatch):
     (command,) = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/vllm.md").read_text(), re.DOTALL | re.MULTILINE)
     monkeypatch.chdir(tmp_path)
@@ -169,33 +192,21 @@ def with_a_stored_head(folder):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def with_a_vision_tower(folder):
-    from transformers import AutoConfig, LlavaConfig, LlavaForConditionalGeneration
-
-    text = AutoConfig.from_pretrained(hostile_policy(folder, tie_word_embeddings=False))
-    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = LlavaConfig(
-        text_config=text, vision_config={**tower, "image_size": 8, "patch_size": 4}, image_token_index=5
-    )
-    generation = (folder / "generation_config.json").read_text()
-    torch.manual_seed(0)
-    LlavaForConditionalGeneration(config).save_pretrained(folder)
-    (folder / "generation_config.json").write_text(generation)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "more"),
     [
         pytest.param(with_a_stored_head, ["--lora", 4], id="merged-tokens"),
         pytest.param(with_a_vision_tower, [], id="vision-tower"),
-        pytest.param(lambda folder: hostile_policy(folder, "mixtral"), [], id="experts"),
         pytest.param(lambda folder: hostile_policy(folder, "qwen3"), ["--lora", 4, "--engine", "fsdp"], id="qwen3"),
     ],
 )
 def test_other_kinds_of_weights(grpo, tmp_path, monkeypatch, make, more):
     if make is with_a_stored_head:
         monkeypatch.setattr(launching, "choose_scope", lambda *_: Scope(tokens=tuple(range(20, 50))))
+    has_torchvision = [Path(VLLM).with_name("python"), "-c", "import torchvision"]
+    if make is with_a_vision_tower and subprocess.run(has_torchvision, capture_output=True).returncode:
+        pytest.skip("vLLM needs torchvision for a model with a vision tower")
     make(tmp_path / "model")
     grpo(*OWN, "--model", tmp_path / "model", "--steps", 4, *more)
     assert_on_policy(tmp_path / "run", 4)

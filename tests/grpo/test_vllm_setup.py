@@ -23,7 +23,8 @@ from shoal.rollouts._vllm import weight_files
 from shoal.rollouts._vllm.client import Client, ErrorAnswer, Unreachable
 from shoal.rollouts._vllm.private_folder import PrivateFolder
 from tests.engine.models import save_tiny_model
-from tests.grpo.vllm_support import wait_until_gone
+from tests.grpo.conftest import policy_folder
+from tests.grpo.vllm_support import wait_until_gone, with_a_vision_tower
 from tests.support import events
 
 URL = "http://127.0.0.1:8000"
@@ -130,6 +131,11 @@ def test_a_program_that_keeps_failing_ends_the_run_with_its_error(grpo, tmp_path
     assert not events(tmp_path / "run", "worker_lost")
 
 
+def test_a_mixture_of_experts_is_refused_on_a_cpu(grpo, tmp_path):
+    error = grpo("--vllm-command", "true", "--model", policy_folder(tmp_path / "model", "mixtral"), expect=2).err
+    assert "cannot take new weights for a mixture of experts" in " ".join(error.split())
+
+
 OWNER = """
 import os, pathlib, signal, sys, time
 from shoal.rollouts._vllm.private_folder import PrivateFolder
@@ -160,11 +166,12 @@ def test_a_killed_owner_leaves_no_process_and_no_file(tmp_path):
 
 
 @pytest.mark.parametrize(("rank", "tokens"), [(0, ()), (3, (5, 7))], ids=["whole", "merged"])
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "mixtral", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "mixtral", "gpt_oss", "gemma3"])
 def test_the_files_for_vllm_hold_what_an_export_would(tmp_path, monkeypatch, family, rank, tokens):
-    source, scope = Path(save_tiny_model(tmp_path / "source", family)), Scope(tokens=tokens)
+    source, scope = tmp_path / "source", Scope(tokens=tokens)
+    with_a_vision_tower(source) if family == "gemma3" else save_tiny_model(source, family)
     model = load_model(str(source), device="cpu", dtype="float32", lora_rank=rank, lora_alpha=5, scope=scope)
-    config = SimpleNamespace(lora=rank, lora_alpha=5, seed=0, sampler_folder=None)
+    config = SimpleNamespace(lora=rank, lora_alpha=5, seed=0, sampler_folder=tmp_path if family == "gpt2" else None)
     monkeypatch.setattr(weight_files, "_FILE_BYTES", 1)
     monkeypatch.setattr(weight_files, "_MEMORY", tmp_path / "no-shared-memory")
     files = weight_files.WeightFiles(

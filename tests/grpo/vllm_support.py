@@ -13,6 +13,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
+from transformers import AutoConfig, Gemma3Config, Gemma3ForConditionalGeneration
 
 from tests.cli.conftest import metrics
 from tests.grpo.conftest import STOPS, policy_folder
@@ -45,6 +47,17 @@ def hostile_policy(folder, family="llama", **overrides):
     policy_folder(folder, family, **{"head_dim": 64} | overrides)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": STOPS, "do_sample": True, **_HOSTILE}))
     return folder
+
+
+def with_a_vision_tower(folder):
+    text = AutoConfig.from_pretrained(hostile_policy(folder, "gemma3_text"))
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tower |= {"image_size": 8, "patch_size": 4}
+    config = Gemma3Config(text_config=text, vision_config=tower, mm_tokens_per_image=4, image_token_index=5)
+    generation = (folder / "generation_config.json").read_text()
+    torch.manual_seed(0)
+    Gemma3ForConditionalGeneration(config).save_pretrained(folder)
+    (folder / "generation_config.json").write_text(generation)
 
 
 def assert_on_policy(run, steps):

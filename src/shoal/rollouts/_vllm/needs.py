@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shoal._lm import read_config
+from shoal.errors import ConfigError
 from shoal.rollouts._settings import RolloutSettings
 
 # In these families, vLLM has an adapter for every layer that Shoal adapts, under the same name. It would silently pass
@@ -49,3 +50,16 @@ class Needs:
             *(("--max-model-len", str(self.context)) if self.context else ()),
             *(("--enable-lora", "--max-lora-rank", str(self.adapter_rank)) if self.adapter_rank else ()),
         ]
+
+
+def check_can_reload(model_folder: Path, server_device: str) -> None:
+    """vLLM's CPU backend packs the experts' weights only as it starts. After an update it samples nonsense."""
+    config = read_config(model_folder)
+    settings = config.get_text_config().to_dict().items()
+    if server_device == "cpu" and any(
+        "experts" in name and type(value) is int and value > 1 for name, value in settings
+    ):
+        raise ConfigError(
+            f"On a CPU, vLLM cannot take new weights for a mixture of experts, such as this {config.model_type} model. "
+            "Use --sampler builtin, or run vLLM on a GPU."
+        )

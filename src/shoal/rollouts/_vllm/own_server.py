@@ -11,7 +11,7 @@ from shoal.rollouts._settings import RolloutSettings
 from shoal.rollouts._vllm.client import SILENCE_S, Check, Client, Unreachable
 from shoal.rollouts._vllm.flags import parse_vllm_command
 from shoal.rollouts._vllm.launch import server_arguments, server_environment
-from shoal.rollouts._vllm.needs import Needs
+from shoal.rollouts._vllm.needs import Needs, check_can_reload
 from shoal.rollouts._vllm.private_folder import PrivateFolder
 from shoal.rollouts._vllm.process import ServerProcess
 from shoal.train import Warn, send_to_controller
@@ -33,6 +33,7 @@ class OwnServer:
         self._settings, self._needs, self._model_folder = settings, needs, model_folder
         self._command = parse_vllm_command(settings.config.vllm_command)
         self._command.check_exists()
+        check_can_reload(model_folder, settings.config.device)
         parent = tempfile.gettempdir()
         self._folder = PrivateFolder(Path(parent if len(parent.encode()) <= _LONGEST_PARENT else "/tmp"))
         self._socket, self._model = self._folder.path / "socket", self._folder.path / "model"

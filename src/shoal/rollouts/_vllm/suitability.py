@@ -10,7 +10,7 @@ from shoal.errors import ConfigError
 from shoal.rollouts._settings import RolloutSettings
 from shoal.rollouts._vllm.client import Check, Client, ErrorAnswer
 from shoal.rollouts._vllm.completions import GENERATE
-from shoal.rollouts._vllm.needs import Needs
+from shoal.rollouts._vllm.needs import Needs, check_can_reload
 
 _ROUTES = ("/collective_rpc", "/update_weight_version", "/weight_info", "/server_info", "/is_paused", "/wake_up")
 _TOKENS_AT_ONCE = 1 << 15
@@ -44,6 +44,7 @@ def examine(client: Client, settings: RolloutSettings, needs: Needs, model_folde
         raise refusal(reason)
     if reason := _unsuitable_setting(config, needs) or _other_tokenizer(client, settings.load_tokenizer(), check):
         raise refusal(reason)
+    check_can_reload(model_folder, config["device_config"]["device_type"])
     return ServerFacts(config["instance_id"], config["model_config"]["model"])
 
 

@@ -30,7 +30,7 @@ Tensors = Iterable[tuple[str, Tensor]]
 
 
 class WeightFiles:
-    """Holds one version at a time. Each has a new folder, so that no cache of a shared file system can be stale.
+    """Holds one version at a time. In `--sampler-folder` each has new files, so that no host's cache can be stale.
 
     Attributes:
         latest: The folder of the last version, if that was written to its end.
@@ -42,17 +42,18 @@ class WeightFiles:
         self.model_bytes = sum((model_folder / name).stat().st_size for name in files_to_load(model_folder))
         self._checkpoint = None if as_adapter else _Checkpoint(settings, model_folder)
         self.latest: Path | None = None
-        self._written: Path | None = None
         parent = Path(self._config.sampler_folder or self._local_folder())
         with _explained(parent):
             self._folder = PrivateFolder(parent)
+        self._written = self._folder.path / uuid.uuid4().hex
 
     def write(self, weights: Weights) -> None:
-        if self._written is not None:
+        if self.latest is None or self._config.sampler_folder:
             shutil.rmtree(self._written, ignore_errors=True)
-        self.latest, self._written = None, self._folder.path / uuid.uuid4().hex
+            self._written = self._folder.path / uuid.uuid4().hex
+        self.latest = None
         with _explained(self._folder.path.parent):
-            self._written.mkdir()
+            self._written.mkdir(exist_ok=True)
             if self._checkpoint is None:
                 _write_adapter(weights, self._written, self._config.lora, self._config.lora_alpha)
             else:
@@ -92,7 +93,7 @@ class _Checkpoint:
     def write(self, weights: Weights, folder: Path) -> None:
         written = self._save(self._merged(weights) if self._merges else self._converted(weights), folder)
         frozen, stored = folder.parent / _FROZEN, self._form.stored
-        if unwritten := [name for name in stored.names if name not in written]:
+        if (unwritten := [name for name in stored.names if name not in written]) and not (folder / _FROZEN).exists():
             if not frozen.exists():
                 save_file({name: stored[name].contiguous().clone() for name in unwritten}, frozen, {"format": "pt"})
             (folder / _FROZEN).symlink_to(Path("..", _FROZEN))
@@ -122,7 +123,7 @@ class _Checkpoint:
         written, storages, size, last = set[str](), set[int](), 0, ""
 
         def flush() -> None:
-            save_file(pending, folder / f"model-{len(written):06d}.safetensors", {"format": "pt"})
+            _save_or_overwrite(pending, folder / f"model-{len(written):06d}.safetensors")
             this_process.mark_progress()
             written.update(pending)
             pending.clear()
@@ -139,6 +140,21 @@ class _Checkpoint:
             pending[name], size, last = tensor, size + tensor.nbytes, layer_of(name)
         flush()
         return written
+
+
+def _save_or_overwrite(tensors: dict[str, Tensor], path: Path) -> None:
+    """The last version's file has the same tensors. Writing over them is several times faster than taking new pages."""
+    if not path.exists():
+        save_file(tensors, path, {"format": "pt"})
+        return
+    with path.open("r+b") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+        for name, tensor in tensors.items():
+            first, last = header[name]["data_offsets"]
+            assert last - first == tensor.nbytes
+            file.seek(start + first)
+            file.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
 
 
 def _write_adapter(weights: Weights, folder: Path, rank: int, alpha: float) -> None:
