@@ -1,6 +1,6 @@
 """GRPO with vLLM as the sampler: SmolLM2-135M-Instruct on GSM8K's prompts, in float32.
 
-A step samples 8 completions of up to 64 tokens for each of 2 prompts, at temperature 1, and makes one update with fused
+A step samples 8 completions of up to 32 tokens for each of 2 prompts, at temperature 1, and makes one update with fused
 AdamW and no KL penalty. Each side is one worker with every core, which takes turns with the same vLLM. LoRA has rank 16
 on every linear layer. The reward differs within every group, so Shoal skips none. The first step is a warm-up.
 
@@ -8,8 +8,9 @@ on every linear layer. The reward differs within every group, so Shoal skips non
 - Sending weights: the share of that time from when the trainer hands its weights over until vLLM can sample with them.
 
 TRL runs vLLM in its own process, since its server mode sends weights only over NCCL. It has the settings that are best
-for it in the benchmark `grpo`, and makes no extra pass to correct for the sampler's rounding. Its side says what help
-it gets.
+for it in the benchmark `grpo`, and makes no extra pass to correct for the sampler's rounding. vLLM's packages are put
+on its path, and it is given three arguments for vLLM that it has no settings for: float32, eager mode and the block
+size. The sides with LoRA run once.
 """
 
 import json
@@ -48,7 +49,7 @@ def find_program(given: Path | None) -> Path | None:
 def experiment(setup: Setup) -> Experiment:
     assert setup.vllm is not None
     common = [f"--model={MODEL}", f"--data={setup.gsm8k / 'train.jsonl'}", f"--steps={STEPS}"]
-    common += ["--batch-size=2", "--group-size=8", "--max-new-tokens=64"]
+    common += ["--batch-size=2", "--group-size=8", "--max-new-tokens=32"]
     shoal = [setup.shoal_python, "-m", "shoal", "grpo", *common, "--out=out", "--workers=1", "--no-shuffle"]
     shoal += [f"--reward={ROOT / 'benchmarks/sides/variety.py'}:variety", f"--vllm-command={setup.vllm}"]
     trl = [setup.peer_python, "-m", "benchmarks.sides.vllm_trl", *common]

@@ -44,7 +44,7 @@ def examine(client: Client, settings: RolloutSettings, needs: Needs, model_folde
         raise refusal(reason)
     if reason := _unsuitable_setting(config, needs) or _other_tokenizer(client, settings.load_tokenizer(), check):
         raise refusal(reason)
-    check_can_reload(model_folder, config["device_config"]["device_type"])
+    check_can_reload(model_folder, config["device_config"]["device"])
     return ServerFacts(config["instance_id"], config["model_config"]["model"])
 
 
