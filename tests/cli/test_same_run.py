@@ -20,7 +20,7 @@ from shoal.recipes._run.same_run import _advice
 from shoal.recipes._sweep.inputs import OPERATIONAL
 from shoal.rollouts import parse_rewards, read_code
 from tests.cli.conftest import metrics, write_sums
-from tests.grpo.conftest import SMALL, flags, grpo, policy  # noqa: F401
+from tests.grpo.conftest import SMALL, fixes_error, flags, grpo, policy  # noqa: F401
 from tests.support import ROOT, events
 
 LENGTH = "def score(completions):\n    return [len(one) for one in completions]\n"
@@ -233,10 +233,10 @@ def test_a_rewards_failure_lets_only_that_reward_be_mended(tmp_path, kind, messa
         return read_code(parse_rewards([f"{tmp_path / first}:first", "exact", f"{tmp_path}/a.py:second"]))
 
     before, error = read().fact, ErrorStatus("", kind, message)
-    assert read(edited="data.py").fixes_error(before, error) and read(edited="shared.py").fixes_error(before, error)
-    assert not read(edited="a.py").fixes_error(before, error)
-    assert not read("other.py").fixes_error(before, error)
-    assert not read(edited="data.py").fixes_error(before, ErrorStatus("", "OSError", "No space left on device"))
+    assert fixes_error(read(edited="data.py"), before, error) and fixes_error(read(edited="shared.py"), before, error)
+    assert not fixes_error(read(edited="a.py"), before, error)
+    assert not fixes_error(read("other.py"), before, error)
+    assert not fixes_error(read(edited="data.py"), before, ErrorStatus("", "OSError", "No space left on device"))
 
 
 FILES = {

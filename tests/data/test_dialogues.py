@@ -8,7 +8,7 @@ import time
 import msgspec
 import pytest
 
-from shoal._data import ChatFormat, DataOptions, ToolCall, inspect_prompts, load_tokenizer
+from shoal._data import ChatFormat, DataOptions, DialogueKind, ToolCall, inspect_prompts, load_tokenizer
 from shoal._data.parsing import Turn
 from shoal.errors import DataError
 from tests.data.conftest import turn
@@ -210,7 +210,7 @@ def test_a_template_that_cannot_go_on_after_a_reply_says_so():
 def rows(tmp_path):
     def rows(name, *records):
         (path := tmp_path / "data").write_text("\n".join(map(json.dumps, records)))
-        return inspect_prompts(path, real_tokenizer(name), DataOptions(), 10, "text")[1]
+        return inspect_prompts(path, real_tokenizer(name), DataOptions(), 10, DialogueKind(environment=True))[1]
 
     return rows
 

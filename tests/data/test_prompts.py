@@ -3,6 +3,7 @@ import json
 import pytest
 
 from shoal._base import encode_value
+from shoal._data import DialogueKind
 from shoal._data.options import DataOptions
 from shoal._data.prompt_rows import PromptRow, inspect_prompts, prepare_prompts
 from shoal.errors import ConfigError, DataError
@@ -10,10 +11,12 @@ from tests.data.tokenizers import family_tokenizer, real_tokenizer
 
 USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "4"}
 
+ONE_TURN, WITH_ENVIRONMENT = DialogueKind(), DialogueKind(environment=True)
+
 
 @pytest.fixture
 def read(tmp_path):
-    def read(*rows, family="chatml", dialogue=None, **options):
+    def read(*rows, family="chatml", dialogue=ONE_TURN, **options):
         (path := tmp_path / "data").write_text(
             "\n".join(row if isinstance(row, str) else json.dumps(row) for row in rows)
         )
@@ -98,15 +101,15 @@ def test_with_tools_sampling_also_stops_after_a_call(tmp_path):
 
 def test_a_dialogue_with_tools_stops_after_a_call_and_needs_a_template_that_has_them(tmp_path, read):
     (path := tmp_path / "data").write_text(json.dumps({"prompt": "Hi"}))
-    summary, _ = inspect_prompts(path, tokenizer := real_tokenizer("gptoss"), DataOptions(), 0, "tools")
+    summary, _ = inspect_prompts(path, tokenizer := real_tokenizer("gptoss"), DataOptions(), 0, WITH_ENVIRONMENT)
     assert tokenizer.convert_ids_to_tokens(summary.stop_ids) == ["<|return|>", "<|call|>"]
-    assert len(read({"prompt": "Hi"}, family="headers", dialogue="text")) == 1
+    assert len(read({"prompt": "Hi"}, family="headers", dialogue=WITH_ENVIRONMENT)) == 1
     with pytest.raises(ConfigError, match="cannot be given tools"):
-        read({"prompt": "Hi"}, family="headers", dialogue="tools")
+        read({"prompt": "Hi"}, family="headers", dialogue=DialogueKind(tools=True))
 
 
 def test_only_the_rows_of_a_dialogue_store_their_conversation(read):
-    plain, kept = read({"prompt": "Hi"}), read({"prompt": "Hi"}, dialogue="text")
+    plain, kept = read({"prompt": "Hi"}), read({"prompt": "Hi"}, dialogue=WITH_ENVIRONMENT)
     assert plain.row(0) == encode_value(["Hi", None, {"prompt": "Hi"}])
     assert PromptRow.decode(kept.row(0)).dialogue and plain.tokens(0) == kept.tokens(0)
 
@@ -119,7 +122,7 @@ def _rendered(text):
 
 @pytest.mark.parametrize("row", [{"prompt": ""}, {"prompt": None}, {"prompt": []}, {"messages": []}])
 def test_a_dialogue_keeps_a_row_whose_prompt_is_empty(read, row):
-    prompts = read(row, dialogue="text")
+    prompts = read(row, dialogue=WITH_ENVIRONMENT)
     assert prompts.tokens(0) == _rendered("") and not prompts.summary.warnings()
 
 
@@ -135,7 +138,7 @@ def test_a_dialogue_keeps_a_row_whose_prompt_is_empty(read, row):
     ],
 )
 def test_a_dialogue_needs_no_prompt_column_and_warns_that_there_is_none(read, rows, options, answer):
-    prompts = read(*rows, dialogue="text", **options)
+    prompts = read(*rows, dialogue=WITH_ENVIRONMENT, **options)
     [warning], row = prompts.summary.warnings(), PromptRow.decode(prompts.row(0))
     assert (prompts.tokens(0), row.prompt, row.answer) == (_rendered(""), "", answer)
     assert "Found no prompt in 1 row" in warning and "--prompt-column" in warning and "prompt" not in row.columns
@@ -151,11 +154,11 @@ def test_a_dialogue_needs_no_prompt_column_and_warns_that_there_is_none(read, ro
 )
 def test_a_file_that_has_prompts_is_not_taken_for_one_without(read, rows, options, message):
     with pytest.raises(DataError, match=message):
-        read(*rows, dialogue="text", **options)
+        read(*rows, dialogue=WITH_ENVIRONMENT, **options)
 
 
 def test_a_dialogue_leaves_the_environments_columns_alone(read):
     row = {"prompt": "Hi", "image": "python:3", "options": ["x"], "history": [[0, 1]], "system": {"a": 1}, "tools": "{"}
-    prompts = read(row, dialogue="text")
+    prompts = read(row, dialogue=WITH_ENVIRONMENT)
     assert prompts.tokens(0) == _rendered("Hi") and not prompts.summary.warnings()
     assert PromptRow.decode(prompts.row(0)).columns == row

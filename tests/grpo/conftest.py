@@ -46,6 +46,10 @@ def reward(folder, body):
     return "--reward", f"{folder}/mine.py:f"
 
 
+def fixes_error(code, before, error):
+    return code.changed_only_in(before, code.blamed(before, error))
+
+
 def samples(run):
     """By step."""
     return [read_lines(path) for path in sorted(Path(run, "samples").glob("step-*.jsonl"))]

@@ -52,7 +52,9 @@ def playing(folder, tokenizer, rows, context=4000, rewards=("exact",), **given):
     config = GRPOConfig(model="m", data="d", out="o", **given)
     (path := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "tokens").mkdir(exist_ok=True)
-    prompts = prepare_prompts(path, tokenizer, DataOptions(), folder / "tokens", lambda _: None, dialogue="text")
+    prompts = prepare_prompts(
+        path, tokenizer, DataOptions(), folder / "tokens", lambda _: None, dialogue=config.dialogue
+    )
     settings = SimpleNamespace(config=config, prompts=prompts, stop_ids=prompts.summary.stop_ids, context=context)
     settings.environment, settings.tools, settings.rewards = config.environment, config.tools, config.rewards
     settings.episode_code, settings.load_teacher = RolloutSettings.episode_code.fget(settings), None

@@ -174,9 +174,13 @@ def test_failed_episodes_are_counted_and_if_most_fail_the_run_stops_until_the_co
         (tmp_path / "e.py").write_text(
             f"import random\nclass E:\n  '''{remark}'''\n  def step(self, text):\n"
             f"    assert {condition}, 'No luck.'\n    return 'Fine.', len(text), True\n"
+            "def f(completions):\n  return [0] * len(completions)\n"
         )
 
-    run, words = tmp_path / "run", ["--env", f"{tmp_path}/e.py:E", "--steps", 3, "--group-size", 8]
+    run, words = (
+        tmp_path / "run",
+        ["--env", f"{tmp_path}/e.py:E", "--reward", f"{tmp_path}/e.py:f", "--steps", 3, "--group-size", 8],
+    )
     write("random.random() < 0.1")
     error = agent(*words, "--batch-size", 8, expect=2).err
     assert re.search(r"Episodes failed on most samples.*E.step raised AssertionError: No luck. \(.*e.py, line 5", error)
@@ -196,6 +200,19 @@ def test_a_tool_that_rejects_most_episodes_calls_stops_the_run(tool_user, data, 
         TrainingFailedError, match=r"Most often, broken raised ValueError: invalid literal.*can return a text"
     ):
         recipes.grpo(model=tool_user, data=data, out=tmp_path / "run", tool=tool, **given)
+
+    # One call that works shows that the others were the model's mistakes.
+    given |= {"model": tool_user, "data": data, "out": tmp_path / "other", "tool": f"{GAMES}:obey", "group_size": 3}
+    follow_script(monkeypatch, *[[call("obey", order=order), order] for order in ("reject", "reject", "a")])
+    assert recipes.grpo(**given).metrics["tool_errors"] == 16
+
+
+def test_only_an_environment_can_stand_in_for_a_prompt(shoal, agent, tool_user, data):
+    data.write_text(json.dumps({"task": "Add."}))
+    shown = ["data", data, "--prompts", "--model", tool_user]
+    assert "--prompt-column" in shoal(*shown, "--tool", f"{GAMES}:obey", expect=2).err
+    assert "1 prompt" in shoal(*shown, *ECHO).out
+    assert "its row has no prompt, and `reset` returned none" in agent(*ECHO, expect=2).err
 
 
 def test_an_environment_from_a_notebook_needs_no_prompts(shoal, policy, tmp_path):
@@ -225,6 +242,8 @@ class Game:
     ("words", "message"),
     [
         (["--reward", "exact", "--max-turns", 2], "--max-turns needs --env or --tool"),
+        (["--reward", "exact", "--env-timeout", 2], "--env-timeout needs --env or --tool"),
+        ([*ECHO, *ECHO], "--env is given twice"),
         (["--env", "games.py"], "--env games.py must name a class and its file"),
         (["--env", "nowhere.py:Game"], "Cannot read --env nowhere.py"),
         (["--tool", f"{GAMES}:obey"], "Give a --reward"),

@@ -10,10 +10,11 @@ import pytest
 from shoal._data.chat_templates.template import ChatTemplate
 from shoal._data.parsing import ToolCall, Turn, call_id
 from shoal.errors import ConfigError
-from shoal.rollouts import TOOL, _player, parse_code
+from shoal.rollouts import ENV, TOOL, _player, parse_code
 from shoal.rollouts._environments import EnvironmentPool
 from shoal.rollouts._environments.host import EpisodeHost
 from shoal.rollouts._rows import with_prompt
+from shoal.rollouts._user_code import copy_from_state, pickle_state
 from tests.data.episodes import WITH_TOOLS, reply_text, sampled
 from tests.data.tokenizers import REAL_TEMPLATES, family_tokenizer, real_tokenizer
 from tests.grpo.scripted import FOR_TRL, GAMES, call, playing, spelled
@@ -123,7 +124,7 @@ def test_an_environment_that_raises_hangs_or_crashes_costs_only_its_episode(tmp_
         ((raised, hung, crashed, killed, calm),), _ = play(saying(tokenizer, *scripts), 5)
         (server,) = set(psutil.Process().children()) - set(before)
         family = [server, *server.children()]
-        assert len(family) <= 4, "those that hung or crashed have gone"
+        wait_for(lambda: not server.children(), "each episode's process to end")
         server.kill()
         (again,), _ = play(saying(tokenizer, *[scripts[-1]] * 6), 6)
     assert re.match(r"Obeys.step raised ConnectionError: The service is down. \(.*games.py, line \d+\)", raised.error)
@@ -131,6 +132,65 @@ def test_an_environment_that_raises_hangs_or_crashes_costs_only_its_episode(tmp_
     assert [(one.error, one.turns.reward) for one in (killed, calm, *again)] == [(None, 3)] * 8
     assert again[4] == calm and len({one.turns.observation for one in again}) == 6, "each has a seed of its own"
     wait_for(lambda: not any(is_alive(one.pid) for one in family), "the environment's processes to end")
+
+
+WITH_STATE = """
+import os, pathlib, random, subprocess
+import numpy as np
+import torch
+
+WEIGHTS = torch.ones(512, 512) @ torch.ones(512, 512)
+GENERATORS, SEEN = [random.Random(0), np.random.default_rng(0), np.random.RandomState(0), np.random, random], []
+
+class E:
+    def reset(self, folder):
+        self.folder = pathlib.Path(folder)
+
+    def step(self, text):
+        SEEN.append(text)
+        pid = subprocess.check_output("sleep 600 >/dev/null & echo $!", shell=True, text=True).strip()
+        (self.folder / f"{pid}.child").touch()
+        assert text != "fail" and (WEIGHTS @ WEIGHTS).sum() > 0
+        return " ".join(str(one.random()) for one in GENERATORS), len(SEEN), True
+
+    def close(self):
+        (self.folder / f"{os.getpid()}.closed").touch()
+"""
+
+
+def test_an_episode_neither_inherits_nor_leaves_anything(tmp_path):
+    tokenizer, rows = family_tokenizer("chatml"), [{"prompt": "Begin.", "folder": str(tmp_path)}]
+    (tmp_path / "e.py").write_text(WITH_STATE)
+    with playing(tmp_path, tokenizer, rows, env=f"{tmp_path}/e.py:E", sampler_rows=2) as play:
+        first, second = (play(saying(tokenizer, *[["go"]] * 3, ["fail"]), 4)[0][0][:3] for _ in range(2))
+        children = [int(path.stem) for path in tmp_path.glob("*.child")]
+        wait_for(lambda: not any(map(is_alive, children)), "the programs that episodes left running to end")
+        assert len(children) == len(list(tmp_path.glob("*.closed"))) == 8
+    assert first == second and [one.turns.reward for one in first] == [1, 1, 1]
+    assert len({number for one in first for number in contents(one, "user")[0].split()}) == 15
+
+
+class Sandbox:
+    files = ()
+
+    def reset(self, **row):
+        self.files, self.count = [b"x" * 2**20], 1
+
+    def step(self, message: str) -> str:
+        """Echoes.
+
+        Args:
+            message: Any.
+        """
+        return message
+
+
+def test_a_step_that_returns_a_text_is_a_tool_and_a_copy_does_not_fall_back_on_its_class():
+    host = EpisodeHost([parse_code(ENV, Sandbox)])
+    assert not host.describe().has_step and host.describe().tools[0]["function"]["name"] == "step"
+    (sandbox := Sandbox()).reset()
+    copy = copy_from_state(pickle_state(sandbox))
+    assert copy.count == 1 and isinstance(copy, Sandbox) and not hasattr(copy, "files")
 
 
 def test_a_slow_tool_holds_up_only_its_own_episode(tmp_path, shared_pools):
@@ -162,8 +222,8 @@ def test_a_mistaken_call_goes_back_to_the_model(tmp_path, shared_pools, written,
     error, *results = contents(mended, "tool")
     assert told in error and error in tokenizer.decode(runs(mended)[1]) and results == ["5.0", "12"]
     assert (mended.error, mended.turns.tool_calls, mended.turns.tool_errors) == (None, 3, 1)
-    assert mended.turns.last_text == "12" and mended.turns.rejection is None
-    assert (left.turns.rejection is not None) == ("reject" in written)
+    assert mended.turns.last_text == "12"
+    assert (left.turns.rejection is not None) == ("reject" in written) and left.error is None
 
 
 def test_the_limits_on_turns_tokens_and_context(tmp_path, shared_pools):
@@ -213,6 +273,8 @@ def test_the_limits_on_turns_tokens_and_context(tmp_path, shared_pools):
             "returned 'high'. Return a number",
         ),
         ("class E:\n  def reset(self): pass", "has neither `step` nor `get_reward`"),
+        ("class E:\n  def reset(self): return [{'role': 'user'}]\n  step = reset", "Return a text or None"),
+        ("import sys\nsys.exit(2)", "SystemExit: 2. Put a script's own work under"),
         ("class E: pass", "has no public method"),
         ("class F: pass", "has no class E. It defines: F"),
         ("\nimport no_such_module", r"e.py, line 2: the environment does not import: ModuleNotFoundError"),

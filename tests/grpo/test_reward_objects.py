@@ -11,6 +11,7 @@ from shoal import rewards
 from shoal._runs import ErrorStatus
 from shoal.errors import ConfigError
 from shoal.rollouts import columns_in_use, parse_rewards, read_code
+from tests.grpo.conftest import fixes_error
 from tests.grpo.test_rewards import CHAT, pytestmark, scored  # noqa: F401
 
 CELL = """
@@ -124,7 +125,7 @@ def test_a_reward_that_stopped_the_run_may_be_mended():
         return read_code(parse_rewards([in_a_notebook(f"make({first})"), in_a_notebook(f"Counter({second})")]))
 
     error = ErrorStatus("", "DataError", "Rewards failed on most samples: 9 of the last 9. Most often, closure raised")
-    assert code(2, 1).fixes_error(code(1, 1).fact, error) and not code(1, 2).fixes_error(code(1, 1).fact, error)
+    assert fixes_error(code(2, 1), code(1, 1).fact, error) and not fixes_error(code(1, 2), code(1, 1).fact, error)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from shoal._data.dialogues import ChatFormat, Dialogue, Reply
     from shoal._data.options import DataOptions
     from shoal._data.parsing import ANSWER_COLUMNS, ToolCall
-    from shoal._data.prompt_rows import PromptRow, Prompts, inspect_prompts, prepare_prompts
+    from shoal._data.prompt_rows import DialogueKind, PromptRow, Prompts, inspect_prompts, prepare_prompts
     from shoal._data.readers import column_key
     from shoal._data.token_cache import StoredRows, TokenizedRows, stored_entries
     from shoal._data.tokenizer import load_tokenizer

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 import numpy as np
@@ -38,7 +38,16 @@ from shoal.errors import DataError
 
 _BATCH_ROWS = 64
 _Scanned = Iterator[tuple[list[int], "PromptRow", Place]]
-DialogueKind = Literal["text", "tools"]
+
+
+class DialogueKind(NamedTuple):
+    """Who answers the model's turns. With neither, a prompt has one completion."""
+
+    environment: bool = False
+    tools: bool = False
+
+
+_ONE_TURN = DialogueKind()
 """How an environment answers the model in episodes of several turns: as the user, or with the results of tools."""
 
 
@@ -121,21 +130,21 @@ def prepare_prompts(
     on_progress: Callable[[int], None],
     resuming: bool = False,
     columns: Set[str] | None = None,
-    dialogue: DialogueKind | None = None,
+    dialogue: DialogueKind = _ONE_TURN,
 ) -> Prompts:
     """As `prepare`, for prompts. One that is too long is never cut, since that would change the question.
 
     Beside each prompt and its answer it stores these `columns`, or with None, all. For a `dialogue`, a row also
-    keeps its conversation, and its prompt may be empty or missing, since an environment can supply it.
+    keeps its conversation, and with an environment its prompt may be empty or missing, since that can supply it.
     """
     summary = PromptSummary(options.limit, uses_fallback(tokenizer))
     rows = _as_stored(_scan(path, tokenizer, options, summary, on_progress, dialogue), summary, columns)
-    inputs = ["prompts", fingerprint(tokenizer), *([dialogue] if dialogue else [])]
+    inputs = ["prompts", fingerprint(tokenizer), *([repr(dialogue)] if any(dialogue) else [])]
     return load_or_write(Prompts, path, inputs, options, cache_dir, rows, summary, resuming, columns)
 
 
 def inspect_prompts(
-    path: Path, tokenizer: Any, options: DataOptions, limit: int, dialogue: DialogueKind | None = None
+    path: Path, tokenizer: Any, options: DataOptions, limit: int, dialogue: DialogueKind = _ONE_TURN
 ) -> tuple[PromptSummary, list[tuple[list[int], PromptRow]]]:
     """Check a whole file as `prepare_prompts` does, store nothing, and give its first `limit` kept rows."""
     summary = PromptSummary(options.limit, uses_fallback(tokenizer))
@@ -149,21 +158,23 @@ def _scan(
     options: DataOptions,
     summary: PromptSummary,
     on_progress: Callable[[int], None],
-    dialogue: DialogueKind | None,
+    dialogue: DialogueKind,
 ) -> _Scanned:
-    schema, summary.line_unit, raw_rows = open_rows(path, options, prompt_schemas(options), needs_prompt=not dialogue)
+    schema, summary.line_unit, raw_rows = open_rows(
+        path, options, prompt_schemas(options), needs_prompt=not dialogue.environment
+    )
     chat, segments = ChatRenderer(tokenizer, options), SegmentTokenizer(tokenizer)
     summary.stop_ids = [chat.template.id_of(chat.template.stop)]
-    if dialogue == "tools":
+    if dialogue.tools:
         check_tools(tokenizer, chat)
-    if dialogue:  # An environment may turn out to have tools.
+    if any(dialogue):  # An environment may turn out to have tools.
         summary.stop_ids = list(dict.fromkeys([*summary.stop_ids, chat.template.id_of(chat.template.call_stop)]))
     columns, count = {schema.columns[0]: None}, 0
     while batch := list(itertools.islice(raw_rows, _BATCH_ROWS)):
         rendered = []
         for raw in batch:
             with summary.reading(raw.place):
-                text, row, conversation = _render(raw, schema, chat, options, summary, bool(dialogue))
+                text, row, conversation = _render(raw, schema, chat, options, summary, dialogue.environment)
                 rendered.append((raw, segments.chunks([Segment(text, False)]), row, conversation))
         segments.prefetch(chunks for _, chunks, *_ in rendered)
         for raw, chunks, row, conversation in rendered:
@@ -181,7 +192,7 @@ def _scan(
             summary.unanswered += row.answer is None
             summary.spellings |= raw.spellings
             columns |= dict.fromkeys(row.columns)
-            if dialogue:
+            if any(dialogue):
                 # A template that writes today's date would give other tokens when the prompt is rendered again.
                 fixed = ids if chat.template.knows("strftime_now") else None
                 row = dataclasses.replace(row, dialogue=_encode([conversation, fixed], raw.place))
@@ -194,15 +205,20 @@ def _scan(
 
 
 def _render(
-    raw: RawRow, schema: RowSchema, chat: ChatRenderer, options: DataOptions, summary: PromptSummary, is_dialogue: bool
+    raw: RawRow,
+    schema: RowSchema,
+    chat: ChatRenderer,
+    options: DataOptions,
+    summary: PromptSummary,
+    has_environment: bool,
 ) -> tuple[str, PromptRow, Conversation]:
     """The text of a row's prompt, what rewards get, and the conversation that the text was rendered from."""
     used = raw.without(options.ignore_column)
-    prompt = parse_prompt(for_dialogue(used, schema, options) if is_dialogue else used, schema, options)
+    prompt = parse_prompt(for_dialogue(used, schema, options) if has_environment else used, schema, options)
     conversation = chat.without_dropped(prompt.conversation)
-    if is_dialogue and all(turn.role == "assistant" for turn in conversation.turns):
+    if has_environment and all(turn.role == "assistant" for turn in conversation.turns):
         conversation = conversation.with_turns([Turn("user"), *conversation.turns])
-    if not is_dialogue and all(turn.is_empty for turn in conversation.turns if turn.role in ("user", "tool")):
+    if not has_environment and all(turn.is_empty for turn in conversation.turns if turn.role in ("user", "tool")):
         raise RowLeftOut("empty")
     if schema.format == NO_PROMPT:
         summary.note("no_prompt", raw.place)

@@ -107,6 +107,15 @@ def _add_command(commands: Any, name: str, module: str, summary: str, usage: str
     return parser
 
 
+class _Once(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, given: argparse.Namespace, value: Any, flag: Any = None
+    ) -> None:
+        if hasattr(given, self.dest):
+            parser.error(f"{flag} is given twice, and a run has only one.")
+        setattr(given, self.dest, value)
+
+
 def _add_settings(parser: argparse.ArgumentParser, config: type) -> None:
     """Add a flag for each setting. One that is not given is left out of the arguments, so that a file can set it."""
     parser.add_argument("--config", type=Path, metavar="F.toml", help="settings, named as these flags; flags win")
@@ -116,5 +125,7 @@ def _add_settings(parser: argparse.ArgumentParser, config: type) -> None:
         if setting.type is not bool:
             metavar = "|".join(setting.choices) or setting.meta.title or ("X" if setting.type is float else "N")
             options = {"action": "append" if setting.repeats else "store", "type": setting.type, "metavar": metavar}
+        if setting.name == "env":  # Beside --tool and --reward, a user may well expect it to repeat.
+            options["action"] = _Once
         text = (setting.meta.description or "").replace("%", "%%") + shown
         parser.add_argument(setting.flag, default=argparse.SUPPRESS, help=text, **options)

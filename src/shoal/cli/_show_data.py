@@ -1,6 +1,7 @@
 """`shoal data`: shows a file's first rows as the model sees them, and checks the rest."""
 
 import dataclasses
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -9,26 +10,43 @@ from rich.console import Console
 from rich.text import Text
 
 from shoal._base import counted, expand, visible
-from shoal._data import DataOptions, inspect, inspect_prompts, load_tokenizer
+from shoal._data import DataOptions, DialogueKind, inspect, inspect_prompts, load_tokenizer
 from shoal._lm import describe_model
 from shoal.errors import ConfigError
-from shoal.recipes import DataConfig, GRPOConfig, PromptConfig, TrainConfig, data_options, load_config, prompt_options
+from shoal.recipes import (
+    DataConfig,
+    DistillConfig,
+    GRPOConfig,
+    PromptConfig,
+    TrainConfig,
+    data_options,
+    flag,
+    load_config,
+    prompt_options,
+    settings_of,
+)
 
 _Shown = tuple[Any, list[dict[str, Any]]]
 """The file's summary, and the rows that were shown, for `--json`."""
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _AnyThatSamples(GRPOConfig, DistillConfig):
+    """The settings that `--config` may have beside `--prompts`."""
+
+
 def run(file: str | None, config: Path | None, rows: int, as_json: bool, prompts: bool, **flags: Any) -> None:
     if rows < 0:
         raise ConfigError(f"--rows must be 0 or more, not {rows}.")
-    if "max_new_tokens" in flags and not prompts:
-        raise ConfigError("--max-new-tokens needs --prompts.")
+    for name in () if prompts else sorted(flags.keys() - settings_of(DataConfig).keys()):
+        raise ConfigError(f"{flag(name)} needs --prompts.")
     flags = flags if file is None else {**flags, "data": file}
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=as_json)
     settings: Any  # `config` may be the file of a whole run
     if prompts:
-        settings = load_config(PromptConfig, config, flags, part_of=GRPOConfig)
-        show, options = _show_prompts, prompt_options(settings, describe_model(settings.model))
+        settings = load_config(PromptConfig, config, flags, part_of=_AnyThatSamples)
+        show: Any = functools.partial(_show_prompts, settings.dialogue)
+        options = prompt_options(settings, describe_model(settings.model))
     else:
         settings = load_config(DataConfig, config, flags, part_of=TrainConfig)
         show, options = _show_rows, data_options(settings, describe_model(settings.model))
@@ -57,8 +75,10 @@ def _show_rows(path: Path, tokenizer: Any, options: DataOptions, count: int, con
     return summary, examples
 
 
-def _show_prompts(path: Path, tokenizer: Any, options: DataOptions, count: int, console: Console) -> _Shown:
-    summary, rows = inspect_prompts(path, tokenizer, options, count)
+def _show_prompts(
+    dialogue: DialogueKind, path: Path, tokenizer: Any, options: DataOptions, count: int, console: Console
+) -> _Shown:
+    summary, rows = inspect_prompts(path, tokenizer, options, count, dialogue)
     examples = []
     for index, (ids, row) in enumerate(rows):
         text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from shoal._base import lazy_exports
 from shoal.recipes._api import RECIPES, Run, distill, grpo, run_on_screen, run_recipe, sft
+from shoal.recipes._distill import DistillConfig
 from shoal.recipes._grpo import GRPO, GRPOConfig, GRPOSetup
 from shoal.recipes._rollouts import MAX_PROCESSES, PromptConfig, prompt_options
 from shoal.recipes._run import DataConfig, Extras, Job, Recipe, Row, Setup, TrainConfig, cross_entropy

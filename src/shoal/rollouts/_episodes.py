@@ -27,7 +27,7 @@ class Turns(Struct):
         count: How many turns the model took.
         tool_calls: How many calls it made, malformed ones included.
         tool_errors: How many of those were answered with an error.
-        rejection: If a tool raised `ValueError` and no call succeeded, what it raised.
+        rejection: The first `ValueError` that a tool raised, if any did.
         reward: The environment's own, if it gave one.
         state: The environment's pickled attributes, if a reward may read them.
     """

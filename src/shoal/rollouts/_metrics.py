@@ -50,7 +50,7 @@ class RolloutMetrics:
         self._evaluations: dict[int, dict[str, Any]] = {}
         self._recent: dict[int, tuple[int, int]] = {}  # by step: the samples that failed, and all
         self._warned_of: set[str] = set()
-        self._idle_steps = 0
+        self._idle_steps, self._has_called_well = 0, False
 
     def sampled(
         self, turn: Turn, groups: list[Group], rewards: Values, advantages: Values, staleness: list[int]
@@ -127,8 +127,11 @@ class RolloutMetrics:
             }
         if not self._settings.rewards:
             return outcomes
+        reported = reported_rewards([group.scores for group in groups], self._settings.rewards)
+        if self._settings.environment and math.isnan(reported[name := f"reward/{self._settings.rewards[-1].name}"]):
+            del reported[name]  # It has no reward of its own.
         return {
-            **reported_rewards([group.scores for group in groups], self._settings.rewards),
+            **reported,
             **{f"logged/{name}": mean(score.logged.get(name) for score in scores) for name in logged},
             **outcomes,
             "unscored": sum(reward is None for group in rewards for reward in group) - failed,
@@ -165,7 +168,10 @@ class RolloutMetrics:
             send_to_controller(Samples(f"{name}.jsonl", "".join(lines).encode(errors="backslashreplace")))
 
     def _check_failures(self, turn: Turn, groups: list[Group]) -> None:
-        failures = _failures(groups)
+        failures, turns = _failures(groups), [one.turns for group in groups for one in group.episodes if one.turns]
+        self._has_called_well |= any(one.tool_calls > one.tool_errors for one in turns)
+        if self._has_called_well:  # Otherwise a tool that raises `ValueError` may be broken, and not the model wrong.
+            failures = collections.Counter({key: count for key, count in failures.items() if key[0] != "tool_raised"})
         self._recent = {step: one for step, one in self._recent.items() if 0 < turn.index - step < _RECENT_STEPS}
         self._recent[turn.index] = failures.total(), sum(len(group.scores) for group in groups)
         failed, total = map(sum, zip(*self._recent.values(), strict=True))

@@ -92,11 +92,14 @@ class EpisodePlayer:
     ) -> Generator[Request | Call, Any, None]:
         row, seed = self._decode_row(group.row), [*group.seed, number]
         turns.observation = yield Call("reset", (self._columns(row), seed))
+        if not (turns.observation.strip() or _has_text(row.prompt)):
+            raise Failed(
+                "its row has no prompt, and `reset` returned none. If the data has prompts, give --prompt-column"
+            )
         if self._interface.has_step and _would_run_together(row.prompt, turns.observation):
             turns.observation = f"\n\n{turns.observation}"
         dialogue = self._format.begin(row, turns.observation)
         episode.prompt, turns.messages = dialogue.prompt, dialogue.messages
-        has_called_well = False
         if self._room(episode) < 1:
             raise Failed(
                 "the prompt, with the tools and what `reset` added, leaves no room for a reply within the context of "
@@ -111,9 +114,7 @@ class EpisodePlayer:
                 results = [ToolResult(error_text(reply.malformed), is_error=True)] if reply.malformed else []
                 for call in () if results else reply.calls:
                     results.append((yield Call("call_tool", (call.name, call.arguments))))
-                has_called_well |= not all(one.is_error for one in results)
-                raised = [turns.rejection, *(one.rejection for one in results)]
-                turns.rejection = None if has_called_well else next(filter(None, raised), None)
+                turns.rejection = next(filter(None, [turns.rejection, *(one.rejection for one in results)]), None)
                 turns.tool_calls += len(results)
                 turns.tool_errors += sum(one.is_error for one in results)
                 answer = functools.partial(dialogue.add_results, [one.text for one in results])
@@ -145,6 +146,10 @@ class EpisodePlayer:
         return {"prompt": row.prompt, **({} if row.answer is None else {"answer": row.answer}), **columns}
 
 
+def _has_text(prompt: Any) -> bool:
+    return bool(prompt.strip()) if isinstance(prompt, str) else any(one["content"].strip() for one in prompt)
+
+
 def _would_run_together(prompt: Any, observation: str) -> bool:
-    text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+    text = prompt if isinstance(prompt, str) else "".join(one["content"] for one in prompt[-1:])
     return bool(text[-1:].strip() and observation[:1].strip())

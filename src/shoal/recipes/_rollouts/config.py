@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+from shoal import _data  # whose exports load at their first use
 from shoal.errors import ConfigError
 from shoal.recipes._parse_settings import about
 from shoal.recipes._run import DataConfig, TrainConfig
@@ -21,6 +22,17 @@ class PromptConfig(DataConfig):
     """What decides which prompts are kept. `shoal data --prompts` takes these too."""
 
     max_new_tokens: Annotated[int | None, about("the most tokens in a turn of the model's (default: 256)", ge=1)] = None
+    env: Annotated[str | CodeSpec | None, about("an environment, which answers the model's turns", "FILE.py:CLASS")] = (
+        None
+    )
+    tool: Annotated[
+        Sequence[str | CodeSpec], about("a function that the model may call; may be repeated", "FILE.py:FUNCTION")
+    ] = ()
+
+    @property
+    def dialogue(self) -> "_data.DialogueKind":
+        """Who answers the model. Whether an environment has tools too is known only once its code has run."""
+        return _data.DialogueKind(environment=self.env is not None, tools=bool(self.tool))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,12 +51,6 @@ class SamplingSettings:
     stop: Annotated[Sequence[str], about("also end a turn once it has this text; may be repeated", "TEXT")] = ()
     drop_truncated: Annotated[bool, about("leave truncated completions out of the loss")] = False
 
-    env: Annotated[str | CodeSpec | None, about("an environment, which answers the model's turns", "FILE.py:CLASS")] = (
-        None
-    )
-    tool: Annotated[
-        Sequence[str | CodeSpec], about("a function that the model may call; may be repeated", "FILE.py:FUNCTION")
-    ] = ()
     max_turns: Annotated[
         int | None, about("the most turns of the model's in an episode (default: 8 with --env or --tool)", ge=1)
     ] = None
@@ -92,6 +98,8 @@ class RolloutConfig(SamplingSettings, PromptConfig, TrainConfig):
         code = [*filter(None, [self.environment]), *self.tools]
         if (self.max_turns or 1) > 1 and not code:
             raise ConfigError("--max-turns needs --env or --tool: without one, nothing answers the model's first turn.")
+        if self.env_timeout != SamplingSettings.env_timeout and not code:
+            raise ConfigError("--env-timeout needs --env or --tool. A reward's limit is --reward-timeout.")
         if self.max_staleness and self.samplers == 0:
             raise ConfigError("--max-staleness needs --samplers: workers that sample for themselves cannot run ahead.")
         if self.max_staleness and self.deterministic:

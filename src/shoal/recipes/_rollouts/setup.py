@@ -9,7 +9,7 @@ import math
 import pickle
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 # `shoal --help` imports this module, so the heavy exports of these packages are only looked up when they are used.
 from shoal import _data, _lm, rollouts
@@ -66,10 +66,8 @@ class RolloutSetup(Setup):
     def read(self, config: RolloutConfig, path: Path, cache: Path, on_progress: Callable[[int], None]) -> _data.Prompts:
         options = prompt_options(config, self.source)
         columns = None if config.env else rollouts.columns_in_use(config.rewards)  # `reset` gets the whole row.
-        # Whether an environment has tools is known only once its code has run, which is in the samplers.
-        dialogue: Literal["text", "tools"] | None = "tools" if config.tool else "text" if config.env else None
         prompts = _data.prepare_prompts(
-            path, self.tokenizer, options, cache, on_progress, self.resuming, columns, dialogue
+            path, self.tokenizer, options, cache, on_progress, self.resuming, columns, config.dialogue
         )
         at_once = len(prompts) if str(path) == config.eval_data else min(config.batch_size, len(prompts))
         if at_once > _MAX_GROUPS:
@@ -92,7 +90,9 @@ class RolloutSetup(Setup):
         return {**{name: code.fact for name, code in self._code.items()}, _run.STOP_IDS: Fact(ids, str(ids))}
 
     def mended_facts(self, before: Facts, error: ErrorStatus) -> set[str]:
-        return {name for name, code in self._code.items() if name in before and code.fixes_error(before[name], error)}
+        recorded = {name: code for name, code in self._code.items() if name in before}
+        blamed = [spec for name, code in recorded.items() for spec in code.blamed(before[name], error)]
+        return {name for name, code in recorded.items() if code.changed_only_in(before[name], blamed)}
 
     def other_models(self) -> list[_lm.ModelSource]:
         """Those that the samplers load, apart from the one in training."""

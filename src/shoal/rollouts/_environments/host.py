@@ -3,37 +3,32 @@
 import asyncio
 import contextlib
 import inspect
-import io
 import math
 import numbers
-import random
 import reprlib
-import sys
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import cloudpickle
 import msgspec
-import xxhash
 
 from shoal.errors import ConfigError
 from shoal.rollouts._environments.messages import Failed, Interface, ToolResult, error_text
-from shoal.rollouts._user_code import ENV, CodeSpec, describe_error, load_code, raised_at, unwrap
+from shoal.rollouts._environments.seeding import EpisodeSeeder
+from shoal.rollouts._user_code import ENV, CodeSpec, describe_error, load_code, pickle_state, raised_at, unwrap
 
 _NOT_TOOLS = ("reset", "get_reward")
-_MOST_ATTRIBUTE_BYTES = 1 << 20
-_USERS_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
 
 
 class EpisodeHost:
-    """Serves one episode at a time: `reset`, then `call_tool` and `step` in any order, then `finish`."""
+    """Made in the server. Each fork serves one episode: `reset`, any `call_tool` and `step`, and then `finish`."""
 
     def __init__(self, specs: Sequence[CodeSpec]) -> None:
         self._spec = next((spec for spec in specs if spec.kind == ENV), None)
         self._make_environment: Any = self._spec and load_code(self._spec)
         self._functions = [(spec.name, load_code(spec)) for spec in specs if spec.kind != ENV]
         self._runner = asyncio.Runner()  # One event loop serves every call, since a user's client is bound to its loop.
+        self._generators = EpisodeSeeder()
         self._environment: Any = None
         self._rewards: list[float] = []
 
@@ -41,8 +36,8 @@ class EpisodeHost:
         kind = self._make_environment
         if kind is not None and not isinstance(kind, type):  # a function that makes an instance, as TRL allows
             kind = type(self._new_environment())
-        has_step, tools = hasattr(kind, "step"), [*self._functions, *_tool_methods(kind)]
-        if self._spec is not None and not (has_step or tools or hasattr(kind, "reset")):
+        has_step, tools = _has_step(kind), [*self._functions, *_tool_methods(kind)]
+        if self._spec is not None and not (has_step or tools or any(hasattr(kind, one) for one in _NOT_TOOLS)):
             raise ConfigError(
                 f"The environment {self._spec.name} has no public method. Give it `step(text)`, or methods for the "
                 "model to call as tools."
@@ -54,9 +49,7 @@ class EpisodeHost:
 
     def reset(self, row: dict[str, Any], seed: list[int]) -> str:
         """Returns what is to be added to the prompt."""
-        self._close_environment()  # of an episode that failed
-        _seed_generators(seed)
-        self._rewards = []
+        self._generators.seed(seed)
         if self._make_environment is None:
             return ""
         self._environment = self._new_environment()
@@ -73,7 +66,7 @@ class EpisodeHost:
                     "reset", f"needs {name!r}, and the data has only these columns: {', '.join(row)}"
                 )
         observation = self._call_method("reset", **given)
-        if isinstance(observation, str | list | None):
+        if isinstance(observation, str | None) or _are_blocks(observation):
             return _as_text(observation or "", "reset")
         raise self._bad_method("reset", f"returned {reprlib.repr(observation)}. Return a text or None")
 
@@ -84,6 +77,7 @@ class EpisodeHost:
                 self._add_reward("step", reward)
                 return _as_text(reply or "", "step"), bool(is_done)
         fix = "Return the reply as a text, a reward, and whether the episode is over"
+        fix += ". If it is a tool in TRL's form, give it the return type `str`" * isinstance(result, str)
         raise self._bad_method("step", f"returned {reprlib.repr(result)}. {fix}")
 
     def call_tool(self, name: str, arguments: dict[str, Any]) -> ToolResult:
@@ -100,7 +94,7 @@ class EpisodeHost:
             return ToolResult(_as_text(self._run(tool, **arguments), name))
         except Failed:
             raise
-        except _USERS_ERRORS as error:
+        except BaseException as error:
             # Types are checked only now, since TRL checks none, and a tool may accept more than its hints say.
             if problem := _wrong_type(tool, arguments):
                 return ToolResult(error_text(f"The call of {name} is not valid: {problem}."), True)
@@ -115,32 +109,31 @@ class EpisodeHost:
             if not _is_reward(reward := self._call_method("get_reward")):
                 raise self._bad_method("get_reward", f"returned {reprlib.repr(reward)}. Return a number")
             self._add_reward("get_reward", reward)
-        state = _pickled_state(self._environment) if copy and self._environment is not None else b""
-        self._close_environment()
+        state = pickle_state(self._environment) if copy and self._environment is not None else b""
+        self.close()
         return math.fsum(self._rewards) if self._rewards else None, state
+
+    def close(self) -> None:
+        """In TRL's form a public `close` is a tool like any other, so there the name is `_close`."""
+        name = "close" if _has_step(type(self._environment)) else "_close"
+        if hasattr(self._environment, name):
+            with contextlib.suppress(Failed):  # The episode is over, and the error is in the log.
+                self._call_method(name)
+        self._environment = None
 
     def _new_environment(self) -> Any:
         assert self._spec is not None
         try:
             return self._run(self._make_environment)
-        except _USERS_ERRORS as error:
+        except BaseException as error:
             raise Failed(f"{self._spec.name}() raised {describe_error(error)}") from error
-
-    def _close_environment(self) -> None:
-        """Without `step`, a method named `close` is a tool like any other."""
-        try:
-            if hasattr(self._environment, "step") and hasattr(self._environment, "close"):
-                with contextlib.suppress(Failed):  # The episode is whole, and the error is in the log.
-                    self._call_method("close")
-        finally:
-            self._environment = None
 
     def _call_method(self, name: str, /, *arguments: Any, **keywords: Any) -> Any:
         assert self._spec is not None
         method = getattr(self._environment, name)
         try:
             return self._run(method, *arguments, **keywords)
-        except _USERS_ERRORS as error:
+        except BaseException as error:
             raise Failed(_raised(f"{self._spec.name}.{name}", method, error)) from error
 
     def _run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -160,8 +153,14 @@ class EpisodeHost:
         return ConfigError(f"The environment {self._spec.name} is not usable: its `{method}` {problem}.")
 
 
+def _has_step(kind: type | None) -> bool:
+    """A `step` that says that it returns a text is a tool, in TRL's form."""
+    step = getattr(kind, "step", None)
+    return step is not None and getattr(step, "__annotations__", {}).get("return") not in (str, "str")
+
+
 def _tool_methods(kind: type | None) -> list[tuple[str, Any]]:
-    if kind is None or hasattr(kind, "step"):
+    if kind is None or _has_step(kind):
         return []
     methods = inspect.getmembers(kind, inspect.isfunction)
     return [(name, method) for name, method in methods if not name.startswith("_") and name not in _NOT_TOOLS]
@@ -205,43 +204,15 @@ def _is_reward(value: Any) -> bool:
     return value is None or isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0
 
 
-def _as_text(value: Any, name: str) -> str:
+def _are_blocks(value: Any) -> bool:
     """TRL takes a list of blocks, each of which is a text or an image."""
-    if isinstance(value, list) and value and all(isinstance(one, dict) and "type" in one for one in value):
+    return isinstance(value, list) and bool(value) and all(isinstance(one, dict) and "type" in one for one in value)
+
+
+def _as_text(value: Any, name: str) -> str:
+    if _are_blocks(value):
         if any(one["type"] == "image" for one in value):
             raise Failed(f"{name} returned an image, and Shoal trains on text alone")
         if all(one["type"] == "text" and "text" in one for one in value):
             value = "".join(str(one["text"]) for one in value)
     return str(value).encode(errors="backslashreplace").decode()
-
-
-def _seed_generators(seed: list[int]) -> None:
-    """So that an episode is the same in any process, and differs from the others that a fork's state would give."""
-    random.seed(number := xxhash.xxh3_64_intdigest(repr(seed).encode()))
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed(number >> 32)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(number)
-
-
-class _SmallFile(io.BytesIO):
-    def write(self, data: Any, /) -> int:
-        if self.tell() + memoryview(data).nbytes > _MOST_ATTRIBUTE_BYTES:
-            raise OverflowError
-        return super().write(data)
-
-
-def _pickled_state(environment: Any) -> bytes:
-    """Its class, and each attribute that can be pickled and is small. A connection or a whole dataset is left out."""
-    attributes = {}
-    for name, value in _attributes(environment):
-        with contextlib.suppress(Exception):  # Pickling runs the value's own code.
-            cloudpickle.dump(value, file := _SmallFile())
-            attributes[name] = file.getvalue()
-    return bytes(cloudpickle.dumps((type(environment), attributes)))
-
-
-def _attributes(environment: Any) -> Iterator[tuple[str, Any]]:
-    state: Any = object.__getstate__(environment)  # With `__slots__`, it is a pair of dicts.
-    for values in state if isinstance(state, tuple) else [state]:
-        yield from (values or {}).items()

@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import socket
 import subprocess
 import sys
@@ -21,6 +22,8 @@ from shoal.rollouts._user_code import ENV, CodeSpec
 from shoal.train import Warn, send_to_controller
 
 _POLL_S, _REMINDER_S = 0.5, 60.0
+# A fork hangs in OpenMP if the server has used its threads, as a product of tensors at the top of a file does.
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _ENTRY = "import sys; sys.path[:] = sys.argv[2:]; from shoal.rollouts._environments.server import main; main()"
 
 
@@ -35,14 +38,13 @@ class _Process:
 
 
 class EnvironmentPool:
-    """The processes are forks of one server, which has imported the user's code. They are reused for later episodes."""
+    """The processes are forks of one server, which has imported the user's code. Each serves one episode."""
 
     def __init__(self, specs: Sequence[CodeSpec], sources: Mapping[Path, bytes], config: Any) -> None:
         allow_many_open()
         self._specs, self._sources, self._timeout = specs, sources, config.env_timeout
         self._files = ", ".join(dict.fromkeys(spec.file or spec.name for spec in specs))
         self._environment = next((spec.name for spec in specs if spec.kind == ENV), "")
-        self._idle: list[_Process] = []
         self._of_episodes: dict[Hashable, _Process] = {}
         self._calls: dict[Connection, tuple[Hashable, Call, float]] = {}  # those under way, with their deadlines
         self._start_server()
@@ -52,21 +54,18 @@ class EnvironmentPool:
         return bool(self._calls)
 
     def describe(self) -> Interface:
+        """A fork does this, since it may import transformers, which the server need not hold."""
         process = self._fork()
         try:
             process.pipe.send(Call("describe"))
             interface: Interface = self._wait_for(process.pipe)
         finally:
-            process.kill()  # It may have imported transformers, which the others need not hold.
+            process.kill()
         return interface
 
     def call(self, episode: Hashable, call: Call) -> None:
-        while episode not in self._of_episodes:
-            process = self._idle.pop() if self._idle else self._fork()
-            if process.pipe.poll():  # It has ended while it was idle.
-                process.kill()
-            else:
-                self._of_episodes[episode] = process
+        if episode not in self._of_episodes:
+            self._of_episodes[episode] = self._fork()
         pipe = self._of_episodes[episode].pipe
         with contextlib.suppress(OSError):  # If the process has ended, `answers` finds that out.
             pipe.send(call)
@@ -94,8 +93,9 @@ class EnvironmentPool:
         return answers
 
     def release(self, episode: Hashable) -> None:
+        """The episode has ended. Its process cleans up, and exits."""
         if episode in self._of_episodes:
-            self._idle.append(self._of_episodes.pop(episode))
+            self._of_episodes.pop(episode).pipe.close()
 
     def abandon(self) -> None:
         """Ends the episodes that are under way."""
@@ -105,8 +105,6 @@ class EnvironmentPool:
 
     def close(self) -> None:
         self.abandon()
-        while self._idle:
-            self._idle.pop().kill()
         self._stop_server()
 
     def _name(self, call: Call) -> str:
@@ -118,7 +116,9 @@ class EnvironmentPool:
         self._server_pipe, theirs = multiprocessing.Pipe()
         with theirs:  # A fork of this process would inherit its threads' locks and its hold on the GPU.
             command = [sys.executable, "-c", _ENTRY, str(theirs.fileno()), *sys.path]
-            self._server = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+            self._server = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, env=os.environ | _ONE_THREAD, pass_fds=[theirs.fileno()]
+            )
         try:
             self._server_pipe.send((self._specs, self._sources))
             self._wait_for(self._server_pipe)

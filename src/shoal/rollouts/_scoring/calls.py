@@ -5,7 +5,6 @@ import inspect
 import json
 import math
 import numbers
-import pickle
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
@@ -17,7 +16,7 @@ from shoal._data import PromptRow, column_key
 from shoal.errors import ConfigError, UsageError
 from shoal.rollouts._scoring.specs import RewardSpec
 from shoal.rollouts._scoring.texts import Reply, with_observation
-from shoal.rollouts._user_code import ENV, describe_error, load_code, raised_at, unwrap
+from shoal.rollouts._user_code import ENV, copy_from_state, describe_error, load_code, raised_at, unwrap
 
 _RUN_ARGUMENTS = ("completion_ids", "transcripts", "trainer_state", "log_metric", "log_extra")
 """Arguments that are not columns. A TRL reward is given all of them, and any other reward those that it names."""
@@ -115,7 +114,8 @@ class _UsersReward:
         makers: dict[str, Callable[[], Any]] = {
             "completion_ids": lambda: [reply.tokens for reply in call.replies],
             "transcripts": lambda: [deepcopy(reply.transcript) for reply in call.replies],
-            "environments": lambda: [_rebuilt(reply.environment_state) for reply in call.replies],
+            # The run makes no copies if the rewards' code shows that they read none.
+            "environments": lambda: [copy_from_state(one.state) if one.state else None for one in call.replies],
             "trainer_state": lambda: self._context.trainer_state(call.step),
             "log_metric": lambda: log.metric,
             "log_extra": lambda: log.extra,
@@ -216,14 +216,3 @@ class _Log:
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _rebuilt(state: bytes) -> Any:
-    """A copy of an episode's environment. The run takes none if the rewards' code shows that they read none."""
-    if not state:
-        return None
-    kind, attributes = pickle.loads(state)
-    copy = object.__new__(kind)
-    for name, value in attributes.items():
-        object.__setattr__(copy, name, pickle.loads(value))
-    return copy

@@ -19,7 +19,7 @@ class Reply:
     transcript: list[dict[str, Any]] = field(default_factory=list)  # The messages that follow the prompt.
     observation: str = ""
     environment_reward: float | None = None
-    environment_state: bytes = b""
+    state: bytes = b""  # The environment's.
 
 
 def with_observation(prompt: Any, observation: str) -> Any:

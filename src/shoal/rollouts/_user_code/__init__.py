@@ -12,5 +12,6 @@ if TYPE_CHECKING:
     from shoal.rollouts._user_code.loading import describe_error, load_code, pin_sources, raised_at
     from shoal.rollouts._user_code.pickled import SEE_EVERY_VARIABLE, name_of, pickle_code, unwrap
     from shoal.rollouts._user_code.spec import ENV, OBJECT, TOOL, CodeSpec, folders_of, parse_code, refuse_object_text
+    from shoal.rollouts._user_code.state_copies import copy_from_state, pickle_state
 else:
     __getattr__ = lazy_exports(__name__)

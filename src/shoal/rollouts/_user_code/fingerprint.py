@@ -27,16 +27,19 @@ class UserCode:
     fact: Fact  # For each of them, the hashes of its modules by name. Its own file, or object, has the empty name.
     sources: dict[Path, bytes]  # The files as they were read. Every process of the run imports these.
 
-    def fixes_error(self, before: Fact, error: ErrorStatus) -> bool:
-        """Whether the error blames one of them, and all that has changed since is in that one's code."""
+    def blamed(self, before: Fact, error: ErrorStatus) -> list[CodeSpec]:
+        """Those that the run had then, and that the error told the user to mend."""
+        names = ((spec, Path(spec.file).name if spec.file else spec.name) for spec in self.specs)
+        return [spec for spec, name in names if f", {name} (" in f", {before.shown}" and _blames(error, spec, name)]
+
+    def changed_only_in(self, before: Fact, blamed: Sequence[CodeSpec]) -> bool:
+        """Whether all that has changed is in the code of the `blamed`, which may be those of other settings."""
         if len(before.value) != len(self.specs):
             return False
         changed, of_blamed = set[tuple[str, str]](), set[tuple[str, str]]()
         for spec, old, new in zip(self.specs, before.value, self.fact.value, strict=True):
             changed |= old.items() ^ new.items()
-            name = Path(spec.file).name if spec.file else spec.name
-            is_the_same_one = f", {name} (" in f", {before.shown}"
-            if is_the_same_one and _blames(error, spec, name):
+            if any(spec == one or (spec.file and spec.file == one.file) for one in blamed):
                 of_blamed |= old.items() | new.items()
         return changed <= of_blamed
 

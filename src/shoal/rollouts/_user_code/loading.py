@@ -59,7 +59,8 @@ def _import(file: Path, noun: str) -> ModuleType:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         where = raised_at(error, str(file))
-        raise ConfigError(f"{where}: the {noun} does not import: {describe_error(error)}") from error
+        fix = '. Put a script\'s own work under `if __name__ == "__main__":`.' * isinstance(error, SystemExit)
+        raise ConfigError(f"{where}: the {noun} does not import: {describe_error(error)}{fix}") from error
     return module
 
 
