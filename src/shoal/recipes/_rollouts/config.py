@@ -79,7 +79,7 @@ class SamplingSettings:
         int | None, about("processes that only sample (default: none; the workers do it)", ge=0, lt=MAX_PROCESSES)
     ] = None
     max_staleness: Annotated[
-        int | None, about("batches that samplers may run ahead (default: 1 with samplers)", ge=0, lt=1024)
+        int | None, about("batches that samplers may run ahead (default: 1 with --samplers)", ge=0, lt=1024)
     ] = None
     sampler_rows: Annotated[int, about("completions that a sampler works on at once", ge=1)] = 64
     offload: Annotated[

@@ -41,7 +41,7 @@ class RolloutSetup(Setup):
         samplers = config.samplers
         if samplers is None:
             samplers = len(config.sampler_url) or int(bool(config.max_staleness))
-        staleness = int(bool(samplers) and not config.deterministic)
+        staleness = int(bool(config.samplers) and not config.deterministic)
         on_gpus, workers = config.device == "cuda", config.workers
         has_frozen_model = getattr(config, "kl", 0) or self.other_models()
         if on_gpus and samplers and (has_frozen_model or not config.sampler_url):
