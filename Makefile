@@ -62,7 +62,7 @@ constraints:
 	touch $@
 
 .venv/.dev: .venv/.core
-	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[dev,ray,s3,math,megatron,cuda,swarm,tensorboard,wandb]'
+	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[dev,ray,s3,math,quantize,megatron,cuda,swarm,tensorboard,wandb]'
 	@# The tests read its real chat templates, and never import it.
 	$(BIN)/python $(PIP) --constraint constraints.txt --no-deps trl
 	touch $@

@@ -14,7 +14,9 @@ from benchmarks import (
     agent,
     calm_cost,
     churn,
+    data,
     distill,
+    dpo,
     faults,
     fsdp,
     grpo,
@@ -42,10 +44,11 @@ EXPERIMENTS = {
     "faults": faults.experiment,
     "calm-cost": calm_cost.experiment,
     "scale": scale.experiment,
-    "data": scale.data,
+    "data": data.experiment,
     "resume": resuming.experiment,
     "throughput": throughput.experiment,
     "sft": sft.experiment,
+    "dpo": dpo.experiment,
     "grpo": grpo.experiment,
     "agent": agent.experiment,
     "distill": distill.experiment,
@@ -57,8 +60,8 @@ EXPERIMENTS = {
     "tune-scale": tuning.scale,
     "swarm": swarm.experiment,
 }
-ON_GSM8K = {"sft": sft.MODEL, "grpo": sft.MODEL, "churn-sft": sft.MODEL, "swarm": swarm.MODEL, "data": swarm.MODEL}
-ON_GSM8K |= {"distill": sft.MODEL, "vllm": sft.MODEL}
+ON_GSM8K = {"sft": sft.MODEL, "grpo": sft.MODEL, "churn-sft": sft.MODEL, "swarm": swarm.MODEL, "data": sft.MODEL}
+ON_GSM8K |= {"dpo": sft.MODEL, "distill": sft.MODEL, "vllm": sft.MODEL}
 MODELS = [*ON_GSM8K.items(), ("resume", sft.MODEL), ("agent", sft.MODEL), ("distill", distill.TEACHER)]
 
 

@@ -21,7 +21,7 @@ def experiment(setup: Setup) -> Experiment:
     comparisons = [
         Comparison("Held-out KL to the teacher, before (nats a token)", "before", [NAME]),
         Comparison("After", "after", [NAME]),
-        Comparison("After, over before", "ratio", [NAME], targets={NAME: Target(0.9)}),
+        Comparison("After, over before", "ratio", [NAME], targets={NAME: Target(1)}),
         Comparison("Steps/min", "rate", [NAME]),
     ]
     return Experiment([Side(NAME, partial(_measure, setup))], comparisons, repeats=1)

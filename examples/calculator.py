@@ -1,7 +1,7 @@
 """Teaches SmolLM2-135M-Instruct to use a calculator, by `shoal grpo` with an environment.
 
 The model cannot do these sums by itself. It has to write `calc(573 * 286)`, read the result, and answer in a second
-turn. Further flags go to `shoal grpo`.
+turn. After about three minutes on two cores, most held-out answers are right. Further flags go to `shoal grpo`.
 """
 
 import argparse

@@ -23,6 +23,8 @@ LONGEST = [
     "test_docs.py",
     "train/test_storage.py",
     "cli/test_sft.py",
+    "cli/test_dpo.py",
+    "cli/test_results.py",
     "test_package.py",
 ]
 

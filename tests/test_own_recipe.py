@@ -242,9 +242,13 @@ def test_a_recipe_that_cannot_work_is_refused_as_it_is_made(fields, words):
 
 
 def test_a_setting_may_have_the_name_of_a_field_of_the_rollouts(model):  # noqa: F811
-    config = SimpleNamespace(rewards=[], kl=0.0, reference="mine", queue="mine")
+    mine = [("reference", str, "mine"), ("queue", str, "mine")]
+    kind = dataclasses.make_dataclass("Mine", mine, bases=(recipes.GRPOConfig,), frozen=True, kw_only=True)
+    config = kind(model=str(model), data="d", out="o", reward=("exact",))
     unset = dict.fromkeys(field.name for field in dataclasses.fields(Job))
-    rows = SimpleNamespace(summary=SimpleNamespace(stop_ids=[]))
+    rows = SimpleNamespace(summary=SimpleNamespace(stop_ids=[]), lengths=torch.ones(1))
     job = Job(**unset | {"config": config, "rows": rows, "model_folder": model})
-    settings = GRPOSetup(None, SimpleNamespace(eos_token_id=1), None, 0, False).rollout_settings(job)
+    source, tokenizer = SimpleNamespace(context=64), SimpleNamespace(eos_token_id=1)
+    (setup := GRPOSetup(source, tokenizer, None, 0, False)).own_facts(job)
+    settings = setup.rollout_settings(job)
     assert (settings.reference, settings.queue, settings.config.reference) == (False, "", "mine")

@@ -1,14 +1,11 @@
 """TRL's `GRPOTrainer` on the first prompts of GSM8K, in order."""
 
 import argparse
-import json
-from itertools import islice
 from pathlib import Path
 
-from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.sides.trl_sft import RecordSteps
+from benchmarks.sides.trl_common import SETTINGS, RecordSteps, first_prompts
 from benchmarks.sides.variety import variety
 
 
@@ -20,11 +17,9 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, required=True)
     arguments = parser.parse_args()
 
-    with arguments.data.open() as lines:
-        rows = map(json.loads, islice(lines, arguments.steps * arguments.batch_size))
-        prompts = [{"prompt": [{"role": "user", "content": row["question"]}]} for row in rows]
+    prompts = first_prompts(arguments.data, arguments.steps * arguments.batch_size)
     config = GRPOConfig(
-        output_dir="out",
+        **SETTINGS,
         max_steps=arguments.steps,
         num_generations=arguments.group_size,
         max_completion_length=arguments.max_new_tokens,
@@ -33,17 +28,8 @@ def main() -> None:
         shuffle_dataset=False,
         beta=0.0,
         learning_rate=1e-6,
-        model_init_kwargs={"dtype": "float32"},
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        optim="adamw_torch_fused",
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
     )
-    dataset = Dataset.from_list(prompts)
-    GRPOTrainer(arguments.model, variety, config, train_dataset=dataset, callbacks=[RecordSteps()]).train()
+    GRPOTrainer(arguments.model, variety, config, train_dataset=prompts, callbacks=[RecordSteps()]).train()
 
 
 if __name__ == "__main__":

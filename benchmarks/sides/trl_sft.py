@@ -4,18 +4,11 @@ import argparse
 import json
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from datasets import Dataset
-from transformers import TrainerCallback, TrainerState
 from trl import SFTConfig, SFTTrainer
 
-from benchmarks.journal import Journal
-
-
-class RecordSteps(TrainerCallback):
-    def on_step_end(self, args: SFTConfig, state: TrainerState, control: Any, **_: Any) -> None:
-        Journal(Path.cwd()).step_done(state.global_step - 1)
+from benchmarks.sides.trl_common import SETTINGS, RecordSteps
 
 
 def main() -> None:
@@ -37,21 +30,13 @@ def main() -> None:
             for row in map(json.loads, islice(lines, arguments.steps * arguments.batch_size))
         ]
     config = SFTConfig(
-        output_dir="out",
+        **SETTINGS,
         max_steps=arguments.steps,
         per_device_train_batch_size=arguments.micro_batch_size,
         gradient_accumulation_steps=arguments.batch_size // arguments.micro_batch_size,
         padding_free=arguments.padding_free,
         max_length=None,
         train_sampling_strategy="sequential",
-        model_init_kwargs={"dtype": "float32"},
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        optim="adamw_torch_fused",
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
     )
     SFTTrainer(arguments.model, config, train_dataset=Dataset.from_list(rows), callbacks=[RecordSteps()]).train()
 

@@ -4,14 +4,12 @@ import argparse
 import functools
 import json
 import time
-from itertools import islice
 from pathlib import Path
 
-from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 from trl.generation import vllm_generation
 
-from benchmarks.sides.trl_sft import RecordSteps
+from benchmarks.sides.trl_common import SETTINGS, RecordSteps, first_prompts
 from benchmarks.sides.variety import variety
 
 _ROWS_AT_A_TIME, _CONTEXT = 2, 512
@@ -26,11 +24,9 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, required=True)
     arguments = parser.parse_args()
 
-    with arguments.data.open() as lines:
-        rows = map(json.loads, islice(lines, arguments.steps * arguments.batch_size))
-        prompts = [{"prompt": [{"role": "user", "content": row["question"]}]} for row in rows]
+    prompts = first_prompts(arguments.data, arguments.steps * arguments.batch_size)
     config = GRPOConfig(
-        output_dir="out",
+        **SETTINGS,
         max_steps=arguments.steps,
         num_generations=arguments.group_size,
         max_completion_length=arguments.max_new_tokens,
@@ -39,14 +35,6 @@ def main() -> None:
         shuffle_dataset=False,
         beta=0.0,
         learning_rate=1e-5 if arguments.lora else 1e-6,
-        model_init_kwargs={"dtype": "float32"},
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        optim="adamw_torch_fused",
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
         use_vllm=True,
         vllm_mode="colocate",
         vllm_max_model_length=_CONTEXT,
@@ -58,7 +46,7 @@ def main() -> None:
         arguments.model,
         variety,
         config,
-        train_dataset=Dataset.from_list(prompts),
+        train_dataset=prompts,
         callbacks=[RecordSteps()],
         peft_config=_lora(arguments.lora) if arguments.lora else None,
     )

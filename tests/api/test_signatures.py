@@ -12,7 +12,7 @@ from shoal import recipes
 from shoal.recipes._parse_settings import settings_of
 from tests.support import ROOT
 
-CONFIGS = {"sft": recipes.TrainConfig, "grpo": recipes.GRPOConfig}
+CONFIGS = {"sft": recipes.TrainConfig, "dpo": recipes.DPOConfig, "grpo": recipes.GRPOConfig}
 
 
 @pytest.mark.parametrize("name", CONFIGS)

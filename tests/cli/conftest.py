@@ -27,6 +27,12 @@ def write_sums(path, count, seed=0):
     return path
 
 
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return tiny_folder(tmp_path_factory.mktemp("model"))
@@ -71,8 +77,8 @@ def sft(shoal, model, data, tmp_path):
     """`shoal sft` on the tiny model, into `tmp_path / "run"`. Later flags override these."""
 
     def run(*words, expect=0):
-        defaults = ["--model", model, "--data", data, "--out", tmp_path / "run", "--device", "cpu"]
-        return shoal("sft", *defaults, *words, expect=expect)
+        defaults = ["--model", model, "--out", tmp_path / "run", "--device", "cpu"]
+        return shoal("sft", *defaults, *([] if "--data" in words else ["--data", data]), *words, expect=expect)
 
     return run
 

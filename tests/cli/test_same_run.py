@@ -43,7 +43,8 @@ def test_every_setting_is_either_compared_or_free_to_change():
     config = GRPOConfig(model="m", data="d", out="o", reward=("exact",))
     compared = {*config.identity(), "model", "data", "dtype", "warmup_steps", "engine", "swarm"}
     compared |= {"swarm_steps", "swarm_lr", "swarm_momentum"}
-    through_the_tokens = {field.name for field in dataclasses.fields(DataOptions)} - {"context"}
+    through_the_tokens = {field.name for field in dataclasses.fields(DataOptions)} | {"chat_template"}
+    through_the_tokens -= {"context", "chosen_column", "rejected_column"}
     free = {*OPERATIONAL, "out", "cluster", "interface", "encrypt_bulk", "steps", "epochs", "samplers", "max_staleness"}
     free |= {"eval_data", "eval_every", "eval_temperature", "swarm_secret_file", "swarm_listen", "swarm_announce"}
     free |= {"swarm_min_peers", "swarm_wait", "swarm_timeout"}
@@ -147,7 +148,7 @@ def test_an_unfinished_run_says_how_to_export_its_weights(sft, tmp_path):
     run = tmp_path / "run"
     sft("--steps", 1)
     shutil.rmtree(run / "model")
-    assert "first export them, by resuming it with --steps 1" in sft("--steps", 9, "--lr", 1, expect=2).err
+    assert f"shoal export {run} --to DIR" in sft("--steps", 9, "--lr", 1, expect=2).err
     sft("--steps", 1)
     assert (run / "model/model.safetensors").exists() and metrics(run, "step") == [1]
     (at_a_url := RunDirectory(run)).location = "s3://bucket/run"  # which --model does not take

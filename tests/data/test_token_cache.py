@@ -37,7 +37,7 @@ def entries(data):
 def test_stored_rows_are_the_inspected_ones(data):
     rows, progress = run(data)
     summary, views = inspect(data, family_tokenizer("chatml"), DataOptions(), limit=len(ROWS))
-    assert (rows.summary, summary.warnings(), progress) == (summary, [], [256, 300])
+    assert (rows.summary, summary.warnings(), progress) == (summary, [], [300])
     assert [example.input_ids.tolist() for example in rows] == [view.input_ids for view in views]
     assert rows.lengths.tolist() == [len(view.input_ids) for view in views]
     assert sum(example.targets.sum() for example in rows) == summary.target_tokens

@@ -145,7 +145,7 @@ def test_a_save_replaces_no_files_of_the_users(engine, saved, tmp_path):
         engine.save(tmp_path)
     with pytest.raises(CheckpointError, match="Not a directory"):
         engine.save(tmp_path / "notes.txt")
-    with pytest.raises(ConfigError, match="made from"):
+    with pytest.raises(ConfigError, match="the training began with"):
         engine.export(saved())
     assert (tmp_path / "notes.txt").read_text() == "mine" and reference.load(saved())
 

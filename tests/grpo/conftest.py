@@ -31,12 +31,17 @@ def flags(policy, data, tmp_path):  # noqa: F811
     return ["grpo", "--model", policy, "--data", data, "--out", tmp_path / "run", "--device", "cpu", *SMALL]
 
 
+def joined(flags, *words):
+    """A second --data would add a source, so one in `words` takes the place of that in `flags`."""
+    return [*flags[:3], *flags[5:], *words] if "--data" in words else [*flags, *words]
+
+
 @pytest.fixture
 def grpo(shoal, flags):  # noqa: F811
     """`shoal grpo` on the tiny model, into `tmp_path / "run"`. Later flags override these."""
 
     def run(*words, expect=0):
-        return shoal(*flags, *([] if "--reward" in words else ["--reward", VARIETY]), *words, expect=expect)
+        return shoal(*joined(flags, *([] if "--reward" in words else ["--reward", VARIETY]), *words), expect=expect)
 
     return run
 

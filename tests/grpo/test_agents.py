@@ -23,7 +23,7 @@ from tests.cli.reference import load
 from tests.data.tokenizers import real_tokenizer
 from tests.engine.models import save_tiny_model
 from tests.grpo import reference
-from tests.grpo.conftest import STOPS, samples
+from tests.grpo.conftest import STOPS, joined, samples
 from tests.grpo.scripted import FOR_TRL, GAMES, Scripted, call
 from tests.grpo.test_faults import STEPS, Gates, assert_calm, assert_each_prompt_once, beside, pids
 from tests.grpo.test_reward_objects import in_a_notebook
@@ -35,7 +35,7 @@ ECHO = ["--env", f"{GAMES}:Echo"]
 
 @pytest.fixture
 def agent(shoal, flags):
-    return lambda *words, expect=0: shoal(*flags, "--reward-workers", 1, *words, expect=expect)
+    return lambda *words, expect=0: shoal(*joined(flags, "--reward-workers", 1, *words), expect=expect)
 
 
 def train_plainly(folder, data, steps):

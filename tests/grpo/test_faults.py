@@ -26,7 +26,7 @@ from shoal.rollouts._scoring import RewardProcess
 from shoal.train import FailureConfig
 from tests.cli.conftest import metrics
 from tests.cluster.worlds import RayWorld, ray_head
-from tests.grpo.conftest import assert_same_weights, samples
+from tests.grpo.conftest import assert_same_weights, joined, samples
 from tests.support import events, first_time, is_alive, send, status, wait_for, worker_processes
 
 STEPS = 10
@@ -159,7 +159,7 @@ def test_a_hung_reward_process_is_replaced(grpo, gates, tmp_path, monkeypatch):
 def test_killing_a_sampler_a_reward_worker_a_worker_and_the_driver_changes_no_bit(grpo, flags, gates, tmp_path):
     run, common = tmp_path / "run", [*gates.flags, "--deterministic", "--checkpoint-every", 4]
     gates.shut(1, 2, 3, 7)
-    words = [*flags, *common, "--workers", 2, "--samplers", 2]
+    words = joined(flags, *common, "--workers", 2, "--samplers", 2)
     with subprocess.Popen([sys.executable, "-m", "shoal", *map(str, words)]) as driver:
         try:
             with gates.at(1):

@@ -17,7 +17,7 @@ from shoal._lm import Scope
 from shoal.recipes._run import launching
 from tests.cli.conftest import metrics, write_sums
 from tests.cluster.worlds import RayWorld, ray_head
-from tests.grpo.conftest import VARIETY, samples
+from tests.grpo.conftest import VARIETY, joined, samples
 from tests.grpo.test_faults import STEPS, Gates, assert_each_prompt_once, beside, pids
 from tests.grpo.vllm_support import (
     LARGE_STEPS,
@@ -106,7 +106,7 @@ def test_a_private_server_sleeps_in_turn_and_is_replaced_if_it_dies_between_two_
 def test_adapters_with_a_frozen_server_a_killed_trainer_and_a_killed_driver(grpo, flags, gates, tmp_path):
     run = tmp_path / "run"
     common = [*gates.flags, "--lora", 3, "--lora-alpha", 7.5, "--checkpoint-every", 2, *LARGE_STEPS]
-    words = [*flags, *common, *OWN, "--samplers", 1, "--max-staleness", 0]
+    words = joined(flags, *common, *OWN, "--samplers", 1, "--max-staleness", 0)
     gates.shut(1, 4, 7)
     with subprocess.Popen([sys.executable, "-m", "shoal", *map(str, words)]) as driver:
         try:

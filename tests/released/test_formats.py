@@ -33,6 +33,13 @@ def test_a_recipes_run_goes_on_to_the_weights_that_its_writer_reached(stored, sh
     torch.testing.assert_close(*weights, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", make.RECIPES)
+def test_a_recipes_checkpoint_is_exported_as_its_writer_exported_it(stored, shoal, name):
+    shoal("export", name, "--to", "again", "--model", "model")
+    weights = load_file("again/model.safetensors"), load_file(f"{name}/model/model.safetensors")
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize("recipe", ["sft", "grpo"])
 def test_a_run_resumes_on_the_tokens_that_it_began_with(shoal, tmp_path, monkeypatch, recipe):
     """Today its rows give other tokens: they have a context, a bad label, a special token and too long an answer."""

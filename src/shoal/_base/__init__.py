@@ -61,7 +61,7 @@ if TYPE_CHECKING:
         with_stack,
     )
     from shoal._base.process_context import this_process
-    from shoal._base.process_limits import allow_many_open, available_memory
+    from shoal._base.process_limits import allow_many_open, available_memory, total_memory
     from shoal._base.process_tree import kill_tree
     from shoal._base.reasoning_tags import REASONING_TAGS, THINK, ReasoningTags
     from shoal._base.silence_clock import SilenceClock

@@ -2,7 +2,7 @@
 
 import contextlib
 import resource
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -17,18 +17,26 @@ def available_memory() -> int:
     """The bytes that can be had without swapping, on this machine and within its container's limits."""
     import psutil
 
-    return max(min([psutil.virtual_memory().available, *_room_in_groups()]), 0)
+    return max(min([psutil.virtual_memory().available, *_of_groups(_room)]), 0)
 
 
-def _room_in_groups() -> Iterator[int]:
-    """What is left under the limit of each control group that this process is in, however indirectly."""
+def total_memory() -> int:
+    """The bytes that could be had if nothing else ran here, with swapping."""
+    import psutil
+
+    limits = _of_groups(lambda group, limit, *_: int((group / limit).read_text()))
+    return min([psutil.virtual_memory().total, *limits]) + psutil.swap_memory().total
+
+
+def _of_groups(read: Callable[[Path, str, str, str], int]) -> Iterator[int]:
+    """A figure for each control group with a limit that this process is in, however indirectly."""
     for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
         _, controller, path = line.split(":", 2)
         if controller in _GROUP_FILES:
             own = Path(path.lstrip("/"))
             for group in (own, *own.parents):
                 with contextlib.suppress(OSError, ValueError):  # not mounted here, or a limit of "max"
-                    yield _room(_GROUPS / controller / group, *_GROUP_FILES[controller])
+                    yield read(_GROUPS / controller / group, *_GROUP_FILES[controller])
 
 
 def _room(group: Path, limit: str, usage: str, prefix: str) -> int:

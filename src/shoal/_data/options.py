@@ -33,6 +33,8 @@ class DataOptions:
     drop: tuple[str, ...] = ()
     max_length: int | None = None
     split_text: bool = False
+    chosen_column: str | None = None
+    rejected_column: str | None = None
     context: int | None = None
 
     def __post_init__(self) -> None:

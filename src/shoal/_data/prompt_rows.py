@@ -1,12 +1,11 @@
 """Checks, tokenizes and stores a file of prompts. The answer and the columns that rewards read are stored with each."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -30,14 +29,16 @@ from shoal._data.parsing import (
     prompt_schemas,
 )
 from shoal._data.readers import Place, RawRow
+from shoal._data.scanning import Arrays, Paths, content_key, scan
 from shoal._data.segment_tokenizer import Segment, SegmentTokenizer
+from shoal._data.selection import Selection
+from shoal._data.stored_rows import KEYS, LINES, StoredRows
 from shoal._data.summary import Summary
-from shoal._data.token_cache import LINES, StoredRows, digest_of, load_or_write
+from shoal._data.token_cache import digest_of, load_or_write
 from shoal._data.tokenizer import fingerprint, uses_fallback
 from shoal.errors import DataError
 
-_BATCH_ROWS = 64
-_Scanned = Iterator[tuple[list[int], "PromptRow", Place]]
+_ALL_COLUMNS = "with all columns"  # the key of a batch's arrays as they would be if no column were left out
 
 
 class DialogueKind(NamedTuple):
@@ -53,13 +54,25 @@ _ONE_TURN = DialogueKind()
 
 @dataclass
 class PromptSummary(Summary):
-    """The counts for a file of prompts."""
+    """The counts for prompts."""
 
     columns: list[str] = field(default_factory=list)  # The names of all the rows' columns. The first is the prompt's.
     spellings: dict[str, str] = field(default_factory=dict)  # How the file spells those names, where that differs.
     stop_ids: list[int] = field(default_factory=list)  # The tokens that end a reply under the chat template.
     unanswered: int = 0  # How many kept rows have no answer.
     digest: str = ""  # What the rows' digest would be if all their columns were stored.
+
+    def add(self, part: Self, file: str | None) -> None:
+        super().add(part, file)
+        self.columns = [*dict.fromkeys([*self.columns, *part.columns])]
+        self.stop_ids = [*dict.fromkeys([*self.stop_ids, *part.stop_ids])]
+        self.spellings |= part.spellings
+        self.unanswered += part.unanswered
+
+    def nothing_kept(self) -> str:
+        fix = "Raise --max-length" if "long" in self.findings else f"Check {self.columns[0]}"
+        why = " ".join(warning for warning in self.warnings() if warning.startswith("Dropped"))
+        return f"no prompt to train on. {why} {fix}."
 
     def warnings(self) -> list[str]:
         sentences = {
@@ -87,43 +100,32 @@ class PromptRow:
 
 
 class Prompts(StoredRows[PromptSummary]):
-    files: ClassVar[dict[str, str]] = {
-        "tokens.bin": "<u4",
-        "lengths.bin": "<u4",
-        "rows.bin": "u1",
-        "sizes.bin": "<u4",
-        LINES: "<u8",
-    }
+    files: ClassVar[dict[str, str]] = {"tokens.bin": "<u4", "lengths.bin": "<u4", "rows.bin": "u1", "sizes.bin": "<u4"}
     summary_type = PromptSummary
 
-    def __init__(self, folder: Path, summary: PromptSummary, digest: str) -> None:
+    def __init__(self, folder: Path, summary: PromptSummary, digest: str, selection: Selection | None = None) -> None:
         """The digest covers all columns, so that it does not change with the columns that the rewards read."""
-        super().__init__(folder, summary, summary.digest or digest)
+        super().__init__(folder, summary, digest if selection else summary.digest or digest, selection)
 
     @classmethod
     def migrate_summary(cls, old: dict[str, Any], folder: Path) -> dict[str, Any]:
         return {**old, "findings": old["dropped"]}
-
-    def place(self, index: int, path: Path) -> Place | None:
-        """Where a row is in the file. Version 1 did not store that."""
-        if not (self.folder / LINES).exists():
-            return None
-        return Place(path, int(self._map(LINES)[index]), self.summary.line_unit)
 
     def tokens(self, index: int) -> list[int]:
         return list(self._map("tokens.bin")[self._span(index)].tolist())
 
     def row(self, index: int) -> bytes:
         """Returns a row as the bytes that `PromptRow.decode` takes."""
-        return self._map("rows.bin")[self._bounds[index] : self._bounds[index + 1]].tobytes()
+        start, end = self._row_bounds[(stored := self.stored_index(index)) : stored + 2]
+        return self._map("rows.bin")[start:end].tobytes()
 
     @cached_property
-    def _bounds(self) -> NDArray[np.int64]:
+    def _row_bounds(self) -> NDArray[np.int64]:
         return np.concatenate([[0], np.cumsum(self._map("sizes.bin"), dtype=np.int64)])
 
 
 def prepare_prompts(
-    path: Path,
+    paths: Paths,
     tokenizer: Any,
     options: DataOptions,
     cache_dir: Path,
@@ -137,44 +139,87 @@ def prepare_prompts(
     Beside each prompt and its answer it stores these `columns`, or with None, all. For a `dialogue`, a row also
     keeps its conversation, and with an environment its prompt may be empty or missing, since that can supply it.
     """
-    summary = PromptSummary(options.limit, uses_fallback(tokenizer))
-    rows = _as_stored(_scan(path, tokenizer, options, summary, on_progress, dialogue), summary, columns)
+    summary = PromptSummary(options.limit)
+    batches = _with_digest(scan(paths, _Encoder(tokenizer, options, dialogue, columns), summary, on_progress), summary)
     inputs = ["prompts", fingerprint(tokenizer), *([repr(dialogue)] if any(dialogue) else [])]
-    return load_or_write(Prompts, path, inputs, options, cache_dir, rows, summary, resuming, columns)
+    return load_or_write(Prompts, paths, inputs, options, cache_dir, batches, summary, resuming, columns)
 
 
 def inspect_prompts(
-    path: Path, tokenizer: Any, options: DataOptions, limit: int, dialogue: DialogueKind = _ONE_TURN
+    paths: Paths, tokenizer: Any, options: DataOptions, limit: int, dialogue: DialogueKind = _ONE_TURN
 ) -> tuple[PromptSummary, list[tuple[list[int], PromptRow]]]:
-    """Check a whole file as `prepare_prompts` does, store nothing, and give its first `limit` kept rows."""
-    summary = PromptSummary(options.limit, uses_fallback(tokenizer))
-    rows = enumerate(_as_stored(_scan(path, tokenizer, options, summary, lambda _: None, dialogue), summary, None))
-    return summary, [(ids, PromptRow.decode(data.tobytes())) for index, (ids, _, data, *_) in rows if index < limit]
+    """Check whole files as `prepare_prompts` does, store nothing, and give their first `limit` kept rows."""
+    summary, rows = PromptSummary(options.limit), list[tuple[list[int], PromptRow]]()
+    batches = scan(paths, _Encoder(tokenizer, options, dialogue, None), summary, lambda _: None)
+    for batch in _with_digest(batches, summary):
+        tokens = np.split(batch["tokens.bin"], np.cumsum(batch["lengths.bin"], dtype=int))[:-1]
+        data = np.split(batch["rows.bin"], np.cumsum(batch["sizes.bin"], dtype=int))[:-1]
+        shown = [*zip(tokens, data, strict=True)][: limit - len(rows)]
+        rows += [(ids.tolist(), PromptRow.decode(row.tobytes())) for ids, row in shown]
+    return summary, rows
 
 
-def _scan(
-    path: Path,
-    tokenizer: Any,
-    options: DataOptions,
-    summary: PromptSummary,
-    on_progress: Callable[[int], None],
-    dialogue: DialogueKind,
-) -> _Scanned:
-    schema, summary.line_unit, raw_rows = open_rows(
-        path, options, prompt_schemas(options), needs_prompt=not dialogue.environment
-    )
+def chat_prompter(tokenizer: Any, options: DataOptions) -> tuple[Callable[[list[dict[str, str]]], list[int]], int]:
+    """A function that tokenizes messages as a row's prompt is tokenized, and the token that ends a reply."""
     chat, segments = ChatRenderer(tokenizer, options), SegmentTokenizer(tokenizer)
-    summary.stop_ids = [chat.template.id_of(chat.template.stop)]
-    if dialogue.tools:
-        check_tools(tokenizer, chat)
-    if any(dialogue):  # An environment may turn out to have tools.
-        summary.stop_ids = list(dict.fromkeys([*summary.stop_ids, chat.template.id_of(chat.template.call_stop)]))
-    columns, count = {schema.columns[0]: None}, 0
-    while batch := list(itertools.islice(raw_rows, _BATCH_ROWS)):
-        rendered = []
-        for raw in batch:
+
+    def tokens(messages: list[dict[str, str]]) -> list[int]:
+        try:
+            text = chat.prompt(Conversation(tuple(Turn(one["role"], one["content"]) for one in messages)))
+            return segments.tokenize(segments.chunks([Segment(text, False)]), None).ids
+        except RowError as error:
+            raise DataError(f"The message cannot be used: {error}") from None
+
+    return tokens, chat.template.id_of(chat.template.stop)
+
+
+class _Encoder:
+    """It stores only the columns that are `kept`, or with None, all."""
+
+    def __init__(self, tokenizer: Any, options: DataOptions, dialogue: DialogueKind, kept: Set[str] | None) -> None:
+        self._tokenizer, self._options, self._dialogue, self._kept = tokenizer, options, dialogue, kept
+        self._segments = SegmentTokenizer(tokenizer)
+
+    @cached_property
+    def _chat(self) -> ChatRenderer:
+        chat = ChatRenderer(self._tokenizer, self._options)
+        if self._dialogue.tools:
+            check_tools(self._tokenizer, chat)
+        return chat
+
+    def open(self, path: Path) -> tuple[RowSchema, str, Iterator[RawRow]]:
+        schemas = prompt_schemas(self._options)
+        return open_rows(path, self._options, schemas, needs_prompt=not self._dialogue.environment)
+
+    def encode(self, schema: RowSchema, rows: list[RawRow]) -> tuple[Arrays, PromptSummary]:
+        summary = PromptSummary(fallback_template=uses_fallback(self._tokenizer), columns=[schema.columns[0]])
+        template = self._chat.template
+        stops = [template.stop, *[template.call_stop] * any(self._dialogue)]  # An environment may have tools too.
+        summary.stop_ids = [*map(template.id_of, stops)]
+        tokens, whole, stored, lines, keys = list[list[int]](), list[bytes](), list[bytes](), list[int](), list[int]()
+        for ids, row, conversation, place in self._tokenized(schema, rows, summary):
+            tokens.append(ids)
+            whole.append(data := _row_bytes(row, place))
+            if self._kept is not None:
+                columns = {name: value for name, value in row.columns.items() if name in self._kept}
+                data = _row_bytes(dataclasses.replace(row, columns=columns), place)
+            stored.append(data)
+            lines.append(place.line)
+            # An environment may make another task of the same prompt, from any of the columns.
+            task = repr(sorted(row.columns.items())) if self._dialogue.environment else ""
+            keys.append(content_key(conversation.content + task))
+        joined = np.fromiter((token for ids in tokens for token in ids), "<u4")
+        summary.rows, summary.tokens = len(tokens), len(joined)
+        arrays: Arrays = {"tokens.bin": joined, "lengths.bin": [*map(len, tokens)], LINES: lines, KEYS: keys}
+        return arrays | _row_arrays(stored) | {_ALL_COLUMNS: _row_arrays(whole)}, summary
+
+    def _tokenized(
+        self, schema: RowSchema, rows: list[RawRow], summary: PromptSummary
+    ) -> Iterator[tuple[list[int], PromptRow, Conversation, Place]]:
+        chat, segments, options, rendered = self._chat, self._segments, self._options, []
+        for raw in rows:
             with summary.reading(raw.place):
-                text, row, conversation = _render(raw, schema, chat, options, summary, dialogue.environment)
+                text, row, conversation = _render(raw, schema, chat, options, summary, self._dialogue.environment)
                 rendered.append((raw, segments.chunks([Segment(text, False)]), row, conversation))
         segments.prefetch(chunks for _, chunks, *_ in rendered)
         for raw, chunks, row, conversation in rendered:
@@ -188,20 +233,14 @@ def _scan(
                     )
                 summary.note("long", raw.place)
                 continue
-            summary.rows, summary.tokens = summary.rows + 1, summary.tokens + len(ids)
             summary.unanswered += row.answer is None
             summary.spellings |= raw.spellings
-            columns |= dict.fromkeys(row.columns)
-            if any(dialogue):
+            summary.columns = [*dict.fromkeys([*summary.columns, *row.columns])]
+            if any(self._dialogue):
                 # A template that writes today's date would give other tokens when the prompt is rendered again.
                 fixed = ids if chat.template.knows("strftime_now") else None
                 row = dataclasses.replace(row, dialogue=_encode([conversation, fixed], raw.place))
-            yield ids, row, raw.place
-        on_progress(count := count + len(batch))
-    summary.columns = list(columns)
-    if not summary.rows:
-        fix = "Raise --max-length" if "long" in summary.findings else f"Check {schema.columns[0]}"
-        raise DataError(f"{path} has no prompt to train on. {summary.warnings()[-1]} {fix}.")
+            yield ids, row, conversation, raw.place
 
 
 def _render(
@@ -235,24 +274,23 @@ def _render(
     return text, PromptRow(given, answer, {name: value for name, value in raw.fields.items() if name}), conversation
 
 
-def _as_stored(rows: _Scanned, summary: PromptSummary, kept: Set[str] | None) -> Iterator[tuple[Any, ...]]:
-    """Yields each row's values with only the `kept` columns, and gives `summary` the digest of all the columns."""
+def _with_digest(batches: Iterator[Arrays], summary: PromptSummary) -> Iterator[Arrays]:
+    """Passes the batches on, and gives `summary` the digest of the rows with all their columns."""
     sums = {name: xxhash.xxh3_128() for name in Prompts.files}
-    for ids, row, place in rows:
-        values = _values(ids, row, place)
-        for (name, dtype), value in zip(Prompts.files.items(), values, strict=True):
-            sums[name].update(np.asarray(value, dtype).tobytes())
-        if kept is not None:
-            stored = {name: value for name, value in row.columns.items() if name in kept}
-            values = _values(ids, dataclasses.replace(row, columns=stored), place)
-        yield values
-    summary.digest = digest_of({name: one.hexdigest() for name, one in sums.items()})
+    for batch in batches:
+        whole = batch | batch[_ALL_COLUMNS]
+        for name, dtype in Prompts.files.items():
+            sums[name].update(np.asarray(whole[name], dtype).tobytes())
+        yield batch
+    summary.digest = digest_of(one.hexdigest() for one in sums.values())
 
 
-def _values(ids: list[int], row: PromptRow, place: Place) -> tuple[Any, ...]:
-    """Returns a row's values for each of `Prompts.files`."""
-    data = _encode([row.prompt, row.answer, row.columns, *([row.dialogue] if row.dialogue else [])], place)
-    return ids, len(ids), np.frombuffer(data, np.uint8), len(data), place.line
+def _row_arrays(rows: list[bytes]) -> Arrays:
+    return {"rows.bin": np.frombuffer(b"".join(rows), np.uint8), "sizes.bin": [*map(len, rows)]}
+
+
+def _row_bytes(row: PromptRow, place: Place) -> bytes:
+    return _encode([row.prompt, row.answer, row.columns, *([row.dialogue] if row.dialogue else [])], place)
 
 
 def _encode(values: list[Any], place: Place) -> bytes:

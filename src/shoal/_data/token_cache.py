@@ -3,44 +3,31 @@
 import errno
 import fcntl
 import os
-import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import ExitStack
-from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from shoal._base import decode_json, sum_file
 from shoal._data.options import DataOptions
 from shoal._data.readers import explain_read_errors
-from shoal._data.summary import DataSummary, Summary
+from shoal._data.scanning import Arrays, Paths, as_list
+from shoal._data.stored_rows import ABOUT_ROWS, ENTRY, StoredRows
+from shoal._data.summary import Summary
 from shoal.errors import DataError, RunDirectoryError
 
 # Raise it when the layout changes, or when the same file and options would give other tokens or targets.
 FORMAT_VERSION = 2
-LINES = "lines.bin"
-"""The rows' line numbers. They are left out of the digest, since the same rows have other lines in another file."""
 
 _VERSION_1_OPTIONS = ("format", "prompt_column", "completion_column", "messages_column", "text_column")
 _MANIFEST = "manifest.json"
-_TOKENS_AT_ONCE = 1 << 24
 _PARTIAL = "rows-partial"
-_ENTRY = re.compile(r"rows-[0-9a-f]{32}")
-_Summary = TypeVar("_Summary", bound=Summary)
-_Rows = TypeVar("_Rows", bound="StoredRows[Any]")
-
-
-class Example(NamedTuple):
-    """One sequence. `targets[i]` says that token i is predicted from those before it, so `targets[0]` is False."""
-
-    input_ids: NDArray[np.int64]
-    targets: NDArray[np.bool_]
+_Rows = TypeVar("_Rows", bound=StoredRows[Any])
 
 
 class _Manifest(msgspec.Struct):
@@ -49,102 +36,9 @@ class _Manifest(msgspec.Struct):
     summary: Any
 
 
-class StoredRows(Generic[_Summary]):
-    """The kept rows of a file, in order. It pickles as a path, and maps its files on first use.
-
-    Attributes:
-        folder: Where its files are.
-        summary: What became of the file's rows.
-        digest: A hash of the rows alone, whatever file they came from.
-    """
-
-    files: ClassVar[dict[str, str]]
-    """The dtype of each of its files, by name. These include tokens.bin and lengths.bin."""
-    summary_type: ClassVar[type]
-
-    def __init__(self, folder: Path, summary: _Summary, digest: str) -> None:
-        self.folder = folder.absolute()
-        self.summary = summary
-        self.digest = digest
-        self._mapped: dict[str, NDArray[Any]] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.folder, self.summary, self.digest)
-
-    def __len__(self) -> int:
-        return self.summary.rows
-
-    @classmethod
-    def migrate_summary(cls, old: dict[str, Any], folder: Path) -> dict[str, Any]:
-        """A summary of version 1, in today's form."""
-        raise NotImplementedError
-
-    def at(self, folder: Path) -> Self:
-        """The same rows, read from a copy of their folder."""
-        return type(self)(folder, self.summary, self.digest)
-
-    def largest_id(self) -> int:
-        return int(self._map("tokens.bin").max())
-
-    def evict_others(self) -> None:
-        """Remove the cache's entries for other content or options."""
-        for entry in self.folder.parent.iterdir():
-            if entry != self.folder and _ENTRY.fullmatch(entry.name):
-                shutil.rmtree(entry, ignore_errors=True)
-
-    @cached_property
-    def lengths(self) -> NDArray[np.int64]:
-        """The number of tokens in each row."""
-        return self._map("lengths.bin").astype(np.int64)
-
-    @cached_property
-    def _ends(self) -> NDArray[np.int64]:
-        return np.cumsum(self.lengths)
-
-    def _span(self, index: int) -> slice:
-        end = int(self._ends[index := range(len(self))[index]])
-        return slice(end - int(self.lengths[index]), end)
-
-    def _map(self, name: str) -> NDArray[Any]:
-        try:
-            if name not in self._mapped:
-                self._mapped[name] = np.asarray(np.memmap(self.folder / name, self.files[name], mode="r"))
-            return self._mapped[name]
-        except OSError as error:
-            raise RunDirectoryError(
-                f"The tokenized rows in {self.folder} cannot be read: {error.strerror}. "
-                "If they were removed, run the command again to rebuild them."
-            ) from error
-
-
-class TokenizedRows(StoredRows[DataSummary]):
-    files: ClassVar[dict[str, str]] = {"tokens.bin": "<u4", "targets.bin": "?", "lengths.bin": "<u4"}
-    summary_type = DataSummary
-
-    @classmethod
-    def migrate_summary(cls, old: dict[str, Any], folder: Path) -> dict[str, Any]:
-        """Version 1 also took the token after an earlier turn for a stop token, though it may end no reply."""
-        rows = cls(folder, DataSummary(), "")
-        stop_ids = np.intersect1d(old["stop_ids"], rows._map("tokens.bin")[rows._ends - 1]).tolist()
-        findings = {"dropped": (old["dropped"], old["dropped_lines"]), "truncated": (old["truncated"], [])}
-        return {**old, "stop_ids": stop_ids, "findings": findings}
-
-    def __getitem__(self, index: int) -> Example:
-        row = self._span(index)
-        return Example(self._map("tokens.bin")[row].astype(np.int64), self._map("targets.bin")[row].copy())
-
-    def target_ids(self) -> set[int]:
-        """Returns the ids of the tokens that are trained anywhere in the rows."""
-        tokens, targets, found = self._map("tokens.bin"), self._map("targets.bin"), set[int]()
-        for start in range(0, len(tokens), _TOKENS_AT_ONCE):
-            part = slice(start, start + _TOKENS_AT_ONCE)
-            found.update(np.flatnonzero(np.bincount(tokens[part][targets[part]])).tolist())
-        return found
-
-
 def stored_entries(kind: type[_Rows], cache_dir: Path) -> dict[str, _Rows]:
     """Returns the undamaged entries of a cache by their keys, oldest first, whichever version wrote them."""
-    folders = (folder for folder in cache_dir.glob("rows-*") if _ENTRY.fullmatch(folder.name))
+    folders = (folder for folder in cache_dir.glob("rows-*") if ENTRY.fullmatch(folder.name))
     by_age = sorted(folders, key=lambda folder: folder.stat().st_mtime)
     found = {folder.name.removeprefix("rows-"): _read(kind, folder, oldest_version=1) for folder in by_age}
     return {key: entry for key, entry in found.items() if entry is not None}
@@ -152,20 +46,21 @@ def stored_entries(kind: type[_Rows], cache_dir: Path) -> dict[str, _Rows]:
 
 def load_or_write(
     kind: type[_Rows],
-    path: Path,
+    paths: Paths,
     inputs: Sequence[str],
     options: DataOptions,
     cache_dir: Path,
-    rows: Iterable[Sequence[Any]],
+    batches: Iterable[Arrays],
     summary: Summary,
     resuming: bool,
     columns: Set[str] | None = None,
 ) -> _Rows:
-    """Returns the entry of a file. If it is missing, it is written from `rows`, and reading them fills in `summary`.
+    """Returns the entry of some files. If it is missing, it is written from `batches`, which fill in `summary`.
 
-    Each row has a value for each of the entry's files. `columns` are those that the rows keep, if they do not keep all.
+    `columns` are those that the rows keep, if they do not keep all.
     """
-    content = _content_hash(path)
+    hashes = [(path, _content_hash(path)) for path in as_list(paths)]
+    content = "+".join(one for _, one in hashes)
     # The key leaves out the options that have their defaults, so that a new option does not change existing keys.
     given = {name: value for name, value in vars(options).items() if value != getattr(DataOptions, name)}
     kept = [] if columns is None else [repr(sorted(columns))]
@@ -175,10 +70,11 @@ def load_or_write(
         if name == key or (is_like_version_1 and name == _version_1_key([content, *inputs], options, old.summary)):
             return old
 
-    def rows_of_unchanged_file() -> Iterator[Sequence[Any]]:
-        yield from rows
-        if _content_hash(path) != content:
-            raise DataError(f"{path} changed while it was being read. Run again once it is complete.")
+    def batches_of_unchanged_files() -> Iterator[Arrays]:
+        yield from batches
+        for path, before in hashes:
+            if _content_hash(path) != before:
+                raise DataError(f"{path} changed while it was being read. Run again once it is complete.")
 
     folder = cache_dir / f"rows-{key}"
     try:
@@ -186,7 +82,7 @@ def load_or_write(
         with (cache_dir / "lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             shutil.rmtree(cache_dir / _PARTIAL, ignore_errors=True)
-            return _read(kind, folder, FORMAT_VERSION) or _write(kind, folder, rows_of_unchanged_file(), summary)
+            return _read(kind, folder, FORMAT_VERSION) or _write(kind, folder, batches_of_unchanged_files(), summary)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         cause = "the disk is full. Free 5 bytes for each token" if full else f"{error.strerror}. Fix that"
@@ -200,13 +96,13 @@ def _content_hash(path: Path) -> str:
         return sum_file(path).xxh3
 
 
-def digest_of(sums: dict[str, str]) -> str:
-    """An entry's digest, from the checksum of each of its files."""
-    return xxhash.xxh3_128_hexdigest("".join(one for name, one in sums.items() if name != LINES).encode())
+def digest_of(sums: Iterable[str]) -> str:
+    """An entry's digest, from the checksums of its files."""
+    return xxhash.xxh3_128_hexdigest("".join(sums).encode())
 
 
 def _digest(folder: Path, names: Iterable[str]) -> str:
-    return digest_of({name: sum_file(folder / name).xxh3 for name in names if name != LINES})
+    return digest_of(sum_file(folder / name).xxh3 for name in names)
 
 
 def _read(kind: type[_Rows], folder: Path, oldest_version: int) -> _Rows | None:
@@ -221,20 +117,20 @@ def _read(kind: type[_Rows], folder: Path, oldest_version: int) -> _Rows | None:
         return None
 
 
-def _write(kind: type[_Rows], folder: Path, rows: Iterable[Sequence[Any]], summary: Summary) -> _Rows:
-    partial, dtypes = folder.with_name(_PARTIAL), kind.files
+def _write(kind: type[_Rows], folder: Path, batches: Iterable[Arrays], summary: Summary) -> _Rows:
+    partial, dtypes = folder.with_name(_PARTIAL), kind.files | ABOUT_ROWS
     partial.mkdir()
     try:
         with ExitStack() as stack:
             files = {name: stack.enter_context((partial / name).open("wb")) for name in dtypes}
-            for row in rows:
-                for name, values in zip(dtypes, row, strict=True):
-                    files[name].write(np.asarray(values, dtypes[name]).tobytes())
+            for batch in batches:
+                for name, dtype in dtypes.items():
+                    files[name].write(np.asarray(batch[name], dtype).tobytes())
             # A network file system may report a full disk no sooner than this.
             for file in files.values():
                 file.flush()
                 os.fsync(file.fileno())
-        manifest = _Manifest(FORMAT_VERSION, _digest(partial, dtypes), summary)
+        manifest = _Manifest(FORMAT_VERSION, _digest(partial, kind.files), summary)
         (partial / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
         shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)

@@ -1,15 +1,17 @@
 """Load a model's tokenizer, and give it a chat template if it has none."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from shoal._base import cached_side_files, cause_of, model_folder
+from shoal._base import cached_side_files, cause_of, expand, model_folder
 from shoal.errors import ConfigError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model")
+_MAX_TEMPLATE_BYTES = 16 << 20  # A tokenizer_config.json may hold one, beside thousands of tokens.
 _NO_FILES = "--model {} has no tokenizer files. Save the tokenizer beside the model."
 
 # The space belongs to the answer, not to the generation prompt, since tokenizers join it to the next word.
@@ -23,8 +25,13 @@ _FALLBACK_TEMPLATE = (
 )
 
 
-def load_tokenizer(model: str, revision: str | None = None, ask_processor: bool = True) -> Any:
-    """The tokenizer of a Hugging Face model, by name or folder. Code that ships with a model is never run."""
+def load_tokenizer(
+    model: str, revision: str | None = None, ask_processor: bool = True, chat_template: str | None = None
+) -> Any:
+    """The tokenizer of a Hugging Face model, by name or folder. Code that ships with a model is never run.
+
+    `chat_template` is the text of a template to use in place of its own.
+    """
     from transformers import AutoTokenizer
 
     folder = model_folder(model)
@@ -39,6 +46,9 @@ def load_tokenizer(model: str, revision: str | None = None, ask_processor: bool 
     # From a folder with a config and no vocabulary, transformers builds a tokenizer that knows no words.
     if not set(tokenizer.encode("a", add_special_tokens=False)) - set(tokenizer.all_special_ids):
         raise ConfigError(_NO_FILES.format(model))
+    if chat_template is not None:
+        tokenizer.chat_template = chat_template
+        _check_given_template(tokenizer)
     if ask_processor and not tokenizer.chat_template:
         tokenizer.chat_template = _processor_template(str(folder or model), revision)
     if not tokenizer.chat_template:
@@ -49,6 +59,52 @@ def load_tokenizer(model: str, revision: str | None = None, ask_processor: bool 
             )
         tokenizer.chat_template = ("{{ bos_token }}" if adds_bos(tokenizer) else "") + _FALLBACK_TEMPLATE
     return tokenizer
+
+
+def read_chat_template(name: str) -> str:
+    """The template that `--chat-template` names: a file of Jinja, a JSON file that has one, or another model."""
+    if not (path := expand(name)).is_file():
+        if path.suffix.lower() in (".jinja", ".j2", ".json", ".txt") or "{" in name:
+            raise ConfigError(
+                f"--chat-template {name:.80} does not exist. Give a file, or a model whose template it is."
+            )
+        try:
+            donor = load_tokenizer(name)
+        except ConfigError as error:
+            raise ConfigError(str(error).replace("--model", "--chat-template")) from error
+        if uses_fallback(donor):
+            raise ConfigError(f"--chat-template {name} has no chat template. Give a model that has one, or a file.")
+        return str(donor.get_chat_template())
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_TEMPLATE_BYTES + 1)
+        if len(data) > _MAX_TEMPLATE_BYTES:
+            raise ConfigError(f"--chat-template {name} is over the limit of {_MAX_TEMPLATE_BYTES >> 20} MiB.")
+        text = data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        text = json.loads(text)["chat_template"] if path.suffix.lower() == ".json" else text
+        return text if isinstance(text, str) else {one["name"]: str(one["template"]) for one in text}["default"]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise ConfigError(
+            f"--chat-template {name} cannot be read ({cause_of(error)}). Give Jinja in UTF-8, or JSON with the key "
+            "chat_template."
+        ) from error
+
+
+def _check_given_template(tokenizer: Any) -> None:
+    """A template of another family may end a reply with a token that this model lacks, and so could never stop at."""
+    answer = "Shoal's trial answer"
+    messages = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": answer}]
+    try:
+        _, found, end = tokenizer.apply_chat_template(messages, tokenize=False).partition(answer)
+    except Exception as error:  # A template is a program, and can raise anything.
+        raise ConfigError(f"--chat-template cannot render a question and its answer: {cause_of(error)}") from error
+    if not found:
+        raise ConfigError("--chat-template leaves the answer out. It must write the content of each of `messages`.")
+    if (marker := re.match(r"\s*(<[^<>\s]+>)", end)) and marker[1] not in tokenizer.get_vocab():
+        raise ConfigError(
+            f"--chat-template ends a reply with {marker[1]}, which is no token of this model, so it could not stop "
+            "there. Write {{ eos_token }} in its place, or add the token to the model and its tokenizer."
+        )
 
 
 def _processor_template(model: str, revision: str | None) -> Any:

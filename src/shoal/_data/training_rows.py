@@ -1,6 +1,6 @@
-"""Turns training rows into tokens and targets, and cuts or splits long ones. `prepare` stores them for a run."""
+"""Turns training rows and preference pairs into tokens and targets, and cuts or splits long ones."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -10,21 +10,20 @@ from typing import Any
 import numpy as np
 
 from shoal._data import parsing
-from shoal._data.cell_values import RowLeftOut
+from shoal._data.cell_values import RowError, RowLeftOut
 from shoal._data.chat_templates import ChatRenderer
 from shoal._data.options import DataOptions
 from shoal._data.parsing import BREAK, MASK_END, Conversation, RowSchema, Turn, split_reasoning, unmarked
 from shoal._data.readers import Place, RawRow
+from shoal._data.scanning import Arrays, Paths, content_key, scan
 from shoal._data.segment_tokenizer import Chunk, Segment, SegmentTokenizer, Tokens
+from shoal._data.stored_rows import KEYS, LINES, Example, Pairs, TokenizedRows
 from shoal._data.summary import DataSummary
-from shoal._data.token_cache import Example, TokenizedRows, load_or_write
+from shoal._data.token_cache import load_or_write
 from shoal._data.tokenizer import adds_bos, fingerprint, uses_fallback
-from shoal.errors import DataError
 
-_PROGRESS_ROWS = 256
 # Large enough to keep the tokenizer's threads busy, and small enough to take little memory.
-_BATCH_CHARACTERS = 1 << 18
-_BATCH_ROWS = 1024
+_CHARACTERS_AT_ONCE = 1 << 18
 # Every chat template adds at least this much around a turn.
 _FRAME_CHARACTERS, _FRAME_TOKENS = 8, 1
 # Most text has fewer. A row with at most this many for each token of the limit is cheap enough to render whole.
@@ -41,53 +40,45 @@ class RowView:
 
 
 def prepare(
-    path: Path,
+    paths: Paths,
     tokenizer: Any,
     options: DataOptions,
     cache_dir: Path,
     on_progress: Callable[[int], None] = lambda _: None,
     resuming: bool = False,
+    *,
+    pairs: bool = False,
 ) -> TokenizedRows:
-    """Check and tokenize a file into `cache_dir`, or reuse what an equal call left there.
+    """Check and tokenize files into `cache_dir`, or reuse what an equal call left there.
 
     Args:
-        cache_dir: A folder for this file alone. Its other entries stay until `evict_others`.
+        cache_dir: A folder for these files alone. Its other entries stay until `evict_others`.
         on_progress: Called now and then with the number of rows read so far; never when the cache is reused.
         resuming: Also reuse what an earlier version of Shoal made of the same file, tokenizer and options.
+        pairs: Read preference pairs, and return `Pairs`.
 
     Raises:
-        DataError: The file cannot be read, a row is broken, or no row has anything to train.
+        DataError: A file cannot be read, a row is broken, or no row has anything to train.
         RunDirectoryError: The cache cannot be written.
     """
-    summary = DataSummary()
-    rows = ((ids, targets, len(ids)) for _, (ids, targets) in _scan(path, tokenizer, options, summary, on_progress))
-    return load_or_write(TokenizedRows, path, [fingerprint(tokenizer)], options, cache_dir, rows, summary, resuming)
+    summary, inputs = DataSummary(options.limit), [*["pairs"] * pairs, fingerprint(tokenizer)]
+    batches = scan(paths, (_PairEncoder if pairs else _Encoder)(tokenizer, options), summary, on_progress)
+    kind = Pairs if pairs else TokenizedRows
+    return load_or_write(kind, paths, inputs, options, cache_dir, batches, summary, resuming)
 
 
-def inspect(path: Path, tokenizer: Any, options: DataOptions, limit: int) -> tuple[DataSummary, list[RowView]]:
-    """Check a whole file as `prepare` does, store nothing, and show its first `limit` sequences."""
-    summary = DataSummary()
-    scan = enumerate(_scan(path, tokenizer, options, summary, lambda _: None))
-    return summary, [_view(line, example, tokenizer) for index, (line, example) in scan if index < limit]
-
-
-def _scan(
-    path: Path, tokenizer: Any, options: DataOptions, summary: DataSummary, on_progress: Callable[[int], None]
-) -> Iterator[tuple[int, Example]]:
-    """One pass over a file, which yields each sequence with its row's line."""
-    schema, summary.line_unit, raw_rows = parsing.open_rows(path, options, parsing.row_schemas(options))
-    summary.format, summary.columns, summary.max_length = schema.format, schema.columns, options.limit
-    summary.fallback_template = schema.format != "text" and uses_fallback(tokenizer)
-    count = 0
-    for count, (place, examples) in enumerate(_Encoder(tokenizer, schema, options, summary).encode(raw_rows), 1):
-        yield from ((place.line, example) for example in examples)
-        if count % _PROGRESS_ROWS == 0:
-            on_progress(count)
-    on_progress(count)
-    if not summary.rows:
-        fix = "Raise --max-length" if summary.lost_target_tokens else f"Check {' and '.join(schema.columns)}"
-        why = " ".join(warning for warning in summary.warnings() if warning.startswith("Dropped"))
-        raise DataError(f"{path} has no row with anything to train. {why} {fix}.")
+def inspect(
+    paths: Paths, tokenizer: Any, options: DataOptions, limit: int, *, pairs: bool = False
+) -> tuple[DataSummary, list[RowView]]:
+    """Check whole files as `prepare` does, store nothing, and show the sequences of their first `limit` rows."""
+    summary, views, each = DataSummary(options.limit), list[RowView](), 1 + pairs
+    for batch in scan(paths, (_PairEncoder if pairs else _Encoder)(tokenizer, options), summary, lambda _: None):
+        end = 0
+        for index, length in enumerate(batch["lengths.bin"][: limit * each - len(views)]):
+            span = slice(end, end := end + length)
+            example = Example(batch["tokens.bin"][span], batch["targets.bin"][span])
+            views.append(_view(batch[LINES][index // each], example, tokenizer))
+    return summary, views
 
 
 def _view(line: int, example: Example, tokenizer: Any) -> RowView:
@@ -106,7 +97,7 @@ def _view(line: int, example: Example, tokenizer: Any) -> RowView:
 
 @dataclass
 class _Rendered:
-    """A row as text that is ready to be tokenized."""
+    """A row, or one side of a pair, as text that is ready to be tokenized."""
 
     place: Place
     sequences: list[list[Chunk]] = field(default_factory=list)
@@ -115,10 +106,10 @@ class _Rendered:
 
 
 class _Encoder:
-    """Turns rows into examples, and counts in `summary` what becomes of each."""
+    """Turns rows into examples, and counts what becomes of each."""
 
-    def __init__(self, tokenizer: Any, schema: RowSchema, options: DataOptions, summary: DataSummary) -> None:
-        self._tokenizer, self._schema, self._options, self._summary = tokenizer, schema, options, summary
+    def __init__(self, tokenizer: Any, options: DataOptions) -> None:
+        self._tokenizer, self._options = tokenizer, options
         self._segments = SegmentTokenizer(tokenizer)
         self._adds_bos = adds_bos(tokenizer)
 
@@ -126,28 +117,53 @@ class _Encoder:
     def _chat(self) -> ChatRenderer:
         return ChatRenderer(self._tokenizer, self._options)
 
-    def encode(self, raw_rows: Iterable[RawRow]) -> Iterator[tuple[Place, list[Example]]]:
-        """Yields each row's place and its examples. A row that is left out has none."""
-        batch, characters = [], 0
-        for raw in raw_rows:
-            row = _Rendered(raw.place)
-            with self._summary.reading(raw.place):
-                row = self._render(raw)
-            batch.append(row)
-            characters += sum(len(chunk.text) for chunks in row.sequences for chunk in chunks)
-            if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
-                yield from self._encode_batch(batch)
-                batch, characters = [], 0
-        yield from self._encode_batch(batch)
+    def open(self, path: Path) -> tuple[RowSchema, str, Iterator[RawRow]]:
+        return parsing.open_rows(path, self._options, parsing.row_schemas(self._options))
 
-    def _render(self, raw: RawRow) -> _Rendered:
-        row, place = parsing.parse_row(raw.without(self._options.ignore_column), self._schema, self._options), raw.place
-        self._summary.unread_columns += [name for name in row.unread if name not in self._summary.unread_columns]
+    def encode(self, schema: RowSchema, rows: list[RawRow]) -> tuple[Arrays, DataSummary]:
+        self._summary = summary = DataSummary(format=schema.format, columns=schema.columns)
+        self._stops = set[str]()
+        examples, lines, keys = list[Example](), list[int](), list[int]()
+        for content, sides in self._rendered(schema, rows):
+            for row in self._kept(schema, sides):
+                examples += row
+                lines.append(sides[0].place.line)
+                keys.append(content_key(content))
+        tokens = np.concatenate([np.empty(0, np.int64), *(one.input_ids for one in examples)]).astype(np.uint32)
+        targets = np.concatenate([np.empty(0, np.bool_), *(one.targets for one in examples)])
+        summary.rows, summary.tokens, summary.target_tokens = len(lines), len(tokens), int(targets.sum())
+        summary.stop_ids = tuple(self._tokenizer.convert_tokens_to_ids([*self._stops]))
+        lengths = [len(one.input_ids) for one in examples]
+        return {"tokens.bin": tokens, "targets.bin": targets, "lengths.bin": lengths, LINES: lines, KEYS: keys}, summary
+
+    def _rendered(self, schema: RowSchema, rows: list[RawRow]) -> Iterator[tuple[str, list[_Rendered]]]:
+        """Yields the content and the text of each row that is not left out, once that text has been prefetched."""
+        ready, characters = list[tuple[str, list[_Rendered]]](), 0
+        for count, raw in enumerate(rows, 1):
+            with self._summary.reading(raw.place):
+                ready.append(self._render_row(raw.without(self._options.ignore_column), schema))
+                characters += sum(len(one.text) for side in ready[-1][1] for some in side.sequences for one in some)
+            if characters >= _CHARACTERS_AT_ONCE or count == len(rows):
+                self._segments.prefetch(chunks for _, sides in ready for side in sides for chunks in side.sequences)
+                yield from ready
+                ready, characters = [], 0
+
+    def _render_row(self, raw: RawRow, schema: RowSchema) -> tuple[str, list[_Rendered]]:
+        row = parsing.parse_row(raw, schema, self._options)
+        self._note_unread(row.unread)
         if row.is_preference:
-            self._summary.note("preference", place)
-        if isinstance(row.body, Conversation):
-            return self._render_chat(place, row.body)
-        if not unmarked(text := row.body).strip():
+            self._summary.note("preference", raw.place)
+        content = row.body.content if isinstance(row.body, Conversation) else unmarked(row.body).strip()
+        return content, [self._render(raw.place, row.body)]
+
+    def _note_unread(self, columns: Collection[str]) -> None:
+        self._summary.unread_columns += [name for name in columns if name not in self._summary.unread_columns]
+
+    def _render(self, place: Place, body: Conversation | str) -> _Rendered:
+        if isinstance(body, Conversation):
+            self._summary.fallback_template = uses_fallback(self._tokenizer)
+            return self._render_chat(place, body)
+        if not unmarked(text := body).strip():
             raise RowLeftOut("empty")
         bos, eos = self._tokenizer.bos_token if self._adds_bos else "", self._tokenizer.eos_token or ""
         if eos and unmarked(text).rstrip().endswith(eos):
@@ -193,14 +209,19 @@ class _Encoder:
             characters += _FRAME_CHARACTERS + len(kept)
         return conversation, (0, 0)
 
-    def _encode_batch(self, batch: list[_Rendered]) -> Iterator[tuple[Place, list[Example]]]:
-        self._segments.prefetch(chunks for row in batch for chunks in row.sequences)
-        for row in batch:
-            yield row.place, self._encode_row(row) if row.sequences or any(row.unrendered) else []
+    def _kept(self, schema: RowSchema, sides: list[_Rendered]) -> list[list[Example]]:
+        """The rows that are stored for one row of the file, each as a list of its examples."""
+        (row,), options = sides, self._options
+        examples, lost = self._tokenize(row, schema.format == "text" and (not options.max_length or options.split_text))
+        if lost or not examples:
+            self._summary.note(("truncated" if examples else "past_limit") if lost else "empty", row.place)
+        if len(examples) > 1:
+            self._summary.note("split", row.place)
+        return [[example] for example in examples]
 
-    def _encode_row(self, row: _Rendered) -> list[Example]:
+    def _tokenize(self, row: _Rendered, splits: bool) -> tuple[list[Example], int]:
+        """Also returns how many targets are lost to the limit."""
         options, summary = self._options, self._summary
-        splits = self._schema.format == "text" and (options.max_length is None or options.split_text)
         sequences = [self._segments.tokenize(chunks, None if splits else options.limit) for chunks in row.sequences]
         length = max([row.unrendered[0], *(tokens.length for tokens in sequences)])
         summary.longest = max(summary.longest, length)
@@ -210,18 +231,10 @@ class _Encoder:
                 f"the row has {length:,} tokens, and the model has {options.context:,} positions. Shorten or split "
                 f"the row, or give --max-length {options.context} to cut off the end of such rows."
             )
-        parts = [part for tokens in sequences for part in self._split(tokens)]
-        examples = [example for ids, targets in parts if (example := _example(ids, targets))]
         summary.lost_target_tokens += lost
-        if lost or not examples:
-            summary.note(("truncated" if examples else "past_limit") if lost else "empty", row.place)
-        if len(examples) > 1:
-            summary.note("split", row.place)
-        summary.rows += len(examples)
-        summary.tokens += sum(len(example.input_ids) for example in examples)
-        summary.target_tokens += sum(int(example.targets.sum()) for example in examples)
-        summary.stop_ids = tuple(sorted({*summary.stop_ids, *self._tokenizer.convert_tokens_to_ids([*row.stops])}))
-        return examples
+        self._stops.update(row.stops)
+        parts = (part for tokens in sequences for part in self._split(tokens))
+        return [example for ids, targets in parts if (example := _example(ids, targets))], lost
 
     def _split(self, tokens: Tokens) -> Iterator[tuple[list[int], list[bool]]]:
         """Each later part opens with a BOS token, or else the token before it, so that its first token is trained."""
@@ -230,6 +243,43 @@ class _Encoder:
         for start in range(size, len(tokens.ids), max(size - 1, 1)):
             first, end = self._tokenizer.bos_token_id if self._adds_bos else tokens.ids[start - 1], start + size - 1
             yield [first, *tokens.ids[start:end]], [False, *tokens.targets[start:end]]
+
+
+class _PairEncoder(_Encoder):
+    """A pair's content is its prompt, so that no held-out prompt is trained on with other answers."""
+
+    def open(self, path: Path) -> tuple[RowSchema, str, Iterator[RawRow]]:
+        return parsing.open_rows(path, self._options, parsing.pair_schemas(self._options))
+
+    def _render_row(self, raw: RawRow, schema: RowSchema) -> tuple[str, list[_Rendered]]:
+        pair, findings = parsing.parse_pair(raw, schema, self._options), self._summary.findings
+        self._note_unread(pair.unread)
+        before = dict(findings)
+        sides = [self._render(raw.place, body) for body in (pair.chosen, pair.rejected)]
+        for kind, (count, lines) in findings.items():  # What both sides have counts once.
+            if count - (was := before.get(kind, (0, []))[0]) == 2:
+                findings[kind] = was + 1, lines[: was + 1]
+        if any(len(side.sequences) > 1 for side in sides):
+            if "rows" in self._options.drop:
+                raise RowLeftOut("unfit")
+            raise RowError(
+                "an answer has several turns, and the model's chat template rewrites the earlier ones, so it cannot "
+                "be scored as one sequence. Give --drop rows to leave such rows out."
+            )
+        return pair.prompt, sides
+
+    def _kept(self, schema: RowSchema, sides: list[_Rendered]) -> list[list[Example]]:
+        (chosen, lost), (rejected, also_lost) = (self._tokenize(side, splits=False) for side in sides)
+        is_cut, place = bool(lost or also_lost), sides[0].place
+        if not (chosen and rejected):
+            self._summary.note("past_limit" if is_cut else "empty", place)
+        elif is_cut and np.array_equal(chosen[0].input_ids, rejected[0].input_ids):
+            self._summary.note("tie_within_limit", place)
+        else:
+            if is_cut:
+                self._summary.note("truncated", place)
+            return [chosen + rejected]
+        return []
 
 
 def _calls_as_text(turn: Turn) -> str:

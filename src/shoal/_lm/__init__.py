@@ -7,16 +7,20 @@ from shoal._base import lazy_exports
 if TYPE_CHECKING:
     from shoal._lm._forward import Head, LogitTransform, RowLayout, VocabularySlice
     from shoal._lm._model import (
+        ModelSize,
         Precision,
         StoredForm,
         adapt_model,
         empty_model,
         explain_write_errors,
+        export_adapter,
         export_model,
         layer_of,
         load_model,
+        measure_model,
         named_parameters,
         no_progress_bars,
+        plain_name,
         read_model,
         text_decoder,
         unlearnable_tokens,

@@ -28,8 +28,8 @@ A LoRA adapter for `{name}`{where}. Attach it to that model with peft's `PeftMod
 
 def remove_local_paths(export: Path, source: Path, final: Path) -> None:
     """`export` holds a model that was trained from `source`, and is about to be moved to `final`."""
-    if (export / "adapter").is_dir():
-        _name_base(export / "adapter", source, final / "adapter")
+    for adapter in ("adapter", "."):  # An adapter may be exported alone.
+        _name_base(export / adapter, source, final / adapter)
     if _SNAPSHOT.fullmatch(str(source)):
         return  # Its files are public already.
     found = {str(source), str(source.resolve())}
@@ -49,6 +49,8 @@ def remove_local_paths(export: Path, source: Path, final: Path) -> None:
 def _name_base(adapter: Path, base: Path, final: Path) -> None:
     if not (config := _read_json(adapter / "adapter_config.json")):
         return
+    if (named := config.get("base_model_name_or_path")) and not Path(named).is_absolute():
+        return  # It is a copy of an adapter that was exported before.
     if snapshot := _SNAPSHOT.fullmatch(str(base)):
         name, revision = snapshot[1].replace("--", "/"), snapshot[2]
         card = _CARD.format(base_model=f"base_model: {name}\n", name=name, where=f" at commit {revision}")

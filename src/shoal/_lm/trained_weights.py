@@ -9,10 +9,14 @@ class Scope(msgspec.Struct, frozen=True):
     Attributes:
         rules: The version of the rules that choose the model's class, its trained weights and LoRA's targets.
         tokens: With LoRA, the tokens whose embeddings are trained too.
+        targets: With LoRA, the names of the layers that get an adapter. With none, all do.
+        modules: With LoRA, the names of the modules whose every weight is trained.
     """
 
     rules: int = 2
     tokens: tuple[int, ...] = ()
+    targets: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()
 
 
 DEFAULT_SCOPE = Scope()

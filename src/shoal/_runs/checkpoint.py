@@ -105,11 +105,13 @@ class CheckpointConfig:
         checkpoint_score_attribute: The metric that ranks them, such as "loss", or "eval/loss" for a nested one. A
             checkpoint without it, or with NaN, ranks last. Until one has it, all are kept.
         checkpoint_score_order: Whether "max" or "min" is best.
+        keep_newest: Keep the newest `num_to_keep` although there is a score, and the best one beside them.
     """
 
     num_to_keep: int | None = None
     checkpoint_score_attribute: str | None = None
     checkpoint_score_order: Literal["max", "min"] = "max"
+    keep_newest: bool = False
 
     def __post_init__(self) -> None:
         if self.num_to_keep is not None:

@@ -36,11 +36,11 @@ class PublishedCheckpoint:
         names = {str(path.relative_to(self.path)) for path in paths if not path.name.startswith(".shoal-")}
         return sorted(names - self.manifest.files.keys())
 
-    def damage(self) -> str | None:
-        """What is wrong with its files, if anything. This reads them all."""
+    def damage(self, skipping: str | tuple[str, ...] = ()) -> str | None:
+        """What is wrong with its files, if anything. This reads all but those whose names begin with `skipping`."""
         for name, expected in self.manifest.files.items():
             try:
-                if sum_file(self.path / name) != expected:
+                if not name.startswith(skipping) and sum_file(self.path / name) != expected:
                     return f"{name} does not match its checksum"
             except OSError as error:
                 return f"{name} cannot be read: {error.strerror}"
@@ -190,7 +190,11 @@ class CheckpointStore:
         needed += [stored for stored in self.stored if stored.of_loop and not stored.manifest.troubled][-1:]
         for of_loop in (False, True):  # apart, so that the loop's never displace those that were reported
             kind = [stored for stored in self.ranked() if stored.of_loop == of_loop]
-            if self._lack_scores(self.stored if of_loop else kind):
+            if self._config.keep_newest:
+                scored = [stored for stored in kind if self._score(stored) > -math.inf]
+                needed.append(max(scored, key=self._score, default=None))  # of equal ones, the first
+                kind = [stored for stored in self.stored if stored.of_loop == of_loop]
+            elif self._lack_scores(self.stored if of_loop else kind):
                 continue  # any of them may be the best
             for stored in kind[: -self._config.num_to_keep]:
                 if stored not in needed:
@@ -217,7 +221,7 @@ class CheckpointStore:
         return named and all(self._score(stored) == -math.inf for stored in checkpoints)
 
     def _warn_of_problems(self, stored: PublishedCheckpoint, clashes: Sequence[str]) -> None:
-        if self._lack_scores(self.stored if stored.of_loop else [stored]):
+        if not self._config.keep_newest and self._lack_scores(self.stored if stored.of_loop else [stored]):
             self._warn_once(
                 "checkpoint_unscored",
                 f"{stored.path.name} has no finite number for checkpoint_score_attribute="

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from shoal._step.lr_schedule import WarmupDecay, learning_rate, warm_up_again
     from shoal._step.micro_batches import split_by_tokens
     from shoal._step.offload import Transfer, make_offload_buffer, memory_saver
-    from shoal._step.optimizer import adamw
+    from shoal._step.optimizer import make_optimizer
     from shoal._step.optimizer_config import OptimizerConfig
     from shoal._step.process_groups import (
         EngineGroup,

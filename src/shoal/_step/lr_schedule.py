@@ -9,14 +9,14 @@ from shoal._step.optimizer_config import OptimizerConfig
 
 
 def learning_rate(config: OptimizerConfig, step: int, total: int) -> float:
-    """Rises in a line over the warm-up, then decays to 0 at step `total`. No earlier step gets a rate of 0."""
+    """Rises in a line over the warm-up, then decays to `final_lr` at step `total`. No earlier step gets a rate of 0."""
     if config.lr_overrides and step in config.lr_overrides:
         return config.lr_overrides[step]
     if step < config.warmup_steps:
         return config.lr * (step + 1) / (config.warmup_steps + 1)
     done = min((step - config.warmup_steps) / max(total - config.warmup_steps, 1), 1)
     decay = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return config.lr * decay[config.schedule]
+    return config.final_lr + (config.lr - config.final_lr) * decay[config.schedule]
 
 
 def warm_up_again(config: OptimizerConfig, start: int, rate: float, total: int) -> dict[int, float]:

@@ -1,4 +1,4 @@
-"""The settings of AdamW and its schedule. They can be made without torch."""
+"""The settings of the optimizer and its schedule. They can be made without torch."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -9,7 +9,7 @@ from shoal.errors import ConfigError
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    """AdamW, with clipping and a schedule.
+    """The optimizer, with clipping and a schedule.
 
     Attributes:
         lr: The peak learning rate.
@@ -20,6 +20,8 @@ class OptimizerConfig:
         schedule: The decay after warm-up: "constant", "linear" or "cosine". The last two need the run's length.
         warmup_steps: The steps over which the rate rises to `lr`.
         lr_overrides: The rates of particular steps, counted from 0, in place of the schedule's.
+        final_lr: The rate that the decay ends at.
+        kind: "adamw", which is the only one that an engine takes; or "adamw-8bit", "adafactor" or "sgd".
     """
 
     lr: float = 2e-5
@@ -31,9 +33,13 @@ class OptimizerConfig:
     schedule: str = "constant"
     warmup_steps: int = 0
     lr_overrides: Mapping[int, float] | None = field(default=None, hash=False)
+    final_lr: float = 0.0
+    kind: str = "adamw"
 
     def __post_init__(self) -> None:
         check_range("lr", self.lr)
+        check_range("final_lr", self.final_lr)
+        check_choice("kind", self.kind, "adamw", "adamw-8bit", "adafactor", "sgd")
         check_range("weight_decay", self.weight_decay)
         if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
             raise ConfigError(f"betas must be a pair, such as (0.9, 0.999), not {self.betas!r}.")

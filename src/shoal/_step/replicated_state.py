@@ -161,7 +161,10 @@ class ReplicatedState:
 
     def _frozen_names(self) -> set[str]:
         named = self.model.named_parameters(remove_duplicate=False)
-        return {name for name, parameter in named if not parameter.requires_grad}
+        frozen = {name for name, parameter in named if not parameter.requires_grad}
+        # bitsandbytes stores a quantized weight's scales under names that begin with the weight's.
+        scales = (name for name in self.model.state_dict() if f"{name.partition('.weight.')[0]}.weight" in frozen)
+        return frozen.union(name for name in scales if ".weight." in name)
 
     def _check_same_model(self, state: dict[str, Any]) -> None:
         saved, ours = state["model"], self.model.state_dict()

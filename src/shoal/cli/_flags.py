@@ -9,7 +9,18 @@ from typing import Any
 
 from shoal import __version__, recipes
 from shoal.cli._bench import SIZES
-from shoal.recipes import ALIASES, RECIPES, PromptConfig, flag, nearest, settings_of
+from shoal.recipes import (
+    ALIASES,
+    RECIPES,
+    ChatConfig,
+    EvalConfig,
+    ExportConfig,
+    PairConfig,
+    PromptConfig,
+    flag,
+    nearest,
+    settings_of,
+)
 
 _RUN_OR_SWEEP = "the run's or the sweep's directory, or a run's URL"
 _ALSO_NEEDS = {"grpo": "--reward REWARD ", "distill": "--teacher NAME_OR_DIR "}
@@ -23,22 +34,38 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     command = functools.partial(_add_command, commands)
 
     for name, recipe in RECIPES.items():
-        usage = f"shoal {name} --model NAME_OR_DIR --data FILE {_ALSO_NEEDS.get(name, '')}--out DIR ..."
+        usage = f"shoal {name} --model NAME_OR_DIR --data SOURCE {_ALSO_NEEDS.get(name, '')}--out DIR ..."
         summary = (getattr(recipes, name).__doc__ or "").partition(", and export")[0] + "."
         train = command(name, "_train", summary, usage)
         train.set_defaults(recipe=recipe)
         _add_settings(train, recipe.config)
 
-    tune = command("tune", "_tune", "Sweep the settings of sft, grpo or distill, and find the best model.")
+    summary = "Write a run's best, last or any kept step as a model or an adapter. The run may still be going."
+    export = command("export", "_export", summary, "shoal export RUN --to DIR ...")
+    export.add_argument("directory", metavar="RUN", help="the run directory, or its URL")
+    _add_settings(export, ExportConfig)
+
+    summary = "Measure the loss or the reward of a run, an export or any model on some data."
+    evaluate = command("eval", "_eval", summary, "shoal eval --model NAME_OR_DIR --data SOURCE ...")
+    _add_settings(evaluate, EvalConfig)
+    evaluate.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object")
+
+    chat = command("chat", "_chat", "Talk to a run, an export or any model.", "shoal chat RUN_OR_MODEL ...")
+    chat.add_argument("model", metavar="RUN_OR_MODEL", help="a run's directory, or a model or an adapter")
+    _add_settings(chat, ChatConfig)
+
+    tune = command("tune", "_tune", "Sweep the settings of sft, dpo, grpo or distill, and find the best model.")
     tune.add_argument("file", type=Path, metavar="SWEEP.toml", help="a --config file whose values may be searches")
     tune.add_argument("--out", metavar="DIR", help="the sweep's directory, in place of the file's")
     tune.add_argument("--retry-failed", action="store_true", help="also resume the trials that failed")
 
     summary = "Show rows as the model sees them, and what is trained."
-    data = command("data", "_show_data", summary, "shoal data FILE --model NAME ...")
-    data.add_argument("file", metavar="FILE", nargs="?", help="the data file")
-    data.add_argument("--prompts", action="store_true", help="read it as shoal grpo does: rows need only a prompt")
-    _add_settings(data, PromptConfig)
+    data = command("data", "_show_data", summary, "shoal data SOURCE --model NAME ...")
+    data.add_argument("sources", metavar="SOURCE", nargs="*", help="as --data")
+    kind = data.add_mutually_exclusive_group()
+    kind.add_argument("--prompts", action="store_true", help="read it as shoal grpo does: rows need only a prompt")
+    kind.add_argument("--pairs", action="store_true", help="read it as shoal dpo does")
+    _add_settings(data, PromptConfig, PairConfig)
     data.add_argument("--rows", type=int, default=3, metavar="N", help="how many rows to show (default: 3)")
     data.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object")
 
@@ -116,16 +143,18 @@ class _Once(argparse.Action):
         setattr(given, self.dest, value)
 
 
-def _add_settings(parser: argparse.ArgumentParser, config: type) -> None:
+def _add_settings(parser: argparse.ArgumentParser, *configs: type) -> None:
     """Add a flag for each setting. One that is not given is left out of the arguments, so that a file can set it."""
     parser.add_argument("--config", type=Path, metavar="F.toml", help="settings, named as these flags; flags win")
-    for setting in settings_of(config).values():
+    for setting in {name: one for config in configs for name, one in settings_of(config).items()}.values():
         shown = "" if setting.default in (None, (), dataclasses.MISSING) else f" (default: {setting.default})".lower()
         options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if setting.type is not bool:
             metavar = "|".join(setting.choices) or setting.meta.title or ("X" if setting.type is float else "N")
             options = {"action": "append" if setting.repeats else "store", "type": setting.type, "metavar": metavar}
-        if setting.name == "env":  # Beside --tool and --reward, a user may well expect it to repeat.
+        if setting.name == "data":  # A shell makes several words of a glob that has no quotes.
+            options |= {"action": "extend", "nargs": "+"}
+        if setting.name in ("env", "eval_data"):  # Beside --tool and --data, a user may well expect these to repeat.
             options["action"] = _Once
         text = (setting.meta.description or "").replace("%", "%%") + shown
         parser.add_argument(setting.flag, default=argparse.SUPPRESS, help=text, **options)

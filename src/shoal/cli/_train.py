@@ -1,4 +1,4 @@
-"""`shoal sft`, `shoal grpo` and `shoal distill`."""
+"""`shoal sft`, `shoal dpo`, `shoal grpo` and `shoal distill`."""
 
 from typing import Any
 

@@ -35,6 +35,11 @@ def visible_cards_without_bfloat16() -> dict[str, str]:
     return {gpu: name for gpu, (name, native) in zip(visible_gpus(), cards, strict=False) if not native}
 
 
+def smallest_gpu_memory() -> int | None:
+    """Return the bytes of the smallest visible GPU, if there is any."""
+    return min(ask_torch(_memories, os.environ.get("CUDA_VISIBLE_DEVICES")) or [], default=None)
+
+
 def labelled_cards_without_bfloat16(resources: Iterable[Mapping[str, float]]) -> list[str]:
     """Return the models that have no bfloat16, among those that nodes declare as in "accelerator_type:T4"."""
     names = {key.partition("accelerator_type:")[2] for node in resources for key, amount in node.items() if amount}
@@ -53,9 +58,15 @@ def _describe() -> list[tuple[str, bool]]:
     return [(torch.cuda.get_device_name(index), has_bfloat16(index)) for index in range(_count())]
 
 
+def _memories() -> list[int]:
+    import torch
+
+    return [torch.cuda.get_device_properties(index).total_memory for index in range(_count())]
+
+
 @functools.cache
 def ask_torch(question: Callable[[], Any], visible: str | None) -> Any:
-    """Call `_count` or `_describe`, once for each value of `visible`. Return None if there can be no GPU."""
+    """Call one of the functions above, once for each value of `visible`. Return None if there can be no GPU."""
     if "torch" in sys.modules:
         return question()
     if visible == "" or not ctypes.util.find_library("cuda"):

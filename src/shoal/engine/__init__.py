@@ -10,7 +10,16 @@ from shoal.engine._config import FinetuneSpec, MegatronEngineConfig, TrainEngine
 if TYPE_CHECKING:
     from shoal._step import Transfer, current_platform
     from shoal.engine._engine import Engine, FSDPEngine, MegatronEngine, check_model, engine_class
-    from shoal.engine._state import Header, engine_collator, read_header, write_header, write_shard
+    from shoal.engine._state import (
+        ExportFolder,
+        Header,
+        Pretrained,
+        engine_collator,
+        open_weights,
+        read_header,
+        write_header,
+        write_shard,
+    )
     from shoal.engine._stepper import ShardedStepper
 else:
     __getattr__ = lazy_exports(__name__)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from shoal._base import check_choice, check_count, check_kind, check_positive
+from shoal._base import check_choice, check_count, check_kind, check_positive, check_range
 from shoal._step import OptimizerConfig
 from shoal.engine._allocation import ModelAllocation
 from shoal.errors import ConfigError
@@ -40,6 +40,9 @@ class TrainEngineConfig:
         lora_alpha: Their scale; by default twice the rank.
         lora_tokens: The ids of tokens whose embeddings are trained beside the adapters, such as those that the model
             has never seen.
+        lora_targets: The names of the layers that get an adapter, such as "q_proj". By default all do.
+        lora_modules: The names of modules whose every weight is trained beside the adapters, such as "lm_head".
+        lora_dropout: The dropout on the adapters' inputs.
         seed: Fixes how the adapters start.
         temperature: Logits are divided by it, in every loss and log-probability.
         dropout: False turns the model's dropout off, so that training scores tokens as a sampler does.
@@ -65,6 +68,9 @@ class TrainEngineConfig:
     lora_rank: int = 0
     lora_alpha: float | None = None
     lora_tokens: Sequence[int] = ()
+    lora_targets: Sequence[str] = ()
+    lora_modules: Sequence[str] = ()
+    lora_dropout: float = 0.0
     seed: int = 0
     temperature: float = 1.0
     dropout: bool = True
@@ -99,6 +105,15 @@ class TrainEngineConfig:
             check_count("Each of lora_tokens", token, 0)
         if self.lora_tokens and not self.lora_rank:
             raise ConfigError("lora_tokens needs lora_rank. Without LoRA, every token's embedding is trained.")
+        check_range("lora_dropout", self.lora_dropout, below=1)
+        for name in ("lora_targets", "lora_modules"):
+            names = getattr(self, name)
+            if not isinstance(names, list | tuple) or not all(isinstance(one, str) for one in names):
+                raise ConfigError(f"{name} must be a list of modules' names, not {names!r}.")
+        if not self.lora_rank and (self.lora_targets or self.lora_modules or self.lora_dropout):
+            raise ConfigError("lora_targets, lora_modules and lora_dropout need lora_rank.")
+        if self.optimizer is not None and self.optimizer.kind != "adamw":
+            raise ConfigError(f"An engine's optimizer is AdamW, so it cannot take kind={self.optimizer.kind!r}.")
 
 
 @dataclass(frozen=True)

@@ -1,125 +1,47 @@
-"""The recipes as functions: their keywords, and the one path by which both they and the command start a run."""
+"""The recipes as functions, and the one path by which both they and the command start a run."""
 
 import contextlib
 import functools
-import inspect
-import json
 import logging
-import numbers
 import os
-import re
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import MISSING, dataclass, fields
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar, cast, get_args, get_type_hints
+from typing import TYPE_CHECKING, Any, Literal
 
 from shoal._base import Screen
-from shoal._runs import Callback, Result
+from shoal._runs import Result
 from shoal.errors import ConfigError, DataError, ShoalError
-from shoal.recipes._distill import DISTILL, DistillConfig, DistillSettings
-from shoal.recipes._grpo import GRPO, GRPOConfig, GRPOSettings
-from shoal.recipes._parse_settings import Setting, about, nearest, settings_of
+from shoal.recipes._distill import DISTILL, DistillSettings
+from shoal.recipes._dpo import DPO, DPOSettings, PairConfig
+from shoal.recipes._grpo import GRPO, GRPOSettings
+from shoal.recipes._keywords import (
+    DistillKeywords,
+    DPOKeywords,
+    EpisodeKeywords,
+    EvalKeywords,
+    GRPOKeywords,
+    InputKeywords,
+    PathLike,
+    PythonKeywords,
+    RewardKeyword,
+    SFTKeywords,
+    StepKeyword,
+    TeacherKeyword,
+    checked_keywords,
+    in_keywords,
+    takes,
+)
+from shoal.recipes._parse_settings import nearest, settings_of
+from shoal.recipes._results import EvalConfig, EvalSettings, ExportConfig
 from shoal.recipes._rollouts import PromptConfig, SamplingSettings
-from shoal.recipes._rows_in_memory import FOLDER_PREFIX, SUFFIX, save_rows
-from shoal.recipes._run import ALIASES, Recipe, TrainConfig, load_config
+from shoal.recipes._rows_in_memory import FOLDER_PREFIX, save_rows, separate_rows
+from shoal.recipes._run import ALIASES, ComputeSettings, DataConfig, Recipe, TrainConfig, load_config
 from shoal.recipes._sft import SFT
-from shoal.rollouts import ENV, TOOL, parse_code, parse_rewards
 
-RECIPES = {recipe.name: recipe for recipe in (SFT, GRPO, DISTILL)}
+RECIPES = {recipe.name: recipe for recipe in (SFT, DPO, GRPO, DISTILL)}
 """The recipes that the command and a sweep's file can name."""
-
-_Path = str | os.PathLike[str]
-_Rows = _Path | Iterable[Any] | None
-_Code = str | Callable[..., Any]
-_Reward = _Code | tuple[_Code, float]
-_Keywords = ParamSpec("_Keywords")
-_Result = TypeVar("_Result")
-
-
-@dataclass(frozen=True, kw_only=True)
-class PythonKeywords:
-    """The keywords that take more than their flags do, and those that have no flag."""
-
-    model: Annotated[_Path | None, about("a Hugging Face causal LM, by name or folder")] = None
-    data: Annotated[_Rows, about("a data file, a list of dicts, a pandas DataFrame or a datasets.Dataset")] = None
-    out: Annotated[_Path | None, about("the run directory, or its URL; the same call resumes the run")] = None
-    eval_data: Annotated[_Rows, about("held-out rows, in any form that data takes")] = None
-    workers: Annotated[int | tuple[int, int] | str | None, about("a number, or (minimum, maximum)")] = None
-    config: Annotated[_Path | None, about("a TOML file of settings, which keywords override")] = None
-    callbacks: Annotated[Sequence[Callback], about("instances of shoal.train.Callback, called in this process")] = ()
-    progress: Annotated[bool, about("print the run's progress")] = True
-
-
-@dataclass(frozen=True, kw_only=True)
-class RewardKeyword:
-    reward: Annotated[
-        _Reward | Sequence[_Reward], about("a reward's name, a function, (either, weight), or a list of these to sum")
-    ] = ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class EpisodeKeywords:
-    env: Annotated[_Code | None, about("an environment's class, a function that makes one, or FILE.py:CLASS")] = None
-    tool: Annotated[_Code | Sequence[_Code], about("a function that the model may call, or a list of them")] = ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class TeacherKeyword:
-    teacher: Annotated[_Path | None, about("the model to learn from, by name or folder")] = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class SFTKeywords(PythonKeywords, TrainConfig):
-    pass
-
-
-@dataclass(frozen=True, kw_only=True)
-class GRPOKeywords(RewardKeyword, EpisodeKeywords, PythonKeywords, GRPOConfig):
-    pass
-
-
-@dataclass(frozen=True, kw_only=True)
-class DistillKeywords(TeacherKeyword, EpisodeKeywords, PythonKeywords, DistillConfig):
-    pass
-
-
-def _in_keywords(settings: Mapping[str, Setting], text: str) -> str:
-    """Rewrite a message for a Python caller: `--lora 16` becomes `lora=16`, and a file of rows `data`."""
-
-    def keyword(match: re.Match[str]) -> str:
-        negated, name, value = match[1], match[2].replace("-", "_"), match[3] or ""
-        if name not in GRPOKeywords.__dataclass_fields__ and name not in settings:
-            return match[0]
-        if negated or value.strip().isdigit():
-            return f"`{name}={False if negated else value.strip()}`{value if negated else ''}"
-        if name in settings and value.strip() in settings[name].choices:
-            return f"`{name}={value.strip()!r}`"
-        return f"`{name}`{value}"
-
-    text = re.sub(rf"(?:/\S*{FOLDER_PREFIX}\w+/)?\b((?:eval_)?data)\{SUFFIX}\b", r"\1", text)
-    flags = r"(?<![\w-])--(no-)?([a-z]+(?:-[a-z]+)*)( (?!-)[\w-]++(?![:/.,]\w))?"
-    # A line that gives a whole command, as a swarm's invitation does, stays one.
-    lines = (line if line.lstrip().startswith("shoal ") else re.sub(flags, keyword, line) for line in text.split("\n"))
-    return "\n".join(lines).replace("same command", "same call")
-
-
-def _takes(keywords: Callable[_Keywords, Any]) -> Callable[[Callable[..., _Result]], Callable[_Keywords, _Result]]:
-    """Give a function of `**keywords` the signature of a dataclass, and add each field's help to its docstring."""
-
-    def decorate(function: Any) -> Any:
-        hints, parameters, lines = get_type_hints(keywords, include_extras=True), [], []
-        for field in fields(cast(Any, keywords)):
-            kind, meta = get_args(hints[field.name])
-            parameters.append(
-                inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=kind)
-            )
-            lines.append(f"    {field.name}: {meta.description.replace('may be repeated', 'one, or a list')}")
-        function.__signature__ = inspect.signature(function).replace(parameters=parameters)
-        function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Args:", _in_keywords({}, "\n".join(lines))])
-        return function
-
-    return decorate
 
 
 @dataclass(frozen=True)
@@ -134,7 +56,7 @@ class Run(Result):
     model: str | None
 
 
-@_takes(SFTKeywords)
+@takes(SFTKeywords)
 def sft(**keywords: Any) -> Run:
     """Fine-tune a causal language model, and export it. The same call resumes the run, or returns it if it is done.
 
@@ -151,7 +73,20 @@ def sft(**keywords: Any) -> Run:
     return run_recipe(SFT, **keywords)
 
 
-@_takes(GRPOKeywords)
+@takes(DPOKeywords)
+def dpo(**keywords: Any) -> Run:
+    """Teach a causal language model which answers to prefer, and export it. It resumes and raises as `sft` does.
+
+    The keywords are the flags of `shoal dpo`, with underscores. Give `model`, `data` and `out`, here or in `config`.
+    Each row has a prompt, a `chosen` answer and a `rejected` one.
+    """
+    if TYPE_CHECKING:
+        _ = PythonKeywords(**keywords), DPOSettings(**keywords)
+        _ = PairConfig(**keywords), TrainConfig(**keywords)
+    return run_recipe(DPO, **keywords)
+
+
+@takes(GRPOKeywords)
 def grpo(**keywords: Any) -> Run:
     """Train a causal language model on rewards for what it writes, and export it. It resumes and raises as `sft` does.
 
@@ -164,7 +99,7 @@ def grpo(**keywords: Any) -> Run:
     return run_recipe(GRPO, **keywords)
 
 
-@_takes(DistillKeywords)
+@takes(DistillKeywords)
 def distill(**keywords: Any) -> Run:
     """Teach a causal language model to write as a teacher would, and export it. It resumes and raises as `sft` does.
 
@@ -181,14 +116,102 @@ def run_recipe(recipe: Recipe, /, **keywords: Any) -> Run:
     """Run a recipe of your own. It takes the keywords of `sft`, and the settings that the recipe's config adds."""
     if not isinstance(recipe, Recipe):
         raise ConfigError(f"run_recipe takes a shoal.recipes.Recipe, not {recipe!r}.")
-    settings = settings_of(recipe.config)
-    reword = functools.partial(_in_keywords, settings)
+    with _python_call(recipe.name, recipe.config, PythonKeywords, keywords) as (screen, given):
+        return run_on_screen(recipe, screen, **given)
+
+
+@takes(EvalKeywords)
+def evaluate(**keywords: Any) -> dict[str, Any]:
+    """Measure a model on some data: its `"loss"`, or with a reward its `"reward"`. It returns a dict of such figures.
+
+    The keywords are the flags of `shoal eval`, with underscores. `model` may also be a run's directory or an adapter.
+    """
+    if TYPE_CHECKING:
+        _ = InputKeywords(**keywords), RewardKeyword(**keywords), EpisodeKeywords(**keywords), StepKeyword(**keywords)
+        _ = EvalSettings(**keywords), ComputeSettings(**keywords), PromptConfig(**keywords), DataConfig(**keywords)
+    with _python_call("evaluate", EvalConfig, InputKeywords, keywords) as (screen, given):
+        return evaluate_on_screen(screen, **given)
+
+
+def export(
+    run: "PathLike | Run",
+    *,
+    to: PathLike,
+    step: int | Literal["best", "last"] = "last",
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+    adapter: bool = False,
+    model: PathLike | None = None,
+) -> str:
+    """Write one of a run's kept steps as a Hugging Face model, and return its folder. The run may still be going.
+
+    Args:
+        run: The run's directory or URL, or what a recipe returned.
+        to: The folder to write. An earlier export there is replaced.
+        step: "best" is the one with the best evaluation, which a run keeps with `keep_best=True`.
+        dtype: What to store the weights in. By default the trained ones are in float32, as in the run's own export.
+        adapter: Write LoRA's adapter alone, and not the merged model.
+        model: The model that the run began with, if it has moved.
+
+    Raises:
+        ConfigError: That step is not kept.
+    """
+    from shoal.recipes._results import export_step
+
+    if not isinstance(location := run.path if isinstance(run, Result) else run, str | os.PathLike):
+        raise ConfigError(f"export takes a run's directory, or what a recipe returned, not {type(run).__name__}.")
+    keywords = {"to": to, "step": step, "dtype": dtype, "adapter": adapter, "model": model}
+    with _python_call("export", ExportConfig, ExportConfig, keywords) as (_, given):
+        return str(export_step(os.fspath(location), load_config(ExportConfig, None, given))[0])
+
+
+def run_on_screen(recipe: Recipe, screen: Screen, /, config: Any = None, callbacks: Any = (), **given: Any) -> Run:
+    """The one path by which the command and the functions run a recipe."""
+    from shoal.recipes._progress import Display
+    from shoal.recipes._run import launch
+
+    with _loaded(recipe.config, config, given) as checked:
+        result, model = launch(recipe, checked, Display(screen), callbacks)
+    return Run(**{field.name: getattr(result, field.name) for field in fields(Result)}, model=model)
+
+
+def evaluate_on_screen(screen: Screen, /, config: Any = None, **given: Any) -> dict[str, Any]:
+    from shoal.recipes._progress import Display
+    from shoal.recipes._results import evaluate_model
+
+    with _loaded(EvalConfig, config, given) as checked:
+        return evaluate_model(checked, Display(screen))
+
+
+@contextlib.contextmanager
+def _loaded(kind: Any, file: Any, given: Mapping[str, Any]) -> Iterator[Any]:
+    """Check the settings, and save any rows that are in memory for as long as the block lasts."""
+    has_rows = bool(separate_rows(given, Path())[1])
+    with tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX) if has_rows else contextlib.nullcontext("") as folder:
+        sources, rows = separate_rows(given, Path(folder))
+        checked = load_config(kind, file, {**given, **sources})
+        for path, some in rows.items():
+            try:
+                save_rows(path.name, some, path, checked.ignore_column)
+            except OSError as error:
+                raise DataError(f"Cannot copy {path.name} to {folder}: {error}. Make room, or set TMPDIR.") from error
+        yield checked
+
+
+@contextlib.contextmanager
+def _python_call(
+    function: str, config: type, own: Any, keywords: Mapping[str, Any]
+) -> Iterator[tuple[Screen, dict[str, Any]]]:
+    """Gives a screen and the checked keywords. Messages in the block name keywords, and not flags."""
+    settings = settings_of(config)
+    reword = functools.partial(in_keywords, settings)
     try:
-        given = _checked_keywords(recipe, settings, keywords)
+        for name in keywords.keys() - (known := {*settings, *own.__dataclass_fields__}):
+            raise ConfigError(f"{function} has no keyword {name!r}. The nearest is {nearest(name, known, ALIASES)!r}.")
+        given = checked_keywords(config, settings, keywords)
         screen = Screen(reword, quiet=not given.pop("progress", True))
         # A program that has set up logging gets the warnings there.
         with contextlib.nullcontext() if logging.getLogger("shoal").hasHandlers() else screen:
-            return run_on_screen(recipe, screen, **given)
+            yield screen, given
     except ShoalError as error:
         error.args = (reword(str(error)),)
         raise
@@ -197,53 +220,3 @@ def run_recipe(recipe: Recipe, /, **keywords: Any) -> Run:
 
         close_idle_fork_servers()
         raise
-
-
-def run_on_screen(recipe: Recipe, screen: Screen, /, config: Any = None, callbacks: Any = (), **given: Any) -> Run:
-    """Check the settings, save any rows that are in memory, and run the recipe."""
-    from shoal.recipes._progress import Display
-    from shoal.recipes._run import launch
-
-    inputs = {name: given[name] for name in ("data", "eval_data") if name in given}
-    rows = {name: value for name, value in inputs.items() if not isinstance(value, str | os.PathLike)}
-    with tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX) if rows else contextlib.nullcontext("") as folder:
-        files = {name: Path(folder, name + SUFFIX) for name in rows}
-        checked = load_config(recipe.config, config, given | files)
-        for name, file in files.items():
-            try:
-                save_rows(name, rows[name], file, checked.ignore_column)
-            except OSError as error:
-                raise DataError(f"Cannot copy {name} to {folder}: {error}. Make room, or set TMPDIR.") from error
-        result, model = launch(recipe, checked, Display(screen), callbacks)
-    return Run(**{field.name: getattr(result, field.name) for field in fields(Result)}, model=model)
-
-
-def _checked_keywords(recipe: Recipe, settings: Mapping[str, Setting], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Check and convert what only Python can give. The settings are checked afterwards, as the command's are."""
-    for name in keywords.keys() - (known := {*settings, *PythonKeywords.__dataclass_fields__}):
-        raise ConfigError(f"{recipe.name} has no keyword {name!r}. The nearest is {nearest(name, known, ALIASES)!r}.")
-    given = {name: value for name, value in keywords.items() if value is not None}
-    # None counts as not given, unless the setting has another default: the caller may then mean "off" by it.
-    for name, one in settings.items():
-        if name in keywords and name not in given and one.default not in (None, (), MISSING):
-            raise ConfigError(f"{one.flag} cannot be None. Give a value, or leave it out for {one.default!r}.")
-    for name in ("model", "out", "config"):
-        if not isinstance(value := given.get(name, ""), str | os.PathLike):
-            raise ConfigError(f"--{name} must be text or a path, not {type(value).__name__}.")
-    if not isinstance(given.get("progress", True), bool):
-        raise ConfigError(f"--progress must be true or false, not {given['progress']!r}.")
-    callbacks = given.get("callbacks", ())
-    if not isinstance(callbacks, Sequence) or not all(isinstance(one, Callback) for one in callbacks):
-        raise ConfigError(f"--callbacks must be a list of instances of shoal.train.Callback, not {callbacks!r}.")
-    if isinstance(variables := given.get("template_variable"), Mapping):
-        given["template_variable"] = [f"{name}={json.dumps(value, default=str)}" for name, value in variables.items()]
-    if (rewards := given.get("reward")) is not None:
-        is_one = not isinstance(rewards, list | tuple) or (len(rewards) == 2 and isinstance(rewards[1], numbers.Real))
-        given["reward"] = [spec.setting for spec in parse_rewards([rewards] if is_one else rewards)]
-    if issubclass(recipe.config, SamplingSettings):
-        if ENV in given:
-            given[ENV] = parse_code(ENV, given[ENV]).setting
-        if (tools := given.get(TOOL)) is not None:
-            tools = tools if isinstance(tools, list | tuple) else [tools]
-            given[TOOL] = [parse_code(TOOL, one).setting for one in tools]
-    return given

@@ -56,7 +56,11 @@ class Setting:
     def check(self, value: Any, where: str) -> Any:
         """Returns the value in the form that the config holds. `where` names the setting in an error."""
         if self.repeats:
-            return tuple(self._check_one(one, where) for one in (value if isinstance(value, list | tuple) else [value]))
+            given = value if isinstance(value, list | tuple) else [value]
+            values = tuple(self._check_one(one, where) for one in given)
+            if self.name == "data" and not values:
+                raise ConfigError(f"{where} is empty. Give at least one source.")
+            return values[0] if self.name == "data" and len(values) == 1 else values
         if self.name == "workers" and isinstance(value, list | tuple):
             value = ":".join(map(str, value))
         return self._check_one(value, where)
@@ -68,6 +72,8 @@ class Setting:
             value = int(value) if isinstance(value, numbers.Integral) else float(value)
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
+        if type(value) is float and self.name == "eval_data":  # a share
+            value = repr(value)
         if type(value) is int and self.type in (float, str):
             value = self.type(str(value))  # float() of an int may overflow
         if type(value) is not self.type or (isinstance(value, float) and not math.isfinite(value)):

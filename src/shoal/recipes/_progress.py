@@ -1,6 +1,7 @@
 """Shows a run's progress: a live bar on a terminal, one changing line in a notebook, and plain lines elsewhere."""
 
 import contextlib
+import shlex
 import threading
 import time
 from collections import deque
@@ -13,10 +14,10 @@ from rich.progress import BarColumn, Progress
 from shoal._base import Screen, counted, duration, kept_exports
 from shoal._runs import Callback, Checkpoint, Result
 from shoal.recipes._rollouts import RolloutConfig
-from shoal.recipes._run import Job, Publisher
+from shoal.recipes._run import Job, Publisher, best_step
 
 _SHOWN_EVENTS = {"regrouped", "checkpoint", "checkpoint_stored", "storage_back", "rescaled", "worker_draining"}
-_SHOWN_EVENTS |= {"peer_joined", "peer_left", "round", "fetching"}
+_SHOWN_EVENTS |= {"peer_joined", "peer_left", "round", "fetching", "reference"}
 _LEFT_OUT = ("failed", "unscored")
 _WINDOW_STEPS = 20
 _LINE_EVERY_S = 1.0
@@ -31,9 +32,9 @@ class Display(Callback):
         self._printed_at = time.monotonic()
         self.has_started = False
 
-    def reading(self, path: Path, rows: int) -> None:
+    def reading(self, name: str, rows: int) -> None:
         if self._is_due(_READING_EVERY_S):
-            self.say(f"Reading {path.name}: {rows:,} rows so far.")
+            self.say(f"Reading {name}: {rows:,} rows so far.")
 
     @contextlib.contextmanager
     def training(self, job: Job, publisher: Publisher) -> Iterator[Callback]:
@@ -72,6 +73,11 @@ class Display(Callback):
         if (where := self._publisher.model) is not None:
             if kept_exports(model := Path(where)):
                 self.say(f"Earlier exports are in {model.with_name('exports')}. Delete those that nothing is based on.")
+            if self.job.config.keep_best and (best := best_step(result.history, *self.job.best_by)):
+                command = f"shoal export {shlex.quote(result.path)} --step best --to DIR"
+                self.say(
+                    f"The best step is {best[0]}, with {self.job.best_by[0]} {best[1]:.4f}. To export it:\n  {command}"
+                )
             self.say(f"{'Done. ' if result.error is None else ''}The model is in {where}")
         elif result.error is None:
             saved = "before the first checkpoint" if result.checkpoint is None else f"at {result.checkpoint.path}"
@@ -87,7 +93,7 @@ class Display(Callback):
             turns = f"  turns {metrics['turns']:.1f}" if "turns" in metrics else ""
             figures = f"{aim} {metrics[aim]:.3f}{left_out}  length {metrics['length']:.0f}{turns}"
         else:
-            figures = f"loss {metrics['loss']:.4f}"
+            figures = f"loss {metrics['loss']:.4f}" + _preferred(metrics, "", "  accuracy {:.0%}")
         tokens = sum(row.get("tokens", 0) for row in self._recent)  # a recipe with its own batches may not count them
         speed = f"{tokens / seconds:,.0f} tokens/s  " if "tokens" in metrics else ""
         line = (
@@ -101,7 +107,7 @@ class Display(Callback):
 
     def _show_held_out(self, metrics: dict[str, Any], prefix: str, when: str) -> None:
         if (loss := metrics.get(f"{prefix}loss")) is not None:
-            self.say(f"Held-out loss {when}: {loss:.4f}")
+            self.say(f"Held-out loss {when}: {loss:.4f}" + _preferred(metrics, prefix, ", with an accuracy of {:.0%}"))
         if isinstance(self.job.config, RolloutConfig) and (reward := metrics.get(f"{prefix}reward")) is not None:
             start = f"{prefix}reward/"
             parts = [f"{key.removeprefix(start)} {one:.3f}" for key, one in metrics.items() if key.startswith(start)]
@@ -115,6 +121,11 @@ class Display(Callback):
         if due := time.monotonic() - self._printed_at >= interval:
             self._printed_at = time.monotonic()
         return due
+
+
+def _preferred(metrics: dict[str, Any], prefix: str, form: str) -> str:
+    """The share of pairs whose chosen answer has gained more than the rejected one, if the recipe has such."""
+    return "" if (share := metrics.get(f"{prefix}reward_accuracy")) is None else form.format(share)
 
 
 def _plan(job: Job) -> str:

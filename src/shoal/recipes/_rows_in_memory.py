@@ -4,12 +4,15 @@ import datetime
 import decimal
 import json
 import math
+import numbers
+import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
+from shoal import _data  # whose exports load at their first use
 from shoal.errors import DataError
 
 IN_MEMORY = "<rows in memory>"
@@ -18,16 +21,49 @@ FOLDER_PREFIX, SUFFIX = "shoal-rows-", ".rows"
 """The suffix makes the reader count rows by their index, from 0."""
 
 
-def as_recorded(path: str) -> str:
-    return IN_MEMORY if re.search(rf"/{FOLDER_PREFIX}\w+/\w+\{SUFFIX}$", path) else path
+def as_recorded(source: str) -> str:
+    """What a run records of a source, and shows. A temporary path and the secrets in a URL are left out."""
+    return _data.shown_source(re.sub(rf"(?s).*/{FOLDER_PREFIX}\w+/\w+\{SUFFIX}(?=@|$)", IN_MEMORY, source))
+
+
+def separate_rows(given: Mapping[str, Any], folder: Path) -> tuple[dict[str, Any], dict[Path, Any]]:
+    """Returns `data` and `eval_data` as their flags would have them, and the rows that are to be saved in each file."""
+    rows: dict[Path, Any] = {}
+
+    def source(name: str, value: Any) -> str:
+        if _is_weighted(value):
+            return f"{source(name, value[0])}@{float(value[1])!r}"
+        if isinstance(value, str | os.PathLike):
+            return os.fspath(value)
+        rows[path := folder / (name + SUFFIX)] = value
+        return str(path)
+
+    settings = {name: given[name] for name in ("data", "eval_data") if name in given}
+    for name, value in settings.items():
+        if name == "data" and _is_mix(value):
+            settings[name] = [source(f"data_{index}", one) for index, one in enumerate(value)]
+        elif name == "data" or not isinstance(value, numbers.Real):
+            settings[name] = source(name, value)
+    return settings, rows
+
+
+def _is_weighted(value: Any) -> bool:
+    is_pair = isinstance(value, tuple) and len(value) == 2
+    return is_pair and isinstance(value[1], numbers.Real) and not isinstance(value[0], Mapping | numbers.Real)
+
+
+def _is_mix(value: Any) -> bool:
+    """A list whose first item is no row but a source: a path, a frame or a dataset, or any source with its weight."""
+    if not isinstance(value, list | tuple) or not value or _is_weighted(value):
+        return False
+    is_table = hasattr(value[0], "features") or hasattr(value[0], "columns")
+    return is_table or isinstance(value[0], str | os.PathLike) or _is_weighted(value[0])
 
 
 def save_rows(name: str, data: Any, path: Path, ignored: Collection[str]) -> None:
     """Write JSON Lines, without the `ignored` columns. `name` is the keyword that errors give."""
-    from shoal._data import column_key
-
     # A `datasets.Dataset`, like Parquet, gives each dict in a column all the keys that any of them has, as None.
-    drop_none, skipped = hasattr(data, "features"), set(map(column_key, ignored))
+    drop_none, skipped = hasattr(data, "features"), set(map(_data.column_key, ignored))
     with path.open("x") as file:
         for index, row in enumerate(_rows_of(name, data)):
             if not isinstance(row, Mapping):
@@ -35,7 +71,7 @@ def save_rows(name: str, data: Any, path: Path, ignored: Collection[str]) -> Non
             cells = []
             for column, value in row.items():
                 try:
-                    if column_key(str(column)) not in skipped:
+                    if _data.column_key(str(column)) not in skipped:
                         cell = _as_json(value, drop_none)
                         is_empty = isinstance(cell, float) and math.isnan(cell)  # as pandas writes an empty cell
                         cells.append(json.dumps({str(column): None if is_empty else cell})[1:-1])

@@ -115,7 +115,8 @@ class _SamplingStage:
         self._reference = None
         if settings.reference:
             load = settings.load_teacher or functools.partial(settings.load_model, False)
-            model = policy() if self._config.lora and not self._has_teacher else on_load(load())
+            has_only_adapters = self._config.lora and not settings.scope.modules
+            model = policy() if has_only_adapters and not self._has_teacher else on_load(load())
             budget = self._config.micro_batch_tokens
             self._reference = FrozenModel(model, settings.dtype, self._config.temperature, budget)
         self.sampler = (settings.make_sampler or _named_sampler)(settings, policy)

@@ -79,7 +79,7 @@ def train_on_rollouts(
         return result
 
     with connect(settings.queue) as client, contextlib.closing(Collector(settings, client, learner)) as collector:
-        learner.held_out_metrics = lambda step, _: metrics.take_evaluation(step - 1)
+        learner.held_out_metrics = lambda step, _: metrics.take_evaluation(max(step - 1, 0))
         for step in learner.steps(Source(), observed_loss):
             yield step, {"epoch": step.index // settings.steps_per_epoch + 1, **metrics.committed(step)}
             collector.acknowledge(step.index)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         StepBoundary,
         deterministic_kernels,
         fixed_threads,
+        read_model_state,
     )
     from shoal.train._messages import Amend, Samples, Warn
     from shoal.train._rules import FAILURES

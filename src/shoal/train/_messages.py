@@ -169,6 +169,7 @@ class Retrying(Message):
 class Warn(Message):
     event: str
     text: str
+    is_warning: bool = True
 
 
 class Samples(Message):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from shoal._base import REASONING_TAGS, ReasoningTags
-from shoal._data.parsing.text_markers import MASK_END, MASK_START
+from shoal._data.parsing.text_markers import MASK_END, MASK_START, unmarked
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,16 @@ class Conversation:
 
     def with_turns(self, turns: Iterable[Turn]) -> "Conversation":
         return Conversation(tuple(turns), self.tools, self.variables)
+
+    @property
+    def content(self) -> str:
+        """A text that is the same for equal conversations, whatever layout and marks their rows have."""
+        parts = (
+            f"{turn.role}\0{turn.content.strip()}\0{turn.reasoning.strip()}"
+            + "".join(f"\0{call.name}\0{sorted(call.arguments.items(), key=str)}" for call in turn.calls)
+            for turn in self.turns
+        )
+        return unmarked("\1".join(parts))
 
 
 def paragraphs(*texts: str) -> str:

@@ -14,9 +14,13 @@ from shoal._data.readers import RawRow, column_key, read_raw_rows
 from shoal.errors import DataError
 
 
+class NoRowsError(DataError):
+    """A file is empty, as one shard of several may be."""
+
+
 @dataclass(frozen=True)
 class RowSchema:
-    """A row format and the columns that it needs: one, or a prompt's and a completion's."""
+    """A row format and the columns that it needs: one, a prompt's and a completion's, or those of a preference pair."""
 
     format: str
     columns: tuple[str, ...]
@@ -70,7 +74,7 @@ def open_rows(
     expected = {name for schema in schemas for column in schema.columns for name in (column, column.split(".")[0])}
     raw_rows = read_raw_rows(path, expected)
     if (first := next(raw_rows, None)) is None:
-        raise DataError(f"{path} has no rows. Give a file with at least one.")
+        raise NoRowsError(f"{path} has no rows. Give a file with at least one.")
     used = first.without(options.ignore_column)
     lacks_prompt = not needs_prompt and _lacks_prompt(used, options, schemas)
     # A JSON object that only wraps the array of rows reads as a file of one row, and is refused below.
@@ -141,6 +145,11 @@ def _no_schema_error(first: RawRow, candidates: list[RowSchema]) -> DataError:
     partly_there = [schema for schema in candidates if first.fields.keys() & schema.columns]
     wanted = dict.fromkeys(" and ".join(map(repr, schema.columns)) for schema in partly_there or candidates)
     problem = f"the row has {_listed(first)}, but needs {', or '.join(wanted)}."
+    if any(len(schema.columns) == 3 for schema in candidates):
+        return first.place.error(
+            f"the row has {_listed(first)}, but a pair needs 'chosen' and 'rejected'. Name other columns with "
+            "--chosen-column and --rejected-column, and the prompt's with --prompt-column or --messages-column."
+        )
     missing = sorted({column for schema in candidates for column in schema.columns} - first.fields.keys())
     for name, value in first.fields.items():
         if looks_like_messages(value):

@@ -90,4 +90,4 @@ def read_delimited(path: Path, text: TextIO, header: Header) -> Iterator[RawRow]
                 f"the row has {len(cells)} cells, but the header on line {header.line} names {width}. {_QUOTING_ADVICE}"
             )
         pairs = zip(header.names, cells, strict=False)
-        yield RawRow.from_pairs(place, ((name, cell) for name, cell in pairs if name.strip()))
+        yield RawRow.from_pairs(place, ((name, cell) for name, cell in pairs if name.strip()), MAX_ROW_SIZE - room)

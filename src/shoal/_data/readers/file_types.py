@@ -9,22 +9,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, cast
 
+from shoal._data.readers.arrow_rows import MAGIC, read_arrow
 from shoal._data.readers.csv_rows import find_header, read_delimited
 from shoal._data.readers.json_rows import JsonRows
-from shoal._data.readers.parquet_rows import read_parquet
 from shoal._data.readers.raw_row import RawRow, column_key
 from shoal.errors import DataError
 
 _SAMPLE_SIZE = 1 << 16
-_SUPPORTED = "JSON Lines, a JSON array, CSV, TSV or Parquet, plain or with gzip"
+_SUPPORTED = "JSON Lines, a JSON array, CSV, TSV, Parquet or Arrow, plain or with gzip"
 _UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zXZ": "compressed with xz",
     b"BZh9": "compressed with bzip2",
-    b"ARROW1": "an Arrow file",
-    b"\xff\xff\xff\xff": "an Arrow file",
     b"version https://git-lfs": "a Git LFS pointer, whose data `git lfs pull` fetches",
 }
 
@@ -58,8 +56,8 @@ def explain_read_errors(path: Path) -> Iterator[None]:
 def _read(path: Path, stream: BinaryIO, expected: set[str]) -> Iterator[RawRow]:
     head = stream.read(_SAMPLE_SIZE)
     stream.seek(0)
-    if head.startswith(b"PAR1"):
-        yield from read_parquet(path, stream)
+    if head.startswith(MAGIC):
+        yield from read_arrow(path, stream, head)
         return
     for magic, kind in _UNSUPPORTED.items():
         if head.startswith(magic):

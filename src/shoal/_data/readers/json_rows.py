@@ -38,7 +38,8 @@ class JsonRows:
         while character := self._peek():
             place = self._place()
             if character == "{":
-                yield RawRow.from_pairs(place, self._read_object().items())
+                row, size = self._read_object()
+                yield RawRow.from_pairs(place, row.items(), size)
             elif character == ("]" if in_array else "["):
                 in_array = not in_array
                 self._advance(1)
@@ -68,7 +69,7 @@ class JsonRows:
             if self._position < len(self._window) or not self._extend():
                 return self._window[self._position : self._position + 1]
 
-    def _read_object(self) -> dict[str, Any]:
+    def _read_object(self) -> tuple[dict[str, Any], int]:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._window, self._position)
@@ -79,11 +80,11 @@ class JsonRows:
                 raise self._place().error(TOO_DEEP) from None
             except ValueError as error:
                 raise self._place().error(f"the row cannot be parsed ({error}). Fix or remove it.") from None
-        if end - self._position > MAX_ROW_SIZE:
+        if (size := end - self._position) > MAX_ROW_SIZE:
             raise self._place().error(TOO_LARGE)
         require_decoded(self._window[self._position : end], self._place())
-        self._advance(end - self._position)
-        return dict(value)
+        self._advance(size)
+        return dict(value), size
 
     def _extend_or_raise(self, error: json.JSONDecodeError) -> None:
         # The window may end inside a string, or inside a short token such as `false` or an escape.

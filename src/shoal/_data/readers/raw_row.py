@@ -40,9 +40,10 @@ class RawRow:
     fields: dict[str, Any]
     ambiguous: frozenset[str] = frozenset()  # The columns that it gives twice with different values.
     spellings: dict[str, str] = field(default_factory=dict)  # The file's own names, where they differ from the keys.
+    size: int = 0  # About how many characters or bytes it takes in the file.
 
     @classmethod
-    def from_pairs(cls, place: Place, pairs: Iterable[tuple[str, Any]]) -> Self:
+    def from_pairs(cls, place: Place, pairs: Iterable[tuple[str, Any]], size: int) -> Self:
         fields: dict[str, Any] = {}
         ambiguous, spellings = set(), {}
         for name, value in pairs:
@@ -54,7 +55,7 @@ class RawRow:
                 fields[key] = value
             elif value is not None and value != fields[key]:
                 ambiguous.add(key)
-        return cls(place, fields, frozenset(ambiguous), spellings)
+        return cls(place, fields, frozenset(ambiguous), spellings, size)
 
     def has(self, column: str) -> bool:
         return column_key(column) in self.fields or self.get(column) is not None

@@ -1,5 +1,6 @@
 """Loads a causal language model for training."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -9,8 +10,8 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
-from shoal._lm._model.architecture import model_class, text_parameters
-from shoal._lm._model.lora import add_lora
+from shoal._lm._model.architecture import empty_model, model_class, text_parameters
+from shoal._lm._model.lora import add_lora, linear_layers, plan_lora
 from shoal._lm.source import balancing_coefficient, read_config
 from shoal._lm.trained_weights import DEFAULT_SCOPE, FIRST_SCOPE, Scope
 from shoal.errors import ConfigError
@@ -25,6 +26,8 @@ def load_model(
     dtype: Precision,
     lora_rank: int = 0,
     lora_alpha: float | None = None,
+    lora_dropout: float = 0.0,
+    quantize: bool = False,
     activation_checkpointing: bool = False,
     seed: int = 0,
     scope: Scope = DEFAULT_SCOPE,
@@ -34,13 +37,20 @@ def load_model(
     Trainable weights are always float32: `dtype` decides only how a frozen LoRA base is stored.
     `lora_alpha` defaults to twice the rank. New weights depend on `seed` alone.
     """
-    model = read_model(name, getattr(torch, dtype) if lora_rank else torch.float32, scope)
-    adapted: nn.Module = adapt_model(model, lora_rank, lora_alpha, activation_checkpointing, seed, scope)
+    stored = getattr(torch, dtype) if lora_rank else torch.float32
+    model = read_model(name, stored, scope, quantize_on=device if quantize else None)
+    adapted: nn.Module = adapt_model(model, lora_rank, lora_alpha, activation_checkpointing, seed, scope, lora_dropout)
     return adapted.to(device).train()
 
 
-def read_model(name: str, dtype: torch.dtype, scope: Scope = DEFAULT_SCOPE) -> Any:
-    """The model in the class that it was saved from. All but its text part is frozen."""
+def read_model(
+    name: str, dtype: torch.dtype, scope: Scope = DEFAULT_SCOPE, *, quantize_on: torch.device | None = None
+) -> Any:
+    """The model in the class that it was saved from. All but its text part is frozen.
+
+    With `quantize_on`, it is put on that device, and its linear layers are quantized to NF4 as they are read.
+    """
+    nf4 = {} if quantize_on is None else _nf4_arguments(name, dtype, scope) | {"device_map": {"": quantize_on}}
     is_first = scope.rules == FIRST_SCOPE.rules
     kind = AutoModelForCausalLM if is_first else model_class(read_config(name))
     with torch.random.fork_rng(devices=[]), no_progress_bars():
@@ -52,20 +62,31 @@ def read_model(name: str, dtype: torch.dtype, scope: Scope = DEFAULT_SCOPE) -> A
             use_kernels=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are listed, and refused below by name
+            **nf4,
         )
-    if not is_first:
-        for parameter in set(model.parameters()) - text_parameters(model):
-            parameter.requires_grad_(False)
-    elif balancing_coefficient(model.config):
+    for module in model.modules() if nf4 else ():
+        # In evaluation mode, bitsandbytes would repack the weights for a CPU's kernel that has no backward pass.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    not_text = set() if is_first else set(model.parameters()) - text_parameters(model)
+    for parameter in not_text:
+        parameter.requires_grad_(False)
+    if is_first and balancing_coefficient(model.config):
         model.config.output_router_logits = model.config.get_text_config().output_router_logits = False
     # A tower that the files lack is neither run nor exported.
-    unused = {key for key, parameter in model.named_parameters() if not parameter.requires_grad}
+    unused = {key for key, parameter in model.named_parameters() if parameter in not_text}
     _check_complete(name, loading | {"missing_keys": set(loading["missing_keys"]) - unused})
     return model
 
 
 def adapt_model(
-    model: Any, lora_rank: int, lora_alpha: float | None, activation_checkpointing: bool, seed: int, scope: Scope
+    model: Any,
+    lora_rank: int,
+    lora_alpha: float | None,
+    activation_checkpointing: bool,
+    seed: int,
+    scope: Scope,
+    lora_dropout: float = 0.0,
 ) -> Any:
     if activation_checkpointing:
         if not model.supports_gradient_checkpointing:
@@ -75,7 +96,7 @@ def adapt_model(
         return model
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return add_lora(model, lora_rank, 2 * lora_rank if lora_alpha is None else lora_alpha, scope)
+        return add_lora(model, lora_rank, 2 * lora_rank if lora_alpha is None else lora_alpha, scope, lora_dropout)
 
 
 def without_dropout(model: nn.Module) -> None:
@@ -84,6 +105,27 @@ def without_dropout(model: nn.Module) -> None:
         if getattr(module, "gradient_checkpointing", False):
             module.training = True
             vars(module).update({k: 0.0 for k, v in vars(module).items() if "drop" in k and isinstance(v, float)})
+
+
+def quantizable_layers(model: Any, scope: Scope) -> list[str]:
+    """The embeddings, the head, routers, stacked experts and what is trained whole stay as they are."""
+    whole = plan_lora(model, scope).whole
+    return [name for name in linear_layers(model) if model.get_submodule(name).weight not in whole]
+
+
+def _nf4_arguments(name: str, dtype: torch.dtype, scope: Scope) -> dict[str, Any]:
+    from transformers import BitsAndBytesConfig
+
+    model = empty_model(read_config(name))
+    quantized = set(quantizable_layers(model, scope))
+    others = [key for key, one in model.named_modules() if hasattr(one, "weight") and key not in quantized]
+    settings = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=[f"{re.escape(key)}$" for key in others],  # Each is matched as a pattern.
+    )
+    return {"quantization_config": settings}
 
 
 def _check_complete(name: str, loading: dict[str, Any]) -> None:

@@ -2,36 +2,81 @@
 
 import collections
 import re
-from collections.abc import Iterator
-from typing import Any
+import sys
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+from unittest import mock
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from shoal._lm._model.architecture import text_decoder
+from shoal._base import join_first
+from shoal._lm._model.architecture import text_decoder, text_parameters
 from shoal._lm.trained_weights import FIRST_SCOPE, Scope
 from shoal.errors import ConfigError
 
 
-def add_lora(model: Any, rank: int, alpha: float, scope: Scope) -> Any:
-    """Adapts the weights that are not frozen yet, and then freezes them."""
+class LoraPlan(NamedTuple):
+    """What LoRA trains in one model."""
+
+    layers: list[str]  # The linear layers that get an adapter.
+    experts: list[str]  # The parameters of stacked experts that get one.
+    whole: set[nn.Parameter]  # The parameters that are trained themselves.
+
+
+def plan_lora(model: Any, scope: Scope, dropout: float = 0.0) -> LoraPlan:
+    """Raises if a name in the scope fits nothing. The model may be on the meta device."""
+    text = text_parameters(model)
+    modules = {name: one for name, one in model.named_modules() if name and not text.isdisjoint(one.parameters())}
+    named = _matching(scope.modules, modules, "--train-module", "")
+    whole = {parameter for name in named for parameter in modules[name].parameters()} & text
+    layers = [name for name in linear_layers(model) if model.get_submodule(name).weight not in whole]
+    experts = [name for name in _fused_experts(model) if model.get_parameter(name) in text - whole]
+    if scope.targets:
+        hint = " To train any other module, such as the embeddings or the head, give --train-module."
+        chosen = _matching(scope.targets, [*layers, *experts], "--lora-target", hint)
+        layers, experts = ([name for name in names if name in chosen] for names in (layers, experts))
+    if not (layers or experts):
+        raise ConfigError("--train-module leaves no layer for an adapter. Name fewer modules, or leave --lora out.")
+    if dropout and experts:
+        raise ConfigError(
+            "peft has no dropout for the adapters of stacked experts. Leave --lora-dropout out, or name other layers "
+            "with --lora-target."
+        )
+    return LoraPlan(layers, experts, whole)
+
+
+def add_lora(model: Any, rank: int, alpha: float, scope: Scope, dropout: float) -> Any:
+    """Adapts the text part, and freezes all of the model but the modules that the scope names."""
     # Full fine-tuning need not pay for this import.
     from peft import LoraConfig, get_peft_model
 
     targets: dict[str, Any]
+    whole: set[nn.Parameter] = set()
     if scope.rules == FIRST_SCOPE.rules:
         routers = (name for name, one in model.named_modules() if _is_linear(one, "Router"))
         targets = {"target_modules": "all-linear", "exclude_modules": [*routers, *_unadaptable(model)] or None}
     else:
+        layers, experts, whole = plan_lora(model, scope, dropout)
         targets = {
-            "target_modules": list(_linear_layers(model)),
-            "target_parameters": list(_fused_experts(model)) or None,
-            "trainable_token_indices": _token_layers(model, list(scope.tokens)),
+            "target_modules": layers,
+            "target_parameters": experts or None,
+            "trainable_token_indices": _token_layers(model, list(scope.tokens), whole),
         }
+    trains_rows = bool(scope.tokens) and model.get_output_embeddings().weight not in whole
     transposed = any(isinstance(module, Conv1D) for module in model.modules())
-    config = LoraConfig(r=rank, lora_alpha=alpha, fan_in_fan_out=transposed, task_type="CAUSAL_LM", **targets)
-    adapted = get_peft_model(model, config, autocast_adapter_dtype=True)
-    if scope.tokens and type(model.get_output_embeddings()) is nn.Linear:  # peft has missed a tie
+    config = LoraConfig(
+        r=rank, lora_alpha=alpha, lora_dropout=dropout, fan_in_fan_out=transposed, task_type="CAUSAL_LM", **targets
+    )
+    # peft would import bitsandbytes wherever it is installed, which costs each worker seconds. A quantized model has
+    # imported it already.
+    checks = dict.fromkeys(["is_bnb_available", "is_bnb_4bit_available"], lambda: bool(sys.modules.get("bitsandbytes")))
+    with mock.patch.multiple("peft.tuners.lora.model", create=True, **checks):
+        adapted = get_peft_model(model, config, autocast_adapter_dtype=True)
+    for parameter in whole:
+        parameter.data = parameter.data.float()
+        parameter.requires_grad_(True)
+    if trains_rows and type(model.get_output_embeddings()) is nn.Linear:  # peft has missed a tie
         raise _no_token_rows(model)
     if scope.rules != FIRST_SCOPE.rules and (targets["target_parameters"] or text_decoder(model) is not model):
         # peft has shortened the names. On loading, it would take a bare "up_proj" for the experts', at twice the rank.
@@ -40,7 +85,25 @@ def add_lora(model: Any, rank: int, alpha: float, scope: Scope) -> Any:
     return adapted
 
 
-def _linear_layers(model: Any) -> Iterator[str]:
+def is_adapter(name: str) -> bool:
+    """Whether the parameter of this name is one that peft has added."""
+    return ".lora_" in name or ".trainable_tokens_" in name
+
+
+def _matching(wanted: Collection[str], names: Collection[str], flag: str, hint: str) -> set[str]:
+    """As in peft, a name stands for every module whose path ends with it."""
+    found = set[str]()
+    for one in wanted:
+        if not (matches := {name for name in names if f".{name}".endswith(f".{one}")}):
+            choices = sorted({last for name in names if not (last := name.rpartition(".")[2]).isdigit()})
+            raise ConfigError(f"{flag} {one} matches nothing in this model. Use {join_first(40, choices)}.{hint}")
+        found |= matches
+    return found
+
+
+def linear_layers(model: Any) -> Iterator[str]:
+    """Those that can take an adapter, and so can be quantized too."""
+    text = text_parameters(model)
     skipped = tuple(f"{name}." for name in (*_routers(model), *_unadaptable(model)))
     # Several adapters on one weight could not be merged into it.
     uses = collections.Counter(one for module in model.modules() for one in module.parameters(recurse=False))
@@ -49,7 +112,7 @@ def _linear_layers(model: Any) -> Iterator[str]:
         if (
             isinstance(module, nn.Linear | Conv1D)
             and module is not head
-            and module.weight.requires_grad
+            and module.weight in text
             and uses[module.weight] == 1
             and not f"{name}.".startswith(skipped)
         ):
@@ -61,7 +124,7 @@ def _fused_experts(model: nn.Module) -> Iterator[str]:
     for prefix, module in model.named_modules():
         if "Expert" in type(module).__name__:
             for name, parameter in module.named_parameters(prefix, recurse=False):
-                if parameter.requires_grad and parameter.ndim == 3 and "bias" not in name:
+                if parameter.ndim == 3 and "bias" not in name:
                     yield name
 
 
@@ -89,7 +152,7 @@ def _is_linear(module: nn.Module, kind: str) -> bool:
     return isinstance(module, nn.Linear) and type(module).__name__.endswith(kind)
 
 
-def _token_layers(model: Any, tokens: list[int]) -> dict[str, list[int]] | None:
+def _token_layers(model: Any, tokens: list[int], whole: set[nn.Parameter]) -> dict[str, list[int]] | None:
     """The tokens' rows are trained in the head and in the embeddings. Where those are tied, peft keeps them so."""
     if not tokens:
         return None
@@ -103,7 +166,8 @@ def _token_layers(model: Any, tokens: list[int]) -> dict[str, list[int]] | None:
     else:
         layers = [head]  # peft would skip what these embeddings compute, or tie them as the config wrongly says.
     modules = dict(model.named_modules())
-    names = tuple(name for name, module in modules.items() if module in layers)
+    if not (names := tuple(name for name, one in modules.items() if one in layers and one.weight not in whole)):
+        return None
     if sum(name.endswith(names) for name in modules) > len(names):  # peft would take others for them too
         raise _no_token_rows(model)
     return dict.fromkeys(names, tokens)

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from shoal._lm._model.architecture import empty_model, named_parameters, plain_name, unwrap
+from shoal._lm._model.lora import is_adapter
 from shoal._lm._model.stored_tensors import StoredTensors
 from shoal.errors import CheckpointError
 
 
 class StoredForm:
-    """The model must have been read from a folder. Only the values of its adapters are used.
+    """The model must have been read from a folder. Only the values of what LoRA trains are used.
 
     Attributes:
         stored: The tensors in that folder.
@@ -54,16 +55,19 @@ class StoredForm:
                 tokens, rows = torch.tensor(layer.token_indices["default"]), layer.trainable_tokens_delta["default"]
                 for name in self._stored_as[self._names[layer.get_base_layer().weight]]:
                     yield name, self.stored[name].float().index_copy(0, tokens, rows.detach().cpu())
-        # A stored tensor may hold several parameters of a layer, of which only some have an adapter.
+        whole = {name: one for name, one in self._parameters.items() if one.requires_grad and not is_adapter(name)}
+        # A stored tensor may hold several parameters of a layer, of which only some are trained.
         joined = [name for one, name in self._names.items() if name not in self._stored_as and not one.requires_grad]
-        for layer in dict.fromkeys(map(layer_of, updates)):
-            changes = {
-                name: sum((update() for update in updates.get(name, ())), torch.zeros(self._parameters[name].shape))
-                for name in dict.fromkeys([*updates, *joined])
-                if layer_of(name) == layer
-            }
-            for name, change in self._as_stored(changes):
-                yield name, self.stored[name].float() + change
+        for layer in dict.fromkeys(map(layer_of, [*updates, *whole])):
+            names = [name for name in dict.fromkeys([*updates, *whole, *joined]) if layer_of(name) == layer]
+            zeros = {name: torch.zeros(self._parameters[name].shape) for name in names}
+            changes = {name: sum((update() for update in updates.get(name, ())), zeros[name]) for name in names}
+            replaced: dict[str, Tensor] = {}
+            if own := {name: whole[name].detach().cpu() for name in names if name in whole}:
+                replaced = dict(self._as_stored({name: zeros[name].bool() | (name in own) for name in names}))
+            for name, change in self._as_stored(changes | own):
+                merged = self.stored[name].float() + change
+                yield name, torch.where(replaced[name], change, merged) if replaced else merged
 
     def _as_stored(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """From the names and shapes of parameters to those of the source's files."""

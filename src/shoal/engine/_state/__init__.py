@@ -7,7 +7,14 @@ from shoal._base import lazy_exports
 if TYPE_CHECKING:
     from shoal.engine._state.batches import Batch, engine_collator
     from shoal.engine._state.block_exchange import exchange
-    from shoal.engine._state.checkpoints import Header, read_header, save_checkpoint, write_header, write_shard
+    from shoal.engine._state.checkpoints import (
+        Header,
+        open_weights,
+        read_header,
+        save_checkpoint,
+        write_header,
+        write_shard,
+    )
     from shoal.engine._state.export_folder import ExportFolder
     from shoal.engine._state.mesh import REPLICA, SHARD, TENSOR, Mesh
     from shoal.engine._state.passes import LossFn, Pass, idle_pass

@@ -206,6 +206,26 @@ def load_checkpoint(local: LocalShards, shapes: Mapping[str, tuple[int, ...]], p
     progress.step, progress.updates = headers[0].step, headers[0].updates if has_optimizer else 0
 
 
+@contextlib.contextmanager
+def open_weights(folder: Path) -> Iterator[Callable[[str], Tensor]]:
+    """Gives a function that reads one whole weight by its name. It works even once the checkpoint has been deleted."""
+    index = _read_index(folder)
+    with contextlib.ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("rb")) for name in index.planner_data[_CHECKSUMS]}
+
+        def read(name: str) -> Tensor:
+            stored: Any = index.state_dict_metadata[key := f"{WEIGHTS}.{name}"]
+            whole = torch.empty(stored.size, dtype=stored.properties.dtype)
+            for chunk in stored.chunks:
+                where = index.storage_data[dcp.MetadataIndex(key, chunk.offsets)]
+                (file := files[where.relative_path]).seek(where.offset)
+                part = tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
+                whole[part] = torch.load(io.BytesIO(file.read(where.length)), "cpu", weights_only=True)
+            return whole
+
+        yield read
+
+
 def _check_same_model(folder: Path, stored: dict[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> None:
     prefix = f"{WEIGHTS}."
     saved = {name.removeprefix(prefix): tuple(one.size) for name, one in stored.items() if name.startswith(prefix)}

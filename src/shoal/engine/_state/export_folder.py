@@ -1,4 +1,4 @@
-"""The folder that a user gives to `Engine.export`. An earlier export there is replaced, and nothing else is."""
+"""The folder that a user gives for an export. An earlier export there is replaced, and nothing else is."""
 
 import contextlib
 import filecmp
@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import uuid
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from shoal._base import (
@@ -50,7 +51,7 @@ class ExportFolder:
     def begin(self) -> None:
         folder = self._folder
         if folder == self._source.resolve():
-            raise ConfigError(f"{folder} is the model that this engine was made from. Export to another folder.")
+            raise ConfigError(f"{folder} is the model that the training began with. Export to another folder.")
         if is_runs_export(folder):
             raise ConfigError(f"{folder} is the model of a run, and others may be based on it. Export elsewhere.")
         finish_interrupted_move(folder)
@@ -71,8 +72,10 @@ class ExportFolder:
             for killed in parent.glob(glob.escape(self._prefix) + "[0-9a-f]" * 8):
                 shutil.rmtree(killed, ignore_errors=True)
 
-    def publish(self, step: int) -> None:
-        copy_side_files(self._source, self.partial, without=[self._folder])
+    def publish(self, step: int, without: Sequence[Path] = (), amend: Callable[[Path], None] = lambda _: None) -> None:
+        """`without` is as for `copy_side_files`. `amend` may change the export once it has those files."""
+        copy_side_files(self._source, self.partial, without=[self._folder, *without])
+        amend(self.partial)
         remove_local_paths(self.partial, self._source, self._folder)
         write_record(self.partial, step)
         if not (self._holds_only_an_export() and self._swap()):

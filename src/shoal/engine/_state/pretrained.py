@@ -6,7 +6,7 @@ catches each weight as it is put into the model, and keeps it from staying there
 
 import copy
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 from transformers import PreTrainedModel
 
-from shoal._lm import Scope, adapt_model, files_to_load, named_parameters, read_model
+from shoal._lm import Scope, adapt_model, export_model, files_to_load, named_parameters, read_model
 from shoal._step import WEIGHTS, Block, HeapWatch, Region, by_name, environment_variable
 from shoal.engine._config import TrainEngineConfig
+
+Gather = Callable[[Sequence[str]], Mapping[str, Tensor]]
 
 
 class Pretrained:
@@ -36,7 +38,13 @@ class Pretrained:
         _make_buffers_float32(model)
         original = {id(parameter) for parameter in model.parameters()}
         self._skeleton = adapt_model(
-            model, config.lora_rank, config.lora_alpha, config.activation_checkpointing, config.seed, scope
+            model,
+            config.lora_rank,
+            config.lora_alpha,
+            config.activation_checkpointing,
+            config.seed,
+            scope,
+            config.lora_dropout,
         )
         self.config, named = model.config, named_parameters(model)
         self.shapes = {name: Region.all_of(name, parameter.shape).whole for name, parameter in named.items()}
@@ -49,6 +57,18 @@ class Pretrained:
     def skeleton(self) -> Any:
         """A new model whose parameters are on the meta device. With LoRA, it has peft's wrapper."""
         return copy.deepcopy(self._skeleton)
+
+    def with_adapters(self, gather: Gather) -> Any:
+        """A skeleton. With LoRA it holds the trained weights, since peft saves and merges only those that it holds."""
+        model = self.skeleton()
+        if self._adapters:
+            trained = gather(sorted(self.trained))
+            replace_parameters(model, lambda name, _: trained.get(name))
+        return model
+
+    def export(self, folder: Path, stop_ids: Sequence[int], gather: Gather, **options: Any) -> None:
+        """Write the model with the weights that `gather` gives by name. `options` are those of `export_model`."""
+        export_model(self.with_adapters(gather), folder, stop_ids, gather=gather, **options)
 
     @torch.no_grad()
     def stream(self, blocks: Iterable[Block]) -> None:

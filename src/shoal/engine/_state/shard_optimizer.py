@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shoal._step import Block, OptimizerConfig, Shard, adamw
+from shoal._step import Block, OptimizerConfig, Shard, make_optimizer
 
 
 class ShardOptimizer:
@@ -20,7 +20,7 @@ class ShardOptimizer:
     def __init__(self, shards: Sequence[Shard], settings: OptimizerConfig, device: torch.device) -> None:
         matrices = [shard.master for shard in shards if shard.is_matrix]
         others = [shard.master for shard in shards if not shard.is_matrix]
-        self._adamw = adamw(matrices, others, settings)
+        self._adamw = make_optimizer(matrices, others, settings)
         self.counts = torch.zeros(len(shards), device=device)
         self.moments: list[Tensor] = []
         self.blocks: list[tuple[Shard, list[Block]]] = []

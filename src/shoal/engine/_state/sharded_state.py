@@ -1,17 +1,19 @@
 """A sharded model with its optimizer and schedule, which lasts while groups of workers come and go."""
 
+import contextlib
 import functools
 import gc
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+import msgspec
 import torch
 from torch import Tensor
 
 from shoal._base import has_bfloat16
-from shoal._lm import Scope, balancing_coefficient, explain_write_errors, export_model
+from shoal._lm import Scope, balancing_coefficient, explain_write_errors
 from shoal._step import (
     WEIGHTS,
     Block,
@@ -31,7 +33,7 @@ from shoal.engine._state.block_exchange import exchange
 from shoal.engine._state.checkpoints import Header, load_checkpoint, read_header
 from shoal.engine._state.local_shards import Backend, LocalShards
 from shoal.engine._state.mesh import Mesh
-from shoal.engine._state.pretrained import Pretrained, replace_parameters
+from shoal.engine._state.pretrained import Pretrained
 from shoal.engine._state.shard_copies import ShardCopies
 from shoal.errors import ConfigError, UsageError
 
@@ -62,7 +64,11 @@ class ShardedState:
         self.copies: ShardCopies | None = None
         self.header = Header(
             lora_alpha=float(config.lora_alpha or 2 * config.lora_rank) or None,
-            scope=Scope(tokens=tuple(sorted({int(token) for token in config.lora_tokens}))),
+            scope=Scope(
+                tokens=tuple(sorted({int(token) for token in config.lora_tokens})),
+                targets=tuple(config.lora_targets),
+                modules=tuple(config.lora_modules),
+            ),
             experiment_name=str(config.experiment_name),
             trial_name=str(config.trial_name),
         )
@@ -168,13 +174,25 @@ class ShardedState:
         with local.mesh.link.guarded():
             local.backend.loaded()
 
+    @contextlib.contextmanager
+    def at_start(self) -> Iterator[None]:
+        """In this block the weights are those that the model began with. The trained ones wait in host memory."""
+        local = self.onloaded()
+        blocks = [one for one in local.blocks(trained=True, duplicates=True) if one.region.name.startswith(WEIGHTS)]
+        trained = [block.tensor.to("cpu", copy=True) for block in blocks]
+        try:
+            self.pretrained.stream(blocks)
+            self.load(())
+            yield
+        finally:
+            for block, values in zip(blocks, trained, strict=True):
+                block.tensor.copy_(values)
+        self.load(())  # After an error, the shards are placed anew.
+
     def export(self, folder: Path, stop_ids: Sequence[int], *, shown: Path | None = None) -> None:
         """Have rank 0 write the weights and configs in a new folder, which errors call `shown`."""
-        model, write = self.pretrained.skeleton(), functools.partial(self.write_on_rank_0, shown or folder)
-        if self._config.lora_rank:  # peft saves and merges the adapters that the model itself holds
-            adapters = self.weights(list(self.shapes()))
-            replace_parameters(model, lambda name, _: adapters.get(name))
-        export_model(model, folder, stop_ids, gather=self.weights, write=write)
+        write = functools.partial(self.write_on_rank_0, shown or folder)
+        self.pretrained.export(folder, stop_ids, self.weights, write=write)
 
     def write_on_rank_0(self, folder: Path, action: Callable[..., None], *arguments: object) -> None:
         """Have rank 0 write a part of the export in `folder`, while the others wait."""
@@ -263,7 +281,7 @@ class ShardedState:
         old = self.pretrained
         if rules == old.scope.rules:
             return False
-        self.header.scope = Scope(rules, old.scope.tokens)
+        self.header.scope = msgspec.structs.replace(old.scope, rules=rules)
         new = self._pretrained = Pretrained(old.folder, self._config, old.dtype, self.header.scope)
         was, now = ((one.shapes, one.trained, balancing_coefficient(one.config)) for one in (old, new))
         return was != now

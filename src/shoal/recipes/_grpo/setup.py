@@ -11,6 +11,8 @@ from shoal.rollouts import RolloutSettings
 class GRPOSetup(RolloutSetup):
     """Prepares a run that trains on rewards. The recipe's `train` gets the job, and the `RolloutSettings`."""
 
+    aim = "reward", "max"
+
     @staticmethod
     def locate(config: GRPOConfig) -> GRPOConfig:
         rewards = tuple(spec.located().setting for spec in config.rewards)

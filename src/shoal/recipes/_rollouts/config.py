@@ -104,6 +104,10 @@ class RolloutConfig(SamplingSettings, PromptConfig, TrainConfig):
             raise ConfigError("--max-staleness needs --samplers: workers that sample for themselves cannot run ahead.")
         if self.max_staleness and self.deterministic:
             raise ConfigError("--deterministic needs --max-staleness 0, or timing would decide which weights sample.")
+        if self.lora_dropout:
+            raise ConfigError(
+                "With --lora-dropout, training would not score tokens as they were sampled. Leave it out."
+            )
         self._check_vllm()
 
     def _check_vllm(self) -> None:
@@ -114,6 +118,8 @@ class RolloutConfig(SamplingSettings, PromptConfig, TrainConfig):
             raise ConfigError(
                 f"{'--sampler-url' if urls else '--vllm-command'} is not for --sampler builtin. Drop one."
             )
+        if self.uses_vllm and self.quantize is not None:
+            raise ConfigError("vLLM would sample from the model before --quantize. Leave that out, or vLLM.")
         if self.uses_vllm and self.deterministic:
             raise ConfigError("With vLLM, timing decides which rows are computed together. Leave out --deterministic.")
         if urls and self.vllm_command is not None:

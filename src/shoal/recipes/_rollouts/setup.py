@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,17 +63,22 @@ class RolloutSetup(Setup):
             offload=on_gpus if config.offload is None else config.offload,
         )
 
-    def read(self, config: RolloutConfig, path: Path, cache: Path, on_progress: Callable[[int], None]) -> _data.Prompts:
+    def read(
+        self, config: RolloutConfig, files: Sequence[Path], cache: Path, on_progress: Callable[[int], None]
+    ) -> _data.Prompts:
         options = prompt_options(config, self.source)
         columns = None if config.env else rollouts.columns_in_use(config.rewards)  # `reset` gets the whole row.
         prompts = _data.prepare_prompts(
-            path, self.tokenizer, options, cache, on_progress, self.resuming, columns, config.dialogue
+            files, self.tokenizer, options, cache, on_progress, self.resuming, columns, config.dialogue
         )
-        at_once = len(prompts) if str(path) == config.eval_data else min(config.batch_size, len(prompts))
-        if at_once > _MAX_GROUPS:
-            raise DataError(f"{at_once:,} prompts of {path} would be sampled at once. The limit is {_MAX_GROUPS:,}.")
-        rollouts.check_answers(config.rewards, prompts, path, resuming=self.resuming)
+        rollouts.check_answers(config.rewards, prompts, files, resuming=self.resuming)
         return prompts
+
+    def check(self, job: _run.Job) -> None:
+        counts = {"--batch-size": min(job.config.batch_size, len(job.rows)), "--eval-data": len(job.held_out or ())}
+        for name, count in counts.items():
+            if count > _MAX_GROUPS:
+                raise DataError(f"{count:,} prompts of {name} would be sampled at once. The limit is {_MAX_GROUPS:,}.")
 
     def steps_per_epoch(self, config: RolloutConfig, rows: _data.Prompts) -> int:
         return super().steps_per_epoch(config, rows) * config.iterations
@@ -171,10 +176,10 @@ def _environments_reward(config: RolloutConfig) -> list[RewardSpec]:
 
 def _load_copy(job: _run.Job, adapted: bool) -> Any:
     """The model as the run began."""
-    return load_frozen(job, job.model_folder, job.scope, job.config.lora if adapted else 0)
+    return load_frozen(job, job.model_folder, job.scope, job.config.lora if adapted else 0, job.config.quantize)
 
 
-def load_frozen(job: _run.Job, folder: Path, scope: _lm.Scope, lora_rank: int = 0) -> Any:
+def load_frozen(job: _run.Job, folder: Path, scope: _lm.Scope, lora_rank: int = 0, quantize: str | None = None) -> Any:
     """A model that is not trained in this process, on its device and in the precision that it is computed in."""
     import torch
 
@@ -183,7 +188,8 @@ def load_frozen(job: _run.Job, folder: Path, scope: _lm.Scope, lora_rank: int = 
     config = job.config
     if config.samplers and not config.sampler_url:  # In a worker, the learner has checked.
         _run.check_device(job)
-    model = _lm.read_model(str(fetch_input_folder(folder)), getattr(torch, job.dtype), scope)
+    quantize_on = get_device() if quantize else None
+    model = _lm.read_model(str(fetch_input_folder(folder)), getattr(torch, job.dtype), scope, quantize_on=quantize_on)
     return _lm.adapt_model(model, lora_rank, config.lora_alpha, False, config.seed, scope).to(get_device()).eval()
 
 

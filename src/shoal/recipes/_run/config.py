@@ -12,16 +12,27 @@ from shoal.recipes._rows_in_memory import as_recorded
 
 Changeable = Literal["reward", "env", "tool", "dtype", "warmup-steps"]
 """What a checkpoint does not depend on, so that a resume can change it if it is told to."""
-_Droppable = Literal["context-reasoning", "reasoning", "call-text", "tools", "weights", "rows"]
+_Droppable = Literal["context-reasoning", "reasoning", "call-text", "tools", "weights", "rows", "ties"]
+_OF_LORA = ("lora_alpha", "lora_target", "lora_dropout", "train_module")
+LATER_SETTINGS: dict[str, Any] = {
+    **{"final_lr": 0.0, "optimizer": "adamw", "adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8},
+    **{"lora_target": [], "lora_dropout": 0.0, "train_module": [], "quantize": None},
+}
+"""The settings that a resume must keep and that the first release lacked, with the values that its runs had."""
 _ROW_FORMATS = "messages, sharegpt, prompt-completion, question-answer, alpaca or text"
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
-    """What decides how a file becomes tokens. `shoal data` takes these too."""
+    """What decides how data becomes tokens. `shoal data` takes these too."""
 
     model: Annotated[str, about("a Hugging Face causal LM, by name or folder", "NAME_OR_DIR")]
-    data: Annotated[str, about("JSON Lines, JSON, CSV, TSV or Parquet, gzipped or not", "FILE")]
+    data: Annotated[
+        Sequence[str] | str,
+        about(
+            "a file, folder, glob, URL or OWNER/NAME[:CONFIG][:SPLIT] on the Hub; may be repeated", "SOURCE[@WEIGHT]"
+        ),
+    ]
     format: Annotated[str, about(f"the shape of rows: {_ROW_FORMATS}", "SHAPE")] = "auto"
     prompt_column: Annotated[str | None, about("the column of the user's turn", "NAME")] = None
     completion_column: Annotated[str | None, about("the column of the assistant's turn", "NAME")] = None
@@ -29,6 +40,9 @@ class DataConfig:
     text_column: Annotated[str | None, about("the column of plain text", "NAME")] = None
     context_column: Annotated[Sequence[str], about("a column to add to the prompt; may be repeated", "NAME")] = ()
     ignore_column: Annotated[Sequence[str], about("a column to leave unread; may be repeated", "NAME")] = ()
+    chat_template: Annotated[
+        str | None, about("in place of the model's own: a Jinja file, or another model's", "FILE_OR_MODEL")
+    ] = None
     template_variable: Annotated[
         Sequence[str], about("for the chat template, as in enable_thinking=false; may be repeated", "NAME=VALUE")
     ] = ()
@@ -39,12 +53,21 @@ class DataConfig:
     ] = None
     split_text: Annotated[bool, about("split plain text at --max-length, and lose none of it")] = False
 
+    @property
+    def sources(self) -> Sequence[str]:
+        """The entries of `data`, which is a plain text if there is only one."""
+        return [self.data] if isinstance(self.data, str) else self.data
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Outputs:
     out: Annotated[str, about("the run directory, or a URL such as s3://...; an existing run is resumed", "DIR")]
-    eval_data: Annotated[str | None, about("held-out rows, evaluated before and after training", "FILE")] = None
+    eval_data: Annotated[
+        str | None,
+        about("held-out rows, or a share of the data such as 0.05; evaluated before and after", "SOURCE|FRACTION"),
+    ] = None
     eval_every: Annotated[int | None, about("also evaluate after every N steps", ge=1)] = None
+    keep_best: Annotated[bool, about("also keep the checkpoint of the step with the best evaluation")] = False
     report_to: Annotated[
         Sequence[Literal["tensorboard", "wandb"]], about("also send metrics there; may be repeated")
     ] = ()
@@ -58,16 +81,30 @@ class _Optimization:
     lr: Annotated[float | None, about("peak learning rate (default: 2e-5; 2e-4 with LoRA)", ge=0)] = None
     schedule: Annotated[Literal["cosine", "linear", "constant"], about("the decay after warm-up")] = "cosine"
     warmup_steps: Annotated[int | None, about("steps of linear warm-up (default: 3% of them)", ge=0)] = None
-    weight_decay: Annotated[float, about("AdamW's decay, on matrices only", ge=0)] = 0.0
+    final_lr: Annotated[float, about("the learning rate that the decay ends at", ge=0)] = 0.0
+    optimizer: Annotated[
+        Literal["adamw", "adamw-8bit", "adafactor", "sgd"], about("the last three take less memory")
+    ] = "adamw"
+    adam_beta1: Annotated[float, about("AdamW's decay rate for the gradient's mean", ge=0, lt=1)] = 0.9
+    adam_beta2: Annotated[float, about("AdamW's decay rate for the gradient's square", ge=0, lt=1)] = 0.999
+    adam_epsilon: Annotated[float, about("what AdamW adds to its denominator", gt=0)] = 1e-8
+    weight_decay: Annotated[float, about("decoupled weight decay, on matrices only", ge=0)] = 0.0
     max_grad_norm: Annotated[float, about("clip the gradient to this norm; 0 does not clip", ge=0)] = 1.0
     seed: Annotated[int, about("fixes the order of rows, dropout and LoRA's start", ge=0, le=2**63 - 1)] = 0
     shuffle: Annotated[bool, about("shuffle the rows anew each epoch")] = True
     lora: Annotated[int, about("train LoRA adapters of this rank; 0 trains every weight", "RANK", ge=0)] = 0
     lora_alpha: Annotated[float | None, about("LoRA's scale (default: twice the rank)", gt=0)] = None
+    lora_target: Annotated[
+        Sequence[str], about("a layer to adapt, such as q_proj (default: all linear ones); may be repeated", "NAME")
+    ] = ()
+    lora_dropout: Annotated[float, about("dropout on the adapters' inputs", ge=0, lt=1)] = 0.0
+    train_module: Annotated[
+        Sequence[str], about("with LoRA, a module to train whole, such as lm_head; may be repeated", "NAME")
+    ] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Compute:
+class ComputeSettings:
     workers: Annotated[
         str | None, about("the number of workers (default: 1 on a CPU, else 1 to every GPU)", "N|MIN:MAX")
     ] = None
@@ -83,6 +120,7 @@ class _Compute:
         Literal["auto", "float32", "fp32", "bfloat16", "bf16"],
         about("precision of compute: bfloat16 on GPUs that have it"),
     ] = "auto"
+    quantize: Annotated[Literal["nf4"] | None, about("hold the frozen linear layers in 4 bits, as QLoRA does")] = None
     micro_batch_tokens: Annotated[
         int | None, about("tokens computed at once; lower it to save memory (default: by device and batch)", ge=1)
     ] = None
@@ -137,7 +175,7 @@ class _Swarm:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(_Swarm, _Recovery, _Compute, _Optimization, _Outputs, DataConfig):
+class TrainConfig(_Swarm, _Recovery, ComputeSettings, _Optimization, _Outputs, DataConfig):
     """The settings of `sft`, which every recipe has. `help(sft)` describes them.
 
     To give your own recipe more, subclass it as a frozen dataclass with `kw_only=True`. A field is a bool, an int, a
@@ -153,10 +191,16 @@ class TrainConfig(_Swarm, _Recovery, _Compute, _Optimization, _Outputs, DataConf
             raise ConfigError("--interface needs --cluster ray: on one machine, all traffic is on loopback.")
         if self.steps is not None and self.epochs is not None:
             raise ConfigError("Give --steps or --epochs, not both.")
-        if self.eval_every is not None and self.eval_data is None:
-            raise ConfigError("--eval-every needs --eval-data: no rows are held out unless you give them.")
-        if self.lora_alpha is not None and not self.lora:
-            raise ConfigError("--lora-alpha needs --lora, which gives the rank.")
+        for name in self._given("eval_every", "keep_best") if self.eval_data is None else ():
+            raise ConfigError(f"{flag(name)} needs --eval-data: give held-out rows, or a share such as 0.05.")
+        for name in () if self.lora else self._given(*_OF_LORA):
+            raise ConfigError(f"{flag(name)} needs --lora, which gives the rank.")
+        for name in () if "adamw" in self.optimizer else self._given("adam_beta1", "adam_beta2", "adam_epsilon"):
+            raise ConfigError(f"{flag(name)} is for AdamW, and --optimizer is {self.optimizer}. Leave one out.")
+        if self.final_lr and self.schedule == "constant":
+            raise ConfigError("--final-lr needs a decay. Give --schedule cosine or --schedule linear.")
+        if self.lr is not None and self.final_lr > self.lr:
+            raise ConfigError(f"--final-lr {self.final_lr:g} is above --lr {self.lr:g}. It is a rate, not a share.")
         if self.engine is not None:
             self._check_engine(ModelAllocation.from_str(self.engine))
 
@@ -166,13 +210,18 @@ class TrainConfig(_Swarm, _Recovery, _Compute, _Optimization, _Outputs, DataConf
         own = [field.name for field in fields(self) if field.name not in vars(built_in)["__dataclass_fields__"]]
         names = ("batch_size", "seed", "shuffle", "lr", "schedule", "weight_decay", "max_grad_norm", "lora")
         recorded = self.recorded()
-        return {name: recorded.get(name) for name in (*names, "lora_alpha", *own)}
+        return {name: recorded.get(name) for name in (*names, "lora_alpha", *LATER_SETTINGS, *own)}
 
     def recorded(self) -> dict[str, Any]:
         """The settings that have a value, as `config.toml` records them."""
         values = {name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()}
-        values |= {name: as_recorded(str(values[name])) for name in ("data", "eval_data") if values[name]}
+        values["data"] = as_recorded(self.data) if isinstance(self.data, str) else [*map(as_recorded, self.data)]
+        values["eval_data"] = self.eval_data and as_recorded(self.eval_data)
         return {name: value for name, value in values.items() if value is not None}
+
+    def _given(self, *names: str) -> list[str]:
+        """Those of these settings that do not have their defaults."""
+        return [name for name in names if getattr(self, name) != getattr(TrainConfig, name)]
 
     def _check_swarm(self) -> None:
         if self.swarm is None:
@@ -187,6 +236,10 @@ class TrainConfig(_Swarm, _Recovery, _Compute, _Optimization, _Outputs, DataConf
     def _check_engine(self, allocation: ModelAllocation) -> None:
         if self.deterministic:
             raise ConfigError("--deterministic needs the whole model on every worker. Leave it or --engine out.")
+        if self.quantize is not None:
+            raise ConfigError("--quantize needs the whole model on every worker. Leave it or --engine out.")
+        if self.optimizer != "adamw":
+            raise ConfigError(f"--engine shards only AdamW's state. Leave it or --optimizer {self.optimizer} out.")
         unit = allocation.parallel.model_parallel_size
         least, most = (unit, unit) if self.workers is None else parse_workers(self.workers, "--workers")
         if most - most % unit < least:
@@ -214,6 +267,18 @@ ALIASES = {
     "save_steps": "checkpoint_every",
     "eval_steps": "eval_every",
     "lora_rank": "lora",
+    "lora_r": "lora",
+    "target_modules": "lora_target",
+    "lora_target_modules": "lora_target",
+    "modules_to_save": "train_module",
+    "lora_modules_to_save": "train_module",
+    "load_in_4bit": "quantize",
+    "optim": "optimizer",
+    "min_lr": "final_lr",
+    "load_best_model_at_end": "keep_best",
+    "chat_template_path": "chat_template",
+    "dataset_name": "data",
+    "val_set_size": "eval_data",
     "bf16": "dtype",
     "fp16": "dtype",
     "num_generations": "group_size",
@@ -232,7 +297,7 @@ ALIASES = {
     "teacher_model_name_or_path": "teacher",
 }
 
-_Config = TypeVar("_Config", bound=DataConfig)
+_Config = TypeVar("_Config")
 
 
 def load_config(
@@ -242,7 +307,7 @@ def load_config(
     stored = {} if file is None else check_table(str(file), parse_toml(file, "--config"), part_of or kind, ALIASES)
     overridden = {"steps", "epochs"} if {"steps", "epochs"} & flags.keys() else set()
     if flags.get("lora") == 0:
-        overridden.add("lora_alpha")
+        overridden.update(_OF_LORA, ["quantize"])
     settings = settings_of(kind)
     values = {name: value for name, value in stored.items() if name in settings and name not in overridden}
     values |= {name: settings[name].check(value, flag(name)) for name, value in flags.items()}

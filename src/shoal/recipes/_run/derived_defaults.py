@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from shoal import engine
-from shoal._data import load_tokenizer
+from shoal._data import load_tokenizer, read_chat_template
 from shoal._lm import FIRST_SCOPE, describe_model, preload_modules
-from shoal._runs import RunDirectory
 from shoal._step import OptimizerConfig
 from shoal.cluster import Cluster
 from shoal.errors import ConfigError
@@ -18,11 +17,12 @@ from shoal.recipes._run.job import Job
 from shoal.recipes._run.recipe import Recipe, settings_of_loss
 from shoal.recipes._run.same_run import RunIdentity, find_base
 from shoal.recipes._run.setup import Setup
-from shoal.recipes._run.tokenizing import OnProgress, tokenize
+from shoal.recipes._run.tokenizing import Data
 from shoal.train import PRELOAD
 
 # Below the first, a device is not kept busy. Above the second, memory grows and speed does not.
 _MICRO_BATCH_TOKENS = {"cpu": (256, 1024), "cuda": (1024, 8192)}
+_EVALUATIONS = 10  # that --keep-best chooses among by default
 _GPUS_ON_RAY = 8  # that a step is cut for, since the true number changes from one resume to the next
 
 _log = logging.getLogger("shoal")
@@ -38,7 +38,8 @@ def open_model(
     model, stored_revision = find_base(earlier, config.model) if earlier else (config.model, None)
     source = describe_model(model, stored_revision or revision)
     # A run of the first release keeps the template that made its tokens, and that release read no processor's.
-    tokenizer = load_tokenizer(model, source.revision, earlier is None or earlier.scope != FIRST_SCOPE)
+    template = None if config.chat_template is None else read_chat_template(config.chat_template)
+    tokenizer = load_tokenizer(model, source.revision, earlier is None or earlier.scope != FIRST_SCOPE, template)
     warm_up(preload_modules(source.model_type, lora=bool(config.lora)))
     if config.engine is not None:
         engine.check_model(config.engine, source.folder, config.lora)
@@ -67,9 +68,9 @@ def open_model(
     )
 
 
-def plan(recipe: Recipe, setup: Setup, config: Any, directory: RunDirectory, on_progress: OnProgress) -> Job:
-    """Read the data, and fill in what depends on it. None of it may depend on the workers, or the result would too."""
-    rows, held_out = tokenize(setup, config, directory, on_progress)
+def plan(recipe: Recipe, setup: Setup, config: Any, data: Data, export_to: Path | None) -> Job:
+    """Fill in what depends on the data. None of it may depend on the workers, or the result would too."""
+    rows = data.rows
     steps_per_epoch = setup.steps_per_epoch(config, rows)
     steps = config.steps or config.epochs * steps_per_epoch
     warmup = int(0.03 * steps) if config.warmup_steps is None else config.warmup_steps
@@ -78,8 +79,9 @@ def plan(recipe: Recipe, setup: Setup, config: Any, directory: RunDirectory, on_
     gpus = setup.gpus if config.cluster == "local" else _GPUS_ON_RAY
     parts = max(gpus - 1 if config.device == "cuda" else 0, 3)  # and a remainder makes one more
     budget = config.micro_batch_tokens or int(min(max(step_tokens / parts, together, least), most))
-    config, loss = dataclasses.replace(config, warmup_steps=warmup, micro_batch_tokens=budget), recipe.loss
-    if loss is not None and (names := settings_of_loss(recipe)):
+    every = config.eval_every or (max(steps // _EVALUATIONS, 1) if config.keep_best else None)
+    config = dataclasses.replace(config, warmup_steps=warmup, micro_batch_tokens=budget, eval_every=every)
+    if (loss := recipe.loss) is not None and (names := settings_of_loss(recipe)):
         loss = functools.partial(loss, **{name: getattr(config, name) for name in names})
     return Job(
         recipe=recipe.name,
@@ -87,19 +89,25 @@ def plan(recipe: Recipe, setup: Setup, config: Any, directory: RunDirectory, on_
         loss=loss,
         model_folder=setup.source.folder,
         rows=rows,
-        held_out=held_out,
+        held_out=data.held_out,
+        data_files=data.files,
+        aim=setup.aim,
         steps=steps,
         steps_per_epoch=steps_per_epoch,
         seed=config.seed,
         optimizer=OptimizerConfig(
             config.lr,
+            kind=config.optimizer,
+            betas=(config.adam_beta1, config.adam_beta2),
+            eps=config.adam_epsilon,
+            final_lr=config.final_lr,
             weight_decay=config.weight_decay,
             max_grad_norm=config.max_grad_norm or None,
             schedule=config.schedule,
             warmup_steps=warmup,
         ),
         dtype=config.dtype,
-        export_to=directory.staging / "model",
+        export_to=export_to,
     )
 
 

@@ -1,11 +1,13 @@
 """What the driver works out once, and sends to every worker."""
 
-from collections.abc import Mapping, Set
+import math
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from shoal._lm import DEFAULT_SCOPE, Scope
+from shoal._runs import value_of
 from shoal._step import OptimizerConfig
 from shoal.recipes._run.loss import Loss
 from shoal.wire import Address
@@ -23,11 +25,14 @@ class Job:
         held_out: Those of `eval_data`.
         steps: The length of the whole run.
         seed: For the order of rows and for random draws. In a swarm, each peer has its own.
-        optimizer: AdamW's settings, and the schedule.
+        optimizer: The optimizer's settings, and the schedule.
         dtype: What the model computes in.
         export_to: Where the finished model waits for the driver to publish it. None if it has been published.
         loss: The recipe's loss, as a function of `(logprobs, rows)` alone.
         steps_per_epoch: How many steps one pass over `rows` takes.
+        data_files: The files on the driver's machine that `rows` and `held_out` were read from.
+        aim: As in `Setup`.
+        only_evaluates: Whether the workers are only to evaluate `held_out`, and then return.
         peer: In a swarm, where workers reach the driver's peer.
         scope: Which of the model's weights are trained.
         start: The steps that the run had done when this driver began.
@@ -48,6 +53,9 @@ class Job:
     export_to: Path | None
     loss: Loss | None
     steps_per_epoch: int
+    data_files: tuple[Path, ...] = ()
+    aim: tuple[str, Literal["min", "max"]] = "loss", "min"
+    only_evaluates: bool = False
     peer: Address | None = None
     scope: Scope = DEFAULT_SCOPE
     start: int = 0
@@ -55,11 +63,23 @@ class Job:
     eval_prefix: str = "eval_"
     evaluated: Set[int] = frozenset()
 
+    @property
+    def best_by(self) -> tuple[str, Literal["min", "max"]]:
+        """The metric by which a step is the best, and which end of it is best."""
+        return self.eval_prefix + self.aim[0], self.aim[1]
+
     def owes_evaluation(self, step: int, evaluated: Set[int]) -> bool:
         """Whether an evaluation is due after this step, and missing. A new held-out set is due where a run resumes."""
         every = self.config.eval_every
         due = step == self.steps or bool(every and step % every == 0) or (step == self.start and not evaluated)
-        return self.held_out is not None and step > 0 and due and step not in evaluated
+        return self.held_out is not None and (step > 0 or self.only_evaluates) and due and step not in evaluated
+
+
+def best_step(history: Iterable[Mapping[str, Any]], metric: str, order: str) -> tuple[int, float] | None:
+    """The first step with the best finite value of a metric, and that value."""
+    values = ((row["step"], value_of(row, metric)) for row in history if "step" in row)
+    finite = [(step, value) for step, value in values if value is not None and not math.isnan(value)]
+    return (min if order == "min" else max)(finite, key=lambda one: one[1], default=None)
 
 
 def evaluated_in(row: Mapping[str, Any], prefix: str) -> set[int]:

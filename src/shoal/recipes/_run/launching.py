@@ -3,59 +3,75 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from shoal._base import JsonLines, files_in
+from shoal import _lm
+from shoal._base import JsonLines, counted, files_in
 from shoal._lm import fetch_weights, files_to_load, fingerprint
 from shoal._runs import Callback, CheckpointConfig, Result, RunDirectory, directory_at, result_of, url_of
 from shoal.cluster import Cluster, LocalCluster, RayCluster, trial_cluster
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, TrainingFailedError
 from shoal.recipes._parse_settings import parse_workers
-from shoal.recipes._run import derived_defaults, same_run, swarm
+from shoal.recipes._run import derived_defaults, memory, same_run, swarm
 from shoal.recipes._run.carry_over import continued
 from shoal.recipes._run.config import TrainConfig
 from shoal.recipes._run.job import Job
-from shoal.recipes._run.lora_embeddings import choose_scope
+from shoal.recipes._run.lora_scope import choose_scope, named_scope
 from shoal.recipes._run.no_gradient_check import untrained_error
 from shoal.recipes._run.publish import Publisher, check_can_publish, holds_step
 from shoal.recipes._run.recipe import Recipe
 from shoal.recipes._run.recorded_config import RecordedConfig
 from shoal.recipes._run.setup import Extras
-from shoal.recipes._run.tokenizing import evict_other_tokens, keep_as_private, leaving_no_tokens_if_refused
+from shoal.recipes._run.tokenizing import (
+    ReadingWatcher,
+    evict_other_tokens,
+    keep_as_private,
+    leaving_no_tokens_if_refused,
+    tokenize,
+)
 from shoal.train import FailureConfig, RunConfig, ScalingConfig, TensorBoardCallback, WandbCallback, make_work, run_work
 
 _MEMORY_ADVICE = (
-    "Lower --micro-batch-tokens or --max-length, add --activation-checkpointing or --lora 16, "
+    "Lower --micro-batch-tokens or --max-length, add --activation-checkpointing, --lora 16 or --quantize nf4, "
     "or on a CPU lower --workers. --engine fsdp shards the model over the workers."
 )
 
 
-class Watcher(Protocol):
+class Watcher(ReadingWatcher, Protocol):
     """Shows a run's progress."""
 
-    def say(self, text: str) -> None: ...
-    def reading(self, path: Path, rows: int) -> None: ...
     def training(self, job: Job, publisher: Publisher) -> contextlib.AbstractContextManager[Callback]: ...
 
 
 def launch(
-    recipe: Recipe, given: TrainConfig, watcher: Watcher, callbacks: Sequence[Callback], revision: str | None = None
+    recipe: Recipe,
+    given: TrainConfig,
+    watcher: Watcher,
+    callbacks: Sequence[Callback],
+    pinned: Mapping[str, str] | None = None,
 ) -> tuple[Result, str | None]:
     """Start the run in `given.out`, or resume it. Also returns where its model is, unless it was stopped early.
 
-    `revision` is the commit on the Hub that a new run takes its model from. A sweep gives all its trials the same one.
+    `pinned` has the revisions that a new run takes its model and its data from. A sweep gives all its trials the same.
     """
+    if given.quantize is not None and not given.lora:
+        raise ConfigError("Quantized weights cannot be trained, so --quantize needs adapters. Add --lora 16.")
     config = recipe.setup.locate(dataclasses.replace(given, may_change=()))  # which config.toml must not keep
     with cluster_for(config) as cluster, directory_at(config.out) as directory, contextlib.ExitStack() as stack:
         same_run.check_ours(directory)
         earlier, model = same_run.earlier_run(directory), directory.locate(directory.model)
         member = stack.enter_context(swarm.reached(config, directory, cluster, earlier)) if config.swarm else None
-        setup, config = derived_defaults.open_model(recipe, config, cluster, earlier, revision)
+        pinned = {**(pinned or {}), **(earlier.revisions if earlier else {})}
+        setup, config = derived_defaults.open_model(recipe, config, cluster, earlier, pinned.get(config.model))
+        size = None if earlier else _lm.measure_model(setup.source.folder, named_scope(config), config.lora_dropout)
 
         with leaving_no_tokens_if_refused(directory) if earlier else contextlib.nullcontext():
-            job = derived_defaults.plan(recipe, setup, config, directory, watcher.reading)
+            data = tokenize(setup, config, directory, pinned, watcher)
+            setup.check(job := derived_defaults.plan(recipe, setup, config, data, directory.staging / "model"))
+            if size is not None:
+                memory.check_memory(job, size, setup.gpus, watcher.say)
             fetch_weights(config.model, setup.source)
             weights, code = fingerprint(setup.source.folder), same_run.facts_of_code(recipe, job.config)
             facts = same_run.facts_of(job, weights) | setup.own_facts(job) | code
@@ -70,12 +86,14 @@ def launch(
                 return result_of(directory, directory.before, JsonLines(directory.metrics).rows), model
             else:
                 job = dataclasses.replace(job, export_to=None)
-            job = dataclasses.replace(job, scope=earlier.scope if earlier else choose_scope(job, setup.tokenizer))
+            trains_head = size is not None and size.trains_head
+            scope = earlier.scope if earlier else choose_scope(job, setup.tokenizer, trains_head=trains_head)
+            job = dataclasses.replace(job, scope=scope)
             if member is not None:
                 job = member.enter(job, given, weights, code, watcher.say)
 
         evict_other_tokens(job, directory)
-        same_run.record(directory, job, facts, given, setup.source.revision)
+        same_run.record(directory, job, facts, given, setup, data.revisions)
         recorded = RecordedConfig(job, directory, given)
         derived_defaults.warn_of_settings(job)
 
@@ -87,6 +105,26 @@ def launch(
         if member is not None:
             member.wait_for_other_peers()
         return result, model
+
+
+def evaluate_only(recipe: Recipe, given: TrainConfig, watcher: Watcher) -> dict[str, Any]:
+    """Evaluate the model on `data`, as a run evaluates held-out rows before its first step. `out` is a new folder."""
+    config = recipe.setup.locate(given)
+    with cluster_for(config) as cluster, directory_at(config.out) as directory:
+        setup, config = derived_defaults.open_model(recipe, config, cluster, None, None)
+        data = tokenize(setup, config, directory, {}, watcher)
+        job = derived_defaults.plan(recipe, setup, config, data._replace(held_out=data.rows), None)
+        setup.check(job := dataclasses.replace(job, only_evaluates=True))
+        fetch_weights(config.model, setup.source)
+        setup.own_facts(job)  # which reads the user's code
+        watcher.say(f"Evaluating {counted(len(job.rows), 'row')}, {config.device}, {job.dtype}.")
+        with setup.beside(job) as extras:
+            result = _run_workers(recipe, job, extras, cluster, directory, [])
+    if not result.history:
+        raise TrainingFailedError("The evaluation was stopped before it had finished.")
+    figures = {name.removeprefix("initial_"): value for name, value in result.history[-1].items()}
+    named = {name.removeprefix(job.eval_prefix): value for name, value in figures.items() if name != "step"}
+    return named | {"rows": len(job.rows)}
 
 
 def cluster_for(config: TrainConfig) -> Cluster:
@@ -117,7 +155,7 @@ def _run_workers(
 ) -> Result:
     config = job.config
     if extras.saves_samples:
-        keep_as_private(directory.samples, *filter(None, (config.data, config.eval_data)))
+        keep_as_private(directory.samples, job.data_files)
     inputs = {str(rows.folder): files_in(rows.folder) for rows in filter(None, (job.rows, job.held_out))}
     inputs[str(job.model_folder)] = files_to_load(job.model_folder)
     for folder, names in extras.inputs.items():
@@ -137,9 +175,10 @@ def _run_workers(
     if "wandb" in config.report_to:
         callbacks.append(WandbCallback(config=config.recorded()))
     scaling = ScalingConfig(parse_workers(config.workers, "--workers"), config.device == "cuda")
+    metric, order = job.best_by if config.keep_best else (None, job.aim[1])
     run_config = RunConfig(
         callbacks=callbacks,
-        checkpoint_config=CheckpointConfig(config.keep_checkpoints),
+        checkpoint_config=CheckpointConfig(config.keep_checkpoints, metric, order, keep_newest=config.keep_best),
         failure_config=FailureConfig(config.max_failures, config.heartbeat_timeout, step_timeout_s=config.step_timeout),
         echo_logs=False,
     )

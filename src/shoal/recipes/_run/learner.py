@@ -10,8 +10,10 @@ from shoal._base import has_bfloat16
 from shoal._step import learning_rate
 from shoal.errors import ClusterError, UsageError
 from shoal.recipes._run.job import Job, evaluated_in
+from shoal.recipes._run.keep_best import KeepBest
 from shoal.recipes._run.loss import Loss, cross_entropy
 from shoal.recipes._run.loss_metrics import MeteredLoss
+from shoal.recipes._run.reference import Reference
 from shoal.recipes._run.trained_model import ShardedModel, Weights, WholeModel
 from shoal.swarm import SwarmHook
 
@@ -22,6 +24,8 @@ class Learner:
     Args:
         temperature: Divides the logits before the loss gets their log-probabilities.
         dropout: Whether the model's dropout is on in training.
+        reference: Give each row of `data` and `eval_data` the attribute `reference`: the sum of its targets'
+            log-probabilities under the model that the run began with. Each is computed once, with no second model.
 
     Attributes:
         rows: This worker's copy of `job.rows`.
@@ -30,7 +34,7 @@ class Learner:
             evaluation that a stop or a failure had left undone. Replace it if your source evaluates something else.
     """
 
-    def __init__(self, job: Job, *, temperature: float = 1.0, dropout: bool = True) -> None:
+    def __init__(self, job: Job, *, temperature: float = 1.0, dropout: bool = True, reference: bool = False) -> None:
         check_device(job)
         kind = WholeModel if job.config.engine is None else ShardedModel
         self._job, self._trained = job, kind(job, temperature, dropout)
@@ -39,6 +43,11 @@ class Learner:
         self._has_source = False
         self._evaluated = set(job.evaluated)
         self.rows = job.rows.at(train.fetch_input_folder(job.rows.folder))
+        self._held_out = job.held_out and job.held_out.at(train.fetch_input_folder(job.held_out.folder))
+        self._best = KeepBest(job) if job.config.keep_best else None
+        self._reference = None
+        if reference:
+            self._reference = Reference(job, self.rows, self._held_out, self._trained.remember_start())
         self.model = self._trained.whole
         name = f"{job.eval_prefix}loss"
         self.held_out_metrics: Callable[[int, float | None], dict[str, Any]] = lambda _, loss: {name: loss}
@@ -57,12 +66,16 @@ class Learner:
         if loss is not cross_entropy:
             loss = self._metered = MeteredLoss(loss)
         self._has_source, of_data = source is not None, {}
+        rows, held_out, reference = self.rows, self._held_out, self._reference
+        if reference is not None:
+            if source is not None or loss is cross_entropy:
+                raise UsageError("reference=True is for a loss of your own on the rows of data, with no source.")
+            rows, held_out, loss = reference.rows, reference.held_out, reference.around(loss)
         if source is None:
-            held_out = job.held_out and job.held_out.at(train.fetch_input_folder(job.held_out.folder))
             of_data = {"global_batch_size": config.batch_size, "shuffle": config.shuffle, "eval_dataset": held_out}
-        owed = _OwedEvaluation(lambda step: job.owes_evaluation(step, self._evaluated), self._amend)
+        owed = _OwedEvaluation(lambda step: job.owes_evaluation(step, self._evaluated), self._amend, job.only_evaluates)
         return self._trained.loop(
-            self.rows if source is None else source,
+            rows if source is None else source,
             loss,
             steps=job.steps,
             seed=job.seed,
@@ -70,7 +83,7 @@ class Learner:
             eval_every=config.eval_every,
             checkpoint_every=config.checkpoint_every,
             checkpoint_minutes=config.checkpoint_minutes,
-            hooks=[hook for hook in (self._swarm, self._metered, owed) if hook is not None],
+            hooks=[hook for hook in (self._swarm, reference, self._metered, owed, self._best) if hook is not None],
             **of_data,
         )
 
@@ -96,11 +109,15 @@ class Learner:
             **own,
             **(self._swarm.take_figures() if self._swarm else {}),
         }
+        if self._reference is not None and self._reference.seconds:
+            metrics["reference_seconds"], self._reference.seconds = round(self._reference.seconds, 6), 0.0
         if taken := sorted(of_loss.keys() & metrics.keys()):
             raise UsageError(f"The recipe's loss returns a metric named {taken[0]!r}, which is taken. Rename it.")
         metrics |= of_loss | self._held_out_sums(0) | self._held_out_sums(step.index + 1)
         metrics = {name: value for name, value in metrics.items() if value is not None}
         self._evaluated |= evaluated_in(metrics, job.eval_prefix)
+        if self._best is not None:
+            self._best.note(metrics)
         train.report(metrics)
 
     def weights(self, *, everywhere: bool) -> Weights:
@@ -124,6 +141,8 @@ class Learner:
         """Add an evaluation to the line of a step that has been reported."""
         self._evaluated.add(step)
         metrics = self.held_out_metrics(step, loss) | self._held_out_sums(step)
+        if self._best is not None:
+            self._best.note({"step": step, **metrics}, is_late=True)
         if train.get_context().get_world_rank() == 0:
             train.send_to_controller(train.Amend(step, metrics))
 
@@ -131,8 +150,10 @@ class Learner:
 class _OwedEvaluation(train.LoopHook):
     """Makes up for an evaluation that a stop or a failure cut short, or that was asked for only at a resume."""
 
-    def __init__(self, is_owed: Callable[[int], bool], record: Callable[[int, float | None], None]) -> None:
-        self._is_owed, self._record = is_owed, record
+    def __init__(
+        self, is_owed: Callable[[int], bool], record: Callable[[int, float | None], None], ends_loop: bool
+    ) -> None:
+        self._is_owed, self._record, self._ends_loop = is_owed, record, ends_loop
         self._group: object = None
 
     def before_step(self, boundary: train.StepBoundary) -> None:
@@ -140,6 +161,8 @@ class _OwedEvaluation(train.LoopHook):
             self._group, index = boundary.group, boundary.index
             if boundary.next_index == index and boundary.gather(self._is_owed(index), bool)[0]:
                 self._record(index, boundary.evaluate())
+        if self._ends_loop:
+            boundary.end_loop()
 
 
 def check_device(job: Job) -> None:

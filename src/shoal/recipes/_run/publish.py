@@ -1,6 +1,7 @@
 """Completes the export that a worker has made, and makes it the run's `model/`."""
 
 import contextlib
+import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -73,9 +74,8 @@ class Publisher(Callback):
 
     def _complete(self, exported: Path) -> None:
         job = self._job
-        inputs = map(Path, filter(None, (job.config.data, job.config.eval_data)))
-        copy_side_files(job.model_folder, exported, without=[self._directory.path, *inputs])
-        _keep_template(self._tokenizer, exported)
+        copy_side_files(job.model_folder, exported, without=[self._directory.path, *job.data_files])
+        keep_template(self._tokenizer, exported)
         remove_local_paths(exported, job.model_folder, self._target)
         write_record(exported, job.steps)
 
@@ -88,12 +88,16 @@ class Publisher(Callback):
                 _log.warning("No checkpoint has step %d, so its weights are kept in %s.", step, kept)
 
 
-def _keep_template(tokenizer: Any, folder: Path) -> None:
+def keep_template(tokenizer: Any, folder: Path) -> None:
     """The source's tokenizer files may lack the chat template that the run was trained with."""
     from transformers import AutoTokenizer
 
     if AutoTokenizer.from_pretrained(folder, trust_remote_code=False).chat_template == tokenizer.chat_template:
         return
+    other = folder / "chat_template.json"  # which a processor would prefer
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        if json.loads(other.read_bytes()).get("chat_template") != tokenizer.chat_template:
+            other.unlink()
     if isinstance(tokenizer.chat_template, str):
         write_atomically(folder / "chat_template.jinja", tokenizer.chat_template.encode())
     else:

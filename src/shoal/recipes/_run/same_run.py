@@ -1,6 +1,7 @@
 """Records what a recipe's run was started with, and refuses to resume it with anything else."""
 
 import logging
+import shlex
 import tomllib
 from pathlib import Path
 from typing import Any, get_args
@@ -29,7 +30,7 @@ from shoal._runs import (
 from shoal.errors import RunDirectoryError
 from shoal.recipes._parse_settings import flag
 from shoal.recipes._rows_in_memory import as_recorded
-from shoal.recipes._run.config import Changeable, TrainConfig
+from shoal.recipes._run.config import LATER_SETTINGS, Changeable, TrainConfig
 from shoal.recipes._run.job import Job
 from shoal.recipes._run.publish import holds_step
 from shoal.recipes._run.recipe import Recipe, settings_of_loss
@@ -40,7 +41,7 @@ CODE = "_code"
 """Ends the name of the fact about the user's code that a setting names."""
 _LABELS = {STOP_IDS: "the list of tokens that end a completion of --model"}
 # What a run that recorded none of these settings had for them.
-_UNRECORDED = {"top_p": 1.0, "stop": [], "drop_truncated": False, "env": None, "tool": []}
+_UNRECORDED = {"top_p": 1.0, "stop": [], "drop_truncated": False, "env": None, "tool": [], **LATER_SETTINGS}
 _EVERY_BYTE = "all:"  # starts a model's fact, unless an earlier version took it from samples of the weights
 _OWN = "own/"  # starts the names of the facts that a user's recipe adds
 _AFRESH = "To start afresh, choose a new --out."
@@ -58,7 +59,7 @@ class _DataRecord(msgspec.Struct):
 
 class RunIdentity(Identity):
     revisions: dict[str, str] = msgspec.field(default_factory=dict)
-    """The commit of the model, by its name on the Hub."""
+    """The commit of the model by its name on the Hub, and the revision of each source of data that is not local."""
     seed: int | None = None
     """A swarm's peer draws its own."""
     scope: Scope = FIRST_SCOPE
@@ -69,6 +70,10 @@ class RunIdentity(Identity):
     """How long it was to be when it last started."""
     auto_dtype: bool = False
     """Whether it left its dtype to the machine."""
+    best_by: tuple[str, str] | None = None
+    """The metric by which a step is the best, and which end of it is best."""
+    chat_template: str | None = None
+    """The text of the one that `--chat-template` named."""
 
     @property
     def weights(self) -> str:
@@ -78,7 +83,7 @@ class RunIdentity(Identity):
 def check_ours(directory: RunDirectory) -> None:
     """Refuse to overwrite files that no recipe wrote. A user may have put them here after a start that failed."""
     started = directory.identity.exists()
-    if started and (stored := _read(directory)).kind in LIBRARY_KINDS:
+    if started and (stored := read_run(directory)).kind in LIBRARY_KINDS:
         check_same_kind(directory.location, stored, "", _AFRESH)
     for path, ours in ((directory.config, started), (directory.model, started and read_record(directory.model))):
         if is_occupied(path) and not ours:
@@ -90,7 +95,7 @@ def check_ours(directory: RunDirectory) -> None:
 
 def earlier_run(directory: RunDirectory) -> RunIdentity | None:
     """What the run recorded, if it has results to go on from."""
-    return _read(directory) if is_occupied(directory.checkpoints) or is_occupied(directory.model) else None
+    return read_run(directory) if is_occupied(directory.checkpoints) or is_occupied(directory.model) else None
 
 
 def find_base(stored: RunIdentity, model: str) -> tuple[str, str | None]:
@@ -119,10 +124,12 @@ def facts_of(job: Job, weights: str) -> Facts:
     size = f"{summary.rows:,} rows, {summary.tokens:,} tokens{cut}"
     names = ["dtype", "warmup_steps", *(("swarm_steps", "swarm_lr", "swarm_momentum") if config.swarm else ())]
     settings = config.identity() | {name: getattr(config, name) for name in names}
+    if job.rows.selection is not None and job.rows.selection.share:
+        size += f", after --eval-data {config.eval_data}"
     return {
         **kind_fact(job.recipe),
         "model": Fact(_EVERY_BYTE + weights, f"{config.model} (weights {weights[:8]})"),
-        "data": Fact(job.rows.digest, f"{as_recorded(config.data)} ({size}, content {job.rows.digest[:8]})"),
+        "data": Fact(job.rows.digest, f"{_recorded_data(config)} ({size}, content {job.rows.digest[:8]})"),
         # Only their presence is compared: a run may change its engine or its swarm, but not gain or lose one.
         "engine": Fact(config.engine is not None, config.engine or "not given"),
         "swarm": Fact(config.swarm is not None, config.swarm or "not given"),
@@ -186,20 +193,31 @@ def can_train_on(directory: RunDirectory) -> bool:
     return any(one.fetch_and_check(directory) is None for one in reversed(recent))
 
 
-def record(directory: RunDirectory, job: Job, facts: Facts, given: TrainConfig, revision: str | None) -> None:
+def record(
+    directory: RunDirectory, job: Job, facts: Facts, given: TrainConfig, setup: Setup, revisions: dict[str, str]
+) -> None:
     """Write identity.json. Do so before config.toml, which is taken for a file of the user's if it is there alone."""
-    identity = RunIdentity(facts=facts, revisions={job.config.model: revision} if revision else {})
-    identity.seed, identity.scope = job.config.swarm and job.seed, job.scope
+    config, commit = job.config, setup.source.revision
+    identity = RunIdentity(facts=facts, revisions=revisions | ({config.model: commit} if commit else {}))
+    identity.seed, identity.scope, identity.best_by = config.swarm and job.seed, job.scope, job.best_by
     identity.held_out, identity.steps, identity.auto_dtype = list(job.held_out_sets), job.steps, given.dtype == "auto"
-    for file, rows in ((job.config.data, job.rows), (job.config.eval_data, job.held_out)):
-        if rows is not None:
-            identity.data.append(_DataRecord(as_recorded(file), rows.summary, rows.summary.warnings()))
+    identity.chat_template = config.chat_template and setup.tokenizer.chat_template
+    identity.data.append(_DataRecord(_recorded_data(config), job.rows.summary, job.rows.summary.warnings()))
+    if (rows := job.held_out) is not None and rows.selection is None:
+        identity.data.append(_DataRecord(as_recorded(config.eval_data), rows.summary, rows.summary.warnings()))
     write_identity(directory.identity, identity)
+
+
+def is_base(stored: RunIdentity, folder: Path) -> bool:
+    """Whether the folder has the weights that the run began with."""
+    if stored.weights.startswith(_EVERY_BYTE):
+        return stored.weights == _EVERY_BYTE + fingerprint(folder)
+    return stored.weights in (sampled_fingerprint(folder), sampled_fingerprint(folder, standard_names=True))
 
 
 def data_warnings(directory: RunDirectory) -> list[str]:
     """What the run said of its data when it last started, if it got that far."""
-    records = _read(directory).data if directory.identity.exists() else []
+    records = read_run(directory).data if directory.identity.exists() else []
     return [f"{Path(record.file).name}: {warning}" for record in records for warning in record.warnings]
 
 
@@ -239,8 +257,12 @@ def _advice(directory: RunDirectory) -> list[str]:
         return [_AFRESH, f"To start a new run from its weights, also give {model}."]
     if not is_occupied(directory.checkpoints):
         return [_AFRESH]
-    export = f"first export them, by resuming it with --steps {done}"
-    return [_AFRESH, f"To start a new run from its weights, {export}. Then give {model} and a new --out."]
+    export = f"shoal export {shlex.quote(directory.location)} --to DIR"
+    return [_AFRESH, f"To start a new run from its weights, also give --model the folder that this writes:\n  {export}"]
+
+
+def _recorded_data(config: TrainConfig) -> str:
+    return ", ".join(map(as_recorded, config.sources))
 
 
 def _label(name: str) -> str:
@@ -256,5 +278,5 @@ def _changeable_as(name: str) -> str:
     return name.removesuffix(CODE).replace("_", "-")
 
 
-def _read(directory: RunDirectory) -> RunIdentity:
+def read_run(directory: RunDirectory) -> RunIdentity:
     return read_identity(directory.identity, directory.location, RunIdentity)

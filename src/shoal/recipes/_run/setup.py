@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from shoal import _data  # whose exports load at their first use
 from shoal._base import absolute, expand, kept_exports, model_folder, require
@@ -55,6 +55,7 @@ class Setup:
         gpus: How many GPUs the cluster has now.
         resuming: Whether the run directory has checkpoints or a model, and so tokens that the run must keep.
         preload: Further modules for the fork server to import before it starts a process.
+        aim: The held-out metric by which a step is the best, without its prefix, and which end of it is best.
     """
 
     source: "ModelSource"
@@ -63,37 +64,54 @@ class Setup:
     gpus: int
     resuming: bool
     preload: ClassVar[tuple[str, ...]] = ()
+    aim: ClassVar[tuple[str, Literal["min", "max"]]] = "loss", "min"
 
     @staticmethod
     def locate(config: Any) -> Any:
         """Make the config's paths absolute, and check what can be checked before the slow imports."""
         for tracker in config.report_to:
             require(tracker, tracker)
-        # Another run's model/ may be gone, and this run may be based on an export that it has kept.
-        is_gone = not expand(config.model).exists() and bool(kept_exports(expand(config.model)))
-        model = None if is_gone else model_folder(config.model) and config.model
-        inputs = {"data": config.data, "eval_data": config.eval_data, "model": model}
-        paths: dict[str, Any] = {name: absolute(path) for name, path in inputs.items() if path}
+        if config.quantize is not None or config.optimizer == "adamw-8bit":
+            require("bitsandbytes", "quantize")
         out = url_of(config.out) or absolute(config.out.removeprefix("file://"))
-        for name, path in paths.items():
-            if inputs[name] == IN_MEMORY:
+
+        def checked(name: str, path: str) -> str:
+            if Path(path).resolve().is_relative_to(os.path.realpath(Path(out, "model"))):
+                raise ConfigError(
+                    f"{flag(name)} {path} is where the run would put its own model. Choose another --out."
+                )
+            return path
+
+        def source(name: str, text: str) -> str:
+            if text.startswith(IN_MEMORY):
                 fix = f"Give them again, or a file of them, as {flag(name)}."
                 raise ConfigError(f"That run's {name} was rows in memory. {fix}")
-            if not Path(path).exists():
-                raise ConfigError(f"The data file {inputs[name]} does not exist.")
-            if Path(path).resolve().is_relative_to(os.path.realpath(Path(out, "model"))):
-                fix = "Choose another --out."
-                raise ConfigError(f"{flag(name)} {path} is where the run would put its own model. {fix}")
-        return replace(config, out=out, **paths)
+            return checked(name, str(_data.parse_source(text, flag(name))))
+
+        sources = tuple(source("data", text) for text in config.sources)
+        located: dict[str, Any] = {"out": out, "data": sources[0] if len(sources) == 1 else sources}
+        if config.eval_data is not None:
+            share = _data.share_of(config.eval_data)
+            located["eval_data"] = source("eval_data", config.eval_data) if share is None else repr(share)
+        if config.chat_template is not None and os.path.exists(expand(config.chat_template)):  # noqa: PTH110
+            located["chat_template"] = absolute(config.chat_template)
+        # Another run's model/ may be gone, and this run may be based on an export that it has kept.
+        is_gone = not expand(config.model).exists() and bool(kept_exports(expand(config.model)))
+        if not is_gone and model_folder(config.model):
+            located["model"] = checked("model", absolute(config.model))
+        return replace(config, **located)
 
     def resolve(self, config: Any) -> Any:
         """Fill in the recipe's own defaults. `device` is already chosen. The other shared ones come afterwards."""
         return config
 
-    def read(self, config: Any, path: Path, cache: Path, on_progress: Callable[[int], None]) -> Any:
-        """Tokenize a data file into the folder `cache`, and return its rows. `on_progress` takes the count so far."""
+    def read(self, config: Any, files: Sequence[Path], cache: Path, on_progress: Callable[[int], None]) -> Any:
+        """Tokenize data files into the folder `cache`, and return their rows. `on_progress` takes the count so far."""
         options = data_options(config, self.source)
-        return _data.prepare(path, self.tokenizer, options, cache, on_progress, self.resuming)
+        return _data.prepare(files, self.tokenizer, options, cache, on_progress, self.resuming)
+
+    def check(self, job: Job) -> None:
+        """Refuse a job that the recipe cannot run, before the run is recorded."""
 
     def steps_per_epoch(self, config: Any, rows: Any) -> int:
         """How many steps one pass over the rows takes."""
@@ -120,5 +138,5 @@ def data_options(config: DataConfig, source: "ModelSource") -> "_data.DataOption
     context = source.context or math.inf
     if config.max_length is not None and config.max_length > context:
         raise ConfigError(f"--max-length {config.max_length} is more than the model's {context} positions. Lower it.")
-    names = {one.name for one in fields(_data.DataOptions)} - {"context"}
+    names = {one.name for one in fields(_data.DataOptions)} & vars(config).keys() - {"context"}
     return _data.DataOptions(**{name: getattr(config, name) for name in names}, context=source.context)

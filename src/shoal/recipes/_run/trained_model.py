@@ -4,17 +4,27 @@ Both classes have the same methods, and every worker makes the same calls. `Lear
 do. Neither class calls `cross_entropy`: the output head computes that loss together with its gradient.
 """
 
+import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shoal._lm import TargetLoss, explain_write_errors, export_model, load_model, named_parameters, without_dropout
-from shoal._step import WarmupDecay, adamw, gather
-from shoal.engine import TrainEngineConfig, engine_class
+from shoal._data import Example
+from shoal._lm import (
+    TargetLoss,
+    explain_write_errors,
+    export_model,
+    load_model,
+    named_parameters,
+    read_model,
+    without_dropout,
+)
+from shoal._step import WarmupDecay, gather, make_optimizer
+from shoal.engine import Pretrained, TrainEngineConfig, engine_class
 from shoal.recipes._run.job import Job
 from shoal.recipes._run.loss import Loss, Row, cross_entropy
 from shoal.train import ElasticLoop, fetch_input_folder, get_context, get_device, write_folder_to_driver
@@ -22,27 +32,22 @@ from shoal.train import ElasticLoop, fetch_input_folder, get_context, get_device
 Weights = Iterable[Mapping[str, Tensor]]
 """Whole tensors by name, some at a time. They are all that is trained: with LoRA, the adapters."""
 
+AtStart = Callable[[], contextlib.AbstractContextManager[None]]
+"""Gives a block in which the model has the weights that the run began with."""
+
 _CHUNK_ELEMENTS = 1 << 26
 
 
 class WholeModel:
     def __init__(self, job: Job, temperature: float, dropout: bool) -> None:
-        self._job, config = job, job.config
-        self.whole = load_model(
-            str(fetch_input_folder(job.model_folder)),
-            device=get_device(),
-            dtype=job.dtype,
-            lora_rank=config.lora,
-            lora_alpha=config.lora_alpha,
-            activation_checkpointing=config.activation_checkpointing,
-            seed=config.seed,
-            scope=job.scope,
-        )
+        self._job, self._folder = job, fetch_input_folder(job.model_folder)
+        self.whole = self._load()
         if not dropout:
             without_dropout(self.whole)
         self._scorer = TargetLoss(self.whole, job.dtype, temperature=temperature)
         trained = [parameter for parameter in self.whole.parameters() if parameter.requires_grad]
-        self._optimizer = adamw([p for p in trained if p.ndim > 1], [p for p in trained if p.ndim <= 1], job.optimizer)
+        matrices, others = [one for one in trained if one.ndim > 1], [one for one in trained if one.ndim <= 1]
+        self._optimizer = make_optimizer(matrices, others, job.optimizer)
         self._schedule = WarmupDecay(self._optimizer, job.optimizer, job.steps)
         self._trained = {name: one for name, one in sorted(named_parameters(self.whole).items()) if one.requires_grad}
 
@@ -83,13 +88,55 @@ class WholeModel:
     def reschedule(self, index: int) -> None:
         self._schedule.load_state_dict({"step": index})
 
+    def remember_start(self) -> AtStart:
+        """Call it before training. LoRA's small start is kept, and a whole model's is read again from its files."""
+        adapters = {
+            name: one.detach().to("cpu", copy=True) for name, one in self._trained.items() if self._job.config.lora
+        }
+
+        @contextlib.contextmanager
+        def at_start() -> Iterator[None]:
+            start = adapters or named_parameters(self._load())
+            trained = {name: one.data for name, one in self._trained.items()}
+            try:  # On the device, the start takes the room that the gradients have during a step.
+                for name, one in self._trained.items():
+                    one.data = start[name].detach().to(one.device)
+                yield
+            finally:
+                for name, one in self._trained.items():
+                    one.data = trained[name]
+
+        return at_start
+
     def export(self, to: Path, stop_ids: Sequence[int]) -> None:
         def write(folder: Path) -> None:
             with explain_write_errors(folder.parent):
-                export_model(self.whole, folder, stop_ids)
+                if self._job.config.quantize is None:
+                    export_model(self.whole, folder, stop_ids)
+                else:  # An export goes by the shapes of the weights, which quantized ones have lost.
+                    settings = TrainEngineConfig(self._folder, **lora_settings(self._job.config))
+                    base = Pretrained(self._folder, settings, torch.float32, self._job.scope)
+                    base.export(folder, stop_ids, lambda names: {one: self._trained[one].detach() for one in names})
 
         if get_context().get_world_rank() == 0 and not to.exists():  # an earlier group may have got this far
             write_folder_to_driver(to.name, write)
+
+    def _load(self) -> nn.Module:
+        job, config, device = self._job, self._job.config, get_device()
+        if job.only_evaluates:  # It needs no float32 copy of the weights.
+            quantize_on = device if config.quantize else None
+            model: nn.Module = read_model(str(self._folder), getattr(torch, job.dtype), quantize_on=quantize_on)
+            return model.to(device)
+        return load_model(
+            str(self._folder),
+            device=device,
+            dtype=job.dtype,
+            quantize=config.quantize is not None,
+            activation_checkpointing=config.activation_checkpointing,
+            seed=config.seed,
+            scope=job.scope,
+            **lora_settings(config),
+        )
 
 
 class ShardedModel:
@@ -104,13 +151,11 @@ class ShardedModel:
             device=config.device,
             optimizer=job.optimizer,
             activation_checkpointing=config.activation_checkpointing,
-            lora_rank=config.lora,
-            lora_alpha=config.lora_alpha,
-            lora_tokens=job.scope.tokens,
             seed=config.seed,
             temperature=temperature,
             dropout=dropout,
             shard_copies=config.shard_copies,
+            **lora_settings(config),
         )
         self._engine = engine_class(config.engine)(settings)
         self._state = self._engine.state
@@ -140,6 +185,9 @@ class ShardedModel:
     def reschedule(self, index: int) -> None:
         self._state.set_schedule_step(index)
 
+    def remember_start(self) -> AtStart:
+        return self._state.at_start
+
     def export(self, to: Path, stop_ids: Sequence[int]) -> None:
         link = self._state.link
         write_folder_to_driver(
@@ -147,6 +195,11 @@ class ShardedModel:
             lambda folder: self._state.export(folder, stop_ids),
             agree=lambda again: gather(link, again, bool)[0],
         )
+
+
+def lora_settings(config: Any) -> dict[str, Any]:
+    """As an engine and `load_model` name them. The rest of LoRA's settings are in the job's scope."""
+    return {"lora_rank": config.lora, "lora_alpha": config.lora_alpha, "lora_dropout": config.lora_dropout}
 
 
 def _in_chunks(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[list[str]]:
@@ -162,5 +215,6 @@ def _in_chunks(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[list[str]]:
 
 
 def _rows_of(examples: list[Any]) -> list[Row]:
-    """An example is a list of rows, which is never parted. A tokenized file gives one row's two arrays instead."""
-    return [row for example in examples for row in (example if isinstance(example, list) else [Row(*example)])]
+    """An example is a list of rows, which is never parted, or else one row. A tokenized file's rows are two arrays."""
+    rows = (row for example in examples for row in (example if isinstance(example, list) else [example]))
+    return [Row(*row) if isinstance(row, Example) else row for row in rows]

@@ -54,6 +54,7 @@ def read_sweep(path: Path, out: str | None) -> SweepFile:
     options = TuneTable(**check_table(f"{path}, [tune]", own, TuneTable, _ALIASES))
     keys = set(map(str.lower, table))
     implied = "distill" if "teacher" in keys else "grpo" if keys & {"reward", "env"} else "sft"
+    implied = "dpo" if implied == "sft" and keys & {"beta", "chosen_column", "rejected_column"} else implied
     if (recipe := RECIPES.get(options.recipe or implied)) is None:
         raise ConfigError(f"{path}, [tune]: recipe must be one of {', '.join(RECIPES)}, not {options.recipe!r}.")
     space = check_table(str(path), table, recipe.config, ALIASES, _domain) | ({"out": out} if out else {})
@@ -90,13 +91,17 @@ def _domain(setting: Setting, table: dict[str, Any], where: str) -> Any:
 
 def _tuning(path: Path, options: TuneTable, space: dict[str, Any]) -> tune.TuneConfig:
     aim = "reward" if space.keys() & {"reward", "env"} and "teacher" not in space else "loss"
+    if not isinstance(space.get("beta", 0.0), float):
+        aim = "reward_accuracy"  # DPO's loss has another scale for each beta.
     metric = options.metric or ("eval_" if "eval_data" in space else "") + aim
-    usual: Any = {"loss": "min", "reward": "max"}.get(metric.removeprefix("eval_").partition("/")[0])
+    usual: Any = {"loss": "min", "reward": "max", "reward_accuracy": "max"}.get(
+        metric.removeprefix("eval_").partition("/")[0]
+    )
     if (mode := options.mode or usual) is None:
         raise ConfigError(f'{path}: is a lower or a higher {metric} better? Add mode = "min" or "max" to [tune].')
     if metric.startswith("eval_") and "eval_data" not in space:
         raise ConfigError(f"{path}: the metric {metric} needs eval_data, since no rows are held out unless given.")
-    if metric.startswith("eval_") and options.scheduler and "eval_every" not in space:
+    if metric.startswith("eval_") and options.scheduler and not space.keys() & {"eval_every", "keep_best"}:
         raise ConfigError(f"{path}: the scheduler would see {metric} only when a trial ends. Set eval_every.")
     rungs: dict[str, Any] = {"grace_period": options.grace_period, "reduction_factor": options.reduction_factor}
     return tune.TuneConfig(

@@ -1,14 +1,15 @@
 """The files that a sweep's trials read. Trials are ranked together, so all must have read the same ones."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from shoal._base import expand, is_loaded, model_folder, sum_file
+from shoal._base import is_loaded, model_folder, sum_file
+from shoal._data import find_files, parse_source, read_chat_template, share_of, shown_source
 from shoal._lm import fingerprint, latest_revision
 from shoal._runs import Fact
 from shoal.errors import ConfigError
@@ -16,10 +17,10 @@ from shoal.recipes._run import export_with
 from shoal.rollouts import parse_code, parse_rewards, read_code
 from shoal.tune import Options, ResultGrid, ResumeCheck
 
-_FILES = ("model", "data", "eval_data", "reward", "env", "tool", "teacher")
+_FILES = ("model", "data", "eval_data", "reward", "env", "tool", "teacher", "chat_template")
 OPERATIONAL = (
     *("workers", "device", "micro_batch_tokens", "activation_checkpointing", "deterministic", "may_change"),
-    *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "report_to", "saved_prompts"),
+    *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "keep_best", "report_to", "saved_prompts"),
     *("shard_copies", "max_failures", "heartbeat_timeout", "step_timeout"),
     *("sampler_rows", "offload", "reward_workers", "reward_timeout", "env_timeout"),
     *("sampler", "vllm_command", "sampler_url", "sampler_folder"),
@@ -72,10 +73,25 @@ class Inputs:
                 given = parse_rewards(texts) if setting == "reward" else [parse_code(setting, one) for one in texts]
                 code = read_code(specs := [spec.located() for spec in given]).fact
                 return Fact([*(spec.portable for spec in specs), *code.value], f"{' '.join(texts)}: {code.shown}")
-            content = sum_file(expand(value))
-            return Fact(content.xxh3, f"{value} ({content.size:,} bytes, content {content.xxh3[:8]})")
+            if setting == "chat_template":
+                text = xxhash.xxh3_128_hexdigest(read_chat_template(value).encode())
+                return Fact(text, f"{value} (content {text[:8]})")
+            if setting == "eval_data" and (share := share_of(value)) is not None:
+                return Fact(share, value)
+            return self._data_fact([value] if isinstance(value, str) else value)
         except (ConfigError, OSError, ValueError):  # A trial that needs it fails, and says why.
             return Fact(None, f"{value}, which cannot be read")
+
+    def _data_fact(self, texts: Sequence[str]) -> Fact:
+        parts, size = [], 0
+        for source in map(parse_source, texts):
+            found = find_files(source, self.revisions.get(source.key))
+            self.revisions |= {source.key: found.revision} if found.revision else {}
+            sums = [*map(sum_file, found.files)]
+            parts += [*(one.xxh3 for one in sums), *([] if source.weight is None else [repr(source.weight)])]
+            size += sum(one.size for one in sums)
+        content = parts[0] if len(parts) == 1 else xxhash.xxh3_128_hexdigest(" ".join(parts).encode())
+        return Fact(content, f"{', '.join(map(shown_source, texts))} ({size:,} bytes, content {content[:8]})")
 
     def _model_fact(self, model: str) -> Fact:
         found, revision = self.base(model)

@@ -56,10 +56,13 @@ def _run_trial(recipe: Recipe, shared: dict[str, Any], cwd: str, inputs: Inputs,
     os.chdir(cwd)  # on Ray, a process starts elsewhere
     inputs.check(settings)
     model, revision = inputs.base(settings["model"])
+    pinned = {name: one for name, one in inputs.revisions.items() if name != model} | (
+        {model: revision} if revision else {}
+    )
     out = run_of(tune.get_context().get_trial_dir())
     config = load_config(recipe.config, None, settings | shared | {"model": model, "out": out})
     display = Display(Screen(quiet=True))
-    result, _ = launch(recipe, config, display, [tune.TuneReportCallback()], revision)
+    result, _ = launch(recipe, config, display, [tune.TuneReportCallback()], pinned)
     if not display.has_started:  # The sweep was killed before it learnt that this trial had finished.
         for row in result.history:
             tune.report(row)

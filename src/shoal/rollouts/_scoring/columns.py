@@ -16,23 +16,24 @@ from shoal.rollouts._user_code import ENV, SEE_EVERY_VARIABLE
 _log = logging.getLogger("shoal")
 
 
-def check_answers(specs: Sequence[RewardSpec], prompts: Prompts, path: Path, *, resuming: bool) -> None:
-    """Checks that the built-in rewards can use a file's answers, before anything is sampled."""
+def check_answers(specs: Sequence[RewardSpec], prompts: Prompts, paths: Sequence[Path], *, resuming: bool) -> None:
+    """Checks that the built-in rewards can use the files' answers, before anything is sampled."""
     names = [spec.function for spec in specs if spec.is_built_in and spec.pattern is None]
-    unanswered = prompts.summary.unanswered
+    unanswered, path = prompts.summary.unanswered, paths[0]
     if names and unanswered == len(prompts):
         raise DataError(
             f"--reward {names[0]} needs answers, and {path} has none. Name their column with "
             f"--completion-column, or call it one of: {', '.join(ANSWER_COLUMNS)}."
         )
     if "number" in names:
-        _check_numbers(prompts, path, resuming)
+        _check_numbers(prompts, paths, resuming)
     if names and unanswered:
         rows = counted(unanswered, "row")
-        _log.warning("%s: --reward %s does not apply to %s with no answer.", path.name, names[0], rows)
+        where = path.name if len(paths) == 1 else "The data"
+        _log.warning("%s: --reward %s does not apply to %s with no answer.", where, names[0], rows)
 
 
-def _check_numbers(prompts: Prompts, path: Path, resuming: bool) -> None:
+def _check_numbers(prompts: Prompts, paths: Sequence[Path], resuming: bool) -> None:
     def answer(index: int) -> str | None:
         return PromptRow.decode(prompts.row(index)).answer
 
@@ -43,6 +44,8 @@ def _check_numbers(prompts: Prompts, path: Path, resuming: bool) -> None:
         f"--reward number cannot read the answer {reprlib.repr(answer(unread[0]))} as one number. It would leave "
         f"{len(unread):,} of {counted(len(prompts), 'row')} unscored."
     )
+    place = prompts.place(unread[0], paths)
+    path = paths[0] if place is None else place.path
     if resuming:  # A resumed run may change neither its rewards nor its data, so the user could not fix it.
         _log.warning("%s: %s", path.name, problem)
         return
@@ -50,7 +53,6 @@ def _check_numbers(prompts: Prompts, path: Path, resuming: bool) -> None:
         " Use --reward math for algebra, or --reward exact for words. Or end a worked solution with #### and its "
         "number, or leave the answer empty in rows that are for another reward."
     )
-    place = prompts.place(unread[0], path)
     raise DataError(f"{path}: {problem}") if place is None else place.error(problem)
 
 

@@ -34,7 +34,8 @@ class Needs:
             one_turn = settings.longest_prompt + config.max_new_tokens
             context = min(context or one_turn, one_turn)
         has_kernels = config.device == "cpu" or settings.dtype == "bfloat16"  # Those for GPUs take only 16 bits.
-        is_plain = not settings.scope.tokens and read_config(model_folder).model_type in _TAKE_ADAPTERS
+        has_only_adapters = not (settings.scope.tokens or settings.scope.modules)
+        is_plain = has_only_adapters and read_config(model_folder).model_type in _TAKE_ADAPTERS
         ranks = (rank for rank in _RANKS if config.lora and has_kernels and is_plain and rank >= config.lora)
         return cls(settings.dtype, context, next(ranks, 0))
 

@@ -143,8 +143,8 @@ class Controller:
                 self._reports.settle(self._reports.ledger.staging(rank))
             case m.Saved():
                 self._recorder.save_loop(message, self._coordinator.saves)
-            case m.Warn(event, text):
-                self._log(event, text, True)
+            case m.Warn(event, text, is_warning):
+                self._log(event, text, is_warning)
             case m.Samples(file, data):
                 self._recorder.save_samples(file, data)
             case m.Amend(step, metrics):

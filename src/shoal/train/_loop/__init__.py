@@ -6,6 +6,7 @@ from shoal._base import lazy_exports
 
 if TYPE_CHECKING:
     from shoal.train._loop.batch_source import BatchSource, Turn
+    from shoal.train._loop.checkpoint_files import read_model_state
     from shoal.train._loop.elastic_loop import ElasticLoop, Step
     from shoal.train._loop.hooks import LoopHook, StepBoundary
     from shoal.train._loop.randomness import deterministic_kernels, fixed_threads

@@ -129,6 +129,15 @@ def read(checkpoint: Path) -> State:
     return state
 
 
+def read_model_state(checkpoint: Path) -> dict[str, Tensor] | None:
+    """The model's `state_dict`, mapped from the file. None if the checkpoint is a sharded one."""
+    if not (path := checkpoint / _MAIN).exists():
+        return None
+    state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    check_format(path, state["format"], _FORMAT)
+    return dict(state["model"])
+
+
 def _load(path: Path) -> State:
     return cast(State, torch.load(path, map_location="cpu", weights_only=True))
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -331,7 +331,14 @@ class ElasticLoop:
         )
 
     def _boundary(self, group: Group) -> StepBoundary:
-        return StepBoundary(self._position, group, self._worker, self._stepper, evaluate=lambda: self._evaluate(group))
+        return StepBoundary(
+            self._position,
+            group,
+            self._worker,
+            self._stepper,
+            evaluate=lambda: self._evaluate(group),
+            compute=lambda dataset, batches: self._mean_loss(self._batcher("dataset", dataset), batches, group),
+        )
 
     def _call(self, method: Callable[[Turn], _Result], turn: Turn) -> _Result:
         """Call a method of the source or of a hook. If it raises one of Shoal's errors, the run saves and fails."""
@@ -363,10 +370,13 @@ class ElasticLoop:
             self._call(self._source.evaluate, turn)
         if (data := self._eval_data) is not None:
             order = SampleOrder(len(data.dataset), self._order.batch_size, 0, shuffle=False)
-            parts = [part for batch in range(order.steps_per_epoch) for part in data.split(order.samples(batch))]
-            loss = self._stepper.evaluate(self._assignment(data, parts, "evaluation", group), group)
+            loss = self._mean_loss(data, map(order.samples, range(order.steps_per_epoch)), group)
         self._call_hooks("evaluated", turn)
         return loss
+
+    def _mean_loss(self, data: MicroBatcher, batches: Iterable[Sequence[int]], group: Group) -> float:
+        parts = [part for batch in batches for part in data.split(batch)]
+        return self._stepper.evaluate(self._assignment(data, parts, "evaluation", group), group)
 
     def _check_finite(self, gradients: Gradients, index: int) -> None:
         """Every worker has the same figures, so all raise or none does."""

@@ -1,7 +1,7 @@
 """How Shoal's recipes and its swarm add to `ElasticLoop`."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NoReturn
 
 from shoal.train._loop.batch_source import Turn
 
@@ -12,11 +12,17 @@ class StepBoundary(Turn):
     Attributes:
         next_index: The step to take next. A hook may raise it, on every worker alike, to leave steps out.
         evaluate: Evaluates the model now, and returns the loss on `eval_dataset` if there is one.
+        compute: Takes a dataset and batches of its indices, and runs the loss on those without gradients.
     """
 
-    def __init__(self, *arguments: Any, evaluate: Callable[[], float | None]) -> None:
+    def __init__(
+        self,
+        *arguments: Any,
+        evaluate: Callable[[], float | None],
+        compute: Callable[[Any, Sequence[Sequence[int]]], object],
+    ) -> None:
         super().__init__(*arguments)
-        self.next_index, self.evaluate = self.index, evaluate
+        self.next_index, self.evaluate, self.compute = self.index, evaluate, compute
         self.group = self._group
 
     def await_state(self) -> None:
@@ -26,6 +32,19 @@ class StepBoundary(Turn):
     def before_changing_weights(self) -> None:
         """Call this first, since a checkpoint that is being written may still be reading them."""
         self._worker.secure_snapshot()
+
+    def save(self, *, again: bool) -> None:
+        """Every worker calls this, and it returns once the step is written. With `again`, even if it already was."""
+        self._worker.save_between_steps(again=again)
+        self.gather(None)
+
+    def end_loop(self) -> NoReturn:
+        """Every worker calls this, to leave the loop as `break` would."""
+        self._worker.end_loop()
+
+    def tell(self, event: str, text: str) -> None:
+        """As `warn`, for an event that is no warning."""
+        self._worker.warn(event, text, is_warning=False)
 
 
 class LoopHook:

@@ -29,7 +29,7 @@ _SLOW_PACE, _SLOW_STEPS = 1.5, 5
 
 
 class LoopEnded(Exception):
-    """Another worker has broken out of the loop."""
+    """Another worker has broken out of the loop, or a hook has ended it."""
 
 
 class _StepGivenUp(GroupBroken):
@@ -84,6 +84,12 @@ class StandaloneWorker:
     def finish(self, steps: int) -> None:
         """Save the final state, and agree that the loop is over."""
 
+    def save_between_steps(self, *, again: bool) -> None:
+        """Write this worker's part of a checkpoint, if it has one to write."""
+
+    def end_loop(self) -> NoReturn:
+        raise LoopEnded
+
     def check(self, *, group_lost: bool) -> None:
         """Raise if the step is abandoned. A worker that goes on without its lost group stops only if the run does."""
 
@@ -97,8 +103,8 @@ class StandaloneWorker:
     def mark_progress(self) -> None:
         pass
 
-    def warn(self, event: str, text: str) -> None:
-        logging.getLogger("shoal").warning("%s", text)
+    def warn(self, event: str, text: str, *, is_warning: bool = True) -> None:
+        logging.getLogger("shoal").log(logging.WARNING if is_warning else logging.INFO, "%s", text)
 
 
 class TrainerWorker(StandaloneWorker):
@@ -213,6 +219,12 @@ class TrainerWorker(StandaloneWorker):
         if not self._call.job.process_group and self._schedule.unit is None:
             self._call.leave_group()
 
+    def save_between_steps(self, *, again: bool) -> None:
+        self.await_state()
+        self._await_writer()
+        if self._writes_final_checkpoint() and (again or self._saved_step != self._steps_held):
+            self._save(self._shards.held, background=False)
+
     def check(self, *, group_lost: bool) -> None:
         controller = self._controller
         if (controller.stopping or controller.interrupted) if group_lost else controller.aborted:
@@ -227,9 +239,9 @@ class TrainerWorker(StandaloneWorker):
     def mark_progress(self) -> None:
         self._controller.mark_progress()
 
-    def warn(self, event: str, text: str) -> None:
+    def warn(self, event: str, text: str, *, is_warning: bool = True) -> None:
         if self.group.rank == 0:
-            self._controller.send(m.Warn(event, text))
+            self._controller.send(m.Warn(event, text, is_warning))
 
     def conclude(self, error: Raised | None) -> m.Ended:
         """The message for the end of the function. If it raised, this offers the state, if that is still consistent."""
@@ -355,7 +367,7 @@ class TrainerWorker(StandaloneWorker):
         if not self._controller.interrupted:
             self._controller.send(m.Left())
             self._await_writer()
-            if self._writes_final_checkpoint() and self._steps_held not in (None, self._saved_step):
+            if self._writes_final_checkpoint() and self._steps_held not in (None, 0, self._saved_step):
                 self._consistent_at_break = self._weights_version() == self._consistent_version
                 self._saved_at_break = self._write_now(self._shards.held)
 

@@ -1,18 +1,30 @@
-"""Decides which tokens' embeddings a new LoRA run trains beside its adapters."""
+"""Decides what a new LoRA run trains: the layers and modules that it names, and the embeddings of some tokens."""
 
 import logging
 from typing import Any
 
+import msgspec
+
 from shoal._data import TokenizedRows
 from shoal._lm import Scope
+from shoal.recipes._run.config import TrainConfig
 from shoal.recipes._run.job import Job
 
 _log = logging.getLogger("shoal")
 
 
-def choose_scope(job: Job, tokenizer: Any) -> Scope:
-    if not job.config.lora:
-        return Scope()
+def named_scope(config: TrainConfig) -> Scope:
+    """An entry may list several names with commas, as other tools have them."""
+    targets, modules = (
+        tuple(sorted({name.strip() for entry in entries for name in entry.split(",")}))
+        for entries in (config.lora_target, config.train_module)
+    )
+    return Scope(targets=() if "all-linear" in targets else targets, modules=modules)
+
+
+def choose_scope(job: Job, tokenizer: Any, *, trains_head: bool) -> Scope:
+    if not job.config.lora or trains_head:
+        return named_scope(job.config)
     from shoal._lm import unlearnable_tokens  # which imports torch
 
     tokens = unlearnable_tokens(job.model_folder, sorted(_trained_tokens(job, tokenizer)))
@@ -20,7 +32,7 @@ def choose_scope(job: Job, tokenizer: Any) -> Scope:
         names = ", ".join(map(repr, tokenizer.convert_ids_to_tokens(list(tokens[:5]))))
         more = f" and {len(tokens) - 5:,} more" if len(tokens) > 5 else ""
         _log.warning("The model cannot tell %s%s from other tokens, so LoRA trains the embeddings too.", names, more)
-    return Scope(tokens=tokens)
+    return msgspec.structs.replace(named_scope(job.config), tokens=tokens)
 
 
 def _trained_tokens(job: Job, tokenizer: Any) -> set[int]:

@@ -1,0 +1,35 @@
+"""What all of TRL's sides share."""
+
+import json
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from transformers import TrainerCallback, TrainerState, TrainingArguments
+
+from benchmarks.journal import Journal
+
+# Its best on a CPU, in float32. It saves and logs nothing.
+SETTINGS: dict[str, Any] = {
+    "output_dir": "out",
+    "model_init_kwargs": {"dtype": "float32"},
+    "use_cpu": True,
+    "bf16": False,
+    "gradient_checkpointing": False,
+    "optim": "adamw_torch_fused",
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+
+
+class RecordSteps(TrainerCallback):
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: Any, **_: Any) -> None:
+        Journal(Path.cwd()).step_done(state.global_step - 1)
+
+
+def first_prompts(gsm8k: Path, count: int) -> Dataset:
+    with gsm8k.open() as lines:
+        rows = map(json.loads, islice(lines, count))
+        return Dataset.from_list([{"prompt": [{"role": "user", "content": row["question"]}]} for row in rows])

@@ -1,0 +1,113 @@
+"""The files of one split of a dataset, as `datasets` tells them from its card or from their names."""
+
+import contextlib
+import glob
+import json
+import logging
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import datasets
+from datasets.data_files import DataFilesDict, get_data_patterns
+
+from shoal._base import cause_of, join_first, listed
+from shoal._data.sources.source import DATA_FILE, Source, is_run
+from shoal.errors import ConfigError
+
+_DEFAULT_SPLIT = "train"
+_ABOUT_DATA = ("README", "LICENSE", "_SUCCESS", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+
+_log = logging.getLogger("shoal")
+
+
+def files_in_folder(source: Source, folder: Path) -> list[Path]:
+    """The data files of the split that `source` names. A warning names all that is left out of a plain folder."""
+    if (card := folder / "README.md").is_file() and b"\nconfigs:" in card.read_bytes():
+        with explained(source):
+            return [*map(Path, choose_split(source, str(folder), None)[1])]
+    files = sorted(_walk(folder))
+    if not (data := [path for path in files if DATA_FILE.fullmatch(path.name)]):
+        has = f"only {listed(str(path.relative_to(folder)) for path in files)}" if files else "no files"
+        raise ConfigError(f"{source.shown} has {has}, and none in JSON, CSV, Parquet or Arrow. Give a file or a glob.")
+    base = glob.escape(str(folder))
+    with explained(source):
+        by_name = DataFilesDict.from_patterns(get_data_patterns(base), base)
+    known = set(data)
+    splits = {str(name): sorted(known.intersection(map(Path, paths))) for name, paths in by_name.items()}
+    splits = {name: paths for name, paths in splits.items() if paths}
+    splits = splits or {_DEFAULT_SPLIT: data}
+    chosen = splits[_named_split(source, ":".join(source.parts), splits)]
+    of_splits = {path for paths in splits.values() for path in paths}
+    if left_out := [str(path.relative_to(folder)) for path in files if path not in of_splits]:
+        _log.warning(
+            "These files of %s are not read: %s. They are in no split, or are no data files. To read one, give it too.",
+            source.shown,
+            join_first(10, left_out),
+        )
+    if len(splits) > 1 and not source.parts:
+        _log.warning("%s has the splits %s. Only %s is read.", source.shown, ", ".join(splits), _DEFAULT_SPLIT)
+    return chosen
+
+
+def choose_split(source: Source, path: str, commit: str | None) -> tuple[Any, list[str]]:
+    """The builder of the config that `source` names, and the paths or URLs of its split's files."""
+    module = datasets.load.dataset_module_factory(path, revision=commit)
+    offered = module.builder_configs_parameters
+    configs = {one.name: one for one in offered.builder_configs or ()}
+    default = offered.default_config_name or (next(iter(configs)) if len(configs) == 1 else None)
+    first, second, *_ = *source.parts, "", ""
+    config, split = (first, second) if second or first in configs else (default, first)
+    if (config := config or default) not in configs:
+        problem = f"has no config {first!r}" if first else "has several configs"
+        example = f"{source.location}:{next(iter(configs), 'CONFIG')}:{_DEFAULT_SPLIT}"
+        raise ConfigError(f"{source.location} {problem}. Name one of {join_first(50, [*configs])}, as in {example}.")
+    builder = datasets.load_dataset_builder(path, config, revision=commit)
+    splits = {str(name): [*map(str, files)] for name, files in builder.config.data_files.items()}
+    return builder, splits[_named_split(source, split, splits, config if len(configs) > 1 else None, configs)]
+
+
+@contextlib.contextmanager
+def explained(source: Source) -> Iterator[None]:
+    """`datasets` neither counts the download nor draws bars in this block, and its errors become Shoal's."""
+    counts, draws = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS, datasets.is_progress_bar_enabled()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    datasets.disable_progress_bars()
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:  # `datasets`, the Hub's client and its HTTP library share no narrower base.
+        if "scripts are no longer supported" in str(error):
+            raise ConfigError(
+                f"{source.shown} is loaded by a script of its own, which Shoal never runs. "
+                "Use a copy of it in Parquet or JSON, or the URL of its files."
+            ) from error
+        raise ConfigError(f"The files of {source.shown} cannot be listed. The cause: {cause_of(error)}") from error
+    finally:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts
+        if draws:
+            datasets.enable_progress_bars()
+
+
+def _named_split(
+    source: Source, name: str, splits: Collection[str], config: str | None = None, configs: Collection[str] = ()
+) -> str:
+    if (name := name or _DEFAULT_SPLIT) in splits:
+        return name
+    where = ":".join(filter(None, [source.location, config]))
+    others = f" Its configs are {join_first(50, [*configs])}." if config else ""
+    raise ConfigError(
+        f"{where} has no split {name!r}. Name one of {', '.join(splits)}, as in {where}:{next(iter(splits))}.{others}"
+    )
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """Leaves out what is hidden, what only describes the data, and the directories of runs."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [one for one in folders if not one.startswith(".") and not is_run(Path(parent, one))]
+        if "state.json" in names and "dataset_info.json" in names:  # `save_to_disk` wrote it, and `map` adds files.
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                names = [one["filename"] for one in json.loads(Path(parent, "state.json").read_bytes())["_data_files"]]
+        yield from (Path(parent, name) for name in names if not name.startswith((".", *_ABOUT_DATA)))
