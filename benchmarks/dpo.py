@@ -40,7 +40,10 @@ def experiment(setup: Setup) -> Experiment:
     trl = [setup.peer_python, "-m", "benchmarks.sides.trl_dpo", *common]
     sides = [
         Side(SHOAL, partial(_measure_shoal, shoal)),
-        *(Side(name, partial(_measure_trl, trl + flags)) for name, flags in TRL_SETTINGS.items()),
+        *(
+            Side(name, partial(_measure_trl, trl + flags), once="--precompute" not in flags)
+            for name, flags in TRL_SETTINGS.items()
+        ),
     ]
     names = [side.name for side in sides]
     comparisons = [

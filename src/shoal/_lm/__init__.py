@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         without_dropout,
     )
     from shoal._lm.cpu_linear import streaming_weights
+    from shoal._lm.cpu_matmul import speed_up_matmul
     from shoal._lm.decoding import Decoder, Decoders
     from shoal._lm.loss import TargetLoss
     from shoal._lm.packing import PackedRows, pack

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from shoal._base import this_process
+from shoal._lm import speed_up_matmul
 from shoal._step import make_offload_buffer
 from shoal.errors import UsageError
 from shoal.queue import connect
@@ -105,6 +106,7 @@ class _SamplingStage:
     ) -> None:
         """Any model but the one `in_training` is loaded when it is first needed, and passed through `on_load`."""
         self._config, self._store, self._has_teacher = settings.config, store, settings.load_teacher is not None
+        speed_up_matmul()
         self._player = EpisodePlayer(settings)
         self._load_seconds = 0.0
 

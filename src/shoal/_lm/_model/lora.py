@@ -70,7 +70,8 @@ def add_lora(model: Any, rank: int, alpha: float, scope: Scope, dropout: float) 
     )
     # peft would import bitsandbytes wherever it is installed, which costs each worker seconds. A quantized model has
     # imported it already.
-    checks = dict.fromkeys(["is_bnb_available", "is_bnb_4bit_available"], lambda: bool(sys.modules.get("bitsandbytes")))
+    is_imported = bool(sys.modules.get("bitsandbytes"))
+    checks: dict[str, Any] = dict.fromkeys(["is_bnb_available", "is_bnb_4bit_available"], lambda: is_imported)
     with mock.patch.multiple("peft.tuners.lora.model", create=True, **checks):
         adapted = get_peft_model(model, config, autocast_adapter_dtype=True)
     for parameter in whole:

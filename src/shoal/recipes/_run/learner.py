@@ -7,6 +7,7 @@ import torch
 
 from shoal import train
 from shoal._base import has_bfloat16
+from shoal._lm import speed_up_matmul
 from shoal._step import learning_rate
 from shoal.errors import ClusterError, UsageError
 from shoal.recipes._run.job import Job, evaluated_in
@@ -36,6 +37,7 @@ class Learner:
 
     def __init__(self, job: Job, *, temperature: float = 1.0, dropout: bool = True, reference: bool = False) -> None:
         check_device(job)
+        speed_up_matmul()
         kind = WholeModel if job.config.engine is None else ShardedModel
         self._job, self._trained = job, kind(job, temperature, dropout)
         self._swarm = None if job.peer is None else SwarmHook(job.peer, self._trained)
