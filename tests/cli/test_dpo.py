@@ -5,6 +5,7 @@ import itertools
 import os
 import shlex
 import signal
+import sys
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from transformers import AutoTokenizer
 from shoal import recipes
 from shoal._base import fault_points
 from shoal.recipes._dpo.recipe import DPO
+from shoal.recipes._run.reference import Reference
 from tests.cli import reference
 from tests.cli.conftest import metrics, write_rows
 from tests.support import events, first_time, read_lines, status
@@ -93,7 +95,7 @@ def test_the_loss_is_the_papers_also_for_pairs_that_come_after_an_extension(
         pytest.approx(0, abs=1e-5),
         1,
     )
-    assert [event["message"].split()[1] for event in events(run, "reference")] == ["8", "11"]
+    assert [event["message"].split()[3] for event in events(run, "reference")] == ["8", "11"]
     torch.testing.assert_close(reference.load(run / "model").state_dict(), policy.state_dict(), rtol=0, atol=1e-3)
 
 
@@ -138,6 +140,21 @@ def test_a_kill_while_the_first_weights_are_back_in_the_model(model, tmp_path, e
         run = recipes.run_recipe(recipe, **given, out=tmp_path / "run", steps=steps, workers=2)
     assert events(run.path, "worker_lost")
     assert metrics(run.path, "loss") == pytest.approx(metrics(calm.path, "loss"), abs=1e-4)
+
+
+def test_scoring_gives_way_to_steps_when_its_time_is_up(model, tmp_path):
+    def train(job):
+        sys.modules[Reference.__module__]._SECONDS_AT_ONCE = 0
+        DPO.train(job)
+
+    recipe = recipes.Recipe("dpo", DPO.loss, config=DPO.config, train=train, setup=DPO.setup)
+    given = {"model": model, "data": make_pairs(range(40)), "batch_size": 2, "lr": LR, "steps": 24}
+    given |= {"device": "cpu", "progress": False, "deterministic": True, "eval_data": make_pairs(range(50, 70))}
+    at_once = recipes.dpo(**given, out=tmp_path / "at-once")
+    run = recipes.run_recipe(recipe, **given, out=tmp_path / "run", workers=2)
+    assert len(events(run.path, "reference")) == 3
+    for name in ("loss", "eval_loss"):
+        assert metrics(run.path, name) == metrics(at_once.path, name)
 
 
 @pytest.mark.gpu

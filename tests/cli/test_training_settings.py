@@ -63,6 +63,11 @@ def test_only_the_named_layers_and_modules_are_trained(sft, held_out, tmp_path, 
     assert loss_of(PeftModel.from_pretrained(reference.load(base), export / "adapter"), rows) == loss
 
 
+def test_the_same_targets_in_another_spelling_resume(sft):
+    sft("--lora", 2, "--lora-target", "v_proj,q_proj", "--steps", 1)
+    assert "finished" in sft("--lora", 2, "--lora-target", "q_proj", "--lora-target", "v_proj", "--steps", 1).out
+
+
 def test_loras_dropout_is_on_in_training(sft, tmp_path):
     for rate in (0, 0.5):
         sft("--lora", 4, "--lr", 1e-2, "--lora-dropout", rate, "--out", tmp_path / str(rate))
@@ -84,6 +89,7 @@ def test_loras_dropout_is_on_in_training(sft, tmp_path):
         ("--lora 2 --lora-target lm_head", "give --train-module"),
         ("--lora 2 --train-module head", "--train-module head matches nothing"),
         ("--lora 2 --train-module layers", "leaves no layer for an adapter"),
+        ("--lora 2 --lora-target all-linear,lm_head", "stands alone"),
         ("--train-module lm_head", "--train-module needs --lora"),
         ("--quantize nf4", "Add --lora 16"),
         ("--quantize nf4 --lora 2 --engine fsdp", "needs the whole model"),
@@ -180,15 +186,17 @@ def test_another_chat_template_is_trained_and_exported(sft, shoal, model, data, 
     text = "{% for m in messages %}\n{{ m.role }}:\n{{ m.content }}{{ eos_token if m.role == 'assistant' }}{% endfor %}"
     text += "{{ 'assistant:\\n' if add_generation_prompt }}"
     (file := tmp_path / "mine.jinja").write_text(text.replace("\n", "\r\n"), "utf-16")
-    sft("--chat-template", file, "--eval-data", data, "--steps", 1)
+    sft("--chat-template", file, "--eval-data", data, "--steps", 1, "--lora", 2)
     file.unlink()
     shoal("export", tmp_path / "run", "--to", tmp_path / "again")
     for export in (tmp_path / "run/model", tmp_path / "again"):
         assert AutoTokenizer.from_pretrained(export).chat_template == text
     loss = loss_of(reference.load(model), reference.encode(tmp_path / "again", data))
     assert metrics(tmp_path / "run", "initial_eval_loss") == pytest.approx([loss], abs=1e-5)
+    measured = json.loads(shoal("eval", "--model", tmp_path / "run/model/adapter", "--data", data, "--json").out)
+    assert [measured["loss"]] == pytest.approx(metrics(tmp_path / "run", "eval_loss"), abs=1e-4)
     assert "user:" in shoal("data", data, "--model", model, "--chat-template", tmp_path / "again").out
-    assert "--data was" in sft("--steps", 2, expect=2).err
+    assert "--data was" in sft("--steps", 2, "--lora", 2, expect=2).err
 
     for broken, message in {
         "{% for": "cannot render",

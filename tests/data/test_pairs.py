@@ -3,6 +3,7 @@
 import pytest
 
 from shoal._data import DataOptions, inspect
+from shoal._data.parsing.pairs import _plain_pair
 from shoal.errors import DataError
 from tests.cli.conftest import write_rows
 from tests.data.tokenizers import family_tokenizer
@@ -73,6 +74,14 @@ def test_plain_texts_that_hold_their_prompt(pairs):
     start = "Human: Q\n\nAssistant:"
     (chosen, rejected), _ = pairs({"chosen": f"{start} yes", "rejected": f"{start} yet no"})
     assert chosen.startswith(f"<s>{start}[ yes") and rejected.startswith(f"<s>{start}[ yet no")
+
+
+def test_answers_that_begin_alike_do_not_make_another_prompt():
+    def prompt(question, opening):
+        sides = (f"Human: {question}\n\nAssistant: {opening}{word}" for word in ("yes", "no"))
+        return _plain_pair(*sides, DataOptions()).prompt
+
+    assert prompt("Q", "I think ") == prompt("Q", "") != prompt("R", "")
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,10 @@ def test_a_folder_gives_files_of_any_kind_and_names_what_it_leaves_out(caplog):
     Path("d[1]/b.parquet").write_bytes(parquet("b"))
     for name in ("notes.txt", "_SUCCESS", ".hidden.jsonl", "run/.lock", "run/status.json", "run/metrics.jsonl"):
         write_rows(Path("d[1]", name), rows("no"))
-    assert read("d[1]") == rows("a") + rows("b")
+    for name in ("README.md", "best/.shoal-model.json", "best/config.json"):
+        write_rows(Path("d[1]", name), rows("no"))
+    write_rows(Path("d[1]/LICENSE_questions.jsonl"), rows("l"))
+    assert read("d[1]") == rows("l") + rows("a") + rows("b")
     assert "are not read: notes.txt." in caplog.text
 
 
@@ -104,6 +107,15 @@ def test_a_folders_test_split_is_never_trained_on_unasked(caplog, folder):
     assert "are not read: extra.jsonl" in caplog.text and "has the splits train, test. Only train" in caplog.text
     with pytest.raises(ConfigError, match=r"has no split 'dev'. Name one of train, test"):
         read(f"{folder}:dev")
+
+
+@pytest.mark.parametrize(
+    "names", ["Train Test", "trainset testset", "Train test", "myTrainingData MY_EVAL", "TRAIN/a TestSet/a"]
+)
+def test_a_split_is_told_however_it_is_spelled(names):
+    for name, content in zip([*names.split(), "latest"], ["train", "test", "other"], strict=True):
+        write_rows(Path(f"d/{name}.jsonl"), rows(content))
+    assert read("d") == rows("train") and read("d:test") == rows("test")
 
 
 def test_what_save_to_disk_wrote_and_a_clone_of_a_dataset(hub):

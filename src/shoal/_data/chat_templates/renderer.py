@@ -39,7 +39,7 @@ class ChatRenderer:
         self._options, self._variables = options, options.variables
         if unknown := [name for name in self._variables if not template.knows(name)]:
             raise ConfigError(
-                f"The chat template of {tokenizer.name_or_path} has no variable {unknown[0]!r}. "
+                f"The chat template in use has no variable {unknown[0]!r}. "
                 "Check its spelling in --template-variable, or leave it out."
             )
         self._own_end = re.compile(rf"(?:{any_of({template.stop, tokenizer.eos_token} - {None}).pattern})\s*\Z")

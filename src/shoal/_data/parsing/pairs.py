@@ -24,6 +24,7 @@ _ANSWERS = (
     ("messages", "rejected_messages"),
     ("messages", "rejected_response"),
 )
+_THROUGH_ANSWER_LABEL = re.compile(r"(?is).+\b(?:assistant|response|answer) ?:")
 _NO_PROMPT = "the two answers have no prompt. Name its column with --prompt-column."
 
 
@@ -119,7 +120,9 @@ def _plain_pair(chosen: str, rejected: str, options: DataOptions) -> Pair:
     words = re.match(r"(?s).*\S(?=\s)|[^\s]*$", commonprefix([chosen, rejected]))  # noqa: RUF071
     if not (prompt := words[0] if words else ""):
         raise RowError(_NO_PROMPT)
-    return Pair(masked(prompt) + chosen[len(prompt) :], masked(prompt) + rejected[len(prompt) :], prompt.strip())
+    # Words with which both answers begin are not compared, but they do not make it another prompt.
+    asked = labelled[0] if (labelled := _THROUGH_ANSWER_LABEL.match(prompt)) else prompt
+    return Pair(masked(prompt) + chosen[len(prompt) :], masked(prompt) + rejected[len(prompt) :], asked.strip())
 
 
 def _tie(options: DataOptions) -> Exception:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shoal._base import join_first
-from shoal._data.sources.source import DATA_FILE, Source, is_run
+from shoal._data.sources.source import DATA_FILE, Source, is_output
 from shoal.errors import ConfigError
 
 
@@ -40,7 +40,7 @@ def _matches(pattern: str) -> list[Path]:
     paths = {path for path in map(Path, glob.glob(pattern, recursive=True)) if not path.is_dir()}  # noqa: PTH207
     plain = re.sub(r"\[([*?[])]", r"\1", pattern)  # which undoes `glob.escape`
     folder = next(parent for parent in Path(plain).parents if parent.is_dir())
-    runs = {one for one in {one for path in paths for one in path.parents} - {folder, *folder.parents} if is_run(one)}
+    runs = set(filter(is_output, {one for path in paths for one in path.parents} - {folder, *folder.parents}))
     if files := sorted(path for path in paths if runs.isdisjoint(path.parents)):
         return files
     names = sorted(path.name + "/" * path.is_dir() for path in folder.glob("[!.]*"))

@@ -5,19 +5,20 @@ import glob
 import json
 import logging
 import os
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import datasets
-from datasets.data_files import DataFilesDict, get_data_patterns
+from datasets.data_files import DEFAULT_PATTERNS_ALL, SPLIT_KEYWORDS, DataFilesDict, get_data_patterns
 
 from shoal._base import cause_of, join_first, listed
-from shoal._data.sources.source import DATA_FILE, Source, is_run
+from shoal._data.sources.source import DATA_FILE, Source, is_output
 from shoal.errors import ConfigError
 
 _DEFAULT_SPLIT = "train"
-_ABOUT_DATA = ("README", "LICENSE", "_SUCCESS", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+_ABOUT_DATA = re.compile(r"(README|LICENSE)(\.md|\.txt)?|_SUCCESS|dataset_(infos?|dict)\.json|\..*")
 
 _log = logging.getLogger("shoal")
 
@@ -33,11 +34,16 @@ def files_in_folder(source: Source, folder: Path) -> list[Path]:
         raise ConfigError(f"{source.shown} has {has}, and none in JSON, CSV, Parquet or Arrow. Give a file or a glob.")
     base = glob.escape(str(folder))
     with explained(source):
-        by_name = DataFilesDict.from_patterns(get_data_patterns(base), base)
+        by_name = DataFilesDict.from_patterns(patterns := get_data_patterns(base), base)
     known = set(data)
     splits = {str(name): sorted(known.intersection(map(Path, paths))) for name, paths in by_name.items()}
     splits = {name: paths for name, paths in splits.items() if paths}
-    splits = splits or {_DEFAULT_SPLIT: data}
+    if patterns == DEFAULT_PATTERNS_ALL:
+        splits = {}
+    if _DEFAULT_SPLIT not in splits:
+        splits = _loosely_named(data, folder) | splits
+        if splits.keys() <= {_DEFAULT_SPLIT}:
+            splits = {_DEFAULT_SPLIT: data}
     chosen = splits[_named_split(source, ":".join(source.parts), splits)]
     of_splits = {path for paths in splits.values() for path in paths}
     if left_out := [str(path.relative_to(folder)) for path in files if path not in of_splits]:
@@ -98,16 +104,30 @@ def _named_split(
         return name
     where = ":".join(filter(None, [source.location, config]))
     others = f" Its configs are {join_first(50, [*configs])}." if config else ""
+    if source.kind == "folder":
+        others += " To read files whatever their names, give them, or a glob."
     raise ConfigError(
         f"{where} has no split {name!r}. Name one of {', '.join(splits)}, as in {where}:{next(iter(splits))}.{others}"
     )
 
 
+def _loosely_named(files: list[Path], folder: Path) -> dict[str, list[Path]]:
+    """The splits of names such as `Test.csv`, `testset.csv` or `TestData/`, in which `datasets` finds none."""
+    split_of = {word: str(split) for split, words in SPLIT_KEYWORDS.items() for word in words}
+    splits: dict[str, list[Path]] = {}
+    for path in files:
+        words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", str(path.relative_to(folder)))
+        stems = (re.sub("(data)?(sets?)?$", "", word.lower()) for word in words)
+        if split := next(filter(None, map(split_of.get, stems)), None):
+            splits.setdefault(split, []).append(path)
+    return splits
+
+
 def _walk(folder: Path) -> Iterator[Path]:
-    """Leaves out what is hidden, what only describes the data, and the directories of runs."""
+    """Leaves out what is hidden, what only describes the data, runs and exports."""
     for parent, folders, names in os.walk(folder):
-        folders[:] = [one for one in folders if not one.startswith(".") and not is_run(Path(parent, one))]
+        folders[:] = [one for one in folders if not one.startswith(".") and not is_output(Path(parent, one))]
         if "state.json" in names and "dataset_info.json" in names:  # `save_to_disk` wrote it, and `map` adds files.
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
                 names = [one["filename"] for one in json.loads(Path(parent, "state.json").read_bytes())["_data_files"]]
-        yield from (Path(parent, name) for name in names if not name.startswith((".", *_ABOUT_DATA)))
+        yield from (Path(parent, name) for name in names if not _ABOUT_DATA.fullmatch(name))

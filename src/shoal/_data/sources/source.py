@@ -10,7 +10,7 @@ from typing import Literal
 
 import xxhash
 
-from shoal._base import absolute, expand
+from shoal._base import EXPORT_RECORD, absolute, expand
 from shoal.errors import ConfigError
 
 DATA_FILE = re.compile(r".+\.(jsonl?|ndjson|csv|tsv|parquet|pq|arrow)(\.gz)?", re.IGNORECASE)
@@ -110,9 +110,10 @@ def shown_source(text: str) -> str:
     return re.sub(r"(?<=://)[^/]*@(?=[^/]*/)", f"{_HIDDEN}@", base, count=1) + (f"?{_HIDDEN}" if query else "")
 
 
-def is_run(folder: Path) -> bool:
-    """A run's directory may lie among its data, and what it writes must not become data at a resume."""
-    return (folder / ".lock").exists() and any((folder / name).exists() for name in ("status.json", "sweep.json"))
+def is_output(folder: Path) -> bool:
+    """A run's directory or an export may lie among the data, and must not become data at a resume."""
+    is_run = (folder / ".lock").exists() and any((folder / name).exists() for name in ("status.json", "sweep.json"))
+    return is_run or (folder / EXPORT_RECORD).exists()
 
 
 def _exists(path: str) -> bool:

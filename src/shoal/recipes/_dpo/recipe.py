@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def dpo_loss(
     logprobs: "list[Tensor]", rows: "list[_run.ScoredRow]", *, beta: float
 ) -> "tuple[Tensor, int, dict[str, Tensor]]":
-    """Summed over pairs. Each pair's chosen row comes just before its rejected one."""
+    """Summed over pairs. Each pair's chosen row comes just before its rejected one. softplus(-x) is -log sigmoid(x)."""
     import torch  # `shoal --help` imports this module
 
     current = torch.stack([values.sum() for values in logprobs])
@@ -27,7 +27,7 @@ def dpo_loss(
         "reward_margin": (chosen - rejected).sum(),
         "reward_accuracy": (chosen > rejected).sum(),
     }
-    return -torch.nn.functional.logsigmoid(chosen - rejected).sum(), len(chosen), sums
+    return torch.nn.functional.softplus(rejected - chosen).sum(), len(chosen), sums
 
 
 def train(job: _run.Job) -> None:

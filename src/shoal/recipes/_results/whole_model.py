@@ -3,11 +3,12 @@
 import contextlib
 import json
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from shoal._base import cause_of, expand
+from shoal._base import EXPORT_RECORD, cause_of, expand
 from shoal.errors import ConfigError
 from shoal.recipes._results.config import ExportConfig
 from shoal.recipes._results.stored_run import is_run, open_run
@@ -57,10 +58,17 @@ def _merge(adapter: Path, to: Path) -> None:
         raise ConfigError(f"The adapter_config.json of {adapter} cannot be read: {cause_of(error)}") from error
     # An export names a local base by a path from itself, or from the working directory.
     base = str(adapter / base) if base.startswith(".") and (adapter / base).is_dir() else base
+    if base.startswith(".") and not Path(base).is_dir():
+        raise ConfigError(
+            f"The base of the adapter {adapter}, {base}, is not there. Run this in the folder where it was exported, "
+            f"or give the base's path as base_model_name_or_path in {adapter / 'adapter_config.json'}."
+        )
     source = describe_model(base, revision, setting := f"The base of the adapter {adapter},")
     fetch_weights(base, source, setting)
     try:
-        model = PeftModel.from_pretrained(read_model(str(source.folder), torch.float32), adapter).merge_and_unload()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*tie")  # Ties are settled below.
+            model = PeftModel.from_pretrained(read_model(str(source.folder), torch.float32), adapter).merge_and_unload()
     except (RuntimeError, ValueError, OSError) as error:
         raise ConfigError(f"The adapter {adapter} does not fit its base, {base}: {cause_of(error)}") from error
     # An adapter may have trained one of the two, and not the other.
@@ -68,5 +76,8 @@ def _merge(adapter: Path, to: Path) -> None:
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
     with no_progress_bars():
         model.save_pretrained(to)
-    has_tokenizer = (adapter / "tokenizer_config.json").is_file()
-    load_tokenizer(*((str(adapter), None) if has_tokenizer else (base, source.revision))).save_pretrained(to)
+    # The tokenizer has the chat template that was trained. Inside an export, it lies beside the adapter's folder.
+    real = adapter.resolve()
+    folders = [real, real.parent] if real.name == "adapter" and (real.parent / EXPORT_RECORD).exists() else [real]
+    own = next((str(one) for one in folders if (one / "tokenizer_config.json").is_file()), None)
+    load_tokenizer(*((own, None) if own else (base, source.revision))).save_pretrained(to)

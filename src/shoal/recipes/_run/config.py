@@ -13,6 +13,7 @@ from shoal.recipes._rows_in_memory import as_recorded
 Changeable = Literal["reward", "env", "tool", "dtype", "warmup-steps"]
 """What a checkpoint does not depend on, so that a resume can change it if it is told to."""
 _Droppable = Literal["context-reasoning", "reasoning", "call-text", "tools", "weights", "rows", "ties"]
+_ALL_LINEAR = "all-linear"  # peft's name for the default targets
 _OF_LORA = ("lora_alpha", "lora_target", "lora_dropout", "train_module")
 LATER_SETTINGS: dict[str, Any] = {
     **{"final_lr": 0.0, "optimizer": "adamw", "adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8},
@@ -195,6 +196,11 @@ class TrainConfig(_Swarm, _Recovery, ComputeSettings, _Optimization, _Outputs, D
             raise ConfigError(f"{flag(name)} needs --eval-data: give held-out rows, or a share such as 0.05.")
         for name in () if self.lora else self._given(*_OF_LORA):
             raise ConfigError(f"{flag(name)} needs --lora, which gives the rank.")
+        if _ALL_LINEAR in self.names_in("lora_target"):
+            raise ConfigError(
+                f"--lora-target {_ALL_LINEAR} stands alone, for every layer that can take an adapter. "
+                "To train another module too, such as lm_head, give --train-module."
+            )
         for name in () if "adamw" in self.optimizer else self._given("adam_beta1", "adam_beta2", "adam_epsilon"):
             raise ConfigError(f"{flag(name)} is for AdamW, and --optimizer is {self.optimizer}. Leave one out.")
         if self.final_lr and self.schedule == "constant":
@@ -209,8 +215,13 @@ class TrainConfig(_Swarm, _Recovery, ComputeSettings, _Optimization, _Outputs, D
         built_in = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("shoal."))
         own = [field.name for field in fields(self) if field.name not in vars(built_in)["__dataclass_fields__"]]
         names = ("batch_size", "seed", "shuffle", "lr", "schedule", "weight_decay", "max_grad_norm", "lora")
-        recorded = self.recorded()
+        recorded = self.recorded() | {name: self.names_in(name) for name in ("lora_target", "train_module")}
         return {name: recorded.get(name) for name in (*names, "lora_alpha", *LATER_SETTINGS, *own)}
+
+    def names_in(self, setting: str) -> list[str]:
+        """The modules that a setting names. An entry may list several with commas, as other tools have them."""
+        names = sorted({name.strip() for entry in getattr(self, setting) for name in entry.split(",")})
+        return [] if (setting, names) == ("lora_target", [_ALL_LINEAR]) else names
 
     def recorded(self) -> dict[str, Any]:
         """The settings that have a value, as `config.toml` records them."""

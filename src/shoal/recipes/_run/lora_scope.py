@@ -14,12 +14,8 @@ _log = logging.getLogger("shoal")
 
 
 def named_scope(config: TrainConfig) -> Scope:
-    """An entry may list several names with commas, as other tools have them."""
-    targets, modules = (
-        tuple(sorted({name.strip() for entry in entries for name in entry.split(",")}))
-        for entries in (config.lora_target, config.train_module)
-    )
-    return Scope(targets=() if "all-linear" in targets else targets, modules=modules)
+    targets, modules = (tuple(config.names_in(setting)) for setting in ("lora_target", "train_module"))
+    return Scope(targets=targets, modules=modules)
 
 
 def choose_scope(job: Job, tokenizer: Any, *, trains_head: bool) -> Scope:

@@ -23,6 +23,7 @@ from shoal.recipes._run.trained_model import AtStart
 from shoal.train import LoopHook, SampleOrder, StepBoundary
 
 _STEPS_AHEAD = 500  # Each time costs a read of the first weights. A driver that is lost costs up to this many scores.
+_SECONDS_AT_ONCE = 120.0  # No step is taken meanwhile, so a stop, a notice and a new worker wait this long.
 _BATCHES_AT_ONCE = 8  # A lost worker costs up to this many.
 _STATE = "reference"
 
@@ -107,18 +108,17 @@ class Reference(LoopHook):
         order = SampleOrder(len(self.rows), job.config.batch_size, job.seed, shuffle=job.config.shuffle)
         work = [(self.rows, self.rows.unscored(map(order.samples, range(first, end))))]
         if (held_out := self.held_out) is not None:
-            order = SampleOrder(len(held_out), job.config.batch_size, 0, shuffle=False)
-            work.append((held_out, held_out.unscored(map(order.samples, range(order.steps_per_epoch)))))
+            in_turn = SampleOrder(len(held_out), job.config.batch_size, 0, shuffle=False)
+            work.insert(0, (held_out, held_out.unscored(map(in_turn.samples, range(in_turn.steps_per_epoch)))))
         if count := sum(len(batch) for _, batches in work for batch in batches):
             started = time.perf_counter()
-            boundary.tell("reference", f"Scoring {counted(count, 'row')} with the model that the run began with.")
+            boundary.tell("reference", f"Scoring up to {counted(count, 'row')} with the model that the run began with.")
             boundary.await_state()
             boundary.before_changing_weights()
             is_untrained = boundary.index == 0 and job.peer is None
             with contextlib.nullcontext() if is_untrained else self._at_start():
-                for rows, batches in work:
-                    for start in range(0, len(batches), _BATCHES_AT_ONCE):
-                        self._score(boundary, rows, batches[start : start + _BATCHES_AT_ONCE])
+                if not self._score_for_a_while(boundary, work):
+                    end = next((n for n in range(first, end) if self.rows.unscored([order.samples(n)])), end)
             self.seconds += time.perf_counter() - started
         self._scored_until = end
 
@@ -139,6 +139,16 @@ class Reference(LoopHook):
         if len(set(boundary.gather(xxhash.xxh3_128_hexdigest(repr(state).encode()), str))) > 1:
             for theirs in boundary.gather(state):
                 self.load_state_dict(theirs)
+
+    def _score_for_a_while(self, boundary: StepBoundary, work: list[tuple[ScoredRows, list[list[int]]]]) -> bool:
+        """Returns whether the time sufficed. The held-out rows and the next step's are always scored."""
+        deadline = time.perf_counter() + _SECONDS_AT_ONCE
+        for rows, batches in work:
+            for start in range(0, len(batches), _BATCHES_AT_ONCE):
+                if start and rows is not self.held_out and any(boundary.gather(time.perf_counter() > deadline, bool)):
+                    return False
+                self._score(boundary, rows, batches[start : start + _BATCHES_AT_ONCE])
+        return True
 
     def _score(self, boundary: StepBoundary, rows: ScoredRows, batches: list[list[int]]) -> None:
         self._found = found = dict[tuple[int, int], float]()
