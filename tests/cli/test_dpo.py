@@ -5,7 +5,7 @@ import itertools
 import os
 import shlex
 import signal
-import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +14,6 @@ from transformers import AutoTokenizer
 from shoal import recipes
 from shoal._base import fault_points
 from shoal.recipes._dpo.recipe import DPO
-from shoal.recipes._run.reference import Reference
 from tests.cli import reference
 from tests.cli.conftest import metrics, write_rows
 from tests.support import events, first_time, read_lines, status
@@ -144,7 +143,7 @@ def test_a_kill_while_the_first_weights_are_back_in_the_model(model, tmp_path, e
 
 def test_scoring_gives_way_to_steps_when_its_time_is_up(model, tmp_path):
     def train(job):
-        sys.modules[Reference.__module__]._SECONDS_AT_ONCE = 0
+        mock.patch("shoal.recipes._run.reference._SECONDS_AT_ONCE", 0).start()
         DPO.train(job)
 
     recipe = recipes.Recipe("dpo", DPO.loss, config=DPO.config, train=train, setup=DPO.setup)
