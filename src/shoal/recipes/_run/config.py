@@ -196,7 +196,7 @@ class TrainConfig(_Swarm, _Recovery, ComputeSettings, _Optimization, _Outputs, D
             raise ConfigError(f"{flag(name)} needs --eval-data: give held-out rows, or a share such as 0.05.")
         for name in () if self.lora else self._given(*_OF_LORA):
             raise ConfigError(f"{flag(name)} needs --lora, which gives the rank.")
-        if _ALL_LINEAR in self.names_in("lora_target"):
+        if _ALL_LINEAR in names_in(self, "lora_target"):
             raise ConfigError(
                 f"--lora-target {_ALL_LINEAR} stands alone, for every layer that can take an adapter. "
                 "To train another module too, such as lm_head, give --train-module."
@@ -215,13 +215,8 @@ class TrainConfig(_Swarm, _Recovery, ComputeSettings, _Optimization, _Outputs, D
         built_in = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("shoal."))
         own = [field.name for field in fields(self) if field.name not in vars(built_in)["__dataclass_fields__"]]
         names = ("batch_size", "seed", "shuffle", "lr", "schedule", "weight_decay", "max_grad_norm", "lora")
-        recorded = self.recorded() | {name: self.names_in(name) for name in ("lora_target", "train_module")}
+        recorded = self.recorded() | {name: names_in(self, name) for name in ("lora_target", "train_module")}
         return {name: recorded.get(name) for name in (*names, "lora_alpha", *LATER_SETTINGS, *own)}
-
-    def names_in(self, setting: str) -> list[str]:
-        """The modules that a setting names. An entry may list several with commas, as other tools have them."""
-        names = sorted({name.strip() for entry in getattr(self, setting) for name in entry.split(",")})
-        return [] if (setting, names) == ("lora_target", [_ALL_LINEAR]) else names
 
     def recorded(self) -> dict[str, Any]:
         """The settings that have a value, as `config.toml` records them."""
@@ -258,6 +253,12 @@ class TrainConfig(_Swarm, _Recovery, ComputeSettings, _Optimization, _Outputs, D
                 f"--engine {self.engine} needs a multiple of {unit} workers, and --workers is {self.workers}. "
                 f"Use --workers {least + -least % unit}."
             )
+
+
+def names_in(config: TrainConfig, setting: str) -> list[str]:
+    """The modules that a setting names. An entry may list several with commas, as other tools have them."""
+    names = sorted({name.strip() for entry in getattr(config, setting) for name in entry.split(",")})
+    return [] if (setting, names) == ("lora_target", [_ALL_LINEAR]) else names
 
 
 # What other tools call these settings.

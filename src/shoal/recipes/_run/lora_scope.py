@@ -7,14 +7,14 @@ import msgspec
 
 from shoal._data import TokenizedRows
 from shoal._lm import Scope
-from shoal.recipes._run.config import TrainConfig
+from shoal.recipes._run.config import TrainConfig, names_in
 from shoal.recipes._run.job import Job
 
 _log = logging.getLogger("shoal")
 
 
 def named_scope(config: TrainConfig) -> Scope:
-    targets, modules = (tuple(config.names_in(setting)) for setting in ("lora_target", "train_module"))
+    targets, modules = (tuple(names_in(config, setting)) for setting in ("lora_target", "train_module"))
     return Scope(targets=targets, modules=modules)
 
 
