@@ -15,7 +15,7 @@ install: .venv/.dev
 test: lint bytecode
 	$(BIN)/pytest -n $(JOBS) -m 'not slow' $(ARGS)
 
-test-all: lint bytecode
+test-all: lint bytecode .venv-bench/.peers
 	$(BIN)/pytest -n $(JOBS) $(ARGS)
 
 # It installs nothing, for a GPU machine with an environment of its own: .venv if that is there, else PYTHON's.

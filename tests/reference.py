@@ -25,7 +25,11 @@ _SECTION = re.compile(r"^(Args|Attributes|Raises|Returns):\n((?: {4}.*\n?)+)", r
 def make():
     """Returns the page, and the public names that have no text."""
     undocumented.clear()
-    parts, homes, pinned = [_OPENING, " · ".join(f"[shoal.{name}](#shoal{name})" for name in PACKAGES)], {}, public()
+    parts, homes, pinned = (
+        [_OPENING, " · ".join(f"[shoal.{name}](#shoal{name.replace('.', '')})" for name in PACKAGES)],
+        {},
+        public(),
+    )
     for package in PACKAGES:
         module = importlib.import_module(f"shoal.{package}")
         parts += [f"## shoal.{package}", _markdown(module.__doc__)]
@@ -35,7 +39,7 @@ def make():
             if homes.setdefault(id(value), package) != package:
                 elsewhere.append(f"`{name}` from `shoal.{homes[id(value)]}`")
                 continue
-            members = {key.split(".")[2] for key in pinned if key.startswith(f"{package}.{name}.")}
+            members = {key.rpartition(".")[2] for key in pinned if key.startswith(f"{package}.{name}.")}
             parts += _entry(module, name, value, members)
         if elsewhere:
             parts.append(textwrap.fill(f"This package also has {', '.join(elsewhere)}.", 120))
@@ -48,8 +52,9 @@ def _entry(module, name, value, members):
     if not (inspect.isclass(value) or type(value).__module__.startswith("shoal")):
         return [f"### {name}", _required(name, _constants().get(name))]
     kind = value if inspect.isclass(value) else type(value)
+    constructor = kind.__init__ if "__new__" in vars(kind) and not issubclass(kind, tuple) else kind
     text = _markdown(_required(name, vars(kind).get("__doc__"), kind))
-    parts = [f"### {name}", _signature(name, kind) if "__init__" in members and kind is value else "", text]
+    parts = [f"### {name}", _signature(name, constructor) if "__init__" in members and kind is value else "", text]
     if issubclass(kind, BaseException):
         parts.append(f"It is a {' and a '.join(f'`{base.__name__}`' for base in kind.__bases__)}.")
     lines = []

@@ -50,13 +50,14 @@ ELSEWHERE = {
     ("vllm", "sh"): (1, "grpo/test_vllm.py"),
 }
 HERE = {
-    **{("README", "sh"): 3, ("benchmarks", "sh"): 1, ("data", "sh"): 1, ("grpo", "sh"): 1, ("migrating", "diff"): 2},
+    **{("README", "sh"): 3, ("benchmarks", "sh"): 1, ("data", "sh"): 1, ("grpo", "sh"): 1, ("migrating", "diff"): 3},
     **{("clusters", "sh"): 3, ("clusters", "python"): 1, ("clusters", "yaml"): 1, ("swarm", "console"): 1},
     **{("trainer", "python"): 2, ("tuning", "toml"): 1, ("resuming", "sh"): 1, ("resuming", "python"): 1},
-    **{("elastic-loop", "python"): 2, ("guarantees", "python"): 1, ("own-recipe", "python"): 2, ("gpus", "sh"): 1},
-    **{("command", "sh"): 1, ("run-directory", "python"): 1},
+    **{("elastic-loop", "python"): 3, ("guarantees", "python"): 1, ("own-recipe", "python"): 2, ("gpus", "sh"): 1},
+    **{("command", "sh"): 1, ("run-directory", "python"): 1, ("frameworks", "python"): 2},
 }
 EXAMPLES = {"calculator.py", "demo.py", "digits.py", "gsm8k.toml", "noisy_labels.py", "sweep.toml", "three_stages.py"}
+EXAMPLES |= {"image_classifier.py"}
 
 
 def fenced(page):
@@ -164,7 +165,13 @@ def test_the_demo_learns_through_its_kill():
 def test_the_porting_guides_imports():
     for block in blocks("migrating", "diff"):
         exec("\n".join(line[1:] for line in block.splitlines() if line.startswith("+")), names := {})
-        assert names["TorchTrainer"] is train.TorchTrainer
+        assert "tq" in names or names["TorchTrainer"] is train.TorchTrainer
+
+
+@pytest.mark.parametrize("script", blocks("frameworks", "python"), ids=["transformers", "lightning"])
+def test_the_frameworks_page(script):
+    exec(script, names := {"__name__": "__main__"})
+    assert 0 < names["result"].metrics["loss"] < 4 and not events(names["result"].path, "worker_failed")
 
 
 def test_the_trainers_page():
@@ -176,9 +183,11 @@ def test_the_trainers_page():
 
 
 def test_the_elastic_loops_page(capsys):
-    script, source = blocks("elastic-loop", "python")
+    script, real, source = blocks("elastic-loop", "python")
     exec(script, {})
     assert eval(capsys.readouterr().out)["loss"] < 0.5 and torch.load("final.pt").keys() == {"weight", "bias"}
+    exec(real, names := {})
+    assert names["loop"].steps_done < len(names["loop"]) and names["accuracy"] > 0.9
     exec(source, names := {})
     assert names["losses"][-1] < 0.01
 

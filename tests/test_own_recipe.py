@@ -17,7 +17,7 @@ from shoal._lm import Scope
 from shoal._runs import Fact
 from shoal.errors import ConfigError, ShoalError, UsageError
 from shoal.recipes import GRPOSetup, Job, Learner, Recipe, Row, cross_entropy, run_recipe
-from shoal.recipes._run.loss_metrics import MeteredLoss
+from shoal.recipes._run.loss_metrics import with_checks
 from shoal.recipes._run.swarm import Member
 from shoal.train import BatchSource, Callback
 from tests.cli import reference
@@ -220,7 +220,7 @@ def test_a_run_with_a_bad_loss_fails_at_once_and_says_why(train, tmp_path, loss,
 )
 def test_a_wrong_result_is_explained(result, words):
     with pytest.raises(UsageError, match=words):
-        MeteredLoss(lambda logprobs, rows: result(logprobs[0]))([torch.ones(3, requires_grad=True)], [])
+        with_checks(lambda logprobs, rows: result(logprobs[0]))([torch.ones(3, requires_grad=True)], [])
 
 
 @pytest.mark.parametrize(

@@ -44,10 +44,10 @@ def test_it_finds_the_model_that_the_best_settings_give_alone(sweep, sft, shoal,
     assert f"costs {recorded['lost_target_tokens']:,} of" in alone.err and recorded["truncated"] > 0
     assert_same_weights(best, tmp_path / "run", 1e-4)
     rows = json.loads(shoal("status", "out", "--json").out)["trials"]
-    assert rows[2]["eval_loss"] == pytest.approx(metrics(tmp_path / "run", "eval_loss")[-1], abs=1e-4)
-    assert shoal("status", "out").out.splitlines()[1].split()[:4] == [rows[2]["trial_id"], "finished", "0.01", "64"]
+    assert rows[1]["eval_loss"] == pytest.approx(metrics(tmp_path / "run", "eval_loss")[-1], abs=1e-4)
+    assert shoal("status", "out").out.splitlines()[1].split()[:4] == [rows[1]["trial_id"], "finished", "0.01", "64"]
 
-    record = tmp_path / "out" / "trials" / rows[2]["trial_id"] / "trial.json"  # as if killed just before this
+    record = tmp_path / "out" / "trials" / rows[1]["trial_id"] / "trial.json"  # as if killed just before this
     record.write_text(record.read_text().replace('"finished"', '"running"'))
     assert sweep(lines).out.endswith(done.out[done.out.index("The best") :])
     assert len(events(tmp_path / "out", "trial_started")) == 5 and len(events(best, "run_started")) == 1

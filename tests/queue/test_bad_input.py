@@ -53,7 +53,7 @@ def test_a_put_larger_than_the_capacity_is_refused_at_once(start):
 def test_unsupported_values_are_refused_by_their_fields_name(client):
     cycle = []
     cycle.append(cycle)
-    objects = [object(), {1, 2}, torch.ones(2), cycle, {(1, 2): 3}, {2**70: 1}, np.float32(1)]
+    objects = [object(), range(2), torch.ones(2, 2).to_sparse(), cycle, {(1, 2): 3}, {2**70: 1}, np.zeros(1, "i,i")]
     tensors = [torch.ones(1, 2).to_sparse(), torch.ones(1, device="meta"), torch.tensor(1), np.ones(1, np.longdouble)]
     tensors.append(torch.ones([1] * 65))
     for value in [*([one] for one in objects), *tensors, "text", 3]:
@@ -63,7 +63,7 @@ def test_unsupported_values_are_refused_by_their_fields_name(client):
         with refused(client, DataError, "field|TensorDict"):
             client.put(data, "p")
     with refused(client, DataError, "tag 'a'"):
-        client.put(rows([0]), "p", tags={"a": [1]})
+        client.put(rows([0]), "p", tags={"a": [object()]})
 
 
 def test_a_field_keeps_its_kind_within_a_partition(client):

@@ -270,3 +270,14 @@ def test_a_dataset_inside_another_loses_no_row_and_a_hidden_one_warns(dataset, c
     assert counts(client) == (40, 0, 0)
     batches = list(loader_of(Hiding()))
     assert numbers(batches) == ALL and "hidden from its loader" in batches[0]["log"]
+
+
+def test_accelerates_look_ahead_acknowledges_the_batch_in_hand_and_no_other(dataset, client):
+    from accelerate.data_loader import prepare_data_loader
+
+    for step, batch in enumerate(prepare_data_loader(loader_of(dataset, num_workers=0), dispatch_batches=False), 1):
+        assert counts(client) == (36 - 4 * step, 4, 4 * step) and batch["n"][0] == 4 * step - 4
+        if step == 2:
+            break
+    wait_for(lambda: counts(client) == (32, 0, 8), "the batch that was read ahead to come back")
+    assert numbers(prepare_data_loader(loader_of(dataset), dispatch_batches=False)) == ALL[8:]

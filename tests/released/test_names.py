@@ -19,6 +19,7 @@ from shoal.cli._flags import build_parser
 
 PINNED = Path(__file__).with_name("public.txt")
 PACKAGES = ("cluster", "engine", "errors", "queue", "recipes", "rewards", "rollouts", "swarm", "train", "tune")
+PACKAGES += ("train.huggingface", "train.lightning")
 _PROTOCOLS = ("__enter__", "__aenter__", "__iter__", "__len__", "__getitem__", "__add__")
 # Users get these, and never construct them.
 _GIVEN = re.compile(
@@ -42,6 +43,8 @@ def _describe(name, value):
     if inspect.isfunction(value):
         return {name: _parameters(value)}
     kind = value if inspect.isclass(value) else type(value)
+    if name.count(".") == 2:  # Its other members are a framework's hooks.
+        return {name: []} | ({f"{name}.__init__": _parameters(kind.__init__)} if "__init__" in vars(kind) else {})
     found = {name: [base.__name__ for base in kind.__mro__[1:-2] if issubclass(kind, Exception)]}
     if dataclasses.is_dataclass(kind):
         found |= {f"{name}.{field.name}": [] for field in dataclasses.fields(kind) if field.name[0] != "_"}
@@ -87,7 +90,7 @@ def is_compatible(old, new):
         return words[: next((at for at, word in enumerate(words) if word.startswith(("*", "--"))), None)]
 
     optional = all("=" in word or word.startswith(("*", "--")) for word in set(new) - set(old))
-    return set(old) <= set(new) and optional and in_order(new)[: len(in_order(old))] == in_order(old)
+    return set(old) - {"*"} <= set(new) and optional and in_order(new)[: len(in_order(old))] == in_order(old)
 
 
 def breaks(old, new):

@@ -115,7 +115,7 @@ def test_a_loops_own_checkpoints_do_not_displace_those_reported(tmp_path):
             report_epoch(step.index, name=str(step.index), score=-abs(step.index - 2))
 
     result = toy.trainer(tmp_path, 1, function=function, run={"checkpoint_config": CheckpointConfig(1, "score")}).fit()
-    assert names(result) == ["4", "2"] and files_of(result.checkpoint) == {"epoch-0": "4"}
+    assert names(result) == ["2"] and files_of(result.checkpoint) == {"epoch-0": "4"}
     assert (tmp_path / "run" / "checkpoints" / "step-00000005").exists()
 
 
@@ -332,7 +332,7 @@ def test_files_that_come_very_late_join_the_checkpoint(tmp_path):
     assert files_of(toy.trainer(tmp_path, 2, function=function).fit().checkpoint) == {"epoch-0": "1", "epoch-1": "1"}
 
 
-@pytest.mark.parametrize(("order", "kept"), [("max", ["5", "3", "1"]), ("min", ["5", "4", "0"])])
+@pytest.mark.parametrize(("order", "kept"), [("max", ["3", "1"]), ("min", ["4", "0"])])
 def test_the_best_and_the_latest_are_kept(tmp_path, order, kept):
     def function():
         for epoch, score in enumerate([1, 9, math.nan, 7, 2, 5]):
@@ -341,7 +341,7 @@ def test_the_best_and_the_latest_are_kept(tmp_path, order, kept):
     config = CheckpointConfig(2, "score", order)
     result = toy.trainer(tmp_path, 1, function=function, run={"checkpoint_config": config}).fit()
     assert names(result) == names(Result.from_path(result.path)) == kept
-    assert Path(result.checkpoint.path).name == "5"
+    assert Path(result.checkpoint.path).name == "5" and len(list(tmp_path.glob("run/checkpoints/*"))) == 3
 
 
 @contextlib.contextmanager

@@ -316,7 +316,7 @@ def test_hooks_see_each_step_and_may_leave_steps_out():
         def computed(self, turn):
             calls.append(("computed", turn.index))
 
-        def evaluated(self, turn):
+        def evaluated(self, turn, evaluation):
             calls.append(("evaluated", turn.index))
 
     _, loop = local_loop(steps=3, eval_dataset=toy.build()[3], hooks=[Skipper()])

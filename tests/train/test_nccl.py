@@ -62,7 +62,7 @@ def play_nccl():
             shutdown(group)
 
     dist.ProcessGroup.allreduce, dist.ProcessGroup.shutdown = connecting, shutting_down
-    _group.ProcessGroup.__init__ = lambda *arguments, nccl: make(*arguments, nccl=True)
+    _group.ProcessGroup.__init__ = lambda *arguments, **options: make(*arguments, **options | {"nccl": True})
     _nccl.group_options = lambda timeout: {"backend": "gloo"}
     _nccl.nccl_backend = lambda group, device: backends[group]
     return backends

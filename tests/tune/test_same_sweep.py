@@ -69,7 +69,7 @@ def test_the_best_checkpoint_of_a_trial_is_kept_by_a_nested_score(tuner):
             save({"eval": {"loss": loss}}, loss)
 
     (result,) = tuner(trial, run={"checkpoint_config": tune.CheckpointConfig(1, "eval/loss", "min")}).fit()
-    assert [saved(checkpoint) for checkpoint, _ in result.best_checkpoints] == ["9", "1"]
+    assert [saved(checkpoint) for checkpoint, _ in result.best_checkpoints] == ["1"] and saved(result.checkpoint) == "9"
 
 
 def test_a_trial_whose_last_checkpoint_is_not_saved_fails(tuner, monkeypatch):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from shoal import tune
 from shoal.errors import ConfigError
+from shoal.tune._search.computed import changes_between, copy_containers, with_changes, with_computed
 from shoal.tune._search.optuna_study import Study
 from shoal.tune._search.space import Space
 from shoal.tune._search.stored_space import decode, encode
@@ -30,7 +31,7 @@ def test_grids_are_crossed_and_then_sampled_again():
     }
     found = configs(tree, 12)
     points = [(one["a"], one["in"][0]["b"]) for one in found]
-    assert points == list(itertools.product([0, 1], "xyz")) * 2 and type(points[0][0]) is int
+    assert points == [(a, b) for b in "xyz" for a in (0, 1)] * 2 and type(points[0][0]) is int
     assert len({one["in"][1] for one in found}) == 12 and found[0]["in"][1][1] == 7
 
 
@@ -52,7 +53,7 @@ def test_a_choice_may_hold_ranges():
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
 trees = st.recursive(
-    leaves | st.just(tune.randint(0, 9)),
+    leaves | st.sampled_from([tune.randint(0, 9), tune.qrandint(0, 9, 3), tune.quniform(0, 9, 3), tune.randn()]),
     lambda inner: (
         st.lists(inner, max_size=3)
         | st.tuples(inner, inner)
@@ -71,17 +72,39 @@ def test_a_stored_space_gives_the_same_configs(tree):
     assert repr(configs(decode(json.loads(stored), unpickle=True), 3)) == repr(configs({"x": tree}, 3))
 
 
+def test_sample_from_reads_the_other_values_in_any_order():
+    tree = {
+        "area": tune.sample_from(lambda config: config["box"]["width"] * config.height),
+        "box": {"width": tune.sample_from(lambda spec: spec.config.height + 1)},
+        "height": tune.grid_search([3]),
+        "sizes": [0, tune.sample_from(lambda: np.int64(7))],
+        "drawn": tune.sample_from(lambda config: tune.randint(config["area"], config["area"] + 1)),
+    }
+    found = with_computed(*configs(tree, 1), 0, 0)
+    assert repr(found) == repr({"area": 12, "box": {"width": 4}, "height": 3, "sizes": [0, 7], "drawn": 12})
+    circle = {"a": tune.sample_from(lambda config: config["b"]), "b": tune.sample_from(lambda config: config["a"])}
+    with pytest.raises(ConfigError, match="of a, b read each other's values"):
+        with_computed(circle, 0, 0)
+
+
+@settings(max_examples=40)
+@given(trees, trees)
+def test_the_changes_between_two_configs_make_one_of_the_other(first, second):
+    (old,), (new,) = configs({"x": first}, 1), configs({"x": second}, 1)
+    assert with_changes(old, changes_between(old, new)) == new
+    assert changes_between(old, copy_containers(old)) == []
+
+
 def test_tpe_beats_random_search_and_keeps_to_the_grid():
     space = Space({"x": tune.uniform(-10, 10), "lr": tune.loguniform(1e-6, 1), "side": tune.grid_search([0, 1])})
 
-    def losses(search_alg, restore_at=None):
-        config, past = tune.TuneConfig("loss", "min", search_alg=search_alg), []
-        search = Study(space, config, 0)
+    def losses(startup, restore_at=None):
+        search, past = Study(space, "loss", "min", startup=startup, seed=0, begun=0), []
         for number in range(60):
             if number == restore_at:
-                search = Study(space, config, number)
+                search = Study(space, "loss", "min", startup=startup, seed=0, begun=number)
                 for earlier, (draws, rows) in enumerate(past):
-                    search.recall(earlier, draws, rows)
+                    search.recall(earlier, draws)
                     search.ended(earlier, "finished", rows)
             found = space.config(draws := search.propose(number))
             assert found["side"] == number % 2
@@ -90,7 +113,7 @@ def test_tpe_beats_random_search_and_keeps_to_the_grid():
             search.ended(number, "finished", rows)
         return [math.inf if math.isnan(rows[0]["loss"]) else rows[0]["loss"] for _, rows in past]
 
-    blind, informed, restored = losses("random"), losses("tpe"), losses("tpe", restore_at=39)
+    blind, informed, restored = losses(60), losses(10), losses(10, restore_at=39)
     assert informed[:10] == blind[:10] and informed[:39] == restored[:39]
     assert max(statistics.median(one[40:]) for one in (informed, restored)) < statistics.median(blind[40:]) / 3
 
@@ -106,6 +129,17 @@ def test_tpe_beats_random_search_and_keeps_to_the_grid():
         (lambda: tune.loguniform(0, 1), "above 0"),
         (lambda: tune.randint(3, 3), "is empty"),
         (lambda: tune.randint(0.5, 3), "two whole numbers"),
+        (lambda: tune.qrandint(1, 3, 4), "no multiple of 4"),
+        (lambda: tune.lograndint(0, 3), "lower bound of lograndint"),
+        (lambda: tune.sample_from(3), "takes a function"),
+        (lambda: tune.with_parameters(lambda config: 0, data=1), "unexpected keyword argument 'data'"),
+        (lambda: tune.RunConfig(stop={"eval": {"loss": 1}}), "numbers by name"),
+        (lambda: tune.CombinedStopper(print), "instances of shoal.tune.Stopper"),
+        (lambda: tune.ASHAScheduler(grace_period=5, max_t=4), "below the grace_period"),
+        (lambda: tune.TuneConfig(scheduler=tune.MedianStoppingRule()), "Give a metric and a mode"),
+        (lambda: tune.PopulationBasedTraining(), "would change nothing"),
+        (lambda: tune.PopulationBasedTraining(hyperparam_mutations={"lr": 0.1}), "has 0.1 for 'lr'"),
+        (lambda: tune.PopulationBasedTraining(hyperparam_mutations={"lr": tune.grid_search([1])}), "Give a list"),
         (lambda: Space({"a": tune.choice([tune.grid_search([1])])}), "inside another's values"),
         (lambda: Space((loop := {}).setdefault("a", loop)), "holds itself"),
         (lambda: tune.TuneConfig(mode="lowest"), "mode must be one of"),

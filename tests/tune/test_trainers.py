@@ -15,7 +15,7 @@ from shoal.train import Checkpoint, FailureConfig, Result, get_checkpoint, get_c
 from shoal.tune._trials import processes
 from tests.support import ROOT, events, first_time, fitting, read_lines, status, wait_for
 from tests.train import toy
-from tests.tune.trials import column, save, saved, train
+from tests.tune.trials import column, reported, save, saved, train
 
 GRID = tune.grid_search
 on_both = pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_the_default_cluster_runs_a_trainer_with_more_workers_than_cpus(tuner):
     if count > 9:
         pytest.skip("this machine has too many CPUs to outnumber cheaply")
     grid = tuner(lambda: train(lambda: report({"size": get_context().get_world_size()}), count), num_samples=2).fit()
-    assert [result.metrics for result in grid] == [{"size": count}] * 2
+    assert [reported(result.metrics) for result in grid] == [{"size": count}] * 2
 
 
 def test_what_can_never_fit_is_refused_with_the_reason(tuner, cluster):
@@ -98,8 +98,8 @@ def test_what_can_never_fit_is_refused_with_the_reason(tuner, cluster):
 
     grid = tuner(trial, {"workers": GRID([1, 3]), "each": GRID([None, {"licence": 1}])}, cluster(cpus=2)).fit()
     assert [result.state for result in grid] == ["finished", "failed", "failed", "failed"]
-    assert "needs 3 workers with 1 CPU each, and the whole cluster has room for 2" in grid.errors[0].error_message
-    assert "the most on one is 0 licence" in grid.errors[1].error_message
+    assert "needs 3 workers with 1 CPU each, and the whole cluster has room for 2" in grid.errors[1].error_message
+    assert "the most on one is 0 licence" in grid.errors[0].error_message
     with pytest.raises(ClusterError, match=r"needs 8 CPU\. No node has that much.*with_resources"):
         tuner(tune.with_resources(trial, {"CPU": 8}), {"workers": 1}, cluster(cpus=2), "other").fit()
 
@@ -171,7 +171,9 @@ def test_a_replay_leaves_one_row_for_each_step(tuner, cluster, tmp_path, monkeyp
     run = {"failure_config": FailureConfig(heartbeat_timeout_s=3)}
     (result,) = tuner(trial, cluster=cluster(cpus=1), run=run).fit()
     assert column(result, "step") == list(range(20))
-    assert result.metrics_dataframe.equals(Result.from_path(f"{result.path}/run").metrics_dataframe)
+    assert [*map(reported, result.history)] == Result.from_path(f"{result.path}/run").history
+    assert column(result, "training_iteration") == list(range(1, 21))
+    assert column(result, "time_this_iter_s")[0] > 0.01  # The first step includes the trainer's start.
     assert result.checkpoint.path.endswith("step-00000020")
     assert len(events(tmp_path / "sweep", "trial_lost")) == (victim != "workers")
 
@@ -210,7 +212,7 @@ def test_a_sweep_waits_for_a_lost_node_and_says_so(world, tuner, tmp_path):
         assert "2 workers with 1 CPU each" in waiting["message"]
         (tmp_path / "lost").touch()
         world.add(cpus=2)
-        assert [result.metrics for result in fit.result(120)] == [{"resumed": True}] * 2
+        assert [reported(result.metrics) for result in fit.result(120)] == [{"resumed": True}] * 2
 
 
 def test_the_manuals_script_finds_a_good_rate(tmp_path, monkeypatch):
@@ -226,7 +228,7 @@ def test_a_trial_cannot_resume_the_run_of_another(tuner, tmp_path):
         train(lambda config: report(config), 1, config, run={"name": "train", "storage_path": tmp_path})
 
     first, second = tuner(trial, {"lr": GRID([1, 2])}, max_concurrent_trials=1).fit()
-    assert first.metrics == {"lr": 1} and second.metrics == {} and "get_trial_id() in it" in second.error.error_message
+    assert first.metrics["lr"] == 1 and second.metrics == {} and "get_trial_id() in it" in second.error.error_message
     (_, again) = tune.Tuner.restore(tmp_path / "sweep", trial, resume_errored=True).fit()
     assert again.state == "failed"
 

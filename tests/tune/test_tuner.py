@@ -19,7 +19,7 @@ from shoal.cluster._cpus import usable_cpus
 from shoal.errors import ConfigError, RunDirectoryError
 from shoal.train import CheckpointConfig, FailureConfig, Result
 from tests.support import ROOT, events, first_time, fitting, is_alive, read_lines, wait_for
-from tests.tune.trials import column, save, saved
+from tests.tune.trials import column, reported, save, saved
 
 GRID = tune.grid_search
 
@@ -28,23 +28,25 @@ def test_results_and_the_best(tuner, tmp_path):
     def trial(config):
         for step in range(3):
             save({"step": step, "eval": {"loss": config["loss"][step]}}, step)
-        return {"done": True}
+        return {"tested": True}
 
     losses = [[3, 2, 1.5], [0.1, 5, 4], [1, 0, math.nan], [0, 0, -math.inf]]
     run = {"checkpoint_config": CheckpointConfig(1)}
     fitted = tuner(trial, {"loss": GRID(losses), "kind": dict}, metric="eval/loss", mode="min", run=run).fit()
     for grid in (fitted, tune.ResultGrid.from_path(tmp_path / "sweep")):
-        assert len(grid) == 4 and not grid.errors and grid[0].metrics == {"done": True}
+        assert len(grid) == 4 and not grid.errors and reported(grid[0].metrics) == {"tested": True}
         assert grid.get_best_result() is grid[0] and grid.get_best_result(mode="max") is grid[1]
         assert grid.get_best_result(scope="all") is grid[2]
         assert saved(grid[0].checkpoint) == "2" and len(grid[0].best_checkpoints) == 1
         table = grid.get_dataframe()
         assert table["eval/loss"].tolist()[:2] == [1.5, 4] and table["training_iteration"].tolist() == [4] * 4
         assert table["config/loss"][0] == losses[0]
+        assert grid[0].metrics_dataframe["eval/loss"].tolist()[:3] == losses[0]
         with pytest.raises(ConfigError, match=r"'accuracy'.*that were: 'done', 'eval/loss', 'step'"):
             grid.get_best_result("accuracy")
     assert fitted[0].config["kind"] is dict and grid[0].config["kind"] == "<class 'dict'>"
     assert Result.from_path(grid[0].path).checkpoint == grid[0].checkpoint
+    assert tune.Result.from_path(grid[1].path).config == grid[1].config
     with pytest.raises(ConfigError, match="No trial has a finite number"):
         tune.ResultGrid(grid[2:], "", "eval/loss", "min").get_best_result()
 
@@ -111,7 +113,7 @@ def test_the_time_budget_or_a_stop_ends_trials_that_a_restore_resumes(tuner, clu
     (result,) = sweep.fit()
     assert result.state == "stopped" and result.error is None and (tmp_path / "unwound").exists()
     (result,) = tuner(trial, cluster=cluster(cpus=1)).fit()
-    assert result.state == "finished" and result.metrics == {"from": "half way"}
+    assert result.state == "finished" and reported(result.metrics) == {"from": "half way"}
 
 
 @pytest.mark.parametrize("how", ["drain_node", "remove_node"])
@@ -207,6 +209,9 @@ def test_the_same_name_extends_a_sweep_and_refuses_another(tuner, tmp_path):
     assert not more.errors and len(more) == 2 and more[0].config == first[0].config != more[1].config
     with pytest.raises(ConfigError, match=r"opt/lr was loguniform\(0.0001, 1.0\), and is now 0.1\n.*seed was 0"):
         tuner(trial, space | {"opt": {"lr": 0.1}}, seed=1).fit()
+    assert len(tune.Tuner.restore(tmp_path / "sweep", trial, param_space=space).fit()) == 2
+    with pytest.raises(ConfigError, match="shape was"):
+        tune.Tuner.restore(tmp_path / "sweep", trial, param_space=space | {"shape": (3, 3)}).fit()
     plan = tmp_path / "sweep" / "sweep.json"
     plan.write_text(json.dumps({"format": 2}))
     with pytest.raises(RunDirectoryError, match=r"has format 2.*Upgrade"):
@@ -276,7 +281,7 @@ def test_a_history_stays_until_there_is_another(tuner, tmp_path):
 
     tuner(trial).fit()
     (result,) = tune.Tuner.restore(tmp_path / "sweep", trial, resume_errored=True).fit()
-    assert result.metrics == {"score": 1}
+    assert reported(result.metrics) == {"score": 1}
 
 
 def test_a_pruning_is_stored_before_the_trial_has_ended(tuner, tmp_path):

@@ -32,3 +32,9 @@ def saved(checkpoint, default=None):
 
 def column(result, name):
     return result.metrics_dataframe[name].tolist()
+
+
+def reported(metrics):
+    """A row without the fields that a sweep adds."""
+    added = ("training_iteration", "time_this_iter_s", "time_total_s", "done", "trial_id")
+    return {name: value for name, value in metrics.items() if name not in added}

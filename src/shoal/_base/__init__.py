@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from shoal._base.gpu_dtypes import has_bfloat16
     from shoal._base.hub import HubCommit, cached_side_files, cause_of
     from shoal._base.json_lines import JsonLines
+    from shoal._base.lightning_bases import lightning_packages, submodule, with_lightning_base
     from shoal._base.locks import is_locked, release_lock, take_lock, try_lock
     from shoal._base.memory_saver import MEMORY_SAVER_MISSING, get_tms_env_vars, worker_variables
     from shoal._base.model_side_files import copy_side_files, side_files
@@ -62,10 +63,11 @@ if TYPE_CHECKING:
     )
     from shoal._base.process_context import this_process
     from shoal._base.process_limits import allow_many_open, available_memory, total_memory
-    from shoal._base.process_tree import kill_tree
+    from shoal._base.process_tree import follow_parent, kill_tree
     from shoal._base.reasoning_tags import REASONING_TAGS, THINK, ReasoningTags
     from shoal._base.silence_clock import SilenceClock
     from shoal._base.stopping import StopSwitch, catch_sigterm, deferred_signals
     from shoal._base.stored_json import MAX_DEPTH, check_format, decode_json, decode_versioned, is_too_deep
+    from shoal._base.unsupported import refuses, refusing_names, stand_in_for
 else:
     __getattr__ = lazy_exports(__name__)

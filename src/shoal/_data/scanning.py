@@ -1,10 +1,8 @@
 """One pass over data files. Their rows are read in order here, and are encoded in batches on all the cores."""
 
 import contextlib
-import ctypes
 import multiprocessing
 import os
-import signal
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -16,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 import xxhash
 
+from shoal._base import follow_parent
 from shoal._data.parsing import NoRowsError, RowSchema
 from shoal._data.readers import RawRow
 from shoal._data.summary import FileCount, Summary
@@ -26,7 +25,6 @@ from shoal.errors import DataError
 _BATCH_SIZE, _BATCH_ROWS = 1 << 18, 1024
 _BATCHES_BEFORE_FORKING = 4
 _MOST_PROCESSES = 16  # One process reads the files, and cannot feed more.
-_PR_SET_PDEATHSIG = 1
 
 Paths = Path | Sequence[Path]
 Arrays = dict[str, Any]
@@ -140,14 +138,7 @@ _childs_encoder: list[Encoder] = []
 
 
 def _start_child(encoder: Encoder, parent: int) -> None:
-    """A child ends with its parent, and leaves it to the parent to act on Ctrl-C and on a closed terminal."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
-    signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    follow_parent(parent)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The tokenizer's threads did not survive the fork.
     _childs_encoder[:] = [encoder]
 

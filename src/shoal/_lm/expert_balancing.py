@@ -89,12 +89,12 @@ class Balancing:
 class BalancedLoss:
     """Adds the balancing loss to a loop's loss function. Evaluation leaves it out."""
 
-    def __init__(self, loss_fn: Callable[[nn.Module, Any], tuple[Tensor, float]], balancing: Balancing) -> None:
+    def __init__(self, loss_fn: Callable[[nn.Module, Any], tuple[Any, ...]], balancing: Balancing) -> None:
         self._loss_fn, self._balancing = loss_fn, balancing
 
-    def __call__(self, model: nn.Module, batch: Any) -> tuple[Tensor, float]:
-        loss, weight = self._loss_fn(model, batch)
-        return loss + self._balancing.loss() if torch.is_grad_enabled() else loss, weight
+    def __call__(self, model: nn.Module, batch: Any) -> tuple[Any, ...]:
+        loss, *rest = self._loss_fn(model, batch)
+        return loss + self._balancing.loss() if torch.is_grad_enabled() else loss, *rest
 
     def survey(self, measure_step: Callable[[Callable[[], Tensor], int], Tensor]) -> None:
         """The loop calls this before each step, as it does for any `StepwideLoss`."""

@@ -14,7 +14,7 @@ from shoal._lm.expert_balancing import BalancedLoss, Balancing
 from shoal._lm.packing import PackedRows, pack, unpack
 from shoal._lm.source import balancing_coefficient
 
-LossFn = Callable[[nn.Module, Any], tuple[Tensor, float]]
+LossFn = Callable[[nn.Module, Any], tuple[Any, ...]]
 
 
 class TargetLoss:

@@ -10,10 +10,11 @@ from shoal._base import lazy_exports
 if TYPE_CHECKING:
     from shoal._runs.buckets import open_bucket, url_of
     from shoal._runs.checkpoint import Checkpoint, CheckpointConfig
+    from shoal._runs.checkpoint_manifest import MANIFEST
     from shoal._runs.checkpoint_staging import StagedFiles, StagingFolder, SummingWriter
     from shoal._runs.checkpoint_store import CheckpointStore, PublishedCheckpoint, find_checkpoints
     from shoal._runs.config_facts import facts_of_config, is_installed
-    from shoal._runs.events import Callback, EventLog
+    from shoal._runs.events import Callback, EventLog, RunContext, overrides
     from shoal._runs.file_transfer import FileClient, FileServer, FileServerAddress, Inputs, remove_unheld
     from shoal._runs.heartbeat import Heartbeat, silent_since
     from shoal._runs.metrics import ITERATION, flattened, last_value, never_reported, value_of

@@ -2,22 +2,26 @@
 
 import contextlib
 import filecmp
+import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from shoal._base import check_count, files_in, listed, replacing, sum_file
+from shoal._base import check_count, files_in, listed, refuses, replacing, sum_file, write_atomically
 from shoal._runs.buckets import in_parallel, is_safe_name, open_bucket, url_of
 from shoal._runs.checkpoint_manifest import MANIFEST, PLACEHOLDER, UNFINISHED, parse_listing
 from shoal.errors import CheckpointError, ConfigError, StorageError
 
 _MARK = "user.shoal.xxh3"
+_METADATA = ".metadata.json"  # as in Ray's checkpoints
+_BY_REPORT = "Give report() a checkpoint when you want one."
 
 
+@refuses(filesystem="Give an fsspec URL as the path.")
 @dataclass(frozen=True)
 class Checkpoint:
     """A folder of files.
@@ -65,6 +69,25 @@ class Checkpoint:
                 _copy(Path(downloaded), target)
         return str(target) if path is None else os.fspath(path)
 
+    def get_metadata(self) -> dict[str, Any]:
+        """What `set_metadata` stored, or an empty dict."""
+        with self.as_directory() as folder:
+            path = Path(folder, _METADATA)
+            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+
+    def set_metadata(self, metadata: Mapping[str, Any]) -> None:
+        """Store JSON-like values in the checkpoint's folder. Do it before `report`."""
+        if url_of(self.path) is not None or Path(self.path, MANIFEST).exists():
+            raise CheckpointError(
+                f"{self.path} is a run's checkpoint, which cannot change. Call set_metadata before report(), or on a "
+                "copy from to_directory()."
+            )
+        write_atomically(Path(self.path, _METADATA), json.dumps(dict(metadata)).encode())
+
+    def update_metadata(self, metadata: Mapping[str, Any]) -> None:
+        """As `set_metadata`, but keys that `metadata` lacks stay."""
+        self.set_metadata({**self.get_metadata(), **metadata})
+
     def _local(self) -> str | None:
         if url_of(self.path) is None:
             self._check()
@@ -95,6 +118,7 @@ class Checkpoint:
             raise CheckpointError(f"{self.path} is not a folder. A checkpoint is a folder that holds your files.")
 
 
+@refuses(checkpoint_frequency=(0, _BY_REPORT), checkpoint_at_end=(False, _BY_REPORT))
 @dataclass(frozen=True)
 class CheckpointConfig:
     """Which checkpoints stay on disk. The latest always does.

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from shoal._base import finish_interrupted_moves, flush_to_disk, listed, move_into_place, sum_file
 from shoal._runs.checkpoint import CheckpointConfig
 from shoal._runs.checkpoint_manifest import MANIFEST, Manifest, encode_manifest, read_manifest
@@ -179,6 +181,13 @@ class CheckpointStore:
     def ranked(self) -> list[PublishedCheckpoint]:
         """From the worst to the best; without a score, from the oldest to the newest."""
         return sorted(self.stored, key=self._score)
+
+    @property
+    def best_count(self) -> int | msgspec.UnsetType:
+        """How many of them are kept for their score. The latest is kept too, however poor it is."""
+        is_by_score = not (self._config.keep_newest or self._lack_scores(self.stored))
+        count = self._config.num_to_keep if is_by_score and self._config.checkpoint_score_attribute else None
+        return count or msgspec.UNSET
 
     def prune(self) -> None:
         needed = [self.latest(of_loop=True), self.latest(of_loop=False), self.in_use]

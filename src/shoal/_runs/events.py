@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,27 @@ from shoal._runs.checkpoint import Checkpoint
 from shoal._runs.result import Result
 
 _log = logging.getLogger("shoal")
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """The run, as `after_report` and `after_exception` see it.
+
+    Attributes:
+        run_id: Where the run is stored.
+        run_config: The trainer's `RunConfig`.
+        scaling_config: Its `ScalingConfig`.
+        train_loop_config: The function's config.
+    """
+
+    run_id: str
+    run_config: Any
+    scaling_config: Any
+    train_loop_config: Any
+
+    def get_run_config(self) -> Any:
+        """Returns `run_config`."""
+        return self.run_config
 
 
 class Callback:
@@ -37,6 +59,21 @@ class Callback:
 
         `rows` are all the reports that now count, and `kept` are the reported checkpoints with their metrics.
         """
+
+    def after_report(
+        self, run_context: RunContext, metrics: list[dict[str, Any]], checkpoint: Checkpoint | None
+    ) -> None:
+        """Called once every rank has made its n-th report, with their metrics by rank.
+
+        A rank that has returned or been lost without making it has an empty dict.
+        """
+
+    def after_exception(self, run_context: RunContext, worker_exceptions: dict[int, Exception]) -> None:
+        """Called when a worker has raised or died, with a `TrainingFailedError` under that worker's rank."""
+
+
+def overrides(callback: Callback, hook: str) -> bool:
+    return getattr(type(callback), hook, None) is not getattr(Callback, hook, None)
 
 
 class EventLog:

@@ -73,6 +73,8 @@ class Status(msgspec.Struct, kw_only=True):
     error: ErrorStatus | None = None
     checkpoints: list[str] = []
     """Their names, from the worst to the best."""
+    best_count: int | msgspec.UnsetType = msgspec.UNSET
+    """How many of those, from the end, are kept for their score."""
 
 
 def parse_status(location: str, data: bytes) -> Status | None:

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from shoal._step.checksums import checksum_of, measure
     from shoal._step.device import HeapWatch, current_platform
     from shoal._step.loopback import environment_variable, gloo_on_loopback
+    from shoal._step.loss_result import Evaluation, LossResult, Metrics, checked_loss, total_metrics
     from shoal._step.lr_schedule import WarmupDecay, learning_rate, warm_up_again
     from shoal._step.micro_batches import split_by_tokens
     from shoal._step.offload import Transfer, make_offload_buffer, memory_saver
@@ -32,10 +33,10 @@ if TYPE_CHECKING:
         GroupOfOne,
         Stepper,
         StepwideLoss,
-        checked_loss,
     )
     from shoal._step.replicated import ReplicatedStepper
     from shoal._step.replicated_state import ReplicatedState, Scheduler
     from shoal._step.shard_blocks import WEIGHTS, Block, Region, Shard, by_name, flat_range
+    from shoal._step.user_state import UserState
 else:
     __getattr__ = lazy_exports(__name__)

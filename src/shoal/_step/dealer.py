@@ -65,6 +65,10 @@ class Dealer:
         self._wasted_s = min(self._wasted_s + saved * self.unit_s, 4 * _PATIENCE_S)
         return self._with_probe(by_speed, costs) if self.is_by_speed else even
 
+    def forecast(self, costs: Sequence[int]) -> Deal:
+        """The likely deal of a whole step. Unlike `deal` it changes nothing, so workers need not call it alike."""
+        return balance(costs, self.paces if self.is_by_speed else [1.0] * len(self._latest))
+
     def deal_again(self, costs: Sequence[int], indices: Collection[int], without: Collection[int] = ()) -> Deal:
         """Deal what a step still lacks, by the paces of that very step."""
         paces = [None if rank in without else pace for rank, pace in enumerate(self._latest)]

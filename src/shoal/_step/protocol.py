@@ -1,16 +1,16 @@
 """The interface between the training loop and a stepper, which holds the parameters and computes gradients."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
+from shoal._step.loss_result import Evaluation, Metrics
 from shoal._step.micro_batches import balance
-from shoal.errors import UsageError
 
 
 class GroupBroken(Exception):
@@ -58,6 +58,7 @@ class Assignment:
         costs: The size of each micro-batch of the whole step, in samples or tokens.
         begin: Seeds the random draws of the micro-batch with this index.
         load: Loads the micro-batch with this index.
+        expect: Takes the indices that this worker is about to load, in order, so that they can be loaded ahead.
         check: Raises if the run is stopping. A group that has only lost a worker can still use a micro-batch.
         resumes: Whether this worker has had the very same micro-batches before, in a group that broke.
         await_state: Returns once this worker has the loop's state. A newcomer's may still be on its way.
@@ -68,6 +69,7 @@ class Assignment:
     place: DataParallelRanks
     begin: Callable[[int], None]
     load: Callable[[int], Any]
+    expect: Callable[[Sequence[int]], None] = lambda _: None
     check: Callable[[], None] = lambda: None
     resumes: bool = False
     await_state: Callable[[], None] = lambda: None
@@ -84,16 +86,23 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Gradients:
-    """The mean loss, the total weight and the gradient's norm of a whole step. They are the same on every worker."""
+    """The mean loss, the total weight and the gradient's norm of a whole step. They are the same on every worker.
+
+    Attributes:
+        metrics: The totals of the further sums that the loss function has returned.
+        overflowed: The gradient is not finite, and a smaller loss scale may mend that.
+    """
 
     loss: float
     weight: float
     norm: float
+    metrics: Metrics = field(default_factory=dict)
+    overflowed: bool = False
 
     @classmethod
-    def of_sums(cls, loss: float, weight: float, norm: float) -> "Gradients":
+    def of_sums(cls, loss: float, weight: float, norm: float, metrics: Metrics) -> "Gradients":
         """From the step's summed loss, and the norm of that sum's gradient."""
-        return cls(loss / weight, weight, norm / weight) if weight else NO_GRADIENTS
+        return cls(loss / weight, weight, norm / weight, metrics) if weight else cls(math.nan, 0.0, 0.0, metrics)
 
     def average_and_clip(self, gradients: list[Tensor], max_norm: float | None) -> None:
         """Turn the summed loss's gradients into those of the mean loss, in place."""
@@ -105,9 +114,14 @@ class Gradients:
     def usable(self) -> bool:
         return bool(self.weight) and math.isfinite(self.loss) and math.isfinite(self.norm)
 
+    @property
+    def is_faulty(self) -> bool:
+        """Whether a figure is not finite, and the loss scale does not explain it."""
+        return bool(self.weight) and not (self.usable or self.overflowed)
+
 
 NO_GRADIENTS = Gradients(math.nan, 0.0, 0.0)
-"""The result of a step whose weight is 0."""
+"""The result of a step that has no samples."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +129,6 @@ class Contribution:
     """One worker's part in a step.
 
     Attributes:
-        micro_batches: Those whose gradients it has contributed.
         kept: How many of the step's micro-batches the workers had finished in an earlier group.
         pace: How many times as long as the usual worker this one takes.
         by_speed: Whether the deal now goes by the paces.
@@ -123,7 +136,6 @@ class Contribution:
         nan_s: If this worker computed a NaN where others then did not, how long they took for that.
     """
 
-    micro_batches: Collection[int] = ()
     kept: int = 0
     pace: float = 1.0
     by_speed: bool = False
@@ -139,6 +151,9 @@ class Stepper(Protocol):
 
     def place(self, group: Group) -> DataParallelRanks: ...
 
+    def likely_share(self, assignment: Assignment, group: Group) -> list[int]:
+        """The micro-batches that this worker will probably be dealt, of a step that has not begun."""
+
     def compute_gradients(self, assignment: Assignment, group: Group) -> tuple[Gradients, Contribution]:
         """Leave the gradient of the step's mean loss ready to apply. If this raises, nothing has changed."""
 
@@ -151,8 +166,8 @@ class Stepper(Protocol):
     def discard_gradients(self) -> None:
         """Go back to the state before `compute_gradients`."""
 
-    def evaluate(self, assignment: Assignment, group: Group) -> float:
-        """The mean loss of the micro-batches, in evaluation mode."""
+    def evaluate(self, assignment: Assignment, group: Group) -> Evaluation:
+        """Run the loss on the micro-batches, in evaluation mode."""
 
     def offloaded(self) -> AbstractContextManager[None]:
         """Between steps: free what only training needs, for the length of the block."""
@@ -169,18 +184,3 @@ class StepwideLoss(Protocol):
         numbers from `measure()`. Every worker gets the same table, with a row for each micro-batch: its loss, its
         weight, and those numbers.
         """
-
-
-def checked_loss(result: Any) -> tuple[Tensor, float]:
-    """The summed loss and the weight that a user's loss function has returned."""
-    if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], Tensor):
-        loss, weight = result
-        if loss.numel() != 1:
-            raise UsageError(f"loss_fn returned a loss of shape {tuple(loss.shape)}. Return its sum.")
-        if not float(weight) >= 0:
-            raise UsageError(f"loss_fn returned a weight of {float(weight)}. It counts samples or tokens.")
-        return loss, float(weight)
-    raise UsageError(
-        f"loss_fn must return (summed_loss, weight), not a {type(result).__name__}. "
-        "For a mean over a batch of n, return (loss * n, n)."
-    )

@@ -5,13 +5,13 @@ all that they have. One round is enough, unless a worker has been lost, has fall
 """
 
 import contextlib
+import dataclasses
 import functools
-import math
 import statistics
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -20,15 +20,18 @@ from torch import Tensor, nn
 from shoal._base import evaluation_mode
 from shoal._step.dealer import Deal, Dealer
 from shoal._step.gradient_sums import ExactGradientSums
+from shoal._step.loss_result import Evaluation, LossResult, Metrics, checked_loss, total_metrics
+from shoal._step.loss_scaling import LossScaling
 from shoal._step.offload import OffloadBuffer, make_offload_buffer
+from shoal._step.process_groups import gather
 from shoal._step.protocol import (
+    NO_GRADIENTS,
     Assignment,
     Contribution,
     DataParallelRanks,
     Gradients,
     Group,
     StepwideLoss,
-    checked_loss,
 )
 from shoal._step.replicated_state import ReplicatedState
 from shoal._step.step_work import StepWork, Totals
@@ -46,6 +49,8 @@ class ReplicatedStepper:
     ) -> None:
         self.state, self._loss, self._stepwide = state, loss, stepwide
         self._max_grad_norm, self._exact = max_grad_norm, exact
+        self._scaling = LossScaling(state.user_state.scaler)
+        self._pending = NO_GRADIENTS  # the figures of the gradients that wait to be applied
         self._work: StepWork | None = None
         self._work_version = 0  # of the weights that it was computed with
         self._group: Group | None = None  # the one that the dealer knows
@@ -59,6 +64,9 @@ class ReplicatedStepper:
     def place(self, group: Group) -> DataParallelRanks:
         return DataParallelRanks(group.rank, group.size, group.size)
 
+    def likely_share(self, assignment: Assignment, group: Group) -> list[int]:
+        return self._dealer_of(group).forecast(assignment.costs)[group.rank]
+
     def compute_gradients(self, assignment: Assignment, group: Group) -> tuple[Gradients, Contribution]:
         state, started = self.state, time.perf_counter()
         if not (assignment.resumes and self._work_is_current()):
@@ -69,18 +77,25 @@ class ReplicatedStepper:
             assignment.await_state()
             state.buffers.before_step = state.buffers.copies()
             if self._stepwide is not None:
-                self._stepwide.survey(functools.partial(self._measure_step, assignment, group))
+                self._stepwide.survey(
+                    lambda measure, size: self._measure_step(assignment, group, lambda _: measure(), size)
+                )
                 started = time.perf_counter()
-            work = self._work = self._work or StepWork(state, self._forward, assignment.count, exact=self._exact)
+            if (work := self._work) is None:
+                factor = self._scaling.factor(sum(assignment.costs))
+                work = StepWork(state, self._forward, assignment.count, exact=self._exact, loss_factor=factor)
+                self._work = work
             totals = self._first_round(work, assignment, group, deal, time.perf_counter() - started)
             behind_s = max(totals.seconds[group.rank] - statistics.median_low(totals.seconds), 0)
             totals, gradients = self._complete(work, assignment, group, totals)
             nan_s = None
-            if gradients.weight and not gradients.usable and (suspects := _ranks_with_nan(work, group)):
+            if gradients.is_faulty and (suspects := _ranks_with_nan(work, group)):
                 started = time.perf_counter()
                 totals, gradients = self._recompute_without(suspects, work, assignment, group, totals)
                 if gradients.usable and group.rank in suspects:
                     nan_s = time.perf_counter() - started
+            if totals.has_sums:
+                gradients = dataclasses.replace(gradients, metrics=_gather_metrics(work.finished.values(), group))
             state.buffers.load(work.buffers if self._exact else {})
             state.buffers.broadcast(group, totals.owners[0] if self._exact else min(totals.owners.values()))
         except BaseException:
@@ -88,7 +103,6 @@ class ReplicatedStepper:
             raise
         self._pending = gradients
         return gradients, Contribution(
-            micro_batches=set(work.finished),
             kept=assignment.count - len(missing),
             pace=self._dealer.paces[group.rank],
             by_speed=self._dealer.is_by_speed,
@@ -103,12 +117,14 @@ class ReplicatedStepper:
         self._work.clear()  # before the optimizer needs memory
         self._pending.average_and_clip(self._gradients(), self._max_grad_norm)
         self.state.optimizer.step()
+        self._scaling.update(self._pending)
         if self.state.scheduler is not None:
             self.state.scheduler.step()
         self._work, self.state.buffers.before_step = None, {}  # the step's own buffers stay
         self.discard_gradients()
 
     def skip_gradients(self) -> None:
+        self._scaling.update(self._pending)
         self._work = None
         self.discard_gradients()
         if self.state.scheduler is not None:
@@ -117,7 +133,7 @@ class ReplicatedStepper:
                 self.state.scheduler.step()
 
     def discard_gradients(self) -> None:
-        buffers = self.state.buffers
+        buffers, self._pending = self.state.buffers, NO_GRADIENTS
         buffers.load(buffers.before_step)
         buffers.before_step = {}
         for parameter in self.state.parameters:
@@ -125,10 +141,16 @@ class ReplicatedStepper:
         if self._work is not None:
             self._work_version = self.state.version()
 
-    def evaluate(self, assignment: Assignment, group: Group) -> float:
+    def evaluate(self, assignment: Assignment, group: Group) -> Evaluation:
+        mine: list[LossResult] = []
+
+        def keep(result: LossResult) -> float:
+            mine.append(result)
+            return len(result.sums)
+
         with evaluation_mode(self.state.model):
-            total, weight = map(sum, self._measure_step(assignment, group).T.tolist())
-        return total / weight if weight else math.nan
+            loss, weight, has_sums = map(sum, self._measure_step(assignment, group, keep, 1).T.tolist())
+        return Evaluation.of_sums(loss, weight, _gather_metrics(mine, group) if has_sums else {})
 
     @contextlib.contextmanager
     def offloaded(self) -> Iterator[None]:
@@ -146,6 +168,9 @@ class ReplicatedStepper:
     @functools.cached_property
     def _offload_buffer(self) -> OffloadBuffer:
         return make_offload_buffer(self.device)
+
+    def _dealer_of(self, group: Group) -> Dealer:
+        return self._dealer if group is self._group else Dealer([1.0] * group.size, 0.0)
 
     def _work_is_current(self) -> bool:
         if self._work is None or self._work_version != self.state.version() or not self._work.is_finite():
@@ -201,8 +226,10 @@ class ReplicatedStepper:
         # As in plain PyTorch, a parameter that no micro-batch used has no gradient, and is not decayed.
         while totals.gradients:
             index, total = totals.gradients.popitem()
-            work.sums.parameters[index].grad = work.sums.result(index, total)
-        return totals, Gradients.of_sums(totals.loss, totals.weight, float(nn.utils.get_total_norm(self._gradients())))
+            gradient = work.sums.result(index, total)  # It may be the work's own sum, which a retry would use again.
+            work.sums.parameters[index].grad = gradient if work.loss_factor == 1 else gradient / work.loss_factor
+        norm = float(nn.utils.get_total_norm(self._gradients()))
+        return totals, self._scaling.judged(Gradients.of_sums(totals.loss, totals.weight, norm, {}))
 
     def _recompute_without(
         self, suspects: frozenset[int], work: StepWork, assignment: Assignment, group: Group, totals: Totals
@@ -212,29 +239,41 @@ class ReplicatedStepper:
         totals.owners = {index: owner for index, owner in totals.owners.items() if owner not in suspects}
         return self._complete(work, assignment, group, totals, suspects)
 
-    def _forward(self, assignment: Assignment, index: int) -> tuple[Tensor, float]:
+    def _forward(self, assignment: Assignment, index: int) -> LossResult:
         assignment.begin(index)
-        return checked_loss(self._loss(self.state.model, assignment.load(index)))
+        batch = assignment.load(index)
+        with self._scaling.calling_loss():
+            return checked_loss(self._loss(self.state.model, batch))
 
     @torch.no_grad()
     def _measure_step(
-        self, assignment: Assignment, group: Group, measure: Callable[[], Tensor] | None = None, size: int = 0
+        self, assignment: Assignment, group: Group, measure: Callable[[LossResult], Tensor | float], size: int
     ) -> Tensor:
         """A row for each micro-batch of the step: its loss, its weight, and `size` numbers from `measure`."""
         table = torch.zeros(assignment.count, 2 + size, dtype=torch.float64)
-        dealer = self._dealer if group is self._group else Dealer([1.0] * group.size, 0.0)
-        for index in dealer.deal(assignment.costs, range(assignment.count))[group.rank]:
+        mine = self._dealer_of(group).deal(assignment.costs, range(assignment.count))[group.rank]
+        assignment.expect(mine)
+        for index in mine:
             group.check()
-            loss, table[index, 1] = self._forward(assignment, index)
-            table[index, 0] = float(loss)
-            if measure is not None:
-                table[index, 2:] = measure()
+            result = self._forward(assignment, index)
+            table[index, 0], table[index, 1], table[index, 2:] = float(result.loss), result.weight, measure(result)
         group.all_reduce(table)  # only one worker has filled each row, so this sum is exact
         group.wait()
         return table
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.state.parameters if parameter.grad is not None]
+
+
+def _gather_metrics(mine: Iterable[LossResult], group: Group) -> Metrics:
+    """The totals over all the workers. Each gives the micro-batches that count as its own, so each counts once."""
+    parts = [result.metrics() for result in mine]
+    if group.size == 1:
+        return total_metrics(parts)
+    link: Any = group
+    group.check()
+    with link.guarded():
+        return total_metrics(part for theirs in gather(link, parts, list[Metrics]) for part in theirs)
 
 
 def _ranks_with_nan(work: StepWork, group: Group) -> frozenset[int]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal._step.model_buffers import ModelBuffers
+from shoal._step.user_state import UserState
 from shoal.errors import ConfigError, UsageError
 
 
@@ -27,17 +28,32 @@ class ReplicatedState:
     """
 
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, scheduler: Scheduler | None, *, include_frozen: bool
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        scheduler: Scheduler | None,
+        user_state: UserState,
+        *,
+        include_frozen: bool,
     ) -> None:
         if isinstance(model, nn.parallel.DistributedDataParallel):
             raise ConfigError("ElasticLoop reduces gradients itself. Pass the model without prepare_model or DDP.")
+        if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
+            raise ConfigError(
+                "ElasticLoop does not support SyncBatchNorm, since workers have different numbers of micro-batches. "
+                "Use BatchNorm, whose batch is micro_batch_size."
+            )
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-            raise ConfigError("ReduceLROnPlateau needs a metric, and ElasticLoop steps its scheduler with none.")
+            raise ConfigError(
+                "ReduceLROnPlateau needs a metric, and ElasticLoop steps its scheduler with none. "
+                "Give it in state=, and step it in the loop's body."
+            )
         if isinstance(optimizer, torch.optim.SparseAdam | torch.optim.LBFGS):
             raise ConfigError(
                 f"ElasticLoop steps with one dense gradient, which {type(optimizer).__name__} cannot use. Use AdamW."
             )
         self.model, self.optimizer, self.scheduler, self._include_frozen = model, optimizer, scheduler, include_frozen
+        self.user_state = user_state
         in_model = list(model.parameters())
         known = {id(parameter) for parameter in in_model}
         self._extra = [p for group in optimizer.param_groups for p in group["params"] if id(p) not in known]
@@ -108,10 +124,12 @@ class ReplicatedState:
                 list(map(functions.index, functions)) for functions in _functions_of(self.scheduler)
             ],
             "module_settings": self._changed_settings,
+            "state": self.user_state.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._check_same_model(state)
+        self.user_state.load_state_dict(state.get("state", {}))
         self.model.load_state_dict(state["model"], strict=False)
         with torch.no_grad():
             for parameter, value in zip(self._extra, state["extra_parameters"], strict=True):

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from shoal._step.gradient_sender import GradientSender
 from shoal._step.gradient_sums import ExactGradientSums, GradientSums
+from shoal._step.loss_result import LossResult
 from shoal._step.protocol import Assignment, Group
 from shoal._step.replicated_state import ReplicatedState
 
-Forward = Callable[[Assignment, int], tuple[Tensor, float]]
+Forward = Callable[[Assignment, int], LossResult]
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Totals:
         seconds: For each rank, how long it computed in this round.
         costs: For each rank, the cost of what it computed in this round.
         reduce_s: How long this worker then waited for the others.
+        has_sums: Whether the loss function has returned further sums for any micro-batch.
     """
 
     loss: float
@@ -36,23 +38,27 @@ class Totals:
     seconds: list[float]
     costs: list[float]
     reduce_s: float
+    has_sums: bool
 
 
 class StepWork:
     """Computes micro-batches into sums of gradients.
 
     Attributes:
-        finished: The loss and the weight of each micro-batch whose gradients are in `sums`.
+        finished: What the loss function has returned for each micro-batch whose gradients are in `sums`.
+        loss_factor: What each loss is multiplied by for its backward pass.
         buffers: The model's buffers as this work has left them. With exact sums, as micro-batch 0 has.
     """
 
-    def __init__(self, state: ReplicatedState, forward: Forward, micro_batches: int, *, exact: bool) -> None:
-        self._state, self._forward, self._exact = state, forward, exact
+    def __init__(
+        self, state: ReplicatedState, forward: Forward, micro_batches: int, *, exact: bool, loss_factor: float
+    ) -> None:
+        self._state, self._forward, self._exact, self.loss_factor = state, forward, exact, loss_factor
         trained = [parameter for parameter in state.parameters if parameter.requires_grad]
         self.sums = (
             ExactGradientSums(trained, micro_batches, state.current_limits()) if exact else GradientSums(trained)
         )
-        self.finished: dict[int, tuple[Tensor, float]] = {}
+        self.finished: dict[int, LossResult] = {}
         self.buffers: dict[str, Tensor] = {}
 
     def clear(self) -> None:
@@ -60,7 +66,7 @@ class StepWork:
         self.finished, self.buffers = {}, {}
 
     def is_finite(self) -> bool:
-        return self.sums.is_finite() and all(loss.isfinite() for loss, _ in self.finished.values())
+        return self.sums.is_finite() and all(one.loss.isfinite() for one in self.finished.values())
 
     def run_round(
         self, assignment: Assignment, group: Group, mine: Sequence[int], gives_up: Callable[[int, float], bool]
@@ -71,6 +77,7 @@ class StepWork:
         """
         sender, buffers = GradientSender(self.sums, group), self._state.buffers
         started, cost = time.perf_counter(), 0
+        assignment.expect(mine)
         buffers.load(self.buffers or buffers.before_step)
         try:
             with contextlib.ExitStack() as hooks:
@@ -96,7 +103,8 @@ class StepWork:
             if self._exact:  # So nothing depends on which micro-batches this worker has had before.
                 buffers.load(buffers.before_step)
             with torch.enable_grad():
-                loss, weight = self._forward(assignment, index)
+                result = self._forward(assignment, index)
+                loss = result.loss if self.loss_factor == 1 else result.loss.float() * self.loss_factor
             if sender is not None:
                 sender.expect_last_backward()
             if loss.requires_grad:
@@ -104,7 +112,7 @@ class StepWork:
         except BaseException:
             self.clear()  # The sums may have a part of its gradients.
             raise
-        self.finished[index] = loss.detach(), weight
+        self.finished[index] = result._replace(loss=result.loss.detach())
         if self._exact and index == 0:
             self.buffers = buffers.copies()
 
@@ -117,14 +125,15 @@ class StepWork:
 
     def _add_up(self, count: int, group: Group, sender: GradientSender, started: float, cost: int) -> Totals:
         # Each micro-batch and each rank has entries of its own, so these sums are exact whoever computed what.
-        sizes = [count, count, count, group.size, group.size, len(self.sums.parameters)]
+        sizes = [count, count, count, group.size, group.size, len(self.sums.parameters), 1]
         figures = torch.zeros(sum(sizes), dtype=torch.float64)
-        losses, weights, owners, seconds, costs, used = [part.numpy() for part in figures.split(sizes)]
-        for index, (loss, weight) in self.finished.items():
+        losses, weights, owners, seconds, costs, used, has_sums = [part.numpy() for part in figures.split(sizes)]
+        for index, (loss, weight, _) in self.finished.items():
             losses[index], weights[index], owners[index] = float(loss), weight, group.rank + 1
         computed = time.perf_counter()  # only now, since reading a loss waits for the GPU
         seconds[group.rank], costs[group.rank] = computed - started, cost
         used[list(self.sums.by_parameter)] = 1
+        has_sums[0] = any(one.sums for one in self.finished.values())
         group.all_reduce(figures)
         group.wait()
         return Totals(
@@ -136,4 +145,5 @@ class StepWork:
             seconds=seconds.tolist(),
             costs=costs.tolist(),
             reduce_s=time.perf_counter() - computed,
+            has_sums=bool(has_sums[0]),
         )

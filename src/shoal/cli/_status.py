@@ -20,7 +20,7 @@ def run(directory: str, as_json: bool) -> None:
     with open_for_reading(directory) as found:
         since, status, faults = found.silent_since(), found.read_status(), Faults(JsonLines(found.events).rows)
     if as_json:
-        print(msgspec.json.encode(msgspec.structs.asdict(status) | _more_keys(since, faults)).decode())
+        print(msgspec.json.encode(msgspec.to_builtins(status) | _more_keys(since, faults)).decode())
         return
     state = status.state if since is None or status.state == "killed" else "silent"
     lines = [f"{state} at step {status.step}" + (f" of {status.total_steps}" if status.total_steps else "")]

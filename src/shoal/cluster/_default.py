@@ -31,7 +31,9 @@ def default_cluster() -> Cluster:
     if joined and (clusters := connected_clusters()):
         return clusters[0]
     with _lock:
-        key = (os.getpid(), ray.get_runtime_context().get_worker_id() if ray and joined else None)
+        # A driver's worker id is the same in each new Ray, and its node's id is the same in each job of one Ray.
+        context = ray.get_runtime_context() if ray and joined else None
+        key = (os.getpid(), context and (context.get_node_id(), context.get_worker_id()))
         if key not in _defaults:
             _defaults[key] = RayCluster() if joined else LocalCluster()
         return _defaults[key]

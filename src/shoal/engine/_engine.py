@@ -117,16 +117,19 @@ class Engine:
             loss_fn: Replaces cross-entropy. `loss_fn(logprobs, rows)` gets some of the rows: for each, the
                 log-probabilities of its tokens 1..n-1, with 0 for those that are no targets, and their columns.
                 It returns their summed loss and its weight. The step's loss is sum(losses) / sum(weights).
+                It may also return a dict of further sums.
 
         Returns:
             The "loss", its "weight", the "grad_norm" before clipping and the "lr", the same on every worker.
             "skipped" says that applying will leave the weights alone: the weight is 0, or a figure is not finite.
+            If `loss_fn` returns further sums, "metrics" has their totals over all the workers.
         """
         self._check_not_in_loop("train")
         lr = self.state.learning_rate()
         gradients = self.state.onloaded().compute_gradients(batch, loss_fn)
         figures = {"loss": gradients.loss, "weight": gradients.weight, "grad_norm": gradients.norm}
-        return {**figures, "lr": lr, "skipped": not gradients.usable}
+        metrics = {"metrics": gradients.metrics} if gradients.metrics else {}
+        return {**figures, "lr": lr, "skipped": not gradients.usable, **metrics}
 
     def apply_gradients(self) -> None:
         """The second half of a step: clip, step the optimizer, and advance the schedule."""

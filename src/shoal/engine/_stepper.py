@@ -16,6 +16,7 @@ from shoal._step import (
     Contribution,
     DataParallelRanks,
     EngineGroup,
+    Evaluation,
     Gradients,
     Group,
     GroupBroken,
@@ -54,6 +55,9 @@ class ShardedStepper:
         mesh = self._state.placed().mesh
         return DataParallelRanks(mesh.data_rank, mesh.layout.data_parallel_size, mesh.link.size)
 
+    def likely_share(self, assignment: Assignment, group: Group) -> list[int]:
+        return assignment.even_share()
+
     def compute_gradients(self, assignment: Assignment, group: Group) -> tuple[Gradients, Contribution]:
         """A step that is not finite is computed once more, with each data-parallel rank on the next one's part.
 
@@ -61,7 +65,7 @@ class ShardedStepper:
         """
         gradients, place = self._state.onloaded().compute_gradients(assignment, self._loss_fn), assignment.place
         if gradients.usable or not gradients.weight or place.data_size == 1:
-            return gradients, Contribution(assignment.even_share())
+            return gradients, Contribution()
         started = time.perf_counter()
         self.discard_gradients()
         suspects = self._ranks_without_finite_loss()
@@ -72,7 +76,7 @@ class ShardedStepper:
         stayed = self._ranks_without_finite_loss() == suspects and len(suspects) < place.data_size
         is_faulty = place.data_rank in suspects and (gradients.usable or stayed)
         nan_s = time.perf_counter() - started if is_faulty else None
-        return gradients, Contribution(shifted.even_share(), nan_s=nan_s)
+        return gradients, Contribution(nan_s=nan_s)
 
     def _ranks_without_finite_loss(self) -> set[int]:
         local = self._state.placed()
@@ -91,7 +95,7 @@ class ShardedStepper:
     def discard_gradients(self) -> None:
         self._engine.discard_gradients()
 
-    def evaluate(self, assignment: Assignment, group: Group) -> float:
+    def evaluate(self, assignment: Assignment, group: Group) -> Evaluation:
         return self._state.onloaded().evaluate(assignment, self._loss_fn)
 
     @contextlib.contextmanager

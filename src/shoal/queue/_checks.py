@@ -3,21 +3,21 @@
 import math
 import numbers
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
 from shoal.errors import ConfigError, DataError
-from shoal.queue._protocol import Column, Field, Reserve, Seconds, Tags, format_field
+from shoal.queue._protocol import Column, Field, Reserve, Seconds, format_field
 
-_MAX_NAME = 1024
+MAX_NAME = 1024
 _MAX_ROW_BYTES = 1 << 40
 
 
 def checked_name(what: str, value: object) -> str:
-    if not isinstance(value, str) or len(value) > _MAX_NAME or value.encode(errors="replace").decode() != value:
-        raise ConfigError(f"{what} must be a string of up to {_MAX_NAME} characters, not {value!r:.80}.")
+    if not isinstance(value, str) or len(value) > MAX_NAME or value.encode(errors="replace").decode() != value:
+        raise ConfigError(f"{what} must be a string of up to {MAX_NAME} characters, not {value!r:.80}.")
     return value.encode().decode()  # a plain string, even from an enum
 
 
@@ -55,22 +55,6 @@ def key_of(path: Field) -> str | Field:
 def key_list(keys: Any) -> list[Any]:
     """Return the keys as a list. A single string is one key."""
     return list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
-
-
-def checked_tags(tags: Any) -> Tags:
-    if not isinstance(tags, Mapping):
-        raise DataError(f"tags takes a dict for all the rows, or a dict for each row, not {tags!r:.80}.")
-    return {checked_name("A tag's name", name): _tag(name, value) for name, value in tags.items()}
-
-
-def _tag(name: str, value: Any) -> Any:
-    if getattr(value, "ndim", None) == 0:
-        value = value.item()
-    if value is None or type(value) in (bool, float) or (type(value) is int and abs(value) < 2**63):
-        return value
-    if type(value) is str:
-        return checked_name(f"The tag {name!r}", value)
-    raise DataError(f"The tag {name!r} must be a string, a number or None, not {value!r:.80}. Put that in a field.")
 
 
 def check_put(put: Reserve) -> None:

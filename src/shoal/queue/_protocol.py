@@ -26,7 +26,7 @@ REBUILDER = -1  # the client number under which lost copies are rebuilt
 SET_ASIDE = "set aside"  # how the text of an `EndOfPartition` mentions such rows
 
 Field = tuple[str, ...]  # a column's name, which has several parts in a nested TensorDict
-Tags = dict[str, str | int | float | bool | None]
+Tags = dict[str, str | int | float | bool | tuple[bytes] | None]  # any other object is encoded, and alone in a tuple
 Size = Annotated[int, Meta(ge=0)]
 Count = Annotated[int, Meta(ge=1, le=1 << 62)]
 Seconds = Annotated[float, Meta(ge=0)]
@@ -57,6 +57,7 @@ class Settings(Record):
     max_attempts: int
     nodes: list[str] = []  # the node on which each shard starts
     encrypt_bulk: bool = True
+    max_rows: int | None = None
 
     @property
     def arena_bytes(self) -> int:
@@ -130,7 +131,7 @@ class Column(Record):
 
 
 class Rows(Record):
-    """The rows that a `BatchMeta` refers to."""
+    """The rows that a `BatchMeta` refers to. `queue` is empty if the meta was made by hand."""
 
     queue: str
     partition: str
@@ -167,6 +168,14 @@ class SavedRow(Record):
     tasks: dict[str, Progress]
 
 
+class Note(Record):
+    """Bytes that the controller keeps for its clients, and never looks into. Each change raises the version by one."""
+
+    name: str
+    version: int
+    value: bytes
+
+
 # Requests to the controller. A request's number also names the reservation, lease, pins or snapshot that it makes.
 
 
@@ -181,6 +190,8 @@ class Reserve(Message):
     keys: list[str | None] | None = None
     tags: list[Tags] | None = None
     saved: list[SavedRow] | None = None  # only in a restore
+    replaces_tags: bool = False  # the rows lose the tags that this put does not name
+    mixes: bool = False  # its columns may differ in kind from those that other rows have
 
 
 class Commit(Message):
@@ -204,10 +215,38 @@ class Peek(WaitForRows):
 
 
 class TakeChosen(Message):
-    """Lease these rows, if all of them are still free."""
+    """Lease these rows, if all of them are still free. With a `note`, either both that and `SetNote` happen or none."""
 
     query: Query
     ids: list[int]
+    note: Note | None = None
+
+
+class GetNote(Message):
+    name: str
+
+
+class SetNote(Message):
+    """Store the note's value, unless it has changed since the version that is given. The answer is whether it was."""
+
+    note: Note
+
+
+class Describe(Message):
+    """Describe the rows of these ids or keys, or else all rows. Those that do not exist are left out."""
+
+    partition: str
+    fields: list[Field] | None  # None means the fields that all those rows have
+    ids: list[int] | None = None
+    keys: list[str] | None = None
+
+
+class GetFlags(Message):
+    """Say for each row whether the task has taken it, and whether it has each of the fields."""
+
+    partition: str
+    task: str
+    fields: list[Field]
 
 
 class FindKeys(Message):
@@ -235,6 +274,7 @@ class Locate(Message):
 
 class Ack(Message):
     rows: Rows
+    lenient: bool = False  # skip the rows that are gone or whose lease is over
 
 
 class Release(Message):
@@ -244,6 +284,7 @@ class Release(Message):
 
 class Clear(Message):
     rows: Rows
+    lenient: bool = False  # skip the rows that are gone, and take no notice of leases
 
 
 class ClearDropped(Message):
@@ -266,7 +307,7 @@ class Seal(Message):
 
 class Reset(Message):
     partition: str
-    task: str
+    task: str | None  # None means every task
     only_set_aside: bool
 
 
@@ -286,6 +327,8 @@ class GetStats(Message):
 class BeginSnapshot(Message):
     """Record the table as it is now, and pin all its values."""
 
+    leased_as_done: bool = False
+
 
 class NextChunk(Message):
     snapshot: int
@@ -302,7 +345,10 @@ class ReleaseAll(Message):
 
 
 class Goodbye(Message):
+    """Close the client. The answer is how many rows it held that are now offered again."""
+
     failed: bool
+    acks: bool = False  # first acknowledge all the rows that it holds
 
 
 class Cancel(Message):
@@ -319,7 +365,7 @@ class Heartbeat(Message):
 Body = (
     Reserve | Commit | Take | Peek | TakeChosen | FindKeys | DeleteKeys | ListKeys | Locate | Ack | Release | Clear
     | ClearDropped | ClearPartition | Seal | Reset | ListPartitions | GetStatus | GetStats | BeginSnapshot | NextChunk
-    | LeaseFor | ReleaseAll | Goodbye | Cancel | Heartbeat
+    | LeaseFor | ReleaseAll | Goodbye | Cancel | Heartbeat | GetNote | SetNote | Describe | GetFlags
 )  # fmt: skip
 
 
@@ -351,6 +397,20 @@ class Candidates(Record):
     batch: Batch
     version: int
     final: bool  # no other row will become ready
+
+
+class Description(Record):
+    batch: Batch
+    keys: list[str | None]
+    columns: list[Column]  # a row that lacks a field is given the shape of the first that has it
+    ready: list[bool]  # whether each row has all those columns
+
+
+class Flags(Record):
+    ids: list[int]
+    taken: list[bool]
+    present: list[list[bool]]  # for each field
+    positions: int  # how many rows the partition has ever had
 
 
 class Segment(Record):

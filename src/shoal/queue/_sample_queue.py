@@ -54,6 +54,7 @@ class SampleQueue:
         lease_timeout_s: float | None = 30.0,
         heartbeat_timeout_s: float | None = 30.0,
         max_attempts: int | None = 5,
+        max_rows: int | None = None,
     ) -> Self:
         """Start a queue: one controller process, which keeps the table, and the shards. They reserve no CPU.
 
@@ -71,6 +72,7 @@ class SampleQueue:
             lease_timeout_s: A client that is frozen for this long loses its leases. One that is only busy keeps them.
             heartbeat_timeout_s: A shard or the controller that is silent for this long counts as dead.
             max_attempts: A task sets a row aside once it has failed this many times. None offers it for ever.
+            max_rows: A put that would take the queue past this many rows raises `UsageError`, and does not wait.
         """
         shards = checked_number("shards", shards, _Shards)
         capacity = psutil.virtual_memory().total // 4 if capacity_bytes is None else capacity_bytes
@@ -88,6 +90,7 @@ class SampleQueue:
             lease_timeout_s=lease_timeout_s or _NEVER_S,
             heartbeat_timeout_s=heartbeat_timeout_s or _NEVER_S,
             max_attempts=1 << 62 if max_attempts is None else checked_number("max_attempts", max_attempts, p.Count),
+            max_rows=None if max_rows is None else checked_number("max_rows", max_rows, p.Count),
         )
         if cluster is not None and not isinstance(cluster, Cluster):
             raise ConfigError(f"cluster must be a cluster, not {cluster!r}.")

@@ -121,7 +121,7 @@ class RolloutStore:
         """Up to `most` rows that have `column`, in their batch's order. None if `choose` takes none in time."""
         try:
             meta = self._client.get_meta(
-                [column], most, _GROUPS, task, timeout, sampler=lambda ready, _: choose(ready.tags)
+                [column], most, _GROUPS, task, timeout, sampler=lambda ready, _: choose([*ready.tags])
             )
         except QueueTimeoutError:
             return None

@@ -4,11 +4,17 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
-from shoal._base import check_count, check_positive
+from shoal._base import check_choice, check_count, check_positive, refuses
 from shoal._runs import Callback, CheckpointConfig, check_folder_name, url_of
 from shoal.cluster import check_resources
 from shoal.errors import ConfigError
+
+_BY_RESOURCE = 'Give the nodes a custom resource, and ask for it, as in resources_per_worker={"NAME": 0.001}.'
+_NO_TPU = "Shoal trains on CPUs and GPUs."
+_BY_NOTICE = "A worker that has notice to leave does not count as a failure, and leaves at the next checkpoint."
+_IN_LOGS = "What workers print is in the run's logs/ folder, and echo_logs=False keeps it off the screen."
 
 
 def worker_range(name: str, value: int | Sequence[int]) -> tuple[int, int]:
@@ -23,6 +29,14 @@ def worker_range(name: str, value: int | Sequence[int]) -> tuple[int, int]:
     return int(pair[0]), int(pair[1])
 
 
+@refuses(
+    accelerator_type='Ask for resources_per_worker={"accelerator_type:A100": 0.001}.',
+    placement_strategy=("PACK", "To spread the workers, let each ask for over half of a node in resources_per_worker."),
+    label_selector=_BY_RESOURCE,
+    trainer_resources="The driver reserves nothing, so leave it out.",
+    use_tpu=(False, _NO_TPU),
+    topology=_NO_TPU,
+)
 @dataclass(frozen=True)
 class ScalingConfig:
     """How many workers, and what each reserves.
@@ -60,6 +74,55 @@ def resources_of(scaling: ScalingConfig) -> dict[str, float]:
 
 
 @dataclass(frozen=True)
+class TorchConfig:
+    """The default process group of a `TorchTrainer`.
+
+    Attributes:
+        backend: "gloo" sends all tensors over gloo. "nccl", which needs a whole GPU for each worker, sends CUDA
+            tensors over NCCL. By default it is "nccl" where that can work.
+        init_method: "env" or "tcp". Under both, the workers meet through the driver.
+        timeout_s: For how long a collective waits for a living worker. A dead one is noticed much sooner.
+    """
+
+    backend: str | None = None
+    init_method: str = "env"
+    timeout_s: float = 3600
+
+    def __post_init__(self) -> None:
+        if self.backend not in (None, "gloo", "nccl", "cpu:gloo,cuda:nccl"):
+            raise ConfigError(f"Shoal's TorchConfig does not support backend={self.backend!r}. Use 'gloo' or 'nccl'.")
+        check_choice("init_method", self.init_method, "env", "tcp")
+        check_positive("timeout_s", self.timeout_s)
+
+
+@refuses(
+    execution_options="Set them on each dataset's context, since the driver computes it as any other.",
+    enable_shard_locality=(True, "Every node reads its rows from the driver's copy."),
+    dataset_checkpoint_configs="Save a checkpoint at the end of an epoch, or use ElasticLoop.",
+)
+@dataclass(frozen=True)
+class DataConfig:
+    """How a trainer's `datasets` reach its workers.
+
+    Attributes:
+        datasets_to_split: The names of those that are divided among the workers. Each worker gets all of the others.
+    """
+
+    datasets_to_split: Literal["all"] | Sequence[str] = "all"
+
+    def __post_init__(self) -> None:
+        if self.datasets_to_split != "all" and not isinstance(self.datasets_to_split, list | tuple):
+            raise ConfigError(f"datasets_to_split must be 'all' or a list of names, not {self.datasets_to_split!r}.")
+
+
+@refuses(
+    fail_fast=(False, "max_failures=0 ends a run at its first failure."),
+    controller_failure_limit=(-1, "The controller is in the driver. To resume, run the script again."),
+    max_preemption_failures=(-1, _BY_NOTICE),
+    relax_collectives_on_preemption=(False, _BY_NOTICE),
+    preemption_grace_s=(0.0, _BY_NOTICE),
+)
+@dataclass(frozen=True)
 class FailureConfig:
     """What counts as a failure, and how many a run survives.
 
@@ -87,6 +150,17 @@ class FailureConfig:
             check_positive("step_timeout_s", self.step_timeout_s)
 
 
+@refuses(
+    storage_filesystem="Give an fsspec URL as storage_path.",
+    worker_runtime_env="Set variables in os.environ at the start of the function, or give ray.init a runtime_env.",
+    logging_config='Set the level of the "shoal" logger.',
+    health_config="FailureConfig has the timeouts for silent and hung workers.",
+    sync_config="A storage_path that is a URL is kept up to date as the run goes.",
+    stop="Return from the function, or call the trainer's stop() from a callback. A sweep takes tune.RunConfig(stop=).",
+    verbose=_IN_LOGS,
+    progress_reporter="Use `shoal status`, or a Callback.",
+    log_to_file=_IN_LOGS,
+)
 @dataclass(frozen=True)
 class RunConfig:
     """Where a run lives and how it is watched. The same `name` and `storage_path` resume it.

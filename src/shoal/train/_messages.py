@@ -10,6 +10,8 @@ import msgspec
 from shoal._runs import FileServerAddress, StagedFiles
 from shoal._supervision import Pulse, Raised
 
+LASTING = "lasting/"  # In the controller's store, a key that begins so keeps its first value while the driver lives.
+
 
 class Message(msgspec.Struct, tag=True):
     pass
@@ -148,6 +150,16 @@ class Left(Message):
     """The worker has left the loop before its end."""
 
 
+class Finish(Message):
+    """The loop is to end for good after this many steps. The controller passes it on to every member."""
+
+    steps: int
+
+
+class Finishing(Message):
+    """The worker has come to the end that `Finish` named, and waits until all have."""
+
+
 class Saved(Message):
     step: int
     files: StagedFiles | None
@@ -228,7 +240,6 @@ class Job(Message):
     function: bytes  # the user's function and config, pickled
     run_name: str
     staging: str
-    process_group: bool
     cpus: float
     gpus: float
     file_server: FileServerAddress | None
@@ -261,7 +272,7 @@ class Plan(Message):
 
 
 class Commit(Message):
-    """Every member has voted: apply the step. It also answers a `Compare`."""
+    """Every member has voted: apply the step. It also answers a `Compare` or a `Finishing`."""
 
     save: bool = False
     regroup: bool = False
@@ -327,7 +338,8 @@ class StoreReply(Message):
 
 _SignsOfLife = Hello | Beat | Alive
 _FromAnyProcess = _SignsOfLife | Notice | Staging | Report | Retrying | Warn | Samples | Amend | Ended | StoreRequest
-_FromLoop = Ready | Joined | Resharded | Copies | Vote | Compare | ComputedNaN | Slow | Left | Saved | Halt
-ToController = _FromAnyProcess | _FromLoop | Scale
-_ToLoop = Plan | DropOldShards | Commit | Measure | Save | Abort | EndLoop
+_FromLoop = Ready | Joined | Resharded | Copies | Vote | Compare | ComputedNaN | Slow | Saved
+_EndingLoop = Left | Finish | Finishing | Halt
+ToController = _FromAnyProcess | _FromLoop | _EndingLoop | Scale
+_ToLoop = Plan | DropOldShards | Commit | Measure | Save | Abort | EndLoop | Finish
 ToWorker = Job | Enter | Headcount | Interrupt | Exit | Probe | Proceed | StoreReply | _ToLoop

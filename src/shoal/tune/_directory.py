@@ -24,9 +24,9 @@ from shoal._runs import (
     url_of,
 )
 from shoal.errors import ConfigError, RunDirectoryError, TrainingFailedError
-from shoal.train import FailureConfig
-from shoal.tune._config import ASHAScheduler, OptunaSearch, Outcome
-from shoal.tune._search import Draws, Space, decode
+from shoal.tune._config import FailureConfig, OptunaSearch, Outcome
+from shoal.tune._schedulers import ASHAScheduler
+from shoal.tune._search import Changes, Draws, Space, decode
 
 CHECKPOINT_PATH_KEY = "checkpoint_path"
 """The key under which `TuneReportCallback` adds a checkpoint's path to a report."""
@@ -54,6 +54,12 @@ class Plan(msgspec.Struct, kw_only=True):
     checkpoint_config: dict[str, Any]
     failure_config: dict[str, Any]
     echo_logs: bool
+    other_scheduler: Any = None
+    """One that is no `ASHAScheduler`. It and `stop` are encoded as the space is."""
+    stop: Any = None
+    chdir_to_trial_dir: bool = False
+    first_grid_fastest: bool = False
+    """As in Ray Tune. A sweep of the first release goes on in its own order, or it would repeat and miss points."""
 
     def run_settings(self) -> tuple[CheckpointConfig, FailureConfig]:
         failures: Any = {name: math.inf if value == "inf" else value for name, value in self.failure_config.items()}
@@ -80,6 +86,19 @@ class TrialRecord(msgspec.Struct, kw_only=True):
     """The latest of its trainers' checkpoints."""
     runs: dict[str, int] = {}
     """Its trainers' runs, each with how many of its reports came before the trial's own latest checkpoint."""
+    changes: Any = []
+    """How its config differs from the one that its draws give. They are encoded as the space is."""
+    changes_at_report: Any = None
+    """The `changes` that its last report was made with, if it has been given others since."""
+    compared_at: float = 0.0
+    """When it was last compared with its population, by the scheduler's measure of time."""
+
+    def read_changes(self, *, unpickle: bool) -> Changes:
+        return list(decode(self.changes, unpickle=unpickle))
+
+    def read_reported_changes(self, *, unpickle: bool) -> Changes:
+        at_report = self.changes if self.changes_at_report is None else self.changes_at_report
+        return list(decode(at_report, unpickle=unpickle))
 
 
 def _current_path(path: str, trial_folder: Path) -> str:
@@ -148,6 +167,7 @@ class SweepDirectory:
         for path in self._trials.glob("*/trial.json"):
             with contextlib.suppress(*_MALFORMED):
                 space.config((record := decode_json(path.read_bytes(), TrialRecord)).draws)
+                record.read_changes(unpickle=False), record.read_reported_changes(unpickle=False)
                 if record.id == path.parent.name:  # and not a copy that was kept
                     record.checkpoint = record.checkpoint and _current_path(record.checkpoint, path.parent)
                     record.runs = {_current_path(run, path.parent): count for run, count in record.runs.items()}

@@ -33,11 +33,14 @@ class Job(msgspec.Struct):
     """How many the history has already."""
     forwarded: dict[str, int]
     """How many of those are each trainer's, by its run."""
-    may_be_pruned: bool
+    may_be_last: bool
     """If so, each report waits for the sweep, since it may be the trial's last."""
     threads: int
     host: str
     encrypts_bulk: bool
+    own_directory: bool
+    in_population: bool
+    """If so, its checkpoint may be a copy of another trial's."""
 
 
 class Beat(Message):
@@ -53,6 +56,10 @@ class Report(Message):
     """With files: how many reports of each trainer's came before."""
     is_repeat: bool = False
     """Whether it comes from the history of a trainer that resumes, and so stands for no new work."""
+    seconds: float = 0.0
+    """Since the last report, or since the function was called."""
+    folder: bytes | None = None
+    """Where the files were copied from, if they were written while the trial ran and are no run's checkpoint."""
 
 
 class Ended(Message):

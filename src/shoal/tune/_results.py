@@ -1,24 +1,29 @@
 """What a sweep has produced."""
 
 import csv
+import functools
 import io
 import math
 import os
 import re
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 
-from shoal._base import OutputKind, check_choice, expand
-from shoal._runs import ITERATION, Result, RunDirectory, flattened, last_value, never_reported, value_of
+from shoal._base import OutputKind, check_choice, expand, refuses
+from shoal._runs import ITERATION, Result, RunDirectory, flattened, never_reported, value_of
 from shoal.errors import ConfigError, TrainingFailedError
+from shoal.tune._config import RETURNED
 from shoal.tune._directory import SweepDirectory, TrialRecord, TrialState
-from shoal.tune._search import Space, plain
+from shoal.tune._search import Space, by_name, plain, with_changes
 
 if TYPE_CHECKING:
     import pandas
 
+Scope = Literal["last", "all", "avg", "last-5-avg", "last-10-avg"]
+_AVERAGED = {"last": 1, "avg": 0, "last-5-avg": 5, "last-10-avg": 10}  # how many of the last values; 0 is all
 _TABLE = OutputKind("a table of trials", rb'(\xef\xbb\xbf)?"trial_id","state"')
 
 
@@ -38,14 +43,44 @@ class TrialResult(Result):
     state: TrialState
     searched: dict[str, Any] = field(repr=False)
 
+    @functools.cached_property
+    def metrics_dataframe(self) -> "pandas.DataFrame":
+        """One row for each report in the history. A nested value is also in a column such as "eval/loss"."""
+        import pandas
+
+        return pandas.DataFrame([row | flattened(row) for row in self.history])
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str]) -> Result:
+        """Read a trial's folder. Any other run directory gives a plain `Result`."""
+        folder = expand(Path(path)).absolute()
+        if (sweep := SweepDirectory(folder.parent.parent)).exists():
+            space = sweep.read_plan().shown_space()
+            for record in sweep.read_trials(space):
+                if record.id == folder.name:
+                    return trial_result(sweep, record, space, unpickle=False)
+        return super().from_path(path)
+
 
 def trial_result(
-    sweep: SweepDirectory, record: TrialRecord, space: Space, rows: list[dict[str, Any]] | None = None
+    sweep: SweepDirectory,
+    record: TrialRecord,
+    space: Space,
+    rows: list[dict[str, Any]] | None = None,
+    *,
+    unpickle: bool = True,
 ) -> TrialResult:
     directory, result = RunDirectory(sweep.folder_of(record.id)), sweep.read_result(record, rows)
     state = "stopped" if record.state == "running" and not directory.is_live() else record.state
-    config, searched = space.config(record.draws), space.searched(record.draws)
-    return TrialResult(**vars(result), config=config, trial_id=record.id, state=state, searched=searched)
+    changes, metrics = record.read_reported_changes(unpickle=unpickle), result.metrics
+    config, searched = with_changes(space.config(record.draws), changes), space.searched(record.draws)
+    searched |= by_name(changes)
+    if RETURNED in metrics and len(result.history) > 1:  # A returned number does not hide the last report.
+        metrics = result.history[-2] | metrics
+    if metrics.get("done") is False and state in ("finished", "pruned"):
+        metrics = metrics | {"done": True}
+    fields: dict[str, Any] = vars(result) | {"metrics": metrics}
+    return TrialResult(**fields, config=config, trial_id=record.id, state=state, searched=searched)
 
 
 class ResultGrid(Sequence[TrialResult]):
@@ -66,7 +101,7 @@ class ResultGrid(Sequence[TrialResult]):
         directory = SweepDirectory(path)
         plan = directory.read_plan()
         space = plan.shown_space()
-        results = [trial_result(directory, record, space) for record in directory.read_trials(space)]
+        results = [trial_result(directory, one, space, unpickle=False) for one in directory.read_trials(space)]
         return cls(results, str(directory.path), plan.metric, plan.mode)
 
     def __len__(self) -> int:
@@ -92,27 +127,30 @@ class ResultGrid(Sequence[TrialResult]):
         """How many trials failed."""
         return len(self.errors)
 
-    def get_best_result(
-        self, metric: str | None = None, mode: str | None = None, scope: Literal["last", "all"] = "last"
-    ) -> TrialResult:
+    @property
+    def num_terminated(self) -> int:
+        """How many trials ended without failing."""
+        return sum(result.state not in ("failed", "running") for result in self)
+
+    @refuses(filter_nan_and_inf=(True, "A NaN or an infinity never wins. get_dataframe() has every value."))
+    def get_best_result(self, metric: str | None = None, mode: str | None = None, scope: Scope = "last") -> TrialResult:
         """The best trial. A NaN or an infinity never wins, and a failed trial wins only if no other has a value.
 
         Args:
             metric: The reported value to compare. By default the sweep's.
             mode: Whether "min" or "max" is best. By default the sweep's.
-            scope: Compare each trial's "last" value, or the best of "all" that it reported.
+            scope: Compare each trial's "last" value, the best of "all" that it reported, their mean ("avg"), or the
+                mean of the last few ("last-5-avg" or "last-10-avg").
         """
-        metric, mode = metric or self.metric, mode or self.mode
-        if metric is None or mode is None:
+        metric, mode = metric or self.metric or RETURNED, mode or self.mode
+        if mode is None and len(self) == 1:
+            return self[0]
+        if mode is None:
             raise ConfigError("Give a metric and a mode, to get_best_result() or in TuneConfig.")
         check_choice("mode", mode, "min", "max")
-        check_choice("scope", scope, "last", "all")
+        check_choice("scope", scope, *get_args(Scope))
         sign = 1 if mode == "min" else -1
-        if scope == "last":
-            found = [(last_value(result.history, metric), result) for result in self]
-        else:
-            found = [(value_of(row, metric), result) for result in self for row in result.history]
-        values = [(value, result) for value, result in found if value is not None]
+        values = [(value, result) for result in self for value in _in_scope(result, metric, scope)]
         if finite := [(value, result) for value, result in values if not math.isnan(value)]:
             return min(finite, key=lambda pair: (pair[1].error is not None, sign * pair[0]))[1]
         if values:
@@ -122,11 +160,19 @@ class ResultGrid(Sequence[TrialResult]):
             text += f"\n{len(errors)} of {len(self)} trials failed. The first:\n{errors[0]}"
         raise ConfigError(text)
 
-    def get_dataframe(self) -> "pandas.DataFrame":
-        """A row for each trial: the last value of each metric, and its config in columns such as "config/lr"."""
+    def get_dataframe(self, filter_metric: str | None = None, filter_mode: str | None = None) -> "pandas.DataFrame":
+        """A row for each trial: the last value of each metric, and its config in columns such as "config/lr".
+
+        With `filter_metric` and `filter_mode`, the values are those at the trial's best report.
+        """
         import pandas
 
-        return pandas.DataFrame(self.rows())
+        if filter_mode is None:
+            return pandas.DataFrame(self.rows())
+        if filter_metric is None:
+            raise ConfigError("filter_mode needs a filter_metric.")
+        check_choice("filter_mode", filter_mode, "min", "max")
+        return pandas.DataFrame([_row(one, _until_best(one.history, filter_metric, filter_mode)) for one in self])
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write `get_dataframe()`'s table. Text is quoted, and gains a `'` if a spreadsheet would run it.
@@ -142,18 +188,37 @@ class ResultGrid(Sequence[TrialResult]):
 
     def rows(self) -> list[dict[str, Any]]:
         """`get_dataframe()`'s table as a list of dicts, which needs no pandas."""
-        rows = []
-        for result in self:
-            metrics = {name: value for row in result.history for name, value in flattened(row).items()}
-            error = result.error and ": ".join(filter(None, (result.error.error_type, result.error.error_message)))
-            own = {"trial_id": result.trial_id, "state": result.state, "error": error, "path": result.path}
-            metrics = {f"metrics/{name}" if name in own else name: value for name, value in metrics.items()}
-            config = flattened(result.config, "config/")
-            first = {"trial_id": None, "state": None, ITERATION: len(result.history)}
-            rows.append(first | metrics | config | own)
-        return rows
+        return [_row(result, result.history) for result in self]
+
+
+def _row(result: TrialResult, history: list[dict[str, Any]]) -> dict[str, Any]:
+    if history and len(history) == len(result.history):
+        history = [*history[:-1], result.metrics]
+    metrics = {name: value for row in history for name, value in flattened(row).items()}
+    if metrics.get("trial_id") == result.trial_id:
+        del metrics["trial_id"]
+    error = result.error and ": ".join(filter(None, (result.error.error_type, result.error.error_message)))
+    own = {"trial_id": result.trial_id, "state": result.state, "error": error, "path": result.path}
+    metrics = {f"metrics/{name}" if name in own else name: value for name, value in metrics.items()}
+    first = {"trial_id": None, "state": None, ITERATION: len(history)}
+    return first | metrics | flattened(result.config, "config/") | own
+
+
+def _in_scope(result: TrialResult, metric: str, scope: Scope) -> list[float]:
+    values = [value for row in result.history if (value := value_of(row, metric)) is not None]
+    return values if scope == "all" or not values else [statistics.fmean(values[-_AVERAGED[scope] :])]
+
+
+def _until_best(history: list[dict[str, Any]], metric: str, mode: str | None) -> list[dict[str, Any]]:
+    found = ((value_of(row, metric), count) for count, row in enumerate(history, 1))
+    scored = [
+        (value if mode == "min" else -value, count)
+        for value, count in found
+        if value is not None and not math.isnan(value)
+    ]
+    return history[: min(scored)[1]] if scored else history
 
 
 def _cell(value: Any) -> Any:
-    value = plain(value)
+    value = str(value) if isinstance(value, bool) else plain(value)  # Only numbers go without quotes.
     return f"'{value}" if isinstance(value, str) and re.match(r"[\t\r]|\s*[=+\-@]", value) else value

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shoal._runs import Fact, Facts, differences, facts_of_config, is_within, kind_fact, refuse_changes
 from shoal.tune._directory import Plan, SweepDirectory, SweepIdentity
-from shoal.tune._search import Options, Range, Space
+from shoal.tune._search import Distribution, Options, Range, Space
 
 _PREFIX = "param_space/"
 
@@ -55,7 +55,9 @@ def check_same_sweep(check: ResumeCheck, stored: Plan, plan: Plan) -> None:
 
 def sweep_facts(space: Space, seed: int) -> Facts:
     """What decides the trials' configs. The number of trials, and how they are compared, may change."""
-    values = {_PREFIX + key: fact for key, fact in facts_of_config(space.tree, whole=(Options, Range)).items()}
+    values = {
+        _PREFIX + key: fact for key, fact in facts_of_config(space.tree, whole=(Options, Range, Distribution)).items()
+    }
     return values | kind_fact("sweep") | {"seed": Fact(str(seed), str(seed))}
 
 

@@ -97,7 +97,10 @@ class RayCalls:
     @property
     def connected(self) -> bool:
         """Checked before each call, since after `ray.shutdown()` one would start a new Ray."""
-        return bool(ray.is_initialized() and self._worker.worker_id == self._session)
+        worker = self._worker
+        return bool(
+            ray.is_initialized() and worker.worker_id == self._session and worker.current_node_id.hex() == self.own_node
+        )
 
     def nodes(self) -> dict[str, Node]:
         """Return the living nodes by id. Like `draining` and `autoscaler_limits`, this runs in the caller's thread."""

@@ -9,7 +9,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal._step import WEIGHTS, Block, Gradients, Shard, Transfer, current_platform, gather, make_offload_buffer
+from shoal._step import (
+    WEIGHTS,
+    Block,
+    Evaluation,
+    Gradients,
+    Metrics,
+    Shard,
+    Transfer,
+    current_platform,
+    gather,
+    make_offload_buffer,
+    total_metrics,
+)
 from shoal.engine._config import TrainEngineConfig
 from shoal.engine._state.mesh import STAGE, Mesh
 from shoal.engine._state.passes import LossFn, Pass, Work, plan_passes
@@ -87,11 +99,11 @@ class LocalShards:
                 self.backend.run(passes, train=True)
                 counted = [shard for shard in self._trained if not shard.duplicate and self.mesh.replica == 0]
                 norms = torch._foreach_norm(_gradients(counted) or [torch.zeros(())])  # noqa: SLF001
-                loss, weight, squares = self._sums(passes, float(torch.stack(norms).double().square().sum()))
+                loss, weight, squares, metrics = self._sums(passes, float(torch.stack(norms).double().square().sum()))
             except BaseException:
                 self.discard_gradients()
                 raise
-            self.pending = Gradients.of_sums(loss, weight, squares**0.5)
+            self.pending = Gradients.of_sums(loss, weight, squares**0.5, metrics)
             self.own_loss_is_finite = math.isfinite(loss) or all(math.isfinite(one.loss) for one in passes)
         return self.pending
 
@@ -108,12 +120,12 @@ class LocalShards:
         for shard in self._trained:
             shard.master.grad = None
 
-    def evaluate(self, work: Work, loss_fn: LossFn | None) -> float:
+    def evaluate(self, work: Work, loss_fn: LossFn | None) -> Evaluation:
         with self.mesh.link.guarded(), torch.no_grad():
             passes = self._plan(work, loss_fn)
             self.backend.run(passes, train=False)
-            loss, weight, _ = self._sums(passes, 0.0)
-        return loss / weight if weight else math.nan
+            loss, weight, _, metrics = self._sums(passes, 0.0)
+        return Evaluation.of_sums(loss, weight, metrics)
 
     def log_probabilities(self, work: Work) -> list[Tensor]:
         """Those of each row, in the order of the batch."""
@@ -142,11 +154,14 @@ class LocalShards:
         state = [] if self._optimizer is None else [*self._optimizer.moments, self._optimizer.counts]
         return [*(shard.master for shard in self.backend.shards), *kept, *state], scratch
 
-    def _sums(self, passes: Sequence[Pass], squares: float) -> list[float]:
-        """The losses, their weights and `squares`, each summed over all workers. Every worker gets the same bits."""
+    def _sums(self, passes: Sequence[Pass], squares: float) -> tuple[float, float, float, Metrics]:
+        """The losses, their weights, `squares` and the metrics, summed over all workers, which get the same bits."""
         reported = passes if self.mesh.reports else ()
-        mine = sum(float(one.loss) for one in reported), sum(float(one.weight) for one in reported), squares
-        return [sum(column) for column in zip(*gather(self.mesh.link, mine, tuple[float, float, float]), strict=True)]
+        figures = sum(float(one.loss) for one in reported), sum(float(one.weight) for one in reported), squares
+        mine = figures, [one.result.metrics() for one in reported if one.result is not None]
+        everyones = gather(self.mesh.link, mine, tuple[tuple[float, float, float], list[Metrics]])
+        loss, weight, squares = (sum(column) for column in zip(*(theirs for theirs, _ in everyones), strict=True))
+        return loss, weight, squares, total_metrics(part for _, parts in everyones for part in parts)
 
 
 def _gradients(shards: Iterable[Shard]) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """Cuts and packs batches into passes. A pass is one forward and one backward run of the model, over packed rows."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,15 +11,18 @@ import xxhash
 from torch import Tensor
 
 from shoal._lm import PackedRows, balancing_coefficient, pack
-from shoal._step import Assignment, DataParallelRanks, checked_loss, failing_together, split_by_tokens
+from shoal._step import Assignment, DataParallelRanks, LossResult, checked_loss, failing_together, split_by_tokens
 from shoal.engine._state.batches import Batch, Divisible, Row, checked_rows
 from shoal.engine._state.mesh import Mesh
 from shoal.errors import DataError
 
 Work = Assignment | Batch
 """A loop's micro-batches, or a batch that was given to the engine directly."""
-LossFn = Callable[[list[Tensor], dict[str, list[Any]]], tuple[Tensor, float | Tensor]]
-"""Takes each row's log-probabilities and the rows' columns. Returns the summed loss and its weight."""
+LossFn = Callable[
+    [list[Tensor], dict[str, list[Any]]],
+    tuple[Tensor, float | Tensor] | tuple[Tensor, float | Tensor, Mapping[str, float | Tensor]],
+]
+"""Takes each row's log-probabilities and the rows' columns. Returns the summed loss, its weight, and any other sums."""
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Pass:
         summed: Whether the output is to be the summed cross-entropy, or else each target's log-probability.
         seed: Seeds the random draws, if this is the first pass of a micro-batch.
         scores: The output, if it is neither summed nor given to a `loss_fn`.
+        result: What the `loss_fn` has returned, if it has been called.
     """
 
     pack: PackedRows
@@ -41,6 +45,7 @@ class Pass:
     scores: Tensor | None = None
     loss: Tensor | float = 0.0
     weight: float = 0.0
+    result: LossResult | None = None
 
     def begin(self, device: torch.device) -> PackedRows:
         self.seed()
@@ -61,9 +66,10 @@ class Pass:
         columns = {name: [row.entries[name] for row in rows] for name in rows[0].entries}
         for name, entries in columns.items():
             columns[name] = [entry.to(device) if isinstance(entry, Tensor) else entry for entry in entries]
-        loss, self.weight = checked_loss(self.loss_fn(list(spread.split([len(row.ids) - 1 for row in rows])), columns))
-        self.loss = loss.detach().reshape(())
-        return loss.reshape(()) + zero
+        result = checked_loss(self.loss_fn(list(spread.split([len(row.ids) - 1 for row in rows])), columns))
+        self.loss, self.weight = result.loss.detach().reshape(()), result.weight
+        self.result = result._replace(loss=self.loss)
+        return result.loss.reshape(()) + zero
 
 
 def idle_pass() -> Pass:
@@ -80,7 +86,8 @@ def plan_passes(
     summed, digest = loss_fn is None and not scoring, xxhash.xxh3_64()
     whole = bool(balancing_coefficient(config))  # a balancing loss also counts the tokens after the last target
     with failing_together(mesh.link, tuple[int, int, int]) as plans:
-        for micro_batch in assignment.even_share():  # all at once, since the workers must agree on a number of passes
+        assignment.expect(mine := assignment.even_share())
+        for micro_batch in mine:  # all at once, since the workers must agree on a number of passes
             assignment.begin(micro_batch)
             rows = checked_rows(batch := assignment.load(micro_batch), config, masked=not scoring)
             lengths = [len(row.ids) for row in rows]

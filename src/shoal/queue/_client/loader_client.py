@@ -11,6 +11,8 @@ from shoal.queue._client.client import QueueClient
 
 
 class LoaderClient(QueueClient):
+    _is_known_to_ack = True  # The dataset does so for the user.
+
     @property
     def id(self) -> int:
         return self._transport.link.client

@@ -4,7 +4,7 @@ import contextlib
 import os
 import struct
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from shoal._base import OutputKind, check_format, fault_point
-from shoal.errors import CheckpointError, ConfigError, QueueTimeoutError
+from shoal.errors import CheckpointError, ConfigError, QueueClosedError, QueueTimeoutError
 from shoal.queue import _protocol as p
 from shoal.queue._checks import check_put
 from shoal.queue._client.memory_mapping import Bytes
@@ -26,7 +26,7 @@ CHUNK_HEADER = struct.Struct("<QQ16s")  # the sizes of the description and of th
 _DESCRIPTIONS: msgspec.msgpack.Decoder[p.Reserve | p.Seal | None] = msgspec.msgpack.Decoder(p.Reserve | p.Seal | None)
 
 
-def save_snapshot(transport: Transport, path: Path) -> None:
+def save_snapshot(transport: Transport, path: Path, *, leased_as_done: bool = False) -> None:
     path = path.resolve()
     partial = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
@@ -35,7 +35,7 @@ def save_snapshot(transport: Transport, path: Path) -> None:
             raise ConfigError(f"{path} is a device or a pipe, which a snapshot would replace. Give a file.")
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
-            while not _write(transport, file):
+            while not _write(transport, file, p.BeginSnapshot(leased_as_done)):
                 file.seek(0)
                 file.truncate()
             file.flush()
@@ -55,6 +55,21 @@ def save_snapshot(transport: Transport, path: Path) -> None:
 def restore_snapshot(address: str, path: Path) -> None:
     transport = Transport(address, local=True)
     try:
+        for request, values in read_snapshot(path):
+            if isinstance(request, p.Reserve):
+                transport.put(request, values)
+            else:
+                transport.link.call(request)
+    except QueueTimeoutError:
+        raise ConfigError(f"The rows in {path} do not fit. Raise capacity_bytes, or give a spill_dir.") from None
+    finally:
+        with contextlib.suppress(QueueClosedError):
+            transport.link.call(p.Goodbye(failed=False), int)
+
+
+def read_snapshot(path: Path) -> Iterator[tuple[p.Reserve | p.Seal, list[Bytes]]]:
+    """Yield the requests that build the queue again, each with its values."""
+    try:
         with path.open("rb") as file:
             header = file.read(len(_MAGIC) + _VERSION.size)
             if header[: -_VERSION.size] != _MAGIC:
@@ -63,24 +78,18 @@ def restore_snapshot(address: str, path: Path) -> None:
             while True:
                 request, values = read_chunk(file, path)
                 if request is None:
-                    break
-                if isinstance(request, p.Reserve):
-                    transport.put(request, values)
-                else:
-                    transport.link.call(request)
-    except QueueTimeoutError:
-        raise ConfigError(f"The rows in {path} do not fit. Raise capacity_bytes, or give a spill_dir.") from None
+                    return
+                yield request, values
     except OSError as error:
         if error.errno is None:
             raise
         raise CheckpointError(f"Cannot read the snapshot {path}: {error.strerror}.") from error
-    transport.link.call(p.Goodbye(failed=False))
 
 
-def _write(transport: Transport, file: BinaryIO) -> bool:
+def _write(transport: Transport, file: BinaryIO, begin: p.BeginSnapshot) -> bool:
     """Write the whole snapshot. Return False if a shard was lost meanwhile, in which case it must be written again."""
     file.write(_MAGIC + _VERSION.pack(_FORMAT))
-    with contextlib.suppress(ShardGone), transport.link.holding(p.BeginSnapshot()) as (number, _):
+    with contextlib.suppress(ShardGone), transport.link.holding(begin) as (number, _):
         while (chunk := transport.link.call(p.NextChunk(number), p.SnapshotChunk | None)) is not None:
             _write_chunk(file, chunk.request, transport.read(chunk.segments, False, lambda columns: None))
             fault_point("queue.snapshot_chunk_written")

@@ -8,13 +8,14 @@ from shoal.queue import _protocol as p
 from shoal.queue._checks import check_put
 from shoal.queue._server import table_size
 from shoal.queue._server.callers import Call, Client, Reservation, WaitList, WaitLists, timeout_error
+from shoal.queue._server.descriptions import describe, flags_of
 from shoal.queue._server.partition import Partition
 from shoal.queue._server.placement import Storage, all_spans, size_of
 from shoal.queue._server.rebuilder import Rebuilder
 from shoal.queue._server.table import Row, expand_fields, locate
 from shoal.queue._server.table_memory import TableMemory
 from shoal.queue._server.table_snapshot import TableSnapshot
-from shoal.queue._server.tasks import Lease
+from shoal.queue._server.tasks import Lease, Task
 from shoal.queue._stats import QueueStats
 
 # New columns may fill the queue to this multiple of its capacity. Otherwise a queue full of rows that lack a column
@@ -31,6 +32,7 @@ class Ledger:
         self._settings, self._queue_id = settings, queue_id
         self._clients: dict[int, Client] = {}
         self._partitions: dict[str, Partition] = {}
+        self._notes: dict[str, p.Note] = {}
         self._changed: set[str] = set()
         self._numbers = itertools.count(1)  # of clients, leases and versions
         self._next_row = 0
@@ -79,6 +81,8 @@ class Ledger:
 
     def disconnect(self, client: Client) -> None:
         """Forget a client. Its reservations stay until `fenced`, because its last bytes may still be on their way."""
+        for task in {lease.task for lease in client.leases.values()}:
+            task.warn_if_never_acknowledged()
         self._close(client, "its client died")
         for number in [*client.pins, *client.snapshots]:
             self._cancel(client, number)
@@ -117,9 +121,9 @@ class Ledger:
                 self._cancel(client, request.request, request.columns)
             case p.Ack() | p.Release():
                 self._ack_or_release(request)
-            case p.Clear(rows):
+            case p.Clear(rows, lenient):
                 partition = self._partition_of(rows)
-                self._remove(partition, partition.clearable(rows))
+                self._remove(partition, partition.remaining(rows) if lenient else partition.clearable(rows))
             case p.Peek():
                 return self._peek(request, call)
             case p.TakeChosen():
@@ -144,15 +148,25 @@ class Ledger:
             case p.Seal():
                 self._seal(request)
             case p.Reset(name, task, only_set_aside):
-                self._mark_changed(self._partition(name)).reset(task, only_set_aside)
+                partition = self._mark_changed(self._partition(name))
+                for one in list(partition.tasks) if task is None else [task]:
+                    partition.reset(one, only_set_aside)
+            case p.Describe(name):
+                return describe(self._partitions[name], request, self._queue_id) if name in self._partitions else None
+            case p.GetFlags(name):
+                return flags_of(self._partitions[name], request) if name in self._partitions else None
+            case p.GetNote(name):
+                return self._note(name)
+            case p.SetNote(note):
+                return self._set_note(note)
             case p.ListPartitions():
                 return list(self._partitions)
             case p.GetStatus(name, task):
                 return self._partition(name).status(task)
             case p.GetStats():
                 return self._current_stats()
-            case p.BeginSnapshot():
-                client.snapshots[call.number] = TableSnapshot(self._partitions.values(), self.storage)
+            case p.BeginSnapshot(leased_as_done):
+                client.snapshots[call.number] = TableSnapshot(self._partitions.values(), self.storage, leased_as_done)
             case p.NextChunk(snapshot):
                 if snapshot not in client.snapshots:
                     raise UsageError("There is no such snapshot.")
@@ -163,8 +177,12 @@ class Ledger:
                 count = len(client.leases)
                 self._end_leases(client, None)
                 return count
-            case p.Goodbye(failed):
+            case p.Goodbye(failed, acks):
+                for lease in list(client.leases.values()) if acks else ():
+                    self._acknowledge(lease.task, list(lease.rows.values()))
+                count = sum(len(lease.rows) for lease in client.leases.values())
                 self._close(client, "its client closed with an error" if failed else None)
+                return count
         return None
 
     def _reserve(self, put: p.Reserve, call: Call) -> object:
@@ -207,6 +225,7 @@ class Ledger:
         if any(self.storage.is_lost(block) for block, _, _ in spans):
             return None
         partition = self._partition_for(put)
+        self._check_row_limit(partition, put)
         before = len(partition.table.rows)
         rows, replaced = partition.write(put, placed, self._next_row)
         del client.reservations[reservation]
@@ -220,6 +239,15 @@ class Ledger:
         self._stats.bytes_put_total += size_of(spans)
         batch = self._batch(partition.name, None, rows, [])
         return batch if put.target is None else p.Batch(put.target, batch.tags, [])
+
+    def _check_row_limit(self, partition: Partition, put: p.Reserve) -> None:
+        if (limit := self._settings.max_rows) is not None and (new := partition.targets(put).count(None)):
+            held = sum(len(one.table.rows) for one in self._partitions.values())
+            if held + new > limit:
+                raise UsageError(
+                    f"The queue holds {held:,} rows, and {new:,} more would exceed its capacity of {limit:,}. Clear "
+                    "some, or raise max_rows (total_storage_size in the config of init)."
+                )
 
     def _take(self, take: p.Take, call: Call) -> object:
         if (
@@ -252,6 +280,8 @@ class Ledger:
             return None
         if not partition.task(take.query.task).ready(take.query).offered.keys() >= set(take.ids):
             return None
+        if take.note is not None and not self._set_note(take.note):
+            return None
         return self._lease(partition, take.query, partition.table.find(take.ids), call)
 
     def _locate(self, request: p.Locate, call: Call) -> p.Located:
@@ -272,15 +302,30 @@ class Ledger:
 
     def _ack_or_release(self, request: p.Ack | p.Release) -> None:
         partition = self._partition_of(request.rows)
-        if not (rows := list(dict.fromkeys(partition.leased(request.rows)))):
+        find = partition.still_leased if isinstance(request, p.Ack) and request.lenient else partition.leased
+        if not (rows := list(dict.fromkeys(find(request.rows)))):
             return
-        task = self._mark_changed(partition).task(request.rows.task or "")
+        task = partition.task(request.rows.task or "")
+        task.has_been_answered = True
         if isinstance(request, p.Ack):
-            task.acknowledge(rows)
-            self._stats.rows_acked_total += len(rows)
+            self._acknowledge(task, rows)
         else:
+            self._mark_changed(partition)
             task.give_back(rows, "it was released" if request.failed else None)
             self._stats.rows_returned_total += len(rows)
+
+    def _acknowledge(self, task: Task, rows: list[Row]) -> None:
+        self._mark_changed(self._partitions[task.table.name])
+        task.acknowledge(rows)
+        self._stats.rows_acked_total += len(rows)
+
+    def _note(self, name: str) -> p.Note:
+        return self._notes.get(name) or p.Note(name, 0, b"")
+
+    def _set_note(self, note: p.Note) -> bool:
+        if is_current := self._note(note.name).version == note.version:
+            self._notes[note.name] = p.Note(note.name, note.version + 1, note.value)
+        return is_current
 
     def _remove(self, partition: Partition, rows: list[Row]) -> None:
         self.storage.discard(self._mark_changed(partition).remove(rows))
@@ -355,7 +400,7 @@ class Ledger:
         return self._partitions.get(name) or Partition(name, self._settings.max_attempts)
 
     def _partition_of(self, meta: p.Rows) -> Partition:
-        if meta.queue != self._queue_id:
+        if meta.queue and meta.queue != self._queue_id:
             raise StaleMetaError("This meta is from another queue, or from before a restore.")
         if len(meta.ids) != len(meta.leases):
             raise UsageError("This meta is malformed.")

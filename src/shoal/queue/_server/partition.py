@@ -41,6 +41,16 @@ class Partition:
             )
         return rows
 
+    def still_leased(self, meta: Rows) -> list[Row]:
+        """Return those of a meta's rows whose lease has not ended."""
+        leases = self.tasks[meta.task].leases if meta.task in self.tasks else {}
+        pairs = zip(meta.ids, meta.leases, strict=True)
+        return self.table.find([row for row, lease in pairs if row in leases and leases[row].id == lease])
+
+    def remaining(self, meta: Rows) -> list[Row]:
+        """Return those of a meta's rows that have not been cleared."""
+        return self.table.find([row for row in dict.fromkeys(meta.ids) if row in self.table.rows])
+
     def clearable(self, meta: Rows) -> list[Row]:
         """Return a meta's rows, or raise if its task has since leased any of them to another consumer."""
         leases = self.tasks[meta.task].leases if meta.task in self.tasks else {}
@@ -52,7 +62,7 @@ class Partition:
 
     def targets(self, put: Reserve) -> list[Row | None]:
         """Return the existing row that each of a put's rows adds to, or None for a new row. Raise if it is refused."""
-        self.table.check(put.columns)
+        self.table.check(put.columns, mixes=put.mixes or put.saved is not None)
         rows: list[Row | None] = [None] * put.rows
         if put.target is not None:
             rows = [*self.leased(put.target, or_done=True)]
@@ -79,7 +89,7 @@ class Partition:
             rows = [row or next(added) for row in targets]
             replaced = [span for column in put.columns for span in spans_of(runs, column.field)]
         if put.tags:
-            table.tag(rows, put.tags)
+            table.tag(rows, put.tags, replace=put.replaces_tags)
         fields, first = [column.field for column in put.columns], 0
         for blocks in zip(*placed, strict=True):  # the blocks of one shard, which all have the same rows
             table.set_cells(rows[first : first + blocks[0].kept], dict(zip(fields, blocks, strict=True)))

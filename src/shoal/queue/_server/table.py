@@ -123,7 +123,7 @@ class Table:
         names = [()] if wanted is None else wanted
         return {leaf: kind for leaf, kind in self._kinds.items() if any(leaf[: len(name)] == name for name in names)}
 
-    def check(self, columns: list[Column]) -> None:
+    def check(self, columns: list[Column], *, mixes: bool) -> None:
         """Refuse columns that could not be read in one batch with the rows that are already here."""
         for column in columns:
             name, kind = column.field, column.kind
@@ -134,7 +134,7 @@ class Table:
                 raise DataError(
                     f"In {self.name!r}, {format_field(name)} would be both a value and a nested TensorDict."
                 )
-            if (was := _format_kind(self._kinds.get(name, kind))) != (now := _format_kind(kind)):
+            if not mixes and (was := _format_kind(self._kinds.get(name, kind))) != (now := _format_kind(kind)):
                 raise DataError(
                     f"In {self.name!r}, the field {format_field(name)} holds {was}, and this put has {now}. "
                     "Convert it, or give it another name."
@@ -153,10 +153,12 @@ class Table:
             self.bytes += table_size.of_rows(len(rows), keys) + table_size.of_cells(0)
         return rows
 
-    def tag(self, rows: list[Row], tags: list[Tags]) -> None:
+    def tag(self, rows: list[Row], tags: list[Tags], *, replace: bool) -> None:
         self.bytes -= table_size.of_tags([row.tags for row in rows])
         for row, added in zip(rows, tags, strict=True):
-            if added:
+            if replace:
+                row.tags = added or None
+            elif added:
                 row.tags = {**row.tags, **added} if row.tags else added
         self.bytes += table_size.of_tags([row.tags for row in rows])
 

@@ -4,19 +4,20 @@ import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from shoal.queue._protocol import Column, Reserve, SavedRow, Seal, SnapshotChunk
+from shoal.queue._protocol import Column, Progress, Reserve, SavedRow, Seal, SnapshotChunk
 from shoal.queue._server.partition import Partition
 from shoal.queue._server.placement import Span, Storage
 from shoal.queue._server.table import Row, locate
+from shoal.queue._server.tasks import Task
 
 _CHUNK_ROWS, _CHUNK_BYTES = 4096, 32 << 20
 
 
 class TableSnapshot:
-    """Keeps every value pinned until `close`. Leases are not saved, so leased rows are free again after a restore."""
+    """Keeps every value pinned until `close`. After a restore, leased rows are free again, unless `leased_as_done`."""
 
-    def __init__(self, partitions: Iterable[Partition], storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, partitions: Iterable[Partition], storage: Storage, leased_as_done: bool) -> None:
+        self._storage, self._leased_as_done = storage, leased_as_done
         self._chunks: deque[tuple[Reserve | Seal, list[list[Span]]]] = deque()
         for partition in partitions:
             self._chunks += (self._chunk(partition, rows) for rows in _split_into_chunks(partition.table.rows.values()))
@@ -43,11 +44,14 @@ class TableSnapshot:
             columns.append(Column(name, column[0][0].kind, shapes or None))
         tasks = partition.tasks.items()
         saved = [
-            SavedRow(row.id, row.position, {name: at for name, task in tasks if (at := task.progress(row.id))})
+            SavedRow(row.id, row.position, {name: at for name, task in tasks if (at := self._progress(task, row))})
             for row in rows
         ]
         keys, tags = [row.key for row in rows], [row.tags or {} for row in rows]
         return Reserve(partition.name, len(rows), columns, 0, keys=keys, tags=tags, saved=saved), spans
+
+    def _progress(self, task: Task, row: Row) -> Progress | None:
+        return Progress("done") if self._leased_as_done and row.id in task.leases else task.progress(row.id)
 
 
 def _split_into_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:

@@ -129,6 +129,7 @@ class Task:
         self.holders: Counter[int] = Counter()  # how many rows each client has leased
         self.warnings: list[str] = []  # for the next consumer that gets a batch
         self.writes: set[Field] = set()  # the fields that its consumers have put for their rows
+        self.has_been_answered = False  # whether any consumer has acknowledged or released rows
         self._attempts: dict[int, int] = {}
         self.ready_rows: dict[object, ReadyRows] = {}
 
@@ -177,6 +178,12 @@ class Task:
         if rows:
             self.finish(rows, Progress("set_aside", reason=reason))
             self.warnings = [*self.warnings[-9:], f"Set aside {format_rows([row.id for row in rows])}: {reason}."]
+
+    def warn_if_never_acknowledged(self) -> None:
+        """A consumer has gone with rows in hand. If that is how all of them end, their code probably lacks `ack`."""
+        if not self.has_been_answered:
+            warning = "A consumer ended before it called ack, so its rows are offered again."
+            self.warnings = [*self.warnings[-9:], warning]
 
     def finish(self, rows: list[Row], progress: Progress) -> None:
         for row in rows:

@@ -13,7 +13,7 @@ from shoal.errors import ClusterError, UsageError
 from shoal.recipes._run.job import Job, evaluated_in
 from shoal.recipes._run.keep_best import KeepBest
 from shoal.recipes._run.loss import Loss, cross_entropy
-from shoal.recipes._run.loss_metrics import MeteredLoss
+from shoal.recipes._run.loss_metrics import HeldOutMeans, means, with_checks
 from shoal.recipes._run.reference import Reference
 from shoal.recipes._run.trained_model import ShardedModel, Weights, WholeModel
 from shoal.swarm import SwarmHook
@@ -41,8 +41,8 @@ class Learner:
         kind = WholeModel if job.config.engine is None else ShardedModel
         self._job, self._trained = job, kind(job, temperature, dropout)
         self._swarm = None if job.peer is None else SwarmHook(job.peer, self._trained)
-        self._metered: MeteredLoss | None = None
-        self._has_source = False
+        self._means = HeldOutMeans()
+        self._has_source = self._has_own_loss = False
         self._evaluated = set(job.evaluated)
         self.rows = job.rows.at(train.fetch_input_folder(job.rows.folder))
         self._held_out = job.held_out and job.held_out.at(train.fetch_input_folder(job.held_out.folder))
@@ -65,8 +65,9 @@ class Learner:
         job, config = self._job, self._job.config
         if (loss := loss or job.loss) is None:
             raise UsageError("This recipe has no loss. Give one to Recipe, or to Learner.steps.")
-        if loss is not cross_entropy:
-            loss = self._metered = MeteredLoss(loss)
+        self._has_own_loss = loss is not cross_entropy
+        if self._has_own_loss:
+            loss = with_checks(loss)
         self._has_source, of_data = source is not None, {}
         rows, held_out, reference = self.rows, self._held_out, self._reference
         if reference is not None:
@@ -85,7 +86,7 @@ class Learner:
             eval_every=config.eval_every,
             checkpoint_every=config.checkpoint_every,
             checkpoint_minutes=config.checkpoint_minutes,
-            hooks=[hook for hook in (self._swarm, reference, self._metered, owed, self._best) if hook is not None],
+            hooks=[hook for hook in (self._swarm, reference, self._means, owed, self._best) if hook is not None],
             **of_data,
         )
 
@@ -94,14 +95,14 @@ class Learner:
 
         Yours replace usual ones of the same name, and None leaves one out.
         """
-        job, of_loss = self._job, self._metered.of_step if self._metered else {}
+        job, of_loss = self._job, means(step.metrics, step.weight)
         metrics = {
             "step": step.index + 1,
             "epoch": step.epoch + 1,
             "loss": step.loss,
             "lr": learning_rate(job.optimizer, step.index, job.steps),
             "grad_norm": step.grad_norm,
-            **({"weight": step.weight} if self._metered else {"target_tokens": round(step.weight)}),
+            **({"weight": step.weight} if self._has_own_loss else {"target_tokens": round(step.weight)}),
             "seconds": round(step.seconds, 6),
             "workers": step.world_size,
             "skipped": step.skipped or None,
@@ -136,8 +137,7 @@ class Learner:
 
     def _held_out_sums(self, step: int) -> dict[str, float]:
         prefix = ("" if step else "initial_") + self._job.eval_prefix
-        means = self._metered.of_evaluations.pop(step, {}) if self._metered else {}
-        return {prefix + name: value for name, value in means.items()}
+        return {prefix + name: value for name, value in self._means.by_step.pop(step, {}).items()}
 
     def _amend(self, step: int, loss: float | None) -> None:
         """Add an evaluation to the line of a step that has been reported."""
@@ -164,6 +164,7 @@ class _OwedEvaluation(train.LoopHook):
             if boundary.next_index == index and boundary.gather(self._is_owed(index), bool)[0]:
                 self._record(index, boundary.evaluate())
         if self._ends_loop:
+            boundary.gather(True, bool)  # The first to return ends the loop for all, so rank 0 must have recorded.
             boundary.end_loop()
 
 

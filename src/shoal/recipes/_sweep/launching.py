@@ -16,7 +16,7 @@ from shoal.recipes._run import Recipe, TrainConfig, cluster_for, data_warnings, 
 from shoal.recipes._sweep.file import SweepFile
 from shoal.recipes._sweep.inputs import Inputs
 from shoal.train import PRELOAD
-from shoal.tune import Space, SweepDirectory, SweepSpec, Trainable, fit_sweep
+from shoal.tune import Space, SweepDirectory, SweepSpec, TrialFunction, fit_sweep
 
 _CHECKED_TRIALS = 100
 
@@ -30,7 +30,7 @@ def run_sweep(sweep: SweepFile, watcher: Callback, *, retry_failed: bool) -> tun
     callbacks = [watcher, _DataWarnings(directory)]
     run_config = tune.RunConfig(directory.path.name, directory.path.parent, callbacks, echo_logs=False)
     with cluster_for(config) as cluster:
-        parts = Trainable(trial, {}, preload, trains=True), Space(sweep.space), sweep.tuning, run_config, cluster
+        parts = TrialFunction(trial, {}, preload, trains=True), Space(sweep.space), sweep.tuning, run_config, cluster
         return fit_sweep(SweepSpec(*parts, resume_errored=retry_failed, edit_resume_check=inputs.edit_resume_check))
 
 

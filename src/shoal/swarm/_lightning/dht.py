@@ -27,6 +27,12 @@ class SwarmDHT(hivemind.DHT):  # type: ignore[misc]
         hivemind.dht.node.P2P = self._p2p_class  # this is the DHT's own process, in which nothing else runs
         super().run()
 
+    def shutdown(self) -> None:
+        """After its grace period hivemind only sends SIGTERM, which Lightning's handler in the fork would swallow."""
+        super().shutdown()
+        self.kill()
+        self.join()
+
     async def replicate_p2p(self) -> P2P:
         """Each averager calls this as its process starts."""
         await _keep_tasks()

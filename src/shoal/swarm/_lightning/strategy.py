@@ -12,9 +12,9 @@ from unittest import mock
 
 import torch
 
-from shoal._base import check_count
+from shoal._base import check_count, submodule, with_lightning_base
 from shoal.errors import ConfigError
-from shoal.swarm._lightning.packages import INSTALL, misconfigured, packages, strategy_class, submodule
+from shoal.swarm._lightning.packages import INSTALL, misconfigured, packages
 from shoal.swarm._lightning.scheduler import HiveMindScheduler
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
     optimizers: list[Any]
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
-        return object.__new__(strategy_class(vars(cls).get("_written_as", cls), packages()))
+        return object.__new__(with_lightning_base(cls, "strategies.Strategy", packages()))
 
     def __init__(
         self,
@@ -143,7 +143,7 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
         self._lightning = next(
             one for one in packages() if isinstance(accelerator, submodule(one, "accelerators").Accelerator)
         )
-        self.__class__ = strategy_class(self._written_as, (self._lightning,))
+        self.__class__ = with_lightning_base(type(self), "strategies.Strategy", (self._lightning,))
 
     @property
     def root_device(self) -> torch.device:

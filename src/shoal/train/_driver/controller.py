@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import msgspec
 
 from shoal._base import allow_many_open, counted, write_atomically
-from shoal._runs import FileServer, PublishedCheckpoint, Result, RunDirectory, result_of
+from shoal._runs import FileServer, PublishedCheckpoint, Result, RunContext, RunDirectory, result_of
 from shoal._supervision import KILL_WAIT_S, TICK_S, Failure, Supervisor, failure_from, failure_of
 from shoal.cluster import Draining, Exited, Resources, Runtime, Started
 from shoal.errors import ClusterError
@@ -15,6 +15,7 @@ from shoal.train import _rules as rules
 from shoal.train._config import RunConfig, ScalingConfig, resources_of, worker_range
 from shoal.train._driver.failure_message import describe
 from shoal.train._driver.process_pool import ProcessPool
+from shoal.train._driver.rank_hooks import RankHooks
 from shoal.train._driver.recorder import Recorder
 from shoal.train._driver.rendezvous import Rendezvous
 from shoal.train._driver.reports import Reports
@@ -52,9 +53,10 @@ class Controller:
         for one in work.stages:
             pool = ProcessPool(self._supervisor, one.role, one.resources, work.preload, directory.logs)
             self._stages[one.role] = Stage(one, pool, self._job(one.function, one.resources), failures, self._recorder)
-        self._reports = Reports(self._recorder, self._coordinator, self._send)
+        self._hooks = RankHooks(self._recorder, RunContext(directory.location, config, scaling, work.config))
+        self._reports = Reports(self._recorder, self._coordinator, self._send, self._hooks)
         self._status = StatusFile(self._group, self._workers, self._stages.values(), self._recorder)
-        self._rendezvous, self._recovery = Rendezvous(0), rules.RecoveryTimer(time.monotonic)
+        self._rendezvous, self._recovery = Rendezvous(), rules.RecoveryTimer(time.monotonic)
         self._stop_requests, self._remind_at, self._status_at = 0, 0.0, 0.0
         self._cluster_error: ClusterError | None = None  # It is raised once the run has saved.
         self._end: rules.End | None = None
@@ -124,6 +126,8 @@ class Controller:
                 return
 
     def _on_message(self, name: str, message: m.ToController) -> None:
+        if isinstance(message, m.Ended) and message.error is not None:
+            self._hooks.raised(name, self._table.workers[name].rank or 0, message.error)
         self._coordinator.heard(name, message)
         self._recovery.heard(name, message, self._group.progress.steady)
         rank = self._table.members[name].rank if name in self._table.members else None
@@ -153,6 +157,7 @@ class Controller:
                 self._group.fail(Failure("raised", str(error), error))
             case m.Ended() if rank is not None and self._table.members[name].returned:
                 self._reports.ledger.returned(rank)
+                self._hooks.returned(rank)
 
     def _rescale(self, asked: m.Scale) -> str:
         """Returns the refusal, if there is one."""
@@ -243,7 +248,13 @@ class Controller:
             case rules.Log(event, text, warning, fields):
                 self._log(event, text, warning, **{"step": self._status.step, **fields})
                 self._recovery.logged(event, fields)
+                if event == "worker_failed":
+                    self._hooks.counted(fields["worker"])
+                elif event == "worker_lost" and fields["rank"] is not None:
+                    self._hooks.lost(fields["rank"], text)
             case rules.End(state):
+                if action.failure is not None:
+                    self._hooks.counted(action.failure.worker)
                 error = None if state == "failed" else self._reports.error
                 if error is None and state == "finished" and self._work.final_check:
                     error = self._work.final_check(self._recorder.history.rows)
@@ -288,7 +299,9 @@ class Controller:
 
     def _begin_generation(self, event: str, text: str) -> None:
         size = len(self._table.members)
-        self._rendezvous = Rendezvous(self._group.generation)
+        first = next(name for name, worker in self._table.members.items() if worker.rank == 0)
+        self._rendezvous.begin(self._group.generation, self._supervisor.processes[first].slot.node.address)
+        self._hooks.begin(size)
         self._reports.ledger.begin(size)
         self._recovery.regrouped(self._table.members)
         self._log(event, f"{text} on {counted(size, 'worker')}.", step=self._status.step, world_size=size)
@@ -305,7 +318,6 @@ class Controller:
             function=function,
             run_name=self._directory.location.rpartition("/")[2],
             staging=str(self._directory.staging),
-            process_group=self._work.process_group,
             cpus=resources.get("CPU", 0),
             gpus=resources.get("GPU", 0),
             file_server=None if self._files is None else self._files.file_server,

@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from shoal._base import JsonLines, write_atomically
-from shoal._runs import CheckpointStore, EventLog, PublishedCheckpoint, RunDirectory, StagedFiles, WriteRetrier
+from shoal._runs import (
+    Checkpoint,
+    CheckpointStore,
+    EventLog,
+    PublishedCheckpoint,
+    RunDirectory,
+    StagedFiles,
+    WriteRetrier,
+)
 from shoal.train._config import RunConfig
 from shoal.train._messages import Report, Saved
 from shoal.train._rules import SaveRules
@@ -39,8 +47,7 @@ class Recorder(EventLog):
         self.history.append(report.metrics)
         self._steps.append(-1 if report.step is None else report.step)
 
-    def announce(self, metrics: dict[str, Any], stored: PublishedCheckpoint | None = None) -> None:
-        checkpoint = None if stored is None else self.directory.checkpoint_at(stored.path)
+    def announce(self, metrics: dict[str, Any], checkpoint: Checkpoint | None = None) -> None:
         self.tell(lambda callback: callback.on_report(copy.deepcopy(metrics), checkpoint))
 
     def amend(self, step: int, metrics: dict[str, Any]) -> None:

@@ -2,14 +2,20 @@
 
 from collections import defaultdict
 
-from shoal.train._messages import StoreReply, StoreRequest
+from shoal.train._messages import LASTING, StoreReply, StoreRequest
 
 
 class Rendezvous:
-    def __init__(self, generation: int) -> None:
-        self._generation = generation
+    def __init__(self) -> None:
+        self._generation = 0
         self._values: dict[str, bytes] = {}
         self._waiting: defaultdict[str, list[tuple[str, int]]] = defaultdict(list)
+
+    def begin(self, generation: int, address_of_rank_0: str) -> None:
+        self._generation = generation
+        self._values = {key: value for key, value in self._values.items() if key.startswith(LASTING)}
+        self._values["address_of_rank_0"] = address_of_rank_0.encode()
+        self._waiting.clear()
 
     def handle(self, worker: str, request: StoreRequest) -> list[tuple[str, StoreReply]]:
         """The replies that are now due, by worker. A `get` is answered once its key is set."""
@@ -19,7 +25,8 @@ class Rendezvous:
         if request.operation == "check":
             return [(worker, StoreReply(request.request, b"1" if key in self._values else b""))]
         if request.operation == "set":
-            self._values[key] = request.value
+            if not (key.startswith(LASTING) and key in self._values):
+                self._values[key] = request.value
         else:
             self._waiting[key].append((worker, request.request))
         if request.operation == "add":

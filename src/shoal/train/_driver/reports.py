@@ -6,6 +6,7 @@ from shoal._runs import PublishedCheckpoint
 from shoal.errors import CheckpointError, ShoalError, UsageError
 from shoal.train import _messages as m
 from shoal.train import _rules as rules
+from shoal.train._driver.rank_hooks import RankHooks
 from shoal.train._driver.recorder import Recorder
 
 _HOLD_S = 5.0  # how long a rank waits in `report` for the others, at the most
@@ -17,7 +18,10 @@ _SAME_REPORTS = (
 
 
 class Reports:
-    def __init__(self, recorder: Recorder, coordinator: rules.Coordinator, send: Callable[..., None]) -> None:
+    def __init__(
+        self, recorder: Recorder, coordinator: rules.Coordinator, send: Callable[..., None], hooks: RankHooks
+    ) -> None:
+        self._hooks = hooks
         self._recorder, self._store, self._directory = recorder, recorder.store, recorder.directory
         self._coordinator, self._group, self._send = coordinator, coordinator.group, send
         latest = self._store.latest(of_loop=False)
@@ -32,6 +36,7 @@ class Reports:
         if rank == 0:
             self._recorder.append(report)
         if rank is not None:
+            self._hooks.reported(rank, report.metrics)
             if outcomes := self.ledger.report(rank, report, self._group.now):
                 self.settle(outcomes)
         elif report.files is not None:  # A newcomer's set-up repeats what the members have reported.
@@ -66,6 +71,7 @@ class Reports:
     def close_generation(self, lost: frozenset[int]) -> None:
         unrecorded = self.ledger.unrecorded() if 0 in lost else []
         self._carry_out(self.ledger.close(lost))
+        self._hooks.begin(0)
         if self.ledger.doubted:
             self._doubted = [self._published[one] for one in self.ledger.doubted if one in self._published]
             self._coordinator.failures.doubts_checkpoint = True
@@ -97,7 +103,10 @@ class Reports:
                     if stored is None or not self._store.retract(stored, one.parts):
                         self._pruned.update(part.folder for part in one.parts)
                 case rules.Announce(one):
-                    self._recorder.announce(one.metrics, self._published.get(one))
+                    stored = self._published.get(one)
+                    checkpoint = None if stored is None else self._directory.checkpoint_at(stored.path)
+                    self._recorder.announce(one.metrics, checkpoint)
+                    self._hooks.settled(checkpoint)
                     if published:
                         self._store.prune()  # Not sooner, since a callback may want to read its checkpoint.
         if published:

@@ -63,6 +63,7 @@ class StatusFile:
             waiting_for=self.waiting_for() if state == "waiting" else None,
             error=error,
             checkpoints=[stored.path.name for stored in self._recorder.store.ranked()],
+            best_count=self._recorder.store.best_count,
         )
         try:
             if self.status != self._written:

@@ -35,8 +35,8 @@ class Work:
     """The modules that the fork server imports before it starts a worker."""
     memory_advice: str
     """What to tell the user if a worker runs out of memory."""
-    process_group: bool = False
-    """Whether torch's default process group is ready when the function starts."""
+    config: Any = None
+    """A trainer's `train_loop_config`, for its callbacks."""
     inputs: Inputs = field(default_factory=dict)
     """The driver's folders that workers on other machines may fetch."""
     stages: tuple[StageWork, ...] = ()

@@ -1,8 +1,9 @@
 """How Shoal's recipes and its swarm add to `ElasticLoop`."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from shoal._step import Evaluation
 from shoal.train._loop.batch_source import Turn
 
 
@@ -56,12 +57,6 @@ class LoopHook:
     def before_step(self, boundary: StepBoundary) -> None:
         """Called before each attempt at a step, and before the loop ends."""
 
-    def begin_micro_batch(self, index: int) -> None:
-        """Called before this worker computes a micro-batch of a step or of an evaluation."""
-
-    def counted(self, micro_batches: Collection[int]) -> None:
-        """Called before `computed`, with this worker's part of the step. Some may be from an earlier attempt."""
-
     def computed(self, turn: Turn) -> None:
         """Called when the gradients are ready, before the step is committed."""
 
@@ -71,11 +66,8 @@ class LoopHook:
     def before_evaluation(self, boundary: StepBoundary) -> None:
         """Called once after a step at which an evaluation is due. It may still change the weights."""
 
-    def evaluating(self, turn: Turn) -> None:
-        """Called at the start of each attempt at an evaluation."""
-
-    def evaluated(self, turn: Turn) -> None:
-        """Called after each evaluation, with the group that made it."""
+    def evaluated(self, turn: Turn, evaluation: Evaluation) -> None:
+        """Called after each evaluation on `eval_dataset`, with the group that made it."""
 
     def state_dict(self) -> dict[str, Any]:
         """Entries to add to the loop's state, which is saved and is sent to workers that join."""

@@ -43,11 +43,21 @@ class StandaloneWorker:
     """
 
     group: Group = GroupOfOne()
+    _ends_at: int | None = None
 
     @property
     def late_s(self) -> float:
         """How long `await_state` may take."""
         return 0.0
+
+    @property
+    def ends_at(self) -> int | None:
+        """After how many steps the loop ends for good, if some worker is known to have asked for that."""
+        return self._ends_at
+
+    def ask_to_end_at(self, steps: int) -> None:
+        """Once this returns, the loss of this worker cannot undo it."""
+        self._ends_at = steps
 
     def looping(self) -> AbstractContextManager[None]:
         """The loop is iterated within this context."""
@@ -60,6 +70,9 @@ class StandaloneWorker:
     def changing_state(self) -> AbstractContextManager[None]:
         """An error in this block may leave the state half updated, so it is then never saved."""
         return contextlib.nullcontext()
+
+    def owes_body(self) -> None:
+        """The state is whole only once the loop's body has run, so an error until `between_steps` must not save it."""
 
     def between_steps(self) -> None:
         """Do what the last commit asked for. After this, the worker is in a group and knows the step."""
@@ -106,6 +119,9 @@ class StandaloneWorker:
     def warn(self, event: str, text: str, *, is_warning: bool = True) -> None:
         logging.getLogger("shoal").log(logging.WARNING if is_warning else logging.INFO, "%s", text)
 
+    def loader_died(self, text: str) -> None:
+        self.warn("loader_lost", text)
+
 
 class TrainerWorker(StandaloneWorker):
     """The worker of a loop in a trainer. `ReplicatedWorker` and `ShardedWorker` add how state is moved and saved."""
@@ -136,6 +152,18 @@ class TrainerWorker(StandaloneWorker):
         self._slow_spell = 0, 0.0  # the steps in a row in which it has been slow, and how long others have waited
         self._is_known_slow = False
         self._is_self_written = False  # as `Checksum.self_written`
+
+    @property
+    def ends_at(self) -> int | None:
+        while order := self._controller.take(m.Finish):
+            self._ends_at = order.steps
+        return self._ends_at
+
+    def ask_to_end_at(self, steps: int) -> None:
+        self._controller.send(m.Finish(steps))
+        while (ends_at := self.ends_at) is None or ends_at > steps:
+            if order := self._controller.expect(m.Finish):
+                self._ends_at = order.steps
 
     @contextlib.contextmanager
     def looping(self) -> Iterator[None]:
@@ -168,6 +196,9 @@ class TrainerWorker(StandaloneWorker):
             self._steps_held = None
             raise
         self._consistent_version = self._weights_version()
+
+    def owes_body(self) -> None:
+        self._consistent_version = None
 
     def between_steps(self) -> None:
         self._call.step, self._consistent_version = None, self._weights_version()
@@ -209,14 +240,17 @@ class TrainerWorker(StandaloneWorker):
 
     def finish(self, steps: int) -> None:
         self.await_state()
+        if is_early := self.ends_at is not None:
+            self._await_writer()  # so that no shard of an earlier save of this step is mixed with those of the last
+            self._vote(lambda _: m.Finishing())
         self._compare_whole_state()
-        if self._writes_final_checkpoint() and self._saved_step != steps:
+        if self._writes_final_checkpoint() and (is_early or self._saved_step != steps):
             if name := self._not_finite():  # the code after the loop must not export such weights
                 raise NonFiniteLossError(f"After the last step, {name} is not finite. Lower the learning rate.")
             self._save(self._shards.held, background=False)
-        self._vote(lambda _: m.Vote(steps))
+        self._vote(lambda _: m.Vote(self._schedule.total_steps))
         # Libraries that see a process group expect every rank to call them. But an engine needs it to export the model.
-        if not self._call.job.process_group and self._schedule.unit is None:
+        if self._call.torch_config is None and self._schedule.unit is None:
             self._call.leave_group()
 
     def save_between_steps(self, *, again: bool) -> None:
@@ -242,6 +276,10 @@ class TrainerWorker(StandaloneWorker):
     def warn(self, event: str, text: str, *, is_warning: bool = True) -> None:
         if self.group.rank == 0:
             self._controller.send(m.Warn(event, text, is_warning))
+
+    def loader_died(self, text: str) -> None:
+        """Unlike with `warn`, only this worker knows of it."""
+        self._controller.send(m.Warn("loader_lost", f"On {self._controller.name}: {text}"))
 
     def conclude(self, error: Raised | None) -> m.Ended:
         """The message for the end of the function. If it raised, this offers the state, if that is still consistent."""
@@ -287,7 +325,9 @@ class TrainerWorker(StandaloneWorker):
         if self._has_replicas:
             self._vote(m.Compare, self._compared_tensors(whole=True))
 
-    def _vote(self, ballot: Callable[[Any], m.Vote | m.Compare], tensors: list[Tensor] | None = None) -> m.Commit:
+    def _vote(
+        self, ballot: Callable[[Any], m.Vote | m.Compare | m.Finishing], tensors: list[Tensor] | None = None
+    ) -> m.Commit:
         """`ballot` makes the message from the checksum of the `tensors`, or from None if there are none to compare."""
         checksum = (
             None if tensors is None else m.Checksum(checksum_of(tensors), self._shards.held[0], self._is_self_written)
@@ -367,7 +407,9 @@ class TrainerWorker(StandaloneWorker):
         if not self._controller.interrupted:
             self._controller.send(m.Left())
             self._await_writer()
-            if self._writes_final_checkpoint() and self._steps_held not in (None, 0, self._saved_step):
+            # A checkpoint of this step may have been written before the loop was known to end there.
+            is_unsaved = self._steps_held != self._saved_step or self._steps_held == self.ends_at
+            if self._writes_final_checkpoint() and self._steps_held and is_unsaved:
                 self._consistent_at_break = self._weights_version() == self._consistent_version
                 self._saved_at_break = self._write_now(self._shards.held)
 

@@ -24,7 +24,7 @@ class MicroBatcher:
             raise ConfigError(f"{name} is empty.")
         if tokens is not None and len(getattr(dataset, "lengths", ())) != len(dataset):
             raise ConfigError(f"micro_batch_tokens needs {name}.lengths: the number of tokens in each sample.")
-        self.dataset, self._collate = dataset, collate or default_collate
+        self.name, self.dataset, self._collate = name, dataset, collate or default_collate
         self._size, self._tokens = size, tokens
 
     def split(self, samples: Sequence[int]) -> list[list[int]]:

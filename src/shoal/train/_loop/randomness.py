@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,17 @@ def seed_everything(seed: int, device: torch.device) -> None:
         torch.cuda.default_generators[device.index].manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
+
+
+def host_randomness() -> tuple[Any, ...]:
+    """Where the random streams are, apart from a GPU's. It is quick to pickle."""
+    return random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()
+
+
+def set_host_randomness(streams: tuple[Any, ...]) -> None:
+    random.setstate(streams[0])
+    np.random.set_state(streams[1])
+    torch.set_rng_state(torch.tensor(streams[2]))
 
 
 @contextlib.contextmanager

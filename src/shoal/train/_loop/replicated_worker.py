@@ -75,7 +75,7 @@ class ReplicatedWorker(TrainerWorker):
 
     def _join(self, plan: m.Plan) -> None:
         self._call.move(plan)
-        alone = plan.placement.world_size == 1 and not self._call.job.process_group
+        alone = plan.placement.world_size == 1 and self._call.torch_config is None
         self.group = GroupOfOne() if alone else self._call.group()
         among: Group = self.group
         if plan.donor is not None and plan.receivers is not None:

@@ -6,11 +6,14 @@ from shoal.train._loop.randomness import derive_seed
 
 
 class SampleOrder:
-    """The samples of each step: every one once an epoch, in an order fixed by the seed."""
+    """The samples of each step: every one once an epoch, in an order fixed by the seed.
 
-    def __init__(self, size: int, batch_size: int, seed: int, *, shuffle: bool) -> None:
+    With `drop_last`, the samples at the end of an epoch's order that fill no whole batch are left out.
+    """
+
+    def __init__(self, size: int, batch_size: int, seed: int, *, shuffle: bool, drop_last: bool = False) -> None:
         self.size, self.batch_size, self.seed, self.shuffle = size, batch_size, seed, shuffle
-        self.steps_per_epoch = -(-size // batch_size)
+        self.steps_per_epoch = size // batch_size if drop_last else -(-size // batch_size)
         self._epoch, self._permutation = -1, np.arange(0)
 
     def samples(self, step: int) -> list[int]:

@@ -29,7 +29,8 @@ class ShardedWorker(TrainerWorker):
     ) -> None:
         super().__init__(call, schedule, get, set_)
         stepper.take_over()
-        self._stepper, self._start = stepper, get()
+        self._stepper = stepper
+        self._start: State = {}  # It is taken at the first join, since the function may change its `state=` until then.
         self._warned_of_memory = False
 
     @contextlib.contextmanager
@@ -79,6 +80,7 @@ class ShardedWorker(TrainerWorker):
 
     def _join(self, plan: m.Plan) -> None:
         stepper, live = self._stepper, plan.layout is not None
+        self._start = self._start or self._get_position()
         if not live or plan.receives or plan.layout != self._shards.layout:
             self._steps_held = None
         self.secure_snapshot()

@@ -1,7 +1,7 @@
 """Takes a run's events and returns the controller's actions. It decides when a step commits and when the run ends.
 
 `MembershipRules` decides who is in the group, `FailureRules` what has failed, `CorruptionRules` whose state is wrong,
-and `SaveRules` what is stored.
+`SaveRules` what is stored, and `FinishRules` how a loop ends early.
 """
 
 import math
@@ -14,6 +14,7 @@ from shoal.train._config import FailureConfig
 from shoal.train._rules.actions import Action, End, Send
 from shoal.train._rules.corruption import CorruptionRules
 from shoal.train._rules.failures import FailureRules
+from shoal.train._rules.finishing import FinishRules
 from shoal.train._rules.group_state import NOTICE_S, UNWIND_GRACE_S, GroupState, Phase
 from shoal.train._rules.membership import MembershipRules
 from shoal.train._rules.saving import SaveRules
@@ -31,6 +32,7 @@ class Coordinator:
         self.failures = FailureRules(self.group, config)
         self.corruption = CorruptionRules(self.group, self.failures)
         self._position = Position()
+        self._finishing = FinishRules(self.group)
         self.membership = MembershipRules(self.group, self.saves)
 
     def added(self, workers: list[tuple[str, str, Watchdog]]) -> None:
@@ -104,6 +106,12 @@ class Coordinator:
                 group.log("worker_slow", text, worker, cause="slow", pace=pace, lost_s=round(lost_s, 3))
             case m.Left() if member:
                 group.progress = ProgressTimer(group.now)
+                self._finishing.left(name)
+            case m.Finish(steps) if member:
+                self._finishing.asked(name, steps)
+            case m.Finishing() if member and group.phase is Phase.STEPPING:
+                group.progress = ProgressTimer(group.now)  # The last save may take long.
+                self._finishing.arrived(name)
             case m.Saved() | m.Retrying():
                 self.saves.heard(worker, message)
             case m.Ended(error, holds, shards, spoiled):
@@ -148,6 +156,7 @@ class Coordinator:
         self.failures.check()
         self._check_notices()
         self.saves.check_notices()
+        self._finishing.check()
         self._check_stop()
         if not self.failures.undecided:
             if group.phase is Phase.PLAIN and all(worker.returned for worker in self.table.members.values()):

@@ -35,6 +35,7 @@ class GroupState:
         self.generation = 0
         self.step = 0  # how many have been committed
         self.schedule: m.Schedule | None = None  # set once the function turns out to run an `ElasticLoop`
+        self.ends_at: int | None = None  # set once a worker has called `finish`: after how many steps the loop ends
         self.starved = False  # The run is below its minimum, and the cluster has refused it more workers.
         self.stop_by: float | None = None  # set once the run is stopping
         self.stop_asked_at = math.inf

@@ -141,6 +141,8 @@ class MembershipRules:
         holders = set(() if layout is None else holders_of(layout, members))
         placements = group.begin(Phase.STEPPING, workers)
         group.joining = set(placements)
+        if group.ends_at is not None:  # The worker that asked for it may be gone.
+            group.tell_members(m.Finish(group.ends_at))
         donor = None if len(holders) == len(workers) else 0 if first is None else first.rank
         ranks = [rank for rank, one in enumerate(self._table.members.values()) if one not in holders and rank != donor]
         receivers, receiving = ranks if sources and ranks and not group.sharded else None, set(ranks)

@@ -42,6 +42,8 @@ class RecoveryTimer:
             self._marks.append(self._clock())
         elif isinstance(message, m.Vote):
             self._kept = message.kept
+        elif isinstance(message, m.Finishing) and not self._failed:  # A group that only ends the loop is no resize.
+            self._marks = []
 
     def rewound(self, steps: int) -> None:
         """The run has gone back by this many steps."""

@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import msgspec
 
-from shoal._base import MAX_DEPTH, is_too_deep, this_process
+from shoal._base import MAX_DEPTH, is_too_deep, listed, refuses, this_process
 from shoal._runs import Checkpoint, check_folder_name
-from shoal.errors import UsageError
+from shoal.errors import ConfigError, UsageError
 from shoal.train._messages import Message, Placement
 
 if TYPE_CHECKING:
     from shoal.train._worker.function_call import FunctionCall
+
+_COPIES = "report() copies the files before it returns, and leaves your folder as it is."
 
 
 class Trial(Protocol):
@@ -72,6 +74,11 @@ class TrainContext:
         """The run's name. It is empty outside a trainer."""
         return "" if (call := current_call()) is None else call.job.run_name
 
+    def __getattr__(self, name: str) -> Any:
+        if name in ("get_metadata", "get_storage") or name.startswith("get_trial_"):
+            raise ConfigError(f"Shoal's TrainContext does not support {name}. Pass the value in train_loop_config.")
+        raise AttributeError(name)
+
 
 def get_context() -> TrainContext:
     """This worker's `TrainContext`. Outside a trainer, it describes rank 0 of a group of one."""
@@ -83,6 +90,33 @@ def get_checkpoint() -> Checkpoint | None:
     return None if (caller := current_call() or current_trial()) is None else caller.checkpoint
 
 
+@refuses(state_dict="A shard keeps no position. Save a checkpoint at the end of an epoch.")
+def get_dataset_shard(dataset_name: str | None = None) -> Any:
+    """This worker's rows of one of the trainer's `datasets`, as a `ray.data.DataIterator`.
+
+    Args:
+        dataset_name: Its key in `datasets`. It may be left out if there is only one.
+    """
+    call = current_call()
+    names = list(call.datasets) if call else []
+    name = names[0] if dataset_name is None and len(names) == 1 else dataset_name
+    if call is None or name is None or name not in names:
+        given = f"It has {listed(names)}." if names else "Give the trainer datasets={NAME: dataset}."
+        raise UsageError(f"The trainer has no dataset {dataset_name!r}. {given}")
+    from shoal.train._worker.dataset_shard import DatasetShard
+
+    if not isinstance(shard := call.datasets[name], DatasetShard):
+        shard = DatasetShard(name, shard, call.fetch(shard.folder), call.placement, call.device, call.controller.send)
+        call.datasets = {**call.datasets, name: shard}
+    return shard
+
+
+@refuses(
+    checkpoint_upload_mode=_COPIES,
+    delete_local_checkpoint_after_upload=(False, _COPIES),
+    checkpoint_upload_fn="Give RunConfig a storage_path that is a URL.",
+    validation=(False, "Evaluate in the function, and report those metrics with the checkpoint."),
+)
 def report(
     metrics: Mapping[str, Any], checkpoint: Checkpoint | None = None, checkpoint_dir_name: str | None = None
 ) -> None:

@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from shoal._base import fault_point
 from shoal._runs import Checkpoint, FileClient, WriteRetrier
 from shoal._supervision import Raised
 from shoal.train import _messages as m
+from shoal.train._config import TorchConfig
 from shoal.train._worker.controller_link import ControllerLink
 from shoal.train._worker.process_group import ProcessGroup
 
@@ -35,6 +36,9 @@ class FunctionCall:
         self._checkpoint = enter.checkpoint
         self.loop_worker: LoopWorker | None = None  # set once the function has made an `ElasticLoop`
         self.step: int | None = None  # the loop step whose body is running
+        self.torch_config: TorchConfig | None = None  # set under a `TorchTrainer`
+        self.datasets: Mapping[str, Any] = {}  # the trainer's, as `StoredDataset`s, or as their shards once asked for
+        self.fit: Any = None  # the latest `Fit` of transformers' or Lightning's trainer
         self._retrier = WriteRetrier(lambda text: controller.send(m.Retrying(text)), job.patience_s)
         self._group: ProcessGroup | None = None
         self._reporting = threading.Lock()
@@ -72,10 +76,23 @@ class FunctionCall:
         if self._group is None:
             alone = self.controller.generation is None
             rank, size = (0, 1) if alone else (self.placement.rank, self.placement.world_size)
-            nccl = self.device.type == "cuda" and self.job.gpus >= 1  # NCCL refuses ranks that share a GPU
-            self._group = ProcessGroup(self.controller, rank, size, self.device, nccl=nccl)
+            config = self.torch_config or TorchConfig()
+            # NCCL refuses ranks that share a GPU.
+            nccl = self.device.type == "cuda" and self.job.gpus >= 1 and config.backend != "gloo"
+            self._group = ProcessGroup(self.controller, rank, size, self.device, nccl=nccl, timeout_s=config.timeout_s)
             self._group.connect()
         return self._group
+
+    def ask(self, key: str) -> bytes:
+        """A value from the controller's store."""
+        return self.controller.ask_store(self.controller.generation or 0, "get", key)
+
+    def agree(self, key: str, value: bytes) -> bytes:
+        """The first value that any worker has offered for the key, in this generation or an earlier one."""
+        if (generation := self.controller.generation) is None:
+            return value
+        self.controller.ask_store(generation, "set", key := f"{m.LASTING}{key}", value)
+        return self.ask(key)
 
     def leave_group(self) -> None:
         group, self._group = self._group, None

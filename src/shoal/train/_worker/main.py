@@ -43,8 +43,6 @@ def _run(call: FunctionCall) -> Raised | None:
     try:
         call.controller.check_interrupted()
         function, arguments = unpickled(call.job.function)  # anew, so that no call sees another's changes
-        if call.job.process_group:
-            call.group()
         function(*arguments)
     except Interrupted:
         pass

@@ -23,9 +23,6 @@ from shoal.errors import ShoalError, UsageError
 from shoal.train._worker import gloo_abort, nccl_abort
 from shoal.train._worker.controller_link import ControllerLink
 
-# The controller decides when a peer is lost, so this only has to outlast slow ones. It also frees a group
-# that was given up in the middle of a message.
-_TIMEOUT = timedelta(hours=1)
 _EVERYONE = "everyone"  # the key that the last worker to arrive sets
 _Pending = list[tuple[dist.Work, bool]]  # collectives that have been started, and whether each goes over NCCL
 
@@ -66,8 +63,13 @@ class ProcessGroup(Group):
 
     host: dist.ProcessGroup | None = None
 
-    def __init__(self, controller: ControllerLink, rank: int, size: int, device: torch.device, *, nccl: bool) -> None:
+    def __init__(
+        self, controller: ControllerLink, rank: int, size: int, device: torch.device, *, nccl: bool, timeout_s: float
+    ) -> None:
         self.rank, self.size = rank, size
+        # The controller decides when a peer is lost, so this only has to outlast slow ones. It also frees a group
+        # that was given up in the middle of a message.
+        self._timeout = timedelta(seconds=timeout_s)
         self._controller, self._device, self._nccl = controller, device, nccl
         self._store = HashStore() if size == 1 else _ControllerStore(controller, controller.generation)
         self._lock = threading.Lock()
@@ -97,7 +99,7 @@ class ProcessGroup(Group):
             dist.distributed_c10d._world.group_count = 0
             with gloo_abort.abortable_connect(self.check):
                 dist.init_process_group(
-                    store=self._store, rank=self.rank, world_size=self.size, timeout=_TIMEOUT, **self._backend()
+                    store=self._store, rank=self.rank, world_size=self.size, timeout=self._timeout, **self._backend()
                 )
             sys.excepthook = hook  # torch wraps it anew for every group
             if self._nccl:
@@ -159,7 +161,7 @@ class ProcessGroup(Group):
         if (key := tuple(ranks)) not in self._subgroups:
             self.check()
             with self._errors_as_group_broken(), gloo_abort.abortable_connect(self.check):
-                self._subgroups[key] = dist.new_group(list(ranks), _TIMEOUT, **self._backend())
+                self._subgroups[key] = dist.new_group(list(ranks), self._timeout, **self._backend())
             fault_point("connecting_subgroup")
             if self._aborted and self.rank in ranks:  # the abort came before this group existed
                 gloo_abort.close_connections(self._subgroups[key])
@@ -239,7 +241,7 @@ class ProcessGroup(Group):
         os.kill(os.getpid(), signal.SIGKILL)  # an orderly exit would wait for the GPU
 
     def _backend(self) -> dict[str, Any]:
-        return nccl_abort.group_options(_TIMEOUT) if self._nccl else {"backend": "gloo"}
+        return nccl_abort.group_options(self._timeout) if self._nccl else {"backend": "gloo"}
 
     @contextlib.contextmanager
     def _errors_as_group_broken(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from shoal._supervision import pickled
-from shoal.tune._search.space import Options, Range, Space
+from shoal.tune._search.space import Distribution, Options, Range, Space
 
 _SHOWN = 200
 
@@ -45,6 +45,8 @@ def encode(value: Any) -> Any:
         return {value.kind: encode(list(value.values))}
     if kind is Range:
         return {value.kind: [value.lower, value.upper]}
+    if kind is Distribution:
+        return {"distribution": [value.kind, *value.arguments]}
     return {"pickle": [shown(value), base64.b64encode(pickled("trial", value)).decode()]}
 
 
@@ -66,6 +68,8 @@ def decode(data: Any, *, unpickle: bool) -> Any:
             return Options(tag, tuple(decode(body, unpickle=unpickle)))
         case "uniform" | "loguniform" | "randint":
             return Range(tag, *body)
+        case "distribution":
+            return Distribution(body[0], tuple(body[1:]))
         case "pickle":
             return _Unpickler(io.BytesIO(base64.b64decode(body[1]))).load() if unpickle else body[0]
     raise ValueError(f"{tag!r} is no kind of value")

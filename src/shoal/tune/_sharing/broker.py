@@ -12,7 +12,7 @@ from shoal._supervision import Supervisor
 from shoal.cluster import Claim, Draining, Exited, Node, ProcessEvent, ProcessSpec, Resources, ShareableRuntime, Slot
 from shoal.errors import ClusterError
 from shoal.tune import _messages as m
-from shoal.tune._config import Trainable
+from shoal.tune._config import TrialFunction
 from shoal.tune._sharing.admission import Action, Admission, Evict, Lend, Notice, Refuse, Request
 from shoal.tune._sharing.capacity import Capacity, Shape, describe, shape_of
 
@@ -33,7 +33,7 @@ class Allocation:
 
 
 class Broker:
-    def __init__(self, runtime: ShareableRuntime, trainable: Trainable, supervisor: Supervisor[m.ToSweep]) -> None:
+    def __init__(self, runtime: ShareableRuntime, trainable: TrialFunction, supervisor: Supervisor[m.ToSweep]) -> None:
         self._runtime, self._send, self._wake = runtime, supervisor.send, supervisor.wake
         self._capacity = Capacity(shares_cpus=runtime.shares_cpus)
         shape = shape_of({"CPU": 1} if trainable.resources is None else trainable.resources)

@@ -2,4 +2,5 @@
 
 from shoal.tune._trials.context import TuneContext, TuneReportCallback, get_context
 from shoal.tune._trials.processes import TRIAL_MODULE, Attempt, TrialProcesses
-from shoal.tune._trials.trial import Trial
+from shoal.tune._trials.shared_folders import SharedFolders
+from shoal.tune._trials.trial import Retrying, Trial

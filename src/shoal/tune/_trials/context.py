@@ -3,12 +3,18 @@
 import itertools
 from typing import Any
 
-from shoal._base import this_process
+from shoal._base import refusing_names, this_process
 from shoal._runs import Callback, Checkpoint, Result
 from shoal.errors import UsageError
-from shoal.tune import _messages as m
 from shoal.tune._directory import CHECKPOINT_PATH_KEY
 from shoal.tune._trials.main import Forwarded, RunningTrial
+
+_UNSUPPORTED = {
+    "get_trial_resources": "Put the amounts that you give with_resources in the config too.",
+    "get_world_size get_world_rank get_local_rank get_local_world_size get_node_rank": (
+        "A trial is one process. In a trainer's worker, use shoal.train.get_context()."
+    ),
+}
 
 
 class TuneContext:
@@ -16,15 +22,22 @@ class TuneContext:
 
     def get_trial_id(self) -> str:
         """The trial's id. It is unique among all sweeps, and stays the same when the trial is resumed."""
-        return _job().trial_id
+        return _running().job.trial_id
+
+    def get_trial_name(self) -> str:
+        """The function's name, and the trial's id."""
+        return _running().name
 
     def get_trial_dir(self) -> str:
         """The trial's folder in the sweep's directory."""
-        return _job().folder
+        return _running().job.folder
 
     def get_experiment_name(self) -> str:
         """The sweep's name."""
-        return _job().sweep_name
+        return _running().job.sweep_name
+
+    def __getattr__(self, name: str) -> Any:
+        return refusing_names("TuneContext", _UNSUPPORTED)(name)
 
 
 def get_context() -> TuneContext:
@@ -88,10 +101,10 @@ def _trial() -> RunningTrial | None:
     return this_process.trial if isinstance(this_process.trial, RunningTrial) else None
 
 
-def _job() -> m.Job:
+def _running() -> RunningTrial:
     if (trial := _trial()) is None:
         raise UsageError(
             "shoal.tune.get_context() answers only in a trial's own function. Ask there, and pass the answer to "
             "workers in train_loop_config."
         )
-    return trial.job
+    return trial

@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
 import logging
+import numbers
 import os
 import pickle
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -17,12 +20,15 @@ from typing import Any, NamedTuple
 import msgspec
 
 from shoal._base import catch_sigterm, this_process
-from shoal._runs import Checkpoint, FileClient, RunDirectory, WriteRetrier
+from shoal._runs import MANIFEST, Checkpoint, FileClient, Result, RunDirectory, WriteRetrier
 from shoal._supervision import Boot, describe_error, reseed, unpickled, warm_modules
 from shoal.errors import ConfigError, TrainingFailedError, UsageError
 from shoal.train import report
 from shoal.tune import _messages as m
+from shoal.tune._config import RETURNED
 from shoal.tune._trials.trial_cluster import AWAITS_TURN, SweepLink, TrialCluster
+
+_FILE_CLOCK_LAG_S = 1.0  # Some file systems keep times in whole seconds.
 
 
 class Stopped(BaseException):
@@ -52,7 +58,8 @@ class RunningTrial:
             run: [None] * count for run, count in job.forwarded.items()
         }
         """The reports of each trainer's run. None is one from before the trial's checkpoint."""
-        self._pid = os.getpid()
+        self._pid, self._reported_at, self.name = os.getpid(), time.monotonic(), job.trial_id
+        self._started_at = time.time() - _FILE_CLOCK_LAG_S
         self._serials, self._runs = itertools.count(job.reports), itertools.count(1)
 
     def run(self) -> m.Ended:
@@ -63,8 +70,16 @@ class RunningTrial:
                 self._raise_if_stopped()
                 function, takes_config = unpickled(self.job.function)
                 arguments = [pickle.loads(self.job.config)] if takes_config else []
-                if isinstance(returned := function(*arguments), Mapping):
-                    report(returned)
+                self.name = f"{getattr(getattr(function, 'func', function), '__name__', 'trial')}_{self.job.trial_id}"
+                os.environ["TUNE_ORIG_WORKING_DIR"] = str(Path.cwd())  # Ray Tune's scripts find their files by it.
+                if self.job.own_directory:
+                    (folder := Path(self.job.folder, "files")).mkdir(parents=True, exist_ok=True)
+                    sys.path[:] = [str(Path(path).absolute()) for path in sys.path]
+                    os.chdir(folder)
+                self._reported_at = time.monotonic()
+                returned = function(*arguments)
+                for value in returned if inspect.isgenerator(returned) else [returned]:
+                    self._report_returned(value)
             finally:
                 self._inside = False
         except BaseException as raised:
@@ -75,6 +90,16 @@ class RunningTrial:
                     error.type, error.message = raised.error_type or error.type, raised.error_message
         self._file_client.close()
         return m.Ended(error, self._unwinding, warm_modules())
+
+    def _report_returned(self, value: Any) -> None:
+        if isinstance(value, Mapping):
+            if value:
+                report(value)
+        elif isinstance(value, numbers.Real) or getattr(value, "shape", None) in ((), (1,)):
+            report({RETURNED: value})
+        elif not isinstance(value, Result | None):
+            text = f"Trial {self.job.trial_id} returned a {type(value).__name__}, which is not recorded. Return a dict."
+            self.link.tell("warn", "return_value", text)
 
     @functools.cached_property
     def checkpoint(self) -> Checkpoint | None:
@@ -90,6 +115,7 @@ class RunningTrial:
         if os.getpid() != self._pid:
             raise UsageError("A trial's child process cannot report. Return the values, and report them in the trial.")
         report = m.Report(next(self._serials), metrics, None, name, is_repeat=is_repeat)
+        report.seconds = time.monotonic() - self._reported_at
         self.link.mark_progress()
         if checkpoint is not None:
             with checkpoint.as_directory() as folder:
@@ -98,16 +124,21 @@ class RunningTrial:
                     report.files = self._file_client.send(Path(folder))
 
                 self._retrier.run(copy)
+                if not Path(folder, MANIFEST).exists() and _has_changed(Path(folder), self._started_at):
+                    report.folder = os.fsencode(Path(folder).resolve())
             report.forwarded = {run: len(reports) for run, reports in self.forwarded.items()}
-        if checkpoint is not None or self.job.may_be_pruned:
+        if checkpoint is not None or self.job.may_be_last or metrics.get("done") is True:
             self.link.ask(report)
         else:
             self.link.send(report)
+        self._reported_at = time.monotonic()
         self._raise_if_stopped()
         return report.serial
 
     def locate_run(self, storage_path: str | None) -> str:
         suffix = "" if (number := next(self._runs)) == 1 else f"-{number}"
+        if self.job.in_population and self.job.checkpoint:  # The earlier runs had other weights, and another config.
+            suffix = f"-after-{Path(self.job.checkpoint).name}{suffix}"
         if storage_path is not None:
             return f"{storage_path.rstrip('/')}/run-{self.job.trial_id}{suffix}"
         if not self._file_client.shares_disk:
@@ -165,6 +196,14 @@ class RunningTrial:
         if self._stops and self._inside and not self._trainers:
             self._unwinding |= threading.current_thread() is threading.main_thread()
             raise Stopped
+
+
+def _has_changed(folder: Path, since: float) -> bool:
+    """Trials may all report a folder that none of them writes."""
+    try:
+        return any(path.stat().st_ctime >= since for path in folder.rglob("*"))
+    except OSError:  # A file has just gone.
+        return True
 
 
 def main(payload: bytes) -> None:

@@ -43,7 +43,7 @@ class Attempt:
     processor: ProcessorWatch | None = None  # while it sends no heartbeats
     is_unseen: bool = False  # It sends no heartbeats, and nothing else shows whether it computes.
     has_reported: bool = False
-    leaving: bool = False  # Its node has notice.
+    leaving: bool = False  # Its node has notice, or the scheduler pauses it.
     evicted_for: Failure | None = None
     ended: m.Ended | None = None  # what it said when its function ended
     exited: bool = False
@@ -76,7 +76,7 @@ class TrialProcesses:
         if watchdog.heard_at is None:
             self._supervisor.kill(attempt.process.name)
         else:
-            self._supervisor.send(attempt.process.name, m.Stop(save=outcome != "pruned"))
+            self._supervisor.send(attempt.process.name, m.Stop(save=outcome not in ("pruned", "failed")))
 
     def heard(self, attempt: Attempt, message: m.ToSweep) -> None:
         now = self._supervisor.now
@@ -159,7 +159,7 @@ class TrialProcesses:
     def _on_exit(self, attempt: Attempt, exited: Exited) -> None:
         trial, ended = attempt.trial, attempt.ended
         if ended is not None and ended.error is None and not ended.interrupted:
-            trial.outcome = "pruned" if trial.outcome == "pruned" else "finished"
+            trial.outcome = trial.outcome if trial.outcome in ("pruned", "failed") else "finished"
             trial.limit.got_further()
             self._health.worked(attempt.process.slot.node.id, attempt.process.started_at)
         elif ended is not None and ended.error is not None and trial.outcome in (None, "stopped"):

@@ -5,14 +5,26 @@ from collections.abc import Callable
 from typing import Any
 
 from shoal._base import JsonLines
-from shoal._runs import Checkpoint, CheckpointStore, ErrorStatus, FileServer, RunDirectory, Status
+from shoal._runs import (
+    ITERATION,
+    Checkpoint,
+    CheckpointStore,
+    ErrorStatus,
+    FileClient,
+    FileServer,
+    PublishedCheckpoint,
+    RunDirectory,
+    Status,
+)
 from shoal._supervision import FailureBudget, HangLimit, Position
 from shoal.cluster import Runtime
-from shoal.errors import RunDirectoryError
+from shoal.errors import RunDirectoryError, UsageError
 from shoal.train import RunConfig
 from shoal.tune import _messages as m
 from shoal.tune._config import Outcome
 from shoal.tune._directory import SweepDirectory, TrialRecord
+
+Retrying = Callable[[Callable[[], None]], None]
 
 
 class Trial:
@@ -37,6 +49,10 @@ class Trial:
         """The text, the cause and the cost of the failure that has ended it, for its event."""
         self.position = Position()
         self.excuses_bad_nodes = config.failure_config.max_failures is None
+        self.must_resume = False
+        """The scheduler has stopped it, and its function has not taken the checkpoint yet."""
+        self._previous: dict[str, Any] = {}  # the row that the next one's count and time go on from
+        self._earlier: list[dict[str, Any]] = []  # the history as it was when the function was last called
         self._serials: list[int] = []  # the number that the trial gave each row of the history
         self._kept: int | None = None  # the rows that a restarted trial keeps, until its first report
         self._unsaved: str | None = None  # why its latest checkpoint was not saved, if it was not
@@ -58,22 +74,72 @@ class Trial:
         stored = self._store.in_use = self._store.latest_intact(of_loop=False)
         # The rest stays until the function has something in its place, since it may be stopped before that.
         self._kept = min(stored.manifest.history_rows if stored else 0, len(self.history.rows))
+        self._previous = {ITERATION: self._kept} | (stored.manifest.metrics if stored else {})
+        self._earlier = list(self.history.rows)
+        self.must_resume &= stored is not None
         self.position.call_began(self.position.call + 1)
         self._write_status(Status(state="running", step=self._kept))
         return None if stored is None else str(stored.path), self._kept
 
-    def add(self, report: m.Report, retrying: Callable[[Callable[[], None]], None]) -> Checkpoint | None:
+    @property
+    def latest(self) -> PublishedCheckpoint | None:
+        return self._store.latest(of_loop=False)
+
+    def row_of(self, report: m.Report) -> dict[str, Any]:
+        """The report as the next row of the history. It gains those of Ray Tune's fields that it lacks."""
+        count, total = (_number(self._previous.get(name)) for name in (ITERATION, "time_total_s"))
+        index, seconds = len(self.history.rows) if self._kept is None else self._kept, report.seconds
+        if report.is_repeat and index < len(self._earlier):  # The work took its time before the restart.
+            seconds = _number(self._earlier[index].get("time_this_iter_s"))
+        seconds = _number(report.metrics.get("time_this_iter_s", seconds))
+        times = {"time_this_iter_s": round(seconds, 6), "time_total_s": round(total + seconds, 6)}
+        added = {ITERATION: count + 1, **times, "done": False, "trial_id": self.record.id}
+        for unit in ("timesteps", "episodes"):
+            if (more := f"{unit}_this_iter") in report.metrics:
+                added[f"{unit}_total"] = _number(self._previous.get(f"{unit}_total")) + _number(report.metrics[more])
+        return report.metrics | {name: value for name, value in added.items() if name not in report.metrics}
+
+    def take_over(self, donor: PublishedCheckpoint, changes: Any, retrying: Retrying) -> bool:
+        """Go on from a copy of another trial's checkpoint, with another config. False if it cannot be copied."""
+        rows = self.latest.manifest.history_rows if self.latest else 0
+        try:
+            files = FileClient(None, self.directory.staging, "sweep", lambda: None).send(donor.path)
+            metrics = donor.manifest.metrics | {"trial_id": self.record.id}
+            self._store.publish([files], None, metrics, history_rows=rows, retrying=retrying)
+        except OSError as error:
+            self._warn("checkpoint_failed", f"Trial {self.record.id} cannot copy {donor.path}, and goes on: {error}")
+            return False
+        if self.record.changes_at_report is None:
+            self.record.changes_at_report = self.record.changes
+        self.record.changes = changes
+        self._write_record()
+        self._store.prune()
+        return True
+
+    def compared(self, time: float) -> None:
+        self.record.compared_at = time
+        self._write_record()
+
+    def fail(self, text: str) -> None:
+        self.outcome, self.error = "failed", ErrorStatus(text, UsageError.__name__, text)
+        self.fault = {"text": text, "cause": "raised"}
+
+    def add(self, report: m.Report, row: dict[str, Any], retrying: Retrying) -> Checkpoint | None:
         if self._kept is not None:
             if self._kept < len(self.history.rows):
                 self.history.replace(self.history.rows[: self._kept])
             self._serials, self._kept = list(range(self._kept)), None
-        self.history.append(report.metrics)
+        self.history.append(row)
+        if self.record.changes_at_report is not None:
+            self.record.changes_at_report = None
+            self._write_record()
+        self._previous = row
         self._serials.append(report.serial)
         if report.files is None:
             return None
         try:
             stored = self._store.publish(
-                [report.files], report.name, report.metrics, history_rows=len(self._serials), retrying=retrying
+                [report.files], report.name, row, history_rows=len(self._serials), retrying=retrying
             )
         except OSError as error:
             self._unsaved = str(error)
@@ -100,6 +166,7 @@ class Trial:
         kept = [pair for pair in zip(self._serials, self.history.rows, strict=True) if pair[0] not in serials]
         self._serials = [serial for serial, _ in kept]
         self.history.replace([row for _, row in kept])
+        self._previous = {ITERATION: len(kept)} | (kept[-1][1] if kept else {})
 
     def close(self) -> None:
         """The record comes last: until that says how the trial ended, a restore takes it for unfinished."""
@@ -115,7 +182,8 @@ class Trial:
             outcome = self.record.state = self.outcome or "stopped"
             names = [stored.path.name for stored in self._store.ranked()]
             state = "stopped" if outcome == "pruned" else outcome
-            self._write_status(Status(state=state, step=len(self.history.rows), error=self.error, checkpoints=names))
+            step, best = len(self.history.rows), self._store.best_count
+            self._write_status(Status(state=state, step=step, error=self.error, checkpoints=names, best_count=best))
             self._write_record()
 
     def _write_record(self) -> None:
@@ -131,3 +199,8 @@ class Trial:
     def _on_damage(self, name: str, damage: str) -> None:
         text = f"Checkpoint {name} of trial {self.record.id} is damaged: {damage}. Falling back to what came before it."
         self._warn("checkpoint_damaged", text)
+
+
+def _number(value: object) -> float:
+    """A trial may have reported anything under one of those names."""
+    return value if isinstance(value, int | float) else 0
