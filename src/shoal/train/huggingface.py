@@ -1,13 +1,13 @@
 """Runs transformers' `Trainer` in a `TorchTrainer`."""
 
-import contextlib
 import functools
 import math
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 import transformers
@@ -131,7 +131,7 @@ class _Elastic(_Base):  # type: ignore[misc]
                 return prepare(loader, *arguments, **options)
             return self._global_batches(loader, fit)
 
-        with _replaced(accelerator, "prepare_data_loader", divide):
+        with mock.patch.object(accelerator, "prepare_data_loader", divide):
             loader = super().get_train_dataloader()
         if not isinstance(loader, GlobalBatches):
             fit.warn_if_resized("the Trainer's loader makes or divides its batches in a way of its own")
@@ -166,7 +166,9 @@ class _Elastic(_Base):  # type: ignore[misc]
 
         with (
             self._shoal_scale.observing(self, num_items_in_batch) as count,
-            _replaced(self.accelerator, "backward", lambda loss, **options: backward(weighted(loss), **options)),
+            mock.patch.object(
+                self.accelerator, "backward", lambda loss, **options: backward(weighted(loss), **options)
+            ),
         ):
             return weighted(super().training_step(model, inputs, count))
 
@@ -242,16 +244,6 @@ class _Elastic(_Base):  # type: ignore[misc]
             position=lambda: (self._shoal_epoch, self._shoal_skip),
             fewest=fewest_samples(self.model),
         )
-
-
-@contextlib.contextmanager
-def _replaced(owner: object, method: str, function: Callable[..., Any]) -> Iterator[None]:
-    before = getattr(owner, method)
-    setattr(owner, method, function)
-    try:
-        yield
-    finally:
-        setattr(owner, method, before)
 
 
 def _without_labels(batch: Any) -> dict[str, Any]:
