@@ -20,6 +20,7 @@ from tests.support import ROOT, read_lines
 _REPORTS = "SHOAL_TEST_REPORTS"
 _UNSHARE = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 ENTER = [*_UNSHARE, "sh", "-c", 'ip link set lo up && "$@"', "sh"]
+ENTER_AS_ROOT = [word for word in ENTER if word != "--map-root-user"]  # Slurm's daemons fail in a user namespace
 _configs = []
 
 
@@ -51,7 +52,7 @@ def pytest_runtest_protocol(item, nextitem):
         return None
     item.config.hook.pytest_timeout_cancel_timer(item=item)  # the child times each test itself
     together = tuple(other.nodeid for other in item.session.items if other.path == item.path and _must_move(other))
-    found, output = _run_isolated(together)
+    found, output = _run_isolated(together, is_slurm=item.get_closest_marker("slurm") is not None)
     reports = [
         item.config.hook.pytest_report_from_serializable(config=item.config, data=data)
         for data in found
@@ -83,7 +84,7 @@ def obstacle():
 
 
 @functools.cache
-def _run_isolated(tests):
+def _run_isolated(tests, is_slurm):
     with tempfile.TemporaryDirectory(prefix="ns", dir="/tmp") as folder:  # short, for the paths of Ray's sockets
         environment = {
             name: value
@@ -100,6 +101,6 @@ def _run_isolated(tests):
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         }
         options = ["-p", "no:cacheprovider", f"--basetemp={folder}/t", f"--tb={_configs[0].option.tbstyle}"]
-        command = [*ENTER, sys.executable, "-m", "pytest", *options, *tests]
+        command = [*(ENTER_AS_ROOT if is_slurm else ENTER), sys.executable, "-m", "pytest", *options, *tests]
         done = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         return read_lines(f"{folder}/reports"), done.stdout.decode(errors="replace")

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from shoal._base.hub import HubCommit, cached_side_files, cause_of
     from shoal._base.json_lines import JsonLines
     from shoal._base.lightning_bases import lightning_packages, submodule, with_lightning_base
-    from shoal._base.locks import is_locked, release_lock, take_lock, try_lock
+    from shoal._base.locks import is_locked, release_lock, try_lock
     from shoal._base.memory_saver import MEMORY_SAVER_MISSING, get_tms_env_vars, worker_variables
     from shoal._base.model_side_files import copy_side_files, side_files
     from shoal._base.msgpack_values import decode_value, encode_value

@@ -13,7 +13,8 @@ def deferred_signals(on_signal: Callable[[], None]) -> Iterator[None]:
     received: list[int] = []
 
     def handle(number: int, _: object) -> None:
-        if not (received and number == signal.SIGHUP):  # a closing terminal sends it twice
+        # A closing terminal sends SIGHUP twice. Slurm sends SIGTERM as a grace time begins, and again as it ends.
+        if not (received and (number == signal.SIGHUP or (number == signal.SIGTERM and "SLURM_JOB_ID" in os.environ))):
             received.append(number)
             on_signal()
 

@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from shoal._runs.checkpoint_staging import StagedFiles, StagingFolder, SummingWriter
     from shoal._runs.checkpoint_store import CheckpointStore, PublishedCheckpoint, find_checkpoints
     from shoal._runs.config_facts import facts_of_config, is_installed
+    from shoal._runs.driver_lock import HOLDER, LOCK, Heartbeat, silent_since, take_lock
     from shoal._runs.events import Callback, EventLog, RunContext, overrides
     from shoal._runs.file_transfer import FileClient, FileServer, FileServerAddress, Inputs, remove_unheld
-    from shoal._runs.heartbeat import Heartbeat, silent_since
+    from shoal._runs.joining import Place, drive_or_join
     from shoal._runs.metrics import ITERATION, flattened, last_value, never_reported, value_of
     from shoal._runs.remote_run import directory_at, open_for_reading
     from shoal._runs.result import Result, result_of

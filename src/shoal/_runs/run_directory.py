@@ -20,15 +20,13 @@ from shoal._base import (
     expand,
     finish_replacing,
     first_bytes,
-    is_locked,
     release_lock,
     replace_model,
-    take_lock,
     write_json,
 )
 from shoal._runs.checkpoint import Checkpoint
 from shoal._runs.checkpoint_manifest import MANIFEST
-from shoal._runs.heartbeat import Heartbeat, silent_since
+from shoal._runs.driver_lock import HOLDER, LOCK, Heartbeat, has_driver, silent_since, take_lock
 from shoal.errors import ConfigError, RunDirectoryError, ShoalError
 
 _FORMAT = 1
@@ -105,6 +103,8 @@ class RunDirectory:
 
     before: Status
     """Within the `with` block, the status that it found."""
+    across_hosts = False
+    """Whether drivers on other hosts may try for the lock, as the jobs of a run on Slurm do."""
 
     def __init__(self, path: str | os.PathLike[str], url: str | None = None) -> None:
         self.path = expand(os.fspath(path)).absolute()
@@ -126,7 +126,7 @@ class RunDirectory:
         self.staging = self.path / ".staging"
         self.control = self.path / ".control"
         self._status = self.path / "status.json"
-        self._lock_path = self.path / ".lock"
+        self._lock_path = self.path / LOCK
 
     def __enter__(self) -> Self:
         try:
@@ -138,7 +138,7 @@ class RunDirectory:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._check_folder_is_free()
                 self.lock_file = stack.enter_context(self._lock_path.open("a"))
-                take_lock(self.lock_file, "run", self.location)
+                take_lock(self.lock_file, "run", self.location, across_hosts=self.across_hosts)
                 finish_replacing(self.path)
                 self._open()
                 status = self._stored_status()
@@ -225,7 +225,7 @@ class RunDirectory:
         """Called just before the lock is released, with what the `with` block raised."""
 
     def is_live(self) -> bool:
-        return is_locked(self._lock_path)
+        return has_driver(self.path)
 
     def silent_since(self) -> float | None:
         """When the driver last gave a sign of life, if it should have given one since. This may take a few seconds."""
@@ -253,7 +253,7 @@ class RunDirectory:
             return
         lock = first_bytes(self._lock_path)
         # A run's status may have been deleted or damaged. But other programs have a `.lock` too.
-        if lock.isdigit() and (
+        if HOLDER.fullmatch(lock) and (
             b'"run_started"' in first_bytes(self.events) or any(self.checkpoints.glob(f"*/{MANIFEST}"))
         ):
             return
@@ -262,7 +262,7 @@ class RunDirectory:
             # A driver that started at the same moment may have made it a run by now. The lock then decides.
             return is_occupied(path) and self._stored_status() is None
 
-        self._refuse_to_overwrite(is_there, bool(lock) and not lock.isdigit(), self.samples.glob("*"))
+        self._refuse_to_overwrite(is_there, bool(lock) and not HOLDER.fullmatch(lock), self.samples.glob("*"))
 
     def _refuse_to_overwrite(self, is_there: Callable[[Path], bool], has_lock: bool, samples: Iterable[Path]) -> None:
         """Raises if a folder that is not a run already has a file that a run would write."""

@@ -1,4 +1,4 @@
-"""Where processes run: on this machine, or on the nodes of a Ray cluster."""
+"""Where processes run: on this machine, or on the nodes of a Ray cluster or of a Slurm job."""
 
 from shoal.cluster._cpus import usable_cores, usable_cpus
 from shoal.cluster._default import default_cluster, trial_cluster
@@ -19,5 +19,6 @@ from shoal.cluster._runtime import (
     Slot,
     Started,
 )
+from shoal.cluster._slurm import SlurmCluster, SlurmRuntime, requeue_when_warned
 
-__all__ = ["Cluster", "LocalCluster", "Node", "RayCluster"]
+__all__ = ["Cluster", "LocalCluster", "Node", "RayCluster", "SlurmCluster"]

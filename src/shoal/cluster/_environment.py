@@ -40,6 +40,16 @@ def read_early(environment: dict[str, str]) -> frozenset[tuple[str, str]]:
     return frozenset(item for item in environment.items() if item[0].startswith(_READ_EARLY))
 
 
+def address_towards(host: str) -> str:
+    """Return this machine's address on the way to `host`. Its own name may stand for loopback, so that would not do."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((host, 1))  # which sends nothing
+        except OSError as error:
+            raise ClusterError(f"There is no IPv4 route to {host}: {error.strerror}. Check the network.") from error
+        return str(probe.getsockname()[0])
+
+
 def find_interface(wanted: str | None, node_address: str) -> tuple[str, str]:
     """Return the name and address of the interface with the name or network `wanted`, else with `node_address`."""
     if wanted is None and node_address.startswith("127."):

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from shoal.cluster._resources import Node
 from shoal.cluster._runtime import Exited, Started
 
 
@@ -55,6 +56,37 @@ class Output(Message):
     data: bytes
 
 
-ToAgent = Start | Preload | Kill | Quit
-FromAgent = Heartbeat | Event | Output
+class Look(Message):
+    """Does the agent's node have this file, with this content?"""
+
+    path: str
+    content: bytes
+
+
+class Seen(Message):
+    found: bool
+
+
+class Introduction(Message):
+    """The first message of an agent that the driver did not launch itself."""
+
+    job: str
+    node: Node
+    devices: tuple[str, ...]
+    cards_without_bfloat16: tuple[str, ...]
+
+
+class Leaving(Message):
+    """It and `Lost` name their agent, since they may come from the process that launched it."""
+
+    agent: str
+    seconds: float
+
+
+class Lost(Message):
+    agent: str
+
+
+ToAgent = Start | Preload | Kill | Quit | Look
+FromAgent = Heartbeat | Event | Output | Seen | Introduction | Leaving | Lost
 ToForkServer = Fork | Preload | Kill

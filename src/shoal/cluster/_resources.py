@@ -1,6 +1,7 @@
 """Nodes, and amounts of their resources."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -29,7 +30,7 @@ class Node:
     address: str = "127.0.0.1"
 
     def __str__(self) -> str:
-        return self.id if len(self.id) < 16 else f"node {self.id[:8]} at {self.address}"
+        return f"node {self.id[:8]} at {self.address}" if re.fullmatch("[0-9a-f]{16,}", self.id) else self.id
 
     def amount(self, name: str) -> float:
         """Return how much the node has of "CPU", "GPU" or a custom resource. An unknown name gives 0."""
@@ -44,6 +45,18 @@ def check_resources(resources: Resources, where: str) -> None:
 
 def format_resources(resources: Resources) -> str:
     return ", ".join(f"{amount:g} {name}" for name, amount in resources.items())
+
+
+def room_on(nodes: Sequence[Node], resources: Resources) -> int:
+    """Return how many slots with these resources the nodes have when they are idle."""
+
+    def room(node: Node, name: str, amount: float) -> int:
+        if name == "GPU" and amount < 1:  # a fraction cannot span two GPUs
+            return node.gpus * int(1 / amount + 1e-6)
+        return int(node.amount(name) / amount + 1e-6)
+
+    needs = [(name, amount) for name, amount in resources.items() if amount]
+    return sum(min((room(node, *need) for need in needs), default=1 << 20) for node in nodes)
 
 
 def why_no_node_fits(resources: Resources, nodes: Sequence[Node]) -> str | None:

@@ -133,7 +133,7 @@ class ShareableRuntime(Runtime, Protocol):
 
 
 class Cluster:
-    """The base class of what `cluster=` accepts. Make a `LocalCluster` or a `RayCluster`, best in a `with` block."""
+    """The base class of what `cluster=` accepts. Use a `LocalCluster`, `RayCluster` or `SlurmCluster` in a `with`."""
 
     _runtime: Runtime
 

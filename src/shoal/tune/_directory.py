@@ -4,15 +4,16 @@ import contextlib
 import dataclasses
 import math
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
-from shoal._base import JsonLines, absolute, decode_json, decode_versioned, release_lock, take_lock, write_json
+from shoal._base import JsonLines, absolute, decode_json, decode_versioned, release_lock, write_json
 from shoal._runs import (
+    HOLDER,
+    LOCK,
     Checkpoint,
     CheckpointConfig,
     Heartbeat,
@@ -21,6 +22,7 @@ from shoal._runs import (
     RunDirectory,
     Status,
     result_of,
+    take_lock,
     url_of,
 )
 from shoal.errors import ConfigError, RunDirectoryError, TrainingFailedError
@@ -118,16 +120,16 @@ class SweepDirectory:
         self.events = self.path / "events.jsonl"
         self.identity = self.path / "identity.json"
         self.table = self.path / "results.csv"
-        self._plan, self._trials, self._lock = self.path / "sweep.json", self.path / "trials", self.path / ".lock"
+        self._plan, self._trials, self._lock = self.path / "sweep.json", self.path / "trials", self.path / LOCK
 
     def exists(self) -> bool:
         return self._plan.is_file()
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self, across_hosts: bool = False) -> Iterator[None]:
         if not self.exists():
             ours = [self.events, self.table, self._trials, self.path / "status.json", self.identity]
-            if self._lock.is_file() and not re.fullmatch(rb"\d*\s*", self._lock.read_bytes()):  # ours has a pid
+            if self._lock.is_file() and not HOLDER.fullmatch(self._lock.read_bytes() or b"0"):
                 ours.append(self._lock)
             for path in filter(Path.exists, ours):
                 raise RunDirectoryError(
@@ -137,10 +139,17 @@ class SweepDirectory:
         with contextlib.ExitStack() as stack:
             with self._refusing_os_errors():
                 self.path.mkdir(parents=True, exist_ok=True)
-                take_lock(lock := stack.enter_context(self._lock.open("a")), "sweep", str(self.path))
+                lock = stack.enter_context(self._lock.open("a"))
+                take_lock(lock, "sweep", str(self.path), across_hosts=across_hosts)
             stack.callback(release_lock, lock)
             stack.callback(Heartbeat(self.path).stop)
             yield
+
+    def saved(self) -> object:
+        """A value that changes whenever a trial has ended, or has saved more of its work."""
+        records = self.read_trials(self.read_plan().shown_space()) if self.exists() else []
+        ended = {record.id for record in records if record.state not in ("running", "stopped")}
+        return ended, {*self._trials.glob("*/checkpoints/*"), *self._trials.glob("*/*/checkpoints/*")}
 
     def read_plan(self) -> Plan:
         if not self.exists():

@@ -9,7 +9,17 @@ from typing import Any
 
 from shoal import train
 from shoal._base import StopSwitch, check_kind, deferred_signals, refuses
-from shoal._runs import Callback, checked_keys, new_name, read_identity, write_identity
+from shoal._runs import (
+    Callback,
+    Facts,
+    Place,
+    checked_keys,
+    drive_or_join,
+    facts_of_config,
+    new_name,
+    read_identity,
+    write_identity,
+)
 from shoal.cluster import Cluster, ShareableRuntime, default_cluster
 from shoal.errors import ConfigError, RunDirectoryError, UsageError
 from shoal.tune._callbacks import check_hooks
@@ -156,10 +166,17 @@ def fit_sweep(spec: SweepSpec, switch: StopSwitch | None = None) -> ResultGrid:
         raise UsageError("A trial cannot run a sweep of its own. Put both searches in one param_space.")
     spec.pickled((spec.trainable.function, spec.space.tree))  # Refuse now what could not be sent later.
     directory = _directory_of(spec.config)
-    with directory.writing():
+    place = Place(directory.path, directory.writing, directory.saved, is_named=bool(spec.config.name))
+    with drive_or_join(runtime, place, lambda: _command(spec)) as drives:
+        if not drives:
+            return ResultGrid.from_path(directory.path)
         sweep = Sweep(spec, _write_plan(spec, directory), runtime, directory)
         with (switch or StopSwitch()).calling(sweep.request_stop), deferred_signals(sweep.request_stop):
             return sweep.run()
+
+
+def _command(spec: SweepSpec) -> Facts:
+    return sweep_facts(spec.space, int(spec.tuning.seed)) | facts_of_config({"tune_config": spec.tuning})
 
 
 def _directory_of(config: RunConfig) -> SweepDirectory:

@@ -28,9 +28,11 @@ class _Process:
 
 
 class AgentHandle:
-    def __init__(self, node: Node, send: Callable[[str, m.Message], None], free: Callable[[Slot], None]) -> None:
+    def __init__(
+        self, node: Node, send: Callable[[str, m.Message], None], free: Callable[[Slot], None], name: str | None = None
+    ) -> None:
         """`free` is called with a slot once its process is known to have ended."""
-        self.node, self.name = node, uuid.uuid4().hex
+        self.node, self.name = node, name or uuid.uuid4().hex
         self.launched = False  # the scheduler has started the agent, so heartbeats are due
         self.heartbeat: m.Heartbeat | None = None  # the latest one
         self.silent_s = self.idle_s = 0.0

@@ -18,7 +18,7 @@ from shoal.cluster._agents.handle import AgentHandle
 from shoal.cluster._environment import find_interface
 from shoal.cluster._resources import Node, Resources
 from shoal.cluster._runtime import CLOSED, Exited, Notify, ProcessSpec, Slot
-from shoal.errors import ClusterError
+from shoal.errors import ClusterError, ConfigError
 from shoal.wire import Listener
 
 _TICK_S = 0.1
@@ -29,6 +29,15 @@ _RETRY_UNREACHABLE_S = 10.0
 _LAUNCH_S = 600.0
 _REMINDER_S = 30.0
 _log = logging.getLogger("shoal")
+
+
+def checked_network(cluster: str, interface: str | None, encrypt_bulk: bool) -> str | None:
+    """Check a cluster's arguments about the network. Return the interface that the user has chosen, if any."""
+    if interface is not None and not (isinstance(interface, str) and interface):
+        raise ConfigError(f"{cluster}'s interface must be text, not {interface!r}.")
+    if not isinstance(encrypt_bulk, bool):
+        raise ConfigError(f"encrypt_bulk must be True or False, not {encrypt_bulk!r}.")
+    return interface or os.environ.get("SHOAL_INTERFACE") or None
 
 
 @dataclass
@@ -197,13 +206,17 @@ class AgentRuntime(abc.ABC):
                 with self.changed:
                     by_name = {agent.name: agent for agent in self._agents.values()}
                     for name, message in messages:
-                        if name in by_name:
-                            by_name[name].on_message(message)
+                        self._receive(name, message, by_name)
                     self._advance(clock.tick())
                     self.changed.notify_all()
             with self.changed:
                 for agent in list(self._agents.values()):
                     self._remove(agent, "the cluster was closed")
+
+    def _receive(self, name: str, message: m.FromAgent, agents: dict[str, AgentHandle]) -> None:
+        """`agents` are the present ones, by name."""
+        if name in agents:
+            agents[name].on_message(message)
 
     def _advance(self, seconds: float) -> None:
         self._now += seconds
@@ -226,11 +239,11 @@ class AgentRuntime(abc.ABC):
         self._on_tick(frozenset((*silent, *excluded)))
 
     def _agent_on(self, node: Node) -> AgentHandle:
-        if node.id not in self._agents:
+        if (agent := self._agents.get(node.id)) is None:
             agent = self._agents[node.id] = AgentHandle(node, self._listener.send, self._free)
             settings = AgentSettings(self._listener.address, agent.name, self._interface)
             self._launch(agent, msgspec.msgpack.encode(settings))
-        return self._agents[node.id]
+        return agent
 
     def _exclude(self, agent: AgentHandle, reason: str, seconds: float) -> None:
         text = f"Shoal cannot run on {agent.node}. {reason}"

@@ -50,7 +50,7 @@ class ForkServerHandle:
         shell = _SHELL if "RAY_RAYLET_PID" in os.environ else ()
         with theirs:
             self._process = subprocess.Popen(
-                [*shell, sys.executable, "-u", "-c", _BOOT, str(theirs.fileno()), str(os.getpid()), *_import_path()],
+                [*shell, sys.executable, "-u", "-c", _BOOT, str(theirs.fileno()), str(os.getpid()), *import_path()],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
@@ -76,7 +76,7 @@ class ForkServerHandle:
         key = next(self._keys)
         variables = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
         request = m.Fork(
-            key, spec.entry, spec.payload, spec.preload, str(spec.log), variables, str(Path.cwd()), _import_path()
+            key, spec.entry, spec.payload, spec.preload, str(spec.log), variables, str(Path.cwd()), import_path()
         )
         with self._lock:
             if accepted := self.alive:
@@ -126,7 +126,7 @@ class ForkServerHandle:
         self._notify_by_key.clear()
 
 
-def _import_path() -> list[str]:
+def import_path() -> list[str]:
     return [str(Path(entry).absolute()) for entry in sys.path]
 
 

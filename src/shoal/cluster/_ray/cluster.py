@@ -1,11 +1,11 @@
 """`RayCluster`, and the connection to Ray that such objects share."""
 
-import os
 import threading
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from shoal._base import install_line
+from shoal.cluster._agents import checked_network
 from shoal.cluster._runtime import Cluster
 from shoal.errors import ClusterError, ConfigError
 
@@ -32,17 +32,14 @@ class RayCluster(Cluster):
     _runtime: "RayRuntime"
 
     def __init__(self, address: str = "auto", *, interface: str | None = None, encrypt_bulk: bool = True) -> None:
-        for name, value in (("address", address), ("interface", "lo" if interface is None else interface)):
-            if not isinstance(value, str) or not value:
-                raise ConfigError(f"RayCluster's {name} must be text, not {value!r}.")
-        if not isinstance(encrypt_bulk, bool):
-            raise ConfigError(f"encrypt_bulk must be True or False, not {encrypt_bulk!r}.")
+        if not isinstance(address, str) or not address:
+            raise ConfigError(f"RayCluster's address must be text, not {address!r}.")
+        interface = checked_network("RayCluster", interface, encrypt_bulk) or ("lo" if address == "local" else None)
         if find_spec("ray") is None:
             raise ClusterError(f"Ray is not installed. {install_line('ray')}")
         from shoal.cluster._ray.joining import join_ray
         from shoal.cluster._ray.runtime import RayRuntime
 
-        interface = interface or os.environ.get("SHOAL_INTERFACE") or ("lo" if address == "local" else None)
         with _lock:
             if join_ray(address):
                 _connected[:] = [self]

@@ -15,6 +15,7 @@ from typing import Any
 from shoal import _data, _lm, rollouts
 from shoal._base import absolute
 from shoal._runs import ErrorStatus, Fact, Facts
+from shoal.cluster import SlurmRuntime
 from shoal.errors import ConfigError, DataError
 from shoal.recipes import _run
 from shoal.recipes._parse_settings import parse_workers
@@ -44,10 +45,12 @@ class RolloutSetup(Setup):
         staleness = int(bool(config.samplers) and not config.deterministic)
         on_gpus, workers = config.device == "cuda", config.workers
         has_frozen_model = getattr(config, "kl", 0) or self.other_models()
-        if on_gpus and samplers and (has_frozen_model or not config.sampler_url):
-            workers = workers or f"1:{max(self.gpus - samplers, 1)}"
-            needed = samplers + parse_workers(workers, "--workers")[0]
-            if config.cluster == "local" and 0 < self.gpus < needed:
+        if samplers and (has_frozen_model or not config.sampler_url):
+            workers = workers or (f"1:{max(self.gpus - samplers, 1)}" if on_gpus else None)
+            needed = samplers + parse_workers(workers or "1", "--workers")[0]
+            if isinstance(self.cluster.runtime, SlurmRuntime):
+                self.cluster.runtime.check_can_hold({"GPU" if on_gpus else "CPU": 1}, needed)
+            if on_gpus and config.cluster == "local" and 0 < self.gpus < needed:
                 raise ConfigError(
                     f"The samplers and the workers need a GPU each, {needed} in all, and there are {self.gpus}. "
                     "Lower --samplers or --workers. With --samplers 0, the workers sample too."
@@ -159,7 +162,7 @@ def _located_for_vllm(config: RolloutConfig) -> dict[str, Any]:
     if not config.uses_vllm:
         return {}
     command = rollouts.parse_vllm_command(config.vllm_command)
-    if config.cluster == "local":  # On Ray, only the nodes that sample need the program.
+    if config.cluster == "local":  # On a cluster, only the nodes that sample need the program.
         command.check_exists()
     return {"vllm_command": config.vllm_command and str(command)}
 

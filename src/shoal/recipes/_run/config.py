@@ -107,15 +107,16 @@ class _Optimization:
 @dataclass(frozen=True, kw_only=True)
 class ComputeSettings:
     workers: Annotated[
-        str | None, about("the number of workers (default: 1 on a CPU, else 1 to every GPU)", "N|MIN:MAX")
+        str | None,
+        about("the number of workers (default: 1 to every GPU, else to every Slurm node)", "N|MIN:MAX"),
     ] = None
     cluster: Annotated[
-        Literal["local", "ray"], about("this machine, or the Ray cluster that it or RAY_ADDRESS belongs to")
+        Literal["local", "ray", "slurm"], about("this machine, its Ray cluster or RAY_ADDRESS's, or its Slurm job")
     ] = "local"
     interface: Annotated[
-        str | None, about("on Ray, the network for all traffic (default: Ray's own)", "NAME_OR_NETWORK")
+        str | None, about("on a cluster, the network for all traffic (default: Ray's or Slurm's)", "NAME_OR_NETWORK")
     ] = None
-    encrypt_bulk: Annotated[bool, about("on Ray, encrypt the files that go to and from workers")] = True
+    encrypt_bulk: Annotated[bool, about("on a cluster, encrypt the files that go to and from workers")] = True
     device: Annotated[Literal["auto", "cpu", "cuda"], about("auto uses GPUs if there are any")] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "fp32", "bfloat16", "bf16"],
@@ -188,8 +189,8 @@ class TrainConfig(_Swarm, _Recovery, ComputeSettings, _Optimization, _Outputs, D
         self._check_swarm()
         if self.workers is not None:
             parse_workers(self.workers, "--workers")
-        if self.interface is not None and self.cluster != "ray":
-            raise ConfigError("--interface needs --cluster ray: on one machine, all traffic is on loopback.")
+        if self.interface is not None and self.cluster == "local":
+            raise ConfigError("--interface needs --cluster ray or slurm: on one machine, all traffic is on loopback.")
         if self.steps is not None and self.epochs is not None:
             raise ConfigError("Give --steps or --epochs, not both.")
         for name in self._given("eval_every", "keep_best") if self.eval_data is None else ():

@@ -10,7 +10,7 @@ from shoal import engine
 from shoal._data import load_tokenizer, read_chat_template
 from shoal._lm import FIRST_SCOPE, describe_model, preload_modules
 from shoal._step import OptimizerConfig
-from shoal.cluster import Cluster
+from shoal.cluster import Cluster, SlurmRuntime
 from shoal.errors import ConfigError
 from shoal.recipes._parse_settings import parse_workers
 from shoal.recipes._run.job import Job
@@ -23,7 +23,7 @@ from shoal.train import PRELOAD
 # Below the first, a device is not kept busy. Above the second, memory grows and speed does not.
 _MICRO_BATCH_TOKENS = {"cpu": (256, 1024), "cuda": (1024, 8192)}
 _EVALUATIONS = 10  # that --keep-best chooses among by default
-_GPUS_ON_RAY = 8  # that a step is cut for, since the true number changes from one resume to the next
+_GPUS_ON_A_CLUSTER = 8  # that a step is cut for, since the true number changes from one resume to the next
 
 _log = logging.getLogger("shoal")
 
@@ -51,7 +51,10 @@ def open_model(
         workers = str(engine.ModelAllocation.from_str(config.engine).parallel.world_size)
     config = dataclasses.replace(config, model=model, device="cuda" if on_gpus else "cpu", workers=workers)
     config = setup.resolve(config)
-    workers = config.workers or (f"1:{gpus}" if on_gpus and gpus > 1 else "1")
+    most = gpus if on_gpus else len(cluster.nodes) if isinstance(cluster.runtime, SlurmRuntime) else 1
+    workers = config.workers or (f"1:{most}" if most > 1 else "1")
+    if isinstance(cluster.runtime, SlurmRuntime):  # before the data is read, which may take long
+        cluster.runtime.check_can_hold({"GPU" if on_gpus else "CPU": 1}, parse_workers(workers, "--workers")[0])
     if on_gpus and config.cluster == "local":  # a Ray cluster may yet grow
         if not gpus:
             raise ConfigError("--device cuda was asked for, but torch sees no GPU here. Use --device cpu.")
@@ -76,7 +79,7 @@ def plan(recipe: Recipe, setup: Setup, config: Any, data: Data, export_to: Path 
     warmup = int(0.03 * steps) if config.warmup_steps is None else config.warmup_steps
     step_tokens, together = setup.tokens(config, rows)
     least, most = _MICRO_BATCH_TOKENS[config.device]
-    gpus = setup.gpus if config.cluster == "local" else _GPUS_ON_RAY
+    gpus = setup.gpus if config.cluster == "local" else _GPUS_ON_A_CLUSTER
     parts = max(gpus - 1 if config.device == "cuda" else 0, 3)  # and a remainder makes one more
     budget = config.micro_batch_tokens or int(min(max(step_tokens / parts, together, least), most))
     every = config.eval_every or (max(steps // _EVALUATIONS, 1) if config.keep_best else None)

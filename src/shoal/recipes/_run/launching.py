@@ -10,10 +10,23 @@ from typing import Any, Protocol
 from shoal import _lm
 from shoal._base import JsonLines, counted, files_in
 from shoal._lm import fetch_weights, files_to_load, fingerprint
-from shoal._runs import Callback, CheckpointConfig, Result, RunDirectory, directory_at, result_of, url_of
-from shoal.cluster import Cluster, LocalCluster, RayCluster, trial_cluster
+from shoal._runs import (
+    Callback,
+    CheckpointConfig,
+    Facts,
+    Place,
+    Result,
+    RunDirectory,
+    directory_at,
+    drive_or_join,
+    facts_of_config,
+    open_for_reading,
+    result_of,
+    url_of,
+)
+from shoal.cluster import Cluster, LocalCluster, RayCluster, SlurmCluster, trial_cluster
 from shoal.errors import ConfigError, TrainingFailedError
-from shoal.recipes._parse_settings import parse_workers
+from shoal.recipes._parse_settings import flag, parse_workers
 from shoal.recipes._run import derived_defaults, memory, same_run, swarm
 from shoal.recipes._run.carry_over import continued
 from shoal.recipes._run.config import TrainConfig
@@ -59,9 +72,16 @@ def launch(
     if given.quantize is not None and not given.lora:
         raise ConfigError("Quantized weights cannot be trained, so --quantize needs adapters. Add --lora 16.")
     config = recipe.setup.locate(dataclasses.replace(given, may_change=()))  # which config.toml must not keep
-    with cluster_for(config) as cluster, directory_at(config.out) as directory, contextlib.ExitStack() as stack:
+    with cluster_for(config) as cluster, contextlib.ExitStack() as stack:
+        directory = directory_at(config.out)
+        model, command = directory.locate(directory.model), functools.partial(_command, recipe, config)
+        if not stack.enter_context(drive_or_join(cluster.runtime, Place.of_run(directory), command)):
+            watcher.say(f"The run that this job had joined has ended. It is in {directory.location}")
+            with open_for_reading(directory.location) as ended:
+                result = result_of(ended, status := ended.read_status(), JsonLines(ended.metrics).rows)
+            return result, model if status.state == "finished" else None
         same_run.check_ours(directory)
-        earlier, model = same_run.earlier_run(directory), directory.locate(directory.model)
+        earlier = same_run.earlier_run(directory)
         member = stack.enter_context(swarm.reached(config, directory, cluster, earlier)) if config.swarm else None
         pinned = {**(pinned or {}), **(earlier.revisions if earlier else {})}
         setup, config = derived_defaults.open_model(recipe, config, cluster, earlier, pinned.get(config.model))
@@ -132,7 +152,13 @@ def cluster_for(config: TrainConfig) -> Cluster:
         return shared
     if config.cluster == "ray":
         return RayCluster(interface=config.interface, encrypt_bulk=config.encrypt_bulk)
+    if config.cluster == "slurm":
+        return SlurmCluster(interface=config.interface, encrypt_bulk=config.encrypt_bulk)
     return LocalCluster()
+
+
+def _command(recipe: Recipe, config: TrainConfig) -> Facts:
+    return facts_of_config({"the recipe": recipe.name} | {flag(name): one for name, one in config.recorded().items()})
 
 
 def _has_nothing_to_do(job: Job, directory: RunDirectory) -> bool:

@@ -33,7 +33,8 @@ def rescale(location: str, minimum: int, maximum: int, role: str = "") -> None:
             if time.monotonic() >= deadline:
                 raise RunDirectoryError(
                     f"The run in {directory.location} did not answer in {_TIMEOUT_S:g} s. "
-                    "Run this on its driver's machine, and check that the driver is not suspended."
+                    f"Run this on a machine that can reach {address.endpoint.removeprefix('tcp://')}, and check that "
+                    "the driver is not suspended."
                 )
     if answers[0].refusal:
         raise ConfigError(answers[0].refusal)

@@ -8,7 +8,17 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from shoal._base import StopSwitch, check_kind, deferred_signals, refuses
-from shoal._runs import Result, RunDirectory, checked_keys, directory_at, new_name
+from shoal._runs import (
+    Facts,
+    Place,
+    Result,
+    RunDirectory,
+    checked_keys,
+    directory_at,
+    drive_or_join,
+    facts_of_config,
+    new_name,
+)
 from shoal._supervision import pickled, takes_config
 from shoal.cluster import Cluster, Runtime, default_cluster
 from shoal.errors import ClusterError, ConfigError
@@ -87,7 +97,10 @@ class DataParallelTrainer:
         """
         function = pickled("training function", (self._function, self._arguments))
         runtime = (self._cluster or _default_cluster_for(self._scaling)).runtime
-        with _directory_for(self._config) as directory:
+        directory = _directory_for(self._config)
+        with drive_or_join(runtime, Place.of_run(directory, is_named=bool(self._config.name)), self._command) as drives:
+            if not drives:
+                return Result.from_path(directory.location)
             check_same_run(directory, self._arguments, self._may_change)
             datasets = store_datasets(self._datasets, self._data_config, directory.staging)
             work = make_work(
@@ -104,6 +117,9 @@ class DataParallelTrainer:
                 except Exception as error:  # as for a model in DDP, or a CUDA tensor where there is no GPU
                     _log.warning("The function's value cannot be loaded here, so return_value is None: %s", error)
             return result
+
+    def _command(self) -> Facts:
+        return facts_of_config({"train_loop_config": self._loop_config, "scaling_config": self._scaling})
 
     def stop(self) -> None:
         """Make `fit()` save and return. Call it from another thread, or from a callback."""
