@@ -27,6 +27,7 @@ from benchmarks import (
     resuming,
     scale,
     sft,
+    slurm,
     swarm,
     table,
     throughput,
@@ -35,10 +36,12 @@ from benchmarks import (
 )
 from benchmarks.experiment import Experiment, Figures, Setup
 from benchmarks.processes import ROOT, TrialError
+from tests.cluster.slurm import obstacle as slurm_obstacle
 
 EXPERIMENTS = {
     "recovery": recovery.experiment,
     "ray": ray_recovery.experiment,
+    "slurm": slurm.experiment,
     "churn": churn.experiment,
     "churn-sft": churn.language_model,
     "faults": faults.experiment,
@@ -128,7 +131,12 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error("there is no vLLM. Give --vllm the path of its program.")
     if arguments.vllm is None and not arguments.names:
         print("There is no vLLM, so the experiment vllm is left out.", file=sys.stderr)
-    arguments.names = arguments.names or [name for name in EXPERIMENTS if name != "vllm" or arguments.vllm]
+    if (no_slurm := slurm_obstacle()) and "slurm" in arguments.names:
+        parser.error(no_slurm)
+    if no_slurm and not arguments.names:
+        print(f"The experiment slurm is left out: {no_slurm}", file=sys.stderr)
+    absent = {"vllm": arguments.vllm is None, "slurm": no_slurm}
+    arguments.names = arguments.names or [name for name in EXPERIMENTS if not absent.get(name)]
     if unknown := [name for name in arguments.names if name not in EXPERIMENTS]:
         parser.error(f"no experiment is named {unknown[0]}. Choose from {', '.join(EXPERIMENTS)}.")
     if arguments.repeats is not None and arguments.repeats < 1:

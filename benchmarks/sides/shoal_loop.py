@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.journal import Journal
-from shoal.cluster import RayCluster
+from shoal.cluster import RayCluster, SlurmCluster
 from shoal.train import DataParallelTrainer, RunConfig, ScalingConfig
 
 
@@ -39,16 +39,18 @@ def train_fn(config: dict[str, Any]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("workload", choices=["recovery", "throughput", "churn"])
+    parser.add_argument("workload", choices=["recovery", "throughput", "churn", "slurm"])
     parser.add_argument("--min-workers", type=int, default=2)
     parser.add_argument("--address")
     arguments, here = parser.parse_args(), Path.cwd()
+    on_slurm = arguments.workload == "slurm"
+    cluster = SlurmCluster() if on_slurm else RayCluster(arguments.address) if arguments.address else None
     DataParallelTrainer(
         train_fn,
         train_loop_config={"workload": arguments.workload, "journal": Journal(here)},
-        scaling_config=ScalingConfig(num_workers=(arguments.min_workers, 2)),
+        scaling_config=ScalingConfig(num_workers=(arguments.min_workers, 3 if on_slurm else 2)),
         run_config=RunConfig(storage_path=str(here / "runs")),
-        cluster=RayCluster(arguments.address) if arguments.address else None,
+        cluster=cluster,
     ).fit()
 
 

@@ -61,4 +61,5 @@ def summed_loss(model: nn.Module, batch: list[Tensor]) -> tuple[Tensor, int]:
 RECOVERY = Workload(width=256, length=16, steps=160, checkpoint_every=50, kill_step=136)
 THROUGHPUT = Workload(width=1024, length=24, steps=30, checkpoint_every=1000)
 CHURN = Workload(width=1024, length=24, steps=5000, checkpoint_every=20)
-WORKLOADS = {"recovery": RECOVERY, "throughput": THROUGHPUT, "churn": CHURN}
+SLURM = Workload(width=256, length=16, steps=10_000, checkpoint_every=50, global_batch_size=3 * _ROWS_PER_WORKER)
+WORKLOADS = {"slurm": SLURM, "recovery": RECOVERY, "throughput": THROUGHPUT, "churn": CHURN}

@@ -80,7 +80,7 @@ def test_the_pages_script_loses_a_node_is_requeued_and_ends_with_a_calm_runs_bit
     (stopped,), restarted = events(run, "run_stopped"), events(run, "run_started")
     assert 0 < stopped["step"] < 150 and len(restarted) == 2
     resumed = next(one for one in events(run, "regrouped") if one["time"] > restarted[1]["time"])
-    assert f"checkpoint-{stopped['step']:06}" in resumed["text"] or resumed["step"] == stopped["step"]
+    assert resumed["step"] == stopped["step"]
     assert [one["node"] for one in events(run, "worker_lost")] == ["n3"]
     shoal("sft", "--model", dropout_model, "--data", "train.jsonl", "--out", "calm", *flags)
     assert_same_weights(run, "calm", 0)
@@ -165,12 +165,8 @@ def test_grpo_runs_across_nodes_and_saves_when_it_is_requeued(slurm, policy):  #
     job.release()
     job.succeeds()
     (stopped,) = events("run", "run_stopped")
-    assert f"Step {stopped['step']} is saved" in job.output or stopped["step"] in saved_steps("run")
+    assert stopped["step"] in [event["step"] for event in events("run", "checkpoint")]
     assert metrics("run", "step") == list(range(1, 26)) and Path("run/model/model.safetensors").exists()
-
-
-def saved_steps(run):
-    return [event["step"] for event in events(run, "checkpoint")]
 
 
 def test_an_fsdp_run_across_nodes_trains_as_one_worker_does(slurm, shoal, model):  # noqa: F811

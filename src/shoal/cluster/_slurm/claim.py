@@ -7,7 +7,7 @@ from shoal.cluster._local import Pool
 from shoal.cluster._resources import Node, Resources, room_on, why_no_node_fits
 from shoal.cluster._runtime import Slot
 
-_GROW = "Submit a further job with the same command, which joins this run"
+_GROW = "A further job with the same command would join it"
 
 
 @dataclass(eq=False)
@@ -76,7 +76,7 @@ class SlurmClaim:
         if why := why_no_node_fits(self._resources, nodes):
             return why
         if self._minimum > room_on(nodes, self._resources):
-            return f"Its Slurm jobs have too few nodes left. {_GROW}"
+            return f"Slurm has taken nodes from it. {_GROW}"
         return None
 
     def close(self) -> None:

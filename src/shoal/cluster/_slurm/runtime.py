@@ -124,7 +124,7 @@ class SlurmRuntime(AgentRuntime):
         """Raise if that many slots would not fit even on idle nodes."""
         nodes = [machine.node for machine in self.machines()]
         room = room_on(nodes, resources)
-        if minimum > room and not self.autoscales():
+        if nodes and minimum > room and not self.autoscales():
             names = {*resources, "CPU"}
             has = format_resources({name: sum(node.amount(name) for node in nodes) for name in sorted(names)})
             raise ClusterError(
