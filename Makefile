@@ -2,10 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --disable-pip-version-check --quiet
+EXTRAS := dev,ray,s3,math,quantize,megatron,cuda,swarm,tensorboard,wandb
 # Many tests wait for a process or a timeout, so one more worker than there are cores keeps them busy. Each takes 2 GB.
 JOBS ?= $(shell n=$$(env -u OMP_NUM_THREADS nproc); echo $$((n < 8 ? n + 1 : 8)))
 
-.PHONY: demo install test test-all test-gpu soak simulation lint bytecode bench constraints
+.PHONY: demo install test test-all test-lowest test-gpu soak simulation lint bytecode bench constraints
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -17,6 +18,12 @@ test: lint bytecode
 
 test-all: lint bytecode .venv-bench/.peers
 	$(BIN)/pytest -n $(JOBS) $(ARGS)
+
+# The tests of `make test`, on the lowest versions of Ray, torch and transformers that pyproject.toml allows.
+test-lowest: .venv-lowest/.dev
+	.venv-lowest/bin/python -m tests.lowest check
+	.venv-lowest/bin/python -m compileall -q src tests
+	.venv-lowest/bin/pytest -n $(JOBS) -m 'not slow' $(ARGS)
 
 # It installs nothing, for a GPU machine with an environment of its own: .venv if that is there, else PYTHON's.
 test-gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -62,9 +69,17 @@ constraints:
 	touch $@
 
 .venv/.dev: .venv/.core
-	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[dev,ray,s3,math,quantize,megatron,cuda,swarm,tensorboard,wandb]'
+	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	@# The tests read its real chat templates, and never import it.
 	$(BIN)/python $(PIP) --constraint constraints.txt --no-deps trl
+	touch $@
+
+.venv-lowest/.dev: pyproject.toml constraints.txt tests/lowest.py
+	@echo "Installing the lowest versions into .venv-lowest. The first time takes a few minutes."
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/python -m tests.lowest constraints > .venv-lowest/constraints.txt
+	.venv-lowest/bin/python $(PIP) --constraint .venv-lowest/constraints.txt --editable '.[$(EXTRAS)]'
+	.venv-lowest/bin/python $(PIP) --constraint .venv-lowest/constraints.txt --no-deps trl
 	touch $@
 
 .venv-bench/.peers: benchmarks/requirements.txt

@@ -30,7 +30,7 @@ from shoal.train._frameworks import (
 )
 from shoal.train._worker import current_call, get_context
 
-check_version("transformers", transformers.__version__, "5.27", "6")
+check_version("transformers", transformers.__version__, "5.27.1", "6")
 
 __all__ = ["ReportCallback", "prepare_trainer"]
 stand_in_for(__name__, "transformers")
