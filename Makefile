@@ -6,7 +6,7 @@ EXTRAS := dev,ray,s3,math,quantize,megatron,cuda,swarm,tensorboard,wandb
 # Many tests wait for a process or a timeout, so one more worker than there are cores keeps them busy. Each takes 2 GB.
 JOBS ?= $(shell n=$$(env -u OMP_NUM_THREADS nproc); echo $$((n < 8 ? n + 1 : 8)))
 
-.PHONY: demo install test test-all test-lowest test-gpu soak simulation lint bytecode bench constraints
+.PHONY: demo install test test-slurm test-all test-lowest test-gpu soak simulation lint bytecode bench constraints
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -14,7 +14,10 @@ demo: .venv/.core
 install: .venv/.dev
 
 test: lint bytecode
-	$(BIN)/pytest -n $(JOBS) -m 'not slow' $(ARGS)
+	$(BIN)/pytest -n $(JOBS) -m 'not slow and not slurm' $(ARGS)
+
+test-slurm: install bytecode
+	$(BIN)/pytest tests/cluster/test_slurm.py $(ARGS)
 
 test-all: lint bytecode .venv-bench/.peers
 	$(BIN)/pytest -n $(JOBS) $(ARGS)
@@ -23,7 +26,7 @@ test-all: lint bytecode .venv-bench/.peers
 test-lowest: .venv-lowest/.dev
 	.venv-lowest/bin/python -m tests.lowest check
 	.venv-lowest/bin/python -m compileall -q src tests
-	.venv-lowest/bin/pytest -n $(JOBS) -m 'not slow' $(ARGS)
+	.venv-lowest/bin/pytest -n $(JOBS) -m 'not slow and not slurm' $(ARGS)
 
 # It installs nothing, for a GPU machine with an environment of its own: .venv if that is there, else PYTHON's.
 test-gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))

@@ -6,6 +6,7 @@ from tests.support import ROOT
 
 # These start first, so that no worker begins a long file when the others are nearly done.
 LONGEST = [
+    "cluster/test_slurm.py",
     "cluster/test_machines.py",
     "cluster/test_contract.py",
     "swarm/test_recipes.py",

@@ -45,6 +45,8 @@ ELSEWHERE = {
     ("rewards", "python"): (4, "grpo/test_manual.py"),
     ("rewards", "sh"): (2, "grpo/test_manual.py"),
     ("rollouts", "python"): (2, "grpo/test_from_python.py"),
+    ("slurm", "sh"): (3, "cluster/test_slurm.py"),
+    ("slurm", "python"): (1, "cluster/test_slurm.py"),
     ("swarm", "python"): (1, "swarm/test_strategy.py"),
     ("tuning", "python"): (1, "tune/test_trainers.py"),
     ("vllm", "sh"): (1, "grpo/test_vllm.py"),

@@ -9,14 +9,14 @@ import time
 
 import pytest
 
-from shoal._runs import RunDirectory, Status, heartbeat
+from shoal._runs import RunDirectory, Status, driver_lock
 from shoal._runs.remote_run import lease
 from tests.support import wait_for
 
 DRIVER = """
 import sys, time
 from shoal import tune
-from shoal._runs import heartbeat
+from shoal._runs import driver_lock
 from shoal.train import Callback, DataParallelTrainer, RunConfig
 
 class Slow(Callback):
@@ -24,7 +24,7 @@ class Slow(Callback):
         print("in the callback", flush=True)
         time.sleep(600)
 
-heartbeat._BEAT_S = 0.05
+driver_lock._BEAT_S = 0.05
 config = RunConfig(sys.argv[1], sys.argv[2], callbacks=[Slow()])
 (tune.Tuner if config.name == "sweep" else DataParallelTrainer)(lambda: None, run_config=config).fit()
 """
@@ -44,10 +44,10 @@ def in_a_callback(name, storage):
 @pytest.fixture
 def silent_since(shoal, monkeypatch):
     """Every beat looks old, as it does by a clock that is wrong. So the command must watch for the next one."""
-    monkeypatch.setattr(heartbeat, "_FRESH_S", 0)
+    monkeypatch.setattr(driver_lock, "_FRESH_S", 0)
 
     def ask(location, watch_s=0.1):
-        monkeypatch.setattr(heartbeat, "_WATCH_S", watch_s)
+        monkeypatch.setattr(driver_lock, "_WATCH_S", watch_s)
         return json.loads(shoal("status", location, "--json").out)["silent_since"]
 
     return ask
