@@ -40,8 +40,10 @@ def slurm(started, tmp_path, monkeypatch):
 
 
 def shoals_processes():
-    found = psutil.process_iter(["cmdline", "status"])
-    return [one for one in found if "shoal.cluster" in " ".join(one.info["cmdline"] or ())]
+    """Those in jobs, and so not the fork server of this process."""
+    found = (one.info for one in psutil.process_iter(["cmdline", "environ"]))
+    in_jobs = (one for one in found if "SLURM_JOB_ID" in (one["environ"] or ()))
+    return [one["cmdline"] for one in in_jobs if "shoal.cluster" in " ".join(one["cmdline"] or ())]
 
 
 def command(*words):
