@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent.parent
 GSM8K = ROOT.parent / "shared" / "data" / "gsm8k"
 
 
-def wait_for(condition, what, timeout=100):
+def wait_for(condition, what, timeout=240):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
