@@ -1,6 +1,7 @@
-"""A user's script for a Slurm job. It records every step that it computes, and trains until the file "finish" exists."""
+"""A user's script for a Slurm job. It records each step, and trains until the file "finish" exists."""
 
 import argparse
+import contextlib
 import json
 import os
 import time
@@ -17,6 +18,7 @@ def train_fn(config):
 
     def loss_fn(model, batch):
         time.sleep(config["pause"])
+        assert not Path("fail").exists()
         return model(batch).sum(), len(batch)
 
     model = torch.nn.Linear(2, 1)
@@ -38,6 +40,12 @@ def describe():
     )
 
 
+def linger():
+    (marker := Path("lingering")).touch()
+    while marker.exists():
+        time.sleep(0.05)
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--lr", type=float, default=0.1)
@@ -46,8 +54,11 @@ def main():
     parser.add_argument("--storage", default="runs")
     parser.add_argument("--idle", action="store_true", help="neither train nor save")
     parser.add_argument("--describe", action="store_true", help="only write each node's CPUs and GPUs to nodes.json")
+    parser.add_argument("--linger", action="store_true", help='after the run, wait until "lingering" is deleted')
     given = parser.parse_args()
-    with SlurmCluster() as cluster:
+    with SlurmCluster() as cluster, contextlib.ExitStack() as stack:
+        if given.linger:
+            stack.callback(linger)
         if given.describe:
             nodes = {node.id: [node.cpus, []] for node in cluster.nodes}
             if gpus := sum(node.gpus for node in cluster.nodes):

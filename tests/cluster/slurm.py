@@ -17,7 +17,7 @@ from tests.support import wait_for
 _PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "mungekey")
 _PATH = f"{os.environ['PATH']}:/usr/sbin"
 
-# The partition "urgent" preempts "spare". Two nodes declare GPUs, whose device files are stand-ins.
+# The partition "urgent" preempts the others. Two nodes declare GPUs, whose device files are stand-ins.
 _CONFIG = """
 ClusterName=shoal
 SlurmctldHost={host}(127.0.0.1)
@@ -42,6 +42,7 @@ NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=16001 Gres=gpu:a100:1
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=16002 Gres=gpu:a100:2
 NodeName=n3 NodeHostname={host} NodeAddr=127.0.0.1 Port=16003
 PartitionName=spare Nodes=ALL PriorityTier=1 Default=YES
+PartitionName=graceful Nodes=ALL PriorityTier=1 GraceTime=600
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
 

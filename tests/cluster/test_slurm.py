@@ -1,11 +1,13 @@
 """Runs and sweeps on a real Slurm, as docs/slurm.md describes them. `make test-slurm` runs these."""
 
+import fcntl
 import json
 import re
 import shlex
 import stat
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -149,11 +151,17 @@ def test_jobs_that_meet_their_time_limits_resume_where_they_stopped(slurm):
         assert computed == list(range(len(computed)))
 
 
-def test_a_job_that_has_saved_nothing_is_not_requeued(slurm):
-    job = slurm.submit(f"{COUNTING} --idle", "--requeue")
-    job.until(lambda: nodes_in("runs/first"), "it has a worker")
-    slurm.run("scancel", "--batch", "--signal=USR1", job.id)
-    assert job.wait() == ("FAILED", 143) and "not requeued. It saved nothing" in job.output
+def test_a_warned_job_is_not_requeued_if_it_has_saved_nothing_or_is_then_cancelled(slurm):
+    idle = slurm.submit(f"{COUNTING} --idle --storage idle", "--requeue")
+    cancelled = slurm.submit(f"{COUNTING} --linger", "--requeue")
+    idle.until(lambda: nodes_in("idle/first"), "it has a worker")
+    cancelled.until(lambda: status("runs/first")["step"], "a step")
+    slurm.run("scancel", "--batch", "--signal=USR1", idle.id, cancelled.id)
+    assert idle.wait() == ("FAILED", 143) and "not requeued. It saved nothing" in idle.output
+    cancelled.until(Path("lingering").exists, "it has saved")
+    slurm.run("scancel", cancelled.id)
+    Path("lingering").unlink()
+    assert cancelled.wait()[0] == "CANCELLED" and "back into the queue" not in cancelled.output
 
 
 def test_grpo_runs_across_nodes_and_saves_when_it_is_requeued(slurm, policy):  # noqa: F811
@@ -222,7 +230,7 @@ def test_it_finds_the_jobs_cpus_and_gpus_whichever_flags_asked_for_them(slurm, f
 
 
 def test_slurms_commands_may_fail_or_lag_and_a_killed_agent_is_replaced(slurm):
-    """Each command fails twice, and `srun` is then slow. Later `scontrol` fails for good, which workers never notice."""
+    """Each command fails twice, and `srun` is then slow. Later `scontrol` fails, which no worker notices."""
     Path("bin").mkdir()
     for name, pause in (("srun", 3), ("scontrol", 0)):
         Path("bin", name).write_text(
@@ -244,17 +252,40 @@ def test_slurms_commands_may_fail_or_lag_and_a_killed_agent_is_replaced(slurm):
     assert is_alive(stays) and len(events(run, "worker_lost")) == 1
 
 
-def test_a_killed_driver_leaves_no_process_and_copies_of_one_command_share_a_run(slurm):
-    job = slurm.submit(f"({COUNTING}); until [ -e go ]; do sleep 0.1; done; srun {COUNTING[5:]}", "--nodes=2")
+def test_a_killed_driver_leaves_no_process_and_a_lock_that_outlives_it_is_named(slurm):
+    job = slurm.submit(f"({COUNTING}); until [ -e go ]; do sleep 0.1; done; {COUNTING}", "--nodes=2")
     trains_on(job, "runs/first", "n1", "n2")
-    psutil.Process(int(Path("runs/first/.lock").read_text().split()[0])).kill()
+    psutil.Process(int((lock := Path("runs/first/.lock")).read_text().split()[0])).kill()
     job.until(lambda: not shoals_processes(), "the agents and the workers have gone")
-    Path("go").touch()
-    job.until(lambda: len(events("runs/first", "regrouped")) == 2, "the run has resumed")
-    trains_on(job, "runs/first", "n1", "n2")
+    with lock.open() as held:  # as NFSv3 keeps the lock of a node that has died
+        fcntl.flock(held, fcntl.LOCK_EX)
+        job.until(lambda: time.time() - Path("runs/first/.heartbeat").stat().st_mtime > 5, "the heartbeat is old")
+        Path("go").touch()
+        job.until(lambda: f"If its node has died, delete {lock.absolute()}." in job.output, "it says what it waits for")
+        lock.unlink()
+        job.until(lambda: len(events("runs/first", "regrouped")) == 2, "the run has resumed")
     Path("finish").touch()
     job.succeeds()
-    assert job.output.count("It ended at step") == 2 and len(events("runs/first", "run_started")) == 2
+
+
+def test_an_arrays_tasks_make_up_the_minimum_together_and_fail_together(slurm):
+    array = slurm.submit(f"{COUNTING} --workers 2", "--array=0-1")
+    tasks = [slurm.job(f"{array.id}_{task}") for task in range(2)]
+    tasks[0].until(lambda: status("runs/first")["step"], "a step")
+    Path("fail").touch()
+    assert [task.wait() for task in tasks] == [("FAILED", 1)] * 2 and len(events("runs/first", "run_started")) == 1
+
+
+def test_a_grace_time_is_used_to_save_and_the_job_is_requeued(slurm):
+    run, job = "runs/first", slurm.submit(COUNTING, "--partition=graceful", "--nodelist=n1,n2", "--nodes=2")
+    trains_on(job, run, "n1", "n2")
+    urgent = slurm.submit("true", "--partition=urgent", "--nodelist=n1", "--exclusive")
+    job.release()
+    urgent.succeeds()
+    assert "is being preempted, so it goes back" in job.output and len(events(run, "worker_started")) >= 2
+    job.until(lambda: len(events(run, "regrouped")) == 2, "the run has resumed")
+    trains_on(job, run, "n1", "n2")
+    assert_no_step_was_computed_twice()
 
 
 def test_what_can_never_work_is_refused_with_its_cause_and_fix(slurm, model, monkeypatch):  # noqa: F811
@@ -263,6 +294,7 @@ def test_what_can_never_work_is_refused_with_its_cause_and_fix(slurm, model, mon
     cases = {
         f"{COUNTING} --workers 4": "at least 4 x 1 CPU, and Slurm job \\d+ has room for 3: it has 3 CPU on 3 nodes",
         f"{COUNTING} --storage {slurm.unshared}": "/first is not shared with n3, .* Choose a folder on a file system",
+        COUNTING.replace("exec", "srun"): "`srun` has started several copies of this, .* Leave `srun` out",
         f"SHOAL_INTERFACE=eth9 {COUNTING}": "There is no network interface that matches 'eth9'",
         command(*sft, "run", "--device", "cuda"): "at least 1 x 1 GPU, .* it has 3 CPU, 0 GPU .* --gpus-per-node",
     }

@@ -86,6 +86,13 @@ def test_where_locks_hold_on_one_host_only_there_is_still_one_driver(tmp_path, l
             RunDirectory(tmp_path).__enter__()
 
 
+def test_a_driver_counts_as_live_while_it_opens_its_directory(tmp_path, local_locks, monkeypatch):
+    beating = []
+    monkeypatch.setattr(RunDirectory, "_open", lambda _: beating.append((tmp_path / ".heartbeat").exists()))
+    with drivers(tmp_path, "n1"):
+        assert beating == [True]
+
+
 def test_a_driver_that_was_killed_on_another_host_counts_as_live_until_its_heartbeat_is_old(
     tmp_path, local_locks, monkeypatch
 ):

@@ -17,11 +17,10 @@ from typing import IO
 from shoal._base import is_locked, try_lock
 from shoal.errors import RunDirectoryError
 
-LOCK = ".lock"
+LOCK, HEARTBEAT = ".lock", ".heartbeat"
 HOLDER = re.compile(rb"\d+|(\d+ on \S+\n)+")
 """What a driver writes into the lock's file."""
 
-_NAME = ".heartbeat"
 _BEAT_S = 1.0
 _FRESH_S = 5.0
 _WATCH_S = 3.0
@@ -70,10 +69,10 @@ def has_driver(folder: Path) -> bool:
 def _fresh_beat_elsewhere(folder: Path) -> float | None:
     """The time of the last heartbeat of a driver on another host, while that still counts as live."""
     if holder_of(folder).partition(" on ")[2] not in ("", socket.gethostname()):
-        for name in (_NAME, LOCK):  # A driver that has only just taken the lock has no heartbeat yet.
+        for name in (HEARTBEAT, LOCK):  # A driver that has only just taken the lock has no heartbeat yet.
             with contextlib.suppress(OSError):
                 last = _changed_at(folder / name)
-                if abs(time.time() - last) < (_LEASE_S if name == _NAME else 2 * _BEAT_S):
+                if abs(time.time() - last) < (_LEASE_S if name == HEARTBEAT else 2 * _BEAT_S):
                     return last
     return None
 
@@ -95,7 +94,7 @@ class Heartbeat:
 
     def __init__(self, folder: Path) -> None:
         """The caller holds the folder's lock."""
-        self._path, self._stopped = folder / _NAME, threading.Event()
+        self._path, self._stopped = folder / HEARTBEAT, threading.Event()
         with contextlib.suppress(OSError):  # A full disk must not end the run.
             self._path.touch()
         self._thread = threading.Thread(target=self._beat, name="shoal-heartbeat", daemon=True)
@@ -123,10 +122,10 @@ def silent_since(folder: Path) -> float | None:
     lock = folder / LOCK
     try:
         # Earlier releases have no heartbeat. A file that is older than the lock was left by another driver.
-        if (last := _changed_at(folder / _NAME)) < _changed_at(lock) or abs(time.time() - last) < _FRESH_S:
+        if (last := _changed_at(folder / HEARTBEAT)) < _changed_at(lock) or abs(time.time() - last) < _FRESH_S:
             return None
         deadline = time.monotonic() + _WATCH_S
-        while has_driver(folder) and _changed_at(folder / _NAME) == last:
+        while has_driver(folder) and _changed_at(folder / HEARTBEAT) == last:
             if time.monotonic() >= deadline:
                 return last
             time.sleep(_BEAT_S / 10)

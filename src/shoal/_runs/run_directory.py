@@ -139,6 +139,8 @@ class RunDirectory:
                 self._check_folder_is_free()
                 self.lock_file = stack.enter_context(self._lock_path.open("a"))
                 take_lock(self.lock_file, "run", self.location, across_hosts=self.across_hosts)
+                self._heartbeat = Heartbeat(self.path)
+                stack.callback(self._heartbeat.stop)
                 finish_replacing(self.path)
                 self._open()
                 status = self._stored_status()
@@ -151,7 +153,6 @@ class RunDirectory:
                 raise RunDirectoryError(
                     f"Cannot write the run directory {self.path}: {error.strerror}. Choose another, or make room."
                 ) from error
-            self._heartbeat = Heartbeat(self.path)
             stack.pop_all()
         return self
 

@@ -19,6 +19,6 @@ from shoal.cluster._runtime import (
     Slot,
     Started,
 )
-from shoal.cluster._slurm import SlurmCluster, SlurmRuntime, requeue_when_warned
+from shoal.cluster._slurm import SlurmCluster, SlurmRuntime
 
 __all__ = ["Cluster", "LocalCluster", "Node", "RayCluster", "SlurmCluster"]

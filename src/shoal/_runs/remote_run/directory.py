@@ -16,6 +16,7 @@ from shoal._base import cache_folder, files_in, is_as_written, move_into_place, 
 from shoal._runs.buckets import open_bucket, url_of
 from shoal._runs.checkpoint_manifest import MANIFEST, PLACEHOLDER
 from shoal._runs.checkpoint_store import find_checkpoints
+from shoal._runs.driver_lock import HEARTBEAT
 from shoal._runs.remote_run import mirror, uploader
 from shoal._runs.remote_run.atomic_folders import complete_folders, read_manifests
 from shoal._runs.remote_run.folder_manifests import newest
@@ -159,7 +160,7 @@ class RemoteRunDirectory(RunDirectory):
             mirror.pull(self._bucket, self.path, entries, self._mirror.stored, keep=self._is_unsent)
             self.lease.remember()
         except (StorageError, RunDirectoryError) as error:
-            if [*self.path.iterdir()] == [self._lock_path]:
+            if {path.name for path in self.path.iterdir()} <= {LOCK, HEARTBEAT}:
                 shutil.rmtree(self.path, ignore_errors=True)
             if isinstance(error, RunDirectoryError):
                 raise
@@ -230,7 +231,7 @@ class RemoteRunDirectory(RunDirectory):
             text = f"This machine has weights that {self.location} lacks. They are now in {kept}."
             self.log_now("storage_failed", text, True)
         for path in self.path.iterdir():
-            if path != self._lock_path:
+            if path.name not in (LOCK, HEARTBEAT):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 

@@ -6,5 +6,3 @@ it learns of their CPUs and GPUs, and is also how a further job's nodes join. Sh
 
 from shoal.cluster._slurm.cluster import SlurmCluster
 from shoal.cluster._slurm.runtime import SlurmRuntime
-from shoal.cluster._slurm.signals import requeue_when_warned
-from shoal.cluster._slurm.steps import AgentSteps

@@ -4,6 +4,7 @@ Its standard input and output lead to the process that started the step. The fir
 driver's secret is in no command line or file. When the input ends, that process has gone, and the agent goes too.
 """
 
+import contextlib
 import os
 import signal
 import sys
@@ -19,7 +20,7 @@ from shoal.cluster._resources import Node
 from shoal.errors import ClusterError
 
 # The lines that the agent prints.
-SERVING, WARNED, FAILED = "shoal: serving", "shoal: warned", "shoal: failed: "
+SERVING, WARNED, TERMINATED, FAILED = "shoal: serving", "shoal: warned", "shoal: terminated", "shoal: failed: "
 _ANSWER_S = 20.0
 # These describe the agent's step, which has one task. Libraries would take each worker for rank 0 of 1.
 _OF_THE_STEP = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_NNODES")
@@ -39,7 +40,7 @@ def main() -> None:
     try:
         _serve(msgspec.json.decode(sys.stdin.buffer.readline(), type=Order))
     except ClusterError as error:
-        print(f"{FAILED}{error}", flush=True)
+        _say(f"{FAILED}{error}")
         sys.exit(1)
 
 
@@ -51,7 +52,12 @@ def _serve(order: Order) -> None:
     old_cards = tuple(visible_cards_without_bfloat16().values()) if devices else ()
     driver = order.settings.driver.endpoint.removeprefix("tcp://")
     with Agent(order.settings, address_towards(driver.rpartition(":")[0])) as agent:
-        signal.signal(signal.SIGTERM, lambda *_: agent.post(m.Leaving(order.settings.name, order.notice_s)))
+
+        def on_sigterm(*_: object) -> None:
+            agent.post(m.Leaving(order.settings.name, order.notice_s))
+            _say(TERMINATED)
+
+        signal.signal(signal.SIGTERM, on_sigterm)
         threading.Thread(target=_quit_at_end_of_input, args=(agent,), daemon=True).start()
         node = Node(order.node, int(os.environ["SLURM_CPUS_ON_NODE"]), len(devices), address=agent.address)
         if not agent.introduce(m.Introduction(order.job, node, devices, old_cards), _ANSWER_S):
@@ -59,13 +65,19 @@ def _serve(order: Order) -> None:
                 f"It cannot reach the driver at {driver}. Open the firewall between nodes, or set interface= "
                 "(--interface) to one that they share."
             )
-        print(SERVING, flush=True)
+        _say(SERVING)
         agent.serve()
+
+
+def _say(line: str) -> None:
+    """Safe in a signal handler, and after `srun` has gone."""
+    with contextlib.suppress(OSError):
+        os.write(sys.stdout.fileno(), f"{line}\n".encode(errors="replace"))
 
 
 def _pass_on_warnings() -> None:
     while signal.sigwait({signal.SIGUSR1}):
-        print(WARNED, flush=True)
+        _say(WARNED)
 
 
 def _quit_at_end_of_input(agent: Agent) -> None:

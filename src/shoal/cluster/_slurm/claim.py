@@ -7,8 +7,6 @@ from shoal.cluster._local import Pool
 from shoal.cluster._resources import Node, Resources, room_on, why_no_node_fits
 from shoal.cluster._runtime import Slot
 
-_GROW = "A further job with the same command would join it"
-
 
 @dataclass(eq=False)
 class Machine:
@@ -76,7 +74,7 @@ class SlurmClaim:
         if why := why_no_node_fits(self._resources, nodes):
             return why
         if self._minimum > room_on(nodes, self._resources):
-            return f"Slurm has taken nodes from it. {_GROW}"
+            return "Its Slurm jobs have no more room now. A further job with the same command would join it"
         return None
 
     def close(self) -> None:

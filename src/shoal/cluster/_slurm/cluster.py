@@ -11,7 +11,8 @@ from shoal.cluster._slurm.runtime import SlurmRuntime
 class SlurmCluster(Cluster):
     """The Slurm job that this process is in, with all of its nodes, CPUs and GPUs. Any thread may use it.
 
-    If a run or a sweep on it finds that its directory is live in another job, this job's nodes join that one.
+    If a run or a sweep on it finds that its directory is live in another job, this job's nodes join that one. If the
+    main thread makes it, then until it is closed, SIGTERM and Slurm's warning SIGUSR1 raise `SystemExit`.
 
     Args:
         interface: The network interface for control messages, collectives, copies of the state, and the queue. Give a
@@ -31,5 +32,5 @@ class SlurmCluster(Cluster):
         self._runtime = SlurmRuntime(Job.current(), os.environ.get("SLURMD_NODENAME"), interface, encrypt_bulk)
 
     def close(self) -> None:
-        """End every process that Shoal runs on the job's nodes. The job itself goes on."""
+        """End every process that Shoal runs on the job's nodes. After Slurm's warning, also requeue the job."""
         self._runtime.close()

@@ -16,6 +16,7 @@ LONGEST_PAUSE_S = 10.0
 _TIMEOUT_S = 60.0
 # What Slurm says when trying again cannot help.
 _REFUSALS = ("Invalid job id", "Requested operation is presently disabled", "Only batch jobs are accepted")
+_HAS_NODES = ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
 _IN_A_JOB = "Start this from a batch script with `sbatch`, or in the shell that `salloc` opens."
 
 _log = logging.getLogger("shoal")
@@ -28,6 +29,7 @@ class Job:
     nodes: dict[str, int]  # those that it had when this process looked, each with its number of GPUs
     controller: str  # the host of Slurm's controller
     notice_s: float  # the time between Slurm's SIGTERM and its SIGKILL
+    is_one_of_many: bool  # whether it is a task of an array, whose other tasks may join its run
 
     @classmethod
     def current(cls) -> Self:
@@ -38,6 +40,11 @@ class Job:
                 "Shoal cannot use a heterogeneous Slurm job. Submit each of its parts as a job of its own, with the "
                 "same command: the later ones join the first one's run."
             )
+        if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in os.environ:
+            raise ClusterError(
+                "`srun` has started several copies of this, and would kill them all if one node failed. Leave `srun` "
+                "out: Shoal calls it itself, for each of the job's nodes."
+            )
         for program in ("srun", "scontrol"):
             if shutil.which(program) is None:
                 raise ClusterError(f"Slurm's `{program}` is not on PATH. Add its folder, in a container too.")
@@ -47,22 +54,32 @@ class Job:
             raise ClusterError(f"SLURM_JOB_ID names job {name}, which is not running. {_IN_A_JOB}")
         settings = dict(re.findall(r"^(\S+) += (\S+)", ask("scontrol", "show", "config"), re.MULTILINE))
         controller = settings["SlurmctldHost[0]"].rstrip(")").rpartition("(")[2]  # "name", or "name(address)"
-        return cls(number, name, nodes, controller, float(settings["KillWait"]))
+        is_one_of_many = int(os.environ.get("SLURM_ARRAY_TASK_COUNT", 1)) > 1
+        return cls(number, name, nodes, controller, float(settings["KillWait"]), is_one_of_many)
 
 
 class RefusedError(ClusterError):
     pass
 
 
+def describe(job: str) -> str:
+    """All that Slurm says of a job, which is nothing once it has forgotten it."""
+    try:
+        return ask("scontrol", "--details", "show", "job", job)
+    except RefusedError:
+        return ""
+
+
+def field_of(described: str, name: str) -> str:
+    found = re.search(rf"\s{name}=(\S*)", described.partition("\n")[2])  # The first line has the user's name for it.
+    return found[1] if found else ""
+
+
 def nodes_of(job: str) -> dict[str, int]:
     """The nodes that a job has now, each with the number of its GPUs there. It has none once it is ending."""
-    try:
-        described = ask("scontrol", "--details", "show", "job", job)
-    except RefusedError:
+    if field_of(described := describe(job), "JobState") not in _HAS_NODES:
         return {}
-    if not re.search(r"^ +JobState=(RUNNING|SUSPENDED|CONFIGURING)", described, re.MULTILINE):
-        return {}
-    nodes = {}
+    nodes: dict[str, int] = {}
     # A line is as in "Nodes=n[1-2] CPU_IDs=0-15 Mem=64000 GRES=gpu:a100:2(IDX:0-1)".
     for names, resources in re.findall(r"^ +Nodes=(\S+) CPU_IDs=(.*)", described, re.MULTILINE):
         gpus = sum(map(int, re.findall(r"[=,]gpu(?::[^:(,]+)?:(\d+)\(", resources)))
@@ -72,10 +89,13 @@ def nodes_of(job: str) -> dict[str, int]:
 
 def ask(*command: str) -> str:
     """Run a Slurm command and return its output. A busy controller often fails for a while, so this tries again."""
+    environment = os.environ | {"SLURM_TIME_FORMAT": "%s"}
     shown, deadline, pause_s, said = " ".join(command), time.monotonic() + PATIENCE_S, 0.25, None
     while True:
         try:
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S)
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, timeout=_TIMEOUT_S
+            )
         except subprocess.TimeoutExpired:
             problem = f"It did not answer in {_TIMEOUT_S:g} s"
         else:

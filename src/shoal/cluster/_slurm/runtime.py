@@ -15,6 +15,7 @@ from shoal.cluster._resources import Node, Resources, format_resources, room_on
 from shoal.cluster._runtime import Slot
 from shoal.cluster._slurm.claim import Machine, SlurmClaim
 from shoal.cluster._slurm.job import PATIENCE_S, Job
+from shoal.cluster._slurm.signals import JobSignals
 from shoal.cluster._slurm.steps import AgentSteps
 from shoal.errors import ClusterError
 from shoal.wire import Address
@@ -32,7 +33,7 @@ class SlurmRuntime(AgentRuntime):
 
     def __init__(self, job: Job, own_node: str | None, interface: str | None, encrypts_bulk: bool) -> None:
         self.job, self._own_name = job, own_node
-        self.expects_jobs = False
+        self.expects_jobs = job.is_one_of_many
         """Whether the run is known to have other jobs. If so, what this job lacks is waited for and not refused."""
         self._steps: AgentSteps | None = None  # A process that only joins another's run never needs them.
         self._machines: dict[str, Machine] = {}
@@ -40,6 +41,7 @@ class SlurmRuntime(AgentRuntime):
         self._has_gathered = self._is_inviting = False
         self._introduced_at = 0.0
         super().__init__(address_towards(job.controller), interface, encrypts_bulk)
+        self.signals = JobSignals(job)
 
     def nodes(self) -> list[Node]:
         self._gather()
@@ -84,7 +86,7 @@ class SlurmRuntime(AgentRuntime):
 
     def lend_nodes(self, driver: Address) -> AgentSteps:
         """Start agents on this job's nodes for the driver at that address."""
-        return AgentSteps(self.job, driver, self._interface)
+        return AgentSteps(self.job, driver, self._interface, self.signals)
 
     def nodes_without(self, path: Path, content: bytes) -> list[str]:
         """Return those of this job's nodes on which the file does not have this content."""
@@ -204,3 +206,4 @@ class SlurmRuntime(AgentRuntime):
     def _on_closed(self) -> None:
         if self._steps is not None:
             self._steps.close()
+        self.signals.close()

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -14,9 +15,9 @@ import msgspec
 from shoal.cluster import _messages as m
 from shoal.cluster._agents import AgentSettings
 from shoal.cluster._fork_server import import_path
-from shoal.cluster._slurm.agent import FAILED, SERVING, WARNED, Order
+from shoal.cluster._slurm.agent import FAILED, SERVING, TERMINATED, WARNED, Order
 from shoal.cluster._slurm.job import LONGEST_PAUSE_S, Job, nodes_of
-from shoal.cluster._slurm.signals import pass_on_warning
+from shoal.cluster._slurm.signals import JobSignals
 from shoal.errors import ClusterError
 from shoal.wire import Address, Connection
 
@@ -42,8 +43,9 @@ _log = logging.getLogger("shoal")
 class AgentSteps:
     """Each node has a thread, which starts its `srun` again for as long as the job has that node."""
 
-    def __init__(self, job: Job, driver: Address, interface: str | None) -> None:
-        self._job, self._driver, self._interface = job, driver, interface
+    def __init__(self, job: Job, driver: Address, interface: str | None, signals: JobSignals) -> None:
+        self._job, self._driver, self._interface, self._signals = job, driver, interface, signals
+        self._staying = set(job.nodes)  # those that the job still has, and whose agents have not had SIGTERM
         self.awaited = set(job.nodes)
         """The nodes that the job still has, and whose first agent has not yet reached the driver."""
         self.problems: dict[str, str] = {}
@@ -86,18 +88,19 @@ class AgentSteps:
         while True:
             problem = self._run_agent(node)
             pause_s = 1.0 if problem is None else min(pause_s * 2, LONGEST_PAUSE_S)
-            if self._ending.wait(pause_s):
+            if self._ending.wait(pause_s) or node not in self._staying:
                 return
             with contextlib.suppress(ClusterError):  # While Slurm does not answer, the node is taken to be the job's.
                 if node not in nodes_of(self._job.name):
                     self.awaited.discard(node)
+                    self._staying.discard(node)
                     return
             if problem is not None and problem != self.problems.get(node):
                 self.problems[node] = problem
-                _log.warning("Shoal's agent did not start on %s, and is tried again: %s", node, problem)
+                _log.warning("Shoal's agent on %s failed, and is started again: %s", node, problem)
 
     def _run_agent(self, node: str) -> str | None:
-        """Run one agent to its end. Return why it never reached the driver, if it did not."""
+        """Run one agent to its end. Return what went wrong, if anything did."""
         settings = AgentSettings(self._driver, uuid.uuid4().hex, self._interface)
         with self._changed:
             if self._ending.is_set():
@@ -109,14 +112,18 @@ class AgentSteps:
             assert srun.stdin is not None and srun.stdout is not None
             with contextlib.suppress(BrokenPipeError):  # Its output says why.
                 srun.stdin.write(msgspec.json.encode(Order(settings, self._job.name, node, self._job.notice_s)) + b"\n")
-        has_served, last_line = False, "srun printed nothing"
+        has_served, last_line = False, ""
         with srun.stdout:
             for line in filter(None, (raw.decode(errors="replace").strip() for raw in srun.stdout)):
                 if line == SERVING:
                     has_served = True
                     self.awaited.discard(node)
                 elif line == WARNED:
-                    pass_on_warning()
+                    self._signals.pass_on(signal.SIGUSR1)
+                elif line == TERMINATED:
+                    self._staying.discard(node)
+                    if not self._staying:
+                        self._signals.pass_on(signal.SIGTERM)
                 elif line.startswith(FAILED):
                     last_line = line.removeprefix(FAILED)
                     self.failure = f"Shoal cannot run on {node}. {last_line}"
@@ -125,12 +132,12 @@ class AgentSteps:
                     last_line, self.failure = line, f"Shoal cannot run on {node}: {line}. {fix}"
                 elif "Exited with exit code" not in line:  # which follows the cause
                     last_line = line
-        srun.wait()
+        status = srun.wait()
         self._connection.send(m.Lost(settings.name))
         with self._changed:
             _close_input(self._running.pop(settings.name))
             self._changed.notify_all()
-        return None if has_served else last_line
+        return None if has_served and not status else last_line or f"srun ended with status {status}"
 
     def _srun(self, node: str) -> "subprocess.Popen[bytes]":
         gpus, where = self._job.nodes, [f"--jobid={self._job.id}", f"--nodelist={node}", "--job-name=shoal-agent"]

@@ -79,6 +79,8 @@ def launch(
             watcher.say(f"The run that this job had joined has ended. It is in {directory.location}")
             with open_for_reading(directory.location) as ended:
                 result = result_of(ended, status := ended.read_status(), JsonLines(ended.metrics).rows)
+            if result.error is not None:
+                raise result.error
             return result, model if status.state == "finished" else None
         same_run.check_ours(directory)
         earlier = same_run.earlier_run(directory)

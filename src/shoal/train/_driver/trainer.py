@@ -100,7 +100,9 @@ class DataParallelTrainer:
         directory = _directory_for(self._config)
         with drive_or_join(runtime, Place.of_run(directory, is_named=bool(self._config.name)), self._command) as drives:
             if not drives:
-                return Result.from_path(directory.location)
+                if (ended := Result.from_path(directory.location)).error is not None:
+                    raise ended.error
+                return ended
             check_same_run(directory, self._arguments, self._may_change)
             datasets = store_datasets(self._datasets, self._data_config, directory.staging)
             work = make_work(
