@@ -46,6 +46,18 @@ def format_resources(resources: Resources) -> str:
     return ", ".join(f"{amount:g} {name}" for name, amount in resources.items())
 
 
+def room_on(nodes: Sequence[Node], resources: Resources) -> int:
+    """Return how many slots with these resources the nodes have when they are idle."""
+
+    def room(node: Node, name: str, amount: float) -> int:
+        if name == "GPU" and amount < 1:  # a fraction cannot span two GPUs
+            return node.gpus * int(1 / amount + 1e-6)
+        return int(node.amount(name) / amount + 1e-6)
+
+    needs = [(name, amount) for name, amount in resources.items() if amount]
+    return sum(min((room(node, *need) for need in needs), default=1 << 20) for node in nodes)
+
+
 def why_no_node_fits(resources: Resources, nodes: Sequence[Node]) -> str | None:
     """Explain why every node is too small for these resources, even when idle. Return None if one is large enough."""
     if not nodes or any(all(node.amount(name) >= amount for name, amount in resources.items()) for node in nodes):
