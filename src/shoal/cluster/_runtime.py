@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, Self, runtime_checkable
 
+from shoal.cluster._autoscaler import Autoscaler
 from shoal.cluster._resources import Node, Resources
 
 CLOSED = "The cluster is closed. Keep its `with` block open until the run has ended."
@@ -97,6 +98,9 @@ class Runtime(Protocol):
     def nodes(self) -> list[Node]:
         """Return the nodes that take new work, with this process's own node first."""
 
+    def autoscaler(self) -> Autoscaler | None:
+        """Return what adds nodes to the cluster on demand, if anything does."""
+
     def cards_without_bfloat16(self) -> list[str]:
         """Return the GPU models that a worker might get and that are known to have no bfloat16."""
 
@@ -124,9 +128,6 @@ class ShareableRuntime(Runtime, Protocol):
 
     shares_cpus: bool  # whether a request's minimum is granted however busy the CPUs are
     lag_s: float  # how long freed resources may take to show up in a claim that wants them
-
-    def autoscales(self) -> bool:
-        """Return whether the cluster adds nodes on demand."""
 
     def unreserve(self, slot: Slot) -> None:
         """Let others have a slot's resources, while its process keeps running."""

@@ -192,8 +192,8 @@ class _LocalRuntime:
             else:
                 self._pool.release(slot)
 
-    def autoscales(self) -> bool:
-        return False
+    def autoscaler(self) -> None:
+        return None
 
     def unreserve(self, slot: Slot) -> None:
         with self._changed:

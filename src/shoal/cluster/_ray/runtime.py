@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Container
 
 from shoal.cluster._agents import AgentHandle, AgentRuntime
+from shoal.cluster._autoscaler import Autoscaler
 from shoal.cluster._gpus import labelled_cards_without_bfloat16
 from shoal.cluster._ray.calls import MAX_EARLY_DEATHS, Actor, ActorExit, RayCalls
 from shoal.cluster._ray.claim import RayClaim
@@ -47,8 +48,8 @@ class RayRuntime(AgentRuntime):
             self._claims.add(claim := RayClaim(self, self._calls, resources))
             return claim
 
-    def autoscales(self) -> bool:
-        return self._calls.autoscaler_limits() is not None
+    def autoscaler(self) -> Autoscaler | None:
+        return None if self._calls.autoscaler_limits() is None else Autoscaler()
 
     def _on_closed(self) -> None:
         for claim in self._claims:

@@ -53,7 +53,7 @@ class Broker:
         admission = self.admission
         if admission.now - self._listed_at >= _NODES_S:
             self._listed_at = admission.now
-            self._capacity.update(self._runtime.nodes(), autoscales=self._runtime.autoscales())
+            self._capacity.update(self._runtime.nodes(), autoscales=self._runtime.autoscaler() is not None)
         while True:
             shapes = {request.shape for request in (*admission.requests, admission.next_trial)}
             avoided = {shape: admission.avoided(shape) for shape in shapes}
@@ -120,6 +120,8 @@ class Broker:
         match call:
             case m.Call("nodes"):
                 return sorted(self._runtime.nodes(), key=lambda node: node.id != allocation.own_slot.node.id)
+            case m.Call("autoscaler"):
+                return self._runtime.autoscaler()
             case m.Call("cards_without_bfloat16"):
                 return self._runtime.cards_without_bfloat16()
             case m.Call("want", [claim, trainer, resources, minimum, more, unit]):

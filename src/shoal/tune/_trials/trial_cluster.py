@@ -10,7 +10,7 @@ from typing import Any, get_args
 import msgspec
 
 from shoal._supervision import Boot, ChildLink
-from shoal.cluster import Cluster, Exited, Node, ProcessEvent, ProcessSpec, Resources, Slot
+from shoal.cluster import Autoscaler, Cluster, Exited, Node, ProcessEvent, ProcessSpec, Resources, Slot
 from shoal.errors import ClusterError
 from shoal.tune import _messages as m
 
@@ -93,6 +93,10 @@ class _Runtime:
 
     def nodes(self) -> list[Node]:
         return list(self._link.call("nodes", returns=list[Node]))
+
+    def autoscaler(self) -> Autoscaler | None:
+        found: Autoscaler | None = self._link.call("autoscaler", returns=Autoscaler | None)
+        return found
 
     def cards_without_bfloat16(self) -> list[str]:
         return list(self._link.call("cards_without_bfloat16", returns=list[str]))
