@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal.cluster import Node
+from shoal.cluster._autoscaler import Autoscaler, NodeType
 from shoal.cluster._local.pool import Pool
 from shoal.tune._sharing.admission import EVICTION_S, Admission, Evict, Lend, Notice, Refuse, Request
 from shoal.tune._sharing.capacity import Capacity, names_in, shape_of
@@ -264,3 +265,22 @@ def test_one_that_waits_for_a_lost_node_holds_up_nobody_and_says_so():
     world.settle()
     assert first.at_work and small.at_work and large.state == "asked"
     assert world.admission.stalled.startswith("4 workers with 1 GPU each, and the whole cluster has room for 2")
+
+
+def test_an_autoscaler_is_asked_for_all_that_could_start_and_for_nothing_beyond_its_limits():
+    world = World([], GPU, [Job(GPU, 4, 2), *(Job(GPU, 1) for _ in range(4))])
+    autoscaler = Autoscaler((NodeType("worker", GPU | CPU, 0, 4),))
+    world.capacity.update([Node("head", 0, 0)], autoscaler)
+    world.advance()
+    assert world.admission.wants == {shape_of(GPU): (1, 5)}
+    assert "The autoscaler has been asked for nodes" in world.admission.stalled
+
+    admission = Admission(world.capacity, shape_of(GPU), passes_on=False)
+    fits, too_many = (Request(name, position, shape_of(GPU)) for position, name in enumerate("ab"))
+    for request, minimum in ((fits, 4), (too_many, 5)):
+        admission.trial_started(request.trial)
+        admission.opened(request)
+        admission.wanted(request, minimum, 6)
+    refusal, lend = admission.advance({shape_of(GPU): 0}, 0)
+    assert refusal.request is too_many and "raise max_workers" in refusal.need
+    assert lend == Lend("a") and admission.wants == {shape_of(GPU): (4, 6)}

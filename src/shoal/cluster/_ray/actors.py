@@ -1,4 +1,4 @@
-"""Shoal's three Ray actors. They are pickled by value, so they also start on a node with another Shoal, or none."""
+"""Shoal's Ray actors. They are pickled by value, so they also start on a node with another Shoal, or none."""
 
 from typing import Any
 
@@ -79,3 +79,45 @@ def actor_classes() -> tuple[Any, Any, Any]:
             return bool(ray.wait([self._group], timeout=0.5)[0])
 
     return ray.remote(ShoalSlot), ray.remote(ShoalAgent), ray.remote(ShoalGroup)
+
+
+def monitor_reader_class() -> Any:
+    class ShoalMonitorReader:
+        """Reads the config of Ray's monitor process. It must run on the head, as an actor or as a plain object."""
+
+        def __init__(self, session: str) -> None:
+            self._session = session  # which tells this Ray's monitor from those of other Rays on the machine
+            self._monitor: Any = None
+
+        def config(self) -> dict[str, Any] | None:
+            """Return the autoscaler's limits, {} if the monitor is no autoscaler, or None if there is no monitor."""
+            import math
+            from pathlib import Path
+
+            import psutil
+            import yaml  # type: ignore[import-untyped]  # which Ray requires
+
+            if self._monitor is None or not self._monitor.is_running():
+                self._monitor = next(filter(self._is_monitor, psutil.process_iter(["cmdline"])), None)
+            if self._monitor is None:
+                return None
+            options = dict(word.partition("=")[::2] for word in self._monitor.cmdline())
+            if not (name := options.get("--autoscaling-config")):
+                return {}
+            config = yaml.safe_load(Path(self._monitor.cwd(), Path(name).expanduser()).read_bytes())
+            kept = "resources", "min_workers", "max_workers"  # the rest may hold a cloud's credentials
+            return {
+                "max_workers": config.get("max_workers", math.inf),
+                "head_node_type": config["head_node_type"],
+                "node_types": {
+                    name: {key: kind[key] for key in kept if key in kind}
+                    for name, kind in config["available_node_types"].items()
+                },
+            }
+
+        def _is_monitor(self, process: Any) -> bool:
+            words = process.info["cmdline"] or ()
+            scripts = "autoscaler/_private/monitor.py", "autoscaler/v2/monitor.py"
+            return any(word.endswith(scripts) for word in words) and any(self._session in word for word in words)
+
+    return ShoalMonitorReader

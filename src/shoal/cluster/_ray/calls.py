@@ -103,7 +103,7 @@ class RayCalls:
         )
 
     def nodes(self) -> dict[str, Node]:
-        """Return the living nodes by id. Like `draining` and `autoscaler_limits`, this runs in the caller's thread."""
+        """Return the living nodes by id. Like `draining`, this runs in the caller's thread."""
         nodes = {entry["NodeID"]: _node(entry) for entry in ray.nodes() if entry["Alive"]}
         self._known_nodes.update(nodes)
         return nodes
@@ -112,11 +112,6 @@ class RayCalls:
         """Return the seconds that each draining node has left, by its id."""
         deadlines = ray_state.get_draining_nodes()
         return {node: max(ms / 1000 - time.time(), 0) if ms else math.inf for node, ms in deadlines.items()}
-
-    def autoscaler_limits(self) -> Resources | None:
-        """Return the most of each resource that the autoscaler could add, or None if there is no autoscaler."""
-        limits: Resources | None = ray_state.get_max_resources_from_cluster_config()
-        return limits
 
     def later(self, job: Callable[..., object], *arguments: object) -> None:
         self._jobs.put(lambda: self.connected and job(*arguments))

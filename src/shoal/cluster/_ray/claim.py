@@ -5,9 +5,10 @@ import logging
 import random
 
 from shoal.cluster._agents import AgentRuntime
+from shoal.cluster._ray.autoscaler import AutoscalerWatch
 from shoal.cluster._ray.calls import MAX_EARLY_DEATHS, Actor, ActorExit, RayCalls
 from shoal.cluster._ray.claim_rules import MAX_PENDING, Demand, Reservation
-from shoal.cluster._resources import Node, Resources, format_resources, why_no_node_fits
+from shoal.cluster._resources import Node, Resources, format_resources, room_on, why_no_node_fits
 from shoal.cluster._runtime import Slot
 from shoal.errors import ClusterError
 
@@ -18,13 +19,15 @@ _log = logging.getLogger("shoal")
 class RayClaim:
     """The runtime's lock guards all of its state."""
 
-    def __init__(self, runtime: AgentRuntime, calls: RayCalls, resources: Resources) -> None:
+    def __init__(self, runtime: AgentRuntime, calls: RayCalls, watch: AutoscalerWatch, resources: Resources) -> None:
         self.nodes: list[Node] = []  # the cluster's nodes, as the runtime last listed them
-        self._runtime, self._calls, self._resources = runtime, calls, dict(resources)
+        self._runtime, self._calls, self._watch, self._resources = runtime, calls, watch, dict(resources)
+        self._minimum = 0
         self._demand = Demand(random.SystemRandom().uniform(*_PATIENCE_S))
         self._actors: dict[Reservation, Actor] = {}
         self._in_use: dict[Slot, Reservation] = {}
         self._group: Actor | None = None
+        self._passed_over: set[str] = set()  # the nodes that had no slot for it when it began to wait for its group
         self._wish = self._avoided = frozenset[str](), frozenset[str]()  # the caller's sets, and those that Ray has
         self._problem: str | None = None
         self._early_deaths: set[int] = set()  # when pending actors died, in whole seconds, so that a burst counts once
@@ -34,6 +37,7 @@ class RayClaim:
         with self._runtime.changed:
             changed = (at_least, at_most) != (self._demand.at_least, self._demand.at_most)
             self._demand.want(at_least, at_most)
+            self._minimum = minimum
         if changed:
             self._runtime.wake()
 
@@ -65,7 +69,13 @@ class RayClaim:
 
     def obstacle(self) -> str | None:
         with self._runtime.changed:
-            return self._problem or why_no_node_fits(self._resources, self.nodes)
+            if problem := self._problem or self._why_never():
+                return problem
+            if self._lacks_nodes and (autoscaler := self._watch.latest()) is not None:
+                if self._watch.is_current:
+                    return autoscaler.waiting_note
+                return None  # it is not known yet whether there is one
+            return why_no_node_fits(self._resources, self.nodes)
 
     def close(self) -> None:
         with self._runtime.changed:
@@ -79,6 +89,9 @@ class RayClaim:
         """Bring the reservations up to date with the agents, and then carry out what the demand decides."""
         demand = self._demand
         demand.now = now
+        is_new = self._minimum and not (self._begun or demand.reservations or self._group)
+        if is_new and self._lacks_nodes and (self._why_never() or not self._watch.is_current):
+            return  # the autoscaler must not start machines for a run that is about to be refused
         avoid |= demand.barred
         self._apply_wish(avoid)
         avoided = avoid, demand.last_resort
@@ -98,6 +111,8 @@ class RayClaim:
         if avoided != self._avoided:
             self._avoided = avoided
             self._forget_group()
+        if demand.last_resort:
+            demand.max_fallbacks = room_on([one for one in self.nodes if one.id in demand.last_resort], self._resources)
         changes = demand.advance()
         for one in changes.give_back:
             self._give_back(one)
@@ -106,6 +121,10 @@ class RayClaim:
         if changes.await_group:
             wanted = demand.at_least, min(demand.at_most, demand.at_least + MAX_PENDING)
             self._group = self._calls.await_group(self._resources, *wanted, avoid, self._on_group)
+            had_slots = {one.node.id for one in changes.give_back if one.node is not None}
+            self._passed_over = {node.id for node in self.nodes} - had_slots
+        if self._group is not None:
+            self._keep_awaited_nodes(avoid)
         for one in changes.ask:
             granted, on_exit = functools.partial(self._on_grant, one), functools.partial(self._on_end, one)
             only = demand.last_resort if one.asked_as_fallback else ()
@@ -117,6 +136,24 @@ class RayClaim:
             self._give_back(one)
             if (reason := self._runtime.why_excluded(node)) is not None:
                 self._fail(reason)
+
+    @property
+    def _lacks_nodes(self) -> bool:
+        """Whether the present nodes would be too few or too small even if they were idle."""
+        return room_on(self.nodes, self._resources) < max(self._minimum, 1)
+
+    def _why_never(self) -> str | None:
+        """Explain why the minimum is beyond all that the autoscaler may add, if it is."""
+        if not (self._minimum and self._lacks_nodes) or (autoscaler := self._watch.latest()) is None:
+            return None
+        return autoscaler.why_never(self._resources, self._minimum, self.nodes)
+
+    def _keep_awaited_nodes(self, avoid: frozenset[str]) -> None:
+        """Keep an agent on the free nodes, or the autoscaler may remove each before the rest of the group has come."""
+        if (autoscaler := self._watch.latest()) is not None and autoscaler.drops_awaited_nodes:
+            for node in self.nodes:
+                if node.id not in self._passed_over and node.id not in avoid and room_on([node], self._resources):
+                    self._runtime.keep_agent(node, preload=False)
 
     def _apply_wish(self, unusable: frozenset[str]) -> None:
         """The nodes of last resort are like any other if no other node is large enough, so nothing waits for one."""
@@ -178,3 +215,7 @@ class RayClaim:
         self._runtime.check_open()
         if self._problem is not None and not self._begun:
             raise ClusterError(self._problem)
+        if not self._begun and (why := self._why_never()):
+            each = format_resources(self._resources)
+            need = f"a process with {each}" if self._minimum == 1 else f"{self._minimum} workers with {each} each"
+            raise ClusterError(f"The run can never start: it needs {need}. {why}.")

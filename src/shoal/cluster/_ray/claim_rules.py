@@ -49,6 +49,7 @@ class Demand:
         self.now = 0.0
         self.at_least = self.at_most = 0
         self.barred = self.last_resort = frozenset[str]()
+        self.max_fallbacks = MAX_PENDING  # Ray's first autoscaler would add nodes for more than their nodes can hold
         self.reservations: list[Reservation] = []  # pending or granted, but not in use
         self._patience_s, self._doublings = patience_s, 0
         self._group: tuple[int, int] | None = None
@@ -114,8 +115,8 @@ class Demand:
             count, (preferred, fallbacks) = min(self.at_most, MAX_PENDING + len(held)), self._by_choice()
             changes.ask = [Reservation(asked_at=self.now) for _ in range(count - len(preferred))]
             if self.last_resort:
-                lacking = count - sum(one.node is not None for one in preferred) - len(fallbacks)
-                changes.ask += [Reservation(asked_as_fallback=True) for _ in range(lacking)]
+                lacking = min(count - sum(one.node is not None for one in preferred), self.max_fallbacks)
+                changes.ask += [Reservation(asked_as_fallback=True) for _ in range(lacking - len(fallbacks))]
             self.reservations += changes.ask
             if changes.ask and self._asked_at is None:
                 self._asked_at = self.now

@@ -9,6 +9,7 @@ from collections.abc import Container
 from shoal.cluster._agents import AgentHandle, AgentRuntime
 from shoal.cluster._autoscaler import Autoscaler
 from shoal.cluster._gpus import labelled_cards_without_bfloat16
+from shoal.cluster._ray.autoscaler import AutoscalerWatch
 from shoal.cluster._ray.calls import MAX_EARLY_DEATHS, Actor, ActorExit, RayCalls
 from shoal.cluster._ray.claim import RayClaim
 from shoal.cluster._resources import Node, Resources
@@ -16,6 +17,7 @@ from shoal.cluster._resources import Node, Resources
 _POLL_DRAINS_S = 0.5
 _LIST_NODES_S = 2.0
 _RETRY_FAILED_NODE_S = 300.0
+_IDLE_UNDER_AUTOSCALER_S = 10.0  # an autoscaler counts a node as idle only once its agent has gone
 _LEFT_RAY = "This process has left Ray. Call ray.shutdown() only after the run has ended."
 
 
@@ -25,6 +27,7 @@ class RayRuntime(AgentRuntime):
 
     def __init__(self, interface: str | None, encrypts_bulk: bool) -> None:
         self._calls = RayCalls()
+        self._autoscaler = AutoscalerWatch(self._calls)
         self._claims: set[RayClaim] = set()
         self._actors: dict[AgentHandle, Actor] = {}
         self._early_deaths: Counter[str] = Counter()  # for each node, agents in a row that died before a heartbeat
@@ -38,22 +41,26 @@ class RayRuntime(AgentRuntime):
 
     def cards_without_bfloat16(self) -> list[str]:
         present = [node.resources for node in self.nodes() if node.gpus]
-        return labelled_cards_without_bfloat16([*present, self._calls.autoscaler_limits() or {}])
+        kinds = (autoscaler := self.autoscaler()) and autoscaler.node_types
+        return labelled_cards_without_bfloat16([*present, *(kind.resources for kind in kinds or ())])
 
     def claim(self, resources: Resources) -> RayClaim:
+        nodes = self.nodes()
         with self.changed:
             self.check_open()
             self._excluded.clear()  # The user may have fixed those nodes. If not, the new run must get the error too.
-            self._listed_at = -math.inf
-            self._claims.add(claim := RayClaim(self, self._calls, resources))
+            self._autoscaler.expire()
+            self._claims.add(claim := RayClaim(self, self._calls, self._autoscaler, resources))
+            claim.nodes = nodes
             return claim
 
     def autoscaler(self) -> Autoscaler | None:
-        return None if self._calls.autoscaler_limits() is None else Autoscaler()
+        return self._autoscaler.latest(wait=True)
 
     def _on_closed(self) -> None:
         for claim in self._claims:
             claim.close()
+        self._autoscaler.close()
         self._calls.close()
 
     def _own_node(self) -> Node:
@@ -79,6 +86,9 @@ class RayRuntime(AgentRuntime):
         self._claims = {claim for claim in self._claims if not claim.closed}
         for claim in self._claims:
             claim.advance(self._now, avoid)
+        for agent in [agent for agent in self._agents.values() if agent.idle_s > _IDLE_UNDER_AUTOSCALER_S]:
+            if self._autoscaler.latest() is not None and self._autoscaler.is_current:
+                self._remove(agent, f"{agent.node} is no longer in use")
         is_due = not self._polling and time.monotonic() - self._polled_at >= _POLL_DRAINS_S
         if is_due and (self._claims or self._slots):
             self._polling, self._polled_at = True, time.monotonic()

@@ -183,8 +183,8 @@ class Admission:
         if not (new and self._trials_ask):
             self._share_out([one for one in self.requests if self._may_grow(one, contended)], left)
         for request, fit in fits.items():
-            if fit is Fit.LATER and not names_in(request.shape) & contended.keys():
-                self.wants.setdefault(request.shape, (request.short, request.short))  # for an autoscaler to see
+            if fit is Fit.LATER:
+                self._ask_for_nodes(request, contended)
         for request in self.requests:
             for slot in [slot for slot, deadline in request.leaving.items() if deadline <= self.now]:
                 request.leaving[slot] = self.now + EVICTION_S
@@ -210,7 +210,7 @@ class Admission:
         count = min(startable, limit - idle)
         if not self._passes_on and not all(self._reserved.values()):
             # What they have lent is for workers, and not for further trials.
-            count = min(count, self._capacity.count(self.next_trial.shape) - len(self._reserved))
+            count = int(min(count, self._capacity.most(self.next_trial.shape) - len(self._reserved)))
         self.next_trial.minimum, self.next_trial.more, self.next_trial.room = int(count > 0), max(count, 0), 0
 
     # The line.
@@ -258,6 +258,15 @@ class Admission:
     def _want(self, shape: Shape, at_least: int, at_most: int) -> None:
         first, so_far = self.wants.get(shape, (at_least, 0))
         self.wants[shape] = first, so_far + at_most
+
+    def _ask_for_nodes(self, request: Request, contended: dict[str, Shape | None]) -> None:
+        """Show an autoscaler all that a request could use, unless that would hold room which the line needs."""
+        shape = request.shape
+        if shape in self.wants or not names_in(shape) & contended.keys():
+            self._want(shape, request.short, max(request.short, request.more))
+        # An autoscaler adds no node for a group that would only fit without the trial's own slot.
+        if self._capacity.autoscaler and request is not self.next_trial and worth(self.next_trial.shape, shape):
+            self._lend(request.trial)
 
     def _in_the_way(self, head: Request) -> float:
         """How many of the head's slots others hold."""

@@ -52,8 +52,9 @@ class Broker:
     def advance(self) -> None:
         admission = self.admission
         if admission.now - self._listed_at >= _NODES_S:
+            self._claim(admission.next_trial.shape)  # first, since a new claim has the autoscaler's limits read afresh
             self._listed_at = admission.now
-            self._capacity.update(self._runtime.nodes(), autoscales=self._runtime.autoscaler() is not None)
+            self._capacity.update(self._runtime.nodes(), self._runtime.autoscaler())
         while True:
             shapes = {request.shape for request in (*admission.requests, admission.next_trial)}
             avoided = {shape: admission.avoided(shape) for shape in shapes}
