@@ -44,6 +44,8 @@ def open_model(
     if config.engine is not None:
         engine.check_model(config.engine, source.folder, config.lora)
     gpus = sum(node.gpus for node in cluster.nodes)
+    if not gpus and config.device != "cpu" and (autoscaler := cluster.runtime.autoscaler()) is not None:
+        gpus = autoscaler.fewest_gpus  # a cluster that scales from zero counts as if its first GPU node were up
     setup = recipe.setup(source, tokenizer, cluster, gpus, resuming=earlier is not None)
 
     on_gpus, workers = config.device == "cuda" or (config.device == "auto" and gpus > 0), config.workers

@@ -52,7 +52,7 @@ class Setup:
         source: What is known of the base model before its weights are read.
         tokenizer: The base model's.
         cluster: Where the run's processes start.
-        gpus: How many GPUs the cluster has now.
+        gpus: How many GPUs the cluster has now, or else will have once its autoscaler has added a GPU node.
         resuming: Whether the run directory has checkpoints or a model, and so tokens that the run must keep.
         preload: Further modules for the fork server to import before it starts a process.
         aim: The held-out metric by which a step is the best, without its prefix, and which end of it is best.
