@@ -11,12 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from shoal import __version__
+from shoal import __version__, tune
 from shoal.cluster import RayCluster
 from shoal.errors import ClusterError
 from shoal.queue import SampleQueue, connect
 from shoal.train import report
-from tests.support import ROOT, events, is_alive, read_lines, status, wait_for
+from tests.support import ROOT, events, fitting, is_alive, read_lines, status, wait_for
 from tests.train import toy
 
 pytestmark = [pytest.mark.isolated, pytest.mark.slow]
@@ -105,6 +105,14 @@ def test_a_run_in_a_task_starts_from_nothing_grows_loses_a_node_loses_all_and_co
     assert [event["world_size"] for event in events(run, "regrouped")] == [1, 2, 1, 1]
     assert "from step-00000008" in events(run, "regrouped")[-1]["message"]
     wait_for(lambda: not demand(on_ray.head) and ray.available_resources().get("CPU") == 1, "all to be given back")
+
+
+def test_without_an_autoscaler_a_run_waits_for_a_node_and_a_sweep_is_refused(on_ray, tmp_path):
+    assert on_ray.cluster.runtime.autoscaler() is None
+    with fitting(toy.trainer(tmp_path, 1, cluster=on_ray.cluster)):
+        wait_for(lambda: "or add such a node" in (status(tmp_path / "run").get("waiting_for") or ""), "an explanation")
+    with pytest.raises(ClusterError, match=r"No trial can start.*or add such a node"):
+        tune.Tuner(print, run_config=tune.RunConfig("sweep", tmp_path), cluster=on_ray.cluster).fit()
 
 
 def look_around(config):
