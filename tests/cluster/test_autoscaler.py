@@ -156,7 +156,7 @@ import ray, shoal.cluster
 def room():
     with shoal.cluster.RayCluster() as cluster:
         return cluster.runtime.autoscaler().room({"CPU": 1}, cluster.nodes)
-print(ray.get(room.remote()))
+assert ray.get(room.remote()) == 5
 """
     with scaled.node_added_by_hand(cpus=1, by_hand=1):
         with fitting(toy.trainer(tmp_path, 3, gates={1: "seen"})) as future:
@@ -167,7 +167,7 @@ print(ray.get(room.remote()))
             future.result(200)
         scaled.configure(5, small=({"CPU": 1}, 4))
         environment = os.environ | {"RAY_ADDRESS": scaled.address}
-        assert float(subprocess.check_output([sys.executable, "-c", script], env=environment).split()[-1]) == 5
+        subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 
 
 @pytest.mark.slow
