@@ -5,6 +5,7 @@ from shoal.cluster._cpus import usable_cores, usable_cpus
 from shoal.cluster._default import default_cluster, trial_cluster
 from shoal.cluster._fork_server import close_idle_fork_servers
 from shoal.cluster._gpus import smallest_gpu_memory
+from shoal.cluster._limits import check_can_hold
 from shoal.cluster._local import LocalCluster, Pool
 from shoal.cluster._ray import RayCluster
 from shoal.cluster._resources import Node, Resources, check_resources, format_resources, room_on, why_no_node_fits

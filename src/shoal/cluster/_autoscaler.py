@@ -40,6 +40,7 @@ class Autoscaler:
     max_nodes: float = math.inf  # of all types together
     type_of: Mapping[str, str] = field(default_factory=dict)  # for the nodes that it has added, by their ids
     drops_awaited_nodes: bool = False  # whether it removes an idle node even though a waiting group needs it
+    note: str | None = None  # the `waiting_note`, where it is not Ray that adds the nodes
 
     def room(self, resources: Resources, nodes: Sequence[Node]) -> float:
         """Return the most slots that the cluster could ever have. `nodes` are those that it has now."""
@@ -83,6 +84,8 @@ class Autoscaler:
     @property
     def waiting_note(self) -> str:
         """What to tell a user whose request needs nodes that are not there yet."""
+        if self.note is not None:
+            return self.note
         asked = "The autoscaler has been asked for nodes, and `ray status` shows its progress"
         if self.node_types is None:
             return f"{asked}. Shoal cannot read its limits, so if no node comes, check that they allow this much"

@@ -7,6 +7,8 @@ from shoal.cluster._local import Pool
 from shoal.cluster._resources import Node, Resources, room_on, why_no_node_fits
 from shoal.cluster._runtime import Slot
 
+GROW = "Its Slurm jobs have no more room now. A further job with the same command would join it"
+
 
 @dataclass(eq=False)
 class Machine:
@@ -74,7 +76,7 @@ class SlurmClaim:
         if why := why_no_node_fits(self._resources, nodes):
             return why
         if self._minimum > room_on(nodes, self._resources):
-            return "Its Slurm jobs have no more room now. A further job with the same command would join it"
+            return GROW
         return None
 
     def close(self) -> None:

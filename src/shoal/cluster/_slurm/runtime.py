@@ -10,10 +10,11 @@ from pathlib import Path
 from shoal._base import counted
 from shoal.cluster import _messages as m
 from shoal.cluster._agents import AgentHandle, AgentRuntime
+from shoal.cluster._autoscaler import Autoscaler
 from shoal.cluster._environment import address_towards
 from shoal.cluster._resources import Node, Resources, format_resources, room_on
 from shoal.cluster._runtime import Slot
-from shoal.cluster._slurm.claim import Machine, SlurmClaim
+from shoal.cluster._slurm.claim import GROW, Machine, SlurmClaim
 from shoal.cluster._slurm.job import PATIENCE_S, Job
 from shoal.cluster._slurm.signals import JobSignals
 from shoal.cluster._slurm.steps import AgentSteps
@@ -59,8 +60,9 @@ class SlurmRuntime(AgentRuntime):
         self._gather()
         return super().place(nodes)
 
-    def autoscales(self) -> bool:
-        return self.expects_jobs or self.is_gathering()
+    def autoscaler(self) -> Autoscaler | None:
+        """Further jobs stand for one, with limits that nobody knows."""
+        return Autoscaler(note=GROW) if self.expects_jobs or self.is_gathering() else None
 
     def threads(self, slot: Slot) -> int:
         """The job has its CPUs to itself, so a node's processes share all of them."""
@@ -126,7 +128,7 @@ class SlurmRuntime(AgentRuntime):
         """Raise if that many slots would not fit even on idle nodes."""
         nodes = [machine.node for machine in self.machines()]
         room = room_on(nodes, resources)
-        if nodes and minimum > room and not self.autoscales():
+        if nodes and minimum > room and self.autoscaler() is None:
             names = {*resources, "CPU"}
             has = format_resources({name: sum(node.amount(name) for node in nodes) for name in sorted(names)})
             raise ClusterError(

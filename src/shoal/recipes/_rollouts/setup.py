@@ -15,7 +15,7 @@ from typing import Any
 from shoal import _data, _lm, rollouts
 from shoal._base import absolute
 from shoal._runs import ErrorStatus, Fact, Facts
-from shoal.cluster import SlurmRuntime
+from shoal.cluster import check_can_hold
 from shoal.errors import ConfigError, DataError
 from shoal.recipes import _run
 from shoal.recipes._parse_settings import parse_workers
@@ -48,8 +48,7 @@ class RolloutSetup(Setup):
         if samplers and (has_frozen_model or not config.sampler_url):
             workers = workers or (f"1:{max(self.gpus - samplers, 1)}" if on_gpus else None)
             needed = samplers + parse_workers(workers or "1", "--workers")[0]
-            if isinstance(self.cluster.runtime, SlurmRuntime):
-                self.cluster.runtime.check_can_hold({"GPU" if on_gpus else "CPU": 1}, needed)
+            check_can_hold(self.cluster.runtime, {"GPU" if on_gpus else "CPU": 1}, needed)
             if on_gpus and config.cluster == "local" and 0 < self.gpus < needed:
                 raise ConfigError(
                     f"The samplers and the workers need a GPU each, {needed} in all, and there are {self.gpus}. "

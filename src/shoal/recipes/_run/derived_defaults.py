@@ -10,7 +10,7 @@ from shoal import engine
 from shoal._data import load_tokenizer, read_chat_template
 from shoal._lm import FIRST_SCOPE, describe_model, preload_modules
 from shoal._step import OptimizerConfig
-from shoal.cluster import Cluster, SlurmRuntime
+from shoal.cluster import Cluster, SlurmRuntime, check_can_hold
 from shoal.errors import ConfigError
 from shoal.recipes._parse_settings import parse_workers
 from shoal.recipes._run.job import Job
@@ -55,8 +55,7 @@ def open_model(
     config = setup.resolve(config)
     most = gpus if on_gpus else len(cluster.nodes) if isinstance(cluster.runtime, SlurmRuntime) else 1
     workers = config.workers or (f"1:{most}" if most > 1 else "1")
-    if isinstance(cluster.runtime, SlurmRuntime):  # before the data is read, which may take long
-        cluster.runtime.check_can_hold({"GPU" if on_gpus else "CPU": 1}, parse_workers(workers, "--workers")[0])
+    check_can_hold(cluster.runtime, {"GPU" if on_gpus else "CPU": 1}, parse_workers(workers, "--workers")[0])
     if on_gpus and config.cluster == "local":  # a Ray cluster may yet grow
         if not gpus:
             raise ConfigError("--device cuda was asked for, but torch sees no GPU here. Use --device cpu.")
