@@ -174,6 +174,9 @@ assert ray.get(room.remote()) == 5
 def test_the_commands_start_from_a_head_with_no_cpu(scaled, tmp_path, capsys):
     model, data = tiny_folder(tmp_path / "model"), write_sums(tmp_path / "sums.jsonl", 20)
     flags = [*map(str, ["--model", model, "--data", data, "--steps", 2]), "--cluster", "ray"]
+    sampling = ["--reward", "exact", "--samplers", "1", "--workers", "2", "--out", f"{tmp_path}/grpo"]
+    assert main(["grpo", *flags, *sampling]) == 2
+    assert "at least 3 x 1 CPU. At its largest the cluster has room for 2" in capsys.readouterr().err
     assert main(["sft", *flags, "--workers", "2", "--out", f"{tmp_path}/run"]) == 0
     assert main(["sft", *flags, "--workers", "3:4", "--out", f"{tmp_path}/many"]) != 0
     assert "raise max_workers" in capsys.readouterr().err
