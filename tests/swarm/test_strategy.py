@@ -336,6 +336,45 @@ def test_only_those_with_the_secret_and_the_same_model_get_in(strategy, refused)
     fit(first, module_class()(each_step=each_step), batches(1))
 
 
+def test_a_round_begins_once_every_peer_is_ready_and_not_before(strategy):
+    import hivemind
+    from hivemind.averaging.control import AveragingStage
+
+    from shoal.swarm._lightning.matchmaking import prompt_rounds
+    from shoal.swarm._lightning.peer_registry import PeerRegistry
+
+    def are_still_looking(controls):
+        """After many turns of each peer's DHT, which take longer than a round does to begin."""
+        for registry in registries * 10:
+            registry.refresh()
+        return all(control.stage is AveragingStage.LOOKING_FOR_GROUP for control in controls)
+
+    first = strategy(secret=SECRET)
+    dhts = [first.dht, *(strategy(initial_peers=[address(first)], secret=SECRET).dht for _ in range(2))]
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
+        # A round that waited out this time would outlast the test.
+        options, averagers = {"prefix": "test", "min_matchmaking_time": 1000, "start": True}, []
+        for number, dht in enumerate(dhts):
+            with prompt_rounds("run"):
+                averagers.append(hivemind.DecentralizedAverager([torch.full([5], float(number))], dht, **options))
+            cleanup.callback(averagers[-1].shutdown)
+        registries = [PeerRegistry(dht, "run", {}) for dht in dhts]
+        for registry in registries:
+            cleanup.callback(registry.leave)
+
+        controls = [averager.step(wait=False) for averager in averagers[:2]]
+        assert are_still_looking(controls)  # the third is missing
+        controls.append(averagers[2].step(wait=False, require_trigger=True))
+        assert are_still_looking(controls)  # it is there, and is still computing
+        controls[2].allow_allreduce()
+        assert [len(control.result(60)) for control in controls] == [3, 3, 3]
+
+        controls = [averager.step(wait=False) for averager in averagers[:2]]
+        registries[2].leave()
+        assert [len(control.result(60)) for control in controls] == [2, 2]
+
+
 @pytest.fixture(scope="module")
 def launcher():
     with subprocess.Popen([sys.executable, "-m", "tests.swarm.peer"], cwd=ROOT, stdin=subprocess.PIPE) as process:

@@ -20,6 +20,7 @@ from hivemind.optim.progress_tracker import ProgressTracker
 from hivemind.optim.state_averager import TrainingStateAverager, initialize_optimizer_state_
 from hivemind.p2p import PeerID
 
+from shoal.swarm._lightning.matchmaking import prompt_rounds
 from shoal.swarm._lightning.options import try_codec
 from shoal.swarm._lightning.peer_registry import PeerRegistry
 from shoal.swarm._lightning.scheduler import catch_up
@@ -82,7 +83,8 @@ class SwarmOptimizer(hivemind.Optimizer):  # type: ignore[misc]
         options |= _optimizer_arguments(optimizer, options["offload_optimizer"], rescheduled=scheduler_fn is not None)
         handler = signal.getsignal(signal.SIGINT)
         try:
-            super().__init__(dht=dht, scheduler=scheduler_fn, averager_opts=averager_opts, **options)
+            with prompt_rounds(options["run_id"]):
+                super().__init__(dht=dht, scheduler=scheduler_fn, averager_opts=averager_opts, **options)
         finally:  # an averager has its parent ignore SIGINT as it forks, and never undoes that
             if handler is not None:
                 signal.signal(signal.SIGINT, handler)

@@ -28,13 +28,28 @@ class Entry(msgspec.Struct):
     """About how many seconds of computing it has left."""
 
 
+def registry_key(run_id: str) -> str:
+    return f"{run_id}_shoal_roster_1"
+
+
+def live_entries(found: Any) -> dict[str, Entry]:
+    """The peers that have neither left nor expired, from what the DHT has under `registry_key`."""
+    entries = {}
+    for name, stored in found.value.items() if found and isinstance(found.value, dict) else ():
+        with contextlib.suppress(msgspec.DecodeError, TypeError):
+            entry = msgspec.msgpack.decode(stored.value, type=Entry)
+            if entry.state != "gone" and stored.expiration_time > time.time():
+                entries[name] = entry
+    return entries
+
+
 class PeerRegistry:
     def __init__(self, dht: hivemind.DHT, run_id: str, facts: dict[str, Any]) -> None:
         self.name = str(dht.peer_id)
         self.own = Entry(time.time(), facts)
         self.others: dict[str, Entry] = {}
         self.on_refresh: Callable[[PeerRegistry], None] = lambda _: None  # called in the registry's own thread
-        self._dht, self._key = dht, f"{run_id}_shoal_roster_1"
+        self._dht, self._key = dht, registry_key(run_id)
         self._lock, self._leaving = threading.Lock(), threading.Event()
         self.refresh()
         threading.Thread(target=self._keep_refreshing, name="shoal-registry", daemon=True).start()
@@ -50,13 +65,7 @@ class PeerRegistry:
                 found = self._dht.get(self._key, latest=True, return_future=True).result(_ANSWER_S)
             except (OSError, TimeoutError) as error:
                 raise ClusterError(f"This peer's DHT process does not answer: {error!r}. Start it again.") from error
-            others = {}
-            for name, stored in found.value.items() if found and isinstance(found.value, dict) else ():
-                with contextlib.suppress(msgspec.DecodeError, TypeError):
-                    entry = msgspec.msgpack.decode(stored.value, type=Entry)
-                    if name != self.name and entry.state != "gone" and stored.expiration_time > expiry - _EXPIRY_S:
-                        others[name] = entry
-            self.others = others
+            self.others = {name: entry for name, entry in live_entries(found).items() if name != self.name}
 
     def differences(self) -> str | None:
         """How this peer's settings differ from those of the peer that joined first, if they do."""

@@ -42,7 +42,7 @@ class HivemindStrategy(_Base):  # type: ignore[misc]
         offload_optimizer: Keep the optimizer, and a copy of the weights, in host memory.
         reuse_grad_buffers: Add gradients up in place, which saves their size in memory. They are then never zeroed.
         scheduler_fn: Makes the scheduler from an optimizer, in place of the module's. hivemind then steps it.
-        matchmaking_time: Seconds for which a round waits for peers.
+        matchmaking_time: Seconds for which a round waits for peers that are missing. With all there, it begins.
         averaging_timeout: Seconds after which a round is given up.
         verbose: Log hivemind's progress.
         averager_opts: For hivemind's averager of the weights.
