@@ -1,19 +1,23 @@
 """A round's arithmetic and its rules, with no network."""
 
 import asyncio
-import copy
+import collections
 import math
 import random
+from fractions import Fraction
 from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
 import torch
+import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal.swarm._diloco import outer_optimizer as outer
-from shoal.swarm._diloco.rounds import Apply, Download, Fetch, Status, Version, Wait, decide
+from shoal.swarm._diloco import rounds
+from shoal.swarm._diloco.rounds import Apply, Split, Status, Version, Wait, decide
 
 
 def unpacked(packed, size):
@@ -58,11 +62,25 @@ def test_the_outer_step_is_torchs_nesterov_on_the_mean_by_tokens():
     np.testing.assert_allclose(state[0], weights, atol=1e-5)
 
 
+@given(st.integers(0, 2**32), st.integers(1, 600), st.integers(3, 7))
+@settings(max_examples=30)
+def test_the_parts_of_a_mean_make_the_whole_mean_and_keep_what_rounding_lost(seed, blocks, count):
+    chance, size = np.random.default_rng(seed), blocks * outer.BLOCK
+    changes = [(1 + index, outer.pack(chance.standard_normal(size, np.float32))) for index in range(count)]
+    parts = [outer.part(size, index, count) for index in range(count)]
+    means = [outer.packed_mean([(tokens, packed[part]) for tokens, packed in changes], None) for part in parts]
+    mean, lost = map(np.concatenate, zip(*means, strict=True))
+    exact = -outer.outer_step(np.zeros((2, size), np.float32), changes, 1, 0)[0]
+    np.testing.assert_array_equal(exact - unpacked(mean, size), lost)
+    np.testing.assert_array_equal(mean, outer.pack(exact))
+
+
 def test_a_download_may_miss_one_round_and_is_then_waited_for():
     first, second = Version(5, 1, "first"), Version(9, 2, "second")
 
     def decision(version, newcomer, overdue):
-        return decide("a", Status(version, offered="x", offers={"x": 4}), {"b": newcomer}, overdue=overdue)
+        own = Status(version, offered="x", offers={"x": 4}, copies_whole=True)
+        return decide("a", own, {"b": newcomer}, overdue=overdue)
 
     assert decision(first, Status(fetching=first), overdue=False) == Apply({"x": 4})
     for newcomer in (Status(fetching=first), Status(first, fetching=first)):
@@ -82,89 +100,152 @@ def test_a_peer_that_did_not_end_on_the_last_state_says_where_to_get_it():
 
 
 class World:
-    """Peers that act in any order, on news that may be old."""
+    """Peers that act in any order, on news that may be old. Parts and offers arrive one at a time."""
 
     ROUNDS = 4
 
     def __init__(self, chance, count):
         self.chance, self.live, self.views, self.made, self.downloads = chance, {}, {}, set(), 0
+        self.cut = set()  # the pairs of peers that cannot reach each other
+        self.traffic = collections.Counter()  # what each peer has sent and received, in whole offers
         for _ in range(count):
             self.join(Version(0, 0, "first"))
         for name in self.live:
             self.hear(name)
 
-    def join(self, version=None):
-        name = f"{self.chance.random()}"
+    def join(self, version=None, name=None):
+        name = name or f"{self.chance.random()}"
         self.live[name] = Status(version)
         self.hear(name)
 
+    def reach(self, name, peer):
+        return None if frozenset((name, peer)) in self.cut else self.live.get(peer)
+
     def hear(self, name, peers=None):
         view = self.views.setdefault(name, {})
-        for peer in peers or {*view, *self.live} - {name}:
+        for peer in sorted({*view, *self.live} - {name}) if peers is None else peers:
             view.pop(peer, None)
-            if peer in self.live:
-                view[peer] = copy.deepcopy(self.live[peer])
+            if status := self.reach(name, peer):
+                view[peer] = msgspec.msgpack.decode(msgspec.msgpack.encode(status), type=Status)
 
-    def train(self, name):
+    def train(self, name, idle=False):
         own = self.live[name]
         own.version = own.version or Version(0, 0, "first")
         if own.offered is None and own.version.step < self.ROUNDS:
-            own.offered = f"{name} at {own.version.digest}"
-            own.offers[own.offered] = self.chance.randint(1, 9)
+            own.offered = "" if idle else f"{name} at {own.version.digest} {self.chance.random()}"
+            own.offers |= {} if idle else {own.offered: self.chance.randint(1, 9)}
+
+    def read(self, name, peer, key, share):
+        there = self.reach(name, peer) or Status()
+        kept = there.used.mean_names() if isinstance(there.used, Split) else there.used
+        if found := key in {*there.offers, *there.parts, *kept}:
+            self.traffic.update({name: share, peer: share})
+        return found
 
     def act(self, name, overdue=False):
-        own, gone = self.live[name], Status()
+        own = self.live[name]
         match decide(name, own, self.views[name], overdue=overdue):
-            case Fetch(offers):
-                for key, (peer, tokens) in offers.items():
-                    if key in self.live.get(peer, gone).offers | self.live.get(peer, gone).used:
-                        own.offers[key] = tokens
+            case rounds.Choose(split):
+                assert not own.copies_whole and not (split and own.split)
+                own.split, own.copies_whole = split or own.split, split is None
+            case rounds.Fetch(offers):
+                key, (peer, tokens) = self.chance.choice(list(offers.items()))
+                if self.read(name, peer, key, 1):
+                    own.offers[key] = tokens
+            case rounds.FetchParts(split, parts):
+                key, source = self.chance.choice(list(parts.items()))
+                if self.read(name, source.peer, source.offer or key, Fraction(1, len(split.offers))):
+                    own.parts.add(key)
+            case rounds.Average(split, index):
+                assert set(split.input_names()) - own.parts == {split.input_names()[index]}
+                assert split.offers[index].digest == own.offered
+                own.parts.add(split.mean_names()[index])
             case Apply(used, expected):
-                assert used.items() <= own.offers.items()
-                digest = str(hash((own.version.digest, *sorted(used))))
-                version = Version(own.version.tokens + sum(used.values()), own.version.step + 1, digest)
-                assert expected in (None, version) and version > own.version
-                self.live[name] = Status(version, parent=own.version, used=used)
-                self.made.add((version, len(used)))
-            case Download(peer) if peer in self.live and (version := self.live[peer].version):
-                self.live[name], self.downloads = Status(version), self.downloads + 1
+                self.apply(name, used, expected)
+            case rounds.Download(peer) if (there := self.reach(name, peer)) and there.version:
+                self.live[name], self.downloads = Status(there.version), self.downloads + 1
+
+    def apply(self, name, used, expected):
+        own = self.live[name]
+        if isinstance(used, Split):
+            keys, tokens = used.mean_names(), sum(offer.tokens for offer in used.offers)
+            assert set(keys) <= own.parts
+        else:
+            keys, tokens = sorted(used), sum(used.values())
+            assert used.items() <= own.offers.items()
+        digest = xxhash.xxh64_hexdigest(repr((own.version.digest, keys)).encode())
+        version = Version(own.version.tokens + tokens, own.version.step + 1, digest)
+        assert expected in (None, version) and version > own.version
+        self.live[name] = Status(version, parent=own.version, used=used)
+        self.made.add((name, version, len(keys)))
 
     def stir(self, rough):
         name, luck = self.chance.choice(list(self.live)), self.chance.random()
-        if luck < 0.2:
-            self.train(name)
-        elif luck < 0.6:
+        if luck < 0.1:
+            self.train(name, idle=rough and self.chance.random() < 0.1)
+        elif luck < 0.5:
             self.hear(name, {self.chance.choice([*self.views])} - {name})
-        elif luck < 0.96 or not rough:
+        elif luck < 0.98 or not rough:
             self.act(name, overdue=rough and self.chance.random() < 0.2)
-        elif luck < 0.98:
+        elif luck < 0.985:
             self.join()
+        elif luck < 0.988:  # it is started again
+            self.join(self.live[name].version, name)
+        elif luck < 0.994:  # a link is cut, as to a frozen peer, or mended
+            self.cut ^= {frozenset((name, self.chance.choice(list(self.live))))}
         elif len(self.live) > 1:
             del self.live[name]
 
     def settle(self):
-        for name in [*self.live] * 8 * self.ROUNDS:
-            self.hear(name)
-            self.train(name)
-            self.act(name)
-        (version,) = {one.version for one in self.live.values()}
-        assert version.step == self.ROUNDS
+        for _ in range(40 * self.ROUNDS):
+            for name in self.chance.sample(list(self.live), len(self.live)):
+                self.hear(name)
+                self.train(name)
+                self.act(name)
+            if len(versions := {one.version for one in self.live.values()}) == 1 and max(versions).step == self.ROUNDS:
+                return
+        pytest.fail(f"The peers are stuck: {self.live}")
 
 
-@settings(max_examples=200)
-@given(st.integers(), st.integers(1, 5), st.integers(0, 400))
-def test_with_no_faults_every_round_has_every_peer_and_nobody_downloads(seed, count, moves):
+@settings(max_examples=100)
+@given(st.integers(), st.integers(1, 5), st.integers(0, 800))
+def test_with_no_faults_every_round_has_every_peer_and_each_sends_under_two_offers(seed, count, moves):
     world = World(random.Random(seed), count)
     for _ in range(moves):
         world.stir(rough=False)
     world.settle()
-    assert [used for _, used in world.made] == [count] * World.ROUNDS and not world.downloads
+    assert [used for *_, used in world.made] == [count] * count * World.ROUNDS and not world.downloads
+    each_way = Fraction(2 * (count - 1), count)
+    assert [world.traffic[name] for name in world.live] == [2 * each_way * World.ROUNDS] * count
 
 
-@settings(max_examples=300)
-@given(st.integers(), st.integers(1, 5), st.integers(0, 400))
-def test_after_any_deaths_joins_and_timeouts_all_end_on_one_state(seed, count, moves):
+@settings(max_examples=150)
+@given(st.integers(), st.integers(3, 5), st.integers(0, 600))
+def test_a_death_at_any_point_of_a_split_leaves_the_others_on_one_state_in_every_round(seed, count, moves):
+    world = World(random.Random(seed), count)
+    for _ in range(moves):
+        world.stir(rough=False)
+    del world.live[world.chance.choice(list(world.live))]
+    for _ in range(300):
+        world.stir(rough=False)
+    world.settle()
+    made = {(version, used) for name, version, used in world.made if name in world.live}
+    assert len(made) == World.ROUNDS and all(used >= count - 1 for _, used in made) and not world.downloads
+
+
+@settings(max_examples=50)
+@given(st.integers(), st.integers(3, 5))
+def test_two_peers_that_cannot_reach_each_other_do_not_stop_the_rounds(seed, count):
+    world = World(random.Random(seed), count)
+    world.cut.add(frozenset(world.chance.sample(list(world.live), 2)))
+    world.settle()
+
+
+@settings(max_examples=200)
+@given(st.integers(), st.integers(1, 5), st.integers(0, 800))
+def test_after_any_deaths_joins_cuts_and_timeouts_all_end_on_one_state(seed, count, moves):
     world = World(random.Random(seed), count)
     for _ in range(moves):
         world.stir(rough=True)
+    world.cut.clear()
     world.settle()

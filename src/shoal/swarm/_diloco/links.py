@@ -31,6 +31,8 @@ from shoal.swarm._diloco.rounds import Status
 from shoal.swarm._secret import OtherSecret, p2p_with_secret
 
 _WATCH, _READ = "shoal.watch.1", "shoal.read.1"
+# The protocol is compared with the settings, since every release does that. Earlier ones have none, and show this text.
+_PROTOCOL_FACT, _PROTOCOL = "Shoal's swarm protocol", "2 (all peers need the same release of Shoal)"
 _REACH_S, _HEARTBEAT_S = 5.0, 1.0
 _RETRY_S = (0, 1, 2, 5, 10, 30)
 _CHUNK_BYTES, _IN_FLIGHT = 1 << 19, 8
@@ -74,8 +76,8 @@ class Links:
         own: What the others are told. Call `announce` after a change that they should hear of at once.
         others: The live peers.
         known: The addresses of every peer that has been heard of.
-        find_data: Finds the state or the offer that another peer asks to `read`, by its digest.
-        bytes: The size of the states and offers that have been sent and received.
+        find_data: Finds the state, the offer or the part that another peer asks to `read`, by its name.
+        bytes: The size of the states, offers and parts that have been sent and received.
     """
 
     def __init__(self, log_event: LogEvent, timeout: float) -> None:
@@ -136,12 +138,15 @@ class Links:
 
     async def enter(self, facts: dict[str, Any], *, needs_company: bool) -> None:
         """Become a member, with `needs_company` only once another is. Raises if a peer trains something else."""
+        facts = {_PROTOCOL_FACT: _PROTOCOL, **facts}
 
         async def greet(name: str) -> bool:
             """Returns whether it is there, and is not a member yet."""
             with contextlib.suppress(*PEER_ERRORS):
                 if (update := await self._connect(name, facts)) is None:
                     return True
+                if found := _other_protocol(update.facts, name):
+                    raise ConfigError(found)
                 if found := differences(facts, update.facts, peer_label(name)):
                     raise ConfigError(f"{found}\nMake these the same, as in the line that its peers print.")
                 self._on_update(name, update)
@@ -175,14 +180,15 @@ class Links:
         """Wait until the status of any peer changes, this one's included."""
         await _wait_for(self._change, timeout)
 
-    async def read(self, peer: str, name: str, size: int) -> Packed:
-        """Copy a peer's state or offer. Several chunks are in flight at once, so that a link's delay costs little."""
+    async def read(self, peer: str, name: str, size: int, offset: int = 0) -> Packed:
+        """Copy bytes of a peer's data. Several chunks are in flight at once, so that a link's delay costs little."""
         result, starts = np.empty(size, np.uint8), iter(range(0, size, _CHUNK_BYTES))
 
         async def copy_chunks() -> None:
             for start in starts:
                 stop = min(start + _CHUNK_BYTES, size)
-                if len(data := await self._call(peer, _READ, _Read(name, start, stop))) != stop - start:
+                data = await self._call(peer, _READ, _Read(name, offset + start, offset + stop))
+                if len(data) != stop - start:
                     raise EOFError(f"{peer_label(peer)} no longer has it")
                 result[start:stop] = np.frombuffer(data, np.uint8)
                 self.bytes += len(data)
@@ -216,7 +222,7 @@ class Links:
                     failures = 0
                     self._on_update(name, update)
                     update = await self._ask(name, update.number, self._facts)
-                if update and reported != (reported := differences(self._facts, update.facts, peer_label(name))):
+                if update and reported != (reported := self._differences(name, update.facts)):
                     self._log_event("peer_differs", f"{reported}\nThese two train apart until that is the same.", True)
             except TimeoutError:
                 failures = max(failures, 1)
@@ -230,6 +236,9 @@ class Links:
                 self.announce()
             await _wait_for(retry_now, _RETRY_S[min(failures, len(_RETRY_S) - 1)])
             failures += 1
+
+    def _differences(self, name: str, facts: dict[str, Any]) -> str | None:
+        return _other_protocol(facts, name) or differences(self._facts, facts, peer_label(name))
 
     def _on_update(self, name: str, update: _Update) -> None:
         new, self.others[name] = name not in self.others, update.status
@@ -271,7 +280,8 @@ class Links:
         until = time.monotonic() + _HEARTBEAT_S
         while watch.seen == self._number and time.monotonic() < until:
             await self.change(until - time.monotonic())
-        update = _Update(self._facts, self._number, self.own, {peer: self.known[peer] for peer in self.others})
+        status = self.own if watch.facts == self._facts else Status()  # which a peer of any protocol can decode
+        update = _Update(self._facts, self._number, status, {peer: self.known[peer] for peer in self.others})
         return BytesValue(value=msgspec.msgpack.encode(update))
 
     async def _on_read(self, request: BytesValue, context: P2PContext) -> BytesValue:
@@ -280,6 +290,14 @@ class Links:
         data = b"" if found is None else found[read.start : read.stop][:_CHUNK_BYTES].tobytes()
         self.bytes += len(data)
         return BytesValue(value=data)
+
+
+def _other_protocol(facts: Mapping[str, Any], name: str) -> str | None:
+    ours, theirs = (str(one).partition(" ")[0] for one in (_PROTOCOL, facts.get(_PROTOCOL_FACT, 1)))
+    if ours == theirs:
+        return None
+    found = f"This peer speaks version {ours} of the swarm's protocol, and {peer_label(name)} version {theirs}."
+    return f"{found} Install the same release of Shoal on every peer."
 
 
 async def _wait_for(event: asyncio.Event, timeout: float) -> None:

@@ -10,14 +10,15 @@ import numpy as np
 
 from shoal._base import counted, fault_point
 from shoal.swarm._diloco import outer_optimizer as outer
+from shoal.swarm._diloco import rounds
 from shoal.swarm._diloco import worker_messages as m
+from shoal.swarm._diloco.exchange import TOO_SLOW, Exchange
 from shoal.swarm._diloco.links import PEER_ERRORS, Links, LogEvent, peer_label
 from shoal.swarm._diloco.outer_optimizer import Floats, Packed
-from shoal.swarm._diloco.rounds import Apply, Download, Fetch, Status, Version, Wait, decide, greatest, lagging
+from shoal.swarm._diloco.rounds import Split, Status, Version, decide, greatest, lagging
 
 _TICK_S = 0.25
 _PATIENCE_S, _REMINDER_S = 15.0, 60.0
-_TOO_SLOW = "it is silent, or the link is too slow for --swarm-timeout"
 _NOT_THE_SWARMS = "The model that this peer exports is not the swarm's last. Take that from another peer's model/."
 
 
@@ -53,12 +54,11 @@ class Peer:
         self.links, self.plan, self._log_event = links, plan, log_event
         links.find_data = self._find_data
         self._state: Floats | None = None
-        self._offers: dict[str, Packed] = {}  # those of `own.offers` and `own.used`
+        self._exchange = Exchange(links, log_event)
         self._served: dict[str, tuple[Floats, float]] = {}  # states that others download, with when they last did
         self._rounding_error: Floats | None = None  # what rounding took off this peer's last offer
         self._upload: _Upload | None = None
         self._busy = asyncio.Lock()  # held while arrays are computed in a thread
-        self._fetching: dict[str, asyncio.Task[None]] = {}
         self._first_offer_at = math.inf
         self._skip_to, self._is_late = 0, True  # workers that are late skip to the step that the others have reached
         self._trained_from = ""  # the digest of the state that the workers last went on from
@@ -80,17 +80,25 @@ class Peer:
             if any(one.offers for one in (own, *links.others.values()) if one.version == own.version):
                 self._first_offer_at = min(self._first_offer_at, now)
             match decide(links.name, own, links.others, overdue=now > self._first_offer_at + plan.wait + plan.timeout):
-                case Apply(offers, expected):
-                    await self._apply(own, offers, expected)
+                case rounds.Apply(used, expected):
+                    await self._apply(own, used, expected)
                     continue
-                case Download(peer) if not self._is_founding:
+                case rounds.Download(peer) if not self._is_founding:
                     await self._download(peer)
                     continue
-                case Fetch(offers):
+                case rounds.Choose(split):
+                    self._exchange.choose(own, split)
+                    continue
+                case rounds.Average(split, index):
+                    await self._exchange.average(own, split, index)
+                    continue
+                case rounds.Fetch(offers):
                     self._awaited = f"the changes of {_names([peer for peer, _ in offers.values()])} to arrive"
-                    for key in offers.keys() - self._fetching.keys():
-                        self._fetching[key] = asyncio.create_task(self._fetch(own, key, *offers[key]))
-                case Wait(peers):
+                    self._exchange.fetch_offers(own, offers)
+                case rounds.FetchParts(split, parts):
+                    self._awaited = f"the changes of {_names([one.peer for one in parts.values()])} to arrive"
+                    self._exchange.fetch_parts(own, split, parts)
+                case rounds.Wait(peers):
                     fetching = any(links.others[peer].fetching for peer in peers)
                     task = "fetch the swarm's state" if fetching else "finish the round"
                     self._awaited = f"{_names(peers)} to {task}" if peers else None
@@ -110,43 +118,28 @@ class Peer:
         if self._state is not None and self.links.own.version and name == self.links.own.version.digest:
             self._served[name] = self._state, 0
         if name not in self._served:
-            return self._offers.get(name)
+            return self._exchange.held.get(name)
         self._served[name] = (state := self._served[name][0]), time.monotonic()
         return state.reshape(-1).view(np.uint8)
 
-    async def _fetch(self, own: Status, key: str, peer: str, tokens: int) -> None:
-        try:
-            packed = await self.links.read(peer, key, outer.packed_size(own.size))
-        except PEER_ERRORS as error:
-            own.fetching = None
-            if isinstance(error, TimeoutError):
-                self._warn("fetching", f"Cannot fetch a change from {peer_label(peer)}: {_TOO_SLOW}.")
-            await asyncio.sleep(_TICK_S)  # time to learn that the peer has gone
-        else:
-            if not outer.is_finite(packed):
-                self._warn("not_finite", f"A change that came from {peer_label(peer)} is not finite, and is left out.")
-                tokens = 0
-            self._offers[key], own.offers[key] = packed, tokens
-        del self._fetching[key]
-        self.links.announce()
-
-    async def _apply(self, own: Status, used: dict[str, int], expected: Version | None) -> None:
+    async def _apply(self, own: Status, used: dict[str, int] | Split, expected: Version | None) -> None:
         async with self._busy:
             if own is not self.links.own:
                 return
             assert own.version is not None and self._state is not None
-            changes = [(used[key], self._offers[key]) for key in sorted(used)]
+            changes = self._exchange.changes(used)
             state = await asyncio.to_thread(outer.outer_step, self._state, changes, self.plan.lr, self.plan.momentum)
             fault_point("swarm.outer_step", state)
-            step, tokens = self.plan.end_of_round(own.version.step), sum(used.values())
+            step, tokens = self.plan.end_of_round(own.version.step), sum(tokens for tokens, _ in changes)
             version = Version(own.version.tokens + tokens, step, await asyncio.to_thread(outer.digest, state, step))
             if expected not in (None, version):
                 self._warn("digest_differs", "This peer's weights differ from the swarm's. It fetches those.")
                 self._set_state(None, Status())
                 return
             status = Status(version, own.size, parent=own.version, used=used)
-            self._set_state(state, status, took_part=own.offered in used)
-        peers = counted(len(used), "peer")
+            offers = [offer.digest for offer in used.offers] if isinstance(used, Split) else list(used)
+            self._set_state(state, status, took_part=own.offered in offers)
+        peers = counted(len(offers), "peer")
         text = f"The round to step {step} averaged {tokens:,} tokens from {peers}. The digest is {version.digest[:8]}."
         self._log_event("round", text, False)
 
@@ -163,7 +156,7 @@ class Peer:
             if await asyncio.to_thread(outer.digest, state, version.step) != version.digest:
                 raise EOFError("it does not match its digest")
         except PEER_ERRORS as error:
-            self._warn("fetching", f"Cannot fetch the state from {peer_label(peer)}: {str(error) or _TOO_SLOW}.")
+            self._warn("fetching", f"Cannot fetch the state from {peer_label(peer)}: {str(error) or TOO_SLOW}.")
             self.links.own.fetching = None
             self.links.announce()
             await asyncio.sleep(1)
@@ -175,10 +168,8 @@ class Peer:
                 self.links.own.fetching = None
 
     def _set_state(self, state: Floats | None, status: Status, *, took_part: bool = False) -> None:
-        for task in self._fetching.values():
-            task.cancel()
-        status.step, self._fetching = self.links.own.step, {}
-        self._offers = {key: self._offers[key] for key in status.used}
+        self._exchange.end_round(status)
+        status.step = self.links.own.step
         self._state, self.links.own, self._upload, self._first_offer_at = state, status, None, math.inf
         if not took_part:
             self._rounding_error, self._is_late = None, True
@@ -284,7 +275,7 @@ class Peer:
         own, packed, self._upload = self.links.own, await asyncio.to_thread(outer.pack, upload.values), None
         if outer.is_finite(packed):
             key = await asyncio.to_thread(outer.digest, packed, upload.ask.step)
-            self._offers[key], self._rounding_error = packed, upload.values
+            self._exchange.held[key], self._rounding_error = packed, upload.values
             own.offered, own.offers[key] = key, upload.ask.progress.tokens
         else:
             self._warn("not_finite", "This peer's change is not finite, and is left out. Lower --lr.")
