@@ -16,12 +16,14 @@ from unittest import mock
 import hivemind
 from google.protobuf.wrappers_pb2 import BytesValue
 from hivemind.averaging.control import StepControl
+from hivemind.averaging.key_manager import GroupKeyManager
 from hivemind.averaging.matchmaking import Matchmaking
 from hivemind.p2p import P2PContext, P2PDaemonError, P2PHandlerError, PeerID
 
 from shoal.swarm._lightning.peer_registry import live_entries, registry_key
 
 _POLL_S, _RECOUNT_S = 0.02, 0.5
+_LOOKUP_PAUSES_S = (0.0, 0.05, 0.1, 0.2, 0.5)
 
 
 @contextlib.contextmanager
@@ -31,9 +33,22 @@ def prompt_rounds(run_id: str) -> Iterator[None]:
         yield
 
 
+class _PacedLookups(GroupKeyManager):  # type: ignore[misc]
+    """A peer that waits asks the DHT for a leader again and again. hivemind would do so with no pause at all."""
+
+    lookups = 0
+    """How often it has asked in this round."""
+
+    async def get_averagers(self, *arguments: Any, **options: Any) -> Any:
+        await asyncio.sleep(_LOOKUP_PAUSES_S[min(self.lookups, len(_LOOKUP_PAUSES_S) - 1)])
+        self.lookups += 1
+        return await super().get_averagers(*arguments, **options)
+
+
 class _PromptMatchmaking(Matchmaking):  # type: ignore[misc]
     def __init__(self, run_id: str, p2p: Any, schema_hash: bytes, dht: hivemind.DHT, **options: Any) -> None:
         super().__init__(p2p, schema_hash, dht, **options)
+        self.group_key_manager.__class__ = _PacedLookups
         self._dht, self._run_id = dht, run_id
         self._handler, self._has_handler = f"shoal.ready.1.{self._prefix}", False
         self._ready: dict[PeerID, object] = {}  # each ready follower's request to join, which is new in every round
@@ -42,6 +57,7 @@ class _PromptMatchmaking(Matchmaking):  # type: ignore[misc]
         if not (self._has_handler or self.client_mode):
             self._has_handler = True
             await asyncio.shield(self._p2p.add_protobuf_handler(self._handler, self._on_ready, BytesValue))
+        self.group_key_manager.lookups = 0
         hurrying = asyncio.create_task(self._hurry(step))
         try:
             return await super().look_for_group(step)
