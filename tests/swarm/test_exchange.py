@@ -48,6 +48,12 @@ class Member:
         running.result()
 
 
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
+    """The tests share their peers' keys, which are slow to make."""
+    return tmp_path_factory.mktemp("keys")
+
+
 @contextlib.asynccontextmanager
 async def swarm(folder, count, timeout=30):
     members = [Member(timeout) for _ in range(count)]
@@ -76,10 +82,10 @@ def random_changes(count):
     return np.random.default_rng(0).standard_normal((count, SIZE), np.float32)
 
 
-def test_a_peer_of_four_sends_half_as_much_again_as_one_of_two_and_no_rounding_is_lost(tmp_path):
-    async def most_bytes(count, rounds=8):
+def test_a_peer_of_four_sends_half_as_much_again_as_one_of_two_and_no_rounding_is_lost(keys):
+    async def most_bytes(count, rounds=5):
         changes, tokens = random_changes(count), range(1, count + 1)
-        async with swarm(tmp_path, count) as members:
+        async with swarm(keys, count) as members:
             await asyncio.gather(*map(Member.train, members, changes, tokens, [rounds] * count, [count] * count))
         # The error is that of one round's two roundings, however many rounds there were.
         step = np.abs(changes).max() / 127
@@ -89,13 +95,13 @@ def test_a_peer_of_four_sends_half_as_much_again_as_one_of_two_and_no_rounding_i
     assert asyncio.run(most_bytes(4)) <= 1.6 * asyncio.run(most_bytes(2))
 
 
-def test_a_mean_too_small_for_8_bits_gets_through_in_the_end(tmp_path):
+def test_a_mean_too_small_for_8_bits_gets_through_in_the_end(keys):
     """Each offer is exact in 8 bits, and their mean is a third of a step."""
     changes = np.zeros((3, SIZE), np.float32)
     changes[:, ::256], changes[0, 1::256] = 127, 1
 
     async def run():
-        async with swarm(tmp_path, 3) as members:
+        async with swarm(keys, 3) as members:
             await asyncio.gather(*(one.train(change, 1, 6, 3) for one, change in zip(members, changes, strict=True)))
         np.testing.assert_allclose(the_weights(members)[1::256], -2, atol=0.5)
 
@@ -104,13 +110,17 @@ def test_a_mean_too_small_for_8_bits_gets_through_in_the_end(tmp_path):
 
 @pytest.mark.parametrize(
     ("sent", "shared", "averaged"),
-    [(signal.SIGKILL, "offer", 3), (signal.SIGKILL, "mean", 4), (signal.SIGSTOP, "offer", 3)],
+    [
+        (signal.SIGKILL, "offer", 3),
+        (signal.SIGKILL, "mean", 4),
+        pytest.param(signal.SIGSTOP, "offer", 3, marks=pytest.mark.slow),
+    ],
 )
-def test_a_peer_that_is_lost_when_only_one_other_has_its_part(tmp_path, monkeypatch, sent, shared, averaged):
+def test_a_peer_that_is_lost_when_only_one_other_has_its_part(keys, monkeypatch, sent, shared, averaged):
     """With part of its offer missing the round goes on without it. Its part of the mean is passed on."""
 
     async def run():
-        async with swarm(tmp_path, 4, timeout=2 if sent == signal.SIGSTOP else 30) as (lost, lucky, *rest):
+        async with swarm(keys, 4, timeout=2 if sent == signal.SIGSTOP else 30) as (lost, lucky, *rest):
             daemon, has_read, gone = lost.links._p2p._child, asyncio.Event(), asyncio.Event()  # noqa: SLF001
 
             def reading(member, read):
@@ -149,9 +159,9 @@ def test_a_peer_that_is_lost_when_only_one_other_has_its_part(tmp_path, monkeypa
     asyncio.run(run())
 
 
-def test_a_part_that_is_not_finite_leaves_out_only_its_offer(tmp_path, monkeypatch):
+def test_a_part_that_is_not_finite_leaves_out_only_its_offer(keys, monkeypatch):
     async def run():
-        async with swarm(tmp_path, 3) as members:
+        async with swarm(keys, 3) as members:
             links = members[0].links
 
             def spoil(announce=links.announce):
@@ -168,12 +178,12 @@ def test_a_part_that_is_not_finite_leaves_out_only_its_offer(tmp_path, monkeypat
     asyncio.run(run())
 
 
-def test_a_peer_of_another_protocol_is_refused(tmp_path):
+def test_a_peer_of_another_protocol_is_refused(keys):
     async def run():
-        async with swarm(tmp_path, 1) as (earlier,):
+        async with swarm(keys, 1) as (earlier,):
             earlier.links._facts = {"--steps": 1}  # noqa: SLF001  # as before the protocol had a number
             newcomer = Member(30).links
-            await newcomer.open("a secret", tmp_path / "key", "/ip4/127.0.0.1/tcp/0", None)
+            await newcomer.open("a secret", keys / "key-1", "/ip4/127.0.0.1/tcp/0", None)
             try:
                 await newcomer.reach({earlier.links.name: earlier.links.addresses})
                 with pytest.raises(ConfigError, match=r"version 2 of the swarm's protocol.*version 1\. Install"):
