@@ -28,6 +28,7 @@ from benchmarks import (
     scale,
     sft,
     swarm,
+    swarm_rounds,
     table,
     throughput,
     tuning,
@@ -59,6 +60,7 @@ EXPERIMENTS = {
     "tune-elastic": tuning.elastic,
     "tune-scale": tuning.scale,
     "swarm": swarm.experiment,
+    "swarm-rounds": swarm_rounds.experiment,
 }
 ON_GSM8K = {"sft": sft.MODEL, "grpo": sft.MODEL, "churn-sft": sft.MODEL, "swarm": swarm.MODEL, "data": sft.MODEL}
 ON_GSM8K |= {"dpo": sft.MODEL, "distill": sft.MODEL, "vllm": sft.MODEL}
