@@ -1,5 +1,6 @@
 """`shoal sft --swarm` and `shoal grpo --swarm`, on real hivemind. Most peers are threads, to share a fork server."""
 
+import asyncio
 import contextlib
 import copy
 import itertools
@@ -15,6 +16,7 @@ import time
 from concurrent.futures import Future
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -28,6 +30,7 @@ from tests.cli import reference
 from tests.cli.conftest import data, metrics, model, sft, shoal, tiny_folder, write_sums  # noqa: F401
 from tests.grpo.conftest import SMALL, VARIETY, assert_same_weights, policy, samples  # noqa: F401
 from tests.support import GSM8K, events, status, wait_for
+from tests.swarm.members import BarePeer, keys, linked, random_changes, the_weights  # noqa: F401
 
 pytestmark = pytest.mark.isolated
 SECRET = "the secret of the tests' swarms"
@@ -144,6 +147,35 @@ def test_two_unlike_peers_match_diloco_in_plain_pytorch(swarm, model, data, tmp_
         )
         assert metrics(run, "swarm_tokens")[-1] == tokens and not told(run, "fetching")
         assert metrics(run, "swarm_bytes")[-1] <= 3 * 2 * 1.03 * len(ours)
+
+
+def test_a_peer_of_four_sends_half_as_much_again_as_one_of_two_and_no_rounding_is_lost(keys):  # noqa: F811
+    async def most_bytes(count, rounds=5):
+        changes, tokens = random_changes(count), range(1, count + 1)
+        async with linked(keys, count) as members:
+            await asyncio.gather(*map(BarePeer.train, members, changes, tokens, [rounds] * count, [count] * count))
+        # The error is that of one round's two roundings, however many rounds there were.
+        step = np.abs(changes).max() / 127
+        np.testing.assert_allclose(the_weights(members), -rounds * np.average(changes, 0, tokens), atol=step, rtol=0)
+        return max(member.links.bytes for member in members)
+
+    assert asyncio.run(most_bytes(4)) <= 1.6 * asyncio.run(most_bytes(2))
+
+
+def test_a_peer_of_another_protocol_is_refused(keys):  # noqa: F811
+    async def run():
+        async with linked(keys, 1) as (earlier,):
+            earlier.links._facts = {"--steps": 1}  # noqa: SLF001  # as before the protocol had a number
+            newcomer = BarePeer(30).links
+            await newcomer.open("a secret", keys / "key-1", "/ip4/127.0.0.1/tcp/0", None)
+            try:
+                await newcomer.reach({earlier.links.name: earlier.links.addresses})
+                with pytest.raises(ConfigError, match=r"version 2 of the swarm's protocol.*version 1\. Install"):
+                    await newcomer.enter({"--steps": 1}, needs_company=True)
+            finally:
+                await newcomer.close()
+
+    asyncio.run(run())
 
 
 def test_a_slow_peer_gives_what_it_has_and_skips_ahead(swarm, tmp_path):
