@@ -249,7 +249,7 @@ def test_a_model_stored_in_bfloat16_still_packs_where_autocast_defaults_to_float
     def flash_attention(query, key, value, layout, scale):
         rows = zip(*map(layout.split, (query, key, value)), strict=True)
         attend = partial(functional.scaled_dot_product_attention, is_causal=True, scale=scale, enable_gqa=True)
-        return [attend(*row).transpose(1, 2) for row in rows]
+        return layout.join([attend(*row).transpose(1, 2) for row in rows])
 
     monkeypatch.setattr(attention, "flash_attention", flash_attention)
     monkeypatch.setattr(attention, "has_flash_kernel", lambda *_: True)

@@ -74,7 +74,7 @@ def test_gradients_are_those_of_one_row_at_a_time_under_any_split(
     assert total / weights == pytest.approx(expected, abs=1e-5)
     found = {name: one.grad / weights for name, one in ours.named_parameters()}
     torch.testing.assert_close(found, {name: one.grad for name, one in plain.named_parameters()}, rtol=0, atol=1e-5)
-    assert any(row.metrics["clipped"] for example in examples for row in example) == (later_step and drift > 0)
+    assert any(row.metrics["clipped"].any() for rows in examples for row in rows) == (later_step and drift > 0)
 
 
 def test_a_groups_prompt_is_computed_once_and_a_group_with_nothing_to_learn_not_at_all():

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     )
     from shoal._base.checks import check_choice, check_count, check_kind, check_positive, check_range
     from shoal._base.checksums import FileSum, sum_file
+    from shoal._base.device_copies import HostCopy, copy_to_device, read_numbers
     from shoal._base.earlier_exports import (
         EXPORTS_FOLDER,
         finish_replacing,

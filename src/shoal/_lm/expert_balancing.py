@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal._base import copy_to_device
 from shoal._lm.packing import PackedRows
 from shoal._lm.source import balancing_coefficient
 from shoal.errors import ConfigError
@@ -57,18 +58,19 @@ class Balancing:
 
         def keep(_: nn.Module, __: Any, output: Any) -> None:
             runs = [run for prefix, tails in rows.prefix_groups for run in ((prefix, len(tails)), (sum(tails), 1))]
-            copies = torch.cat([torch.full((length,), count) for length, count in runs]).to(rows.input_ids.device)
+            copies = torch.cat([torch.full((length,), count) for length, count in runs])
+            copies = copy_to_device(copies, rows.input_ids.device)
             self._routed += [(logits, copies) for logits in output.router_logits]
 
         with model.register_forward_pre_hook(ask, with_kwargs=True), model.register_forward_hook(keep):
             yield
 
     def counts(self) -> Tensor:
-        """How often each expert was chosen, over the micro-batch's tokens and the layers. They are on the CPU."""
-        total = torch.zeros(self.experts, dtype=torch.int64)
+        """How often each expert was chosen, over the micro-batch's tokens and the layers. They are on its device."""
+        total = torch.zeros(self.experts, dtype=torch.int64, device=self._routed[0][1].device)
         for probabilities, copies in self._probabilities():
-            chosen = probabilities.topk(self._top_k).indices.cpu()
-            total.index_add_(0, chosen.flatten(), copies.cpu().repeat_interleave(self._top_k))
+            chosen = probabilities.topk(self._top_k).indices
+            total.index_add_(0, chosen.flatten(), copies[:, None].expand_as(chosen).flatten())
         return total
 
     def set_step_totals(self, counts: Tensor, weight: float) -> None:
@@ -80,7 +82,7 @@ class Balancing:
         """The micro-batch's part, to add to its summed loss."""
         totals = torch.stack([(one.float() * copies[:, None]).sum(0) for one, copies in self._probabilities()]).sum(0)
         self.reset()
-        return (totals * self._slopes.to(totals.device)).sum()
+        return (totals * copy_to_device(self._slopes, totals.device)).sum()
 
     def _probabilities(self) -> Iterator[tuple[Tensor, Tensor]]:
         return ((logits.reshape(len(copies), self.experts).softmax(1), copies) for logits, copies in self._routed)

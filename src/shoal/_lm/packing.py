@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal._base import copy_to_device
+
 
 class PrefixGroup(NamedTuple):
     """Rows that begin with the same tokens, which are stored once. It has their length, and that of each row's rest."""
@@ -36,7 +38,7 @@ class PackedRows(NamedTuple):
     counts: list[int]
 
     def to(self, device: torch.device) -> "PackedRows":
-        moved: list[Any] = [one.to(device, non_blocking=True) if isinstance(one, Tensor) else one for one in self]
+        moved: list[Any] = [copy_to_device(one, device) if isinstance(one, Tensor) else one for one in self]
         return PackedRows(*moved)
 
 

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from shoal._step.checksums import checksum_of, measure
     from shoal._step.device import HeapWatch, current_platform
     from shoal._step.loopback import environment_variable, gloo_on_loopback
-    from shoal._step.loss_result import Evaluation, LossResult, Metrics, checked_loss, total_metrics
+    from shoal._step.loss_result import Evaluation, LossResult, Metrics, checked_loss, read_results, total_metrics
     from shoal._step.lr_schedule import WarmupDecay, learning_rate, warm_up_again
     from shoal._step.micro_batches import split_by_tokens
     from shoal._step.offload import Transfer, make_offload_buffer, memory_saver

@@ -66,15 +66,21 @@ class GradientSender:
         # Each total starts on a multiple of 64 elements, as vectorised kernels like.
         sizes = [-(-parameters[index].numel() // 64) * 64 for index in members]
         bucket = torch.empty(sum(sizes), dtype=self._sums.dtype_of(members[0]), device=parameters[members[0]].device)
+        totals, owns, gaps = [], [], []
         for index, memory in zip(members, bucket.split(sizes), strict=True):
             parameter, own = parameters[index], self._sums.by_parameter.get(index)
             # Fused optimizers need equal strides.
             layout = parameter if parameter.is_contiguous() else torch.empty_like(parameter, device="meta")
             self.totals[index] = total = memory.as_strided(layout.shape, layout.stride())
             if own is None or own.numel() < len(memory):
-                memory[0 if own is None else own.numel() :].zero_()
+                gaps.append(memory[0 if own is None else own.numel() :])
             if own is not None:
-                total.copy_(own)
+                totals.append(total)
+                owns.append(own)
+        if gaps:
+            torch._foreach_zero_(gaps)
+        if totals:
+            torch._foreach_copy_(totals, owns)
         self._sent += 1
         self._group.all_reduce(bucket)
 

@@ -1,11 +1,12 @@
 """What a user's loss function returns, and how its further sums are added up over a step or an evaluation."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from shoal._base import HostCopy
 from shoal.errors import UsageError
 
 Metrics = dict[str, float]
@@ -19,7 +20,7 @@ class LossResult(NamedTuple):
     sums: dict[str, float | Tensor]
 
     def metrics(self) -> Metrics:
-        """The sums as numbers. Reading them waits for the GPU, so that is left until after the backward pass."""
+        """The sums as numbers. Call `read_results` first, or each of them waits for the GPU."""
         return {name: float(value) for name, value in self.sums.items()}
 
 
@@ -56,6 +57,18 @@ def checked_loss(result: Any, who: str = "loss_fn") -> LossResult:
         if not isinstance(name, str):
             raise UsageError(f"{who} cannot name a metric {name!r}. Use a string.")
     return LossResult(loss, weight, {name: _number(who, f"the metric {name!r}", one) for name, one in sums.items()})
+
+
+def read_results(results: Sequence[LossResult], *others: Tensor) -> tuple[list[LossResult], list[Tensor]]:
+    """The results and the `others` on the host, after one wait for the device."""
+    values = [value for result in results for value in (result.loss, *result.sums.values())]
+    copies = iter(HostCopy([*(value for value in values if isinstance(value, Tensor)), *others]).wait())
+
+    def take(value: float | Tensor) -> float:
+        return float(next(copies) if isinstance(value, Tensor) else value)
+
+    read = [LossResult(next(copies), weight, {k: take(v) for k, v in sums.items()}) for _, weight, sums in results]
+    return read, list(copies)
 
 
 def total_metrics(parts: Iterable[Metrics]) -> Metrics:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from shoal._base import evaluation_mode
 from shoal._step.dealer import Deal, Dealer
 from shoal._step.gradient_sums import ExactGradientSums
-from shoal._step.loss_result import Evaluation, LossResult, Metrics, checked_loss, total_metrics
+from shoal._step.loss_result import Evaluation, LossResult, Metrics, checked_loss, read_results, total_metrics
 from shoal._step.loss_scaling import LossScaling
 from shoal._step.offload import OffloadBuffer, make_offload_buffer
 from shoal._step.process_groups import gather
@@ -78,7 +78,7 @@ class ReplicatedStepper:
             state.buffers.before_step = state.buffers.copies()
             if self._stepwide is not None:
                 self._stepwide.survey(
-                    lambda measure, size: self._measure_step(assignment, group, lambda _: measure(), size)
+                    lambda measure, size: self._measure_step(assignment, group, lambda _: measure(), size)[0]
                 )
                 started = time.perf_counter()
             if (work := self._work) is None:
@@ -142,14 +142,9 @@ class ReplicatedStepper:
             self._work_version = self.state.version()
 
     def evaluate(self, assignment: Assignment, group: Group) -> Evaluation:
-        mine: list[LossResult] = []
-
-        def keep(result: LossResult) -> float:
-            mine.append(result)
-            return len(result.sums)
-
         with evaluation_mode(self.state.model):
-            loss, weight, has_sums = map(sum, self._measure_step(assignment, group, keep, 1).T.tolist())
+            table, mine = self._measure_step(assignment, group, lambda result: torch.tensor(len(result.sums)), 1)
+        loss, weight, has_sums = map(sum, table.T.tolist())
         return Evaluation.of_sums(loss, weight, _gather_metrics(mine, group) if has_sums else {})
 
     @contextlib.contextmanager
@@ -228,7 +223,7 @@ class ReplicatedStepper:
             index, total = totals.gradients.popitem()
             gradient = work.sums.result(index, total)  # It may be the work's own sum, which a retry would use again.
             work.sums.parameters[index].grad = gradient if work.loss_factor == 1 else gradient / work.loss_factor
-        norm = float(nn.utils.get_total_norm(self._gradients()))
+        norm = float(nn.utils.get_total_norm(self._gradients())) if totals.norm is None else totals.norm
         return totals, self._scaling.judged(Gradients.of_sums(totals.loss, totals.weight, norm, {}))
 
     def _recompute_without(
@@ -247,19 +242,27 @@ class ReplicatedStepper:
 
     @torch.no_grad()
     def _measure_step(
-        self, assignment: Assignment, group: Group, measure: Callable[[LossResult], Tensor | float], size: int
-    ) -> Tensor:
-        """A row for each micro-batch of the step: its loss, its weight, and `size` numbers from `measure`."""
+        self, assignment: Assignment, group: Group, measure: Callable[[LossResult], Tensor], size: int
+    ) -> tuple[Tensor, list[LossResult]]:
+        """A table of the whole step, and the results of this worker's micro-batches.
+
+        The table has a row for each micro-batch: its loss, its weight, and `size` numbers from `measure`.
+        """
         table = torch.zeros(assignment.count, 2 + size, dtype=torch.float64)
         mine = self._dealer_of(group).deal(assignment.costs, range(assignment.count))[group.rank]
         assignment.expect(mine)
+        results, measures = [], []
         for index in mine:
             group.check()
             result = self._forward(assignment, index)
-            table[index, 0], table[index, 1], table[index, 2:] = float(result.loss), result.weight, measure(result)
+            results.append(result)
+            measures.append(measure(result))
+        results, measures = read_results(results, *measures)
+        for index, result, numbers in zip(mine, results, measures, strict=True):
+            table[index, 0], table[index, 1], table[index, 2:] = float(result.loss), result.weight, numbers
         group.all_reduce(table)  # only one worker has filled each row, so this sum is exact
         group.wait()
-        return table
+        return table, results
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.state.parameters if parameter.grad is not None]

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal._step.gradient_sender import GradientSender
 from shoal._step.gradient_sums import ExactGradientSums, GradientSums
-from shoal._step.loss_result import LossResult
+from shoal._step.loss_result import LossResult, read_results
 from shoal._step.protocol import Assignment, Group
 from shoal._step.replicated_state import ReplicatedState
 
@@ -28,6 +28,7 @@ class Totals:
         costs: For each rank, the cost of what it computed in this round.
         reduce_s: How long this worker then waited for the others.
         has_sums: Whether the loss function has returned further sums for any micro-batch.
+        norm: That of the gradients, if it could be read together with the losses.
     """
 
     loss: float
@@ -39,6 +40,7 @@ class Totals:
     costs: list[float]
     reduce_s: float
     has_sums: bool
+    norm: float | None
 
 
 class StepWork:
@@ -128,9 +130,10 @@ class StepWork:
         sizes = [count, count, count, group.size, group.size, len(self.sums.parameters), 1]
         figures = torch.zeros(sum(sizes), dtype=torch.float64)
         losses, weights, owners, seconds, costs, used, has_sums = [part.numpy() for part in figures.split(sizes)]
+        norm = self._read(is_alone=group.size == 1)
         for index, (loss, weight, _) in self.finished.items():
             losses[index], weights[index], owners[index] = float(loss), weight, group.rank + 1
-        computed = time.perf_counter()  # only now, since reading a loss waits for the GPU
+        computed = time.perf_counter()  # only now, since reading the losses waits for the GPU
         seconds[group.rank], costs[group.rank] = computed - started, cost
         used[list(self.sums.by_parameter)] = 1
         has_sums[0] = any(one.sums for one in self.finished.values())
@@ -146,4 +149,14 @@ class StepWork:
             costs=costs.tolist(),
             reduce_s=time.perf_counter() - computed,
             has_sums=bool(has_sums[0]),
+            norm=norm,
         )
+
+    def _read(self, *, is_alone: bool) -> float | None:
+        """Bring the results to the host. If the sums are already the step's gradients, their norm shares that wait."""
+        norms = []
+        if is_alone and not self._exact and self.loss_factor == 1:
+            norms.append(nn.utils.get_total_norm([total for _, total in sorted(self.sums.by_parameter.items())]))
+        results, norms = read_results(list(self.finished.values()), *norms)
+        self.finished = dict(zip(self.finished, results, strict=True))
+        return float(norms[0]) if norms else None

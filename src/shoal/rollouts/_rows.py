@@ -3,11 +3,15 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shoal._step import split_by_tokens
 from shoal.rollouts._episodes import Episode, Group
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +28,7 @@ class EpisodeRow:
         proximal: In a batch's later steps, the log-probabilities that the loss got in the first. Otherwise None.
         key: The position of its group in the batch, and its own in the group.
         metrics: A loss may put sums over the row's tokens here. Each is reported as a mean over the computed tokens.
+            A tensor stands for the sum of its values, and is read only after the step, which saves a wait for a GPU.
     """
 
     input_ids: np.ndarray
@@ -33,7 +38,7 @@ class EpisodeRow:
     weight: float
     proximal: list[float] | None
     key: tuple[int, int]
-    metrics: dict[str, float] = field(default_factory=dict)
+    metrics: "dict[str, float | Tensor]" = field(default_factory=dict)
 
 
 class Examples(list[list[EpisodeRow]]):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shoal._base import HostCopy
 from shoal.queue import connect
 from shoal.rollouts._collector import Collector
 from shoal.rollouts._episodes import Episode, Group
@@ -16,6 +17,9 @@ from shoal.rollouts._rows import EpisodeRow, Examples, make_examples
 from shoal.rollouts._scoring import total_rewards
 from shoal.rollouts._settings import RolloutSettings
 from shoal.train import BatchSource, Step, Turn
+
+_Observed = tuple[list[EpisodeRow], list[list[str]], HostCopy]
+"""A micro-batch's rows, the names of each one's metrics, and a copy of the log-probabilities and then those metrics."""
 
 
 def train_on_rollouts(
@@ -34,7 +38,7 @@ def train_on_rollouts(
             when there are no rewards, every advantage is 1.
         loss: Takes the log-probabilities of each row's trained tokens, and the rows, as any recipe's loss does.
     """
-    metrics, computed = RolloutMetrics(settings), dict[tuple[int, int], ComputedRow]()
+    metrics, observed = RolloutMetrics(settings), list[_Observed]()
 
     def is_trainable(episode: Episode) -> bool:
         is_dropped = episode.truncated and settings.config.drop_truncated
@@ -47,7 +51,7 @@ def train_on_rollouts(
 
     class Source(BatchSource):
         def batch(self, turn: Turn) -> Examples:
-            computed.clear()
+            observed.clear()
             started, groups = time.perf_counter(), collector.collect(turn)
             rewards = [total_rewards(group.scores, settings.rewards) for group in groups]
             by_group = [*map(advantages_of, groups, rewards)]
@@ -57,6 +61,7 @@ def train_on_rollouts(
             return make_examples(groups, by_group, settings.config.micro_batch_tokens, keep_zeros=settings.reference)
 
         def computed(self, turn: Turn) -> None:
+            computed = dict(_computed_rows(observed, keeps_proximal=settings.config.iterations > 1))
             by_worker = turn.gather(computed, dict[tuple[int, int], ComputedRow])
             rows = {key: row for some in by_worker for key, row in some.items()}
             metrics.computed([rows[key] for key in sorted(rows)])
@@ -69,13 +74,10 @@ def train_on_rollouts(
 
     def observed_loss(logprobs: list[Tensor], rows: list[EpisodeRow]) -> Any:
         result = loss(logprobs, rows)
-        on_cpu = torch.cat(logprobs).detach().cpu().split([len(values) for values in logprobs])
-        for row, values in zip(rows, on_cpu, strict=True):
-            proximal = values if row.proximal is None else values.new_tensor(row.proximal)
-            gaps = (proximal - values.new_tensor(row.episode.logprobs)).abs()
-            to_keep = values.tolist() if row.proximal is None and settings.config.iterations > 1 else []
-            sums = {"logprob_gap": float(gaps.sum()), **{name: float(value) for name, value in row.metrics.items()}}
-            computed[row.key] = ComputedRow(len(values), sums, float(gaps.max()), to_keep)
+        names = [list(row.metrics) for row in rows]
+        given = (value for row in rows for value in row.metrics.values())
+        sums = [one if isinstance(one, Tensor) else torch.tensor(float(one), dtype=torch.float64) for one in given]
+        observed.append((rows, names, HostCopy([*logprobs, *sums])))
         return result
 
     with connect(settings.queue) as client, contextlib.closing(Collector(settings, client, learner)) as collector:
@@ -83,3 +85,15 @@ def train_on_rollouts(
         for step in learner.steps(Source(), observed_loss):
             yield step, {"epoch": step.index // settings.steps_per_epoch + 1, **metrics.committed(step)}
             collector.acknowledge(step.index)
+
+
+def _computed_rows(observed: list[_Observed], *, keeps_proximal: bool) -> Iterator[tuple[tuple[int, int], ComputedRow]]:
+    for rows, names, copy in observed:
+        tensors = copy.collect()
+        metrics = iter(tensors[len(rows) :])
+        for row, own_names, values in zip(rows, names, tensors, strict=False):
+            proximal = values if row.proximal is None else values.new_tensor(row.proximal)
+            gaps = (proximal - values.new_tensor(row.episode.logprobs)).abs()
+            to_keep = values.tolist() if row.proximal is None and keeps_proximal else []
+            sums = {"logprob_gap": float(gaps.sum()), **{name: float(next(metrics).sum()) for name in own_names}}
+            yield row.key, ComputedRow(len(values), sums, float(gaps.max()), to_keep)

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from shoal._lm._forward.packed_attention import Attend, RowLayout
+from shoal._lm._forward.packed_attention import Attend, RowLayout, has_row_attention
 from shoal._lm.packing import PackedRows
 
 
 def all_logits(model: nn.Module, batch: PackedRows) -> Tensor:
     """Returns (tokens, vocabulary). A pack of several rows needs `enable_row_attention`."""
-    if len(batch.counts) > 1:
+    # Given no layout, transformers looks for rows in the positions, which waits for a GPU.
+    if len(batch.counts) > 1 or (batch.input_ids.is_cuda and has_row_attention(model)):
         layout = RowLayout(batch.prefix_groups, batch.labels.device)
         return logits_under(model, batch.input_ids, batch.position_ids, layout.attend)
     logits: Tensor = model(input_ids=batch.input_ids[None], use_cache=False, return_dict=True).logits[0]

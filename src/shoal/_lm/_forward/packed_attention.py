@@ -16,6 +16,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
 
+from shoal._base import copy_to_device
 from shoal._lm._forward.attention_kernels import compute_dtype, has_flash_kernel, sdpa_attention
 from shoal._lm.packing import PrefixGroup, row_parts
 
@@ -51,26 +52,38 @@ class RowLayout:
 
     @cached_property
     def boundaries(self) -> Tensor:
-        return torch.tensor([0, *accumulate(self.row_lengths)], dtype=torch.int32, device=self._device)
+        return copy_to_device(torch.tensor([0, *accumulate(self.row_lengths)], dtype=torch.int32), self._device)
+
+    @cached_property
+    def _indices(self) -> tuple[Tensor, Tensor] | None:
+        """Where the pack has each token of the whole rows, and the reverse. None if the rows share no tokens."""
+        if self.row_lengths == self._own_lengths:
+            return None
+        rows = row_parts(torch.arange(sum(self._own_lengths)), self._groups, 0)
+        in_pack = torch.cat([part for row in rows for part in row])
+        ends = zip(accumulate(self.row_lengths), self._own_lengths, strict=True)
+        in_rows = torch.cat([torch.arange(end - own, end) for end, own in ends])
+        return copy_to_device(in_pack, self._device), copy_to_device(in_rows, self._device)
 
     def attend(self, call: AttentionCall) -> Tensor:
         kernel, module, (query, key, value), mask, options = call
         if (
             kernel is sdpa_attention
+            and len(self.row_lengths) > 1  # One row's call takes grouped queries, and so copies no keys.
             and has_flash_kernel(query, value)
             and mask.is_plain_causal(max(self.row_lengths))
             and not options.get("dropout")
             and options.get("position_bias") is None
         ):
             narrow = (one.to(compute_dtype(query)) for one in call.states)
-            return self.join(flash_attention(*narrow, layout=self, scale=options.get("scaling")))
+            return flash_attention(*narrow, layout=self, scale=options.get("scaling"))
         rows = zip(self._queries(query), self.split(key), self.split(value), strict=True)
         return self.join([kernel(module, q, k, v, mask.for_row(q, k), **options)[0] for q, k, v in rows])
 
     def attend_causally(self, module: nn.Module, states: States, dropout: float, scale: float) -> Tensor:
         """Plain causal attention within each row, for a model that is not one of transformers'."""
         if not dropout and has_flash_kernel(states[0], states[2]):
-            return self.join(flash_attention(*states, layout=self, scale=scale))
+            return flash_attention(*states, layout=self, scale=scale)
         rows = zip(*map(self.split, states), strict=True)
         return self.join([sdpa_attention(module, q, k, v, None, dropout=dropout, scaling=scale)[0] for q, k, v in rows])
 
@@ -92,15 +105,22 @@ class RowLayout:
         rows = row_parts(states, self._groups, _SEQUENCE)
         return [torch.cat([head, tail], _SEQUENCE) if head.numel() else tail for head, tail in rows]
 
-    def expand(self, states: Tensor) -> Tensor:
-        """Lays the whole rows end to end, as (tokens, heads, width)."""
-        return torch.cat([part for row in row_parts(states[0].transpose(0, 1), self._groups, 0) for part in row])
-
     def join(self, rows: list[Tensor]) -> Tensor:
         """Packs the attention outputs of whole rows, or of their ends."""
         starts = (row.shape[1] - own for row, own in zip(rows, self._own_lengths, strict=True))
         parts = [row[:, start:] if start else row for row, start in zip(rows, starts, strict=True)]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+    # The flash kernel is not deterministic either, so its two directions gather. That takes no launch for each row.
+
+    def expand(self, states: Tensor) -> Tensor:
+        """Lays the whole rows end to end, as (tokens, heads, width)."""
+        tokens = states.squeeze(0).transpose(0, 1)
+        return tokens.contiguous() if self._indices is None else tokens.index_select(0, self._indices[0])
+
+    def contract(self, output: Tensor) -> Tensor:
+        """Packs the attention output of the expanded rows."""
+        return (output if self._indices is None else output.index_select(0, self._indices[1]))[None]
 
 
 class LazyMask:
@@ -138,6 +158,10 @@ def enable_row_attention(model: Any) -> bool:
     elif native == "sdpa" and torch.cuda.is_available():
         # Such a model may call torch's attention itself, so cuDNN's plans can be avoided only for the whole process.
         torch.backends.cuda.enable_cudnn_sdp(False)
+    return has_row_attention(model)
+
+
+def has_row_attention(model: Any) -> bool:
     return _implementation(model).startswith("shoal_")
 
 
@@ -165,7 +189,7 @@ def _attend(
     return row_layout(AttentionCall(kernel, module, (query, key, value), attention_mask, options)), None
 
 
-def flash_attention(*states: Tensor, layout: RowLayout, scale: float | None) -> list[Tensor]:
+def flash_attention(*states: Tensor, layout: RowLayout, scale: float | None) -> Tensor:
     """All rows in one kernel launch, given 16-bit queries, keys and values."""
     q, k, v = map(layout.expand, states)
     if (groups := q.shape[1] // k.shape[1]) > 1:
@@ -173,7 +197,7 @@ def flash_attention(*states: Tensor, layout: RowLayout, scale: float | None) -> 
     bounds, longest = layout.boundaries, max(layout.row_lengths)
     output = varlen_attn(q, k, v, bounds, bounds, longest, longest, scale=scale, window_size=(-1, 0))
     assert isinstance(output, Tensor)
-    return list(output[None].split(layout.row_lengths, 1))
+    return layout.contract(output)
 
 
 def _eager_attention(module: nn.Module, *args: Any, **options: Any) -> Any:

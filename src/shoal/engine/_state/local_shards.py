@@ -14,12 +14,14 @@ from shoal._step import (
     Block,
     Evaluation,
     Gradients,
+    LossResult,
     Metrics,
     Shard,
     Transfer,
     current_platform,
     gather,
     make_offload_buffer,
+    read_results,
     total_metrics,
 )
 from shoal.engine._config import TrainEngineConfig
@@ -99,7 +101,7 @@ class LocalShards:
                 self.backend.run(passes, train=True)
                 counted = [shard for shard in self._trained if not shard.duplicate and self.mesh.replica == 0]
                 norms = torch._foreach_norm(_gradients(counted) or [torch.zeros(())])  # noqa: SLF001
-                loss, weight, squares, metrics = self._sums(passes, float(torch.stack(norms).double().square().sum()))
+                loss, weight, squares, metrics = self._sums(passes, torch.stack(norms).double().square().sum())
             except BaseException:
                 self.discard_gradients()
                 raise
@@ -124,7 +126,7 @@ class LocalShards:
         with self.mesh.link.guarded(), torch.no_grad():
             passes = self._plan(work, loss_fn)
             self.backend.run(passes, train=False)
-            loss, weight, _, metrics = self._sums(passes, 0.0)
+            loss, weight, _, metrics = self._sums(passes, torch.zeros(()))
         return Evaluation.of_sums(loss, weight, metrics)
 
     def log_probabilities(self, work: Work) -> list[Tensor]:
@@ -154,14 +156,15 @@ class LocalShards:
         state = [] if self._optimizer is None else [*self._optimizer.moments, self._optimizer.counts]
         return [*(shard.master for shard in self.backend.shards), *kept, *state], scratch
 
-    def _sums(self, passes: Sequence[Pass], squares: float) -> tuple[float, float, float, Metrics]:
+    def _sums(self, passes: Sequence[Pass], squares: Tensor) -> tuple[float, float, float, Metrics]:
         """The losses, their weights, `squares` and the metrics, summed over all workers, which get the same bits."""
-        reported = passes if self.mesh.reports else ()
-        figures = sum(float(one.loss) for one in reported), sum(float(one.weight) for one in reported), squares
-        mine = figures, [one.result.metrics() for one in reported if one.result is not None]
+        own = [one.result or LossResult(torch.as_tensor(one.loss), one.weight, {}) for one in passes]
+        results, (squares,) = read_results(own if self.mesh.reports else [], squares)
+        figures = sum(float(one.loss) for one in results), sum(float(one.weight) for one in results), float(squares)
+        mine = figures, [one.metrics() for one in results if one.sums]
         everyones = gather(self.mesh.link, mine, tuple[tuple[float, float, float], list[Metrics]])
-        loss, weight, squares = (sum(column) for column in zip(*(theirs for theirs, _ in everyones), strict=True))
-        return loss, weight, squares, total_metrics(part for _, parts in everyones for part in parts)
+        loss, weight, total = (sum(column) for column in zip(*(theirs for theirs, _ in everyones), strict=True))
+        return loss, weight, total, total_metrics(part for _, parts in everyones for part in parts)
 
 
 def _gradients(shards: Iterable[Shard]) -> list[Tensor]:

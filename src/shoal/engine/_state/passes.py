@@ -10,6 +10,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from shoal._base import copy_to_device
 from shoal._lm import PackedRows, balancing_coefficient, pack
 from shoal._step import Assignment, DataParallelRanks, LossResult, checked_loss, failing_together, split_by_tokens
 from shoal.engine._state.batches import Batch, Divisible, Row, checked_rows
@@ -61,11 +62,12 @@ class Pass:
             self.scores = output.detach()
             return zero
         rows, device = list(self.rows.values()), output.device
-        targets = torch.from_numpy(np.concatenate([row.targets[1:] for row in rows])).to(device)
-        spread = output.new_zeros(len(targets)).masked_scatter(targets, output)
+        targets = np.concatenate([row.targets[1:] for row in rows])
+        places = copy_to_device(torch.from_numpy(np.flatnonzero(targets)), device)  # A mask would wait for the device.
+        spread = output.new_zeros(len(targets)).index_copy(0, places, output)
         columns = {name: [row.entries[name] for row in rows] for name in rows[0].entries}
         for name, entries in columns.items():
-            columns[name] = [entry.to(device) if isinstance(entry, Tensor) else entry for entry in entries]
+            columns[name] = [copy_to_device(one, device) if isinstance(one, Tensor) else one for one in entries]
         result = checked_loss(self.loss_fn(list(spread.split([len(row.ids) - 1 for row in rows])), columns))
         self.loss, self.weight = result.loss.detach().reshape(()), result.weight
         self.result = result._replace(loss=self.loss)

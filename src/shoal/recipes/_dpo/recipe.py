@@ -18,8 +18,11 @@ def dpo_loss(
     """Summed over pairs. Each pair's chosen row comes just before its rejected one. softplus(-x) is -log sigmoid(x)."""
     import torch  # `shoal --help` imports this module
 
+    from shoal._base import copy_to_device
+
     current = torch.stack([values.sum() for values in logprobs])
-    rewards = beta * (current - current.new_tensor([row.reference for row in rows]))
+    reference = copy_to_device(torch.tensor([row.reference for row in rows], dtype=current.dtype), current.device)
+    rewards = beta * (current - reference)
     chosen, rejected = rewards[0::2], rewards[1::2]
     sums = {
         "reward_chosen": chosen.sum(),

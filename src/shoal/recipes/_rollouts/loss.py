@@ -32,10 +32,12 @@ def proximal_logprobs(current: "Tensor", rows: "list[EpisodeRow]") -> "Tensor":
 
 
 def per_token(like: "Tensor", by_row: Iterable[Sequence[float]]) -> "Tensor":
-    return like.new_tensor([value for values in by_row for value in values])
+    from shoal._base import copy_to_device  # which imports torch
+
+    return copy_to_device(like.new_tensor([value for values in by_row for value in values], device="cpu"), like.device)
 
 
 def record_sums(rows: "list[EpisodeRow]", name: str, values: "Tensor") -> None:
     """The step reports the mean of these over its tokens."""
-    for row, own in zip(rows, values.detach().cpu().split([len(row.episode.logprobs) for row in rows]), strict=True):
-        row.metrics[name] = float(own.sum())
+    for row, own in zip(rows, values.detach().split([len(row.episode.logprobs) for row in rows]), strict=True):
+        row.metrics[name] = own

@@ -15,7 +15,7 @@ import numpy as np
 import xxhash
 from torch import Tensor
 
-from shoal._base import counted, fault_point
+from shoal._base import counted, fault_point, read_numbers
 from shoal._data import TokenizedRows
 from shoal.recipes._run.job import Job
 from shoal.recipes._run.loss import Loss
@@ -81,7 +81,7 @@ class Reference(LoopHook):
         self._by_digest = {one.digest: ScoredRows(one) for one in (held_out, rows) if one is not None}
         self.rows = self._by_digest[rows.digest]
         self.held_out = None if held_out is None else self._by_digest[held_out.digest]
-        self._found: dict[tuple[int, int], float] | None = None  # while it scores
+        self._found: dict[tuple[int, int], Tensor] | None = None  # while it scores
         self._state: dict[str, str] | None = None
         self._group: object = None
         self._scored_until, self.seconds = 0, 0.0
@@ -92,7 +92,7 @@ class Reference(LoopHook):
         def noting(logprobs: Sequence[Tensor], rows: Sequence[ScoredRow]) -> Any:
             if self._found is None:
                 return loss(logprobs, rows)
-            self._found |= {row.place: float(values.sum()) for row, values in zip(rows, logprobs, strict=True)}
+            self._found |= {row.place: values.sum() for row, values in zip(rows, logprobs, strict=True)}
             return logprobs[0].new_zeros(()), 1
 
         return noting
@@ -151,11 +151,12 @@ class Reference(LoopHook):
         return True
 
     def _score(self, boundary: StepBoundary, rows: ScoredRows, batches: list[list[int]]) -> None:
-        self._found = found = dict[tuple[int, int], float]()
+        self._found = sums = dict[tuple[int, int], Tensor]()
         try:
             boundary.compute(rows, batches)
         finally:
             self._found = None
+        found = dict(zip(sums, read_numbers(list(sums.values())), strict=True))
         fault_point("scored")
         for some in boundary.gather(found, dict[tuple[int, int], float]):
             for place, score in some.items():

@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shoal._base import copy_to_device
 from shoal._data import Example
 from shoal._lm import (
     TargetLoss,
@@ -167,8 +169,10 @@ class ShardedModel:
             return {"input_ids": [r.input_ids for r in rows], "loss_mask": [r.loss_mask for r in rows], "row": rows}
 
         def loss_fn(logprobs: list[Tensor], columns: dict[str, list[Any]]) -> Any:
-            targets = (torch.tensor(mask[1:]) for mask in columns["loss_mask"])
-            return loss([row[mask] for row, mask in zip(logprobs, targets, strict=True)], columns["row"])
+            masks, values = [mask[1:] for mask in columns["loss_mask"]], torch.cat(logprobs)
+            places = copy_to_device(torch.from_numpy(np.flatnonzero(np.concatenate(masks))), values.device)
+            targets = values.index_select(0, places).split([int(np.count_nonzero(mask)) for mask in masks])
+            return loss(list(targets), columns["row"])
 
         own = None if loss is cross_entropy else loss_fn
         return ElasticLoop(self._engine, data, own, collate_fn=collate, **options)

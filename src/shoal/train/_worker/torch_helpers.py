@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
-from shoal._base import refuses
+from shoal._base import copy_to_device, refuses
 from shoal.errors import ConfigError
 from shoal.train._worker.context import current_call, get_context
 
@@ -103,7 +103,7 @@ def to_device(batch: Any, device: torch.device, *, non_blocking: bool = True) ->
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return leaf.to(device, non_blocking=non_blocking)
+            return copy_to_device(leaf, device) if non_blocking else leaf.to(device)
         return leaf.to(device) if isinstance(leaf, Mapping) and hasattr(leaf, "to") else leaf
 
     return batch if device.type == "cpu" else tree_map(move, batch)
