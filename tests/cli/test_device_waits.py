@@ -58,13 +58,13 @@ def data_settings(recipe, folder):
 @pytest.mark.parametrize(
     ("recipe", "settings", "waits", "launches"),
     [
-        pytest.param("sft", {}, 1, 9999, marks=pytest.mark.gpu, id="sft"),
-        pytest.param("sft", {"lora": 4}, 1, 9999, marks=pytest.mark.gpu, id="lora"),
-        pytest.param("sft", {"batch_size": 4, "micro_batch_tokens": 8}, 1, 9999, marks=pytest.mark.gpu, id="lone-rows"),
-        pytest.param("sft", {"workers": 2}, 4, 9999, marks=pytest.mark.gpu(2), id="sft-2"),
-        pytest.param("sft", {"workers": 2, "lora": 4}, 4, 9999, marks=pytest.mark.gpu(2), id="lora-2"),
-        pytest.param("dpo", {}, 1, 9999, marks=pytest.mark.gpu, id="dpo"),
-        pytest.param("grpo", {}, 1, 9999, marks=pytest.mark.gpu, id="grpo"),
+        pytest.param("sft", {}, 1, 540, marks=pytest.mark.gpu, id="sft"),
+        pytest.param("sft", {"lora": 4}, 1, 675, marks=pytest.mark.gpu, id="lora"),
+        pytest.param("sft", {"batch_size": 4, "micro_batch_tokens": 8}, 1, 515, marks=pytest.mark.gpu, id="lone-rows"),
+        pytest.param("sft", {"workers": 2}, 4, 550, marks=pytest.mark.gpu(2), id="sft-2"),
+        pytest.param("sft", {"workers": 2, "lora": 4}, 4, 700, marks=pytest.mark.gpu(2), id="lora-2"),
+        pytest.param("dpo", {}, 1, 585, marks=pytest.mark.gpu, id="dpo"),
+        pytest.param("grpo", {}, 1, 600, marks=pytest.mark.gpu, id="grpo"),
     ],
 )
 def test_the_waits_of_a_step_and_the_launches_of_a_micro_batch(tmp_path, recipe, settings, waits, launches):
@@ -73,7 +73,6 @@ def test_the_waits_of_a_step_and_the_launches_of_a_micro_batch(tmp_path, recipe,
     counted = dataclasses.replace(RECIPES[recipe], train=functools.partial(train_and_count, RECIPES[recipe].train))
     usual = {"model": tiny_folder(tmp_path / "model", "qwen3"), "out": tmp_path / "run", "steps": 2, "workers": 1}
     step = run_recipe(counted, **usual | data_settings(recipe, tmp_path) | settings, device="cuda").history[1]
-    print("##", step["waits"], step["launches"] * step["workers"] / step["micro_batches"], step["micro_batches"])
     assert step["micro_batches"] >= 4 and step["waits"] == waits
     assert step["launches"] * step["workers"] / step["micro_batches"] <= launches
 

@@ -1,5 +1,6 @@
 """Runs a model forward a token at a time, for rows that come and go. The rows of a prompt share its computation."""
 
+import functools
 import itertools
 import logging
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shoal._base import copy_to_device
 from shoal._lm._forward import (
     UNSUPPORTED,
     AttentionCall,
@@ -17,11 +19,15 @@ from shoal._lm._forward import (
     evaluating,
     find_shortcuts,
     logits_under,
-    sdpa_attention,
 )
+from shoal._lm.cuda_graphs import GraphedStep, GraphSwitch
 from shoal._lm.packing import PackedRows, pack
 
 logger = logging.getLogger(__name__)
+
+# With graphs, the rows and the length are rounded up to at least these, so that few shapes occur.
+_LEAST_ROWS, _LEAST_LENGTH = 16, 256
+_GRAPHS_KEPT = 4
 
 Prompt = tuple[Sequence[int], int]
 """Its tokens, and how many rows begin with them."""
@@ -54,14 +60,16 @@ class Decoders:
 
     def __init__(self, model: nn.Module) -> None:
         self._model, limit = model, find_shortcuts(model).pack_limit
+        self._switch = GraphSwitch(next(model.parameters()).device)
         with evaluating(model):
-            self._preallocated_up_to = limit if limit and _agrees(model, PreallocatedDecoder(model, 3, 8, 8)) else 0
+            is_right = limit and _agrees(model, PreallocatedDecoder(model, 3, 8, 8, self._switch))
+            self._preallocated_up_to = limit if is_right else 0
             self._cached = _agrees(model, FallbackDecoder(model, 3, cached=True))
 
     def make(self, rows: int, length: int, copies: int) -> Decoder:
         """One for up to `rows` at once, of up to `length` tokens each, and at most `copies` to a prompt."""
         if length <= self._preallocated_up_to:
-            return PreallocatedDecoder(self._model, rows, length, self._preallocated_up_to)
+            return PreallocatedDecoder(self._model, rows, length, self._preallocated_up_to, self._switch)
         return FallbackDecoder(self._model, copies, cached=self._cached)
 
 
@@ -70,11 +78,13 @@ class PreallocatedDecoder:
 
     packs: ClassVar[bool] = True
 
-    def __init__(self, model: nn.Module, rows: int, length: int, most_length: int) -> None:
+    def __init__(self, model: nn.Module, rows: int, length: int, most_length: int, switch: GraphSwitch) -> None:
         self._model, self._rows, self._length, self._most_length = model, rows, length, most_length
         self._device = next(model.parameters()).device
         self._caches: list[list[Tensor]] = []  # each layer's keys and values, as (rows, heads, length, width)
         self._lengths: list[int] = []
+        self._switch = switch
+        self._graphs: dict[tuple[int, int], GraphedStep] = {}  # by rows and length, the latest last
 
     def room(self) -> int:
         return self._rows - len(self._lengths)
@@ -82,6 +92,7 @@ class PreallocatedDecoder:
     def grow(self, length: int) -> bool:
         if self._length < length <= self._most_length:
             more = min(length + length // 4, self._most_length) - self._length  # so that it seldom grows again
+            self._graphs.clear()  # They would go on using the old caches.
             for pair in self._caches:
                 pair[:] = (nn.functional.pad(cache, (0, 0, 0, more)) for cache in pair)
             self._length += more
@@ -110,20 +121,37 @@ class PreallocatedDecoder:
         head: Any = self._model.get_output_embeddings()  # type: ignore[operator]
         with head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, batch.predictors]):
             logits = logits_under(self._model, batch.input_ids, batch.position_ids, prefill)
-        return logits[[index for index, (_, copies) in enumerate(prompts) for _ in range(copies)]]
+        return logits[self._tensor([index for index, (_, copies) in enumerate(prompts) for _ in range(copies)])]
 
     def keep(self, rows: Sequence[int]) -> None:
         self._lengths = [self._lengths[row] for row in rows]
         if moves := [(slot, row) for slot, row in enumerate(rows) if slot != row]:
-            targets, sources = torch.tensor(moves, device=self._device).T
+            targets, sources = self._tensor(moves).T
             used = max(self._lengths[slot] for slot, _ in moves)
             for cache in (cache for pair in self._caches for cache in pair):
                 cache[targets, :, :used] = cache[sources, :, :used]
 
     def advance(self, tokens: Sequence[int]) -> Tensor:
-        ids, positions = torch.tensor([list(tokens), self._lengths], device=self._device)
-        self._lengths = [length + 1 for length in self._lengths]
-        layers, longest, slots = iter(self._caches), max(self._lengths), torch.arange(len(ids), device=self._device)
+        count, longest = len(tokens), max(self._lengths) + 1
+        rows = min(_rounded_up(count, _LEAST_ROWS), self._rows) if self._switch.is_on else count
+        length = min(_rounded_up(longest, _LEAST_LENGTH), self._length) if self._switch.is_on else longest
+        padding = [0] * (rows - count)  # These rows write into free slots, and `start` writes over that.
+        inputs = self._tensor([[*tokens, *padding], [*self._lengths, *padding]])
+        self._lengths = [one + 1 for one in self._lengths]
+        # Inference mode makes each small operation cheaper, but autocast would then narrow the weights every time.
+        with torch.no_grad() if torch.is_autocast_enabled(self._device.type) else torch.inference_mode():
+            if not self._switch.is_on:
+                self._graphs.clear()
+                return self._step(length, inputs)
+            graph = self._graphs[rows, length] = self._graphs.pop((rows, length), None) or GraphedStep(self._switch)
+            if len(self._graphs) > _GRAPHS_KEPT:
+                del self._graphs[next(iter(self._graphs))]
+            return graph.run(functools.partial(self._step, length), inputs)[:count]
+
+    def _step(self, longest: int, inputs: Tensor) -> Tensor:
+        """The logits after a token at a position in each slot. Only the device looks at those, so it can be a graph."""
+        ids, positions = inputs
+        layers, slots = iter(self._caches), torch.arange(len(ids), device=self._device)
         masks: dict[object, Tensor] = {}
 
         def attend(call: AttentionCall) -> Tensor:
@@ -136,13 +164,14 @@ class PreallocatedDecoder:
             if mask not in masks:
                 zero, keys = slots[0], torch.arange(longest, device=query.device)
                 seen = mask.rule(zero, zero, positions[:, None], keys)[:, None, None]
-                masks[mask] = seen if kernel is sdpa_attention else torch.where(seen, 0.0, -torch.inf).to(query.dtype)
+                masks[mask] = torch.where(seen, 0.0, -torch.inf).to(caches[0].dtype)  # or each layer would convert it
             key, value = (cache[: len(query), :, :longest] for cache in caches)
             return kernel(module, query[:, :, None], key, value, masks[mask], **options)[0].transpose(0, 1)
 
-        # Inference mode makes each small operation cheaper, but autocast would then narrow the weights every time.
-        with torch.no_grad() if torch.is_autocast_enabled(self._device.type) else torch.inference_mode():
-            return logits_under(self._model, ids, positions, attend)
+        return logits_under(self._model, ids, positions, attend)
+
+    def _tensor(self, values: Sequence[Any]) -> Tensor:
+        return copy_to_device(torch.tensor(values), self._device)
 
 
 class FallbackDecoder:
@@ -186,6 +215,12 @@ class FallbackDecoder:
             self._cache = {"cache": output["cache"]} if "cache" in output else {}
         logits: Tensor = output.logits[:, -1]
         return logits
+
+
+def _rounded_up(size: int, least: int) -> int:
+    """To a multiple of `least` that is a power of two or halfway between two, so that few sizes occur."""
+    unit = max(least, 1 << max(size.bit_length() - 2, 0))
+    return -(-size // unit) * unit
 
 
 def _ending_at_last_tokens(rows: Sequence[Sequence[int]]) -> PackedRows:

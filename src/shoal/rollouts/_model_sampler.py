@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shoal._base import HostCopy, copy_to_device
 from shoal._lm import Decoder, Decoders, Precision, named_parameters, streaming_weights, unwrap
 from shoal.rollouts._sampler import Completion, Request, Requests, Sampler, Weights
 
@@ -99,15 +100,17 @@ def _fits(request: Request, decoder: Decoder, room: int) -> bool:
 
 def _extend(rows: list[_Row], logits: Tensor) -> None:
     """Draws the next token of each row."""
-    temperatures = logits.new_tensor([[row.request.temperature] for row in rows], dtype=torch.float32)
+    settings = torch.tensor([[row.request.temperature, row.request.top_p] for row in rows], dtype=torch.float32)
+    temperatures, top_p = copy_to_device(settings, logits.device).split(1, 1)
     logprobs = (logits.float() / temperatures.where(temperatures > 0, 1)).log_softmax(1)
     if any(row.request.top_p < 1 for row in rows):
-        logprobs = keep_top_p(logprobs, temperatures.new_tensor([[row.request.top_p] for row in rows]))
+        logprobs = keep_top_p(logprobs, top_p)
     probabilities = logprobs.exp()
     tokens = draw(probabilities, [row.stream for row in rows])
     if not all(row.request.temperature for row in rows):
         tokens = tokens.where(temperatures > 0, logprobs.argmax(1, keepdim=True))
     figures = torch.cat([logprobs.gather(1, tokens), probabilities.mul_(logprobs).nansum(1, keepdim=True)], 1)
+    tokens, figures = HostCopy([tokens, figures]).wait()
     for row, (token,), (logprob, negentropy) in zip(rows, tokens.tolist(), figures.tolist(), strict=True):
         row.completion.tokens.append(token)
         row.completion.logprobs.append(logprob)
@@ -138,7 +141,7 @@ def draw(probabilities: Tensor, streams: Sequence[np.random.RandomState]) -> Ten
     side = math.isqrt(vocabulary - 1) + 1
     blocks = nn.functional.pad(probabilities, (0, side * side - vocabulary)).view(count, side, side)
     variates = np.stack([stream.standard_exponential((2, side)) for stream in streams], 1)
-    first, second = torch.from_numpy(variates).to(probabilities).clamp_min(1e-30)
+    first, second = copy_to_device(torch.from_numpy(variates).to(probabilities.dtype).clamp_min(1e-30), blocks.device)
     block = (blocks.sum(2) / first).argmax(1)
     within = (blocks[torch.arange(count, device=block.device), block] / second).argmax(1)
     tokens: Tensor = block * side + within
