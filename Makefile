@@ -4,6 +4,8 @@ BIN := .venv/bin
 PIP := -m pip install --disable-pip-version-check --quiet
 # Many tests wait for a process or a timeout, so one more worker than there are cores keeps them busy. Each takes 2 GB.
 JOBS ?= $(shell n=$$(env -u OMP_NUM_THREADS nproc); echo $$((n < 8 ? n + 1 : 8)))
+SOURCE_PATH := $(CURDIR)/src:$(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+RUN := $(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON))
 
 .PHONY: demo install test test-all test-gpu soak simulation lint bytecode bench constraints
 
@@ -19,8 +21,7 @@ test-all: lint bytecode .venv-bench/.peers
 	$(BIN)/pytest -n $(JOBS) $(ARGS)
 
 # It installs nothing, for a GPU machine with an environment of its own: .venv if that is there, else PYTHON's.
-test-gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
-test-gpu: RUN := $(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON))
+test-gpu: export PYTHONPATH := $(SOURCE_PATH)
 test-gpu:
 	@$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU here.")'
 	failed=0; \
@@ -47,8 +48,15 @@ soak: install bytecode
 simulation: install
 	$(BIN)/python -m tests.simulation $(ARGS)
 
+ifeq ($(firstword $(ARGS)),gpu)
+# As test-gpu, it installs nothing. TRL comes from .venv-bench if that is there, and else from the same environment.
+bench: export PYTHONPATH := $(SOURCE_PATH)
+bench:
+	$(RUN) -m benchmarks $(if $(wildcard .venv-bench/.peers),,--peer-python "$$(command -v $(RUN))") $(ARGS)
+else
 bench: install bytecode .venv-bench/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
+endif
 
 # Pin what is installed now. A build's local label, such as torch's "+cpu", differs between machines.
 constraints:

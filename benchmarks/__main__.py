@@ -1,7 +1,7 @@
 """Measures Shoal beside its peers, and prints the results as Markdown.
 
 The sides of an experiment take turns, in alternating order, so that a machine whose speed drifts favours
-none of them. All run in a network namespace that has only loopback.
+none of them. All but `gpu` run in a network namespace that has only loopback.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from benchmarks import (
     dpo,
     faults,
     fsdp,
+    gpu,
     grpo,
     isolation,
     queue,
@@ -53,6 +54,7 @@ EXPERIMENTS = {
     "agent": agent.experiment,
     "distill": distill.experiment,
     "vllm": vllm.experiment,
+    "gpu": gpu.experiment,
     "queue": queue.experiment,
     "fsdp": fsdp.experiment,
     "tune": tuning.against_ray,
@@ -67,7 +69,8 @@ MODELS = [*ON_GSM8K.items(), ("resume", sft.MODEL), ("agent", sft.MODEL), ("dist
 
 def main() -> int:
     arguments = _parse_arguments()
-    if not isolation.is_isolated():
+    # `gpu` starts no peer that listens, and a rented machine may not allow a namespace.
+    if arguments.names != ["gpu"] and not isolation.is_isolated():
         for model in {model for name, model in MODELS if name in arguments.names}:
             sft.download_model(model)
         isolation.restart_isolated()
@@ -75,8 +78,8 @@ def main() -> int:
     for number in signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, signal.default_int_handler)
 
-    setup = Setup(Path(sys.executable), arguments.peer_python.absolute(), arguments.gsm8k.absolute(), arguments.vllm)
-    machine = table.describe_machine(setup)
+    setup = _setup(arguments)
+    machine = table.describe_machine(setup, f"one {gpu.card(setup)}" if "gpu" in arguments.names else "no GPU used")
     lines, failures = [table.HEADER], 0
     for name in arguments.names:
         experiment = EXPERIMENTS[name](setup)
@@ -112,6 +115,11 @@ def _run(experiment: Experiment, repeats: int) -> tuple[dict[str, list[Figures]]
     return results, failures
 
 
+def _setup(arguments: argparse.Namespace) -> Setup:
+    peer_python, gsm8k = arguments.peer_python.absolute(), arguments.gsm8k.absolute()
+    return Setup(Path(sys.executable), peer_python, gsm8k, arguments.vllm, arguments.tiny)
+
+
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(EXPERIMENTS)} (default: all)")
@@ -121,6 +129,7 @@ def _parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--peer-python", type=Path, default=ROOT / ".venv-bench/bin/python")
     parser.add_argument("--vllm", type=Path, help="the vllm program (default: $SHOAL_TEST_VLLM, or the one on PATH)")
+    parser.add_argument("--tiny", action="store_true", help="give gpu a tiny model, only to see that it runs")
     arguments = parser.parse_args()
 
     arguments.vllm = vllm.find_program(arguments.vllm)
@@ -128,13 +137,20 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error("there is no vLLM. Give --vllm the path of its program.")
     if arguments.vllm is None and not arguments.names:
         print("There is no vLLM, so the experiment vllm is left out.", file=sys.stderr)
-    arguments.names = arguments.names or [name for name in EXPERIMENTS if name != "vllm" or arguments.vllm]
+    if not arguments.names:
+        left_out = {"vllm"} if arguments.vllm is None else set()
+        if not gpu.card(_setup(arguments)):
+            print("There is no GPU, so the experiment gpu is left out.", file=sys.stderr)
+            left_out.add("gpu")
+        arguments.names = [name for name in EXPERIMENTS if name not in left_out]
     if unknown := [name for name in arguments.names if name not in EXPERIMENTS]:
         parser.error(f"no experiment is named {unknown[0]}. Choose from {', '.join(EXPERIMENTS)}.")
     if arguments.repeats is not None and arguments.repeats < 1:
         parser.error("--repeats must be 1 or more.")
     if not arguments.peer_python.exists():
         parser.error(f"{arguments.peer_python} does not exist. `make bench` installs the peers there.")
+    if "gpu" in arguments.names and (why := gpu.refusal(_setup(arguments))):
+        parser.error(why)
     if ON_GSM8K.keys() & arguments.names and not (arguments.gsm8k / "train.jsonl").exists():
         parser.error(f"{arguments.gsm8k} has no train.jsonl. Give --gsm8k the folder that holds GSM8K.")
     return arguments

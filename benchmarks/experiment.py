@@ -14,6 +14,7 @@ class Setup:
     peer_python: Path
     gsm8k: Path
     vllm: Path | None
+    tiny: bool = False
 
 
 @dataclass(frozen=True)

@@ -24,10 +24,20 @@ class Journal:
     def __init__(self, directory: Path) -> None:
         self._steps = directory / "steps.jsonl"
         self._kill = directory / "kill.jsonl"
+        self._gpu_bytes = directory / "gpu_bytes"
 
     def step_done(self, step: int, work: float = 1, workers: int = 2, pid: int | None = None) -> None:
         """Called by each worker once it has applied the step's update."""
         _append(self._steps, Entry(step, time.monotonic(), pid or os.getpid(), work, workers))
+
+    def note_gpu_memory(self) -> None:
+        """Called by the one worker that has a GPU. It records the most that torch has reserved there so far."""
+        import torch
+
+        self._gpu_bytes.write_text(str(torch.cuda.max_memory_reserved()))
+
+    def gpu_bytes(self) -> int:
+        return int(self._gpu_bytes.read_text())
 
     def die_once(self, step: int) -> None:
         """Sends SIGKILL to the calling worker, in `step`, unless a worker has been killed already."""

@@ -41,7 +41,11 @@ class Trial:
 
 @contextmanager
 def run_trial(
-    command: Sequence[object], environment: Mapping[str, str] | None = None, *, watch_memory: bool = False
+    command: Sequence[object],
+    environment: Mapping[str, str] | None = None,
+    *,
+    watch_memory: bool = False,
+    timeout_s: float = _TIMEOUT_S,
 ) -> Iterator[Trial]:
     """Runs `command` to its end in a scratch directory, which lasts as long as the context."""
     # Orphans then become our children, so that they can be measured and killed.
@@ -60,7 +64,7 @@ def run_trial(
                 start_new_session=True,
             )
         try:
-            peak = _wait(process, started + _TIMEOUT_S, watch_memory)
+            peak = _wait(process, started + timeout_s, watch_memory)
             status = process.poll()
         finally:
             _kill_descendants()

@@ -43,11 +43,11 @@ def rows(comparison: Comparison, results: Mapping[str, Sequence[Figures]]) -> It
             yield _row([*cells, f"{target}: {'met' if target.met_by(judged) else '**missed**'}"])
 
 
-def describe_machine(setup: Setup) -> str:
+def describe_machine(setup: Setup, gpu: str) -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return (
         f"- Hardware: {model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
-        f"{psutil.virtual_memory().total / 1e9:.0f} GB of memory, no GPU used.\n"
+        f"{psutil.virtual_memory().total / 1e9:.0f} GB of memory, {gpu}.\n"
         f"- Shoal: {_versions(setup.shoal_python, 'shoal', 'torch', 'transformers', 'hivemind')}.\n"
         f"- Peers: {_versions(setup.peer_python, 'ray', 'torchft', 'trl', 'TransferQueue', 'torch', 'transformers')}."
     )
@@ -55,8 +55,9 @@ def describe_machine(setup: Setup) -> str:
 
 def _versions(python: Path, *packages: str) -> str:
     script = (
-        "import sys; from importlib.metadata import version; "
-        "print(*(f'{name} {version(name)}' for name in sys.argv[1:]), sep=', ', end='')"
+        "import sys; from importlib.metadata import distributions; "
+        "found = ((name, next(iter(distributions(name=name)), None)) for name in sys.argv[1:]); "
+        "print(*(f'{name} {one.version}' for name, one in found if one), sep=', ', end='')"
     )
     return subprocess.check_output([python, "-c", script, *packages], text=True)
 

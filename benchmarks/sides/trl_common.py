@@ -5,17 +5,19 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from datasets import Dataset
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from benchmarks.journal import Journal
 
-# Its best on a CPU, in float32. It saves and logs nothing.
+_ON_GPU = torch.cuda.is_available()  # Only the experiment `gpu` lets a side see one.
+# Its best with float32 weights. It saves and logs nothing.
 SETTINGS: dict[str, Any] = {
     "output_dir": "out",
     "model_init_kwargs": {"dtype": "float32"},
-    "use_cpu": True,
-    "bf16": False,
+    "use_cpu": not _ON_GPU,
+    "bf16": _ON_GPU,
     "gradient_checkpointing": False,
     "optim": "adamw_torch_fused",
     "save_strategy": "no",
@@ -27,6 +29,8 @@ SETTINGS: dict[str, Any] = {
 class RecordSteps(TrainerCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: Any, **_: Any) -> None:
         Journal(Path.cwd()).step_done(state.global_step - 1)
+        if _ON_GPU:
+            Journal(Path.cwd()).note_gpu_memory()
 
 
 def first_prompts(gsm8k: Path, count: int) -> Dataset:

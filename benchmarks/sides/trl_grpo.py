@@ -15,6 +15,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     for name in ("steps", "batch-size", "group-size", "max-new-tokens", "micro-batch-size"):
         parser.add_argument(f"--{name}", type=int, required=True)
+    parser.add_argument("--cache")
     arguments = parser.parse_args()
 
     prompts = first_prompts(arguments.data, arguments.steps * arguments.batch_size)
@@ -26,6 +27,7 @@ def main() -> None:
         per_device_train_batch_size=arguments.micro_batch_size,
         gradient_accumulation_steps=arguments.batch_size * arguments.group_size // arguments.micro_batch_size,
         shuffle_dataset=False,
+        cache_implementation=arguments.cache,
         beta=0.0,
         learning_rate=1e-6,
     )

@@ -92,7 +92,7 @@ class _OutsideTensors(TorchDispatchMode):
     """Keeps the memory of each tensor that a block of code uses and has not made itself."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.by_address: dict[int, torch.UntypedStorage] = {}
         self._made: set[int] = set()
 

@@ -143,7 +143,8 @@ class PreallocatedDecoder:
             if not self._switch.is_on:
                 self._graphs.clear()
                 return self._step(length, inputs)
-            graph = self._graphs[rows, length] = self._graphs.pop((rows, length), None) or GraphedStep(self._switch)
+            graph = self._graphs.pop((rows, length), GraphedStep(self._switch))
+            self._graphs[rows, length] = graph
             if len(self._graphs) > _GRAPHS_KEPT:
                 del self._graphs[next(iter(self._graphs))]
             return graph.run(functools.partial(self._step, length), inputs)[:count]
