@@ -51,7 +51,7 @@ class Sizes:
 
 
 FULL = Sizes("0.6B", 180, 64, prompt_words=120, answer_words=376, group=8, new_tokens=256, sft_steps=12, grpo_steps=5)
-TINY = Sizes("tiny", 10, 4, prompt_words=4, answer_words=8, group=2, new_tokens=6, sft_steps=4, grpo_steps=3)
+TINY = Sizes("tiny", 30, 8, prompt_words=4, answer_words=8, group=2, new_tokens=6, sft_steps=4, grpo_steps=3)
 
 
 def refusal(setup: Setup) -> str | None:

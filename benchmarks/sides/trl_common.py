@@ -15,7 +15,8 @@ _ON_GPU = torch.cuda.is_available()  # Only the experiment `gpu` lets a side see
 # Its best with float32 weights. It saves and logs nothing.
 SETTINGS: dict[str, Any] = {
     "output_dir": "out",
-    "model_init_kwargs": {"dtype": "float32"},
+    # On a GPU, transformers would download kernels, and fail with no network.
+    "model_init_kwargs": {"dtype": "float32", **({"use_kernels": False} if _ON_GPU else {})},
     "use_cpu": not _ON_GPU,
     "bf16": _ON_GPU,
     "gradient_checkpointing": False,

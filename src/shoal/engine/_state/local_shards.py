@@ -158,7 +158,7 @@ class LocalShards:
 
     def _sums(self, passes: Sequence[Pass], squares: Tensor) -> tuple[float, float, float, Metrics]:
         """The losses, their weights, `squares` and the metrics, summed over all workers, which get the same bits."""
-        own = [one.result or LossResult(torch.as_tensor(one.loss), one.weight, {}) for one in passes]
+        own = [LossResult(torch.as_tensor(one.loss), one.weight, one.sums) for one in passes]
         results, (squares,) = read_results(own if self.mesh.reports else [], squares)
         figures = sum(float(one.loss) for one in results), sum(float(one.weight) for one in results), float(squares)
         mine = figures, [one.metrics() for one in results if one.sums]

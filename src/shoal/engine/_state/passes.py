@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shoal._base import copy_to_device
 from shoal._lm import PackedRows, balancing_coefficient, pack
-from shoal._step import Assignment, DataParallelRanks, LossResult, checked_loss, failing_together, split_by_tokens
+from shoal._step import Assignment, DataParallelRanks, checked_loss, failing_together, split_by_tokens
 from shoal.engine._state.batches import Batch, Divisible, Row, checked_rows
 from shoal.engine._state.mesh import Mesh
 from shoal.errors import DataError
@@ -35,7 +35,7 @@ class Pass:
         summed: Whether the output is to be the summed cross-entropy, or else each target's log-probability.
         seed: Seeds the random draws, if this is the first pass of a micro-batch.
         scores: The output, if it is neither summed nor given to a `loss_fn`.
-        result: What the `loss_fn` has returned, if it has been called.
+        sums: The further sums that the `loss_fn` has returned.
     """
 
     pack: PackedRows
@@ -46,7 +46,7 @@ class Pass:
     scores: Tensor | None = None
     loss: Tensor | float = 0.0
     weight: float = 0.0
-    result: LossResult | None = None
+    sums: dict[str, float | Tensor] = field(default_factory=dict)
 
     def begin(self, device: torch.device) -> PackedRows:
         self.seed()
@@ -69,8 +69,7 @@ class Pass:
         for name, entries in columns.items():
             columns[name] = [copy_to_device(one, device) if isinstance(one, Tensor) else one for one in entries]
         result = checked_loss(self.loss_fn(list(spread.split([len(row.ids) - 1 for row in rows])), columns))
-        self.loss, self.weight = result.loss.detach().reshape(()), result.weight
-        self.result = result._replace(loss=self.loss)
+        self.loss, self.weight, self.sums = result.loss.detach().reshape(()), result.weight, result.sums
         return result.loss.reshape(()) + zero
 
 
