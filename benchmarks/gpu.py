@@ -1,7 +1,8 @@
 """One GPU: the tests that need it, and then SFT and GRPO beside TRL. It needs no network, and ends within 10 minutes.
 
 The model has the shape of Qwen3-0.6B and random weights, and its tokenizer and data are generated. Both sides keep
-float32 weights, compute in bfloat16, and use fused AdamW with clipping and no activation checkpointing. Each runs once.
+float32 weights, compute in bfloat16, and use fused AdamW with clipping and no activation checkpointing. Neither
+downloads kernels from the Hub. Each runs once.
 
 - SFT: 64 rows of about 512 tokens a step. All rows are equally long, so TRL pads nothing and gets flash attention. It
   runs in micro-batches of two sizes, and the better is the baseline.

@@ -33,7 +33,7 @@ class GraphSwitch:
 
     def turn_off(self, why: object) -> None:
         self.is_on = False
-        logger.warning("Sampling goes on without CUDA graphs, which is slower but gives the same results: %s", why)
+        logger.warning("Sampling goes on without CUDA graphs, and so more slowly: %s", why)
 
 
 class GraphedStep:
