@@ -25,6 +25,12 @@ STATIC = "`srun torchrun`, a fixed size"
 DEFAULTS = "`srun torchrun`, elastic defaults"
 
 
+def obstacle() -> str | None:
+    from tests.cluster import slurm  # only now, since it needs pytest
+
+    return slurm.obstacle()
+
+
 def experiment(setup: Setup) -> Experiment:
     side = partial(partial, measure, setup.shoal_python)
     sides = [
