@@ -57,7 +57,7 @@ def experiment(setup: Setup) -> Experiment:
             lower_is_better=True,
         ),
     ]
-    return Experiment(sides, comparisons, repeats=5)
+    return Experiment(sides, comparisons, repeats=3)
 
 
 def measure(python: Path, side: str) -> Figures:
