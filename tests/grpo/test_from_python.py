@@ -1,16 +1,21 @@
 """Whole runs with a reward that is an object, and with the recipe and the sampler of docs/rollouts.md."""
 
+import dataclasses
+import json
+import os
 import re
+import signal
 import statistics
 
 import pytest
 
 from shoal import recipes
 from shoal.errors import ConfigError
+from shoal.train import get_context
 from tests.cli.conftest import metrics
-from tests.grpo.conftest import samples
+from tests.grpo.conftest import VARIETY, samples
 from tests.grpo.test_reward_objects import in_a_notebook
-from tests.support import ROOT
+from tests.support import ROOT, events, first_time, read_lines, wait_for
 
 SMALL = {"batch_size": 2, "group_size": 3, "max_new_tokens": 8, "reward_workers": 1, "device": "cpu"}
 
@@ -46,3 +51,25 @@ def test_the_manuals_recipe_and_sampler_train(policy, data, tmp_path, monkeypatc
         reward = in_a_notebook("lambda completion_ids: [ids[0] for ids in completion_ids]")
         recipes.run_recipe(namespace["TOY"], reward=reward, **given)
         assert [row["reward"] for row in samples(given["out"])[0]] == [10, 11, 12] * 2
+
+
+def test_a_kill_takes_nothing_from_a_loss_that_writes_no_metrics(policy, data, tmp_path):
+    """The survivor must not skip its rows in the step's second try, since their log-probabilities are needed later."""
+    marker = tmp_path / "killed"
+
+    def loss(logprobs, rows):
+        if get_context().get_world_rank() == 1 and first_time(marker):
+            wait_for((tmp_path / "computed").exists, "the other worker's rows")
+            os.kill(os.getpid(), signal.SIGKILL)
+        if get_context().get_world_rank() == 0:
+            (tmp_path / "computed").touch()
+        with (tmp_path / "seen").open("a") as file:
+            file.writelines(f"{json.dumps([row.key, row.proximal is not None])}\n" for row in rows)
+        return -sum(one.sum() * row.advantage for one, row in zip(logprobs, rows, strict=True)), len(rows)
+
+    given = {"model": policy, "data": data, "out": tmp_path / "run", "steps": 2, "iterations": 2, "workers": "1:2"}
+    recipe = dataclasses.replace(recipes.GRPO, name="plain", loss=loss)
+    recipes.run_recipe(recipe, reward=VARIETY, micro_batch_tokens=16, **given, **SMALL)
+    seen = read_lines(tmp_path / "seen")
+    first, second = ({tuple(key) for key, is_later in seen if is_later == wanted} for wanted in (False, True))
+    assert events(tmp_path / "run", "worker_lost") and first == second

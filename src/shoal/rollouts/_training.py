@@ -74,6 +74,8 @@ def train_on_rollouts(
 
     def observed_loss(logprobs: list[Tensor], rows: list[EpisodeRow]) -> Any:
         result = loss(logprobs, rows)
+        for row in rows:  # A second try at the step observes afresh. This tells its loop to keep no work of the first.
+            vars(row)["_is_observed"] = True
         names = [list(row.metrics) for row in rows]
         given = (value for row in rows for value in row.metrics.values())
         sums = [one if isinstance(one, Tensor) else torch.tensor(float(one), dtype=torch.float64) for one in given]
