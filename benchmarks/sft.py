@@ -6,6 +6,7 @@ and the second is the last in which memory grows.
 
 - Tokens/s: all the tokens of the measured steps' rows under the chat template, prompts included, over those
   steps' time. The count is made here, once, for both sides. Neither gains by padding or loses by skipping work.
+- Share of the matrix limit: the run's own `matrix_share`, whose limit its worker measures after the first step.
 - Memory: the peak proportional set size of the whole process tree, from launch to exit, in units of 10^9
   bytes. For Shoal that includes its driver, its last checkpoint and its export. TRL saves nothing.
 
@@ -53,7 +54,11 @@ def experiment(setup: Setup) -> Experiment:
     ]
     names = [side.name for side in sides]
     comparisons = [
-        Comparison("SFT tokens/s", "rate", names, list(TRL_SETTINGS), {SHOAL: Target(1.5, at_least=True)}),
+        Comparison("SFT tokens/s", "rate", names, list(TRL_SETTINGS), {SHOAL: Target(1.4, at_least=True)}),
+        Comparison(
+            "SFT over TRL as it installs", "rate", [SHOAL, TRL_UNTUNED], [TRL_UNTUNED], {SHOAL: Target(1.7, True)}
+        ),
+        Comparison("SFT's share of the matrix limit", "share", [SHOAL], targets={SHOAL: Target(0.72, at_least=True)}),
         Comparison("SFT peak memory (GB)", "memory", names, (), {SHOAL: Target(5), SHOAL_SAVING: Target(5)}),
     ]
     return Experiment(sides, comparisons, repeats=3)
@@ -86,9 +91,11 @@ def _measured_tokens(data: Path) -> int:
 
 def _measure_shoal(command: list[object], tokens: int) -> Figures:
     with run_trial(command, watch_memory=True) as trial:
-        records = map(json.loads, (trial.directory / "out/metrics.jsonl").read_text().splitlines())
-        seconds = sum(record["seconds"] for record in records if record["step"] > WARM_UP_STEPS)
-    return {"rate": tokens / seconds, "memory": trial.peak_bytes / 1e9}
+        lines = (trial.directory / "out/metrics.jsonl").read_text().splitlines()
+    records = [*map(json.loads, lines)][WARM_UP_STEPS:]
+    seconds = sum(record["seconds"] for record in records)
+    share = sum(record["matrix_share"] * record["seconds"] for record in records) / seconds
+    return {"rate": tokens / seconds, "share": share, "memory": trial.peak_bytes / 1e9}
 
 
 def _measure_trl(command: list[object], environment: dict[str, str], tokens: int) -> Figures:

@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import statistics
 import threading
 import time
 from collections import deque
@@ -96,6 +97,8 @@ class Display(Callback):
             figures = f"loss {metrics['loss']:.4f}" + _preferred(metrics, "", "  accuracy {:.0%}")
         tokens = sum(row.get("tokens", 0) for row in self._recent)  # a recipe with its own batches may not count them
         speed = f"{tokens / seconds:,.0f} tokens/s  " if "tokens" in metrics else ""
+        if shares := [row["matrix_share"] for row in self._recent if "matrix_share" in row]:
+            speed += f"{statistics.median(shares):.0%} of the matrix limit  "
         line = (
             f"step {step}/{total}  {figures}  {speed}"
             f"{counted(metrics['workers'], 'worker')}  {duration(seconds / len(self._recent) * (total - step))} left"

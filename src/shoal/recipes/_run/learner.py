@@ -14,8 +14,9 @@ from shoal.recipes._run.job import Job, evaluated_in
 from shoal.recipes._run.keep_best import KeepBest
 from shoal.recipes._run.loss import Loss, cross_entropy
 from shoal.recipes._run.loss_metrics import HeldOutMeans, means, with_checks
+from shoal.recipes._run.matrix_share import MatrixShare
 from shoal.recipes._run.reference import Reference
-from shoal.recipes._run.trained_model import ShardedModel, Weights, WholeModel
+from shoal.recipes._run.trained_model import ShardedModel, Weights, WholeModel, rows_of
 from shoal.swarm import SwarmHook
 
 
@@ -42,7 +43,9 @@ class Learner:
         self._job, self._trained = job, kind(job, temperature, dropout)
         self._swarm = None if job.peer is None else SwarmHook(job.peer, self._trained)
         self._means = HeldOutMeans()
-        self._has_source = self._has_own_loss = False
+        self._share = MatrixShare(job, train.fetch_input_folder(job.model_folder))
+        self._source: _RememberingSource | None = None
+        self._has_own_loss = False
         self._evaluated = set(job.evaluated)
         self.rows = job.rows.at(train.fetch_input_folder(job.rows.folder))
         self._held_out = job.held_out and job.held_out.at(train.fetch_input_folder(job.held_out.folder))
@@ -68,7 +71,7 @@ class Learner:
         self._has_own_loss = loss is not cross_entropy
         if self._has_own_loss:
             loss = with_checks(loss)
-        self._has_source, of_data = source is not None, {}
+        self._source, of_data = None if source is None else _RememberingSource(source), {}
         rows, held_out, reference = self.rows, self._held_out, self._reference
         if reference is not None:
             if source is not None or loss is cross_entropy:
@@ -78,7 +81,7 @@ class Learner:
             of_data = {"global_batch_size": config.batch_size, "shuffle": config.shuffle, "eval_dataset": held_out}
         owed = _OwedEvaluation(lambda step: job.owes_evaluation(step, self._evaluated), self._amend, job.only_evaluates)
         return self._trained.loop(
-            rows if source is None else source,
+            self._source or rows,
             loss,
             steps=job.steps,
             seed=job.seed,
@@ -108,7 +111,8 @@ class Learner:
             "skipped": step.skipped or None,
             f"initial_{job.eval_prefix}loss": step.initial_eval_loss,
             f"{job.eval_prefix}loss": step.eval_loss,
-            "tokens": None if self._has_source else int(self.rows.lengths[step.sample_ids].sum()),
+            "tokens": None if self._source else int(self.rows.lengths[step.sample_ids].sum()),
+            "matrix_share": self._matrix_share(step, own.get("sample_seconds") or 0.0),
             **own,
             **(self._swarm.take_figures() if self._swarm else {}),
         }
@@ -135,6 +139,13 @@ class Learner:
         if self._job.export_to is not None:
             self._trained.export(self._job.export_to, stop_ids)
 
+    def _matrix_share(self, step: train.Step, sampling_s: float) -> float | None:
+        if not self._share.applies or train.get_context().get_world_rank() or step.seconds <= sampling_s:
+            return None
+        data, indices = (self._source.latest, None) if self._source else (self.rows, step.sample_ids)
+        rows = rows_of([data[index] for index in (range(len(data)) if indices is None else indices)])
+        return self._share.of_step(rows, step.seconds - sampling_s, step.world_size) if rows else None
+
     def _held_out_sums(self, step: int) -> dict[str, float]:
         prefix = ("" if step else "initial_") + self._job.eval_prefix
         return {prefix + name: value for name, value in self._means.by_step.pop(step, {}).items()}
@@ -147,6 +158,22 @@ class Learner:
             self._best.note({"step": step, **metrics}, is_late=True)
         if train.get_context().get_world_rank() == 0:
             train.send_to_controller(train.Amend(step, metrics))
+
+
+class _RememberingSource(train.BatchSource):
+    def __init__(self, source: train.BatchSource) -> None:
+        self._source = source
+        self.latest: Sequence[Any] = ()
+
+    def batch(self, turn: train.Turn) -> Sequence[Any]:
+        self.latest = self._source.batch(turn)
+        return self.latest
+
+    def computed(self, turn: train.Turn) -> None:
+        self._source.computed(turn)
+
+    def evaluate(self, turn: train.Turn) -> None:
+        self._source.evaluate(turn)
 
 
 class _OwedEvaluation(train.LoopHook):

@@ -55,7 +55,7 @@ class WholeModel:
 
     def loop(self, data: Any, loss: Loss, **options: Any) -> ElasticLoop:
         def collate(examples: list[Any]) -> tuple[Any, list[Row]]:
-            rows = _rows_of(examples)
+            rows = rows_of(examples)
             return self._scorer.collate([(row.input_ids, row.loss_mask) for row in rows]), rows
 
         def loss_fn(model: nn.Module, batch: tuple[Any, list[Row]]) -> Any:
@@ -165,7 +165,7 @@ class ShardedModel:
 
     def loop(self, data: Any, loss: Loss, **options: Any) -> ElasticLoop:
         def collate(examples: list[Any]) -> dict[str, Any]:
-            rows = _rows_of(examples)
+            rows = rows_of(examples)
             return {"input_ids": [r.input_ids for r in rows], "loss_mask": [r.loss_mask for r in rows], "row": rows}
 
         def loss_fn(logprobs: list[Tensor], columns: dict[str, list[Any]]) -> Any:
@@ -218,7 +218,7 @@ def _in_chunks(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[list[str]]:
     yield names
 
 
-def _rows_of(examples: list[Any]) -> list[Row]:
+def rows_of(examples: list[Any]) -> list[Row]:
     """An example is a list of rows, which is never parted, or else one row. A tokenized file's rows are two arrays."""
     rows = (row for example in examples for row in (example if isinstance(example, list) else [example]))
     return [Row(*row) if isinstance(row, Example) else row for row in rows]
