@@ -241,6 +241,36 @@ def test_two_peers_that_cannot_reach_each_other_do_not_stop_the_rounds(seed, cou
     world.settle()
 
 
+def test_no_peer_joins_a_split_that_leaves_out_an_offer_that_it_can_see():
+    """The first peer has no link to the second, so its split is of the other three."""
+    first = Version(0, 0, "first")
+    statuses = {name: Status(first, offered=name, offers={name: 1}) for name in "abcd"}
+    split = statuses["a"].split = Split(tuple(rounds.Offer(name, name, 1) for name in "acd"))
+    own = statuses.pop("c")
+    assert decide("c", own, statuses, overdue=False) == rounds.Choose(None)
+    del statuses["b"]
+    assert decide("c", own, statuses, overdue=False) == rounds.Choose(split)
+
+
+def test_a_part_that_does_not_come_in_time_ends_the_split():
+    pytest.importorskip("hivemind")
+    from shoal.swarm._diloco.exchange import Exchange
+
+    async def read(*_):
+        raise TimeoutError
+
+    async def fetch():
+        announced = asyncio.Event()
+        links = SimpleNamespace(read=read, others={}, announce=announced.set)
+        Exchange(links, lambda *_: None).fetch_parts(own, split, {"part": rounds.Source("b", 0, "b")})
+        await announced.wait()
+
+    split = Split(tuple(rounds.Offer(name, name, 1) for name in "abc"))
+    own = Status(Version(0, 0, "first"), size=3 * outer.BLOCK, split=split)
+    asyncio.run(fetch())
+    assert own.copies_whole
+
+
 @settings(max_examples=200)
 @given(st.integers(), st.integers(1, 5), st.integers(0, 800))
 def test_after_any_deaths_joins_cuts_and_timeouts_all_end_on_one_state(seed, count, moves):

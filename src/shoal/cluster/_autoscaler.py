@@ -19,6 +19,8 @@ class NodeType:
 
     def room(self, resources: Resources, living: Sequence[Node]) -> float:
         """Return how many slots one such node may have. `living` are the nodes of this type that are up."""
+        if len(living) >= self.max_nodes:  # All are up, as on a fixed set of machines.
+            return max((room_on([node], resources) for node in living), default=0)
         # A node finds its own CPUs and memory. One that starts whatever the demand may also bring anything else.
         is_open = "CPU" not in self.resources or (self.min_nodes and not living)
         unknown = (set(resources) if is_open else {"memory"}) - self.resources.keys()
@@ -88,5 +90,5 @@ class Autoscaler:
             return self.note
         asked = "The autoscaler has been asked for nodes, and `ray status` shows its progress"
         if self.node_types is None:
-            return f"{asked}. Shoal cannot read its limits, so if no node comes, check that they allow this much"
+            return f"{asked}. Shoal cannot read its limits. If no node comes, check that it runs and may add them"
         return asked

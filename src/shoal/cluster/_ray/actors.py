@@ -104,7 +104,10 @@ def monitor_reader_class() -> Any:
             options = dict(word.partition("=")[::2] for word in self._monitor.cmdline())
             if not (name := options.get("--autoscaling-config")):
                 return {}
-            config = yaml.safe_load(Path(self._monitor.cwd(), Path(name).expanduser()).read_bytes())
+            try:
+                config = yaml.safe_load(Path(self._monitor.cwd(), Path(name).expanduser()).read_bytes())
+            except yaml.YAMLError:  # whose text quotes the file
+                raise ValueError(f"{name} is not valid YAML") from None
             kept = "resources", "min_workers", "max_workers"  # the rest may hold a cloud's credentials
             return {
                 "max_workers": config.get("max_workers", math.inf),

@@ -140,6 +140,8 @@ def _from_published(config: Any) -> Autoscaler:
     kinds = []
     for group in config.node_group_configs:
         resources = {name: amount for name, amount in group.resources.items() if amount >= 0}
+        if len(resources) < len(group.resources):
+            resources.pop("CPU", None)  # A type without CPUs may have any amount of what it does not declare.
         if most := math.inf if group.max_count < 0 else group.max_count:
             kinds.append(NodeType(group.name, resources, group.min_count, most))
     return Autoscaler(tuple(kinds))

@@ -118,11 +118,15 @@ class Exchange:
 
     async def _fetch_part(self, own: Status, split: Split, name: str, source: Source) -> None:
         part = outer.part(own.size, source.index, len(split.offers))
-        if source.offer is None:
-            self._keep_mean(own, name, await self._links.read(source.peer, name, part.stop - part.start))
-        else:
-            self.held[name] = await self._links.read(source.peer, source.offer, part.stop - part.start, part.start)
-            own.parts.add(name)
+        try:
+            if source.offer is None:
+                self._keep_mean(own, name, await self._links.read(source.peer, name, part.stop - part.start))
+            else:
+                self.held[name] = await self._links.read(source.peer, source.offer, part.stop - part.start, part.start)
+                own.parts.add(name)
+        except TimeoutError:  # A split needs every link. Whole offers can come by way of a third peer.
+            own.copies_whole = True
+            raise
 
     def _keep_mean(self, own: Status, name: str, mean: Packed) -> None:
         if outer.is_finite(mean):

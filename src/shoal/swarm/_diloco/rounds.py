@@ -171,7 +171,8 @@ def _catch_up(own: Status, others: Mapping[str, Status], best: Version) -> Actio
     for index, (part, offer) in enumerate(zip(used.mean_names(), used.offers, strict=True)):
         if part not in own.parts:  # from the peer that averaged it, or else the first to finish would serve them all
             maker = others.get(offer.peer, Status())
-            parts[part] = Source(offer.peer if maker.offered == offer.digest or maker.used == used else peer, index)
+            asks_maker = (maker.offered == offer.digest or maker.used == used) and not own.copies_whole
+            parts[part] = Source(offer.peer if asks_maker else peer, index)
     return FetchParts(used, parts) if parts else Apply(used, best)
 
 
@@ -191,8 +192,10 @@ def _choose_exchange(name: str, own: Status, in_round: Mapping[str, Status], awa
     offers = [Offer(peer, one.offered, one.offers[one.offered]) for peer, one in everyone if one.offered]
     if splits := {peer: one.split for peer, one in everyone if one.split and not one.copies_whole}:
         for split in splits.values():
-            if (index := split.index_of(name)) is not None:  # if it was started again, it no longer has that offer
-                return Choose(split if split.offers[index] in offers else None)
+            if (index := split.index_of(name)) is not None:
+                # If this peer was started again, it no longer has that offer. If the split lacks an offer that this
+                # peer can see, the two have no link, and only whole offers can be passed on between them.
+                return Choose(split if split.offers[index] in offers and {*offers} <= {*split.offers} else None)
         return Wait(list(splits))  # it is not in the split, and catches up once that is done
     if any(one.copies_whole for one in in_round.values()) or (offers and peers < _MIN_SPLIT):
         return Choose(None)
