@@ -1,6 +1,8 @@
 """Decoding with CUDA graphs. On a CPU, a list of the step's operations plays the graph."""
 
 import contextlib
+import itertools
+import weakref
 
 import pytest
 import torch
@@ -81,6 +83,20 @@ def test_replayed_steps_give_the_eager_samples(recorded_graphs, family, caplog):
     assert Recording.replays > 10 and "CUDA graphs" not in caplog.text
 
 
+def test_no_graph_is_dropped_while_another_is_in_use(recorded_graphs, monkeypatch):
+    alive, seen, make = weakref.WeakSet(), [], cuda_graphs.GraphedStep
+
+    def noted(switch):
+        seen.append(len(alive))
+        alive.add(step := make(switch))
+        return step
+
+    monkeypatch.setattr(decoding, "_GRAPHS_KEPT", 2)
+    monkeypatch.setattr(decoding, "GraphedStep", noted)
+    sampled(tiny_model().eval())
+    assert len(seen) > 3 and all(after in (0, before + 1) for before, after in itertools.pairwise(seen))
+
+
 @pytest.mark.slow
 def test_under_autocast_replayed_steps_give_the_same_bits(recorded_graphs, monkeypatch, caplog):
     found = sampled(model := tiny_model("qwen3").eval(), "bfloat16")
@@ -125,6 +141,7 @@ def real_graphs_work():
 def test_a_gpu_replays_graphs_and_gives_the_eager_samples(family, dtype, monkeypatch, caplog):
     if not real_graphs_work():
         pytest.skip("this device has no CUDA graphs")
+    monkeypatch.setenv("SHOAL_CUDA_GRAPHS", "1")
     model, replays, replay = tiny_model(family).eval().cuda(), [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     found = sampled(model, dtype)
@@ -135,6 +152,7 @@ def test_a_gpu_replays_graphs_and_gives_the_eager_samples(family, dtype, monkeyp
 
 @pytest.mark.gpu
 def test_a_model_that_waits_for_the_gpu_is_not_captured(monkeypatch, caplog):
+    monkeypatch.setenv("SHOAL_CUDA_GRAPHS", "1")
     model = tiny_model().eval().cuda()
     model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs if inputs[0].isfinite().all() else None)
     monkeypatch.setattr(cuda_graphs, "_capturing", None)
@@ -145,7 +163,7 @@ def test_a_model_that_waits_for_the_gpu_is_not_captured(monkeypatch, caplog):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "launches"), [("float32", 150), ("bfloat16", 185)])
 def test_a_token_takes_one_wait_for_the_gpu(dtype, launches, monkeypatch):
-    monkeypatch.setenv("SHOAL_CUDA_GRAPHS", "0")
+    monkeypatch.delenv("SHOAL_CUDA_GRAPHS", raising=False)
     sampler = ModelSampler(tiny_model("qwen3").eval().cuda(), dtype, 64, 64)
 
     def count(tokens, stop):

@@ -19,13 +19,13 @@ def copy_to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class HostCopy:
-    """Starts to copy tensors to the host, with one copy for each dtype. Those that are there already are not copied."""
+    """Starts to copy tensors to the host, with one copy for each dtype."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._copies = [tensor.detach() for tensor in tensors]
+        self._copies = [tensor.detach().clone() if tensor.is_cpu else tensor.detach() for tensor in tensors]
         by_kind: dict[tuple[torch.device, torch.dtype], list[int]] = {}
         for index, tensor in enumerate(tensors):
-            if tensor.is_cuda:
+            if tensor.is_cuda and type(self._copies[index]) is Tensor:  # A subclass cannot be joined with others.
                 by_kind.setdefault((tensor.device, tensor.dtype), []).append(index)
         for indices in by_kind.values():
             flat = torch.cat([self._copies[index].reshape(-1) for index in indices]).to("cpu", non_blocking=True)

@@ -109,7 +109,7 @@ def _storages(values: Any) -> Iterator[tuple[int, torch.UntypedStorage]]:
 
 
 def _is_wanted(device: torch.device) -> bool:
-    return device.type == "cuda" and os.environ.get("SHOAL_CUDA_GRAPHS") != "0"
+    return device.type == "cuda" and os.environ.get("SHOAL_CUDA_GRAPHS") == "1"
 
 
 @contextlib.contextmanager

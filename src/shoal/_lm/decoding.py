@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 # With graphs, the rows and the length are rounded up to at least these, so that few shapes occur.
 _LEAST_ROWS, _LEAST_LENGTH = 16, 256
-_GRAPHS_KEPT = 4
+_GRAPHS_KEPT = 16
 
 Prompt = tuple[Sequence[int], int]
 """Its tokens, and how many rows begin with them."""
@@ -61,6 +62,7 @@ class Decoders:
     def __init__(self, model: nn.Module) -> None:
         self._model, limit = model, find_shortcuts(model).pack_limit
         self._switch = GraphSwitch(next(model.parameters()).device)
+        self._made = weakref.WeakSet[PreallocatedDecoder]()
         with evaluating(model):
             is_right = limit and _agrees(model, PreallocatedDecoder(model, 3, 8, 8, self._switch))
             self._preallocated_up_to = limit if is_right else 0
@@ -68,8 +70,13 @@ class Decoders:
 
     def make(self, rows: int, length: int, copies: int) -> Decoder:
         """One for up to `rows` at once, of up to `length` tokens each, and at most `copies` to a prompt."""
+        for earlier in self._made:  # which a traceback may have kept alive
+            earlier.drop_graphs()
         if length <= self._preallocated_up_to:
-            return PreallocatedDecoder(self._model, rows, length, self._preallocated_up_to, self._switch)
+            self._made.add(
+                made := PreallocatedDecoder(self._model, rows, length, self._preallocated_up_to, self._switch)
+            )
+            return made
         return FallbackDecoder(self._model, copies, cached=self._cached)
 
 
@@ -84,7 +91,7 @@ class PreallocatedDecoder:
         self._caches: list[list[Tensor]] = []  # each layer's keys and values, as (rows, heads, length, width)
         self._lengths: list[int] = []
         self._switch = switch
-        self._graphs: dict[tuple[int, int], GraphedStep] = {}  # by rows and length, the latest last
+        self._graphs: dict[tuple[int, int], GraphedStep] = {}  # by rows and length
 
     def room(self) -> int:
         return self._rows - len(self._lengths)
@@ -92,7 +99,7 @@ class PreallocatedDecoder:
     def grow(self, length: int) -> bool:
         if self._length < length <= self._most_length:
             more = min(length + length // 4, self._most_length) - self._length  # so that it seldom grows again
-            self._graphs.clear()  # They would go on using the old caches.
+            self.drop_graphs()  # They would go on using the old caches.
             for pair in self._caches:
                 pair[:] = (nn.functional.pad(cache, (0, 0, 0, more)) for cache in pair)
             self._length += more
@@ -141,13 +148,17 @@ class PreallocatedDecoder:
         # Inference mode makes each small operation cheaper, but autocast would then narrow the weights every time.
         with torch.no_grad() if torch.is_autocast_enabled(self._device.type) else torch.inference_mode():
             if not self._switch.is_on:
-                self._graphs.clear()
+                self.drop_graphs()
                 return self._step(length, inputs)
-            graph = self._graphs.pop((rows, length), GraphedStep(self._switch))
-            self._graphs[rows, length] = graph
-            if len(self._graphs) > _GRAPHS_KEPT:
-                del self._graphs[next(iter(self._graphs))]
-            return graph.run(functools.partial(self._step, length), inputs)[:count]
+            if (rows, length) not in self._graphs:
+                if len(self._graphs) == _GRAPHS_KEPT:
+                    self.drop_graphs()
+                self._graphs[rows, length] = GraphedStep(self._switch)
+            return self._graphs[rows, length].run(functools.partial(self._step, length), inputs)[:count]
+
+    def drop_graphs(self) -> None:
+        """Graphs must go together, since torch frees the cuBLAS workspace that they share with the first to go."""
+        self._graphs.clear()
 
     def _step(self, longest: int, inputs: Tensor) -> Tensor:
         """The logits after a token at a position in each slot. Only the device looks at those, so it can be a graph."""

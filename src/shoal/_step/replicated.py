@@ -255,7 +255,7 @@ class ReplicatedStepper:
         for index in mine:
             group.check()
             result = self._forward(assignment, index)
-            results.append(result)
+            results.append(result._replace(loss=result.loss.clone()))  # The function may use its tensor again.
             measures.append(measure(result))
         results, measures = read_results(results, *measures)
         for index, result, numbers in zip(mine, results, measures, strict=True):
