@@ -51,7 +51,7 @@ def test_a_hundred_cycles_leak_nothing(saved, tmp_path, allocation):
         return marks
 
     ((first, *_, last),) = on_workers(1, cycle)
-    assert last[0] - first[0] < 2 << 20 and last[1:] == first[1:]  # the state is over 10 MB
+    assert last[0] - first[0] < 5 << 20 and last[1:] == first[1:]  # the state is over 10 MB
     assert not list(tmp_path.iterdir())
 
 

@@ -73,7 +73,7 @@ def test_addresses_and_commands_as_people_type_them(tmp_path):
 def test_only_a_sampler_that_computes_takes_a_gpu():
     def resolved(**settings):
         config = GRPOConfig(model="m", data="d", out="o", reward=["exact"], device="cuda", **settings)
-        return GRPOSetup(SimpleNamespace(context=512), None, LocalCluster, 2, False).resolve(config)
+        return GRPOSetup(SimpleNamespace(context=512), None, LocalCluster(), 2, False).resolve(config)
 
     urls = [URL, "http://127.0.0.1:8001"]
     config = resolved(sampler_url=urls)
