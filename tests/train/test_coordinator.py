@@ -7,8 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal._supervision import Failure, FailureBudget, Watchdog
-from shoal.train._rules import RecoveryTimer
+from shoal._supervision import Failure, FailureBudget, Raised, Watchdog
+from shoal.train import FailureConfig
+from shoal.train import _messages as m
+from shoal.train._rules import Coordinator, RecoveryTimer, WorkerTable
 from shoal.train._rules.worker_table import State
 from tests.simulation.__main__ import rate_kept, short_run
 from tests.simulation.world import KILLED, Timing, World
@@ -169,3 +171,22 @@ def test_a_process_gets_longer_to_start_and_is_not_watched_once_it_is_leaving():
     watchdog.retire()
     watchdog.heard(103)
     assert watchdog.frozen_at == math.inf
+
+
+@pytest.mark.parametrize("is_dead", [True, False])
+def test_an_error_counts_only_once_a_silent_peer_has_answered(is_dead):
+    """A dead node's connections break at once, but the cluster may take seconds to say that it has gone."""
+    coordinator = Coordinator(WorkerTable(1, 2, 0), FailureConfig())
+    coordinator.added([(name, name, Watchdog(10)) for name in "ab"])
+    for name in "ab":
+        coordinator.heard(name, m.Hello())
+    coordinator.advance(0)
+    probe = (group := coordinator.group).generation
+    coordinator.heard("a", m.Ended(Raised("RuntimeError", "Connection reset by peer", "")))
+    coordinator.heard("a", m.Alive(probe))
+    group.now = 5
+    coordinator.advance(0)
+    assert group.failure is None
+    coordinator.exited("b", KILLED) if is_dead else coordinator.heard("b", m.Alive(probe))
+    coordinator.advance(0)
+    assert (group.failure is None) == is_dead

@@ -168,7 +168,7 @@ class FailureRules:
         for worker in self._table.workers.values():
             if group.now >= worker.watchdog.frozen_at:
                 self.evict(worker, worker.watchdog.frozen_failure())
-            elif group.now >= worker.watchdog.kill_at:
+            elif group.now >= worker.watchdog.kill_at and not self._may_have_died(worker):
                 if worker.state is not State.LEAVING:
                     self._log_eviction(worker)
                     self._table.members.pop(worker.name, None)
@@ -176,6 +176,11 @@ class FailureRules:
                         group.lost.add(worker.rank)
                 self._mark_gone(worker)
                 group.actions.append(Kill(worker.name))
+
+    def _may_have_died(self, worker: Worker) -> bool:
+        """Whether its death may yet explain another's error. Its exit, answer or heartbeat timeout will tell."""
+        doubt = self._suspicion
+        return bool(doubt and doubt.raiser and worker.name in doubt.unheard and self._table.listens_to(worker.name))
 
     def _log_eviction(self, worker: Worker) -> None:
         group, stack = self._group, worker.watchdog.stack
