@@ -19,7 +19,7 @@ test: lint bytecode
 	$(BIN)/pytest -n $(JOBS) -m 'not slow and not slurm' $(ARGS)
 
 test-slurm: install bytecode
-	$(BIN)/pytest tests/cluster/test_slurm.py $(ARGS)
+	$(BIN)/pytest -n 2 tests/cluster/test_slurm.py tests/cluster/test_slurm_jobs.py $(ARGS)
 
 test-all: lint bytecode .venv-bench/.peers
 	$(BIN)/pytest -n $(JOBS) $(ARGS)

@@ -7,8 +7,10 @@ from tests.support import ROOT
 # These start first, so that no worker begins a long file when the others are nearly done.
 LONGEST = [
     "cluster/test_slurm.py",
+    "cluster/test_slurm_jobs.py",
     "cluster/test_machines.py",
     "cluster/test_contract.py",
+    "cluster/test_autoscaler.py",
     "swarm/test_recipes.py",
     "swarm/test_strategy.py",
     "porting/test_frameworks.py",

@@ -2,7 +2,10 @@ import contextlib
 
 import pytest
 
+from tests.cluster.slurm import started_slurm
+from tests.cluster.slurm_jobs import shoals_processes
 from tests.cluster.worlds import LocalWorld, RayWorld, ray_head
+from tests.support import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -24,3 +27,17 @@ def world(request):
     else:
         with contextlib.closing(LocalWorld()) as local:
             yield local
+
+
+@pytest.fixture(scope="module")
+def slurm_daemons():
+    with started_slurm() as slurm:
+        yield slurm
+
+
+@pytest.fixture
+def slurm(slurm_daemons, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield slurm_daemons
+    slurm_daemons.reset()
+    wait_for(lambda: not shoals_processes(), "the jobs' processes to be gone", timeout=60)
