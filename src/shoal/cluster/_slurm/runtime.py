@@ -61,7 +61,7 @@ class SlurmRuntime(AgentRuntime):
         return super().place(nodes)
 
     def autoscaler(self) -> Autoscaler | None:
-        """Further jobs stand for one, with limits that nobody knows."""
+        """While more nodes may come, from this job or from others, it acts as an autoscaler with unknown limits."""
         return Autoscaler(note=GROW) if self.expects_jobs or self.is_gathering() else None
 
     def threads(self, slot: Slot) -> int:

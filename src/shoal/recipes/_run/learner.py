@@ -142,8 +142,10 @@ class Learner:
     def _matrix_share(self, step: train.Step, sampling_s: float) -> float | None:
         if not self._share.applies or train.get_context().get_world_rank() or step.seconds <= sampling_s:
             return None
-        data, indices = (self._source.latest, None) if self._source else (self.rows, step.sample_ids)
-        rows = rows_of([data[index] for index in (range(len(data)) if indices is None else indices)])
+        data, indices = self.rows, step.sample_ids
+        if self._source is not None:
+            data, indices = self._source.latest, list(range(len(self._source.latest)))
+        rows = rows_of([data[index] for index in indices])
         return self._share.of_step(rows, step.seconds - sampling_s, step.world_size) if rows else None
 
     def _held_out_sums(self, step: int) -> dict[str, float]:
