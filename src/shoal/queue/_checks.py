@@ -40,8 +40,9 @@ def checked_timeout(what: str, value: object, kind: Any = Seconds) -> float | No
 
 
 def path_of(key: Any) -> Field:
-    parts = tuple(key) if isinstance(key, tuple | list) and key else (key,)
-    return tuple(checked_name("A field's name", part) for part in parts)
+    if isinstance(key, (tuple, list)) and key:
+        return tuple(checked_name("A field's name", part) for part in key)
+    return (checked_name("A field's name", key),)
 
 
 def paths_of(keys: Any) -> list[Field]:

@@ -71,11 +71,17 @@ class Transport:
         """Reserve room, write the bytes, and commit. If a shard is lost meanwhile, try again on the others."""
         room, answer = f"room in the queue for a put to {request.partition!r}", list[p.Destination]
         while True:
-            with contextlib.suppress(ShardGone), self.link.holding(request, answer, room) as (number, destinations):
-                self.write(buffers, destinations)
-                batch: p.Batch | None = self.link.call(p.Commit(number), p.Batch | None)
-                if batch is not None:
-                    return batch
+            number, destinations = self.link.request(request, answer, room)
+            batch: p.Batch | None = None
+            try:
+                with contextlib.suppress(ShardGone):
+                    self.write(buffers, destinations)
+                    batch = self.link.call(p.Commit(number), p.Batch | None)
+            finally:
+                if batch is None:  # A commit ends the reservation, and a needless message would delay the next call.
+                    self.link.post(p.Cancel(number))
+            if batch is not None:
+                return batch
 
     def get(self, request: p.Locate) -> tuple[p.Located, list[Bytes]]:
         """Pin the values, and read them. If a shard is lost meanwhile, try again on the others."""
@@ -169,6 +175,9 @@ class Transport:
         self._run_in_parallel([*exchanges, *[functools.partial(_run_all, iter(copies))] * threads])
 
     def _run_in_parallel(self, jobs: list[Job]) -> None:
+        if len(jobs) < 2:
+            _run_all(iter(jobs))
+            return
         futures: list[Future[None]] = []
         ours, go = jobs[:1], Future[bool]()  # no job starts until it is certain that we will wait for it
         try:

@@ -65,7 +65,7 @@ def decode(
             raise DataError(
                 f"The field {format_field(name)} cannot be read as {column[0].kind.dtype}: {error}. {cause}"
             ) from error
-        if isinstance(value, NestedTensor) and len(name) == 1:  # `set` would ask for its shape, which is slow
+        if len(name) == 1 and isinstance(value, Tensor):  # `set` would check its shape, which is slow
             result._set_str(name[0], value, inplace=False, validated=True)
         else:
             result.set(name, value)
@@ -172,7 +172,8 @@ def _decode_column(segments: list[Segment], buffer: Bytes, offsets: Offsets, jag
     if jagged and kind.dims and kind.ragged == 1:
         return _nested(flat, shapes, offsets)
     # Dense puts whose rows differ in shape can only be read as nested.
-    if all(segment.kind.layout != "strided" for segment in segments) and len({shape[1:] for shape in shapes}) == 1:
+    differ_in_length_alone = kind.dims == 1 or len({shape[1:] for shape in shapes}) == 1
+    if differ_in_length_alone and all(segment.kind.layout != "strided" for segment in segments):
         return _jagged(flat, shapes, kind.ragged, offsets)
     return _strided(flat, shapes) if kind.ragged == 1 else _strided(flat, shapes).transpose(1, kind.ragged)
 
@@ -211,10 +212,10 @@ def _nested(flat: Tensor, shapes: Sequence[Shape], offsets: Offsets) -> Tensor:
 
 def _jagged(flat: Tensor, shapes: Sequence[Shape], ragged: int, offsets: Offsets) -> Tensor:
     """Build a jagged tensor directly. `nested_tensor_from_jagged` is slow, and imports dynamo."""
-    lengths = tuple(shape[0] for shape in shapes)
+    lengths = tuple([shape[0] for shape in shapes])
     if lengths not in offsets:
-        offsets[lengths] = torch.from_numpy(np.cumsum([0, *lengths]))
-    values = flat.view(sum(lengths), *shapes[0][1:]).transpose(0, ragged - 1)
+        offsets[lengths] = torch.from_numpy(np.fromiter(itertools.accumulate(lengths, initial=0), np.int64))
+    values = flat.view(sum(lengths), *shapes[0][1:]).transpose(0, ragged - 1) if len(shapes[0]) > 1 else flat
     nested = NestedTensor(values, offsets[lengths], _ragged_idx=ragged)
     # Padding needs these, each as the size of an empty tensor.
     nested._metadata_cache.update(min_seqlen=torch.empty(min(lengths), 0), max_seqlen=torch.empty(max(lengths), 0))

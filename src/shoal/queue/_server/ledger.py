@@ -12,7 +12,7 @@ from shoal.queue._server.descriptions import describe, flags_of
 from shoal.queue._server.partition import Partition
 from shoal.queue._server.placement import Storage, all_spans, size_of
 from shoal.queue._server.rebuilder import Rebuilder
-from shoal.queue._server.table import Row, expand_fields, locate
+from shoal.queue._server.table import Row, expand_fields, lengths_of, locate, runs_of
 from shoal.queue._server.table_memory import TableMemory
 from shoal.queue._server.table_snapshot import TableSnapshot
 from shoal.queue._server.tasks import Lease, Task
@@ -438,10 +438,8 @@ class Ledger:
 
     def _batch(self, partition: str, lease: Lease | None, rows: list[Row], fields: list[p.Field]) -> p.Batch:
         task, lease_id = (None, 0) if lease is None else (lease.task.name, lease.id)
-        lengths = [
-            [at[0].length(row.id - at[1]) if (at := row.cells.places.get(name)) else 0 for row in rows]
-            for name in fields
-        ]
+        runs = runs_of(rows) if fields else []
+        lengths = [lengths_of(runs, name) for name in fields]
         meta = p.Rows(self._queue_id, partition, task, [row.id for row in rows], [lease_id] * len(rows))
         return p.Batch(meta, [row.tags for row in rows], lengths)
 

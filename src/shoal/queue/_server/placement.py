@@ -26,9 +26,11 @@ class Block:
     on_disk: bool
     kept: int  # how many of its rows the table, or a reservation, still has
 
-    def length(self, index: int) -> int:
-        shape = self.kind.shape if self.shapes is None else self.shapes[index]
-        return shape[0] if shape else 1
+    def lengths(self, start: int, stop: int) -> list[int]:
+        """The first dimension of each of these rows, or 1 for a single number."""
+        if self.shapes is None:
+            return [self.kind.shape[0] if self.kind.shape else 1] * (stop - start)
+        return [shape[0] if shape else 1 for shape in self.shapes[start:stop]]
 
 
 Span = tuple[Block, int, int]  # a block's rows from one index up to another

@@ -67,6 +67,18 @@ def spans_of(runs: list[Run], name: Field) -> list[Span]:
     return spans if last is None else [*spans, (last, first, end)]
 
 
+def lengths_of(runs: list[Run], name: Field) -> list[int]:
+    """Return each row's length in one field, or 0 if it lacks the field."""
+    lengths: list[int] = []
+    for cells, start, stop in runs:
+        if (place := cells.places.get(name)) is None:
+            lengths += [0] * (stop - start)
+        else:
+            block, shift = place
+            lengths += block.lengths(start - shift, stop - shift)
+    return lengths
+
+
 class _Index:
     """The buckets in which some row has a certain name, so that a search can skip the others."""
 
