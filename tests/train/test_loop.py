@@ -1,6 +1,7 @@
 """What `ElasticLoop` computes, against plain PyTorch, and what it refuses."""
 
 import copy
+import functools
 import math
 import os
 import random
@@ -43,6 +44,40 @@ def test_weights_and_losses_match_plain_pytorch(tmp_path, exact, workers):
     torch.testing.assert_close(outcome.weights, weights, rtol=0, atol=1e-5)
     assert [row["loss"] for row in outcome.history] == pytest.approx(losses, abs=1e-5)
     assert outcome.history[-1]["eval"] == pytest.approx(final, abs=1e-5)
+
+
+@pytest.mark.parametrize("reader", [None, "hook", "subclass", "replaced"])
+def test_a_fused_adam_steps_with_the_clipped_mean_gradient_and_so_does_code_that_reads_it_first(reader):
+    norms = []
+
+    def read(*_):
+        norms.append(float(nn.utils.get_total_norm([one.grad for one in model.parameters()])))
+
+    class Reading(torch.optim.AdamW):
+        def step(self):
+            read()
+            super().step()
+
+    (model, _, _, dataset), (plain, *_) = toy.build(dropout=0), toy.build(dropout=0)
+    # With a large epsilon, Adam's step depends on the gradient's size.
+    optimizer = (Reading if reader == "subclass" else torch.optim.AdamW)(model.parameters(), 0.1, eps=1.0, fused=True)
+    expected = torch.optim.AdamW(plain.parameters(), 0.1, eps=1.0)
+    scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0)
+    if reader == "hook":
+        optimizer.register_step_pre_hook(read)
+    elif reader == "replaced":
+        optimizer.step = functools.wraps(optimizer.step)(lambda step=optimizer.step: read() or step())
+
+    options = {"global_batch_size": 12, "steps": 3, "scheduler": scheduler, "max_grad_norm": 0.01}
+    for step in ElasticLoop(model, optimizer, dataset, toy.loss_fn, **options):
+        expected.zero_grad()
+        total, weight = toy.loss_fn(plain, dataset[step.sample_ids])
+        (total / weight).backward()
+        nn.utils.clip_grad_norm_(plain.parameters(), 0.01)
+        expected.step()
+
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=1e-6)
+    assert norms == pytest.approx([0.01] * 3 if reader else [], rel=1e-4) and not hasattr(optimizer, "grad_scale")
 
 
 def local_loop(loss_fn=toy.loss_fn, **options):

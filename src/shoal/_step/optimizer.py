@@ -1,9 +1,10 @@
-"""Makes the optimizer, with weight decay on matrices only, for every engine."""
+"""Makes the optimizer, with weight decay on matrices only, for every engine, and takes its steps."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 from shoal._step.optimizer_config import OptimizerConfig
 
@@ -28,3 +29,27 @@ def make_optimizer(
     else:
         optimizer = torch.optim.AdamW(groups, config.lr, betas, config.eps, fused=True)
     return optimizer
+
+
+def step_with_factor(optimizer: torch.optim.Optimizer, gradients: list[Tensor], factor: float) -> None:
+    """Multiply the gradients by `factor`, and step. A fused Adam does both in one pass, as for a `GradScaler`."""
+    if gradients and _can_scale(optimizer, gradients):
+        vars(optimizer)["grad_scale"] = torch.full((), 1 / factor, dtype=torch.float32, device=gradients[0].device)
+    elif gradients:
+        torch._foreach_mul_(gradients, factor)
+    try:
+        optimizer.step()
+    finally:
+        vars(optimizer).pop("grad_scale", None)
+
+
+def _can_scale(optimizer: torch.optim.Optimizer, gradients: list[Tensor]) -> bool:
+    """A subclass, a hook or a replaced `step` may read the gradients first, and must find them multiplied."""
+    own = vars(optimizer).get("step")  # A scheduler puts a wrapper here.
+    return (
+        type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        and (own is None or (hasattr(own, "_wrapped_by_lr_sched") and own.__wrapped__ is type(optimizer).step))
+        and not (optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)  # noqa: SLF001
+        and all(group["fused"] for group in optimizer.param_groups)
+        and all(one.dtype == torch.float32 for one in gradients)
+    )

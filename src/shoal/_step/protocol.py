@@ -104,11 +104,14 @@ class Gradients:
         """From the step's summed loss, and the norm of that sum's gradient."""
         return cls(loss / weight, weight, norm / weight, metrics) if weight else cls(math.nan, 0.0, 0.0, metrics)
 
+    def factor(self, max_norm: float | None) -> float:
+        """What turns the summed loss's gradients into the clipped ones of the mean loss."""
+        return (1.0 if max_norm is None else min(max_norm / (self.norm + 1e-6), 1.0)) / self.weight
+
     def average_and_clip(self, gradients: list[Tensor], max_norm: float | None) -> None:
-        """Turn the summed loss's gradients into those of the mean loss, in place."""
-        clipping = 1.0 if max_norm is None else min(max_norm / (self.norm + 1e-6), 1.0)
+        """Multiply by the factor, in place."""
         if gradients:
-            torch._foreach_mul_(gradients, clipping / self.weight)
+            torch._foreach_mul_(gradients, self.factor(max_norm))
 
     @property
     def usable(self) -> bool:

@@ -23,6 +23,7 @@ from shoal._step.gradient_sums import ExactGradientSums
 from shoal._step.loss_result import Evaluation, LossResult, Metrics, checked_loss, read_results, total_metrics
 from shoal._step.loss_scaling import LossScaling
 from shoal._step.offload import OffloadBuffer, make_offload_buffer
+from shoal._step.optimizer import step_with_factor
 from shoal._step.process_groups import gather
 from shoal._step.protocol import (
     NO_GRADIENTS,
@@ -115,8 +116,7 @@ class ReplicatedStepper:
         if isinstance(sums := self._work.sums, ExactGradientSums):
             self.state.limits = self.state.trainable(), sums.next_limits
         self._work.clear()  # before the optimizer needs memory
-        self._pending.average_and_clip(self._gradients(), self._max_grad_norm)
-        self.state.optimizer.step()
+        step_with_factor(self.state.optimizer, self._gradients(), self._pending.factor(self._max_grad_norm))
         self._scaling.update(self._pending)
         if self.state.scheduler is not None:
             self.state.scheduler.step()
