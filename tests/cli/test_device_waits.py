@@ -98,7 +98,8 @@ def test_with_flash_attention_a_packs_launches_do_not_grow_with_its_rows(monkeyp
 
 
 @pytest.mark.parametrize("recipe", ["sft", "dpo", "grpo"])
-def test_a_micro_batch_reads_nothing_from_the_device(recipe):
+def test_a_micro_batch_reads_nothing_from_the_device(recipe, monkeypatch):
+    monkeypatch.setattr("shoal._lm._forward.packed_attention.LONGEST_ROW", 0)  # so that it attends as a GPU would
     model, batch = tiny_model(), rows_with_a_prompt(4)
     criterion, episode = TargetLoss(model), mock.Mock(logprobs=[-1.0] * 2, reference=[-2.0] * 2)
     rows = [mock.Mock(episode=episode, reference=-3.0, advantage=1.0, weight=2, proximal=None, metrics={})] * 4

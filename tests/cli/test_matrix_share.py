@@ -25,9 +25,7 @@ def test_the_products_with_weights_are_counted_as_torch_counts_them(tmp_path, fa
         loss, _ = scorer(model, scorer.collate(rows))
         loss.backward()
     counted = counter.get_flop_counts()["Global"]
-    # torch does not count the product that the head adds to its gradient in place.
     theirs = sum(counted.get(name, 0) for name in (torch.ops.aten.mm, torch.ops.aten.addmm))
-    theirs += 2 * size.width * size.vocabulary * 15
     assert operations(size._replace(query_width=0), rows, trains_all=True) == theirs
     keys = sum(range(1, 6)) + 3 * sum(range(6, 14))
     assert operations(size, rows, trains_all=True) - theirs == 12 * size.layers * size.query_width * keys

@@ -158,6 +158,7 @@ def test_bad_batches_and_calls_out_of_order_leave_the_engine_good(saved, kind):
     with pytest.raises(UsageError, match="summed_loss, weight"):  # in the second micro-batch
         engine.train_batch(BATCH, lambda logprobs, rows: next(calls)(logprobs, rows))
     with pytest.MonkeyPatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr("shoal._lm._forward.packed_attention.LONGEST_ROW", 0)  # so that each row is attended by itself
         patch.setattr(RowLayout, "join", failing_in_the_first_layers_backward(RowLayout.join))
         engine.train_batch(BATCH)
     with pytest.raises(UsageError, match="no gradients"):

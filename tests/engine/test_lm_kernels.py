@@ -71,6 +71,7 @@ def test_a_card_without_flash_attention_gets_float32_and_keys_for_each_head(fami
 
     expected = loss_and_gradient()
     calls.clear()
+    monkeypatch.setattr("shoal._lm._forward.packed_attention.LONGEST_ROW", 0)  # which only a CPU has
     monkeypatch.setattr(kernels, "_needs_efficient_kernel", lambda *_: True)
     monkeypatch.setattr(kernels, "has_bfloat16", lambda _: False)
     for found, wanted in zip(loss_and_gradient(), expected, strict=True):

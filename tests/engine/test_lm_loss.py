@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from functools import partial
 from itertools import pairwise
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -183,6 +184,23 @@ def test_each_gradient_is_accumulated_once(family, tmp_path):
     TargetLoss(model)(model, pack(make_rows()))[0].backward()
 
     assert calls == Counter(model.parameters())
+
+
+@pytest.mark.parametrize("chunk_tokens", [5, 1000])
+def test_log_probabilities_compute_all_chunks_but_the_last_twice(monkeypatch, chunk_tokens):
+    monkeypatch.setattr(head, "_CHUNK_ELEMENTS", {"cpu": 0})
+    monkeypatch.setattr(head, "_MIN_CHUNK_TOKENS", chunk_tokens)
+    hidden, weight, bias = inputs = [torch.randn(size, requires_grad=True) for size in [(12, 8), (20, 8), (20,)]]
+    labels, upstream = torch.arange(12), torch.randn(12)
+    plain = -functional.cross_entropy(functional.linear(hidden, weight, bias), labels, reduction="none")
+    wanted = torch.autograd.grad(plain, inputs, upstream)
+
+    with mock.patch.object(functional, "linear", wraps=functional.linear) as linear:
+        scores = head.Head(weight, bias, head.LogitTransform(), torch.float32).score(hidden, labels, summed=False)
+        torch.testing.assert_close(torch.autograd.grad(scores, inputs, upstream, retain_graph=True), wanted)
+
+    assert linear.call_count == (5 if chunk_tokens == 5 else 1)
+    torch.testing.assert_close(torch.autograd.grad(scores, inputs, upstream), wanted)
 
 
 def test_a_checkpointed_layer_that_ends_in_a_product(tmp_path):

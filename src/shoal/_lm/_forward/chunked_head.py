@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 _CHUNK_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 27}
 # Each chunk reads the whole head and its gradient, which fewer tokens than this do not repay.
 _MIN_CHUNK_TOKENS = 128
+_NONE_NEEDED = (False, False, False)
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,8 @@ class Head:
 
     def score(self, hidden: Tensor, labels: Tensor, *, summed: bool) -> Tensor:
         """The cross-entropy summed over the labels, or else each label's log-probability."""
-        inputs = hidden, self.weight, self.bias, labels, self
-        if summed:
-            return cast(Tensor, _CrossEntropy.apply(*inputs, torch.is_grad_enabled()))
-        return cast(Tensor, _LogProbabilities.apply(*inputs))
+        function = _CrossEntropy if summed else _LogProbabilities
+        return cast(Tensor, function.apply(hidden, self.weight, self.bias, labels, self, torch.is_grad_enabled()))
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -71,9 +70,11 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head, differentiate: bool
     ) -> Tensor:
-        needed = ctx.needs_input_grad if differentiate else ()
-        scores, ctx.gradients = _score_in_chunks(head, hidden, labels, needed, -1.0)
-        return -scores.sum()
+        work = _Pass(head, hidden, labels, ctx.needs_input_grad[:3] if differentiate else _NONE_NEEDED)
+        for tokens in work.chunks:
+            work.add_gradients(work.softmax(tokens), -1.0)
+        ctx.gradients = work.gradients()
+        return -work.scores.sum()
 
     @staticmethod
     @once_differentiable
@@ -82,43 +83,71 @@ class _CrossEntropy(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None
         if gradients is None:
             raise RuntimeError("This loss can be differentiated only once. Compute it again.")
-        return *(None if grad is None else grad.mul_(scale) for grad in gradients), None, None, None
+        if not (scale.is_cpu and scale == 1):  # On a GPU, reading the scale would mean waiting for it.
+            gradients = [None if grad is None else grad.mul_(scale) for grad in gradients]
+        return *gradients, None, None, None
 
 
 class _LogProbabilities(torch.autograd.Function):
-    """Each token's gradient is unknown until the backward pass, which therefore computes the logits again."""
+    """Each token's gradient is unknown until the backward pass, which computes all chunks but the last again."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head, differentiate: bool
+    ) -> Tensor:
         ctx.save_for_backward(hidden, labels)
-        ctx.head = head
-        return _score_in_chunks(head, hidden, labels, (), 0.0)[0]
+        ctx.head, ctx.kept, work = head, [], _Pass(head, hidden, labels, _NONE_NEEDED)
+        for tokens in work.chunks:
+            ctx.kept.clear()  # Or two chunks would be alive at once.
+            ctx.kept.append(work.softmax(tokens))
+        if not differentiate:
+            ctx.kept.clear()
+        return work.scores
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, labels = ctx.saved_tensors
-        return *_score_in_chunks(ctx.head, hidden, labels, ctx.needs_input_grad, upstream[:, None])[1], None, None
+        work = _Pass(ctx.head, hidden, labels, ctx.needs_input_grad[:3])
+        for tokens in reversed(work.chunks):
+            work.add_gradients(ctx.kept.pop() if ctx.kept else work.softmax(tokens), upstream[tokens, None])
+        return *work.gradients(), None, None, None
 
 
-def _score_in_chunks(
-    head: Head, hidden: Tensor, labels: Tensor, needed: Sequence[bool], upstream: Tensor | float
-) -> tuple[Tensor, list[Tensor | None]]:
-    """The labels' log-probabilities and, given the gradient of those, that of the hidden states, weight and bias."""
-    gradients = hidden_grad, weight_grad, bias_grad = [
-        torch.zeros_like(tensor) if tensor is not None and any(needed[index : index + 1]) else None
-        for index, tensor in enumerate((hidden, head.weight, head.bias))
-    ]
-    dtype, part = head.dtype, head.slice
-    hidden, weight = hidden.to(dtype), head.weight.to(dtype)
-    bias = None if head.bias is None else head.bias.to(dtype)
-    scores = hidden.new_empty(len(labels), dtype=torch.float32)
+class _Softmax(NamedTuple):
+    """One chunk's, before the division by `total`. `here` says whether this worker's slice has the label."""
 
-    for chunk in _chunks(len(labels), len(weight) if part is None else part.width, hidden.device):
-        states, label = hidden[chunk], labels[chunk, None] - (0 if part is None else part.first)
-        here, label = (label >= 0) & (label < len(weight)), label.clamp(0, len(weight) - 1)
-        logits = head.transform.apply_(nn.functional.linear(states, weight, bias).float())
-        slope = head.transform.slope(logits)
+    tokens: slice
+    exponentials: Tensor
+    total: Tensor
+    slope: Tensor | float
+    label: Tensor
+    here: Tensor
+
+
+class _Pass:
+    """One pass over the tokens. `needed` says which of the hidden states, the weight and the bias get gradients.
+
+    Attributes:
+        scores: The labels' log-probabilities, for the chunks that `softmax` has been given.
+    """
+
+    def __init__(self, head: Head, hidden: Tensor, labels: Tensor, needed: Sequence[bool]) -> None:
+        self._head, self._labels, self._needed = head, labels, needed
+        self._hidden, self._weight = hidden.to(head.dtype), head.weight.to(head.dtype)
+        self._bias = None if head.bias is None else head.bias.to(head.dtype)
+        self._hidden_grad = torch.empty_like(hidden) if needed[0] else None
+        self._weight_grad: Tensor | None = None
+        self._bias_grad = torch.zeros_like(head.bias) if needed[2] and head.bias is not None else None
+        self.chunks = _chunks(len(labels), len(head.weight) if head.slice is None else head.slice.width, hidden.device)
+        self.scores = hidden.new_empty(len(labels), dtype=torch.float32)
+
+    def softmax(self, tokens: slice) -> _Softmax:
+        transform, part, rows = self._head.transform, self._head.slice, len(self._weight)
+        label = self._labels[tokens, None] - (0 if part is None else part.first)
+        here, label = (label >= 0) & (label < rows), label.clamp(0, rows - 1)
+        logits = transform.apply_(nn.functional.linear(self._hidden[tokens], self._weight, self._bias).float())
+        slope = transform.slope(logits)
         peak = logits.amax(1, keepdim=True)
         if part is not None:
             dist.all_reduce(peak, dist.ReduceOp.MAX, part.group)
@@ -126,22 +155,33 @@ def _score_in_chunks(
         total, chosen = sums = torch.stack([logits.exp_().sum(1, keepdim=True), chosen])
         if part is not None:
             dist.all_reduce(sums, group=part.group)
-        scores[chunk] = (chosen - total.log())[:, 0]
-        if any(needed):
-            factor = -(upstream[chunk] if isinstance(upstream, Tensor) else upstream) / total
-            logits.scatter_(1, label, logits.gather(1, label) - total * here)
-            grad = logits.mul_(slope * factor).to(dtype)
-            if hidden_grad is not None:
-                hidden_grad[chunk] = grad @ weight
-            if weight_grad is not None and weight_grad.dtype == dtype:
-                weight_grad.addmm_(grad.T, states)
-            elif weight_grad is not None:
-                weight_grad.add_(grad.T @ states)
-            if bias_grad is not None:
-                bias_grad += grad.sum(0, dtype=torch.float32)
-            del grad
-        del logits, slope  # Or two chunks would be alive at once.
-    return scores, gradients
+        self.scores[tokens] = (chosen - total.log())[:, 0]
+        return _Softmax(tokens, logits, total, slope, label, here)
+
+    def add_gradients(self, softmax: _Softmax, upstream: Tensor | float) -> None:
+        """`upstream` is the gradient of the chunk's scores. This overwrites the softmax."""
+        if not any(self._needed):
+            return
+        tokens, grad, total, slope, label, here = softmax
+        grad.scatter_(1, label, grad.gather(1, label) - total * here)
+        grad, states = grad.mul_(slope * (-upstream / total)).to(self._head.dtype), self._hidden[tokens]
+        if self._hidden_grad is not None:
+            self._hidden_grad[tokens] = grad @ self._weight
+        if self._bias_grad is not None:
+            self._bias_grad += grad.sum(0, dtype=torch.float32)
+        if not self._needed[1]:
+            return
+        if self._weight_grad is None:
+            self._weight_grad = (grad.T @ states).to(self._head.weight.dtype)
+        elif self._weight_grad.dtype == grad.dtype:
+            self._weight_grad.addmm_(grad.T, states)
+        else:
+            self._weight_grad.add_(grad.T @ states)
+
+    def gradients(self) -> list[Tensor | None]:
+        if self._needed[1] and not self.chunks:
+            self._weight_grad = torch.zeros_like(self._head.weight)
+        return [self._hidden_grad, self._weight_grad, self._bias_grad]
 
 
 def _chunks(tokens: int, vocabulary: int, device: torch.device) -> list[slice]:

@@ -1,7 +1,8 @@
 """Attention that keeps packed rows apart, as a backend for transformers' attention interface.
 
-Each row goes through the model's own attention function with the model's own mask, so windows, chunks,
-soft-capping and sinks need no code here. A call that passes no `row_layout` behaves as it did before.
+Plain causal attention has kernels that take the whole pack. Otherwise each row goes through the model's own attention
+function with the model's own mask, so windows, chunks, soft-capping and sinks need no code here. A call that passes no
+`row_layout` behaves as it did before.
 """
 
 import sys
@@ -18,6 +19,7 @@ from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_ma
 
 from shoal._base import copy_to_device
 from shoal._lm._forward.attention_kernels import compute_dtype, has_flash_kernel, sdpa_attention
+from shoal._lm._forward.cpu_attention import LONGEST_ROW, Block, attend_in_blocks, plan_blocks
 from shoal._lm.packing import PrefixGroup, row_parts
 
 _SEQUENCE = 2  # The token dimension of queries, keys and values. In attention's output it is 1.
@@ -65,18 +67,25 @@ class RowLayout:
         in_rows = torch.cat([torch.arange(end - own, end) for end, own in ends])
         return copy_to_device(in_pack, self._device), copy_to_device(in_rows, self._device)
 
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        return plan_blocks(self._groups)
+
     def attend(self, call: AttentionCall) -> Tensor:
         kernel, module, (query, key, value), mask, options = call
+        longest = max(self.row_lengths)
         if (
             kernel is sdpa_attention
-            and len(self.row_lengths) > 1  # One row's call takes grouped queries, and so copies no keys.
-            and has_flash_kernel(query, value)
-            and mask.is_plain_causal(max(self.row_lengths))
+            and mask.is_plain_causal(longest)
             and not options.get("dropout")
             and options.get("position_bias") is None
         ):
-            narrow = (one.to(compute_dtype(query)) for one in call.states)
-            return flash_attention(*narrow, layout=self, scale=options.get("scaling"))
+            # One row's call takes grouped queries, and so copies no keys.
+            if len(self.row_lengths) > 1 and has_flash_kernel(query, value):
+                narrow = (one.to(compute_dtype(query)) for one in call.states)
+                return flash_attention(*narrow, layout=self, scale=options.get("scaling"))
+            if query.is_cpu and compute_dtype(query) == torch.float32 and longest <= LONGEST_ROW:
+                return attend_in_blocks(query, key, value, self._blocks, options.get("scaling"))
         rows = zip(self._queries(query), self.split(key), self.split(value), strict=True)
         return self.join([kernel(module, q, k, v, mask.for_row(q, k), **options)[0] for q, k, v in rows])
 
