@@ -27,6 +27,8 @@ def large(model, tmp_path):
 
 @pytest.fixture
 def machine(monkeypatch):
+    monkeypatch.setattr("shoal.recipes._run.derived_defaults.cpu_has_bfloat16", lambda: False)
+
     def has(gigabytes):
         for name in ("available_memory", "total_memory"):
             monkeypatch.setattr(memory, name, lambda: gigabytes * 1e9)

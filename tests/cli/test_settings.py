@@ -1,5 +1,6 @@
 """Defaults, then TOML, then flags."""
 
+import platform
 import re
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 from shoal.errors import ConfigError
 from shoal.recipes._parse_settings import settings_of
 from shoal.recipes._run.config import TrainConfig, load_config
-from tests.cli.conftest import metrics, write_sums
+from tests.cli.conftest import metrics, tiny_folder, write_sums
 from tests.support import ROOT
 
 REQUIRED = {"model": "m", "data": "d", "out": "o"}
@@ -97,6 +98,24 @@ def test_settings_that_waste_a_run_are_warned_of(sft, tmp_path, monkeypatch):
     done = sft("--data", write_sums(tmp_path / "one.jsonl", 1), "--steps", 2, "--warmup-steps", 2, "--dtype", "bf16")
     assert "never reaches --lr" in done.err and "far slower than float32" in done.err
     assert "2 steps of 1 row," in done.out
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only these CPUs default to bfloat16")
+def test_a_wide_model_computes_in_bfloat16_on_a_cpu_that_has_it_unless_it_began_in_float32(
+    sft, shoal, data, tmp_path, monkeypatch
+):
+    wide = ["--model", tiny_folder(tmp_path / "wide", hidden_size=512, num_hidden_layers=1), "--batch-size", 2]
+
+    def dtype(out, *flags, has_bfloat16=True):
+        monkeypatch.setattr("shoal.recipes._run.derived_defaults.cpu_has_bfloat16", lambda: has_bfloat16)
+        sft("--out", tmp_path / out, *flags)
+        return tomllib.loads((tmp_path / out / "config.toml").read_text())["dtype"]
+
+    assert dtype("narrow", "--steps", 1) == "float32"
+    assert dtype("new", *wide, "--steps", 1) == dtype("new", *wide, "--steps", 2) == "bfloat16"
+    assert dtype("old", *wide, "--steps", 1, has_bfloat16=False) == dtype("old", *wide, "--steps", 2) == "float32"
+    assert metrics(tmp_path / "new", "loss") == pytest.approx(metrics(tmp_path / "old", "loss"), rel=0.02)
+    assert "cpu, float32" in shoal("eval", "--model", tmp_path / "new", "--data", data, "--device", "cpu").out
 
 
 def test_the_manuals_config_is_valid(tmp_path):

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import signal
 
 import pytest
@@ -15,6 +16,7 @@ from tests.data.tokenizers import GPT2, SMOLLM
 from tests.support import GSM8K, events, status
 
 ENGINES = [["--engine", "fsdp:d2", "--micro-batch-tokens", 100], ["--engine", "megatron:t2"]]
+COMPILED = pytest.param(["--compile"], marks=pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler"))
 
 
 def weights(run):
@@ -23,8 +25,15 @@ def weights(run):
 
 @pytest.mark.parametrize(
     "flags",
-    [[], ["--workers", 3, "--micro-batch-tokens", 100], ["--activation-checkpointing"], ["--deterministic"], *ENGINES],
-    ids=["plain", "workers", "checkpointing", "deterministic", "fsdp", "megatron"],
+    [
+        [],
+        ["--workers", 3, "--micro-batch-tokens", 100],
+        ["--activation-checkpointing"],
+        ["--deterministic"],
+        *ENGINES,
+        COMPILED,
+    ],
+    ids=["plain", "workers", "checkpointing", "deterministic", "fsdp", "megatron", "compiled"],
 )
 def test_losses_and_weights_match_a_plain_loop(sft, model, data, tmp_path, flags):
     held_out = write_sums(tmp_path / "held-out.jsonl", 5, seed=1)
@@ -134,7 +143,7 @@ def test_smollm2_on_gsm8k_matches_a_plain_loop_and_its_held_out_loss_falls(sft, 
     with (GSM8K / "test.jsonl").open() as lines:
         held_out.write_text("".join(itertools.islice(lines, 6)))
     flags = ["--steps", 4, "--batch-size", 4, "--lr", 5e-5, "--no-shuffle", "--eval-data", held_out]
-    sft("--model", SMOLLM, "--data", GSM8K / "train.jsonl", *flags)
+    sft("--model", SMOLLM, "--data", GSM8K / "train.jsonl", "--dtype", "float32", *flags)
 
     rows = reference.encode(SMOLLM, GSM8K / "train.jsonl", limit=16)
     losses = reference.train(reference.load(SMOLLM), rows, steps=4, batch_size=4, lr=5e-5)

@@ -93,6 +93,8 @@ def test_loras_dropout_is_on_in_training(sft, tmp_path):
         ("--train-module lm_head", "--train-module needs --lora"),
         ("--quantize nf4", "Add --lora 16"),
         ("--quantize nf4 --lora 2 --engine fsdp", "needs the whole model"),
+        ("--compile --engine fsdp", "--compile needs the whole model"),
+        ("--compile --deterministic", "Leave out --compile or --deterministic"),
         ("--optimizer sgd --engine fsdp", "only AdamW's state"),
         ("--optimizer sgd --adam-beta2 0.9", "is for AdamW"),
         ("--final-lr 0.1", "It is a rate, not a share"),

@@ -35,6 +35,9 @@ def test_every_layout_gives_the_plain_product(products, rows, is_large):
         exact = left.double() @ right.double()
         for found, wanted in [
             (left @ right, exact),
+            (torch.mm(left, right, out=torch.empty(rows, 257)), exact),
+            (torch.mm(left, right, out=torch.empty(0)), exact),
+            (torch.addmm(addend[0], left, right, out=torch.empty(rows, 257)), addend[0] + exact),
             (torch.addmm(addend[0], left, right), addend[0] + exact),
             (torch.addmm(addend, left, right, beta=0.5, alpha=2), addend / 2 + 2 * exact),
             (addend.clone().addmm_(left, right, alpha=-1), addend - exact),

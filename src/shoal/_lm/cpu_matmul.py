@@ -6,6 +6,7 @@ it wherever it exists. On an AMD EPYC that more than doubles the rate. Only the 
 
 import functools
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ from torch import Tensor
 
 _MIN_MULTIPLICATIONS = 1 << 22  # A call to oneDNN has a fixed cost, which a smaller product does not repay.
 _BLOCK_ELEMENTS = 1 << 20  # A product that is added to a matrix is made this much at a time, and so stays in the cache.
+
+Kernel = Callable[..., Tensor | None]
+"""It returns None to leave the call to torch's own."""
 
 
 @functools.cache
@@ -26,11 +30,13 @@ def speed_up_matmul() -> torch.library.Library | None:
 
 
 def use_onednn() -> torch.library.Library:
-    """Replaces torch's kernels for as long as the result is referred to. Their `out=` forms stay as they are."""
+    """Replaces torch's kernels for as long as the result is referred to. Compiled code calls the `out=` forms."""
     library = torch.library.Library("aten", "IMPL")
+    kernels: dict[str, Kernel] = {"mm": _mm, "mm.out": _mm, "addmm": _addmm, "addmm.out": _addmm, "addmm_": _addmm_}
     with warnings.catch_warnings(action="ignore"):  # torch warns that its kernels are replaced.
-        for name, kernel in (("mm", _mm), ("addmm", _addmm), ("addmm_", _addmm_)):
-            library.impl(name, kernel, "CPU")
+        for name, kernel in kernels.items():
+            original = torch.library.get_kernel(f"aten::{name}", "CPU")
+            library.impl(name, functools.partial(_call, kernel, original), "CPU", with_keyset=True)
     return library
 
 
@@ -39,19 +45,27 @@ def _is_amd() -> bool:
         return "AuthenticAMD" in file.read(1024)
 
 
-def _mm(left: Tensor, right: Tensor) -> Tensor:
-    return _product(left, right) if _would_gain(left, right) else torch.mm(left, right, out=left.new_empty(0))
+def _call(kernel: Kernel, original: Any, keys: Any, *tensors: Tensor, **options: Any) -> Any:
+    out = options.get("out")
+    result = kernel(*tensors, **{name: value for name, value in options.items() if name != "out"})
+    if result is None or (out is not None and (out.shape, out.dtype) != (result.shape, result.dtype)):
+        return original.call_boxed(keys, *tensors, **options)
+    return result if out is None else out.copy_(result)
 
 
-def _addmm(addend: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def _mm(left: Tensor, right: Tensor) -> Tensor | None:
+    return _product(left, right) if _would_gain(left, right) else None
+
+
+def _addmm(addend: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor | None:
     if beta == alpha == 1 and addend.dtype == left.dtype and _would_gain(left, right):
         return _product(left, right).add_(addend)
-    return torch.addmm(addend, left, right, beta=beta, alpha=alpha, out=left.new_empty(0))
+    return None
 
 
-def _addmm_(total: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def _addmm_(total: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor | None:
     if beta != 1 or total.dtype != left.dtype or not _would_gain(left, right) or len(total) != len(left):
-        return torch.addmm(total, left, right, beta=beta, alpha=alpha, out=total)
+        return None
     rows = max(_BLOCK_ELEMENTS // right.shape[1], 256)
     for block, part in zip(total.split(rows), left.split(rows), strict=True):
         block.add_(_product(part, right), alpha=alpha)

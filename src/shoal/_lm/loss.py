@@ -8,13 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shoal._lm._forward import Head, all_logits, evaluating, find_shortcuts, head_inputs, recompute_elementwise
+from shoal._base import cause_of
+from shoal._lm._forward import (
+    Head,
+    all_logits,
+    compile_parts,
+    evaluating,
+    find_shortcuts,
+    head_inputs,
+    recompute_elementwise,
+)
 from shoal._lm._model import Precision, plain_head, unwrap
 from shoal._lm.expert_balancing import BalancedLoss, Balancing
 from shoal._lm.packing import PackedRows, pack, unpack
-from shoal._lm.source import balancing_coefficient
+from shoal._lm.source import balancing_coefficient, context_of
+from shoal.errors import ConfigError
 
 LossFn = Callable[[nn.Module, Any], tuple[Any, ...]]
+
+_WARM_UP_TOKENS = 200  # The compiler tunes its kernels for the first sizes that it sees.
 
 
 class TargetLoss:
@@ -51,6 +63,24 @@ class TargetLoss:
     def balanced(self, loss_fn: LossFn) -> LossFn:
         """Add the balancing loss, if the model has one, to a loop's `loss_fn`, which must call `score` once."""
         return loss_fn if self.balancing is None else BalancedLoss(loss_fn, self.balancing)
+
+    def compile(self, model: nn.Module) -> None:
+        """Compile the model's parts now, so that no other worker waits for that in a step. Use `recompute=False`."""
+        plain = unwrap(model)
+        if not compile_parts(plain):
+            raise ConfigError(f"--compile finds nothing to fuse in {type(plain).__name__}. Leave it out.")
+        weight = plain.get_input_embeddings().weight
+        length = min(_WARM_UP_TOKENS, context_of(plain.config) or _WARM_UP_TOKENS) - 2  # Some positions start at 2.
+        row = len(weight) // 4 + np.arange(length) % 6, np.arange(length) == length - 1
+        try:
+            with torch.enable_grad(), torch.random.fork_rng(devices=[]):
+                self(model, self.collate([row]).to(weight.device))[0].backward()
+        except torch._dynamo.exc.TorchDynamoException as error:  # noqa: SLF001
+            raise ConfigError(
+                f"--compile failed on this worker. Leave it out, or check that every machine has a C++ compiler and "
+                f"Python's headers. torch says: {cause_of(error)}"
+            ) from error
+        model.zero_grad()
 
     def sequences(self, batch: PackedRows) -> list[PackedRows]:
         """What the model is called on: the whole pack if it can take that, and otherwise each row."""

@@ -43,14 +43,16 @@ def sdpa_attention(
     """Transformers' `sdpa_attention_forward`, on the flash kernel or else the memory-efficient one."""
     with _without_cudnn():
         # The scores of a single query are small, and a copy of the keys for each new token would not be.
-        if query.shape[2] == 1 or not _needs_efficient_kernel(query, value):
+        if query.shape[2] == 1:
             return sdpa_attention_forward(module, query, key, value, attention_mask, *args, **options)
-        if (groups := query.shape[1] // key.shape[1]) > 1:
+        is_efficient = _needs_efficient_kernel(query, value)
+        if is_efficient and (groups := query.shape[1] // key.shape[1]) > 1:
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
             module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))  # a layer with no groups
-        if compute_dtype(query) != torch.bfloat16 or has_bfloat16(query.device):
+        emulates_bfloat16 = not has_bfloat16(query.device) if is_efficient else query.is_cpu and not _has_amx()
+        if compute_dtype(query) != torch.bfloat16 or not emulates_bfloat16:
             return sdpa_attention_forward(module, query, key, value, attention_mask, *args, **options)
-        with torch.autocast(query.device.type, enabled=False):  # the card would only emulate bfloat16
+        with torch.autocast(query.device.type, enabled=False):
             inputs = map(_widened, (query, key, value, attention_mask, *args))
             output, _ = sdpa_attention_forward(module, *inputs, **{k: _widened(v) for k, v in options.items()})
         return output.bfloat16(), None
@@ -59,6 +61,11 @@ def sdpa_attention(
 def _needs_efficient_kernel(query: Tensor, value: Tensor) -> bool:
     """A CPU's flash kernel takes every dtype, and grouped queries."""
     return query.is_cuda and not has_flash_kernel(query, value)
+
+
+def _has_amx() -> bool:
+    """Without it, a CPU's attention in bfloat16 is left to MKL, which can take five times as long as in float32."""
+    return bool(torch.cpu._is_amx_tile_supported())  # noqa: SLF001
 
 
 def _widened(value: Any) -> Any:

@@ -120,7 +120,7 @@ class ComputeSettings:
     device: Annotated[Literal["auto", "cpu", "cuda"], about("auto uses GPUs if there are any")] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "fp32", "bfloat16", "bf16"],
-        about("precision of compute: bfloat16 on GPUs that have it"),
+        about("precision of compute: bfloat16 on GPUs that have it, and on some CPUs"),
     ] = "auto"
     quantize: Annotated[Literal["nf4"] | None, about("hold the frozen linear layers in 4 bits, as QLoRA does")] = None
     micro_batch_tokens: Annotated[
@@ -185,8 +185,16 @@ class TrainConfig(_Swarm, _Recovery, ComputeSettings, _Optimization, _Outputs, D
     `beta: Annotated[float, Meta(ge=0, description="...")] = 0.1`. A resume with another value for it is refused.
     """
 
+    compile: Annotated[bool, about("fuse the model's small operations: faster steps, a slower start, more memory")] = (
+        False
+    )
+
     def __post_init__(self) -> None:
         self._check_swarm()
+        if self.compile and self.deterministic:
+            raise ConfigError(
+                "Compiled kernels may round differently on each worker. Leave out --compile or --deterministic."
+            )
         if self.workers is not None:
             parse_workers(self.workers, "--workers")
         if self.interface is not None and self.cluster == "local":
@@ -243,8 +251,8 @@ class TrainConfig(_Swarm, _Recovery, ComputeSettings, _Optimization, _Outputs, D
     def _check_engine(self, allocation: ModelAllocation) -> None:
         if self.deterministic:
             raise ConfigError("--deterministic needs the whole model on every worker. Leave it or --engine out.")
-        if self.quantize is not None:
-            raise ConfigError("--quantize needs the whole model on every worker. Leave it or --engine out.")
+        for name in self._given("quantize", "compile"):
+            raise ConfigError(f"{flag(name)} needs the whole model on every worker. Leave it or --engine out.")
         if self.optimizer != "adamw":
             raise ConfigError(f"--engine shards only AdamW's state. Leave it or --optimizer {self.optimizer} out.")
         unit = allocation.parallel.model_parallel_size
@@ -292,6 +300,7 @@ ALIASES = {
     "chat_template_path": "chat_template",
     "dataset_name": "data",
     "val_set_size": "eval_data",
+    "torch_compile": "compile",
     "bf16": "dtype",
     "fp16": "dtype",
     "num_generations": "group_size",

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import logging
+import platform
 from pathlib import Path
 from typing import Any
 
 from shoal import engine
 from shoal._data import load_tokenizer, read_chat_template
-from shoal._lm import FIRST_SCOPE, describe_model, preload_modules
+from shoal._lm import FIRST_SCOPE, ModelSource, describe_model, preload_modules, read_config
 from shoal._step import OptimizerConfig
 from shoal.cluster import Cluster, SlurmRuntime, check_can_hold
 from shoal.errors import ConfigError
@@ -22,6 +23,7 @@ from shoal.train import PRELOAD
 
 # Below the first, a device is not kept busy. Above the second, memory grows and speed does not.
 _MICRO_BATCH_TOKENS = {"cpu": (256, 1024), "cuda": (1024, 8192)}
+_LEAST_BFLOAT16_WIDTH = 512  # In a narrower model, the products are too small a part of a step to repay the casts.
 _EVALUATIONS = 10  # that --keep-best chooses among by default
 _GPUS_ON_A_CLUSTER = 8  # that a step is cut for, since the true number changes from one resume to the next
 
@@ -29,9 +31,18 @@ _log = logging.getLogger("shoal")
 
 
 def open_model(
-    recipe: Recipe, config: Any, cluster: Cluster, earlier: RunIdentity | None, revision: str | None
+    recipe: Recipe,
+    config: Any,
+    cluster: Cluster,
+    earlier: RunIdentity | None,
+    revision: str | None,
+    *,
+    is_compared: bool,
 ) -> tuple[Setup, Any]:
-    """Read the model's config and tokenizer, and fill in the settings that depend on them and on the machine."""
+    """Read the model's config and tokenizer, and fill in the settings that depend on them and on the machine.
+
+    An evaluation or a sweep's trial `is_compared` with others, which may have run on another kind of CPU.
+    """
     warm_up = cluster.runtime.warm_up  # the fork server imports while this process does
     of_engine = engine.worker_modules(config.engine) if config.engine else ()
     warm_up((*PRELOAD, "shoal.recipes._run.learner", *recipe.setup.preload, *of_engine))
@@ -62,10 +73,11 @@ def open_model(
         if gpus < parse_workers(workers, "--workers")[0]:
             fix = "Lower it, or use --device cpu."
             raise ConfigError(f"--workers {workers} needs a GPU each, and there are {gpus}. {fix}")
+    cpu_gains = not is_compared and _gains_on_this_cpu(config, source, earlier)
     return setup, dataclasses.replace(
         config,
         workers=workers,
-        dtype=choose_dtype(config.dtype, on_gpus, cluster),
+        dtype=choose_dtype(config.dtype, on_gpus, cluster, cpu_gains),
         epochs=None if config.steps else config.epochs or 1,
         lr=recipe.rates[bool(config.lora)] if config.lr is None else config.lr,
         lora_alpha=config.lora_alpha or 2.0 * config.lora or None,
@@ -115,11 +127,13 @@ def plan(recipe: Recipe, setup: Setup, config: Any, data: Data, export_to: Path 
     )
 
 
-def choose_dtype(given: str, on_gpus: bool, cluster: Cluster) -> str:
+def choose_dtype(given: str, on_gpus: bool, cluster: Cluster, cpu_gains: bool = False) -> str:
     """Turns `--dtype` into "float32" or "bfloat16". It is the same on all workers, so the oldest card decides."""
     dtype = {"fp32": "float32", "bf16": "bfloat16"}.get(given, given)
+    if not on_gpus and dtype == "auto":
+        return "bfloat16" if cpu_gains else "float32"
     if not on_gpus or dtype == "float32":
-        return "float32" if dtype == "auto" else dtype
+        return dtype
     if not (cards := ", ".join(cluster.runtime.cards_without_bfloat16())):
         return "bfloat16"
     if dtype == "auto":
@@ -131,6 +145,18 @@ def choose_dtype(given: str, on_gpus: bool, cluster: Cluster) -> str:
         cards,
     )
     return dtype
+
+
+def _gains_on_this_cpu(config: Any, source: ModelSource, earlier: RunIdentity | None) -> bool:
+    """Whether bfloat16 is the better default. Nothing is known of a cluster's CPUs, and a run in float32 stays so."""
+    return (
+        config.cluster == "local"
+        and (earlier is None or ("dtype" in earlier.facts and earlier.facts["dtype"].value == "bfloat16"))
+        and getattr(config, "sampler", None) != "vllm"  # which has run on CPUs only in float32
+        and platform.machine() == "x86_64"  # On Arm, it depends on the libraries that torch was built with.
+        and cpu_has_bfloat16()
+        and getattr(read_config(source.folder).get_text_config(), "hidden_size", 0) >= _LEAST_BFLOAT16_WIDTH
+    )
 
 
 def warn_of_settings(job: Job) -> None:

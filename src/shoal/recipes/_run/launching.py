@@ -86,7 +86,8 @@ def launch(
         earlier = same_run.earlier_run(directory)
         member = stack.enter_context(swarm.reached(config, directory, cluster, earlier)) if config.swarm else None
         pinned = {**(pinned or {}), **(earlier.revisions if earlier else {})}
-        setup, config = derived_defaults.open_model(recipe, config, cluster, earlier, pinned.get(config.model))
+        revision, is_trial = pinned.get(config.model), trial_cluster() is not None
+        setup, config = derived_defaults.open_model(recipe, config, cluster, earlier, revision, is_compared=is_trial)
         size = None if earlier else _lm.measure_model(setup.source.folder, named_scope(config), config.lora_dropout)
 
         with leaving_no_tokens_if_refused(directory) if earlier else contextlib.nullcontext():
@@ -133,7 +134,7 @@ def evaluate_only(recipe: Recipe, given: TrainConfig, watcher: Watcher) -> dict[
     """Evaluate the model on `data`, as a run evaluates held-out rows before its first step. `out` is a new folder."""
     config = recipe.setup.locate(given)
     with cluster_for(config) as cluster, directory_at(config.out) as directory:
-        setup, config = derived_defaults.open_model(recipe, config, cluster, None, None)
+        setup, config = derived_defaults.open_model(recipe, config, cluster, None, None, is_compared=True)
         data = tokenize(setup, config, directory, {}, watcher)
         job = derived_defaults.plan(recipe, setup, config, data._replace(held_out=data.rows), None)
         setup.check(job := dataclasses.replace(job, only_evaluates=True))

@@ -46,7 +46,9 @@ class WholeModel:
         self.whole = self._load()
         if not dropout:
             without_dropout(self.whole)
-        self._scorer = TargetLoss(self.whole, job.dtype, temperature=temperature)
+        self._scorer = TargetLoss(self.whole, job.dtype, temperature=temperature, recompute=not job.config.compile)
+        if job.config.compile:
+            self._scorer.compile(self.whole)
         trained = [parameter for parameter in self.whole.parameters() if parameter.requires_grad]
         matrices, others = [one for one in trained if one.ndim > 1], [one for one in trained if one.ndim <= 1]
         self._optimizer = make_optimizer(matrices, others, job.optimizer)

@@ -19,9 +19,9 @@ from shoal.tune import Options, ResultGrid, ResumeCheck
 
 _FILES = ("model", "data", "eval_data", "reward", "env", "tool", "teacher", "chat_template")
 OPERATIONAL = (
-    *("workers", "device", "micro_batch_tokens", "activation_checkpointing", "deterministic", "may_change"),
+    *("workers", "device", "micro_batch_tokens", "activation_checkpointing", "compile", "deterministic"),
     *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "keep_best", "report_to", "saved_prompts"),
-    *("shard_copies", "max_failures", "heartbeat_timeout", "step_timeout"),
+    *("may_change", "shard_copies", "max_failures", "heartbeat_timeout", "step_timeout"),
     *("sampler_rows", "offload", "reward_workers", "reward_timeout", "env_timeout"),
     *("sampler", "vllm_command", "sampler_url", "sampler_folder"),
 )
