@@ -50,6 +50,7 @@ def experiment(setup: Setup) -> Experiment:
 def language_model(setup: Setup) -> Experiment:
     inputs = [f"--model={MODEL}", f"--data={setup.gsm8k / 'train.jsonl'}"]
     sft = [setup.shoal_python, "-m", "shoal", "sft", *inputs, "--out=out", "--workers=1:2", "--batch-size=2"]
+    sft.append("--dtype=float32")
     sft.append("--micro-batch-tokens=128")
     torchft = [setup.peer_python, "-m", "benchmarks.sides.torchft_loop", *inputs, "--workload=churn"]
     torchft = [30, 3, {"GLIBC_TUNABLES": MALLOC_TUNABLES}, *torchft, "--heartbeat-timeout-ms=1000"]

@@ -37,6 +37,7 @@ def experiment(setup: Setup) -> Experiment:
     data = _write_pairs(setup.gsm8k / "train.jsonl", Path(folder.name, "pairs.jsonl"))
     common = [f"--model={MODEL}", f"--data={data}", f"--batch-size={BATCH_SIZE}"]
     shoal = [setup.shoal_python, "-m", "shoal", "dpo", *common, "--out=out", "--workers=1", "--no-shuffle"]
+    shoal.append("--dtype=float32")
     trl = [setup.peer_python, "-m", "benchmarks.sides.trl_dpo", *common]
     sides = [
         Side(SHOAL, partial(_measure_shoal, shoal)),

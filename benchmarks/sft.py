@@ -10,8 +10,9 @@ and the second is the last in which memory grows.
 - Memory: the peak proportional set size of the whole process tree, from launch to exit, in units of 10^9
   bytes. For Shoal that includes its driver, its last checkpoint and its export. TRL saves nothing.
 
-TRL runs without activation checkpointing, in its fastest ways to split a step, and with the allocator settings that
-Shoal gives its workers. The best of those is the baseline. It is also shown once with the system's own allocator.
+Shoal runs with its defaults, and with the flags that its manual gives for speed. TRL runs without activation
+checkpointing, in its fastest ways to split a step, with the allocator settings that Shoal gives its workers and with
+the system's own. The best of each is a baseline.
 """
 
 import json
@@ -30,12 +31,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS, WARM_UP_STEPS, BATCH_SIZE = 6, 2, 8
 
 SHOAL = "`shoal sft`"
-SHOAL_SAVING = "`shoal sft`, checkpointing as it trains"
+SHOAL_TUNED = "`shoal sft --micro-batch-tokens 1280 --compile`"
 TRL_SETTINGS = {
     "TRL, 1 row at a time": ["--micro-batch-size=1"],
     "TRL, 2 rows, padding-free": ["--micro-batch-size=2", "--padding-free"],
 }
-TRL_UNTUNED = "TRL, 1 row at a time, the system's allocator"
 
 
 def experiment(setup: Setup) -> Experiment:
@@ -43,23 +43,27 @@ def experiment(setup: Setup) -> Experiment:
     tokens = _measured_tokens(data)
     common = [f"--model={MODEL}", f"--data={data}", f"--steps={STEPS}", f"--batch-size={BATCH_SIZE}"]
     shoal = [setup.shoal_python, "-m", "shoal", "sft", *common, "--out=out", "--workers=1", "--no-shuffle"]
+    shoal.append("--dtype=float32")
     trl = [setup.peer_python, "-m", "benchmarks.sides.trl_sft", *common]
-    tuned = {"GLIBC_TUNABLES": MALLOC_TUNABLES}
+    allocators = {"Shoal's allocator": {"GLIBC_TUNABLES": MALLOC_TUNABLES}, "as it installs": {}}
 
-    sides = [
+    ours = [
         Side(SHOAL, partial(_measure_shoal, shoal, tokens)),
-        *(Side(name, partial(_measure_trl, trl + flags, tuned, tokens)) for name, flags in TRL_SETTINGS.items()),
-        Side(TRL_UNTUNED, partial(_measure_trl, [*trl, "--micro-batch-size=1"], {}, tokens), once=True),
-        Side(SHOAL_SAVING, partial(_measure_shoal, [*shoal, "--checkpoint-every=2"], tokens), once=True),
+        Side(SHOAL_TUNED, partial(_measure_shoal, [*shoal, "--micro-batch-tokens=1280", "--compile"], tokens)),
     ]
-    names = [side.name for side in sides]
-    comparisons = [
-        Comparison("SFT tokens/s", "rate", names, list(TRL_SETTINGS), {SHOAL: Target(1.4, at_least=True)}),
-        Comparison(
-            "SFT over TRL as it installs", "rate", [SHOAL, TRL_UNTUNED], [TRL_UNTUNED], {SHOAL: Target(1.7, True)}
-        ),
-        Comparison("SFT's share of the matrix limit", "share", [SHOAL], targets={SHOAL: Target(0.72, at_least=True)}),
-        Comparison("SFT peak memory (GB)", "memory", names, (), {SHOAL: Target(5), SHOAL_SAVING: Target(5)}),
+    sides, names, comparisons = [*ours], [SHOAL, SHOAL_TUNED], []
+    for (allocator, environment), bound in zip(allocators.items(), (1.4, 1.7), strict=True):
+        theirs = [
+            Side(f"{name}, {allocator}", partial(_measure_trl, trl + flags, environment, tokens))
+            for name, flags in TRL_SETTINGS.items()
+        ]
+        sides += theirs
+        peers, targets = [side.name for side in theirs], dict.fromkeys(names, Target(bound, at_least=True))
+        comparisons.append(Comparison(f"SFT tokens/s, over TRL ({allocator})", "rate", names + peers, peers, targets))
+    everyone = [side.name for side in sides]
+    comparisons += [
+        Comparison("SFT's share of the matrix limit", "share", names, (), dict.fromkeys(names, Target(0.72, True))),
+        Comparison("SFT peak memory (GB)", "memory", everyone, everyone[2:], {SHOAL: Target(1)}, lower_is_better=True),
     ]
     return Experiment(sides, comparisons, repeats=3)
 

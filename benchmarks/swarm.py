@@ -55,7 +55,7 @@ def _sft(setup: Setup, held_out: str, rows: int) -> list[object]:
         Path(held_out).write_text("".join(islice(lines, EVAL_ROWS)))
     data = [f"--data={setup.gsm8k / 'train.jsonl'}", f"--eval-data={held_out}", f"--eval-every={EVAL_EVERY}"]
     settings = [f"--model={MODEL}", f"--steps={STEPS}", f"--batch-size={rows}", f"--lr={LR}"]
-    return [setup.shoal_python, "-m", "shoal", "sft", *data, *settings]
+    return [setup.shoal_python, "-m", "shoal", "sft", *data, "--dtype=float32", *settings]
 
 
 def _linked(setup: Setup, address_file: str, *commands: list[object]) -> list[object]:

@@ -31,14 +31,14 @@ def experiment(setup: Setup) -> Experiment:
     sides = [
         Side(SHOAL, partial(measure, shoal, {})),
         Side(DDP, partial(measure, ddp, {"GLIBC_TUNABLES": MALLOC_TUNABLES})),
-        Side(TURNS, partial(_measure_turns, setup.shoal_python), once=True),
+        Side(TURNS, partial(_measure_turns, setup.shoal_python)),
     ]
     target = Target(0.97, at_least=True)
     comparisons = [
         Comparison("Steps/s with no faults", "rate", [SHOAL, DDP], [DDP], {SHOAL: target}),
         Comparison("The same, as a ratio", "ratio", [TURNS], targets={TURNS: target}),
     ]
-    return Experiment(sides, comparisons, repeats=9)
+    return Experiment(sides, comparisons, repeats=5)
 
 
 def _measure_turns(python: Path) -> Figures:

@@ -51,6 +51,7 @@ def experiment(setup: Setup) -> Experiment:
     common = [f"--model={MODEL}", f"--data={setup.gsm8k / 'train.jsonl'}", f"--steps={STEPS}"]
     common += ["--batch-size=2", "--group-size=8", "--max-new-tokens=32"]
     shoal = [setup.shoal_python, "-m", "shoal", "grpo", *common, "--out=out", "--workers=1", "--no-shuffle"]
+    shoal.append("--dtype=float32")
     shoal += [f"--reward={ROOT / 'benchmarks/sides/variety.py'}:variety", f"--vllm-command={setup.vllm}"]
     trl = [setup.peer_python, "-m", "benchmarks.sides.vllm_trl", *common]
     # TRL imports vLLM from the environment that Shoal's server runs in.
