@@ -82,11 +82,11 @@ class ControllerLink:
         return self.request(body, kind, waiting_for)[1]
 
     @contextlib.contextmanager
-    def holding(self, body: p.Body, kind: Any = None, waiting_for: str = "the queue") -> Iterator[tuple[int, Any]]:
-        """Yield a request's number and answer. Whatever the request still holds after the block is given up."""
-        number, answer = self.request(body, kind, waiting_for)
+    def holding(self, body: p.Body) -> Iterator[int]:
+        """Yield a request's number once it is answered. Whatever it still holds after the block is given up."""
+        number, _ = self.request(body, None, "the queue")
         try:
-            yield number, answer
+            yield number
         finally:
             self.post(p.Cancel(number))
 

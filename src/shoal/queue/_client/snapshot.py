@@ -89,7 +89,7 @@ def read_snapshot(path: Path) -> Iterator[tuple[p.Reserve | p.Seal, list[Bytes]]
 def _write(transport: Transport, file: BinaryIO, begin: p.BeginSnapshot) -> bool:
     """Write the whole snapshot. Return False if a shard was lost meanwhile, in which case it must be written again."""
     file.write(_MAGIC + _VERSION.pack(_FORMAT))
-    with contextlib.suppress(ShardGone), transport.link.holding(begin) as (number, _):
+    with contextlib.suppress(ShardGone), transport.link.holding(begin) as number:
         while (chunk := transport.link.call(p.NextChunk(number), p.SnapshotChunk | None)) is not None:
             _write_chunk(file, chunk.request, transport.read(chunk.segments, False, lambda columns: None))
             fault_point("queue.snapshot_chunk_written")
