@@ -109,7 +109,7 @@ class Gradients:
         return (1.0 if max_norm is None else min(max_norm / (self.norm + 1e-6), 1.0)) / self.weight
 
     def average_and_clip(self, gradients: list[Tensor], max_norm: float | None) -> None:
-        """Multiply by the factor, in place."""
+        """Turn the summed loss's gradients into the clipped ones of the mean loss, in place."""
         if gradients:
             torch._foreach_mul_(gradients, self.factor(max_norm))
 
